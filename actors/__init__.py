@@ -1,0 +1,1 @@
+"""Processes: Thespian actors around the stages, their supervisor, and the launcher."""

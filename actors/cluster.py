@@ -1,0 +1,102 @@
+"""Runs a topology's processes from a program."""
+
+import time
+from collections.abc import Callable
+from types import TracebackType
+from typing import Self
+
+from restante.actors import wiring
+from restante.actors.launcher import Launcher
+from restante.runtime import loading
+from restante.runtime.operations.drain import Drain
+from restante.runtime.operations.status import Status, StatusReader
+from restante.runtime.slot import Slot
+from restante.topology.app import Topology
+from restante.topology.errors import RestanteError, UsageError
+
+_POLL_SECONDS = (0.002, 0.025)  # a drain looks often at first, so that a short one ends soon
+
+
+class Cluster:
+    """`with Cluster(app) as cluster:` runs the exchange until the block ends, or the program does, however it does.
+
+    The cluster's processes import the file that declares the topology. Code in that file that publishes or starts a
+    cluster belongs under `if __name__ == "__main__":`.
+    """
+
+    def __init__(self, app: Topology) -> None:
+        loading.refuse_while_importing("Cluster")
+        wiring.check(app)
+        self._recipe = loading.recipe_of(app)
+        self._site = wiring.site_of(app)
+        self._launcher: Launcher | None = None
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        """Returns when every worker is up."""
+        site = self._site
+        launcher = Launcher(site.folder.prepare(), self._recipe, site.layout.workers)
+        try:
+            wiring.prepare(site)
+        except BaseException:
+            launcher.release()
+            raise
+        self._launcher = launcher
+        launcher.start()
+        try:
+            launcher.settled.wait()
+            self._check_alive()
+        except BaseException:
+            self.stop(at_once=True)
+            raise
+
+    def stop(self, *, at_once: bool = False) -> None:
+        """Lets the calls in flight finish, unless `at_once` or interrupted. Either way nothing accepted is lost."""
+        if launcher := self._launcher:
+            try:
+                launcher.stop(at_once=at_once)
+                launcher.ended.wait()
+            finally:
+                launcher.stop(at_once=True)
+                launcher.ended.wait()
+                self._launcher = None
+                self._site.files.clear()
+
+    def status(self) -> Status:
+        return StatusReader(self._site.app).read()
+
+    def wait(self, seconds: float | None = None) -> None:
+        """Blocks for that long, by default for ever. Raises RestanteError if the cluster cannot go on."""
+        self._check_alive().ended.wait(seconds)
+        self._check_alive()
+
+    def drain(self, *, timeout: float | None = None, progress: Callable[[Status], None] | None = None) -> Status:
+        """Returns when all that can be applied has been. `unsettled` of the result counts what waits or has failed.
+
+        Raises RestanteError after 30 s without a target, and TimeoutError after `timeout` seconds.
+        """
+        self._check_alive()
+        site, began = self._site, time.monotonic()
+        slots = [Slot(site.folder.slot(worker)) for worker in site.layout.workers]
+        drain = Drain(site, site.folder.ring, lambda: [trouble for slot in slots if (trouble := slot.trouble)[1]])
+        while not drain.is_done():
+            if progress:
+                progress(drain.status)
+            elapsed = time.monotonic() - began
+            if timeout is not None and elapsed > timeout:
+                raise TimeoutError(f"{drain.status.unsettled:,} messages were unsettled after {timeout} s.")
+            self.wait(min(_POLL_SECONDS[0] + elapsed / 20, _POLL_SECONDS[1]))
+        return drain.status
+
+    def _check_alive(self) -> Launcher:
+        if self._launcher is None:
+            raise UsageError("The cluster is not running; use it inside `with Cluster(app) as cluster:`.")
+        if self._launcher.ended.is_set():
+            raise RestanteError(self._launcher.failure or "The cluster was stopped.")
+        return self._launcher

@@ -1,0 +1,75 @@
+"""A whole exchange in one thread, on a clock that moves only when told. The stages and stores are the real ones."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from restante.actors import wiring
+from restante.runtime.publisher import Publisher
+from restante.runtime.rules.pool import Worker
+from restante.runtime.slot import Slot
+from restante.runtime.stages.base import Stage, Turn
+from restante.topology.app import Topology
+from restante.topology.databases import parse_database
+
+_START = 1_800_000_000.0
+
+
+class DrivenExchange:
+    def __init__(self, app: Topology, folder: Path, databases: Mapping[str, str] | None = None) -> None:
+        app = _relocated(app, folder, databases or {})
+        wiring.check(app)
+        self.now = _START
+        self.site = site = wiring.site_of(app)
+        site.clock, site.durable, site.is_driven = lambda: self.now, False, True
+        site.layout.remembers_all = True
+        site.folder.prepare()
+        wiring.prepare(site)
+        self.publishers = {name: Publisher.within(app, site.folder, name, site.clock) for name in app.sources}
+        self.slots = {worker: Slot() for worker in site.layout.workers}
+        self.stages: dict[Worker, Stage] = {}
+        self.wake_at: dict[Worker, float | None] = {}
+        for worker in self.slots:
+            self.restart(worker)
+
+    def restart(self, worker: Worker) -> None:
+        """Replaces a worker by one that knows only what the store and the slot tell it."""
+        if stage := self.stages.pop(worker, None):
+            stage.close()
+        self.slots[worker].occupy()
+        self.stages[worker] = wiring.build_stage(self.site, worker, self.slots[worker])
+
+    def step(self, worker: Worker) -> Turn:
+        turn = self.stages[worker].step()
+        self.wake_at[worker] = turn.wake_at
+        return turn
+
+    def run(self, step: Callable[[Worker], Turn] | None = None) -> None:
+        """Steps every worker in turn until none has anything to do at this time."""
+        while any([(turn := (step or self.step)(worker)).again or bool(turn.tell) for worker in self.slots]):  # noqa: C419
+            pass
+
+    def next_timer(self) -> float | None:
+        return min(filter(None, self.wake_at.values()), default=None)
+
+    def close(self) -> None:
+        for stage in self.stages.values():
+            stage.close()
+        for file in self.site.files.values():
+            file.close()
+
+
+def _relocated(app: Topology, folder: Path, databases: Mapping[str, str]) -> Topology:
+    moved = copy.copy(app)
+    moved.data_dir = folder
+    moved.sources = {name: copy.copy(source) for name, source in app.sources.items()}
+    moved.receivers = {name: copy.copy(receiver) for name, receiver in app.receivers.items()}
+    for name, url in databases.items():
+        for end in moved.endpoints(name):
+            end.database = end.database and parse_database(url)
+    moved.routes = [
+        replace(route, source=moved.sources[route.source.name], receiver=moved.receivers[route.receiver.name])
+        for route in app.routes
+    ]
+    return moved

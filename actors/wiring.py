@@ -1,0 +1,47 @@
+"""Builds the stage that a worker runs. The cluster and the testing kit both do it here."""
+
+from restante.connectors.opening import check_databases, install_capture, open_source, open_target
+from restante.runtime.folder import Folder
+from restante.runtime.rules import pool
+from restante.runtime.rules.pool import Worker
+from restante.runtime.slot import Slot
+from restante.runtime.stages.base import Site, Stage
+from restante.runtime.stages.deferral import Deferral, name_pool
+from restante.runtime.stages.formation import Formation
+from restante.runtime.stages.processing import Processing
+from restante.runtime.stages.receiving import Receiving
+from restante.runtime.stages.routing import Routing
+from restante.runtime.stages.sending import Sending
+from restante.runtime.store import node
+from restante.topology.app import Topology
+from restante.topology.validation import validate
+
+_STAGES: dict[str, type[Stage]] = {
+    pool.FORMATION: Formation,
+    pool.SENDING: Sending,
+    pool.ROUTING: Routing,
+    pool.RECEIVING: Receiving,
+    pool.DEFERRAL: Deferral,
+    pool.PROCESSING: Processing,
+}
+
+
+def check(app: Topology) -> None:
+    """All that can be known to be wrong before a process starts."""
+    validate(app)
+    check_databases(app)
+
+
+def site_of(app: Topology) -> Site:
+    return Site(app, Folder(app.data_dir), open_target, open_source)
+
+
+def prepare(site: Site) -> None:
+    node.claim(site.node, site.app.name)
+    for receiver in site.app.receivers:
+        name_pool(site, receiver)
+    install_capture(site.app)
+
+
+def build_stage(site: Site, worker: Worker, slot: Slot) -> Stage:
+    return _STAGES[worker.stage](site, worker, slot)

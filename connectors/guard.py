@@ -1,0 +1,17 @@
+"""What a handler is told when it meddles with the transaction, whatever the database."""
+
+from typing import NoReturn
+
+from restante.topology.errors import Reject
+
+
+class TransactionGone(Exception):
+    def __init__(self) -> None:
+        super().__init__("The database ended the transaction during this call, so its writes are undone.")
+
+
+def refuse(what: str) -> NoReturn:
+    raise Reject(
+        f"ctx.db refuses {what} because Restante commits the handler's writes together with its receipt. "
+        "Remove that; to undo the writes, raise an exception."
+    )

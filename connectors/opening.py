@@ -1,0 +1,108 @@
+"""Picks the connector for a database, and checks a topology against its databases."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from restante.connectors.capture import Capture
+from restante.connectors.outbox_feed import OutboxFeed
+from restante.connectors.schema import BoundTable
+from restante.connectors.sql_reader import SqlReader
+from restante.connectors.table_feed import TableFeed, bind
+from restante.runtime.codec import Codecs
+from restante.runtime.folder import Folder
+from restante.runtime.sql_outbox import reader_name
+from restante.runtime.target import Target
+from restante.topology.app import Topology
+from restante.topology.databases import SQLITE, Database
+from restante.topology.endpoints import OUTBOX_FEED, TABLES_FEED, Feed, Receiver, Source
+from restante.topology.errors import Unavailable, UsageError
+
+
+def connector(database: Database) -> Any:
+    """The package for the database. Each has a Reader, a Target, a Capture and a Creator."""
+    try:
+        return importlib.import_module(f"restante.connectors.{'sqlite' if database.dialect == SQLITE else 'postgres'}")
+    except ImportError as error:
+        raise UsageError(f"{database} needs {error.name}; install Restante with the extra `postgres`.") from None
+
+
+def open_reader(database: Database, *, writable: bool = False) -> SqlReader:
+    return connector(database).Reader(database, writable=writable)  # type: ignore[no-any-return]
+
+
+def open_target(receiver: Receiver, folder: Folder) -> Target:
+    """It connects on first use."""
+    assert receiver.database
+    return connector(receiver.database).Target(receiver, folder)  # type: ignore[no-any-return]
+
+
+def capture_of(reader: SqlReader, app: Topology, source: Source) -> Capture:
+    return connector(reader.database).Capture(reader, reader_name(app.name, source.name))  # type: ignore[no-any-return]
+
+
+def _is_followed(source: Source) -> bool:
+    return any(mapping.is_followed for mapping in source.tables.values())
+
+
+class _Driver:
+    def __init__(self, source: Source, codecs: Codecs) -> None:
+        assert source.database
+        self.feeds: dict[str, Feed] = {}
+        self.formers: dict[str, Callable[[Any], Any]] = {}
+        self._readers: list[SqlReader] = []  # one for each feed, since a feed may rest inside a transaction
+        if source.tables:
+            self._readers.append(reader := open_reader(source.database, writable=_is_followed(source)))
+            tables = TableFeed(reader, capture_of(reader, codecs.app, source), source.tables, codecs)
+            self.feeds[TABLES_FEED] = Feed(tables.pull, reader.poll_seconds if _is_followed(source) else 3600)
+            self.formers = {name: partial(tables.form, name) for name in source.tables}
+        if source.has_outbox:
+            self._readers.append(reader := open_reader(source.database, writable=True))
+            outbox = OutboxFeed(reader, reader_name(codecs.app.name, source.name))
+            self.feeds[OUTBOX_FEED] = Feed(outbox.pull, reader.poll_seconds)
+
+    def watched(self) -> list[int]:
+        return [descriptor for reader in self._readers for descriptor in reader.watched()]
+
+    def has_news(self) -> bool:
+        return any([reader.has_news() for reader in self._readers])  # noqa: C419
+
+    def close(self) -> None:
+        for reader in self._readers:
+            reader.close()
+
+
+def open_source(source: Source, codecs: Codecs) -> _Driver:
+    return _Driver(source, codecs)
+
+
+def check_databases(app: Topology) -> list[str]:
+    """Refuses a wrong URL, and a table or column that is not there. Returns the outages that kept it from looking."""
+    outages = []
+    ends: list[Source | Receiver] = [*app.sources.values(), *app.receivers.values()]
+    for end in ends:
+        if end.database:
+            try:
+                with open_reader(end.database) as reader:
+                    tables = reader.tables()
+                    if isinstance(end, Source):
+                        bind(reader, end.tables)
+            except Unavailable as outage:
+                outages.append(str(outage))
+                continue
+            for mapping in end.tables.values() if isinstance(end, Receiver) else ():
+                BoundTable(mapping, tables, end.database).for_writing()
+    return outages
+
+
+def install_capture(app: Topology) -> None:
+    for source in app.sources.values():
+        if source.database and _is_followed(source):
+            try:
+                with open_reader(source.database, writable=True) as reader:
+                    capture_of(reader, app, source).install(
+                        [table.bound for table in bind(reader, source.tables)[0].values()]
+                    )
+            except Unavailable:
+                continue  # the feed says so, or goes on with the triggers that are there

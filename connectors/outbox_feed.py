@@ -1,0 +1,76 @@
+"""Moves committed rows of the SQL outbox into the exchange."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from restante.connectors.change_log import ChangeLog
+from restante.connectors.sql_reader import SqlReader
+from restante.runtime import sql_outbox
+from restante.runtime.drafts import Draft
+from restante.runtime.frames import DELETE, FULL_BYTES, MAX_MESSAGES, join
+from restante.runtime.source import Pulled
+from restante.runtime.sql_outbox import OUTBOX
+
+_ROWS_A_ROUND = 1024
+
+
+class OutboxFeed:
+    def __init__(self, reader: SqlReader, name: str) -> None:
+        self._reader = reader
+        self._name = name
+        self._log = ChangeLog(reader, OUTBOX, f"{OUTBOX}/{name}")
+
+    def pull(self, cursor: Sequence[Any] | None) -> Iterator[tuple[Pulled, Any]]:
+        reader = self._reader
+        reader.listen()
+        if not reader.has_table(OUTBOX):  # the first publisher makes it
+            if cursor:
+                raise self._log.forked()
+            return
+        serial, taken = cursor or (self._log.position(), [])
+        self._log.confirm(serial, taken)
+        while True:
+            with reader.reading():
+                self._log.check(serial)
+                rows = self._oldest()
+            if not rows:
+                return
+            decoded = [sql_outbox.decode(body) for _, _, body in rows]
+            drafts = _regrouped([draft for drafts, _ in decoded for draft in drafts])
+            serial, taken = serial + 1, [row[:2] for row in rows]
+            yield Pulled(drafts=drafts, registered=[pair for _, pairs in decoded for pair in pairs]), (serial, taken)
+            self._log.confirm(serial, taken)
+
+    def _oldest(self) -> list[Any]:
+        own = f"FROM {OUTBOX} WHERE reader = $1"
+        last, room = 0, FULL_BYTES
+        for last, size in self._reader.run(
+            f"SELECT id, length(body) {own} ORDER BY id LIMIT {_ROWS_A_ROUND}", [self._name]
+        ):
+            if (room := room - size) < 0:
+                break
+        return (
+            self._reader.run(f"SELECT id, nonce, body {own} AND id <= $2 ORDER BY id", [self._name, last])
+            if last
+            else []
+        )
+
+
+def _regrouped(drafts: list[Draft]) -> list[Draft]:
+    """Joins the rows' small frames, class by class, without moving anything past a delete."""
+    joined: list[Draft] = []
+    for _, run in groupby(drafts, lambda draft: draft.frame.ops[0] == DELETE and draft.frame.label.name):
+        groups: dict[str, list[list[Draft]]] = {}
+        sizes: dict[str, int] = {}
+        for draft in run:
+            own = groups.setdefault(name := draft.frame.label.name, [])
+            if not own or own[-1][0].frame.shape != draft.frame.shape or sizes[name] + len(draft.frame) > MAX_MESSAGES:
+                own.append([])
+                sizes[name] = 0
+            own[-1].append(draft)
+            sizes[name] += len(draft.frame)
+        for group in (group for own in groups.values() for group in own):
+            ids = [id_ for draft in group for id_ in draft.ids or ()]
+            joined.append(Draft(join([draft.frame for draft in group]), range(len(ids)), ids))
+    return joined

@@ -1,0 +1,85 @@
+"""The part of a table's definition that SQLite and PostgreSQL spell alike, for creating it in the other one."""
+
+import hashlib
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from restante.connectors.schema import ForeignKey, Table, find_name, listed
+from restante.topology.databases import quote
+
+TOKEN = re.compile(
+    r"""--[^\n]*|/\*.*?\*/|'(?:[^']|'')*'|"(?:[^"]|"")*"|`(?:[^`]|``)*`|\[[^\]]*\]|\d+\.?\d*|[\w$]+|::|[<>!=]+|\S""",
+    re.DOTALL,
+)
+_CAST = re.compile(r"('(?:[^']|'')*'|\"(?:[^\"]|\"\")*\")|::(?:character varying|double precision|\w+)(?![\[\w])")
+_WORDS = {"and", "or", "not", "in", "is", "null", "between", "true", "false", "length", "abs"}
+_LITERAL = re.compile(r"-?\d+(\.\d+)?|'(?:[^']|'')*'|true|false|null|current_timestamp|current_date", re.IGNORECASE)
+
+
+def unquoted(token: str) -> str:
+    if token[0] in '"`':
+        return token[1:-1].replace(token[0] * 2, token[0])
+    return token[1:-1] if token[0] == "[" else token
+
+
+def without_casts(expression: str) -> str:
+    return _CAST.sub(lambda match: match[1] or "", expression)
+
+
+def is_simple(expression: str, columns: Collection[str]) -> bool:
+    """Whether it only compares these columns and literals, and so means the same in both."""
+    return all(
+        token[0] == "'"
+        or token[0].isdigit()
+        or token[0] in "(),+-*<>=!"
+        or token.lower() in _WORDS
+        or find_name(unquoted(token), columns)
+        for token in TOKEN.findall(without_casts(expression))
+    )
+
+
+def requoted(expression: str, columns: Collection[str]) -> str:
+    def spelled(token: str) -> str:
+        name = None if token[0] == "'" or token.lower() in _WORDS else find_name(unquoted(token), columns)
+        return quote(name) if name else "=" if token == "==" else token
+
+    return " ".join(map(spelled, TOKEN.findall(expression)))
+
+
+def foreign_key(key: ForeignKey) -> str:
+    return (
+        f"FOREIGN KEY ({listed(key.columns)}) REFERENCES {quote(key.parent)} ({listed(key.parent_columns)}) "
+        f"ON DELETE {key.on_delete} ON UPDATE {key.on_update}"
+    )
+
+
+def literal_default(default: str | None) -> str | None:
+    plain = without_casts(default or "").strip("() ")
+    return plain if _LITERAL.fullmatch(plain) else None
+
+
+def create_table(table: Table, types: Mapping[str, str], clauses: Sequence[str], left_out: list[str]) -> str:
+    """A generated column becomes a plain one, whose values are copied. A type that ends in a clause takes no default."""
+    parts = []
+    for name, column in table.columns.items():
+        default = None if column.generated or " GENERATED " in types[name] else literal_default(column.default)
+        if column.default and not default and not column.generated and "nextval(" not in column.default:
+            left_out.append(f"DEFAULT {column.default} of {table.name}.{name}")
+        parts.append(
+            f"{quote(name)} {types[name]}{'' if column.nullable else ' NOT NULL'}{f' DEFAULT {default}' if default else ''}"
+        )
+    if table.primary_key:
+        parts.append(f"PRIMARY KEY ({listed(table.primary_key)})")
+    parts += [f"UNIQUE ({listed(key)})" for key in table.unique_keys if key != table.primary_key]
+    return f"CREATE TABLE {quote(table.name)} ({', '.join([*parts, *clauses])})"
+
+
+def create_indexes(table: Table, left_out: list[str]) -> Iterator[str]:
+    for index in table.indexes:
+        if index.partial or not index.columns:
+            left_out.append(f"the index {index.name} of {table.name}")
+        elif not index.unique:
+            name = (
+                index.name if len(index.name.encode()) < 64 else f"index_{hashlib.md5(index.name.encode()).hexdigest()}"
+            )
+            yield f"CREATE INDEX {quote(name)} ON {quote(table.name)} ({listed(index.columns)})"

@@ -1,0 +1,111 @@
+"""A database's tables as plain data, whatever the database."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec import Struct
+
+from restante.topology.databases import quote
+from restante.topology.errors import TopologyError, choices
+from restante.topology.tables import TableMapping
+
+OWN_PREFIX = "restante_"  # of what Restante keeps in users' databases
+RECEIPTS = f"{OWN_PREFIX}receipts"
+
+
+class Column(Struct, frozen=True):
+    name: str
+    type: str  # as declared
+    nullable: bool = True
+    default: str | None = None
+    generated: bool = False
+    collation: str = ""  # if it makes different texts equal
+    base: str = ""  # PostgreSQL: the name of the built-in type beneath any domains
+    modifier: int = -1  # PostgreSQL: its length or precision
+
+
+class ForeignKey(Struct, frozen=True):
+    columns: tuple[str, ...]
+    parent: str
+    parent_columns: tuple[str, ...]
+    on_delete: str = "NO ACTION"
+    on_update: str = "NO ACTION"
+
+
+class Index(Struct, frozen=True):
+    name: str
+    columns: tuple[str, ...]  # empty if it is on an expression
+    unique: bool
+    partial: bool = False
+
+
+class Table(Struct, frozen=True):
+    name: str
+    columns: dict[str, Column]
+    primary_key: tuple[str, ...]
+    foreign_keys: tuple[ForeignKey, ...]
+    indexes: tuple[Index, ...]
+    checks: tuple[str, ...] = ()
+    partitions: tuple[str, ...] = ()
+    ddl: tuple[str, ...] = ()  # statements that make it again in the same kind of database
+
+    @property
+    def unique_keys(self) -> list[tuple[str, ...]]:
+        whole = [index.columns for index in self.indexes if index.unique and index.columns and not index.partial]
+        return [key for key in dict.fromkeys([self.primary_key, *whole]) if key]
+
+
+def listed(names: Iterable[str], prefix: str = "") -> str:
+    return ", ".join(prefix + quote(name) for name in names)
+
+
+def find_name(name: str, known: Iterable[str]) -> str | None:
+    """The name as the database spells it: exactly, or else the only one that differs just in case."""
+    alike = [other for other in known if other.casefold() == name.casefold()]
+    return name if name in alike else alike[0] if len(alike) == 1 else None
+
+
+class BoundTable:
+    """A mapping, checked against its table and spelled as the database spells it."""
+
+    def __init__(self, mapping: TableMapping, tables: Mapping[str, Table], where: object) -> None:
+        if (name := find_name(mapping.table, tables)) is None:
+            raise TopologyError(f"{where} has no table {mapping.table!r}; create it. {choices(mapping.table, tables)}")
+        self.mapping = mapping
+        self.table = table = tables[name]
+        self.columns = [self._column(column) for column in mapping.columns]
+        self.key = [self._column(column) for column in mapping.key]
+        if not mapping.is_bag and set(self.key) not in map(set, table.unique_keys):
+            raise TopologyError(
+                f"The table {name!r} needs a primary key or unique index on ({', '.join(self.key)}), "
+                f"the key of {mapping.message_class.name}; add one."
+            )
+
+    def for_writing(self) -> "BoundTable":
+        if generated := [column for column in self.columns if self.table.columns[column].generated]:
+            raise TopologyError(f"The column {self.table.name}.{generated[0]} is generated, so it cannot be written.")
+        return self
+
+    def for_reading(self) -> "BoundTable":
+        derived = [field.column for field in self.mapping.derived.values() if not field.join]
+        known = {*self.columns, *derived, *(find_name(column, self.table.columns) for column in self.mapping.ignored)}
+        if unread := [column for column in self.table.columns if column not in known]:
+            raise TopologyError(
+                f"The column {self.table.name}.{unread[0]} at the source has no field in "
+                f"{self.mapping.message_class.name}. Add the field, or list the column in ignore=; for a sync, add it "
+                "to the target."
+            )
+        return self
+
+    def _column(self, column: str) -> str:
+        if (found := find_name(column, self.table.columns)) is None:
+            raise TopologyError(
+                f"The table {self.table.name!r} has no column {column!r} for {self.mapping.message_class.name}; "
+                f"add it, or name another with columns=. {choices(column, self.table.columns)}"
+            )
+        return found
+
+    def columns_of(self, attributes: Sequence[str]) -> tuple[str, ...]:
+        """Nothing if the fields are derived."""
+        if any(attribute in self.mapping.derived for attribute in attributes):
+            return ()
+        return tuple(self._column(self.mapping.column(attribute)) for attribute in attributes)

@@ -1,0 +1,38 @@
+"""Opens SQLite files: never creating one by accident, and always with foreign keys on."""
+
+import sqlite3
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from restante.topology.databases import Database
+
+BUSY_SECONDS = 2.0
+VARIABLES = 999  # in one statement; every build allows that many
+OUTAGES = {
+    *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_PROTOCOL, sqlite3.SQLITE_NOMEM),
+}
+UNUSABLE = {sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT}
+C = TypeVar("C", bound=sqlite3.Connection)
+
+
+def connect(database: Database, mode: Literal["ro", "rw", "rwc"], factory: type[C]) -> C:
+    connection = sqlite3.connect(
+        f"{Path(database.location).as_uri()}?mode={mode}",
+        uri=True,
+        timeout=BUSY_SECONDS,
+        isolation_level=None,
+        cached_statements=512,
+        factory=factory,
+    )
+    try:
+        for setting in ("foreign_keys = ON", "synchronous = FULL", "cache_size = -65536"):
+            sqlite3.Cursor(connection).execute(f"PRAGMA {setting}")
+    except BaseException:
+        sqlite3.Connection.close(connection)
+        raise
+    return connection
+
+
+def code_of(error: BaseException) -> int:
+    """The primary result code."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF

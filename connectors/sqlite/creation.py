@@ -1,0 +1,77 @@
+"""Creates tables in SQLite like those of another database."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+from restante.connectors import portable
+from restante.connectors.schema import Column, Table
+from restante.connectors.sql_reader import SqlReader
+from restante.connectors.sqlite.connection import connect
+from restante.topology.databases import SQLITE, Database
+from restante.topology.errors import UsageError
+
+# Whatever is not listed is TEXT, the one kind of column in which SQLite changes nothing.
+_TYPES = {
+    "int2": "INTEGER",
+    "int4": "INTEGER",
+    "int8": "INTEGER",
+    "bool": "BOOLEAN",
+    "float8": "REAL",
+    "float4": "REAL",
+}
+_EXACT_DIGITS = 15
+
+
+def _type(column: Column) -> str:
+    if column.base == "numeric" and column.modifier >= 0 and (column.modifier - 4) >> 16 <= _EXACT_DIGITS:
+        return "NUMERIC"
+    return "BLOB" if column.base == "bytea" else _TYPES.get(column.base, "TEXT")
+
+
+class SqliteCreator:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def create(self, source: SqlReader, tables: Sequence[Table]) -> list[str]:
+        """All or nothing. Returns what it had to leave out."""
+        path, left_out = Path(self._database.location), []
+        is_new = not path.exists()
+        try:
+            with closing(connect(self._database, "rwc", sqlite3.Connection)) as connection:
+                if is_new:
+                    connection.execute("PRAGMA journal_mode = WAL")
+                connection.execute("BEGIN IMMEDIATE")
+                for table in tables:
+                    native = source.database.dialect == SQLITE
+                    for statement in table.ddl if native else self._translated(connection, table, left_out):
+                        connection.execute(statement)
+                connection.execute("COMMIT")
+        except sqlite3.Error as error:
+            if is_new:
+                with suppress(OSError):
+                    path.unlink()
+            raise UsageError(
+                f"The tables cannot be created in {self._database}: {error}. Nothing was changed."
+            ) from None
+        return left_out
+
+    def _translated(self, connection: sqlite3.Connection, table: Table, left_out: list[str]) -> Iterator[str]:
+        types = {name: _type(column) for name, column in table.columns.items()}
+        clauses = [portable.foreign_key(key) for key in table.foreign_keys]
+        for check in table.checks:
+            # A comparison of numbers that are kept as text would refuse good rows.
+            if portable.is_simple(
+                check,
+                [
+                    name
+                    for name, kind in types.items()
+                    if kind != "TEXT" or table.columns[name].base in ("text", "varchar")
+                ],
+            ):
+                clauses.append(f"CHECK ({portable.without_casts(check)})")
+            else:
+                left_out.append(f"CHECK ({check}) of {table.name}")
+        yield portable.create_table(table, types, clauses, left_out)
+        yield from portable.create_indexes(table, left_out)

@@ -1,0 +1,84 @@
+"""The connection that handlers get as `ctx.db`: a real one that refuses to end Restante's transaction."""
+
+import sqlite3
+from typing import Any, NoReturn
+
+from restante.connectors.guard import TransactionGone, refuse
+
+SAVEPOINT = "restante_call"
+
+
+def _watched(method: Any) -> Any:
+    def call(self: "GuardedCursor", *arguments: Any) -> Any:
+        connection: GuardedConnection = self.connection  # type: ignore[assignment]
+        # INSERT OR ROLLBACK ends a transaction behind the authorizer's back, and later writes would autocommit.
+        if not connection.in_transaction:
+            raise TransactionGone
+        try:
+            return method(self, *arguments)
+        except sqlite3.Error as error:
+            connection.last_error = error
+            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_AUTH:
+                refuse(arguments[0].strip()[:40])
+            raise
+
+    return call
+
+
+class GuardedCursor(sqlite3.Cursor):
+    execute = _watched(sqlite3.Cursor.execute)
+    executemany = _watched(sqlite3.Cursor.executemany)
+
+    def executescript(self, script: str, /) -> NoReturn:
+        refuse("executescript(), which commits first,")
+
+
+class GuardedConnection(sqlite3.Connection):
+    last_error: BaseException | None = None  # tells this database's errors from those of others that a handler uses
+    _trusted = False
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._own = super().cursor()
+        self.set_authorizer(self._authorize)
+
+    def _authorize(self, action: int, first: str | None, second: str | None, *_: object) -> int:
+        ends = action == sqlite3.SQLITE_TRANSACTION or (action == sqlite3.SQLITE_SAVEPOINT and second == SAVEPOINT)
+        return sqlite3.SQLITE_DENY if ends and not self._trusted else sqlite3.SQLITE_OK
+
+    def control(self, statement: str) -> None:
+        """Restante's own BEGIN, COMMIT and so on."""
+        self._trusted = True
+        try:
+            # The authorizer sees only statements that are not cached. The comment keeps a handler's from matching.
+            self._own.execute(statement + " -- restante")
+        except sqlite3.Error as error:
+            self.last_error = error
+            raise
+        finally:
+            self._trusted = False
+
+    def cursor(self, factory: Any = GuardedCursor) -> Any:
+        return super().cursor(factory)
+
+    def execute(self, sql: str, parameters: Any = (), /) -> Any:
+        return super().cursor(GuardedCursor).execute(sql, parameters)
+
+    def executemany(self, sql: str, parameters: Any, /) -> Any:
+        return super().cursor(GuardedCursor).executemany(sql, parameters)
+
+    def executescript(self, script: str, /) -> NoReturn:
+        self.cursor().executescript(script)
+        raise AssertionError
+
+    def commit(self) -> NoReturn:
+        refuse("commit()")
+
+    def rollback(self) -> NoReturn:
+        refuse("rollback()")
+
+    def close(self) -> NoReturn:
+        refuse("close()")
+
+    def __enter__(self) -> NoReturn:
+        refuse("`with ctx.db:`")

@@ -1,0 +1,198 @@
+"""SQLite as a receiver's database."""
+
+import fcntl
+import os
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from itertools import chain
+from operator import itemgetter
+from typing import Any
+
+from restante.connectors.guard import TransactionGone
+from restante.connectors.schema import RECEIPTS, BoundTable, Table, listed
+from restante.connectors.sql_target import SqlTarget
+from restante.connectors.sqlite.connection import OUTAGES, UNUSABLE, VARIABLES, code_of, connect
+from restante.connectors.sqlite.guard import SAVEPOINT, GuardedConnection, GuardedCursor
+from restante.connectors.sqlite.reflection import reflect
+from restante.connectors.sqlite.values import same_value, storable
+from restante.runtime.folder import Folder, file_name
+from restante.runtime.target import Change, Fault, ReceiptKey, Row
+from restante.topology.databases import quote
+from restante.topology.endpoints import Receiver
+from restante.topology.tables import TableMapping
+
+_FAULTS = {
+    sqlite3.SQLITE_CONSTRAINT_FOREIGNKEY: Fault.REFERENCE,
+    sqlite3.SQLITE_CONSTRAINT_UNIQUE: Fault.UNIQUE,
+    sqlite3.SQLITE_CONSTRAINT_PRIMARYKEY: Fault.UNIQUE,
+}
+
+
+class SqliteTarget(SqlTarget):
+    def __init__(self, receiver: Receiver, folder: Folder) -> None:
+        super().__init__(receiver)
+        self.db: Any = None
+        self._inode = 0
+        self._connect_error: BaseException | None = None
+        # SQLite's busy timeout is not fair, so the cluster's own writers queue on a lock of the kernel's.
+        self._turn = open(folder.run / f"{file_name(self.database.location)}.turn", "ab")  # noqa: SIM115
+
+    def _connected(self) -> GuardedConnection:
+        try:
+            inode = os.stat(self.database.location).st_ino
+            if self.db is None or inode != self._inode:  # a file that was replaced would take writes and lose them
+                self._disconnect()
+                self.db, self._inode = connect(self.database, "rw", GuardedConnection), inode
+        except (OSError, sqlite3.Error) as error:
+            self._connect_error = error
+            raise
+        self.db.row_factory, self.db.text_factory = None, str  # whatever a handler has set
+        return self.db  # type: ignore[no-any-return]
+
+    def _disconnect(self) -> None:
+        if self.db is not None:
+            sqlite3.Connection.close(self.db)
+        self.db = None
+        self.forget_schema()
+
+    def close(self) -> None:
+        self._disconnect()
+        self._turn.close()
+
+    def begin(self, waiting: Callable[[], AbstractContextManager[Any]]) -> None:
+        with waiting():
+            fcntl.flock(self._turn, fcntl.LOCK_EX)
+        self._connected().control("BEGIN IMMEDIATE")
+
+    def begin_reading(self) -> None:
+        self._connected().control("BEGIN")
+
+    def commit(self) -> None:
+        self.db.control("COMMIT")
+        fcntl.flock(self._turn, fcntl.LOCK_UN)
+
+    def rollback(self) -> None:
+        try:
+            if self.is_intact():
+                self.db.control("ROLLBACK")
+        except sqlite3.Error:
+            self._disconnect()
+        fcntl.flock(self._turn, fcntl.LOCK_UN)
+
+    def savepoint(self) -> None:
+        self.db.control(f"SAVEPOINT {SAVEPOINT}")
+
+    def release(self) -> None:
+        if not self.db.in_transaction:
+            raise TransactionGone
+        self.db.control(f"RELEASE {SAVEPOINT}")
+
+    def undo(self) -> None:
+        self.db.control(f"ROLLBACK TO {SAVEPOINT}")
+        self.release()
+
+    def is_intact(self) -> bool:
+        return self.db is not None and self.db.in_transaction
+
+    def own_fault(self, error: BaseException) -> Fault | None:
+        if error is self._connect_error:
+            return Fault.OUTAGE
+        if self.db is None or error is not self.db.last_error:
+            return None
+        if code_of(error) in OUTAGES | UNUSABLE:
+            return Fault.OUTAGE
+        return _FAULTS.get(getattr(error, "sqlite_errorcode", 0), Fault.REFUSED)
+
+    def _execute(self, sql: str, parameters: Sequence[Any] = ()) -> Any:
+        return GuardedCursor(self.db).execute(sql, parameters)
+
+    def lock_receipt(self, key: ReceiptKey) -> tuple[int, bytes]:
+        self._execute(
+            f"CREATE TABLE IF NOT EXISTS {RECEIPTS} (ledger TEXT NOT NULL, receiver TEXT NOT NULL, slot INTEGER NOT NULL,"
+            " serial INTEGER NOT NULL, reports BLOB NOT NULL, PRIMARY KEY (ledger, receiver, slot)) WITHOUT ROWID"
+        )
+        query = f"SELECT serial, reports FROM {RECEIPTS} WHERE (ledger, receiver, slot) = (?, ?, ?)"
+        return self._execute(query, key).fetchone() or (0, b"")  # type: ignore[no-any-return]
+
+    def write_receipt(self, key: ReceiptKey, serial: int, reports: bytes) -> None:
+        self._execute(f"INSERT OR REPLACE INTO {RECEIPTS} VALUES (?, ?, ?, ?, ?)", (*key, serial, reports))
+
+    def reflect(self) -> dict[str, Table]:
+        return reflect(self.db)
+
+    def _storable(self, bound: BoundTable, columns: Sequence[str], rows: Sequence[Row]) -> list[Row]:
+        return storable(bound.table.name, [bound.table.columns[name] for name in columns], list(rows))
+
+    def _in_groups(self, rows: Sequence[Row]) -> Iterator[tuple[str, list[Any]]]:
+        """VALUES lists with their parameters. Many rows to a statement cost much less than a statement for each."""
+        if not rows:
+            return
+        one = f"({', '.join('?' * len(rows[0]))})"
+        start, size = 0, 64
+        while start < len(rows):
+            while size > 1 and (size > len(rows) - start or size * len(rows[0]) > VARIABLES):
+                size //= 4  # few sizes, so that the statements stay cached
+            yield ", ".join([one] * size), list(chain.from_iterable(rows[start : start + size]))
+            start += size
+
+    def upsert(self, mapping: TableMapping, rows: list[Row], *, keep_order: bool) -> None:
+        bound = self.bound(mapping)
+        if mapping.is_bag:
+            self._replace_copies(bound, rows)
+            return
+        rows = self._storable(bound, bound.columns, rows)
+        if not keep_order:
+            with suppress(TypeError):  # keys of mixed types; the order only saves time
+                rows = sorted(rows, key=itemgetter(*map(bound.columns.index, bound.key)))
+        # Never REPLACE, which deletes first and so cascades. A table's own ON CONFLICT clause may ask for just that.
+        verb = "INSERT OR ABORT" if "CONFLICT" in bound.table.ddl[0].upper() else "INSERT"
+        changing = [name for name in bound.columns if name not in bound.key or bound.table.columns[name].collation]
+        update = ", ".join(f"{quote(name)} = excluded.{quote(name)}" for name in changing)
+        head = f"{verb} INTO {quote(bound.table.name)} ({listed(bound.columns)}) VALUES "
+        tail = f" ON CONFLICT ({listed(bound.key)}) DO {f'UPDATE SET {update}' if update else 'NOTHING'}"
+        for values, parameters in self._in_groups(rows):
+            self._execute(head + values + tail, parameters)
+
+    def _replace_copies(self, bound: BoundTable, rows: list[Row]) -> None:
+        table, stored = quote(bound.table.name), self._storable(bound, bound.columns, rows)
+        same = " AND ".join(
+            same_value(f"t.{quote(name)}", f"given.column{at + 1}", bound.table.columns[name].type)
+            for at, name in enumerate(bound.columns)
+        )
+        for values, parameters in self._in_groups([own for own, row in zip(stored, rows) if not row[-1]]):
+            matching = f"SELECT t._rowid_ FROM {table} AS t, (VALUES {values}) AS given WHERE {same}"
+            self._execute(f"DELETE FROM {table} WHERE _rowid_ IN ({matching})", parameters)
+        for values, parameters in self._in_groups([own for own, row in zip(stored, rows) for _ in range(row[-2])]):
+            self._execute(f"INSERT OR ABORT INTO {table} ({listed(bound.columns)}) VALUES {values}", parameters)
+
+    def delete(self, mapping: TableMapping, keys: list[Row]) -> None:
+        bound = self.bound(mapping)
+        condition = " AND ".join(f"{quote(name)} = ?" for name in bound.key)
+        statement = f"DELETE FROM {quote(bound.table.name)} WHERE {condition}"
+        GuardedCursor(self.db).executemany(statement, self._storable(bound, bound.key, keys))
+
+    def select_by(
+        self, bound: BoundTable, columns: Sequence[str], rows: Sequence[Row], what: str, rest: str = ""
+    ) -> list[Row]:
+        numbered = [(at, *row) for at, row in enumerate(self._storable(bound, columns, rows))]
+        match = " AND ".join(f"t.{quote(name)} = given.column{at + 2}" for at, name in enumerate(columns))
+        table = quote(bound.table.name)
+        return [
+            row
+            for values, parameters in self._in_groups(numbered)
+            for row in self._execute(
+                f"SELECT given.column1, {what} FROM (VALUES {values}) AS given CROSS JOIN {table} AS t ON {match} {rest}",
+                parameters,
+            )
+        ]
+
+    def apply_together(self, changes: Sequence[Change]) -> None:
+        # Checked at the commit instead. SQLite switches this off again when the transaction ends.
+        self._execute("PRAGMA defer_foreign_keys = ON")
+        for change in changes:
+            if not change.is_delete:
+                self.upsert(change.mapping, [change.row], keep_order=True)
+        for change in changes:
+            if change.is_delete:
+                self.delete(change.mapping, [change.row])

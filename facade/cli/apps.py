@@ -1,0 +1,48 @@
+"""From the APP of a command line to a topology and its stores."""
+
+from pathlib import Path
+
+from restante.actors.wiring import site_of
+from restante.runtime import loading
+from restante.runtime.folder import Folder
+from restante.runtime.stages.base import Site
+from restante.runtime.store import node
+from restante.syncing.pair import stored_spec, topology_of
+from restante.topology.app import Topology
+from restante.topology.errors import UsageError, choices
+from restante.topology.validation import validate
+
+
+def load(spec: str) -> Topology:
+    """Also takes the data folder of a sync, which has all but the passwords."""
+    if Path(spec).is_dir() and not Path(spec, "__init__.py").exists():
+        folder = Folder(Path(spec).absolute())
+        if stored := stored_spec(folder):
+            return topology_of(stored, folder)
+        raise UsageError(f"{spec} is not the data folder of a sync; give that, or the file that declares the topology.")
+    app = loading.load(spec)
+    validate(app)
+    return app
+
+
+def open_site(spec: str) -> Site:
+    site = site_of(load(spec))
+    site.folder.prepare()
+    node.claim(site.node, site.app.name)
+    return site
+
+
+def places(app: Topology, at: str | None) -> list[str]:
+    return [end.name for end in app.endpoints(at)[:1]] if at else list(dict.fromkeys([*app.sources, *app.receivers]))
+
+
+def receivers(app: Topology, at: str | None) -> list[str]:
+    if at and at not in app.receivers:
+        raise UsageError(f"{at!r} is no receiver of {app.name!r}. {choices(at, app.receivers)}")
+    return [at] if at else list(app.receivers)
+
+
+def class_name(app: Topology, name: str) -> str:
+    if name not in app.classes:
+        raise UsageError(f"{name!r} is no message class of {app.name!r}. {choices(name, app.classes)}")
+    return name

@@ -1,0 +1,126 @@
+"""Commands that copy, follow and compare whole databases."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from restante.cli.output import App, AsJson, say
+
+if TYPE_CHECKING:
+    from restante.syncing.pair import Pair
+
+SourceUrl = Annotated[
+    str, typer.Argument(metavar="SOURCE_URL", help="sqlite:///FILE or postgresql://USER:PASSWORD@HOST/DATABASE")
+]
+TargetUrl = Annotated[str, typer.Argument(metavar="TARGET_URL")]
+Tables = Annotated[
+    list[str] | None, typer.Option("--table", "-t", metavar="NAME", help="Only this table; may be repeated.")
+]
+Excluded = Annotated[
+    list[str] | None, typer.Option("--exclude", metavar="NAME", help="Not this table; may be repeated.")
+]
+Schema = Annotated[str | None, typer.Option(metavar="NAME", help="The source's PostgreSQL schema.")]
+ToSchema = Annotated[str | None, typer.Option(metavar="NAME", help="The target's schema; by default that of --schema.")]
+Data = Annotated[Path | None, typer.Option(metavar="FOLDER", help="The data folder; by default under ./.restante.")]
+
+
+def _pair(
+    source: str,
+    target: str,
+    tables: list[str] | None,
+    exclude: list[str] | None,
+    schema: str | None,
+    to_schema: str | None,
+    data: Path | None,
+) -> "Pair":
+    from restante.syncing.pair import Pair
+    from restante.topology.databases import POSTGRES, parse_database
+
+    origin, copy = (
+        parse_database(source, schema if parse_database(source).dialect == POSTGRES else None),
+        parse_database(target),
+    )
+    if copy.dialect == POSTGRES:
+        copy = parse_database(target, to_schema or copy.schema or schema)
+    elif to_schema or (schema and origin.dialect != POSTGRES):
+        parse_database(target, to_schema or schema)  # refuses it
+    return Pair(origin, copy, tables or (), exclude or (), data)
+
+
+def sync(
+    source: SourceUrl,
+    target: TargetUrl,
+    create: Annotated[
+        bool, typer.Option("--create", help="Make missing tables, with their keys, constraints and indexes.")
+    ] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Install capture triggers, copy, then follow changes.")
+    ] = False,
+    tables: Tables = None,
+    exclude: Excluded = None,
+    schema: Schema = None,
+    to_schema: ToSchema = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, max=64, help="Writers; by default 1 for SQLite and 4 for PostgreSQL.")
+    ] = None,
+    data: Data = None,
+) -> None:
+    """Copy a database into another, parents first, with the target's foreign keys on."""
+    from restante.cli.sync_run import SyncRun
+
+    pair = _pair(source, target, tables, exclude, schema, to_schema, data)
+    raise typer.Exit(SyncRun(pair, workers).run(create=create, follow=follow))
+
+
+def verify(
+    source: SourceUrl,
+    target: TargetUrl,
+    repair: Annotated[bool, typer.Option("--repair", help="Send the differences through the exchange.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete the target's extra rows without asking.")] = False,
+    tables: Tables = None,
+    exclude: Excluded = None,
+    schema: Schema = None,
+    to_schema: ToSchema = None,
+    data: Data = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare two databases row by row. Exits 3 if they differ."""
+    from restante.cli import verify_run
+
+    pair = _pair(source, target, tables, exclude, schema, to_schema, data)
+    raise typer.Exit(verify_run.run(pair, repair=repair, yes=yes, as_json=as_json))
+
+
+def uninstall(
+    source: Annotated[str, typer.Argument(metavar="SOURCE_URL|APP")],
+    target: Annotated[str | None, typer.Argument(metavar="[TARGET_URL]")] = None,
+    schema: Schema = None,
+    to_schema: ToSchema = None,
+    data: Data = None,
+) -> None:
+    """Remove the capture triggers of a sync or a topology; for a sync also its receipts and data folder."""
+    from restante.cli import sync_run
+
+    removed = (
+        sync_run.uninstall_pair(_pair(source, target, None, None, schema, to_schema, data))
+        if target
+        else sync_run.uninstall_app(source)
+    )
+    say(f"Removed {' and '.join(removed)}." if removed else "Nothing was installed.")
+
+
+def ddl(app: App) -> None:
+    """Print the SQL that creates each source's outbox, for your own migrations."""
+    from restante.cli import apps
+    from restante.runtime import sql_outbox
+    from restante.topology.errors import UsageError
+
+    databases = {source.database for source in apps.load(app).sources.values() if source.database}
+    if not databases:
+        raise UsageError("No source has a database; write app.source(NAME, database=URL).")
+    for database in sorted(databases, key=str):
+        say("".join([f"-- {database}\n", *(f"{statement};\n" for statement in sql_outbox.ddl(database))]))
+
+
+COMMANDS = [sync, verify, uninstall, ddl]

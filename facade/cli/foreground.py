@@ -1,0 +1,88 @@
+"""Runs a cluster in a terminal: signals, progress and the summary."""
+
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from restante.actors.cluster import Cluster
+from restante.cli.output import complain, counted
+from restante.runtime.operations.status import Status
+from restante.topology.app import Topology
+
+SETTLED = ("applied", "superseded", "filtered", "discarded", "lost")
+_QUIET_SECONDS = 1.0  # short work shows no progress
+_LINE_SECONDS = 5.0
+
+
+class Interrupted(BaseException):
+    pass
+
+
+def _interrupt(number: int, frame: object) -> None:
+    raise Interrupted
+
+
+@contextmanager
+def running(app: Topology) -> Iterator[Cluster]:
+    """The first Ctrl-C or SIGTERM ends the block, with Interrupted, once the calls in flight are done."""
+    cluster = Cluster(app)
+    stops = (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN))
+    before = {number: signal.signal(number, _interrupt) for number in stops}
+    try:
+        with cluster:
+            try:
+                yield cluster
+            except Interrupted:
+                complain("Stopping after the calls in flight. Signal again to stop at once.", prefix="")
+                raise
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def progress(label: str, total: int | None = None, before: int = 0) -> Iterator[Callable[[Status], None]]:
+    """A bar on a terminal, and otherwise a line now and then, both on standard error."""
+    began = time.monotonic()
+    next_at, bar = began + _QUIET_SECONDS, None
+
+    def show(status: Status) -> None:
+        nonlocal next_at, bar
+        if (now := time.monotonic()) < next_at:
+            return
+        done = status.total(*SETTLED) - before
+        whole = max(total or 0, done + status.unsettled)
+        if not sys.stderr.isatty():
+            complain(f"{label}: {done:,} of {whole:,} ({done / (now - began):,.0f}/s)", prefix="")
+            next_at = now + _LINE_SECONDS
+            return
+        if bar is None:
+            from rich.console import Console
+            from rich.progress import MofNCompleteColumn, Progress
+
+            bar = Progress(
+                *Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True), transient=True
+            )
+            bar.add_task(label)
+            bar.start()
+        bar.update(bar.task_ids[0], completed=done, total=whole)
+        next_at = now + 0.1
+
+    try:
+        yield show
+    finally:
+        if bar:
+            bar.stop()
+
+
+def left_over(status: Status, app_name: str) -> str:
+    """A sentence about what a drain could not settle, or nothing."""
+    states = ("waiting", "failed", "retrying", "queued", "registered", "unrouted")
+    parts = [f"{count:,} {state}" for state in states if (count := status.total(state))]
+    return (
+        (parts
+        and f"{counted(status.unsettled, 'message')} left: {', '.join(parts)}. See `restante why {app_name}`.")
+        or ""
+    )

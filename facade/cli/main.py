@@ -1,0 +1,32 @@
+"""The entry point. Commands import what they need when they run, so that `--help` is quick."""
+
+import os
+import sys
+
+import typer
+
+from restante.cli import databases, operating, running
+from restante.cli.output import FAILURE, USAGE, complain
+from restante.topology.errors import RestanteError, Unavailable, UsageError
+
+cli = typer.Typer(
+    help="Keeps business systems in step: parents first, nothing lost, nothing repeated.",
+    epilog="APP is path/to/file.py or package.module, with :name if it holds several topologies; or a sync's data folder.",
+    rich_markup_mode=None,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    no_args_is_help=True,
+)
+for module in (running, databases, operating):
+    for command in module.COMMANDS:
+        cli.command()(command)
+
+
+def main() -> None:
+    try:
+        cli(prog_name="restante")
+    except (RestanteError, Unavailable) as error:
+        complain(str(error))
+        sys.exit(USAGE if isinstance(error, UsageError) else FAILURE)
+    except BrokenPipeError:
+        os._exit(FAILURE)

@@ -1,0 +1,135 @@
+"""The operator's commands. All of them work whether the cluster is running or not."""
+
+import enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from restante.cli.output import App, AsJson, At, counted, say, say_json
+
+MessageClass = Annotated[str | None, typer.Argument(metavar="[CLASS]", show_default=False)]
+Key = Annotated[str | None, typer.Argument(metavar="[KEY]", help="A composite key is written 7,2.", show_default=False)]
+OneClass = Annotated[str | None, typer.Option("--class", metavar="CLASS", help="Only this message class.")]
+
+
+def status(
+    app: App,
+    as_json: AsJson = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep the view up to date, with rates.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit 3 if anything has failed or is in trouble, 1 if stopped.")
+    ] = False,
+    max_age: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Like --check; an older message is trouble too.")
+    ] = None,
+) -> None:
+    """Count messages by receiver, class and state."""
+    from restante.cli import apps, status_view
+
+    site = apps.open_site(app)
+    if watch:
+        status_view.watch(site, as_json=as_json)
+    else:
+        raise typer.Exit(
+            status_view.show(site, app, as_json=as_json, check=check or max_age is not None, max_age=max_age)
+        )
+
+
+def why(
+    app: App,
+    message_class: MessageClass = None,
+    key: Key = None,
+    at: At = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Follow every waiting message, not a sample of a large backlog.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say where an object is and what it waits for; with no object, the root causes, largest first."""
+    from restante.cli import apps, why_view
+
+    site = apps.open_site(app)
+    receivers = apps.receivers(site.app, at)
+    if message_class is None:
+        why_view.show_causes(site, app, receivers, exact=exact, as_json=as_json)
+    else:
+        why_view.show_object(site, app, receivers, apps.class_name(site.app, message_class), key, as_json=as_json)
+
+
+class Verb(enum.StrEnum):
+    LIST = "list"
+    SHOW = "show"
+    RETRY = "retry"
+    EDIT = "edit"
+    DISCARD = "discard"
+    LOG = "log"
+
+
+def errors(
+    app: App,
+    verb: Annotated[Verb, typer.Argument(metavar="list|show|retry|edit|discard|log", show_default=False)] = Verb.LIST,
+    message_class: MessageClass = None,
+    key: Key = None,
+    at: At = None,
+    only_class: OneClass = None,
+    error: Annotated[str | None, typer.Option(metavar="TEXT", help="Only those whose error contains this.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="Retry or discard every failed message.")] = False,
+    rate: Annotated[float | None, typer.Option(min=0.001, metavar="N", help="Retry this many a second.")] = None,
+    changes: Annotated[list[str] | None, typer.Option("--set", metavar="FIELD=VALUE", help="Edit one field.")] = None,
+    file: Annotated[Path | None, typer.Option(help="Edit: the whole new message, as JSON.", allow_dash=True)] = None,
+    limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 100,
+    as_json: AsJson = False,
+) -> None:
+    """Review failed messages: list, show, retry, edit or discard them. `log` shows what was done."""
+    from restante.cli import apps
+    from restante.cli.errors_view import Errors
+
+    view = Errors(apps.open_site(app), message_class or only_class, key, at, error, as_json=as_json)
+    if verb in (Verb.RETRY, Verb.DISCARD):
+        view.decide(verb.value, every=every, rate=rate)
+    elif verb is Verb.EDIT:
+        view.edit(changes or [], file)
+    else:
+        {Verb.LIST: view.list_, Verb.SHOW: view.show, Verb.LOG: view.log}[verb](limit)
+
+
+def pause(app: App, at: At = None, only_class: OneClass = None, as_json: AsJson = False) -> None:
+    """Stop applying messages. They keep arriving and are stored. A pause outlasts restarts."""
+    from restante.cli import apps
+    from restante.runtime.operations import control
+    from restante.runtime.operations.review import Review
+
+    site = apps.open_site(app)
+    receivers = apps.receivers(site.app, at)
+    control.pause(site, Review(site), receivers, only_class and apps.class_name(site.app, only_class))
+    done = f"Paused {only_class or 'all classes'} at {', '.join(receivers)}."
+    say_json({"paused": receivers, "class": only_class}) if as_json else say(done)
+
+
+def resume(
+    app: App,
+    at: At = None,
+    only_class: OneClass = None,
+    accept: Annotated[
+        bool, typer.Option("--accept", help="Also go on after a restore, and give up damaged frames.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Apply messages again after a pause, or with --accept after a halt."""
+    from restante.cli import apps
+    from restante.runtime.operations import control
+    from restante.runtime.operations.review import Review
+
+    site = apps.open_site(app)
+    receivers, review = apps.receivers(site.app, at), Review(site)
+    control.resume(site, review, receivers, only_class and apps.class_name(site.app, only_class))
+    lost = control.accept(site, review, receivers) if accept else 0
+    done = f"Resumed {only_class or 'all classes'} at {', '.join(receivers)}."
+    if as_json:
+        say_json({"resumed": receivers, "class": only_class, "discarded": lost})
+    else:
+        say(done + (f" Discarded {counted(lost, 'message')} in damaged frames." if lost else ""))
+
+
+COMMANDS = [status, why, errors, pause, resume]

@@ -1,0 +1,81 @@
+"""`restante status`."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+from restante.cli import why_view
+from restante.cli.output import FAILURE, UNSETTLED, columns, duration, say, say_json
+from restante.runtime.operations.status import Status, StatusReader
+from restante.runtime.operations.why import Why
+from restante.runtime.rules.lifecycle import VISIBLE
+from restante.runtime.stages.base import Site
+
+_ALWAYS = ("queued", "waiting", "retrying", "failed", "applied")
+_CAUSES = 3
+
+
+def _text(site: Site, status: Status, rates: dict[Any, float] | None = None) -> str:
+    lines = [f"{site.app.name} is {'running' if status.is_running else 'not running'}."]
+    states = [
+        state for state in VISIBLE if state in _ALWAYS or any(status.counts(name)[state] for name in status.receivers)
+    ]
+    rows: list[list[Any]] = []
+    for name, receiver in status.receivers.items():
+        for kind, counts in receiver.classes.items() or [("-", dict.fromkeys(VISIBLE, 0))]:
+            label = kind + " (paused)" * receiver.summary.is_paused(kind)
+            age = duration(receiver.ages[kind]) if kind in receiver.ages else "-"
+            rate = [round(rates.get((name, kind), 0))] if rates is not None else []
+            rows.append([name, label, *(counts[state] for state in states), age, *rate])
+    lines += ["", columns(["receiver", "class", *states, "oldest", *["per second"] * (rates is not None)], rows)]
+    backlog = [
+        [name, kind, *(counts[state] for state in source.STATES)]
+        for name, source in status.sources.items()
+        for kind, counts in source.classes.items()
+    ]
+    if backlog:
+        lines += ["", columns(["source", "class", *next(iter(status.sources.values())).STATES], backlog)]
+    return "\n".join([*lines, *(f"\n{problem}" for problem in status.problems)])
+
+
+def show(site: Site, app: str, *, as_json: bool, check: bool, max_age: float | None) -> int:
+    status = StatusReader(site.app).inspect()
+    causes, total = (
+        Why(site, app).causes(list(site.app.receivers), _CAUSES) if status.total("waiting", "failed") else ([], 0)
+    )
+    if as_json:
+        say_json({**status.as_json(), "causes": causes})
+    else:
+        say(_text(site, status))
+        if causes:
+            say("\n" + why_view.causes_text(causes, total))
+    if not check:
+        return 0
+    is_late = max_age is not None and any(
+        age > max_age for end in status.receivers.values() for age in end.ages.values()
+    )
+    return UNSETTLED if status.problems or status.total("failed") or is_late else 0 if status.is_running else FAILURE
+
+
+def watch(site: Site, *, as_json: bool) -> None:
+    from rich.live import Live
+    from rich.text import Text
+
+    reader, before, then = StatusReader(site.app), {}, 0.0
+    with suppress(KeyboardInterrupt), Live(auto_refresh=False, redirect_stdout=False) as live:
+        while True:
+            status, now = reader.inspect(), time.monotonic()
+            applied = {
+                (name, kind): counts["applied"]
+                for name, end in status.receivers.items()
+                for kind, counts in end.classes.items()
+            }
+            rates = {lane: (count - before.get(lane, count)) / (now - then) for lane, count in applied.items()}
+            before, then = applied, now
+            if as_json:
+                say_json(status.as_json())
+            elif live.console.is_terminal:
+                live.update(Text(_text(site, status, rates), no_wrap=True), refresh=True)
+            else:
+                say(_text(site, status, rates) + "\n")
+            time.sleep(1)

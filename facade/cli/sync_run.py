@@ -1,0 +1,151 @@
+"""`restante sync` and `restante uninstall`."""
+
+import os
+import shlex
+import time
+from contextlib import suppress
+
+from restante.actors.cluster import Cluster
+from restante.actors.launcher import lock_folder
+from restante.cli import apps, foreground
+from restante.cli.output import FAILURE, UNSETTLED, complain, counted, duration, say
+from restante.connectors import mirror
+from restante.connectors.opening import capture_of, open_reader
+from restante.runtime.folder import Folder
+from restante.runtime.operations.status import Status, StatusReader
+from restante.runtime.packing import unpack_values
+from restante.syncing.pair import Pair, topology_of
+from restante.topology.errors import RestanteError, Unavailable, UsageError
+
+_LOOK_SECONDS = 2.0
+_SEQUENCES_SECONDS = 10.0
+
+
+class SyncRun:
+    def __init__(self, pair: Pair, workers: int | None) -> None:
+        self._pair = pair
+        self._workers = workers
+        self.folder_name = shlex.quote(os.path.relpath(pair.folder.path))
+
+    def run(self, *, create: bool, follow: bool) -> int:
+        pair = self._pair
+        earlier = pair.earlier()
+        follows = follow or bool(earlier and earlier.follows)  # a plain sync of a followed pair catches up
+        if earlier and pair.folder.is_running():
+            raise RestanteError(f"This sync is already running; see `restante status {self.folder_name}`.")
+        if create:
+            made, left_out = pair.create()
+            if made:
+                say(f"Created {counted(made, 'table')} in {pair.target}.")
+            if left_out:
+                complain(f"Not created: {'; '.join(left_out[:10])}{' and more' * (len(left_out) > 10)}.", prefix="")
+        spec = pair.spec(follows=follows, workers=self._workers)
+        if earlier and not earlier.follows:
+            pair.forget()  # a one-off copy that did not finish is made anew, since the source may have changed
+        try:
+            return self._follow(spec) if follow else self._copy(spec)
+        except foreground.Interrupted:
+            say(
+                "Stopped. The same command goes on from here."
+                if follows
+                else "Stopped. The copy is incomplete; run it again."
+            )
+            return 0 if follow else FAILURE
+
+    def _copy(self, spec: mirror.Spec) -> int:
+        pair, began = self._pair, time.monotonic()
+        app = topology_of(spec, pair.folder)
+        Cluster(app)  # its checks come before anything is stored
+        pair.remember(spec)
+        before = StatusReader(app).read()
+        with foreground.running(app) as cluster, foreground.progress(
+            "Copying", None if spec.follows else self._rows(spec), before.total(*foreground.SETTLED)
+        ) as show:
+            status = cluster.drain(progress=show)
+        pair.advance_sequences(list(spec.tables))
+        rows, seconds = status.total("applied") - before.total("applied"), time.monotonic() - began
+        say(
+            f"Copied {counted(rows, 'row')} of {counted(len(spec.tables), 'table')} in {duration(seconds)}, with foreign keys enforced."
+        )
+        if status.unsettled:
+            say(foreground.left_over(status, self.folder_name))
+            return UNSETTLED
+        if not spec.follows:
+            pair.forget()
+        return 0
+
+    def _rows(self, spec: mirror.Spec) -> int:
+        with open_reader(self._pair.source) as source:
+            return sum(map(source.count, spec.tables))
+
+    def _follow(self, spec: mirror.Spec) -> int:
+        pair = self._pair
+        while True:
+            app = topology_of(spec, pair.folder)
+            Cluster(app)
+            pair.remember(spec)
+            try:
+                with foreground.running(app) as cluster:
+                    say(
+                        f"Following {counted(len(spec.tables), 'table')}. See `restante status {self.folder_name}`; Ctrl-C stops."
+                    )
+                    spec = self._watch(cluster, spec, StatusReader(app))
+            finally:
+                with suppress(Unavailable, UsageError):
+                    pair.advance_sequences(list(spec.tables))
+            say("The source's schema has changed; starting again with the new one.")
+
+    def _watch(self, cluster: Cluster, spec: mirror.Spec, reader: StatusReader) -> mirror.Spec:
+        """Returns when the source has changed in a way that the target is ready for."""
+        applied, advanced_at, told = -1, 0.0, ""
+        with foreground.progress("Copying", before=reader.read().total(*foreground.SETTLED)) as show:
+            while not _is_copied(status := reader.read(), spec) and not status.problems:
+                show(status)
+                cluster.wait(0.1)
+        while True:
+            status = reader.read()
+            try:
+                if any(
+                    feed.failures and not (feed.is_away or feed.is_forked)
+                    for feed in status.sources[mirror.SOURCE].feeds.values()
+                ):
+                    changed = self._pair.spec(follows=True, workers=self._workers)
+                    if changed.tables != spec.tables or any("capture triggers" in text for text in status.problems):
+                        return changed
+                if status.total("applied") != applied and time.monotonic() > advanced_at + _SEQUENCES_SECONDS:
+                    self._pair.advance_sequences(list(spec.tables))
+                    applied, advanced_at = status.total("applied"), time.monotonic()
+            except (Unavailable, UsageError) as error:
+                if told != (told := str(error)):
+                    complain(told, prefix="Waiting: ")
+            cluster.wait(_LOOK_SECONDS)
+
+
+def _is_copied(status: Status, spec: mirror.Spec) -> bool:
+    cursors = [unpack_values(feed.cursor) for feed in status.sources[mirror.SOURCE].feeds.values() if feed.cursor]
+    done = sum(table["done"] for cursor in cursors for table in cursor["copied"].values())
+    return done >= len(spec.tables) and status.total("queued") < 1000
+
+
+def uninstall_pair(pair: Pair) -> list[str]:
+    if pair.folder.is_running():
+        raise RestanteError("This sync is running; stop it first.")
+    removed = [f"the capture triggers and their log from {pair.source}"] * pair.uninstall_capture()
+    return removed + [f"the receipts and the data folder {pair.folder.path}"] * pair.forget()
+
+
+def uninstall_app(spec: str) -> list[str]:
+    if "://" in spec or os.path.isdir(spec):
+        raise UsageError("For a sync, give both of its URLs: restante uninstall SOURCE_URL TARGET_URL.")
+    app, removed = apps.load(spec), []
+    lock = lock_folder(Folder(app.data_dir).prepare())
+    try:
+        for source in app.sources.values():
+            if source.database:
+                with open_reader(source.database, writable=True) as reader:
+                    removed += [f"the capture triggers and their log from {source.database}"] * capture_of(
+                        reader, app, source
+                    ).uninstall()
+    finally:
+        os.close(lock)
+    return removed

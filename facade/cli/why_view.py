@@ -1,0 +1,56 @@
+"""`restante why`."""
+
+from restante.cli.output import counted, say, say_json
+from restante.runtime.operations.reading import parse_key
+from restante.runtime.operations.status import StatusReader
+from restante.runtime.operations.why import Finding, Why
+from restante.runtime.stages.base import Site
+from restante.topology.errors import UsageError
+
+
+def _remedy(finding: Finding, indent: str) -> list[str]:
+    return [f"{indent}To clear it: {finding.remedy}"] if finding.remedy else []
+
+
+def causes_text(causes: list[Finding], total: int) -> str:
+    lines = [
+        f"{counted(total, 'root cause')}{'' if all(cause.is_exact for cause in causes) and total < 5000 else ' in a sample'}:"
+    ]
+    for cause in causes:
+        lines += [f"  {cause.place}: {cause.sentence}", *_remedy(cause, "    ")]
+    return "\n".join(lines + [f"  ... and {total - len(causes):,} more."] * (total > len(causes)))
+
+
+def show_causes(site: Site, app: str, receivers: list[str], *, exact: bool, as_json: bool) -> None:
+    status = StatusReader(site.app).inspect()
+    causes, total = Why(site, app).causes(receivers, exact=exact)
+    if as_json:
+        say_json({"causes": causes, "total": total, "problems": status.problems})
+        return
+    notes = list(status.problems)
+    for name in receivers:
+        receiver = status.receivers[name]
+        if held := sum(
+            counts["queued"] for kind, counts in receiver.classes.items() if receiver.summary.is_paused(kind)
+        ):
+            notes.append(
+                f"{name} is paused and holds {counted(held, 'message')}. To clear it: restante resume {app} --at {name}"
+            )
+    if not status.is_running and (queued := status.total("queued", "registered")):
+        notes.append(f"The cluster is not running, and {counted(queued, 'message')} wait for it.")
+    say("\n".join([*notes, *[causes_text(causes, total)] * bool(causes)]) or "Nothing is stuck.")
+
+
+def show_object(site: Site, app: str, receivers: list[str], name: str, key: str | None, *, as_json: bool) -> None:
+    if key is None:
+        raise UsageError(f"Give the key of the {name} too, as in `restante why {app} {name} 42`.")
+    findings = Why(site, app).about(name, parse_key(site.codecs[name], key), receivers)
+    if as_json:
+        say_json({"findings": findings})
+        return
+    lines = [] if findings else [f"No route carries {name} to {', '.join(receivers)}."]
+    for finding in findings:
+        lines.append(f"{finding.place}: {finding.sentence}")
+        lines += [f"  {link.sentence}" for link in finding.chain]
+        lines += _remedy([finding, *finding.chain][-1], "  ")
+    say("\n".join(lines))

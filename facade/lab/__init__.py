@@ -1,0 +1,1 @@
+"""`restante lab`: the delivery promises, measured."""

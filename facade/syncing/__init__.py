@@ -1,0 +1,1 @@
+"""Copying, following and comparing whole databases."""

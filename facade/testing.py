@@ -1,0 +1,169 @@
+"""Runs a topology inside a test: one process, no waiting, and the product's own rules, encoding and stores."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from restante.actors.driven import DrivenExchange
+from restante.runtime.frames import FrameView
+from restante.runtime.operations.drain import Drain
+from restante.runtime.operations.review import Failure, Review, Selection
+from restante.runtime.operations.status import Status, StatusReader
+from restante.runtime.operations.why import Why
+from restante.runtime.publisher import Publisher
+from restante.runtime.rules.pool import PROCESSING, RECEIVING, Worker
+from restante.runtime.stages import receiving
+from restante.runtime.stages.base import Turn
+from restante.runtime.store import node
+from restante.runtime.text import error_line
+from restante.topology.app import Topology
+from restante.topology.errors import UsageError, choices
+
+__all__ = ["Harness"]
+
+
+class _Crash(BaseException):
+    pass
+
+
+class Harness:
+    """The data folder is temporary. Databases are the topology's own, unless `databases` gives others by name.
+
+    When a message fails for good, `drain` and `advance` raise what its handler raised. With `raises=False` they do not,
+    and the message shows in `state` and `failures`.
+    """
+
+    def __init__(self, app: Topology, *, databases: Mapping[str, str] | None = None, raises: bool = True) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="restante-")
+        self._exchange = DrivenExchange(app, Path(self._folder.name), databases)
+        self._site = self._exchange.site
+        self._raises = raises
+        self._errors: list[BaseException] = []
+        self._site.on_error = self._errors.append
+        self._reported: set[tuple[Any, ...]] = set()
+        self._shipped: list[tuple[str, receiving.Shipment]] = []
+        self._crashes = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._exchange.close()
+        self._folder.cleanup()
+
+    @property
+    def now(self) -> float:
+        return self._exchange.now
+
+    def publisher(self, source: str | None = None) -> Publisher:
+        """For deletes, ids and registered keys. The name may be left out if there is one source."""
+        return self._exchange.publishers[_one("source", source, self._site.app.sources)]
+
+    def publish(self, *messages: Any, source: str | None = None, id: str | int | None = None) -> None:
+        """Publishes each message on its own. Nothing moves until `drain` or `advance`."""
+        for message in messages:
+            self.publisher(source).publish(message, id=id)
+
+    def drain(self) -> Status:
+        """Like `Cluster.drain`. The clock moves as far as pending retries need."""
+        exchange = self._exchange
+        slots = exchange.slots.values()
+        drain = Drain(self._site, lambda worker: None, lambda: [slot.trouble for slot in slots if slot.trouble[1]])
+        exchange.run(self._step)
+        while not drain.is_done():
+            if not drain.has_just_asked:
+                exchange.now = max(exchange.now, exchange.next_timer() or exchange.now + 1)
+            exchange.run(self._step)
+        self._raise_failure()
+        return drain.status
+
+    def advance(self, seconds: float) -> None:
+        """Moves the clock, and runs all that is due on the way."""
+        exchange, end = self._exchange, self.now + seconds
+        exchange.run(self._step)
+        while exchange.now < end:
+            exchange.now = max(exchange.now + 1e-6, min(end, exchange.next_timer() or end))
+            exchange.run(self._step)
+        self._raise_failure()
+
+    def redeliver(self) -> None:
+        """Has the bus deliver everything so far again. Receivers count those as duplicates."""
+        for receiver, shipment in self._shipped:
+            receiving.store(self._site, receiver, [shipment])
+
+    def crash_before_acknowledging(self) -> None:
+        """Kills the worker after its next batch has run. What follows is up to the delivery promise."""
+        self._crashes += 1
+
+    def state(self, cls: type | str, key: Any, *, receiver: str | None = None) -> str | None:
+        """That of the object's oldest unsettled message; else "applied" or "filtered"; None if it is not there."""
+        codec, name = self._site.codecs[cls], _one("receiver", receiver, self._site.app.receivers)
+        findings = Why(self._site).about(codec.name, codec.keys([key]), [name])
+        state = findings[0].state if findings else "unknown"
+        return None if state in ("unknown", "missing") else state
+
+    def counts(self, receiver: str | None = None) -> dict[str, int]:
+        """Messages by state, for the states that have any."""
+        counts = StatusReader(self._site.app).read().counts(_one("receiver", receiver, self._site.app.receivers))
+        return {state: count for state, count in counts.items() if count}
+
+    def failures(self) -> list[Failure]:
+        return list(Review(self._site).failures(self._everywhere(), payloads=True))
+
+    def retry(self) -> int:
+        """Retries every failed message, as `restante errors APP retry --all` does."""
+        return Review(self._site).retry(self._everywhere())
+
+    def _everywhere(self) -> Selection:
+        return Selection([*self._site.app.sources, *self._site.app.receivers])
+
+    def _step(self, worker: Worker) -> Turn:
+        stage = self._exchange.stages[worker]
+        if worker.stage == RECEIVING:
+            self._remember_shipments()
+        if worker.stage == PROCESSING and self._crashes:
+            stage.file_report = _crash  # type: ignore[attr-defined]
+        try:
+            return self._exchange.step(worker)
+        except _Crash:
+            self._crashes -= 1
+            self._exchange.restart(worker)
+            return Turn(again=True)
+        finally:
+            vars(stage).pop("file_report", None)
+
+    def _remember_shipments(self) -> None:
+        known = {
+            (receiver, shipment.frame.label[:3], shipment.frame.numbers[-1])
+            for receiver, shipment in self._shipped[-256:]
+        }
+        with self._site.node.read() as txn:
+            for queue in node.QUEUES.totals(txn):
+                for entry in node.QUEUES.entries(txn, queue):
+                    data = node.FRAMES.get(txn, (*queue[1:], entry.number))
+                    if (queue[0], FrameView(data).label[:3], entry.number) not in known:
+                        self._shipped.append((queue[0], receiving.shipment_of(data, node.Queued(*entry.value))))
+
+    def _raise_failure(self) -> None:
+        for failure in self.failures() if self._raises and self._errors else ():
+            identity = (failure.place, failure.obj, tuple(failure.history))
+            raised = [error for error in self._errors if error_line(error) == failure.error]
+            if raised and identity not in self._reported:
+                self._reported.add(identity)
+                raise raised[-1]
+
+
+def _crash(report: object) -> None:
+    raise _Crash
+
+
+def _one(kind: str, given: str | None, known: Mapping[str, object]) -> str:
+    if given is None and len(known) == 1:
+        return next(iter(known))
+    if given is None or given not in known:
+        raise UsageError(f"{kind}= is {given!r}. {choices(given, known)}")
+    return given

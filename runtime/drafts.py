@@ -1,0 +1,94 @@
+"""Cuts a stream of messages into frames that wait only for their numbers."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+from restante.runtime.codec import Codec, Codecs
+from restante.runtime.frames import FULL_BYTES, MAX_MESSAGES, Frame
+from restante.topology.classes import Deletion
+from restante.topology.errors import InvalidMessage, TopologyError, brief
+
+_FIRST_CHUNK = 64  # small, because the size of the messages is not known yet
+
+
+class Draft(NamedTuple):
+    frame: Frame
+    positions: Sequence[int]  # of its messages among those that were given
+    ids: Sequence[Any] | None  # by which each is recognised if it is published again
+
+
+class Drafter:
+    def __init__(self, codecs: Codecs, source: str) -> None:
+        self._codecs = codecs
+        self._source = source
+        self._routed: dict[type | str, Codec] = {}
+
+    def codec(self, cls: type | str) -> Codec:
+        """The codec of a class that this source may publish: a message that no route carries would go nowhere."""
+        if cls not in self._routed:
+            try:
+                codec = self._codecs[cls]
+            except TopologyError as error:
+                raise InvalidMessage(str(error)) from None
+            if not self._codecs.app.routes_of(self._source, codec.name):
+                raise InvalidMessage(
+                    f"No route carries {codec.name} from source {self._source!r}; "
+                    "give a receiver a handler or table for it, and a route from this source."
+                )
+            self._routed[cls] = codec
+        return self._routed[cls]
+
+    def chunks(self, messages: Iterable[Any]) -> Iterator[list[Draft]]:
+        """Drafts of about a frame's size at a time, so that memory does not grow with the stream."""
+        stream, size, done = iter(messages), _FIRST_CHUNK, 0
+        while chunk := list(islice(stream, size)):
+            try:
+                drafts = self.drafts(chunk)
+            except InvalidMessage as error:
+                error.position += done
+                raise
+            yield drafts
+            done += len(chunk)
+            weight = sum(sum(map(len, draft.frame.payloads)) for draft in drafts)
+            size = max(1, min(MAX_MESSAGES, 8 * size, len(chunk) * FULL_BYTES // max(weight, 1)))
+
+    def drafts(self, messages: Sequence[Any], ids: Sequence[Any] | None = None) -> list[Draft]:
+        """One draft for each class. A delete keeps its place among the others, since its order matters."""
+        kinds = list(map(type, messages))
+        distinct = dict.fromkeys(kinds)
+        groups: list[Sequence[int]] = []
+        if Deletion in distinct:
+            runs = groupby(range(len(kinds)), lambda at: messages[at].cls if kinds[at] is Deletion else None)
+            for deleted, run in runs:
+                groups += [list(run)] if deleted else _by_class(kinds, run)
+        else:
+            groups += [range(len(kinds))] if len(distinct) == 1 else _by_class(kinds, range(len(kinds)))
+        return [self._draft(messages, positions, ids) for positions in groups]
+
+    def _draft(self, messages: Sequence[Any], positions: Sequence[int], ids: Sequence[Any] | None) -> Draft:
+        group = messages if len(positions) == len(messages) else [messages[at] for at in positions]
+        try:
+            if type(group[0]) is Deletion:
+                frame = self.codec(group[0].cls).deletes([deletion.key for deletion in group])
+            elif isinstance(group[0], dict | list | tuple | str | type | None):
+                raise InvalidMessage(f"{brief(group[0])} is not a message; give an instance of a message class.")
+            else:
+                codec = self.codec(type(group[0]))
+                frame = codec.frame(group)
+                if codec.declared.once:
+                    return Draft(frame, positions, [(codec.name, key) for key in frame.keys])
+        except InvalidMessage as error:
+            error.position = positions[error.position]
+            raise
+        return Draft(frame, positions, None if ids is None else [ids[at] for at in positions])
+
+
+def _by_class(kinds: list[type], positions: Iterable[int]) -> list[Sequence[int]]:
+    groups: dict[type, list[int]] = {}
+    for at in positions:
+        try:
+            groups[kinds[at]].append(at)
+        except KeyError:
+            groups[kinds[at]] = [at]
+    return list(groups.values())

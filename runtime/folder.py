@@ -1,0 +1,104 @@
+"""The data folder: where each thing is, and who may see it.
+
+store/node.lmdb             outboxes and the embedded bus
+store/NAME-HASH.pool.lmdb   a receiver's local pool and ledger
+store/NAME-HASH.desk.lmdb   its workers' reports
+run/                        the lock, and each process's doorbell and slot; nothing here needs a backup
+"""
+
+import fcntl
+import hashlib
+import os
+import re
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from restante.runtime.rules.pool import Worker
+from restante.topology.errors import StoreError, UsageError
+
+
+def file_name(name: str) -> str:
+    """Readable, yet distinct for any two names, even where the file system ignores case."""
+    readable = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:60]
+    return f"{readable}-{hashlib.blake2b(name.encode(), digest_size=6).hexdigest()}"
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.store = path / "store"
+        self.run = path / "run"
+        self.node = self.store / "node.lmdb"
+
+    def pool(self, receiver: str) -> Path:
+        return self.store / f"{file_name(receiver)}.pool.lmdb"
+
+    def desk(self, receiver: str) -> Path:
+        return self.store / f"{file_name(receiver)}.desk.lmdb"
+
+    def pools(self) -> list[Path]:
+        return sorted(self.store.glob("*.pool.lmdb"))
+
+    def slot(self, worker: Worker) -> Path:
+        return self.run / f"{file_name(str(worker))}.slot"
+
+    def bell(self, worker: Worker) -> Path:
+        return self.run / f"{file_name(str(worker))}.bell"
+
+    def prepare(self) -> "Folder":
+        """Creates the folder, or checks that nobody else can read or replace what is in it."""
+        try:
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            # A folder that also holds other things keeps its mode; the two inner ones are private in any case.
+            if {entry.name for entry in self.path.iterdir()} <= {"store", "run"}:
+                _make_private(self.path)
+            elif (mode := self.path.stat().st_mode) & stat.S_IWOTH and not mode & stat.S_ISVTX:
+                raise UsageError(f"Any user can write to the data folder {self.path}; choose a folder of its own.")
+            for inner in (self.store, self.run):
+                inner.mkdir(0o700, exist_ok=True)
+                _make_private(inner)
+        except OSError as error:
+            raise StoreError(
+                f"The data folder {self.path} cannot be used: {error.strerror}. Set data_dir= or RESTANTE_DATA."
+            ) from None
+        return self
+
+    def try_lock(self) -> int | None:
+        """The right to run the cluster, as a descriptor, or None. It lasts until every process has closed it."""
+        descriptor = os.open(self.run / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return None
+        return descriptor
+
+    def is_running(self) -> bool:
+        descriptor = self.try_lock() if self.run.is_dir() else -1
+        if descriptor is not None and descriptor >= 0:
+            os.close(descriptor)
+        return descriptor is None
+
+    def open_bell(self, worker: Worker) -> int:
+        """A descriptor that becomes readable when `ring` is called."""
+        with suppress(FileExistsError):
+            os.mkfifo(self.bell(worker), 0o600)
+        return os.open(self.bell(worker), os.O_RDWR | os.O_NONBLOCK)
+
+    def ring(self, worker: Worker) -> None:
+        """Tells a worker to look in the store. One that is not running will look when it starts."""
+        with suppress(OSError):
+            descriptor = os.open(self.bell(worker), os.O_WRONLY | os.O_NONBLOCK)
+            try:
+                os.write(descriptor, b"!")
+            finally:
+                os.close(descriptor)
+
+
+def _make_private(path: Path) -> None:
+    status = path.stat()
+    if status.st_uid != os.geteuid():
+        raise UsageError(f"The data folder {path} belongs to user {status.st_uid}; run as that user.")
+    if status.st_mode & 0o077:
+        path.chmod(0o700)

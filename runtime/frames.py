@@ -1,0 +1,164 @@
+"""The frame: a batch of messages of one class from one source, with headers in columns and opaque payloads.
+
+    version (1 byte) | envelope size (4) | sealed envelope | numbers | ops | ends | checks | index | payloads
+
+The envelope and the index (keys and parents) are msgpack, and the other columns are little-endian arrays. The
+envelope has one checksum, the columns share one, and each payload has its own. So one payload can be read and checked
+without the rest, and damage to it stays with its message.
+
+A message's number orders it among all the messages of its source. It is the nanosecond of acceptance, or the last
+number plus one if that is greater. A source that was restored from a backup therefore does not use a number twice.
+"""
+
+import struct
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
+from zlib import crc32
+
+from restante.runtime.packing import Buffer, pack, seal, unpack, unseal
+from restante.topology.errors import DamagedRecord, StoreError
+
+FORMAT = 1
+MAX_MESSAGES = 4096
+FULL_BYTES = 2**20  # a frame closes at this size; one message may be larger
+
+PUT, DELETE, FILTERED, UNDECIDED = range(4)
+"""What a message asks for. FILTERED is a marker with no payload. UNDECIDED is a PUT whose filter gave no answer."""
+
+Key = Any  # int, float, str or bytes, or a tuple of them
+ParentColumn = tuple[str | None, Sequence[Any]]
+"""A parent class and each message's key of it; or None and each message's (class, key) pairs."""
+
+_PREFIX = struct.Struct("<BI")
+
+
+class Label(NamedTuple):
+    """What all messages of a frame share."""
+
+    source: str
+    epoch: int  # drawn when the source's store is made
+    name: str
+    revision: int
+    fields: tuple[str, ...]
+
+
+@dataclass
+class Frame:
+    label: Label
+    ops: bytes
+    keys: Sequence[Key]
+    parents: Sequence[ParentColumn]
+    payloads: Sequence[Buffer]
+    checks: Sequence[int]
+    numbers: Sequence[int] = ()
+    traces: dict[int, Any] = field(default_factory=dict)  # by position, for the few messages that are traced
+
+    def __len__(self) -> int:
+        return len(self.ops)
+
+    def encode(self) -> bytes:
+        ends = array("I", accumulate(map(len, self.payloads)))
+        index = pack((self.keys, self.parents))
+        columns = b"".join([array("Q", self.numbers), self.ops, ends, array("I", self.checks), index])
+        envelope = seal(pack((self.label, len(self), len(columns), crc32(columns), self.traces)))
+        return b"".join([_PREFIX.pack(FORMAT, len(envelope)), envelope, columns, *self.payloads])
+
+    def select(self, positions: Sequence[int]) -> "Frame":
+        def pick(column: Sequence[Any]) -> list[Any]:
+            return [column[position] for position in positions] if column else []
+
+        return Frame(
+            self.label,
+            bytes(pick(self.ops)),
+            pick(self.keys),
+            [(name, pick(column)) for name, column in self.parents],
+            pick(self.payloads),
+            pick(self.checks),
+            pick(self.numbers),
+            {new: self.traces[old] for new, old in enumerate(positions) if old in self.traces},
+        )
+
+    def with_ops(self, ops: bytes) -> "Frame":
+        """The frame as a filter left it. What is filtered out keeps its key and loses its payload."""
+        return replace(
+            self,
+            ops=ops,
+            payloads=[b"" if op == FILTERED else payload for op, payload in zip(ops, self.payloads)],
+            checks=[0 if op == FILTERED else check for op, check in zip(ops, self.checks)],
+        )
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Equal for frames that can be joined."""
+        return self.label, [name for name, _ in self.parents]
+
+
+def join(frames: Sequence[Frame]) -> Frame:
+    def flat(columns: Iterable[Sequence[Any]]) -> list[Any]:
+        return list(chain.from_iterable(columns))
+
+    starts = accumulate(map(len, frames), initial=0)
+    return Frame(
+        frames[0].label,
+        b"".join(frame.ops for frame in frames),
+        flat(frame.keys for frame in frames),
+        [(name, flat(frame.parents[n][1] for frame in frames)) for n, (name, _) in enumerate(frames[0].parents)],
+        flat(frame.payloads for frame in frames),
+        flat(frame.checks for frame in frames),
+        flat(frame.numbers for frame in frames),
+        {start + at: trace for start, frame in zip(starts, frames) for at, trace in frame.traces.items()},
+    )
+
+
+class FrameView:
+    """Reads parts of an encoded frame without copying the rest."""
+
+    def __init__(self, data: Buffer) -> None:
+        whole = memoryview(data)
+        version, size = _PREFIX.unpack_from(whole)
+        start = _PREFIX.size + size
+        label, count, length, self._check, self.traces = unpack(unseal(whole[_PREFIX.size : start], "a frame"))
+        if version != FORMAT:
+            raise StoreError(f"A frame has format {version}, and this release reads {FORMAT}; upgrade Restante.")
+        self.data = data
+        self.label = Label(*label)
+        self.count: int = count
+        self._columns = columns = whole[start : start + length]
+        self._payloads = whole[start + length :]
+        if len(columns) != length:
+            raise self._damaged()
+        self.numbers = columns[: 8 * count].cast("Q")
+        self.ops = columns[8 * count : 9 * count]
+        self._ends = columns[9 * count : 13 * count].cast("I")
+        self.checks = columns[13 * count : 17 * count].cast("I")
+
+    def _damaged(self) -> DamagedRecord:
+        return DamagedRecord(f"A frame of {self.count} {self.label.name} from {self.label.source!r} is damaged.")
+
+    def verified(self) -> "FrameView":
+        if crc32(self._columns) != self._check:
+            raise self._damaged()
+        return self
+
+    @cached_property
+    def index(self) -> tuple[Sequence[Key], Sequence[ParentColumn]]:
+        """The keys and the parents."""
+        return unpack(self.verified()._columns[17 * self.count :])  # type: ignore[no-any-return]
+
+    @property
+    def packed_index(self) -> bytes:
+        return bytes(self._columns[17 * self.count :])
+
+    def payloads(self, positions: Iterable[int]) -> list[memoryview]:
+        """Unchecked: compare them with `checks` before use."""
+        ends, body = self._ends, self._payloads
+        return [body[ends[at - 1] if at else 0 : ends[at]] for at in positions]
+
+    def decode(self) -> Frame:
+        keys, parents = self.index
+        payloads = self.payloads(range(self.count))
+        return Frame(self.label, bytes(self.ops), keys, parents, payloads, self.checks, self.numbers, dict(self.traces))

@@ -1,0 +1,44 @@
+"""Restante's log, which stays readable when a million messages fail in the same way."""
+
+import logging
+import time
+
+from restante.runtime.text import safe
+
+log = logging.getLogger("restante")
+
+
+class Throttle(logging.Filter):
+    """Lets a few lines of each kind through in each period, and says how many it held back."""
+
+    BURST = 5
+    PERIOD = 10.0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._periods: dict[object, tuple[float, int]] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        kind, now = record.msg, time.monotonic()
+        start, seen = self._periods.get(kind, (now, 0))
+        if now - start > self.PERIOD:
+            if seen > self.BURST:
+                record.msg = f"({seen - self.BURST:,} more like this were not logged) {kind}"
+            start, seen = now, 0
+        self._periods[kind] = start, seen + 1
+        return seen < self.BURST
+
+
+class _SafeFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return safe(super().format(record))
+
+
+def log_to_terminal() -> None:
+    """For the cluster's processes. A topology that configures logging itself keeps its configuration."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_SafeFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%H:%M:%S"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+
+
+log.addFilter(Throttle())

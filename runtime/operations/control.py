@@ -1,0 +1,82 @@
+"""Pauses and resumes receivers, and lets an exchange go on after a restore or after damage."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from restante.runtime.frames import FrameView
+from restante.runtime.operations.review import Review
+from restante.runtime.rules import commands
+from restante.runtime.stages.base import Site
+from restante.runtime.stages.receiving import acknowledge
+from restante.runtime.store import local_pool, node
+from restante.runtime.store.lmdb_file import Txn
+from restante.runtime.store.records import Blobs
+from restante.topology.errors import DamagedRecord
+
+
+def pause(site: Site, review: Review, receivers: Sequence[str], name: str | None) -> None:
+    """Messages keep arriving and are stored. Calls that are in flight finish."""
+    review.record(commands.PAUSE, receivers, objects=[name or "all classes"])
+    for receiver in receivers:
+        review.order(receiver, [(commands.PAUSE, name or "")])
+
+
+def resume(site: Site, review: Review, receivers: Sequence[str], name: str | None) -> None:
+    review.record(commands.RESUME, receivers, objects=[name or "all classes"])
+    for receiver in receivers:
+        review.order(receiver, [(commands.RESUME, name or "")])
+
+
+def accept(site: Site, review: Review, receivers: Sequence[str]) -> int:
+    """Lifts halts and gives up damaged frames. Returns how many messages that loses."""
+    lost = 0
+    for receiver in receivers:
+        given_up = _give_up_queued(site, receiver) + _give_up_arrived(site, receiver)
+        lost += sum(count for _, count, *_ in given_up)
+        review.order(
+            receiver, [(commands.ACCEPT, local_pool.new_pool_id()), *((commands.LOSE, *each) for each in given_up)]
+        )
+        site.folder.ring(site.layout.receiving.worker_for(receiver))
+    with site.node.write() as txn:
+        for key, state in list(node.FEEDS.items(txn)):
+            if node.FeedState(*state).is_forked:
+                node.FEEDS.put(txn, key, None)
+    review.record(commands.ACCEPT, receivers, count=lost)
+    return lost
+
+
+def _is_damaged(txn: Txn, frames: Blobs, key: Any) -> bool:
+    try:
+        FrameView(frames.get(txn, key)).verified()
+    except DamagedRecord:
+        return True
+    return False
+
+
+def _give_up_queued(site: Site, receiver: str) -> list[tuple[Any, ...]]:
+    given_up = []
+    epoch = node.claim(site.node, site.app.name)
+    with site.node.write() as txn:
+        for queue in node.QUEUES.totals(txn):
+            while queue[0] == receiver and (first := node.QUEUES.first(txn, queue, 1, entries=1)):
+                if not _is_damaged(txn, node.FRAMES, (*queue[1:], first[0].number)):
+                    break
+                stream = (queue[1], epoch, queue[2])
+                with site.pool(receiver).write() as pool:
+                    local_pool.CURSORS.put(pool, stream, first[0].number)
+                acknowledge(txn, queue, first)
+                given_up.append((queue[2], first[0].messages, stream, first[0].number))
+    return given_up
+
+
+def _give_up_arrived(site: Site, receiver: str) -> list[tuple[Any, ...]]:
+    given_up = []
+    with site.pool(receiver).write() as txn:
+        for source, name in local_pool.ARRIVALS.totals(txn):
+            while first := local_pool.ARRIVALS.first(txn, (source, name), 1, entries=1):
+                if not _is_damaged(txn, local_pool.FRAMES, first[0].number):
+                    break
+                local_pool.ARRIVALS.remove(txn, (source, name), first)
+                local_pool.FRAMES.delete(txn, first[0].number)
+                given_up.append((name, first[0].messages, (source, first[0].value[0], name), first[0].value[3]))
+    return given_up

@@ -1,0 +1,95 @@
+"""Decides when a running exchange has settled, by watching its stores."""
+
+import secrets
+from collections.abc import Callable
+
+from restante.runtime.operations.status import Status, StatusReader
+from restante.runtime.rules import commands
+from restante.runtime.rules.pool import Worker
+from restante.runtime.stages.base import Site
+from restante.runtime.store import local_pool, node
+from restante.topology.errors import RestanteError
+from restante.topology.policies import Retry
+
+PATIENCE = 30.0  # seconds without a target, or with a store that fails
+
+
+class Drain:
+    """Feeds catch up, retries run, and waiting messages get a last look, again and again while that moves any."""
+
+    def __init__(
+        self, site: Site, ring: Callable[[Worker], None], troubles: Callable[[], list[tuple[float, str]]]
+    ) -> None:
+        self._site = site
+        self._ring = ring
+        self._troubles = troubles
+        self._reader = StatusReader(site.app)
+        self._began = site.clock()
+        self._token = secrets.randbits(62) + 1
+        self._swept_at: object = None
+        self._feed_well_at: dict[tuple[str, str], float] = {}
+        self._failures_before = {
+            (source, feed): state.failures
+            for source, each in self._reader.read().sources.items()
+            for feed, state in each.feeds.items()
+        }
+        self.status = self._reader.read()
+        self.has_just_asked = False  # for a last look
+        if any(source.feed_names for source in site.app.sources.values()):
+            with site.node.write() as txn:
+                node.META.put(txn, "drain", self._token)
+            for name in site.app.sources:
+                for worker in site.layout.formation(name).workers:
+                    ring(worker)
+
+    def is_done(self) -> bool:
+        """Looks once. Raises RestanteError if waiting longer is useless."""
+        status = self.status = self._reader.read()
+        self.has_just_asked = False
+        receivers = [status.receivers[name] for name in self._site.app.receivers]
+        if self._feeds_behind(status) or status.is_upstream_moving:
+            self._check_patience(status, is_quiet=False)
+            return False
+        if any(receiver.is_moving and not receiver.summary.halt for receiver in receivers):
+            self._check_patience(status, is_quiet=False)
+            return False
+        self._check_patience(status, is_quiet=True)
+        progress = status.total("applied", "superseded", "filtered", "failed"), status.total("waiting")
+        if progress == self._swept_at or not progress[1]:
+            return True
+        self._swept_at, self.has_just_asked = progress, True
+        for name in self._site.app.receivers:
+            if status.counts(name)["waiting"]:
+                with self._site.pool(name).write() as txn:
+                    local_pool.post_command(txn, (commands.SWEEP,))
+                self._ring(self._site.layout.deferral(name))
+        return False
+
+    def _feeds_behind(self, status: Status) -> bool:
+        behind = False
+        for name, source in self._site.app.sources.items():
+            for feed in source.feed_names:
+                state = status.sources[name].feeds.get(feed, node.FeedState())
+                failures = state.failures - self._failures_before.get((name, feed), 0)
+                waited = self._site.clock() - self._feed_well_at.setdefault((name, feed), self._site.clock())
+                if not state.failures:
+                    self._feed_well_at[name, feed] = self._site.clock()
+                    self._failures_before[name, feed] = 0
+                elif failures and (
+                    waited > PATIENCE if state.is_away else state.is_forked or failures >= Retry().attempts
+                ):
+                    raise RestanteError(f"Feed {feed!r} of source {name!r} keeps failing: {state.error}")
+                behind |= state.drained != self._token
+        return behind
+
+    def _check_patience(self, status: Status, *, is_quiet: bool) -> None:
+        troubles = self._troubles()
+        for name in self._site.app.receivers:
+            summary = status.receivers[name].summary
+            if summary.halt and is_quiet:
+                raise RestanteError(f"Receiver {name!r} is halted. {summary.halt} {commands.HALT_ADVICE}")
+            if summary.outage_since and status.receivers[name].is_moving:
+                troubles.append((summary.outage_since, f"Receiver {name!r} cannot reach its target: {summary.outage}."))
+        for since, text in troubles:
+            if is_quiet or self._site.clock() - max(since, self._began) > PATIENCE:
+                raise RestanteError(f"{text} The drain gave up; nothing is lost, and the next run goes on from here.")

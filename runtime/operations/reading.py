@@ -1,0 +1,112 @@
+"""A look at a receiver's ledger and frames from outside its actor. It sees the last commit and blocks nobody."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import product
+from typing import Any
+
+import msgspec
+
+from restante.runtime.codec import Codec
+from restante.runtime.frames import FrameView, Key
+from restante.runtime.keys import keys_of
+from restante.runtime.packing import pack
+from restante.runtime.reading import read_messages
+from restante.runtime.rules.ledger import Ledger
+from restante.runtime.rules.lifecycle import POSITION_BITS, POSITION_MASK, Head
+from restante.runtime.stages.base import Site
+from restante.runtime.store import local_pool, node
+from restante.runtime.store.journal import Journal
+from restante.runtime.store.lmdb_file import Txn
+from restante.topology.errors import DamagedRecord, InvalidMessage, UsageError, brief
+
+
+class LedgerView:
+    def __init__(self, site: Site, receiver: str, txn: Txn) -> None:
+        self._site = site
+        self._txn = txn
+        self.receiver = receiver
+        self.ledger: Ledger = Journal(txn, site.layout.plan(site.app.receivers[receiver])).ledger
+
+    def frame_of(self, mid: int) -> tuple[FrameView, int]:
+        place, *_ = self.ledger.frames.get(mid >> POSITION_BITS) or (0,)
+        return FrameView(bytes(local_pool.FRAMES.get(self._txn, place))), mid & POSITION_MASK
+
+    def payload(self, name: str, head: Head) -> dict[str, Any] | None:
+        """The message's fields as they are stored, or None if it has none that can be read."""
+        try:
+            frame, at = (FrameView(head[4]["edited"]), 0) if head[4] and "edited" in head[4] else self.frame_of(head[0])
+        except DamagedRecord:
+            return None
+        (row,) = read_messages(None, frame, [at], as_objects=False)
+        return None if isinstance(row, Exception) else dict(zip(frame.label.fields, row))
+
+    def queued_sources(self, name: str, key: Key) -> list[str]:
+        """The source of each of an object's messages that the ledger has not admitted yet."""
+        txn, found = self._txn, []
+        with self._site.node.read(buffers=True) as upstream:
+            for table, size in ((node.OUTBOX, 2), (node.BUS, 2), (node.QUEUES, 3)):
+                for lane in table.totals(upstream):
+                    routes = self._site.layout.routes.get(lane[-2:], ())
+                    is_ours = (
+                        lane[0] == self.receiver if size == 3 else any(r.receiver.name == self.receiver for r in routes)
+                    )
+                    if lane[-1] == name and is_ours:
+                        for entry in table.entries(upstream, lane):
+                            found += [lane[-2]] * _count(node.FRAMES.get(upstream, (*lane[-2:], entry.number)), key)
+        for lane in local_pool.ARRIVALS.totals(txn):
+            if lane[1] == name:
+                for entry in local_pool.ARRIVALS.entries(txn, lane):
+                    found += [lane[0]] * _count(local_pool.FRAMES.get(txn, entry.number), key)
+        return found
+
+
+def _count(data: Any, key: Key) -> int:
+    try:
+        frame = FrameView(data)
+        return frame.index[0].count(key) if pack(key) in frame.packed_index else 0
+    except DamagedRecord:
+        return 0
+
+
+@contextmanager
+def view(site: Site, receiver: str) -> Iterator[LedgerView]:
+    with site.pool(receiver).read(buffers=True) as txn:
+        yield LedgerView(site, receiver, txn)
+
+
+def parse_key(codec: Codec, text: str) -> list[Key]:
+    """The keys that a person may mean: 42, ALFKI, 7,2 or ["a,b", 2]. A field of no fixed type has several readings."""
+    names = codec.declared.key
+    try:
+        parts = [text] if len(names) == 1 else json.loads(text) if text.startswith("[") else text.split(",")
+    except ValueError:
+        parts = []
+    readings = [_readings(codec, name, part) for name, part in zip(names, parts)]
+    if len(parts) != len(names) or not all(readings):
+        raise UsageError(f"{brief(text)} is no key of {codec.name}; give {','.join(names)}.")
+    return [keys_of("The key", [[part] for part in key])[0] for key in product(*readings)]
+
+
+def _readings(codec: Codec, attribute: str, part: Any) -> list[Any]:
+    field = codec.fields[attribute]
+    guesses = [part]
+    if isinstance(part, str) and (Any in field.field.kinds or len(field.field.kinds) > 1):
+        with suppress(msgspec.DecodeError):
+            guesses.insert(0, msgspec.json.decode(part, type=int | float))
+    readings = []
+    for guess in guesses:
+        try:
+            readings += field.from_key([guess])
+        except InvalidMessage:
+            continue
+    return readings
+
+
+def key_text(key: Key) -> str:
+    """The inverse of `parse_key`."""
+    if not isinstance(key, tuple):
+        return str(key)
+    plain = ",".join(map(str, key))
+    return plain if plain.count(",") == len(key) - 1 and not plain.startswith("[") else json.dumps(key, default=str)

@@ -1,0 +1,215 @@
+"""Lists failed messages, and carries out what an operator decides. Every action is recorded."""
+
+import os
+import pwd
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from restante.runtime.frames import DELETE, FILTERED, Key
+from restante.runtime.operations.reading import LedgerView, key_text, view
+from restante.runtime.rules import admission, commands
+from restante.runtime.rules.lifecycle import WORDS, Head, Obj, title
+from restante.runtime.slot import Slot
+from restante.runtime.stages.base import Site
+from restante.runtime.stages.deferral import Deferral
+from restante.runtime.store import local_pool, node, registry
+from restante.runtime.store.records import Entry
+from restante.topology.errors import DamagedRecord, RestanteError, UsageError
+
+_A_COMMAND = 128
+_PATIENCE = 30.0
+
+
+@dataclass
+class Selection:
+    places: Sequence[str]  # receivers and sources
+    name: str | None = None
+    keys: Sequence[Key] | None = None
+    error: str | None = None  # part of the error's text
+
+    @property
+    def is_everything(self) -> bool:
+        return not (self.name or self.error)
+
+    def admits(self, obj: Obj, note: Any) -> bool:
+        return (
+            self.name in (None, obj[0])
+            and (self.keys is None or obj[1] in self.keys)
+            and (self.error or "").casefold() in note.get("error", "").casefold()
+        )
+
+
+@dataclass
+class Failure:
+    place: str
+    name: str
+    key: str
+    title: str
+    state: str
+    error: str
+    kind: str
+    attempts: int
+    history: list[tuple[float, str]]
+    traceback: str
+    is_delete: bool = False
+    payload: dict[str, Any] | None = None
+    obj: Obj = field(default=(), repr=False)
+    mid: int = 0  # none at a source
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("obj", "mid")}
+
+
+def _failure(place: str, obj: Obj, note: Any, state: str = "failed") -> Failure:
+    attempts = note.get("attempts", 0) + note.get("crashes", 0)
+    texts = note.get("error", ""), note.get("kind", "")
+    history = list(note.get("history", ()))
+    return Failure(
+        place,
+        obj[0],
+        key_text(obj[1]),
+        title(obj),
+        state,
+        *texts,
+        attempts,
+        history,
+        note.get("traceback", ""),
+        obj=obj,
+    )
+
+
+class Review:
+    def __init__(self, site: Site, by: str = "") -> None:
+        self._site = site
+        self._by = by or _user()
+
+    def failures(self, selection: Selection, *, payloads: bool = False) -> Iterator[Failure]:
+        """Failed messages. One that is named by its key is found even if it is only waiting or retrying."""
+        with self._site.node.read() as txn:
+            unformed = [(key[0], key[1:], note) for key, note in node.UNFORMED.items(txn) if key[0] in selection.places]
+        yield from (_failure(source, obj, note) for source, obj, note in unformed if selection.admits(obj, note))
+        for receiver in selection.places:
+            if receiver in self._site.app.receivers:
+                with view(self._site, receiver) as seen:
+                    for obj, head in self._stuck(seen, selection):
+                        failure = _failure(receiver, obj, head[4] or {}, WORDS[head[3]])
+                        failure.mid, failure.is_delete = head[0], head[1] in (DELETE, FILTERED)
+                        failure.payload = seen.payload(obj[0], head) if payloads else None
+                        yield failure
+
+    def _stuck(self, seen: LedgerView, selection: Selection) -> Iterator[tuple[Obj, Head]]:
+        objs: Any = (obj for _, obj in seen.ledger.failed.items())
+        if selection.keys is not None:
+            scopes = [(), *((source,) for source in self._site.app.sources)]
+            objs = [(selection.name, key, *scope) for key in selection.keys for scope in scopes]
+        for obj in objs:
+            head = seen.ledger.heads.get(obj)
+            if head and WORDS[head[3]] != "queued" and selection.admits(obj, head[4] or {}):
+                yield obj, head
+
+    def retry(self, selection: Selection, rate: float | None = None) -> int:
+        """Returns how many messages it named. With a `rate`, that many a second are let go."""
+        return self._decide(commands.RETRY, selection, rate)
+
+    def discard(self, selection: Selection) -> int:
+        return self._decide(commands.DISCARD, selection, None)
+
+    def _decide(self, verb: str, selection: Selection, rate: float | None) -> int:
+        named: dict[str, list[tuple[Obj, int]]] = defaultdict(list)
+        unformed = []
+        for failure in self.failures(selection):
+            if failure.mid:
+                named[failure.place].append((failure.obj, failure.mid))
+            else:
+                unformed.append((failure.place, *failure.obj))
+        objs = [*(key[1:] for key in unformed), *(obj for own in named.values() for obj, _ in own)]
+        if objs:
+            self.record(verb, selection.places, count=len(objs), objects=[title(obj) for obj in objs[:100]])
+        self._decide_unformed(verb, unformed)
+        for receiver, own in named.items():
+            starts = range(0, len(own), _A_COMMAND)
+            paces = [(start / rate, 1 / rate, len(own) / rate) if rate else () for start in starts]
+            self.order(receiver, [(verb, own[start : start + _A_COMMAND], *pace) for start, pace in zip(starts, paces)])
+        return len(objs)
+
+    def _decide_unformed(self, verb: str, unformed: list[tuple[str, str, Key]]) -> None:
+        if not unformed:
+            return
+        with self._site.node.write() as txn:
+            for source, name, key in unformed:
+                node.UNFORMED.put(txn, (source, name, key), None)
+                if verb == commands.RETRY:
+                    registry.register(txn, source, name, [key], self._site.clock())
+        for source in {source for source, _, _ in unformed}:
+            for worker in self._site.layout.formation(source).workers:
+                self._site.folder.ring(worker)
+
+    def edit(self, failure: Failure, message: Any) -> None:
+        """Puts another message of the same object in a failed one's place, and retries it."""
+        site, receiver = self._site, failure.place
+        if not failure.mid or failure.is_delete:
+            raise UsageError(f"{failure.title} has no stored fields to edit; retry or discard it.")
+        frame = site.codecs[failure.name].frame([message])
+        if frame.keys[0] != failure.obj[1]:
+            raise UsageError(f"An edit cannot change the key of {failure.title}; discard it and publish a new message.")
+        with view(site, receiver) as seen:
+            try:
+                frame.label = frame.label._replace(source=seen.frame_of(failure.mid)[0].label.source)
+            except DamagedRecord:
+                raise UsageError(f"{failure.title} has been settled meanwhile.") from None
+            frame.numbers = [0]
+            (refs,) = admission.parents(seen.ledger.plan, frame.parents, frame.label.source, 1)
+        self.record(commands.EDIT, [receiver], count=1, objects=[failure.title], before=failure.payload)
+        refs = tuple(ref for ref in refs if ref != failure.obj)
+        self.order(receiver, [(commands.EDIT, failure.obj, failure.mid, frame.encode(), refs)])
+
+    def order(self, receiver: str, orders: Sequence[Sequence[Any]]) -> None:
+        """Returns when the ledger has obeyed. If no cluster is running, this process stands in for its actor."""
+        site, pool = self._site, self._site.pool(receiver)
+        with pool.write() as txn:
+            last = max(local_pool.post_command(txn, order) for order in orders)
+        worker, deadline, stand_in = site.layout.deferral(receiver), time.monotonic() + _PATIENCE, None
+        site.folder.ring(worker)
+        lock = site.folder.try_lock()
+        try:
+            while True:
+                with pool.read() as txn:
+                    pending = local_pool.COMMANDS.first(txn, "", 1)
+                if not pending or pending[0].number > last or site.is_driven:
+                    return
+                if lock is not None:
+                    stand_in = stand_in or Deferral(site, worker, Slot())
+                    stand_in.step(dispatch=False)
+                elif time.monotonic() > deadline:
+                    raise RestanteError(
+                        f"Receiver {receiver!r} has not answered. The order is stored, and it will obey."
+                    )
+                else:
+                    time.sleep(0.005)
+                    lock = site.folder.try_lock()
+        finally:
+            if lock is not None:
+                os.close(lock)
+
+    def record(self, verb: str, places: Sequence[str], **details: Any) -> None:
+        now = self._site.clock()
+        action = {"at": now, "by": self._by, "did": verb, "places": list(places), **details}
+        with self._site.node.write() as txn:
+            node.ACTIONS.append(txn, "", [Entry(node.next_numbers(txn, "", 1, now)[0], 1, action)])
+
+    def actions(self, most: int) -> list[dict[str, Any]]:
+        """The newest, oldest first."""
+        with self._site.node.read() as txn:
+            skipped = max(0, node.ACTIONS.totals(txn).get("", 0) - most)
+            return [entry.value for entry in islice(node.ACTIONS.entries(txn, ""), skipped, None)]
+
+
+def _user() -> str:
+    try:
+        return os.environ.get("SUDO_USER") or pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        return f"uid {os.getuid()}"

@@ -1,0 +1,178 @@
+"""Answers "why has this not arrived?", for one object or for all that is stuck."""
+
+import shlex
+from dataclasses import dataclass, field
+from typing import Any
+
+from restante.runtime.frames import PUT, UNDECIDED, Key
+from restante.runtime.operations.reading import LedgerView, key_text, view
+from restante.runtime.rules.causes import Tracer
+from restante.runtime.rules.ledger import FOUND
+from restante.runtime.rules.lifecycle import ORPHANED, WORDS, Obj, title
+from restante.runtime.stages.base import Site
+from restante.runtime.store import node
+
+_LONGEST_CHAIN = 20
+
+
+@dataclass
+class Finding:
+    """Where one object stands at one receiver, or at its source."""
+
+    place: str
+    name: str
+    key: str
+    title: str
+    state: str  # a message's state, or "missing", "unknown" or "registered"
+    text: str  # completes a sentence that begins with the title
+    remedy: str = ""
+    holds: int = 0  # other messages
+    is_exact: bool = True
+    chain: list["Finding"] = field(default_factory=list)  # what it waits for, down to the root
+
+    @property
+    def sentence(self) -> str:
+        text = f"{self.title} {self.text}".rstrip(".")
+        held = f"{'' if self.is_exact else 'about '}{self.holds:,} message{'s' * (self.holds != 1)}"
+        if not self.holds:
+            return f"{text}."
+        return f"{text} and holds {held}." if self.state == "missing" else f"{text}. It holds {held}."
+
+
+class Why:
+    def __init__(self, site: Site, app_name: str = "APP") -> None:
+        self._site = site
+        self._app = shlex.quote(app_name)
+
+    def _command(self, verb: str, obj: Obj, place: str) -> str:
+        words = [obj[0], key_text(obj[1])]
+        dashes = "-- " if any(word.startswith("-") for word in words) else ""
+        return f"restante errors {self._app} {verb} --at {shlex.quote(place)} {dashes}{shlex.join(words)}"
+
+    def about(self, name: str, keys: list[Key], receivers: list[str]) -> list[Finding]:
+        """`keys` are the readings of one key. Findings at sources come first."""
+        findings = [finding for key in keys for finding in self._at_sources(name, key)]
+        for receiver in receivers:
+            sources = [source for (source, kind), routes in self._site.layout.routes.items() if kind == name
+                       and any(route.receiver.name == receiver for route in routes)]  # fmt: skip
+            if not sources:
+                continue
+            scopes = [(source,) for source in sources] if self._site.app.classes[name].scope == "source" else [()]
+            with view(self._site, receiver) as seen:
+                tracer = Tracer(seen.ledger)
+                all_ = [self._traced(seen, tracer, (name, key, *scope)) for key in keys for scope in scopes]
+            findings += [finding for finding in all_ if finding.state != "unknown"] or all_[:1]
+        return findings
+
+    def _traced(self, seen: LedgerView, tracer: Tracer, obj: Obj) -> Finding:
+        finding, chain = self._describe(seen, tracer, obj, search=True), tracer.chain(obj)[1:]
+        if len(chain) > _LONGEST_CHAIN:
+            finding.text += f" (the chain has {len(chain):,} links; the middle is left out)"
+            del chain[_LONGEST_CHAIN // 2 : -_LONGEST_CHAIN // 2]
+        finding.chain = [self._describe(seen, tracer, link, search=link is chain[-1]) for link in chain]
+        return finding
+
+    def causes(self, receivers: list[str], most: int = 20, *, exact: bool = False) -> tuple[list[Finding], int]:
+        """The root causes that hold the most messages, and how many causes were seen."""
+        findings, total = [], 0
+        with self._site.node.read() as txn:
+            total = node.UNFORMED.count(txn)
+            for ((source, *obj), note), _ in zip(node.UNFORMED.items(txn), range(most)):
+                findings.append(self._unformed(source, tuple(obj), note))
+        for receiver in receivers:
+            with view(self._site, receiver) as seen:
+                tracer = Tracer(seen.ledger)
+                causes, count = tracer.causes(most, exact=exact)
+                total += count
+                for cause in causes:
+                    findings.append(finding := self._describe(seen, tracer, cause.obj, search=False))
+                    finding.holds, finding.is_exact = cause.holds, cause.is_exact
+        return sorted(findings, key=lambda finding: -finding.holds)[:most], total
+
+    def _unformed(self, source: str, obj: Obj, note: dict[str, Any]) -> Finding:
+        text = f"could not be formed: {note['error']}"
+        return Finding(
+            source, obj[0], key_text(obj[1]), title(obj), "failed", text, self._command("retry", obj, source)
+        )
+
+    def _at_sources(self, name: str, key: Key) -> list[Finding]:
+        findings = []
+        with self._site.node.read() as txn:
+            lanes = [lane for lane in node.REGISTERED.totals(txn) if lane[1] == name]
+            for source in self._site.app.sources:
+                entries = (entry for lane in lanes if lane[0] == source for entry in node.REGISTERED.entries(txn, lane))
+                if any(key in entry.value[1] for entry in entries):
+                    text = "is registered, and waits for its former"
+                    findings.append(Finding(source, name, key_text(key), title((name, key)), "registered", text))
+                elif note := node.UNFORMED.get(txn, (source, name, key)):
+                    findings.append(self._unformed(source, (name, key), note))
+        return findings
+
+    def _describe(self, seen: LedgerView, tracer: Tracer, obj: Obj, *, search: bool) -> Finding:
+        ledger, place = seen.ledger, seen.receiver
+        finding = Finding(place, obj[0], key_text(obj[1]), title(obj), "", "")
+        head, known, plan = ledger.heads.get(obj), ledger.present.get(obj), ledger.plan.classes.get(obj[0])
+        if head is None:
+            queued = (
+                [source for source in seen.queued_sources(*obj[:2]) if obj[2:] in ((), (source,))] if search else []
+            )
+            if queued:
+                finding.state, finding.text = "queued", "is queued" + self._standstill(seen, finding)
+            elif ledger.left_out.get(obj) and known is None:
+                finding.state, finding.text = "filtered", "is left out by the route's filter"
+                finding.remedy = "let it through where= and publish it again, or leave its children out too"
+            elif ledger.waiters.get(obj):
+                finding.state = "missing"
+                finding.text = "has never arrived" if known is None else "was applied, and has not changed since"
+                finding.remedy = self._publishing(place, obj)
+            elif known is not None:
+                finding.state, finding.text = "applied", "was in the target already" if known is FOUND else "is applied"
+            elif plan and not plan.remembered:
+                finding.state, finding.text = (
+                    "unknown",
+                    "has no unsettled message: it is in the table, or was never sent",
+                )
+            else:
+                finding.state, finding.text = "unknown", "was never sent, or has been deleted or discarded"
+            return finding
+
+        note, finding.state = head[4] or {}, WORDS[head[3]]
+        subject = "" if head[1] in (PUT, UNDECIDED) else "has a delete that "
+        if obj in ledger.running:
+            finding.state, finding.text = "queued", "is being applied" + self._standstill(seen, finding)
+        elif finding.state == "queued":
+            finding.text = "is queued" + self._standstill(seen, finding)
+        elif blocker := tracer.blocker(obj):
+            waits = "has failed by waiting too long for" if head[3] == ORPHANED else "waits for"
+            reason = f" ({note['error']})" if note.get("kind") == "Blocked" else ""
+            finding.text = f"{waits} {title(blocker)}{reason}"
+        elif finding.state == "failed":
+            finding.text, finding.remedy = f"has failed: {note['error']}", self._command("retry", obj, place)
+        else:
+            finding.text = f"is {finding.state}" + (f": {note['error']}" if "error" in note else "")
+        finding.text = subject + finding.text
+        if head[5] and search:
+            finding.text += f"; {head[5][2]:,} later of its messages wait behind it"
+        return finding
+
+    def _standstill(self, seen: LedgerView, finding: Finding) -> str:
+        summary, at = seen.ledger.summary, shlex.quote(seen.receiver)
+        if summary.halt:
+            finding.remedy = f"restante resume {self._app} --at {at} --accept"
+            return f", but the receiver is halted. {summary.halt}"
+        if summary.is_paused(finding.name):
+            finding.remedy = f"restante resume {self._app} --at {at}"
+            return ", but paused"
+        if summary.outage:
+            return f", but the target is away: {summary.outage}"
+        if not self._site.is_driven and not self._site.folder.is_running():
+            finding.remedy = f"restante run {self._app}"
+            return ", but the cluster is not running"
+        return ""
+
+    def _publishing(self, receiver: str, obj: Obj) -> str:
+        routes = (route for route in self._site.app.routes if route.receiver.name == receiver)
+        source = (
+            obj[2] if len(obj) > 2 else next((route.source.name for route in routes if obj[0] in route.classes), "")
+        )
+        return f"restante publish {self._app} {shlex.join([source, obj[0]])} FILE" if source else "add it to the target"

@@ -1,0 +1,116 @@
+"""Derives from a topology what the stages run by: pools, ranks and each receiver's plan."""
+
+from functools import cached_property
+from itertools import pairwise
+
+from restante.runtime.frames import MAX_MESSAGES
+from restante.runtime.rules.mailbox import Rank
+from restante.runtime.rules.plan import ClassPlan, Plan
+from restante.runtime.rules.pool import DEFERRAL, FORMATION, PROCESSING, RECEIVING, ROUTING, SENDING, Pool, Worker
+from restante.topology.app import Route, Topology
+from restante.topology.endpoints import Receiver
+from restante.topology.lineage import Lineage
+from restante.topology.policies import Delivery
+
+_HANDOVERS = list(pairwise([FORMATION, SENDING, ROUTING, RECEIVING, DEFERRAL, PROCESSING]))
+
+
+class Layout:
+    remembers_all = False  # whether the ledger records even the rows that no rule asks about
+
+    def __init__(self, app: Topology) -> None:
+        self.app = app
+        self.lineage = Lineage(app)
+        self.sending = Pool(SENDING, "", app.sending)
+        self.routing = Pool(ROUTING, "", app.routing)
+        self.receiving = Pool(RECEIVING, "", app.receiving)
+
+    def formation(self, source: str) -> Pool:
+        declared = self.app.sources[source]
+        return Pool(FORMATION, source, declared.workers if declared.formers or declared.feed_names else 0)
+
+    def former(self, source: str, name: str, shard: int) -> Worker:
+        """A table's rows are all read by the worker that follows it, so that an old read never overtakes a new one."""
+        return self.formation(source).worker_for(0 if name in self.app.sources[source].tables else shard)
+
+    def processing(self, receiver: str) -> Pool:
+        return Pool(PROCESSING, receiver, self.app.receivers[receiver].workers)
+
+    @staticmethod
+    def deferral(receiver: str) -> Worker:
+        return Worker(DEFERRAL, receiver, 0)
+
+    @cached_property
+    def workers(self) -> list[Worker]:
+        """In the order in which a message meets them."""
+        pools = [*map(self.formation, self.app.sources), self.sending, self.routing, self.receiving]
+        workers = [worker for pool in pools for worker in pool.workers]
+        for receiver in self.app.receivers:
+            workers += [self.deferral(receiver), *self.processing(receiver).workers]
+        return workers
+
+    def peers(self, worker: Worker) -> list[Worker]:
+        """The workers that this one sends hints to, or gets them from."""
+        neighbours = {other for pair in _HANDOVERS if worker.stage in pair for other in pair} - {worker.stage}
+        return [
+            other
+            for other in self.workers
+            if other.stage in neighbours and (other.owner == worker.owner or "" in (other.owner, worker.owner))
+        ]
+
+    @cached_property
+    def routes(self) -> dict[tuple[str, str], list[Route]]:
+        """By source and class."""
+        routes: dict[tuple[str, str], list[Route]] = {}
+        for route in self.app.routes:
+            for name in route.classes:
+                routes.setdefault((route.source.name, name), []).append(route)
+        return routes
+
+    def _priorities(self, receiver: Receiver | None) -> dict[str, int]:
+        """Each class's highest priority on the routes to a receiver, or to any."""
+        levels: dict[str, int] = {}
+        for route in self.app.routes:
+            if receiver in (None, route.receiver):
+                for name in route.classes:
+                    levels[name] = max(levels.get(name, 0), route.priority.get(name, self.app.classes[name].priority))
+        return levels
+
+    @cached_property
+    def _upstream(self) -> dict[str, Rank]:
+        levels = self.lineage.inherited(self._priorities(None))
+        return {name: (level, -self.lineage.depth(name)) for name, level in levels.items()}
+
+    def rank(self, name: str) -> Rank:
+        """Before the receiver, where single objects are not looked at, a class is as urgent as its descendants."""
+        return self._upstream.get(name, (0, 0))
+
+    def plan(self, receiver: Receiver) -> Plan:
+        levels = self._priorities(receiver)
+        return Plan(receiver.workers, {name: self._class_plan(receiver, name, levels) for name in levels})
+
+    def _class_plan(self, receiver: Receiver, name: str, levels: dict[str, int]) -> ClassPlan:
+        declared, lineage = self.app.classes[name], self.lineage
+        is_table, handler = name in receiver.tables, receiver.handlers.get((name, "put"))
+        policies = [receiver.policy_for(name, on) for on in ("put", "delete")]
+        has_children = any(child in levels for child in lineage.children(name))
+        is_filtered = any(route.where for route in self.app.routes if route.receiver is receiver)
+        latest_wins = is_table or declared.latest_wins
+        # Such a call commits on its own, or a crash would undo calls that were acknowledged before it.
+        commits_alone = receiver.database and any(policy.delivery is Delivery.AT_MOST_ONCE for policy in policies)
+        return ClassPlan(
+            priority=levels[name],
+            depth=lineage.depth(name),
+            is_table=is_table,
+            latest_wins=latest_wins,
+            per_source=declared.scope == "source",
+            cyclic=lineage.is_cyclic(name),
+            has_children=has_children,
+            remembered=has_children or is_filtered or bool(receiver.handlers) or self.remembers_all,
+            findable=is_table or name in receiver.finders,
+            holds_parents=not is_table
+            and any(up in receiver.tables or (up, "delete") in receiver.handlers for up in lineage.parents[name]),
+            riders=bool(handler and not handler.batch and not latest_wins),
+            largest_batch=1 if commits_alone and handler and not handler.batch else MAX_MESSAGES,
+            defer=tuple((policy.defer.attempts, policy.defer.pauses) for policy in policies),
+        )

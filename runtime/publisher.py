@@ -1,0 +1,160 @@
+"""Publishing, from any process. It appends to the outbox and rings a bell; it needs no running cluster."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from restante.runtime import loading, sql_outbox
+from restante.runtime.codec import Codecs
+from restante.runtime.drafts import Draft, Drafter
+from restante.runtime.folder import Folder
+from restante.runtime.keys import MAX_KEY_BYTES
+from restante.runtime.planning import Layout
+from restante.runtime.store import node as node_store
+from restante.runtime.store import registry
+from restante.topology.app import Topology
+from restante.topology.classes import Deletion
+from restante.topology.errors import InvalidMessage, StoreError, UsageError, brief, choices
+from restante.topology.validation import validate
+
+
+class Publisher:
+    """Publishes the messages of one source. Whatever a call has accepted is on disk when it returns.
+
+    It is safe to share between threads, and to use after a fork. A call raises `InvalidMessage` for a message that does
+    not fit its class, and `StoreFull` when there is no room for it.
+    """
+
+    def __init__(self, app: Topology, source: str) -> None:
+        loading.refuse_while_importing("Publisher")
+        validate(app)
+        self._open(app, Folder(app.data_dir), getattr(source, "name", source), time.time)
+
+    @classmethod
+    def within(cls, app: Topology, folder: Folder, source: str, clock: Callable[[], float]) -> Self:
+        """For Restante's own use, on a topology that is known to be valid."""
+        publisher = cls.__new__(cls)
+        publisher._open(app, folder, source, clock)
+        return publisher
+
+    def _open(self, app: Topology, folder: Folder, source: str, clock: Callable[[], float]) -> None:
+        if source not in app.sources:
+            raise UsageError(f"{brief(source)} is not a source of {app.name!r}. {choices(source, app.sources)}")
+        self._app = app
+        self._source = app.sources[source]
+        self._folder = folder
+        self._clock = clock
+        self._layout = Layout(app)
+        self._outbox: node_store.Outbox | None = None
+        self._writer: sql_outbox.OutboxWriter | None = None
+        self._is_closed = False
+        self.drafter = Drafter(Codecs(app), source)
+        if self._source.database:  # such a program may run where there is no data folder
+            self._writer = sql_outbox.OutboxWriter(self._source.database, sql_outbox.reader_name(app.name, source))
+        else:
+            self._opened()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._outbox, self._is_closed = None, True
+
+    def publish(self, message: Any, *, id: str | int | None = None, db: Any = None) -> bool:
+        """Returns False, and publishes nothing, if the source has accepted this `id` (or `once` key) before.
+
+        With `db`, a connection or session on the source's database, the message commits or rolls back with that
+        transaction. Duplicates are then recognised later, and the result is always True.
+        """
+        return not self._deliver(self.drafter.drafts([message], _checked_ids(id)), db)
+
+    def publish_many(self, messages: Iterable[Any], *, db: Any = None) -> int:
+        """Publishes any iterable, a few thousand messages to a commit, and returns how many were new.
+
+        If it raises, the messages before some point are published and the rest are not. The error says how many.
+        """
+        given = new = 0
+        try:
+            for drafts in self.drafter.chunks(messages):
+                count = sum(len(draft.frame) for draft in drafts)
+                new += count - len(self._deliver(drafts, db))
+                given += count
+        except (InvalidMessage, StoreError) as error:
+            where = f"Message {error.position + 1:,}: " if isinstance(error, InvalidMessage) else ""
+            published = f"The first {given:,} messages were" if given else "Nothing was"
+            error.args = (f"{where}{error} {published} published.",)
+            raise
+        return new
+
+    def delete(self, cls: type | str, key: Any, *, id: str | int | None = None, db: Any = None) -> bool:
+        """Publishes the delete of an object. A composite key is a tuple."""
+        return not self._deliver(self.drafter.drafts([Deletion(cls, key)], _checked_ids(id)), db)
+
+    def register(self, cls: type | str, *keys: Any, db: Any = None) -> None:
+        """Notes that objects changed. The source's former builds their messages, from their state at that time."""
+        codec, source = self.drafter.codec(cls), self._source.name
+        if codec.name not in self._source.formed:
+            raise InvalidMessage(
+                f"Source {source!r} has no former for {codec.name}; declare one with @source.former({codec.name})."
+            )
+        checked = codec.keys(keys)
+        if db is not None:
+            self._write(db, sql_outbox.encode([], [(codec.name, checked)]))
+            return
+        outbox = self._opened()
+        with outbox.node.write() as txn:
+            outbox.require_room(txn, 64 * len(checked))
+            shards = registry.register(txn, source, codec.name, checked, self._clock())
+        for worker in {self._layout.former(source, codec.name, shard) for shard in shards}:
+            self._folder.ring(worker)
+
+    def accept(self, chunks: Iterable[Sequence[Draft]]) -> list[int]:
+        """Commits drafts, all or none, and returns the positions of the duplicates. For Restante's own front ends."""
+        outbox, names, duplicates = self._opened(), set(), []
+        with outbox.node.write() as txn:
+            for drafts in chunks:
+                duplicates += outbox.append(txn, drafts, self._clock())
+                names.update(draft.frame.label.name for draft in drafts)
+        for worker in {self._layout.sending.worker_for((outbox.source, name)) for name in names}:
+            self._folder.ring(worker)
+        return duplicates
+
+    def scratch_folder(self) -> Path:
+        """A private place, on the store's disk, for what a front end has to put aside."""
+        return self._folder.prepare().run
+
+    def _deliver(self, drafts: Sequence[Draft], db: Any) -> list[int]:
+        if db is None:
+            return self.accept([drafts])
+        self._write(db, sql_outbox.encode(drafts, []))
+        return []
+
+    def _write(self, db: Any, body: bytes) -> None:
+        if self._writer is None:
+            raise UsageError(
+                f"db= needs a source with a database; write app.source({self._source.name!r}, database=URL)."
+            )
+        self._writer.write(db, body)
+
+    def _opened(self) -> node_store.Outbox:
+        if self._is_closed:
+            raise UsageError("This Publisher is closed; make a new one.")
+        if self._outbox is None:
+            app = self._app
+            node = node_store.open_node(self._folder.prepare(), app.max_bytes)
+            epoch = node_store.claim(node, app.name)
+            self._outbox = node_store.Outbox(node, self._source.name, epoch, self._layout.lineage, app.max_bytes)
+        return self._outbox
+
+
+def _checked_ids(id_: Any) -> list[Any] | None:
+    if id_ is None:
+        return None
+    if type(id_) not in (str, int) or not 0 < len(str(id_).encode(errors="replace")) <= MAX_KEY_BYTES:
+        raise InvalidMessage(f"id= is {brief(id_)}; give a whole number, or text of 1 byte to 4 KiB.")
+    return [str(id_)]

@@ -1,0 +1,1 @@
+"""Decisions, with no I/O. Time and stored state are passed in."""

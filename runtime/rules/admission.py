@@ -1,0 +1,94 @@
+"""Takes the messages of a frame into the ledger."""
+
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+from typing import Any
+
+from restante.runtime.frames import DELETE, FILTERED, PUT, FrameView, Key, ParentColumn
+from restante.runtime.rules import deletes
+from restante.runtime.rules.ledger import Ledger
+from restante.runtime.rules.lifecycle import BEHIND, POSITION_BITS, READY, Head, Note, Obj, Refs
+from restante.runtime.rules.plan import Plan
+from restante.runtime.rules.readiness import place, skip_versions
+
+
+def objects(plan: Plan, name: str, keys: Iterable[Key], source: str) -> Iterable[Obj]:
+    if name in plan.classes and plan.classes[name].per_source:
+        return zip(repeat(name), keys, repeat(source))
+    return zip(repeat(name), keys)
+
+
+def parents(plan: Plan, columns: Sequence[ParentColumn], source: str, count: int) -> Iterable[Refs]:
+    """Each message's parents, of the classes that are routed here."""
+    single = [(name, column) for name, column in columns if name in plan.classes]
+    listed = [column for name, column in columns if name is None]
+    rows: Iterable[Refs] = zip(*(objects(plan, name, column, source) for name, column in single))
+    if not single:
+        rows = repeat((), count)
+    elif any(None in column for _, column in single):
+        rows = [tuple([ref for ref in refs if ref[1] is not None]) for refs in rows]
+    for column in listed:
+        rows = [(*refs, *_listed(plan, pairs, source)) for refs, pairs in zip(rows, column)]
+    return rows
+
+
+def _listed(plan: Plan, pairs: Iterable[Any], source: str) -> Iterable[Obj]:
+    return (obj for name, key in pairs if name in plan.classes for obj in objects(plan, name, [key], source))
+
+
+def admit(ledger: Ledger, place_in_pool: int, frame: FrameView) -> None:
+    source, epoch, name = frame.label[:3]
+    keys, columns = frame.index
+    plan, summary = ledger.plan.classes[name], ledger.summary
+    objs = list(objects(ledger.plan, name, keys, source))
+    refs = parents(ledger.plan, columns, source, frame.count)
+    if plan.cyclic:  # an object that is its own parent does not wait for itself
+        refs = [tuple([ref for ref in own if ref != obj]) if obj in own else own for obj, own in zip(objs, refs)]
+    ops = bytes(frame.ops)
+    if DELETE in ops and plan.has_children and name not in summary.tracked:
+        deletes.track(ledger, name)
+    summary.turn += 1
+    ledger.frames.put(summary.turn, (place_in_pool, frame.count, source, name))
+    ledger.admitted.put((source, epoch, name), frame.numbers[-1])
+
+    first = summary.turn << POSITION_BITS
+    get, put, unplaced = ledger.heads.get, ledger.heads.put, ledger.unplaced
+    ledger.counts(name)[READY] += frame.count
+    plain = not summary.tracked and not plan.holds_parents
+    for mid, obj, op, own in zip(range(first, first + frame.count), objs, ops, refs):
+        if (head := get(obj)) is None and plain and op == PUT:
+            put(obj, (mid, op, own, READY, None, None))
+            unplaced.append(obj)
+        else:
+            _admit_one(ledger, obj, head, mid, op, () if op == FILTERED else own)
+            unplaced = ledger.unplaced
+    place(ledger)
+
+
+def _admit_one(ledger: Ledger, obj: Obj, head: Head | None, mid: int, op: int, refs: Refs) -> None:
+    note = _holding_previous_parents(ledger, obj, head, refs) if ledger.plan.classes[obj[0]].holds_parents else None
+    deletes.hold(ledger, mid, refs, note)
+    if op == DELETE:
+        deletes.doom(ledger, obj, mid)
+    if head is None:
+        ledger.heads.put(obj, (mid, op, refs, READY, note, None))
+        ledger.unplaced.append(obj)
+        return
+    counts = ledger.counts(obj[0])
+    counts[READY] -= 1
+    counts[BEHIND] += 1
+    ledger.later.put(mid, (op, refs, note, 0))
+    if chain := head[5]:
+        ledger.later.put(chain[1], (*ledger.later.get(chain[1])[:3], mid))  # type: ignore[index]
+    ledger.heads.put(obj, (*head[:5], (chain[0], mid, chain[2] + 1) if chain else (mid, mid, 1)))
+    skip_versions(ledger, obj)
+
+
+def _holding_previous_parents(ledger: Ledger, obj: Obj, head: Head | None, refs: Refs) -> Note | None:
+    """Until this message is applied, the target's object still refers to the parents of an earlier version."""
+    previous = [*(ledger.present.get(obj) or ())]
+    if head:
+        last = ledger.later.get(head[5][1]) if head[5] else None
+        previous += [*head[2], *(last[1] if last else ())]
+    held = tuple(ref for ref in dict.fromkeys(previous) if ref not in refs)
+    return {"held": held} if held else None

@@ -1,0 +1,118 @@
+"""Follows waiting messages to what holds them up."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from restante.runtime.frames import DELETE
+from restante.runtime.rules import deletes
+from restante.runtime.rules.ledger import Ledger
+from restante.runtime.rules.lifecycle import BEHIND, FAILED, ORPHANED, RETRYING, WAITING, WORDS, Head, Obj
+from restante.runtime.rules.readiness import unmet
+
+SAMPLE = 10_000  # heads that are followed; more are sampled, so that the answer takes no longer
+_RECOUNTED = 20_000  # waiters that may be read to put an exact count in place of an estimate
+
+
+class Cause(NamedTuple):
+    obj: Obj
+    holds: int  # other messages
+    is_exact: bool
+
+
+class Tracer:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._roots: dict[Obj, Obj] = {}
+        self._referrers: dict[Obj, Obj] | None = None
+
+    def blocker(self, obj: Obj) -> Obj | None:
+        """The object that this one's oldest message waits for."""
+        head = self._ledger.heads.get(obj)
+        if head is None or head[3] not in (WAITING, ORPHANED) or obj in self._ledger.running:
+            return None
+        note = head[4] or {}
+        if head[3] == ORPHANED and note.get("kind") == "Cycle":
+            return None
+        if lacking := unmet(self._ledger, head):
+            return lacking[0]
+        if head[1] == DELETE and deletes.referrers_of(self._ledger, obj, head[0]):
+            return self._referrer(obj)
+        return note.get("needs")
+
+    def _referrer(self, parent: Obj) -> Obj | None:
+        """Referrers are counted and not listed, so finding one takes a pass over the heads."""
+        ledger = self._ledger
+        if self._referrers is None:
+            self._referrers = {
+                held: obj
+                for obj, head in ledger.heads.items()
+                for mid, refs, note in [
+                    (head[0], head[2], head[4]),
+                    *((mid, *later[1:3]) for mid, later in ledger.behind(head)),
+                ]
+                for held in deletes.held_by(refs, note)
+                if held[0] in ledger.summary.tracked and (pending := ledger.doomed.get(held)) and mid < pending[0][0]
+            }
+        return self._referrers.get(parent)
+
+    def chain(self, obj: Obj) -> list[Obj]:
+        """The object, what it waits for, and so on to the root."""
+        path = {obj: None}
+        while (following := self.blocker(obj)) and following not in path:
+            path[obj := following] = None
+        return list(path)
+
+    def root(self, obj: Obj) -> Obj:
+        path: dict[Obj, None] = {}
+        while obj not in self._roots and obj not in path:
+            path[obj] = None
+            obj = self.blocker(obj) or obj
+        root = self._roots.get(obj, obj)
+        self._roots.update(dict.fromkeys(path, root))
+        return root
+
+    def causes(self, most: int, *, exact: bool = False) -> tuple[list[Cause], int]:
+        """The roots that hold the most, and how many roots were seen. A root that is on its way is no cause."""
+        ledger = self._ledger
+        stuck = sum(
+            counts[state]
+            for counts in ledger.summary.counts.values()
+            for state in (WAITING, RETRYING, FAILED, ORPHANED)
+        )
+        every = 1 if exact else max(1, stuck // SAMPLE)
+        weights: Counter[Obj] = Counter()
+        for obj, head in ledger.heads.items(every):
+            if WORDS[head[3]] != "queued":
+                root = self.root(obj)
+                weights[root] += every * ((root != obj) + _behind(head))
+        roots = [(obj, weight) for obj, weight in weights.most_common() if not self._is_moving(obj)]
+        found = [Cause(obj, weight, every == 1) for obj, weight in roots[: most if every == 1 else 20 * most]]
+        if every > 1:
+            self._budget = _RECOUNTED
+            found = sorted(map(self._recounted, found), key=lambda cause: -cause.holds)[:most]
+        return found, len(roots)
+
+    def _is_moving(self, obj: Obj) -> bool:
+        head = self._ledger.heads.get(obj)
+        return bool(head and (WORDS[head[3]] == "queued" or head[3] == BEHIND) and self._ledger.is_active(obj[0]))
+
+    def _recounted(self, cause: Cause) -> Cause:
+        ledger = self._ledger
+        if cause.holds > self._budget:
+            return cause
+        todo, seen, holds = [cause.obj], {cause.obj}, _behind(ledger.heads.get(cause.obj))
+        while todo:
+            parent = todo.pop()
+            for child in ledger.waiters_of(parent):
+                if (budget := self._budget - 1) < 0:
+                    return cause
+                self._budget = budget
+                if child not in seen and self.blocker(child) == parent:
+                    seen.add(child)
+                    todo.append(child)
+                    holds += 1 + _behind(ledger.heads.get(child))
+        return Cause(cause.obj, holds, True)
+
+
+def _behind(head: Head | None) -> int:
+    return head[5][2] if head and head[5] else 0

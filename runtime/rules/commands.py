@@ -1,0 +1,98 @@
+"""Orders that reach a ledger from outside its actor. They wait in the local pool, so none is lost or run twice."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from restante.runtime.rules import deletes, timers
+from restante.runtime.rules.ledger import Ledger
+from restante.runtime.rules.lifecycle import DISCARDED, READY, RETRYING, WORDS, Head, Obj, Refs, noted
+from restante.runtime.rules.readiness import RETRY as RETRY_TIMER
+from restante.runtime.rules.readiness import arm, place, settle, skip_versions
+
+HALT, ACCEPT, SWEEP, PAUSE, RESUME = "halt", "accept", "sweep", "pause", "resume"
+RETRY, DISCARD, EDIT, LOSE = "retry", "discard", "edit", "lose"
+HALT_ADVICE = "Restore the matching backup, or go on from here with `restante resume APP --accept`."
+Named = Sequence[tuple[Obj, int]]  # objects, each with the id of the message that the operator saw
+
+
+def obey(ledger: Ledger, command: Sequence[Any]) -> None:
+    verb, *arguments = command
+    _VERBS[verb](ledger, *arguments)
+    place(ledger)
+
+
+def _halt(ledger: Ledger, reason: str) -> None:
+    ledger.summary.halt = ledger.summary.halt or reason
+
+
+def _accept(ledger: Ledger, pool_id: int) -> None:
+    if ledger.summary.halt:  # receipts under a new name start from nothing, whatever the target holds
+        ledger.summary.halt, ledger.summary.pool_id, ledger.summary.serials = "", pool_id, {}
+
+
+def _pause(ledger: Ledger, name: str) -> None:
+    ledger.summary.paused[name] = True
+
+
+def _resume(ledger: Ledger, name: str) -> None:
+    paused = ledger.summary.paused
+    others = [other for other in (ledger.plan.classes if "" in paused else paused) if name not in ("", other)]
+    ledger.summary.paused = dict.fromkeys(others, True)
+
+
+def _stuck(ledger: Ledger, named: Named) -> Iterator[tuple[Obj, Head]]:
+    """Those that have not moved on since the operator looked."""
+    for obj, mid in named:
+        head = ledger.heads.get(obj)
+        if head and head[0] == mid and WORDS[head[3]] != "queued" and obj not in ledger.running:
+            yield obj, head
+
+
+def _retry(ledger: Ledger, named: Named, delay: float = 0, interval: float = 0, span: float = 0) -> None:
+    """Starts the messages' budgets anew. With an `interval` they run one after another, within `span` seconds."""
+    timed: dict[tuple[float, str], list[Obj]] = defaultdict(list)
+    for count, (obj, head) in enumerate(_stuck(ledger, named)):
+        due = ledger.now + round(delay + count * interval, 1) if interval else None
+        budgets = dict.fromkeys(("attempts", "crashes", "waits", "needs"))
+        note = noted(head[4], (ledger.now, "retried by an operator"), due=due, **budgets)
+        ledger.move(obj, head, READY if due is None else RETRYING, note)
+        (ledger.unplaced if due is None else timed[due, obj[0]]).append(obj)
+    for (due, name), objs in timed.items():
+        arm(ledger, name, span, (due, RETRY_TIMER, 0, 0), objs)
+
+
+def _discard(ledger: Ledger, named: Named) -> None:
+    for obj, _ in _stuck(ledger, named):
+        settle(ledger, [obj], DISCARDED)
+        skip_versions(ledger, obj)
+
+
+def _edit(ledger: Ledger, obj: Obj, mid: int, frame: bytes, refs: Refs) -> None:
+    for _, head in _stuck(ledger, [(obj, mid)]):
+        note = noted(head[4], (ledger.now, "edited by an operator"), edited=frame)
+        ledger.heads.put(obj, (mid, head[1], refs, head[3], note, head[5]))
+        deletes.hold(ledger, mid, refs, note)
+        ledger.unplaced += [
+            parent for parent in deletes.let_go(ledger, mid, head[2], head[4]) if deletes.is_next(ledger, parent)
+        ]
+        _retry(ledger, [(obj, mid)])
+
+
+def _lose(ledger: Ledger, name: str, count: int, stream: tuple[str, int, str], last: int) -> None:
+    """Accounts for a damaged frame that an operator gave up, so that nothing waits for it to be admitted."""
+    ledger.counts(name)[DISCARDED] += count
+    ledger.admitted.put(stream, max(last, ledger.admitted.get(stream) or 0))
+
+
+_VERBS: dict[str, Any] = {
+    HALT: _halt,
+    ACCEPT: _accept,
+    SWEEP: timers.start_sweep,
+    PAUSE: _pause,
+    RESUME: _resume,
+    RETRY: _retry,
+    DISCARD: _discard,
+    EDIT: _edit,
+    LOSE: _lose,
+}

@@ -1,0 +1,262 @@
+"""Decides what a free worker does next.
+
+Frames are admitted only when their class has the turn, so a backlog stays in the local pool and costs nothing, and
+parents that are queued there usually go in before their children have to be parked.
+"""
+
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from restante.runtime.frames import DELETE, FILTERED, PUT, FrameView
+from restante.runtime.rules import batches, timers
+from restante.runtime.rules.admission import admit
+from restante.runtime.rules.batches import Batch, Report
+from restante.runtime.rules.cycles import TOGETHER_OP
+from restante.runtime.rules.ledger import PAGE, Ledger
+from restante.runtime.rules.lifecycle import GROUPED, POSITION_BITS, READY, WAITING, Head, Obj
+from restante.runtime.rules.mailbox import Mailbox, Rank
+from restante.runtime.rules.readiness import RETRY, WAKING, enqueue, is_met, place, wake_page
+
+BATCH_SECONDS = 0.03
+WORK_A_STEP = 8192  # messages admitted or woken before the step commits
+_FIRST_BATCH = 16
+_LAST = -(2**30)
+Stream = tuple[str, str]  # source and class
+
+
+class Arrival(NamedTuple):
+    place: int  # in the local pool
+    epoch: int
+    after: Mapping[str, int]  # for other classes of its source, a number that must be admitted first
+
+
+class Arrivals(Protocol):
+    """The frames that the local pool holds and the ledger has not admitted."""
+
+    firsts: Mapping[Stream, Arrival]
+    coming: Container[str]  # classes with messages here or on their way here
+
+    def take(self, stream: Stream) -> FrameView | None:
+        """The stream's first frame, or None if it cannot be read."""
+
+
+class Dispatcher:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._mailbox: Mailbox[Any] = Mailbox()
+        self._sizes: dict[tuple[str, int], int] = {}
+        self._work = 0
+
+    def observe(self, report: Report) -> None:
+        """Sizes later batches by how long this one took."""
+        batch = self._ledger.batches[report.batch]
+        skipped = sum(trouble.outcome == batches.RETURNED for trouble in report.troubles.values())
+        if batch.kind == batches.APPLY and report.seconds and (ran := len(batch.mids) - skipped):
+            size = self._size(batch.name, batch.op)
+            fitting = int(ran * BATCH_SECONDS / report.seconds)
+            # A small batch is mostly overhead, so it says nothing against a larger one unless it ran over time.
+            if report.seconds > BATCH_SECONDS or fitting > size:
+                self._sizes[batch.name, batch.op] = max(1, size // 4, min(fitting, 4 * size))
+
+    def _size(self, name: str, op: int) -> int:
+        plan = self._ledger.plan.classes[name]
+        return min(plan.largest_batch, self._sizes.get((name, op), 1024 if plan.is_table else _FIRST_BATCH))
+
+    def _free_slots(self) -> list[int]:
+        ledger = self._ledger
+        workers = ledger.plan.workers
+        taken = [batch.slot % workers for batch in ledger.batches.values()]
+        if ledger.summary.halt or ledger.now < ledger.summary.paused_until:
+            return []
+        if ledger.summary.outage_since:
+            return [] if taken else [0]  # one probe at a time
+        # A lone worker gets a second batch, so that it never waits. Among several, none must queue behind a slow call.
+        credit = 2 if workers == 1 else 1
+        return [slot for slot in range(workers) if taken.count(slot) < credit]
+
+    def run(self, arrivals: Arrivals) -> bool:
+        """Gives out turns while a worker is free. Returns whether it stopped with more to do."""
+        ledger, self._work = self._ledger, 0
+        summary = ledger.summary
+        summary.demand = {name: level for name, level in summary.demand.items() if name in arrivals.coming}
+        while WAKING in ledger.chores.ends and self._work < WORK_A_STEP // 2:
+            wake_page(ledger)
+            self._work += PAGE
+        place(ledger)
+        while self._work < WORK_A_STEP and (slots := self._free_slots()) and (lanes := self._lanes(arrivals)):
+            kind, lane = self._mailbox.choose(lanes)
+            if kind == "timer":
+                self._fire(lane, slots[0], arrivals)
+            elif kind == "search":
+                self._admit_one(lane, arrivals)
+            elif lane[1] == TOGETHER_OP:
+                self._dispatch_cycle(lane, slots[0])
+            else:
+                self._dispatch(lane, slots, arrivals)
+        more = self._work >= WORK_A_STEP or WAKING in ledger.chores.ends
+        pending = any(queue[2] == RETRY or queue[1] == 0 or queue in summary.sweep for queue in timers.queues(ledger))
+        summary.busy = bool(more or pending or ledger.batches or self._lanes(arrivals))
+        return more
+
+    def next_timer(self) -> float | None:
+        """When to run again if nothing else happens."""
+        ledger = self._ledger
+        if ledger.now < ledger.summary.paused_until:
+            return ledger.summary.paused_until
+        dues = (timers.due_at(ledger, queue) for queue in timers.queues(ledger))
+        return min(dues, default=None) if self._free_slots() else None
+
+    def _lanes(self, arrivals: Arrivals) -> dict[Any, Rank]:
+        ledger = self._ledger
+        classes = ledger.plan.classes
+        lanes: dict[Any, Rank] = {}
+        for lane in ledger.ready.ends:
+            if ledger.is_active(lane[0]):
+                plan = classes[lane[0]]
+                lanes["ready", lane] = (lane[2], plan.depth if lane[1] == DELETE else -plan.depth)
+        searched = dict(ledger.summary.demand)
+        for (source, name), arrival in arrivals.firsts.items():
+            if ledger.is_active(name):
+                for other in self._unadmitted(source, arrival):
+                    searched[other] = max(searched.get(other, 0), classes[name].priority)
+        for _, name in self._admissible(arrivals):
+            plan = classes[name]
+            if ledger.is_active(name):
+                lanes["ready", (name, PUT, plan.priority, 0)] = (plan.priority, -plan.depth)
+            if searched.get(name, 0) > plan.priority * ledger.is_active(name):
+                lanes["search", name] = (searched[name], _LAST)
+        for queue in timers.queues(ledger):
+            if timers.due_at(ledger, queue) <= ledger.now:
+                lanes["timer", queue] = (classes[queue[0]].priority, _LAST)
+        return lanes
+
+    def _unadmitted(self, source: str, arrival: Arrival) -> list[str]:
+        ledger = self._ledger
+        return [
+            name
+            for name, number in arrival.after.items()
+            if name in ledger.plan.classes and (ledger.admitted.get((source, arrival.epoch, name)) or 0) < number
+        ]
+
+    def _admissible(self, arrivals: Arrivals, only: str | None = None) -> list[Stream]:
+        return [
+            (source, name)
+            for (source, name), arrival in arrivals.firsts.items()
+            if name in self._ledger.plan.classes and only in (None, name) and not self._unadmitted(source, arrival)
+        ]
+
+    def _admit_one(self, name: str, arrivals: Arrivals) -> bool:
+        if not (streams := self._admissible(arrivals, name)):
+            return False
+        stream = min(streams, key=lambda stream: arrivals.firsts[stream].place)
+        place_in_pool = arrivals.firsts[stream].place
+        if frame := arrivals.take(stream):
+            admit(self._ledger, place_in_pool, frame)
+            self._work += frame.count + 16
+        return True
+
+    def _fire(self, queue: timers.Queue, slot: int, arrivals: Arrivals) -> None:
+        ledger = self._ledger
+        before = ledger.timers.length(queue)
+        objs, extra = timers.fire(ledger, queue, arrivals.coming)
+        self._work += PAGE * max(1, before - ledger.timers.length(queue)) // 2
+        if objs:
+            priority = ledger.plan.classes[queue[0]].priority
+            ledger.open_batch(
+                Batch(ledger.new_id(), slot, batches.LOOKUP, queue[0], PUT, priority, objs, (), {}, extra=extra)
+            )
+
+    def _dispatch(self, lane: Any, slots: list[int], arrivals: Arrivals) -> None:
+        ledger = self._ledger
+        name, op, priority, cap = lane
+        plan = ledger.plan.classes[name]
+        size = 1 if ledger.summary.outage_since else min(self._size(name, op), cap or plan.largest_batch)
+        fed_by_frames = lane == (name, PUT, plan.priority, 0)
+        taken: dict[Obj, Head] = {}
+        while len(taken) < size * len(slots):
+            if lane in ledger.ready.ends:
+                self._take(lane, size * len(slots), taken)
+            elif not (fed_by_frames and self._work < WORK_A_STEP and self._admit_one(name, arrivals)):
+                break
+        ledger.running.difference_update(taken)
+        objs = list(taken)
+        share = -(-len(objs) // len(slots))
+        for slot, start in zip(slots, range(0, len(objs), share or 1)):
+            own = objs[start : start + share]
+            self._open(batches.APPLY, lane, slot, own, [taken[obj] for obj in own], size)
+
+    def _take(self, lane: Any, wanted: int, taken: dict[Obj, Head]) -> None:
+        """Moves valid heads from the lane's first page. They count as running, so admission leaves them alone."""
+        ledger = self._ledger
+        page, room, running = ledger.ready.pop(lane), wanted - len(taken), ledger.running
+        if len(page) > room:
+            enqueue(ledger, lane, page[room:], front=True)
+            page = page[:room]
+        ops = (DELETE, FILTERED) if lane[1] == DELETE else (lane[1],)
+        valid = {
+            obj: head
+            for obj, head in zip(page, map(ledger.heads.get, page))
+            if head and head[3] == READY and head[1] in ops and obj not in running
+        }
+        taken.update(valid)
+        running.update(valid)
+        self._work += (len(page) - len(valid)) // 4
+
+    def _dispatch_cycle(self, lane: Any, slot: int) -> None:
+        ledger = self._ledger
+        members = ledger.ready.pop(lane)
+        heads = {obj: head for obj, mid in members if (head := ledger.heads.get(obj)) and head[0] == mid}
+        objs = [obj for obj, head in heads.items() if head[3] == GROUPED]
+        if len(objs) == len(members):
+            self._open(batches.TOGETHER, lane, slot, objs, list(heads.values()), 0)
+        else:  # a newer version took a member's place
+            ledger.unplaced += objs
+            place(ledger)
+
+    def _open(self, kind: int, lane: Any, slot: int, objs: list[Obj], heads: list[Head], size: int) -> None:
+        ledger = self._ledger
+        name, op, priority, _ = lane
+        mids = [head[0] for head in heads]
+        redelivered = [head[0] for head in heads if head[4] and head[4].get("redelivered")]
+        own = len(mids)
+        if op == PUT and own < size:
+            for obj, mid, again in self._riders(name, objs, heads):
+                objs.append(obj)
+                mids.append(mid)
+                redelivered += [mid] * again
+                if len(mids) == size:
+                    break
+        frames = {turn: ledger.frames.get(turn)[0] for turn in {mid >> POSITION_BITS for mid in mids}}  # type: ignore[index]
+        extra = [head[1] for head in heads] if kind == batches.TOGETHER else None
+        edits = {head[0]: head[4]["edited"] for head in heads if head[4] and "edited" in head[4]}
+        ordered = len(mids) > own
+        ledger.open_batch(
+            Batch(
+                ledger.new_id(), slot, kind, name, op, priority, objs, mids, frames, ordered, redelivered, extra, edits
+            )
+        )
+
+    def _riders(self, name: str, objs: list[Obj], heads: Sequence[Head]) -> Iterator[tuple[Obj, int, bool]]:
+        """Messages that wait only for others in the batch. Without them a hot key or a deep chain would crawl."""
+        ledger = self._ledger
+        plan = ledger.plan.classes[name]
+        if plan.riders:
+            for obj, head in list(zip(objs, heads)):
+                for mid, (op, refs, note, _) in ledger.behind(head):
+                    if op != PUT or (note and "cap" in note) or not all(is_met(ledger, ref, mid) for ref in refs):
+                        break
+                    yield obj, mid, bool(note and note.get("redelivered"))
+        elif plan.is_table and plan.cyclic and name in ledger.summary.awaited:
+            aboard = set(objs)
+            for parent in objs:  # which grows as riders join
+                for obj in (ledger.waiters.get(parent) or ())[2:]:
+                    child = ledger.heads.get(obj)
+                    if obj[0] != name or obj in aboard or obj in ledger.running or not child:
+                        continue
+                    mid, op, refs, state, note, _ = child
+                    if op == PUT and state == WAITING and not note:
+                        if all(
+                            is_met(ledger, ref, mid) or (ref in aboard and not ledger.doomed.get(ref)) for ref in refs
+                        ):
+                            aboard.add(obj)
+                            yield obj, mid, False

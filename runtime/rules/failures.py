@@ -1,0 +1,15 @@
+"""Sets a message aside for an operator."""
+
+from typing import Any
+
+from restante.runtime.rules.ledger import Ledger
+from restante.runtime.rules.lifecycle import Head, Obj, noted
+from restante.runtime.rules.readiness import skip_versions
+
+
+def fail(ledger: Ledger, obj: Obj, head: Head, state: int, **changes: Any) -> None:
+    """`state` is FAILED, or ORPHANED for a message that stays on a waiter list and may yet be woken."""
+    note = noted(head[4], (ledger.now, f"failed: {changes['error']}"), due=None, **changes)
+    ledger.move(obj, head, state, note)
+    ledger.failures.append((obj, note))
+    skip_versions(ledger, obj)

@@ -1,0 +1,157 @@
+"""The state of one receiver: what is unsettled, what is present in the target, and who waits for whom.
+
+Invariants:
+- An object with unsettled messages has a head, the oldest of them. Only a head is ever ready, waiting or failed; the
+  others are behind it. That is order per object.
+- Heads are the truth. Ready queues, waiter lists and timers hold hints, and each use checks the head.
+- A head that is not running is in a ready queue, or on the waiter list of the object it waits for, or has a timer, or
+  is failed, or is a delete with children to wait for.
+- One actor changes the ledger, and each step commits whole. A parent cannot land unseen while its child is parked.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from restante.runtime.rules.batches import Batch
+from restante.runtime.rules.lifecycle import POSITION_BITS, WORDS, Head, Later, Note, Obj, Refs
+from restante.runtime.rules.plan import Plan
+from restante.runtime.rules.tables import Queues, Table
+
+PAGE = 256
+WAITERS_PAGE = 64
+FOUND: Any = False  # in `present`: the object is in the target, but did not come by this receiver
+
+
+@dataclass
+class Summary:
+    """The small part of the ledger, stored whole by every step, where operators and workers read it."""
+
+    pool_id: int = 0  # names this ledger's receipts
+    counts: dict[str, list[int]] = field(default_factory=dict)  # by class, then state
+    ready: dict[Any, tuple[int, int]] = field(default_factory=dict)
+    timers: dict[Any, tuple[int, int]] = field(default_factory=dict)
+    chores: dict[Any, tuple[int, int]] = field(default_factory=dict)
+    awaited: dict[str, bool] = field(default_factory=dict)  # classes that ever had a waiter
+    tracked: dict[str, bool] = field(default_factory=dict)  # classes whose referrers are counted
+    demand: dict[str, int] = field(default_factory=dict)  # the priority at which a class's frames are searched
+    serials: dict[int, int] = field(default_factory=dict)  # the last receipt of each slot
+    last_id: int = 0  # of a batch or a page of waiters
+    turn: int = 0
+    deletes: int = 0  # applied so far
+    paused_until: float = 0.0
+    outage_since: float = 0.0
+    outage: str = ""
+    halt: str = ""
+    paused: dict[str, bool] = field(default_factory=dict)  # classes that an operator paused; "" stands for all
+    sweep: dict[Any, int] = field(default_factory=dict)  # timer pages that a drain has yet to look at
+    seen_place: int = 0  # the newest frame or command that the last step knew of
+    busy: bool = False  # something will happen without a new message or a parent's timer
+
+    def is_paused(self, name: str) -> bool:
+        return name in self.paused or "" in self.paused
+
+
+class Ledger:
+    def __init__(self, plan: Plan, summary: Summary, table: Callable[[str], Table[Any, Any]]) -> None:
+        self.plan = plan
+        self.summary = summary
+        self.heads: Table[Obj, Head] = table("heads")
+        self.later: Table[int, Later] = table("later")
+        self.present: Table[Obj, Refs] = table("present")
+        self.left_out: Table[Obj, bool] = table("left_out")
+        self.failed: Table[int, Obj] = table("failed")
+        # How many wait, the id of an older page or 0, then the waiters.
+        self.waiters: Table[Obj, tuple[Any, ...]] = table("waiters")
+        self.wanted: Table[Obj, int] = table("wanted")  # a priority inherited from a child
+        self.referrers: Table[Obj, int] = table("referrers")
+        self.doomed: Table[Obj, tuple[tuple[int, int], ...]] = table("doomed")  # each delete, and its referrers
+        # By turn: the place in the pool, how many messages are unsettled, the source and the class.
+        self.frames: Table[int, tuple[int, int, str, str]] = table("frames")
+        self.admitted: Table[tuple[str, int, str], int] = table("admitted")  # the last number of each stream
+        self.pages: Table[Any, Any] = table("pages")
+        self.ready = Queues(self.pages, summary.ready)
+        self.timers = Queues(self.pages, summary.timers)
+        self.chores = Queues(self.pages, summary.chores)
+        self.now = 0.0
+        self.batches: dict[int, Batch] = {}
+        self.running: set[Obj] = set()
+        self.unplaced: list[Obj] = []  # heads to look at before the step ends
+        # What the step did, for the store to commit and the actor to tell.
+        self.changed_batches: set[int] = set()
+        self.freed_frames: list[tuple[int, str, str]] = []
+        self.failures: list[tuple[Obj, Note]] = []
+
+    def counts(self, name: str) -> list[int]:
+        if name not in self.summary.counts:
+            self.summary.counts[name] = [0] * len(WORDS)
+        return self.summary.counts[name]
+
+    def is_active(self, name: str) -> bool:
+        return name in self.plan.classes and not self.summary.is_paused(name)
+
+    def new_id(self) -> int:
+        # From the clock, so that a ledger restored from a backup does not take an old receipt for its own.
+        self.summary.last_id = max(self.summary.last_id + 1, int(self.now * 1e6))
+        return self.summary.last_id
+
+    def move(self, obj: Obj, head: Head, state: int, note: Note | None) -> None:
+        """Changes the state of a head that stays unsettled."""
+        mid, op, refs, was, _, chain = head
+        counts = self.counts(obj[0])
+        counts[was] -= 1
+        counts[state] += 1
+        self.heads.put(obj, (mid, op, refs, state, note, chain))
+        if "failed" in (WORDS[was], WORDS[state]):
+            self.failed.put(mid, obj if WORDS[state] == "failed" else None)
+
+    def behind(self, head: Head) -> Iterator[tuple[int, Later]]:
+        mid = head[5][0] if head[5] else 0
+        while mid and (later := self.later.get(mid)):
+            yield mid, later
+            mid = later[3]
+
+    def release_frames(self, mids: Iterable[int]) -> None:
+        for turn, settled in Counter([mid >> POSITION_BITS for mid in mids]).items():
+            place, unsettled, source, name = self.frames.get(turn)  # type: ignore[misc]
+            self.frames.put(turn, (place, unsettled - settled, source, name) if unsettled > settled else None)
+            if unsettled == settled:
+                self.freed_frames.append((place, source, name))
+
+    def open_batch(self, batch: Batch) -> None:
+        self.batches[batch.id] = batch
+        self.changed_batches.add(batch.id)
+        if batch.mids:
+            self.running.update(batch.objs)
+
+    def close_batch(self, batch: Batch) -> None:
+        del self.batches[batch.id]
+        self.changed_batches.add(batch.id)
+        if batch.mids:
+            self.running.difference_update(batch.objs)
+
+    def add_waiters(self, waiting: dict[Obj, list[Obj]]) -> None:
+        get, put = self.waiters.get, self.waiters.put
+        for parent, children in waiting.items():
+            record = get(parent)
+            record = (record[0] + len(children), *record[1:], *children) if record else (len(children), 0, *children)
+            if len(record) > WAITERS_PAGE:
+                record = self._paged(record)
+            put(parent, record)
+        self.summary.awaited.update({parent[0]: True for parent in waiting})
+
+    def _paged(self, record: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, older, *children = record
+        for start in range(0, len(children), PAGE):
+            page = self.new_id()
+            self.pages.put(page, (older, *children[start : start + PAGE]))
+            older = page
+        return count, older
+
+    def waiters_of(self, parent: Obj) -> Iterator[Obj]:
+        _, older, *children = self.waiters.get(parent) or (0, 0)
+        yield from children
+        while older:
+            older, *children = self.pages.get(older) or (0,)
+            yield from children

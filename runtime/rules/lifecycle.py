@@ -1,0 +1,74 @@
+"""The states of a message at a receiver, and the records that hold them."""
+
+from typing import Any, TypedDict
+
+READY, GROUPED, WAITING, BEHIND, RETRYING, FAILED, ORPHANED = range(7)
+APPLIED, DUPLICATE, SUPERSEDED, DISCARDED, LOST, LEFT_OUT = range(7, 13)
+
+# The position is stored. Users see the word.
+WORDS = (
+    "queued",  # READY: may run, or is running
+    "queued",  # GROUPED: a row of a cycle, which runs with the others
+    "waiting",  # WAITING: for another object
+    "waiting",  # BEHIND: an earlier message of its own object
+    "retrying",  # RETRYING: for its timer, after an error
+    "failed",  # FAILED: until an operator acts
+    "failed",  # ORPHANED: until an operator acts or the object it waited for comes
+    "applied",
+    "duplicate",
+    "superseded",
+    "discarded",
+    "lost",
+    "filtered",  # LEFT_OUT: by the route's where=
+)
+VISIBLE = tuple(dict.fromkeys(WORDS))
+
+POSITION_BITS = 13
+"""A message's id is the turn at which its frame was admitted, then its position there. Ids order a receiver's work."""
+POSITION_MASK = 2**POSITION_BITS - 1
+
+Obj = tuple[Any, ...]  # (class, key), and the source if the class has scope="source"
+Refs = tuple[Obj, ...]
+
+
+class Note(TypedDict, total=False):
+    """What is out of the ordinary about a message. Most have none."""
+
+    attempts: int  # calls that raised
+    crashes: int
+    waits: int  # timer attempts for `needs`
+    cap: int  # the largest batch that it may join, after a crash
+    redelivered: bool
+    needs: Obj  # what its last call waited for
+    due: float  # of its one valid timer
+    held: Refs  # parents of the version that it replaces, which must not be deleted yet
+    edited: bytes  # a frame of one message that an operator put in its place
+    error: str
+    kind: str  # the exception's class, or the kind of wait
+    traceback: str
+    history: tuple[tuple[float, str], ...]
+
+
+Chain = tuple[int, int, int]  # the next and the last of an object's later messages, and how many there are
+Head = tuple[int, int, Refs, int, Note | None, Chain | None]
+"""An object's oldest unsettled message: id, op, parents, state, note, and the later messages if there are any."""
+Later = tuple[int, Refs, Note | None, int]
+"""A message behind a head: op, parents, note, and the id of the next one or 0."""
+
+MAX_HISTORY = 20
+
+
+def noted(note: Note | None, event: tuple[float, str] | None = None, **changes: Any) -> Note:
+    """A copy of the note with changes, where None removes an entry, and with an event added to its history."""
+    merged: dict[str, Any] = {**(note or {}), **changes}
+    if event:
+        merged["history"] = (*merged.get("history", ()), event)[-MAX_HISTORY:]
+    return {name: value for name, value in merged.items() if value is not None}  # type: ignore[return-value]
+
+
+def title(obj: Obj) -> str:
+    """An object as messages name it: Customer 42."""
+    key = repr(obj[1])
+    return f"{obj[0]} {key if len(key) <= 100 else key[:60] + '...' + key[-30:]}" + "".join(
+        f" of {source}" for source in obj[2:]
+    )

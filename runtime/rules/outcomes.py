@@ -1,0 +1,156 @@
+"""Takes a worker's report into the ledger. Taking the same report twice changes nothing."""
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from typing import Any
+
+from restante.runtime.frames import FILTERED, PUT
+from restante.runtime.rules import batches, timers
+from restante.runtime.rules.batches import Batch, Report, Trouble
+from restante.runtime.rules.failures import fail
+from restante.runtime.rules.ledger import Ledger
+from restante.runtime.rules.lifecycle import APPLIED, FAILED, LOST, RETRYING, Head, Obj, noted
+from restante.runtime.rules.readiness import RETRY, arm, place, settle, skip_versions
+
+MAX_CRASHES = 3
+_JITTER = (0.85, 0.95, 1.05, 1.15)  # few values, because each pause has a timer queue of its own
+
+
+def conclude(ledger: Ledger, report: Report, coming: Container[str]) -> None:
+    batch, summary = ledger.batches[report.batch], ledger.summary
+    if report.serial:
+        summary.serials[batch.slot] = max(report.serial, summary.serials.get(batch.slot, 0))
+    if report.outage:
+        summary.paused_until = max(summary.paused_until, report.outage.until)
+        summary.outage_since, summary.outage = summary.outage_since or ledger.now, report.outage.reason
+    elif report.is_final and report.seconds and ledger.now >= summary.paused_until:
+        summary.outage_since, summary.outage = 0.0, ""
+
+    if batch.kind == batches.LOOKUP:
+        if report.is_final:
+            ledger.close_batch(batch)
+            timers.after_lookup(ledger, batch, report.found, coming)
+        return
+    troubles = report.troubles
+    if not troubles and not batch.ordered and batch.kind == batches.APPLY:
+        ledger.close_batch(batch)
+        _settle_applied(ledger, batch.objs)
+    else:
+        kept = [at for at, mid in enumerate(batch.mids) if mid in troubles and troubles[mid].outcome == batches.RUNNING]
+        if len(kept) == len(batch.mids):
+            return
+        ledger.close_batch(batch)
+        if kept:
+            ledger.open_batch(
+                batch._replace(objs=[batch.objs[at] for at in kept], mids=[batch.mids[at] for at in kept])
+            )
+        _conclude_each(ledger, batch, report)
+    place(ledger)
+
+
+def _settle_applied(ledger: Ledger, objs: Sequence[Obj]) -> None:
+    waited = len(ledger.unplaced)
+    settle(ledger, objs, APPLIED)
+    if ledger.plan.classes[objs[0][0]].latest_wins:
+        heads = ledger.heads.get
+        for obj in [obj for obj in ledger.unplaced[waited:] if (head := heads(obj)) and head[5]]:
+            skip_versions(ledger, obj)
+
+
+def _conclude_each(ledger: Ledger, batch: Batch, report: Report) -> None:
+    # An object's messages settle in order, so the batch is taken in rounds with one message of each object.
+    rounds: dict[tuple[int, str], list[tuple[Obj, int]]] = defaultdict(list)
+    seen: dict[Obj, int] = {}
+    for obj, mid in zip(batch.objs, batch.mids):
+        seen[obj] = seen.get(obj, -1) + 1
+        rounds[seen[obj], obj[0]].append((obj, mid))
+    returned: list[Obj] = []
+    for _, messages in sorted(rounds.items(), key=lambda item: item[0]):
+        heads = ledger.heads.get
+        if applied := [obj for obj, mid in messages if mid not in report.troubles and (heads(obj) or (0,))[0] == mid]:
+            _settle_applied(ledger, applied)
+        for obj, mid in messages:
+            trouble = report.troubles.get(mid)
+            if trouble and trouble.outcome != batches.RUNNING and _take_trouble(ledger, obj, mid, trouble):
+                returned.append(obj)
+    for obj in returned:
+        skip_versions(ledger, obj)
+    others, ledger.unplaced = ledger.unplaced, returned
+    place(ledger, front=True)  # they had their turn once already
+    ledger.unplaced = others
+
+
+def _take_trouble(ledger: Ledger, obj: Obj, mid: int, trouble: Trouble) -> bool:
+    """Returns whether the message can be placed again at once."""
+    head = ledger.heads.get(obj)
+    outcome = trouble.outcome
+    if head is None or head[0] != mid:
+        if outcome != batches.RETURNED and (later := ledger.later.get(mid)):  # it rode along, and its call is undone
+            cap = 1 if outcome in (batches.CRASHED, batches.ERROR) else None
+            ledger.later.put(mid, (*later[:2], noted(later[2], redelivered=True, cap=cap), later[3]))
+        return False
+    if outcome == batches.MAYBE:
+        ledger.move(obj, head, head[3], noted(head[4], redelivered=True))
+    elif outcome in (batches.PASSED, batches.REFUSED):
+        ledger.heads.put(obj, (mid, PUT if outcome == batches.PASSED else FILTERED, *head[2:]))
+    elif outcome == batches.ABSENT:
+        ledger.present.put(trouble.detail, None)
+    elif outcome == batches.CRASHED:
+        return _crashed(ledger, obj, head, trouble)
+    elif outcome in (batches.NEEDS, batches.BLOCKED):
+        return _needs(ledger, obj, head, trouble)
+    elif outcome == batches.DROPPED:
+        settle(ledger, [obj], LOST)
+        return False
+    elif outcome == batches.ERROR:
+        _raised(ledger, obj, head, trouble)
+        return False
+    return True
+
+
+def _described(trouble: Trouble) -> dict[str, Any]:
+    return {"error": trouble.error, "kind": trouble.kind, "traceback": trouble.traceback or None}
+
+
+def _raised(ledger: Ledger, obj: Obj, head: Head, trouble: Trouble) -> None:
+    attempts = (head[4] or {}).get("attempts", 0) + 1
+    changes = {**_described(trouble), "attempts": attempts, "redelivered": True}
+    allowed, pauses = trouble.detail or (1, ())
+    if attempts >= allowed:
+        fail(ledger, obj, head, FAILED, **changes)
+        return
+    pause = pauses[min(attempts, len(pauses)) - 1] * _JITTER[(head[0] + attempts) % len(_JITTER)]
+    due = ledger.now + pause
+    ledger.move(obj, head, RETRYING, noted(head[4], (ledger.now, trouble.error), due=due, **changes))
+    arm(ledger, obj[0], pause, (due, RETRY, 0, 0), [obj])
+    skip_versions(ledger, obj)
+
+
+def _crashed(ledger: Ledger, obj: Obj, head: Head, trouble: Trouble) -> bool:
+    """Suspects run in ever smaller batches. Only a crash in a call of its own counts against a message."""
+    alone = trouble.detail == 1
+    crashes = (head[4] or {}).get("crashes", 0) + alone
+    if crashes >= MAX_CRASHES:
+        changes = {**_described(trouble), "error": f"{trouble.error}, {crashes} times."}
+        fail(ledger, obj, head, FAILED, crashes=crashes, redelivered=True, **changes)
+        return False
+    event = (ledger.now, trouble.error) if alone else None
+    note = noted(head[4], event, crashes=crashes or None, cap=max(1, trouble.detail // 8), redelivered=True)
+    ledger.move(obj, head, head[3], note)
+    return True
+
+
+def _needs(ledger: Ledger, obj: Obj, head: Head, trouble: Trouble) -> bool:
+    needed = trouble.detail
+    is_news = (head[4] or {}).get("needs") != needed
+    note = noted(head[4], (ledger.now, trouble.error) if is_news else None, needs=needed, **_described(trouble))
+    if is_news:
+        note = noted(note, waits=None)
+        # The object may have been applied while the call ran, in which case nothing would wake the message.
+        settled = ledger.heads.get(needed) is None
+        if settled if trouble.outcome == batches.BLOCKED else ledger.present.get(needed) is not None:
+            ledger.move(obj, head, head[3], note)
+            return True
+    timers.wait_for(ledger, obj, head, note)
+    skip_versions(ledger, obj)
+    return False

@@ -1,0 +1,96 @@
+"""The ledger's tables: stored entries with recent changes laid over them in memory.
+
+The rules read and write them like dictionaries, where None means absent. Values are never changed in place. After each
+step the store takes the changes, appends them to a journal, and now and then writes them out in key order.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any, Generic, Protocol, TypeVar
+
+K = TypeVar("K")
+V = TypeVar("V")
+_UNKNOWN: Any = object()
+
+
+class Stored(Protocol):
+    """A table as of the last checkpoint."""
+
+    def get(self, key: Any) -> Any: ...
+    def items(self, every: int = 1) -> Iterator[tuple[Any, Any]]: ...
+    def __len__(self) -> int: ...
+
+
+class Table(Generic[K, V]):
+    get: Callable[[K], V | None]
+
+    def __init__(self, stored: Stored, resident: int) -> None:
+        """A table of at most `resident` entries is read whole, so that looking for an absent key costs no read."""
+        self._stored = stored
+        self._resident = resident
+        self._touched: list[K] = []
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets the changes, which a checkpoint has stored."""
+        self._base = dict(self._stored.items()) if len(self._stored) <= self._resident else None
+        self.entries: dict[K, V | None] = dict(self._base or {})
+        self._read = lru_cache(maxsize=2**14)(self._stored.get)
+        self.get = self._get_through if self._base is None else self.entries.get
+
+    def _get_through(self, key: K) -> V | None:
+        value = self.entries.get(key, _UNKNOWN)
+        return self._read(key) if value is _UNKNOWN else value  # type: ignore[no-any-return]
+
+    def put(self, key: K, value: V | None) -> None:
+        self.entries[key] = value
+        self._touched.append(key)
+
+    def put_all(self, entries: dict[K, Any]) -> None:
+        self.entries.update(entries)
+        self._touched.extend(entries)
+
+    def items(self, every: int = 1) -> Iterator[tuple[K, V]]:
+        """All entries, or a sample of one in `every`."""
+        yield from [(key, value) for key, value in self.entries.items() if value is not None][::every]
+        if self._base is None:
+            yield from ((key, value) for key, value in self._stored.items(every) if key not in self.entries)
+
+    def take_changes(self) -> tuple[list[K], list[V | None]]:
+        keys, self._touched = self._touched, []
+        return keys, list(map(self.entries.__getitem__, keys))
+
+    def unstored(self) -> list[tuple[K, V | None]]:
+        """All that differs from the last checkpoint."""
+        if self._base is None:
+            return list(self.entries.items())
+        stored = self._base.get
+        return [(key, value) for key, value in self.entries.items() if value is not stored(key)]
+
+
+class Queues:
+    """Any number of first-in, first-out queues of pages. Only the ends of each stay in memory."""
+
+    def __init__(self, pages: Table[Any, Any], ends: dict[Any, tuple[int, int]]) -> None:
+        self._pages = pages
+        self.ends = ends  # by name; a queue that is empty has none
+
+    def push(self, name: Any, page: Any, *, front: bool = False) -> None:
+        first, end = self.ends.get(name, (0, 0))
+        self._pages.put((name, first - 1 if front else end), page)
+        self.ends[name] = (first - 1, end) if front else (first, end + 1)
+
+    def peek(self, name: Any) -> Any:
+        return self._pages.get((name, self.ends[name][0]))
+
+    def pop(self, name: Any) -> Any:
+        page = self.peek(name)
+        first, end = self.ends.pop(name)
+        self._pages.put((name, first), None)
+        if first + 1 < end:
+            self.ends[name] = (first + 1, end)
+        return page
+
+    def length(self, name: Any) -> int:
+        first, end = self.ends.get(name, (0, 0))
+        return end - first

@@ -1,0 +1,181 @@
+"""What happens when a timer fires. Waiting is not failing: it has its own attempts, which count only while the object
+that is waited for is not known to be on its way."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+from restante.runtime.frames import PUT
+from restante.runtime.rules import cycles, deletes
+from restante.runtime.rules.batches import Batch
+from restante.runtime.rules.failures import fail
+from restante.runtime.rules.ledger import FOUND, Ledger
+from restante.runtime.rules.lifecycle import (
+    ORPHANED,
+    READY,
+    RETRYING,
+    WAITING,
+    Head,
+    Note,
+    Obj,
+    noted,
+    title,
+)
+from restante.runtime.rules.readiness import CHECK, LOOK, RERUN, RETRY, arm, place, priority_of, promote, unmet, wake
+
+Page = tuple[Any, ...]  # due, kind, round, attempts used, objects, their messages' ids
+Queue = tuple[str, float, int]  # class, pause, kind
+HEADS_A_TURN = 4096
+
+
+def queues(ledger: Ledger) -> list[Queue]:
+    """Those of a class that is paused, or no longer routed here, stand still like its messages."""
+    return [queue for queue in ledger.timers.ends if ledger.is_active(queue[0])]
+
+
+def due_at(ledger: Ledger, queue: Queue) -> float:
+    if queue in ledger.summary.sweep:
+        return ledger.now
+    due: float = ledger.timers.peek(queue)[0]
+    return ledger.now if due > ledger.now + 2 * queue[1] + 1 else due  # the clock was set back
+
+
+def start_sweep(ledger: Ledger) -> None:
+    """Gives every waiting message a look now, which uses no attempt."""
+    ledger.summary.sweep = {queue: ledger.timers.length(queue) for queue in queues(ledger) if queue[2] != RETRY}
+
+
+def _live(ledger: Ledger, page: Page) -> Iterator[tuple[Obj, Head]]:
+    """The heads that the timer still speaks for. One with `due` in its note obeys only the timer with that time."""
+    due, kind, _, _, objs, mids = page
+    state, own_due = RETRYING if kind == RETRY else WAITING, due if kind in (RETRY, RERUN) else None
+    for obj, mid, head in zip(objs, mids, map(ledger.heads.get, objs)):
+        if head and head[0] == mid and head[3] == state and obj not in ledger.running:
+            if kind == CHECK or (head[4].get("due") if head[4] else None) == own_due:
+                yield obj, head
+
+
+def fire(ledger: Ledger, queue: Queue, coming: Container[str]) -> tuple[list[Obj], Any]:
+    """Fires a queue's due timers. Returns objects to look up in the target, and what `after_lookup` needs."""
+    pages: list[Page] = []
+    size, sweep = 0, ledger.summary.sweep
+    while size < HEADS_A_TURN and queue in ledger.timers.ends and due_at(ledger, queue) <= ledger.now:
+        pages.append(ledger.timers.pop(queue))
+        size += len(pages[-1][4])
+        if queue in sweep and (left := sweep.pop(queue) - 1):
+            sweep[queue] = left
+    if queue[2] == LOOK:
+        return _to_look_up(ledger, queue, pages, coming)
+    if queue[2] == CHECK:
+        cycles.resolve(ledger, [obj for page in pages for obj, _ in _live(ledger, page)])
+    elif queue[2] == RETRY:
+        ledger.unplaced += [obj for page in pages for obj, _ in _live(ledger, page)]
+    else:
+        for page in pages:
+            for obj, head in list(_live(ledger, page)):
+                _rerun(ledger, obj, head, page, coming)
+    place(ledger)
+    return [], None
+
+
+def _to_look_up(ledger: Ledger, queue: Queue, pages: list[Page], coming: Container[str]) -> tuple[list[Obj], Any]:
+    wanted: dict[Obj, None] = {}
+    left = []
+    for page in pages:
+        if live := list(_live(ledger, page)):
+            left.append((*page[:4], [obj for obj, _ in live], [head[0] for _, head in live]))
+            wanted.update({parent: None for _, head in live for parent in unmet(ledger, head)})
+    objs = [parent for parent in wanted if _worth_looking_up(ledger, parent)]
+    if not objs:
+        _count_attempts(ledger, queue, left, coming)
+    return objs, (queue, left, ledger.summary.deletes)
+
+
+def _worth_looking_up(ledger: Ledger, parent: Obj) -> bool:
+    head = ledger.heads.get(parent)
+    if not ledger.plan.classes[parent[0]].findable or (head and head[3] == READY):
+        return False
+    return not deletes.precedes(ledger, parent, 2**63)
+
+
+def after_lookup(ledger: Ledger, batch: Batch, found: Sequence[int], coming: Container[str]) -> None:
+    queue, pages, deletes_before = batch.extra
+    objs = [obj for obj in (batch.objs[at] for at in found) if ledger.present.get(obj) is None]
+    if objs and ledger.summary.deletes != deletes_before:
+        # The answer may be older than a delete. Only what a delete cannot have touched is believed.
+        tracked = ledger.summary.tracked
+        if any(obj[0] in tracked for obj in objs):
+            for page in pages:
+                ledger.timers.push((queue[0], 0, LOOK), (ledger.now, *page[1:]), front=True)
+            pages, objs = (), [obj for obj in objs if obj[0] not in tracked]
+    ledger.present.put_all(dict.fromkeys(objs, FOUND))
+    wake(ledger, objs)
+    place(ledger)
+    _count_attempts(ledger, queue, pages, coming)
+
+
+def _is_coming(ledger: Ledger, obj: Obj, coming: Container[str]) -> bool:
+    return obj[0] in coming or ledger.heads.get(obj) is not None
+
+
+def _defer(ledger: Ledger, name: str, op: int) -> tuple[int, tuple[float, ...]]:
+    return ledger.plan.classes[name].defer[op != PUT]
+
+
+def _count_attempts(ledger: Ledger, queue: Queue, pages: Sequence[Page], coming: Container[str]) -> None:
+    name = queue[0]
+    attempts, pauses = _defer(ledger, name, PUT)
+    if ledger.plan.classes[name].cyclic:
+        first_looks = (obj for page in pages if page[2] == 0 for obj, _ in _live(ledger, page))
+        cycles.resolve(ledger, [obj for obj in first_looks if ledger.waiters.get(obj)])
+    again: dict[tuple[float, tuple[Any, ...]], list[Obj]] = defaultdict(list)
+    for page in pages:
+        due, _, round_, used = page[:4]
+        for obj, head in _live(ledger, page):
+            if due > ledger.now:  # a drain's look, ahead of time
+                again[queue[1], page[:4]].append(obj)
+                continue
+            absent = [parent for parent in unmet(ledger, head) if not _is_coming(ledger, parent, coming)]
+            now_used = used + bool(absent and round_)
+            if now_used >= attempts:
+                _give_up(ledger, obj, head, absent[0], attempts)
+            else:
+                pause = pauses[min(round_, len(pauses) - 1)]
+                again[pause, (ledger.now + pause, LOOK, round_ + 1, now_used)].append(obj)
+    for (pause, timer), objs in again.items():
+        arm(ledger, name, pause, timer, objs)
+    place(ledger)
+
+
+def _give_up(ledger: Ledger, obj: Obj, head: Head, absent: Obj, attempts: int) -> None:
+    cause = "is left out by the route's filter" if ledger.left_out.get(absent) else "has not arrived"
+    text = f"Its parent {title(absent)} {cause} (looked for {attempts} times). It applies by itself if that comes."
+    fail(ledger, obj, head, ORPHANED, error=text, kind="MissingParent")
+
+
+def wait_for(ledger: Ledger, obj: Obj, head: Head, note: Note, round_: int | None = None) -> None:
+    """Parks a message on the object that its last call needed, with a timer to call again."""
+    attempts, pauses = _defer(ledger, obj[0], head[1])
+    waits = note.get("waits", 0)
+    if round_ is None:
+        ledger.add_waiters({note["needs"]: [obj]})
+        promote(ledger, [note["needs"]], priority_of(ledger, obj))
+        if waits >= attempts:
+            text = f"{note['error']} (tried {attempts} times). It applies by itself if that changes."
+            fail(ledger, obj, (*head[:4], note, head[5]), ORPHANED, error=text, waits=None)
+            return
+    pause = pauses[min(round_ or waits, len(pauses) - 1)]
+    ledger.move(obj, head, WAITING, noted(note, due=ledger.now + pause))
+    arm(ledger, obj[0], pause, (ledger.now + pause, RERUN, round_ or waits, 0), [obj])
+    if round_ is None and ledger.heads.get(note["needs"]):
+        arm(ledger, obj[0], 0, (ledger.now, CHECK, 0, 0), [obj])
+
+
+def _rerun(ledger: Ledger, obj: Obj, head: Head, page: Page, coming: Container[str]) -> None:
+    note: Note = head[4]  # type: ignore[assignment]
+    if ledger.heads.get(note["needs"]) and note["needs"] != obj:
+        wait_for(ledger, obj, head, note, page[2] + 1)
+        return
+    if page[0] <= ledger.now and note["needs"][0] not in coming:
+        ledger.move(obj, head, WAITING, noted(note, waits=note.get("waits", 0) + 1))
+    ledger.unplaced.append(obj)

@@ -1,0 +1,99 @@
+"""A worker's slot: a page of shared memory that says what it is doing, and that outlives a `kill -9`.
+
+The supervisor reads it to find a worker that hangs, the worker's successor to learn which call was in flight, and
+`status` to show trouble that could not be stored, such as a full disk. No promise depends on it.
+"""
+
+import mmap
+import os
+import struct
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+PATIENCE = 30.0  # seconds for which a process may be silent outside users' code
+_SIZE = 2048
+_CALL = struct.Struct("<dqqq")  # the deadline, then the call in flight: its batch, and its first and last message
+_PROCESS = struct.Struct("<qqq")  # pid, starts so far, and whether the supervisor ended it
+_PROCESS_AT = _CALL.size
+_TROUBLE = struct.Struct("<dH1900s")  # since when, and the text
+_TROUBLE_AT = _PROCESS_AT + _PROCESS.size
+
+
+class Call(NamedTuple):
+    batch: int
+    first: int
+    end: int
+    timed_out: bool
+
+    @property
+    def cause(self) -> str:
+        return "The call ran past its timeout" if self.timed_out else "The worker died during the call"
+
+
+class Slot:
+    def __init__(self, path: Path | None = None) -> None:
+        self._page: mmap.mmap | bytearray = bytearray(_SIZE)
+        if path:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            try:
+                if os.fstat(descriptor).st_size < _SIZE:
+                    os.pwrite(descriptor, bytes(_SIZE), 0)  # real blocks, so that a full disk cannot fault the map
+                self._page = mmap.mmap(descriptor, _SIZE)
+            finally:
+                os.close(descriptor)
+        self.interrupted: Call | None = None
+
+    def occupy(self) -> None:
+        """Takes the slot over, keeping the predecessor's unfinished call in `interrupted`."""
+        _, batch, first, end = _CALL.unpack_from(self._page)
+        _, starts, timed_out = _PROCESS.unpack_from(self._page, _PROCESS_AT)
+        self.interrupted = Call(batch, first, end, bool(timed_out)) if batch else None
+        self.beat()
+        _PROCESS.pack_into(self._page, _PROCESS_AT, os.getpid(), starts + 1, 0)
+        self.complain("")
+
+    def vacate(self) -> None:
+        _, starts, timed_out = _PROCESS.unpack_from(self._page, _PROCESS_AT)
+        _PROCESS.pack_into(self._page, _PROCESS_AT, 0, starts, timed_out)
+
+    def beat(self, patience: float = PATIENCE) -> None:
+        _CALL.pack_into(self._page, 0, time.monotonic() + patience, 0, 0, 0)
+
+    def enter(self, batch: int, first: int, end: int, timeout: float) -> None:
+        """Marks the start of users' code. `beat` marks its end."""
+        _CALL.pack_into(self._page, 0, time.monotonic() + timeout, batch, first, end)
+
+    def extend(self) -> None:
+        deadline, *call = _CALL.unpack_from(self._page)
+        _CALL.pack_into(self._page, 0, max(deadline, time.monotonic() + PATIENCE), *call)
+
+    def mark_timed_out(self) -> None:
+        _PROCESS.pack_into(self._page, _PROCESS_AT, self.pid, self.starts, 1)
+
+    def complain(self, text: str, now: float = 0.0) -> None:
+        since, before = self.trouble
+        if text != before:
+            data = text.encode()[:1900]
+            _TROUBLE.pack_into(self._page, _TROUBLE_AT, since if before else now, len(data), data)
+
+    @property
+    def trouble(self) -> tuple[float, str]:
+        since, size, data = _TROUBLE.unpack_from(self._page, _TROUBLE_AT)
+        return since, data[:size].decode(errors="ignore")
+
+    @property
+    def is_overdue(self) -> bool:
+        return bool(self.pid and time.monotonic() > _CALL.unpack_from(self._page)[0])
+
+    @property
+    def is_in_call(self) -> bool:
+        return bool(_CALL.unpack_from(self._page)[1])
+
+    @property
+    def pid(self) -> int:
+        return int(_PROCESS.unpack_from(self._page, _PROCESS_AT)[0])
+
+    @property
+    def starts(self) -> int:
+        return int(_PROCESS.unpack_from(self._page, _PROCESS_AT)[1])

@@ -1,0 +1,144 @@
+"""What all stages share: where they run, and how they take turns over their lanes."""
+
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from restante.runtime.codec import Codecs
+from restante.runtime.folder import Folder
+from restante.runtime.logs import log
+from restante.runtime.planning import Layout
+from restante.runtime.rules.mailbox import Mailbox, Rank
+from restante.runtime.rules.pool import Worker
+from restante.runtime.slot import Slot
+from restante.runtime.source import SourceDriver
+from restante.runtime.store import local_pool, node
+from restante.runtime.store.lmdb_file import LmdbFile
+from restante.runtime.target import Target
+from restante.topology.app import Topology
+from restante.topology.endpoints import Receiver, Source
+from restante.topology.errors import StoreError
+
+STORE_PAUSE = 0.5  # seconds before a store that failed is tried again
+
+
+@dataclass
+class Site:
+    """A stage's surroundings. In a cluster each process has its own; the testing kit has one for all."""
+
+    app: Topology
+    folder: Folder
+    open_target: Callable[[Receiver, Folder], Target]
+    open_source: Callable[[Source, Codecs], SourceDriver]
+    clock: Callable[[], float] = time.time
+    durable: bool = True
+    is_driven: bool = False  # one thread calls every stage's steps, and no stage may start another
+    on_error: Callable[[BaseException], None] = lambda error: None  # hears what users' code raises
+    files: dict[Any, LmdbFile] = field(default_factory=dict)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.app)
+
+    @cached_property
+    def codecs(self) -> Codecs:
+        return Codecs(self.app)
+
+    @property
+    def node(self) -> LmdbFile:
+        return self._file("node", lambda: node.open_node(self.folder, self.app.max_bytes, durable=self.durable))
+
+    def pool(self, receiver: str) -> LmdbFile:
+        return self._file(
+            ("pool", receiver),
+            lambda: local_pool.open_pool(self.folder.pool(receiver), self.app.max_bytes, durable=self.durable),
+        )
+
+    def desk(self, receiver: str) -> LmdbFile:
+        return self._file(
+            ("desk", receiver), lambda: local_pool.open_desk(self.folder.desk(receiver), durable=self.durable)
+        )
+
+    def _file(self, key: Any, open_file: Callable[[], LmdbFile]) -> LmdbFile:
+        if key not in self.files:
+            self.files[key] = open_file()
+        return self.files[key]
+
+
+class Turn(NamedTuple):
+    """The result of a step, all of which is committed."""
+
+    again: bool = False  # there may be more to do at once
+    tell: Iterable[Worker] = ()  # who has new work in the store
+    wake_at: float | None = None
+
+
+class Stage:
+    """A stage keeps nothing that it cannot rebuild from the store, so it may be killed at any instant."""
+
+    def __init__(self, site: Site, worker: Worker, slot: Slot) -> None:
+        self.site = site
+        self.worker = worker
+        self.slot = slot
+
+    def step(self) -> Turn:
+        """Does one bounded piece of work."""
+        raise NotImplementedError
+
+    def watched(self) -> list[int]:
+        """Descriptors that become readable when there is work, beside the worker's bell."""
+        return []
+
+    def finish(self) -> None:
+        """A last step before a clean stop."""
+
+    def close(self) -> None:
+        """Lets go of connections."""
+
+    def complain(self, text: str) -> None:
+        """Shows trouble in `status`, and logs it when it is new."""
+        if text and text[:40] != self.slot.trouble[1][:40]:
+            log.error("%s: %s", self.worker, text)
+        self.slot.complain(text, self.site.clock())
+
+
+class LaneStage(Stage):
+    """A stage that serves lanes by priority. A lane that cannot be stored or read rests, and the others go on."""
+
+    def __init__(self, site: Site, worker: Worker, slot: Slot) -> None:
+        super().__init__(site, worker, slot)
+        self._mailbox: Mailbox[Hashable] = Mailbox()
+        self._resting: dict[Hashable, tuple[float, str]] = {}
+        self.wake_at: float | None = None
+
+    def lanes(self) -> Mapping[Any, Rank]:
+        """This worker's lanes that have work now. For work that is due later it calls `wake_by`."""
+        raise NotImplementedError
+
+    def work(self, lane: Any) -> Iterable[Worker]:
+        raise NotImplementedError
+
+    def wake_by(self, when: float) -> None:
+        self.wake_at = when if self.wake_at is None else min(when, self.wake_at)
+
+    def step(self) -> Turn:
+        now, self.wake_at = self.site.clock(), None
+        lanes = dict(self.lanes())
+        self._resting = {lane: rest for lane, rest in self._resting.items() if lane in lanes}
+        self.complain(next((text for _, text in self._resting.values()), ""))
+        for lane, (until, _) in self._resting.items():
+            if until > now:
+                del lanes[lane]
+                self.wake_by(until)
+        if not lanes:
+            return Turn(wake_at=self.wake_at)
+        lane = self._mailbox.choose(lanes)
+        try:
+            tell = self.work(lane)
+        except StoreError as error:
+            self._resting[lane] = (now + STORE_PAUSE, str(error))
+            return Turn(again=True)
+        self._resting.pop(lane, None)
+        return Turn(True, tell)

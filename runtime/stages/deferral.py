@@ -1,0 +1,170 @@
+"""The deferral actor's work: the one writer of a receiver's ledger.
+
+Each step takes in commands and reports, hands out batches, and commits all of that at once.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from restante.runtime.frames import FrameView
+from restante.runtime.logs import log
+from restante.runtime.rules import commands, outcomes
+from restante.runtime.rules.batches import Report
+from restante.runtime.rules.dispatch import Arrival, Dispatcher, Stream
+from restante.runtime.rules.lifecycle import title
+from restante.runtime.rules.pool import Worker
+from restante.runtime.slot import Slot
+from restante.runtime.stages.base import STORE_PAUSE, Site, Stage, Turn
+from restante.runtime.stages.receiving import damaged_frame
+from restante.runtime.store import local_pool, node
+from restante.runtime.store.journal import Journal
+from restante.runtime.store.lmdb_file import Txn
+from restante.runtime.store.local_pool import ADMITTED, ARRIVALS, COMMANDS, FRAMES, META, REPORTS
+from restante.runtime.store.records import Entry
+from restante.topology.errors import DamagedRecord
+
+_IDLE_CHECKPOINT = 2.0  # seconds of quiet after which a sizeable journal is written out, and its memory freed
+
+
+class _Arrivals:
+    def __init__(self, site: Site, receiver: str, txn: Txn) -> None:
+        self._site = site
+        self._receiver = receiver
+        self._txn = txn
+        self._streams: dict[Stream, Iterator[Entry]] = {
+            lane: ARRIVALS.entries(txn, lane) for lane in ARRIVALS.totals(txn)
+        }
+        self._entries: dict[Stream, Entry] = {}
+        self.firsts: dict[Stream, Arrival] = {}
+        self.taken: dict[Stream, list[Entry]] = {}
+        self.damage = ""
+        self.coming = self
+        for stream in self._streams:
+            self._advance(stream)
+
+    def _advance(self, stream: Stream) -> None:
+        self.firsts.pop(stream, None)
+        if entry := next(self._streams[stream], None):
+            self._entries[stream] = entry
+            self.firsts[stream] = Arrival(entry.number, *entry.value[:2])
+
+    def take(self, stream: Stream) -> FrameView | None:
+        entry = self._entries[stream]
+        try:
+            frame = FrameView(FRAMES.get(self._txn, entry.number)).verified()
+        except DamagedRecord:
+            self.damage = str(damaged_frame(entry.messages, stream[1], stream[0], self._receiver))
+            del self.firsts[stream]
+            return None
+        self.taken.setdefault(stream, []).append(entry)
+        self._advance(stream)
+        return frame
+
+    @cached_property
+    def _upstream(self) -> set[str]:
+        with self._site.node.read() as txn:
+            lanes = [lane[:2] for table in (node.REGISTERED, node.OUTBOX, node.BUS) for lane in table.totals(txn)]
+            queues = node.QUEUES.totals(txn)
+        routes, receiver = self._site.layout.routes, self._receiver
+        routed = {lane[1] for lane in lanes if any(route.receiver.name == receiver for route in routes.get(lane, ()))}
+        return routed | {queue[2] for queue in queues if queue[0] == receiver}
+
+    def __contains__(self, name: object) -> bool:
+        return any(stream[1] == name for stream in self.firsts) or name in self._upstream
+
+
+class Deferral(Stage):
+    def __init__(self, site: Site, worker: Worker, slot: Slot) -> None:
+        super().__init__(site, worker, slot)
+        self._receiver = worker.owner
+        self._plan = site.layout.plan(site.app.receivers[worker.owner])
+        self._loaded: tuple[Journal, Dispatcher] | None = None
+        self._last_change = 0.0
+
+    def step(self, *, dispatch: bool = True) -> Turn:
+        # Memory runs ahead of the disk during a step. Unless the step ends well, the next one loads the ledger again.
+        loaded, self._loaded = self._loaded, None
+        pool, now = self.site.pool(self._receiver), self.site.clock()
+        with pool.read(buffers=True) as txn:
+            journal, dispatcher = loaded = loaded or self._load(txn)
+            journal.txn, journal.ledger.now = txn, now
+            ledger, before = journal.ledger, (journal.ledger.summary.halt, journal.ledger.summary.outage)
+            arrivals = _Arrivals(self.site, self._receiver, txn)
+            orders = COMMANDS.first(txn, "", 64)
+            for order in orders:
+                commands.obey(ledger, order.value)
+            for report in self._reports(list(ledger.batches)):
+                dispatcher.observe(report)
+                outcomes.conclude(ledger, report, arrivals)
+            again = not dispatch or dispatcher.run(arrivals) or len(orders) == 64
+            ledger.summary.busy |= again
+            ledger.summary.seen_place = META.get(txn, "place", 0)
+            wake_at = dispatcher.next_timer()
+        tell = [ledger.batches[batch].slot for batch in ledger.changed_batches if batch in ledger.batches]
+        if before[0] and not ledger.summary.halt:
+            tell += range(self._plan.workers)
+        record, fullness = journal.changes(), journal.fullness()
+        if record is not None or orders:
+            with pool.write() as txn:
+                for stream, entries in arrivals.taken.items():
+                    ARRIVALS.remove(txn, stream, entries)
+                    ADMITTED.append(txn, stream, [entry._replace(messages=1) for entry in entries])
+                journal.commit(txn, record or b"")
+                if orders:
+                    COMMANDS.remove(txn, "", orders)
+            self._last_change = now
+        # Workers that were just given batches hear of them first, and are busy while the checkpoint is written.
+        if fullness >= (1.25 if tell else 1) or (fullness > 0.1 and now >= self._last_change + _IDLE_CHECKPOINT):
+            self._checkpoint(journal)
+        elif fullness > 0.1:
+            again = again or fullness >= 1
+            wake_at = min(wake_at or float("inf"), self._last_change + _IDLE_CHECKPOINT)
+        self._loaded = loaded
+        self._announce(journal, *before)
+        self.complain(arrivals.damage)
+        if arrivals.damage:
+            wake_at = min(wake_at or float("inf"), now + STORE_PAUSE)
+        return Turn(again, set(map(self.site.layout.processing(self._receiver).worker_for, tell)), wake_at)
+
+    def finish(self) -> None:
+        self.step(dispatch=False)
+        if self._loaded and self._loaded[0].fullness() > 0.5:
+            self._checkpoint(self._loaded[0])  # so that the operator's commands start quickly
+
+    def _checkpoint(self, journal: Journal) -> None:
+        loaded, self._loaded = self._loaded, None
+        with self.site.pool(self._receiver).write() as txn:
+            journal.checkpoint(txn)
+        self._loaded = loaded
+
+    def _load(self, txn: Txn) -> tuple[Journal, Dispatcher]:
+        journal = Journal(txn, self._plan)
+        summary = journal.ledger.summary
+        summary.pool_id = summary.pool_id or local_pool.new_pool_id()
+        return journal, Dispatcher(journal.ledger)
+
+    def _reports(self, batches: list[int]) -> list[Report]:
+        if not batches:
+            return []
+        with self.site.desk(self._receiver).read() as txn:
+            return [Report.read(record) for batch in batches if (record := REPORTS.get(txn, batch))]
+
+    def _announce(self, journal: Journal, halt: str, outage: str) -> None:
+        ledger, summary = journal.ledger, journal.ledger.summary
+        for obj, note in ledger.failures:
+            trace = f"\n{note['traceback'].rstrip()}" if "traceback" in note else ""
+            log.error("%s failed at %r: %s%s", title(obj), self._receiver, note.get("error"), trace)
+        ledger.failures.clear()
+        if summary.halt and not halt:
+            log.error("Receiver %r is halted. %s %s", self._receiver, summary.halt, commands.HALT_ADVICE)
+        if summary.outage and not outage:
+            log.warning("Receiver %r pauses, and will probe its target: %s", self._receiver, summary.outage)
+        elif outage and not summary.outage:
+            log.info("Receiver %r has its target back.", self._receiver)
+
+
+def name_pool(site: Site, receiver: str) -> None:
+    """Stores the receiver's name in its pool, so that a backlog still shows after the receiver is removed."""
+    with site.pool(receiver).write() as txn:
+        META.put(txn, "receiver", receiver)
+        local_pool.next_place(txn)  # what the ledger said of itself under the last topology no longer counts

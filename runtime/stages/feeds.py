@@ -1,0 +1,134 @@
+"""Pulls from feeds. What a feed yields is stored together with its cursor, so nothing is skipped or read twice."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from restante.runtime.logs import log
+from restante.runtime.packing import pack, unpack_values
+from restante.runtime.rules.pool import Worker
+from restante.runtime.slot import Call, Slot
+from restante.runtime.source import Forked, Pulled
+from restante.runtime.stages.base import Site
+from restante.runtime.stages.formers import RETRY, TIMEOUT, Formers
+from restante.runtime.store import registry
+from restante.runtime.store.lmdb_file import Txn
+from restante.runtime.store.node import FEEDS, META, FeedState
+from restante.runtime.text import error_line, error_trace, safe
+from restante.topology.endpoints import Feed
+from restante.topology.errors import InvalidMessage, RestanteError, Unavailable, brief
+
+_IN_A_FEED = -1  # in the slot, in place of a batch
+
+
+@dataclass
+class _Pull:
+    """A run of a feed, which goes on over many steps."""
+
+    pairs: Iterator[Any]
+    drain: int  # that had been asked for when it began
+    advanced: bool = False
+
+
+class Feeds:
+    def __init__(self, site: Site, worker: Worker, slot: Slot, feeds: Mapping[str, Feed], formers: Formers) -> None:
+        self._site = site
+        self._source = worker.owner
+        self._slot = slot
+        self._feeds = feeds
+        self._formers = formers
+        pool, names = site.layout.formation(worker.owner), site.app.sources[worker.owner].feed_names
+        self._names = [name for at, name in enumerate(names) if pool.worker_for(at) == worker]
+        self._pulls: dict[str, _Pull] = {}
+        self._not_before: dict[str, float] = {}
+        self._hurried: set[str] = set()
+
+    def _state(self, txn: Txn, name: str) -> FeedState:
+        return FeedState(*FEEDS.get(txn, (self._source, name), ()))
+
+    def hurry(self, names: Iterable[str]) -> None:
+        self._hurried.update(names)
+
+    def due(self, txn: Txn) -> dict[str, float]:
+        drain, due = META.get(txn, "drain", 0), {}
+        for name in self._names:
+            state = self._state(txn, name)
+            is_wanted = not state.failures and (state.drained != drain or name in self._hurried)
+            due[name] = 0 if name in self._pulls or is_wanted else self._not_before.get(name, 0)
+        return due
+
+    def run(self, name: str) -> set[str]:
+        """Stores one pair of a feed. Returns the classes that got messages."""
+        site, feed = self._site, self._feeds[name]
+        with site.node.read() as txn:
+            state, drain = self._state(txn, name), META.get(txn, "drain", 0)
+        pull = self._pulls.pop(name, None)  # put back only when its pair is stored
+        self._slot.enter(_IN_A_FEED, self._names.index(name), 0, TIMEOUT)
+        try:
+            if pull is None:
+                self._hurried.discard(name)
+                pull = _Pull(iter(feed.pull(state.cursor and unpack_values(state.cursor)) or ()), drain)
+            pulled, cursor = self._next_pair(pull)
+            drafts = [*pulled.drafts, *(draft for pair in pulled.states for draft in self._formers.draft(*pair))]
+        except (Exception, SystemExit) as error:
+            self._failed(name, error)
+            return set()
+        finally:
+            self._slot.beat()
+        if cursor is None:
+            self._not_before[name] = site.clock() + feed.every
+            changed = FeedState(state.cursor, state.drained if pull.advanced else pull.drain)
+        else:
+            pull.advanced |= bool(drafts) and cursor != state.cursor
+            changed = FeedState(cursor, state.drained)
+        if any(pulled) or changed != state:
+            with site.node.write() as txn:
+                self._formers.outbox.append(txn, drafts, site.clock())
+                for kind, states in pulled.states:
+                    self._formers.record(txn, kind, states, {})
+                for kind, keys in pulled.registered:
+                    registry.register(txn, self._source, kind, keys, site.clock())
+                FEEDS.put(txn, (self._source, name), changed)
+            if pulled.registered:
+                for worker in site.layout.formation(self._source).workers:
+                    site.folder.ring(worker)
+        if cursor is not None:
+            self._pulls[name] = pull
+        return {draft.frame.label.name for draft in drafts}
+
+    def _next_pair(self, pull: _Pull) -> tuple[Pulled, bytes | None]:
+        """The next messages and their packed cursor, or no cursor when the run has ended."""
+        for pair in pull.pairs:
+            if not isinstance(pair, tuple) or len(pair) != 2 or not isinstance(pair[0], Iterable):
+                raise InvalidMessage(f"The feed yielded {brief(pair)}; yield a list of messages and a cursor.")
+            if isinstance(pair[0], Pulled):
+                return pair[0], pack(pair[1])
+            return Pulled(drafts=[draft for chunk in self._formers.drafter.chunks(pair[0]) for draft in chunk]), pack(
+                pair[1]
+            )
+        return Pulled(), None
+
+    def blame(self, call: Call) -> None:
+        if call.batch == _IN_A_FEED and call.first < len(self._names):
+            self._failed(self._names[call.first], RestanteError(f"{call.cause}."))
+
+    def _failed(self, name: str, error: BaseException) -> None:
+        self._site.on_error(error)
+        is_explained = isinstance(error, RestanteError | Unavailable)
+        text = safe(str(error)) if is_explained else error_line(error)
+        with self._site.node.write() as txn:
+            state = self._state(txn, name)
+            failed = FeedState(
+                state.cursor,
+                state.drained,
+                state.failures + 1,
+                text,
+                isinstance(error, Forked),
+                isinstance(error, Unavailable),
+            )
+            FEEDS.put(txn, (self._source, name), failed)
+        pause = getattr(error, "retry_after", None) or RETRY.pauses[min(state.failures, len(RETRY.pauses) - 1)]
+        self._not_before[name] = self._site.clock() + pause
+        if state.error != text:
+            detail = text if is_explained else "\n" + error_trace(error).rstrip()
+            log.error("Feed %r of %r failed, and will be pulled again: %s", name, self._source, detail)

@@ -1,0 +1,88 @@
+"""Routing: queues each frame for every receiver whose route carries its class, and runs the routes' filters."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from restante.runtime.frames import FILTERED, PUT, UNDECIDED, FrameView
+from restante.runtime.reading import read_messages
+from restante.runtime.rules.mailbox import Rank
+from restante.runtime.rules.pool import Worker
+from restante.runtime.stages.base import LaneStage
+from restante.runtime.stages.sending import MESSAGES_A_STEP
+from restante.runtime.store.lmdb_file import Txn
+from restante.runtime.store.node import BUS, FRAMES, HOLDS, QUEUES, ROUTED, Parcel, Queued
+from restante.runtime.store.records import Entry
+from restante.topology.app import Route
+from restante.topology.errors import DamagedRecord
+
+
+class Routing(LaneStage):
+    def lanes(self) -> Mapping[Any, Rank]:
+        layout = self.site.layout
+        with self.site.node.read() as txn:
+            lanes = BUS.totals(txn)
+        # A lane whose route was removed stays where it is, and shows in `status`.
+        own = [lane for lane in lanes if lane in layout.routes and layout.routing.worker_for(lane) == self.worker]
+        return {lane: layout.rank(lane[1]) for lane in own}
+
+    def work(self, lane: Any) -> Iterable[Worker]:
+        site, routes = self.site, self.site.layout.routes[lane]
+        filtering = [route for route in routes if route.where]
+        with site.node.read() as txn:
+            entries = BUS.first(txn, lane, MESSAGES_A_STEP, entries=16 if filtering else 1024)
+        verdicts = [self._filter(lane, entry, filtering) if filtering else {} for entry in entries]
+        with site.node.write() as txn:
+            for route in routes:
+                queue = (route.receiver.name, *lane)
+                queued, previous = [], ROUTED.get(txn, queue, 0)
+                for entry, ops in zip(entries, verdicts):
+                    parcel = Parcel(*entry.value)
+                    after = self._after(txn, route, parcel.after)
+                    queued.append(entry._replace(value=Queued(parcel.size, after, previous, ops.get(route))))
+                    previous = entry.number
+                QUEUES.append(txn, queue, queued)
+                ROUTED.put(txn, queue, previous)
+            if len(routes) > 1:
+                HOLDS.put_all(txn, (((*lane, entry.number), len(routes)) for entry in entries))
+            ROUTED.put(txn, lane, entries[-1].number)
+            BUS.remove(txn, lane, entries)
+        return {site.layout.receiving.worker_for(route.receiver.name) for route in routes}
+
+    def _after(self, txn: Txn, route: Route, after: Mapping[str, int]) -> dict[str, int]:
+        """A receiver can wait only for what it will get: not for other classes, nor for what left before it joined."""
+        source, receiver = route.source.name, route.receiver
+        return {
+            name: number
+            for name, number in after.items()
+            if any(other.receiver is receiver for other in self.site.layout.routes.get((source, name), ()))
+            and not ROUTED.get(txn, (receiver.name, source, name), 0) < number <= ROUTED.get(txn, (source, name), 0)
+        }
+
+    def _filter(self, lane: tuple[str, str], entry: Entry, routes: list[Route]) -> dict[Route, bytes]:
+        """Each route's ops, where they differ from the frame's.
+
+        A message for which a filter raises, dies or hangs goes on as undecided. The receiver runs the filter again,
+        with all its means of retrying, isolating and showing a failure.
+        """
+        try:
+            with self.site.node.read() as txn:
+                frame = FrameView(FRAMES.get(txn, (*lane, entry.number))).verified()
+        except DamagedRecord:
+            return {}  # receiving reports it
+        puts = [at for at, op in enumerate(frame.ops) if op == PUT]
+        killed = self.slot.interrupted and self.slot.interrupted.batch == entry.number
+        messages = [] if killed else read_messages(self.site.codecs[lane[1]], frame, puts, as_objects=True)
+        verdicts = {}
+        for route in routes:
+            ops = bytearray(bytes(frame.ops).replace(bytes([PUT]), bytes([UNDECIDED])))
+            for at, message in zip(puts, messages):
+                self.slot.enter(entry.number, at, at + 1, route.receiver.policy.timeout)
+                try:
+                    if not isinstance(message, Exception):
+                        ops[at] = PUT if route.where(message) else FILTERED  # type: ignore[misc]
+                except (Exception, SystemExit):
+                    continue
+            self.slot.beat()
+            if ops != frame.ops:
+                verdicts[route] = bytes(ops)
+        return verdicts

@@ -1,0 +1,147 @@
+"""The node's store: each source's outbox, and the embedded bus with a queue for each receiver.
+
+A frame is written once. Entries that point to it move from OUTBOX to BUS to QUEUES, and it is deleted when the last
+receiver has it on disk.
+"""
+
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from restante.runtime.drafts import Draft
+from restante.runtime.folder import Folder
+from restante.runtime.frames import DELETE, Frame
+from restante.runtime.store.lmdb_file import LmdbFile, Txn
+from restante.runtime.store.records import Blobs, Entry, Lanes, Records, table_names
+from restante.topology.errors import UsageError
+from restante.topology.lineage import Lineage
+
+META = Records("meta")
+CLOCKS = Records("clocks")  # by source: the last number given out
+MARKS = Records("marks")  # by source and class: the numbers of the last message and of the last delete
+DUPLICATES = Records("duplicates")  # by source and class
+IDS = Records("ids")  # by source and id: the number under which it was accepted
+EXPIRIES = Lanes("expiries")  # by source: the ids that were accepted together
+FRAMES = Blobs("frames")  # by source, class and last number
+OUTBOX = Lanes("outbox")  # by source and class: Parcel
+BUS = Lanes("bus")  # the same
+QUEUES = Lanes("queues")  # by receiver, source and class: Queued
+ROUTED = Records("routed")  # by source and class, and by receiver, source and class: the last number
+HOLDS = Records("holds")  # by frame: how many queues point to it, if more than one
+REGISTERED = Lanes("registered")  # by source, class, shard and failures so far: when due, and keys
+UNFORMED = Records("unformed")  # by source, class and key: why its former failed
+FEEDS = Records("feeds")  # by source and feed: FeedState
+ACTIONS = Lanes("actions")  # what operators did
+_TABLES = table_names(
+    *(META, CLOCKS, MARKS, DUPLICATES, IDS, EXPIRIES, FRAMES, OUTBOX, BUS, QUEUES, ROUTED, HOLDS),
+    *(REGISTERED, UNFORMED, FEEDS, ACTIONS),
+)
+
+
+class Parcel(NamedTuple):
+    size: int
+    after: Mapping[str, int]  # for other classes, a number that the receiver must admit first
+
+
+class Queued(NamedTuple):
+    size: int
+    after: Mapping[str, int]
+    previous: int  # the last number queued for this receiver before
+    ops: bytes | None  # if the route's filter changed them
+
+
+class FeedState(NamedTuple):
+    cursor: bytes | None = None
+    drained: int = 0  # the last drain for which it has caught up
+    failures: int = 0
+    error: str = ""
+    is_forked: bool = False  # its database was restored, and an operator must agree to read it anew
+    is_away: bool = False  # the failure is an outage
+
+
+def open_node(folder: Folder, max_bytes: int = 0, *, durable: bool = True) -> LmdbFile:
+    return LmdbFile.open(folder.node, _TABLES, max_bytes, durable=durable)
+
+
+def claim(node: LmdbFile, topology: str) -> int:
+    """Marks a new store as this topology's, refuses another's, and returns the store's epoch."""
+    with node.write() as txn:
+        if (identity := META.get(txn, "identity")) is None:
+            META.put(txn, "identity", identity := (topology, secrets.randbits(63)))
+    if identity[0] != topology:
+        raise UsageError(
+            f"The data folder {node.path.parents[1]} belongs to the topology {identity[0]!r}, not {topology!r}; "
+            "give each its own data_dir= or RESTANTE_DATA."
+        )
+    return int(identity[1])
+
+
+def next_numbers(txn: Txn, source: str, count: int, now: float) -> range:
+    first = max(CLOCKS.get(txn, source, 0) + 1, int(now * 1e9))
+    CLOCKS.put(txn, source, first + count - 1)
+    return range(first, first + count)
+
+
+def let_go(txn: Txn, frame_key: tuple[str, str, int]) -> None:
+    """One queue is done with a frame."""
+    if holds := HOLDS.get(txn, frame_key):
+        HOLDS.put(txn, frame_key, holds - 1 if holds > 2 else None)
+    else:
+        FRAMES.delete(txn, frame_key)
+
+
+class Outbox:
+    """Accepts one source's messages."""
+
+    def __init__(self, node: LmdbFile, source: str, epoch: int, lineage: Lineage, max_bytes: int) -> None:
+        self.node = node
+        self.source = source
+        self._epoch = epoch
+        self._lineage = lineage
+        self._max_bytes = max_bytes
+
+    def require_room(self, txn: Txn, size: int) -> None:
+        self.node.check_in_place()
+        self.node.require_room(txn, size, self._max_bytes, reserves=2)
+
+    def append(self, txn: Txn, drafts: Iterable[Draft], now: float) -> list[int]:
+        """Returns the positions of the messages that were duplicates."""
+        duplicates: list[int] = []
+        for frame, positions, ids in drafts:
+            if ids is not None:
+                new = self._remember(txn, frame, ids, now)
+                duplicates += sorted(set(positions).difference(positions[at] for at in new))
+                frame = frame if len(new) == len(frame) else frame.select(new)
+            if len(frame):
+                self._store(txn, frame, now)
+        return duplicates
+
+    def _remember(self, txn: Txn, frame: Frame, ids: Sequence[Any], now: float) -> list[int]:
+        new, fresh = [], {}
+        for at, id_ in enumerate(ids):
+            if id_ is None:
+                new.append(at)
+            elif id_ not in fresh and IDS.get(txn, (self.source, id_)) is None:
+                new.append(at)
+                fresh[id_] = True
+        if fresh:
+            IDS.put_all(txn, (((self.source, id_), True) for id_ in fresh))
+            EXPIRIES.append(txn, self.source, [Entry(next_numbers(txn, self.source, 1, now)[0], len(fresh), [*fresh])])
+        if len(new) < len(ids):
+            lane = (self.source, frame.label.name)
+            DUPLICATES.put(txn, lane, DUPLICATES.get(txn, lane, 0) + len(ids) - len(new))
+        return new
+
+    def _store(self, txn: Txn, frame: Frame, now: float) -> None:
+        source, name, is_delete = self.source, frame.label.name, frame.ops[0] == DELETE
+        frame.label = frame.label._replace(source=source, epoch=self._epoch)
+        frame.numbers = next_numbers(txn, source, len(frame), now)
+        data, last = frame.encode(), frame.numbers[-1]
+        self.require_room(txn, len(data))
+        # A delete follows the earlier messages of its children, and any message the earlier deletes of its parents.
+        others = self._lineage.children(name) if is_delete else self._lineage.parents[name]
+        marks = {other: MARKS.get(txn, (source, other), (0, 0))[not is_delete] for other in others if other != name}
+        after = {other: number for other, number in marks.items() if number}
+        MARKS.put(txn, (source, name), (last, last if is_delete else MARKS.get(txn, (source, name), (0, 0))[1]))
+        FRAMES.put(txn, (source, name, last), data)
+        OUTBOX.append(txn, (source, name), [Entry(last, len(frame), Parcel(len(data), after))])

@@ -1,0 +1,1 @@
+"""What users declare, as plain data: classes, sources, receivers, routes and policies."""

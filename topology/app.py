@@ -1,0 +1,216 @@
+"""The topology: message classes, sources, receivers and the routes between them."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from restante.topology.classes import Link, MessageClass, Names, Parents, checked_name, field_names
+from restante.topology.databases import SQLITE, parse_database
+from restante.topology.endpoints import Receiver, Source, checked_function
+from restante.topology.errors import TopologyError, brief, choices
+from restante.topology.policies import Defer, Delivery, Policy, Retry, seconds, whole_number
+
+C = TypeVar("C", bound=type)
+MAX_WORKERS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    source: Source
+    receiver: Receiver
+    listed: tuple[str, ...] | None
+    where: Callable[[Any], object] | None
+    priority: Mapping[str, int]
+
+    @property
+    def classes(self) -> Sequence[str]:
+        return self.receiver.handled if self.listed is None else self.listed
+
+
+class Topology:
+    """Declares an exchange. It holds no state: that lives in the data folder.
+
+    The folder is `data_dir`, else $RESTANTE_DATA, else `.restante/NAME` beside the file that makes the topology.
+    `sending`, `routing` and `receiving` size those pools. `retention` is the seconds for which message ids are
+    remembered, by default for ever. `max_bytes` bounds the backlog in each store.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        data_dir: str | os.PathLike[str] | None = None,
+        sending: int = 1,
+        routing: int = 1,
+        receiving: int = 1,
+        retention: float | None = None,
+        max_bytes: int = 2**36,
+    ) -> None:
+        self.name = checked_name("a topology", name)
+        if "/" in name or name in (".", ".."):
+            raise TopologyError(f"The topology's name {name!r} also names its data folder; leave out '/' and '..'.")
+        self.sending = whole_number("sending=", sending, 1, MAX_WORKERS)
+        self.routing = whole_number("routing=", routing, 1, MAX_WORKERS)
+        self.receiving = whole_number("receiving=", receiving, 1, MAX_WORKERS)
+        self.retention = None if retention is None else seconds("retention=", retention)
+        self.max_bytes = whole_number("max_bytes=", max_bytes, 2**20)
+        self.classes: dict[str, MessageClass] = {}
+        self.sources: dict[str, Source] = {}
+        self.receivers: dict[str, Receiver] = {}
+        self.routes: list[Route] = []
+        self._by_type: dict[type, MessageClass] = {}
+        self.home = sys._getframe(1).f_globals  # where the cluster's processes look for this topology
+        beside = Path(self.home.get("__file__") or "topology.py").absolute().parent
+        self.data_dir = Path(data_dir or os.environ.get("RESTANTE_DATA") or beside / ".restante" / name).absolute()
+
+    def message(
+        self,
+        *,
+        key: Names,
+        parents: Parents | None = None,
+        priority: int = 5,
+        latest_wins: bool = False,
+        once: bool = False,
+        scope: Literal["source", "shared"] | None = None,
+        name: str | None = None,
+    ) -> Callable[[C], C]:
+        """Declares a dataclass or msgspec Struct as a message class.
+
+        `parents` maps a field, or a tuple of fields, to the class whose key it holds; or it is a function from a
+        message to `Ref`s. `priority` runs from 1 (lowest) to 10. `latest_wins` lets versions be skipped. With
+        `once`, a key that was published before is a duplicate. `scope` says whether keys from several sources are
+        kept apart ("source") or not ("shared"). `name` is what stored messages call the class.
+        """
+
+        def declare(cls: C) -> C:
+            if not isinstance(cls, type) or not (dataclasses.is_dataclass(cls) or issubclass(cls, msgspec.Struct)):
+                raise TopologyError(
+                    f"{brief(cls)} is neither a dataclass nor a msgspec Struct; put @dataclass below @app.message."
+                )
+            label = checked_name("a message class", name or cls.__name__)
+            if label in self.classes or cls in self._by_type:
+                raise TopologyError(f"The message class {label} is declared twice; remove one or give it name=.")
+            if scope not in (None, "source", "shared"):
+                raise TopologyError(f"scope= of {label} is {brief(scope)}; give 'source' or 'shared'.")
+            links: tuple[Link, ...] = ()
+            if isinstance(parents, Mapping):
+                links = tuple(Link(field_names(f"A parent field of {label}", own), to) for own, to in parents.items())
+            elif parents is not None:
+                if isinstance(parents, type) or not callable(parents):
+                    raise TopologyError(f"parents= of {label} is {brief(parents)}; write {{'field': ParentClass}}.")
+                checked_function(f"parents= of {label}", parents, "message")
+            self.classes[label] = self._by_type[cls] = MessageClass(
+                cls,
+                label,
+                field_names(f"key= of {label}", key),
+                links,
+                parents if callable(parents) else None,
+                whole_number(f"priority= of {label}", priority, 1, 10),
+                latest_wins,
+                once,
+                scope,
+            )
+            return cls
+
+        return declare
+
+    def source(self, name: str, *, database: str | None = None, workers: int = 1) -> Source:
+        """Declares a source. `workers` sizes its formation pool, which runs its formers and feeds.
+
+        With a `database`, programs can publish inside their own transactions there, and its tables can be followed.
+        """
+        if checked_name("a source", name) in self.sources:
+            raise TopologyError(f"The source {name!r} is declared twice; keep the first one's return value.")
+        size = whole_number(f"workers= of source {name!r}", workers, 1, MAX_WORKERS)
+        self.sources[name] = Source(
+            name, None if database is None else parse_database(database), size, self.message_class
+        )
+        return self.sources[name]
+
+    def receiver(
+        self,
+        name: str,
+        *,
+        database: str | None = None,
+        workers: int | None = None,
+        delivery: Delivery | None = None,
+        retry: Retry | Sequence[Retry] | None = None,
+        defer: Defer | None = None,
+        timeout: float | None = None,
+    ) -> Receiver:
+        """Declares a receiver. With a `database` the promise defaults to effectively once; without, it must be named.
+
+        `workers` sizes its processing pool: by default 1 for SQLite, which has one writer, and otherwise 4.
+        A call that takes more than `timeout` seconds (300) counts as a crash.
+        """
+        if checked_name("a receiver", name) in self.receivers:
+            raise TopologyError(f"The receiver {name!r} is declared twice; keep the first one's return value.")
+        owner = f"receiver {name!r}"
+        target = None if database is None else parse_database(database)
+        if workers is None:
+            workers = 1 if target and target.dialect == SQLITE else 4
+        policy = Policy(Delivery.EFFECTIVELY_ONCE if target else None).overridden(
+            owner, delivery, retry, defer, timeout
+        )
+        size = whole_number(f"workers= of {owner}", workers, 1, MAX_WORKERS)
+        self.receivers[name] = Receiver(name, target, size, policy, self.message_class)
+        return self.receivers[name]
+
+    def route(
+        self,
+        source: Source,
+        receiver: Receiver,
+        *,
+        classes: Iterable[type | str] | None = None,
+        where: Callable[[Any], object] | None = None,
+        priority: Mapping[Any, int] | None = None,
+    ) -> None:
+        """Sends a source's messages to a receiver: those of `classes`, by default of every class that it handles.
+
+        Only messages for which `where(message)` is true are applied. `priority` overrides classes' priorities here.
+        """
+        for end, known, kind in ((source, self.sources, "source"), (receiver, self.receivers, "receiver")):
+            if end not in known.values():
+                shown = brief(getattr(end, "name", end))
+                raise TopologyError(f"route(source, receiver) got {shown} as its {kind}; pass what app.{kind}() gave.")
+        role = f"the route from {source.name!r} to {receiver.name!r}"
+        if where is not None:
+            checked_function(f"where= of {role}", where, "message")
+        if isinstance(classes, type | str):
+            raise TopologyError(f"classes= of {role} is {brief(classes)}; give a list of classes.")
+        if not isinstance(priority, Mapping | None):
+            raise TopologyError(f"priority= of {role} is {brief(priority)}; write {{MessageClass: 9}}.")
+        listed = None if classes is None else tuple(self.message_class(cls).name for cls in classes)
+        levels = {
+            self.message_class(cls).name: whole_number(f"priority= of {role}", level, 1, 10)
+            for cls, level in (priority or {}).items()
+        }
+        self.routes.append(Route(source, receiver, listed, where, levels))
+
+    def message_class(self, cls: type | str) -> MessageClass:
+        """The declaration of a class, given as itself or by name."""
+        found = self._by_type.get(cls) if isinstance(cls, type) else self.classes.get(str(cls))
+        if found is None:
+            name = getattr(cls, "__name__", cls)
+            raise TopologyError(
+                f"{brief(name)} is not a message class of {self.name!r}: declare it with @app.message first. "
+                + choices(name, self.classes)
+            )
+        return found
+
+    def endpoints(self, name: str) -> list[Source | Receiver]:
+        """The source and the receiver of that name; one system may be both."""
+        if not (found := [end for end in (self.sources.get(name), self.receivers.get(name)) if end]):
+            known = dict.fromkeys([*self.receivers, *self.sources])
+            raise TopologyError(f"{brief(name)} is no receiver or source of {self.name!r}. {choices(name, known)}")
+        return found
+
+    def routes_of(self, source: str, name: str) -> list[Route]:
+        """The routes that carry one class from one source."""
+        return [route for route in self.routes if route.source.name == source and name in route.classes]

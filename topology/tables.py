@@ -1,0 +1,58 @@
+"""How a message class corresponds to a table, at a source or at a receiver."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from restante.topology.classes import MessageClass
+
+BAG_FIELDS = ("digest", "copies", "is_first")
+"""The last fields of a table that has no key. Equal rows are one object: its key is their digest, it says how many
+copies there are, and whether the target is known to have none yet."""
+
+
+class Join(NamedTuple):
+    columns: tuple[str, ...]
+    parent: str
+    parent_columns: tuple[str, ...]
+
+
+class Derived(NamedTuple):
+    """A field that the source computes and the target does not store: a key in the form that finds its object."""
+
+    column: str  # of the table itself, or of the parent
+    folded: bool = False  # as its collation compares it
+    join: Join | None = None
+
+
+@dataclass(frozen=True)
+class TableMapping:
+    message_class: MessageClass
+    table: str
+    renamed: Mapping[str, str]
+    ignored: tuple[str, ...] = ()  # columns of a source table that are left out on purpose
+    derived: Mapping[str, Derived] = field(default_factory=dict)  # these fields follow the stored ones
+    is_bag: bool = False
+    is_followed: bool = True
+    starts_empty: bool = False
+    source_types: Mapping[str, str] = field(default_factory=dict)  # by column, when both ends are of one kind
+
+    def column(self, attribute: str) -> str:
+        if attribute in self.derived:
+            return self.derived[attribute].column
+        return self.renamed.get(attribute, self.message_class.fields[attribute].name)
+
+    @cached_property
+    def stored(self) -> list[str]:
+        """The attributes that have a column of their own."""
+        hidden = {*self.derived, *(BAG_FIELDS if self.is_bag else ())}
+        return [attribute for attribute in self.message_class.fields if attribute not in hidden]
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.column(attribute) for attribute in self.stored]
+
+    @property
+    def key(self) -> list[str]:
+        return self.columns if self.is_bag else [self.column(attribute) for attribute in self.message_class.key]

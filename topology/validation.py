@@ -1,0 +1,134 @@
+"""Checks that need the whole topology. Each declaration has already checked its own arguments."""
+
+import datetime
+import enum
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from restante.topology.app import Topology
+from restante.topology.classes import Field, MessageClass
+from restante.topology.endpoints import Receiver
+from restante.topology.errors import TopologyError
+from restante.topology.tables import TableMapping
+
+_KEY_KINDS = (int, str, bytes, float, Decimal, UUID, datetime.date, datetime.time, enum.Enum)
+
+
+def validate(app: Topology) -> None:
+    """Raises one TopologyError that lists every fault."""
+    faults: list[str] = []
+    checks = [_class_faults(app, each) for each in app.classes.values()]
+    checks += [_receiver_faults(app, each) for each in app.receivers.values()]
+    for check in [*checks, _route_faults(app)]:
+        try:
+            faults.extend(check)
+        except TopologyError as error:
+            faults.append(str(error))
+    if faults:
+        raise TopologyError("\n".join(dict.fromkeys(faults)))
+
+
+def _shown(kinds: tuple[Any, ...]) -> str:
+    return " | ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
+
+
+def _can_be_key(field: Field) -> bool:
+    return all(kind is Any or (isinstance(kind, type) and issubclass(kind, _KEY_KINDS)) for kind in field.kinds)
+
+
+def _class_faults(app: Topology, each: MessageClass) -> Iterator[str]:
+    for field in each.fields.values():
+        try:
+            custom = isinstance(msgspec.inspect.type_info(field.annotation), msgspec.inspect.CustomType)
+        except TypeError as error:
+            yield f"{each.name}.{field.attribute} has a type that cannot be read back: {error}."
+        else:
+            if custom and field.annotation is not object:
+                yield f"{each.name}.{field.attribute} is a {_shown(field.kinds)}; use a plain type or a dataclass."
+    for attribute in each.key:
+        if not _can_be_key(field := each.field(attribute, f"key= of {each.name}")):
+            yield f"The key field {each.name}.{attribute} is a {_shown(field.kinds)}; use a number, text, UUID or date."
+    for link in each.links:
+        parent = app.message_class(link.parent)
+        own = [each.field(attribute, f"parents= of {each.name}") for attribute in link.fields]
+        if len(own) == 1 and own[0].is_collection and len(parent.key) > 1:
+            continue  # a list of composite keys
+        if len(own) != len(parent.key):
+            yield (
+                f"{each.name} refers to {parent.name} by {link.fields}, but that key is {parent.key}; "
+                "name one field for each part, in that order."
+            )
+            continue
+        for field, attribute in zip(own, parent.key):
+            mine, theirs = field.item_kinds, parent.field(attribute, f"key= of {parent.name}").kinds
+            if Any not in (*mine, *theirs) and not set(mine) & set(theirs):
+                yield (
+                    f"{each.name}.{field.attribute} holds {_shown(mine)} but {parent.name}.{attribute} holds "
+                    f"{_shown(theirs)}, so the parent would never be found; give both one type."
+                )
+
+
+def _receiver_faults(app: Topology, receiver: Receiver) -> Iterator[str]:
+    owner = f"Receiver {receiver.name!r}"
+    if not any(route.receiver is receiver for route in app.routes):
+        yield f"{owner} has no route; add app.route(source, receiver)."
+    if not receiver.handled:
+        yield f"{owner} has no handler and no table; declare one."
+    for (name, _), handler in receiver.handlers.items():
+        if handler.policy.delivery is None:
+            yield (
+                f"{owner} has no database, so it must name its promise: delivery=Delivery.AT_LEAST_ONCE (a crash may "
+                "repeat a call), AT_MOST_ONCE (may lose one) or EFFECTIVELY_ONCE (you pass on ctx.idempotency_key)."
+            )
+        if name in receiver.tables:
+            yield f"{owner} has both a table and a handler for {name}; keep one."
+    for mapping in receiver.tables.values():
+        yield from _mapping_faults(mapping)
+
+
+def _mapping_faults(mapping: TableMapping) -> Iterator[str]:
+    for attribute in mapping.renamed:
+        mapping.message_class.field(attribute, f"columns= of the table {mapping.table!r}")
+    if len(set(mapping.columns)) < len(mapping.columns):
+        yield f"Two fields of {mapping.message_class.name} have one column of {mapping.table!r}; correct columns=."
+
+
+def _route_faults(app: Topology) -> Iterator[str]:
+    if not app.routes:
+        yield f"The topology {app.name!r} has no route; add app.route(source, receiver)."
+    senders: dict[tuple[str, str], list[str]] = {}
+    for route in app.routes:
+        role = f"The route from {route.source.name!r} to {route.receiver.name!r}"
+        for name in route.classes:
+            senders.setdefault((route.receiver.name, name), []).append(route.source.name)
+            if name not in route.receiver.handled:
+                yield f"{role} carries {name}, which has no handler or table there; add one or take it out of classes=."
+        for name in route.priority.keys() - set(route.classes):
+            yield f"{role} gives a priority to {name}, which it does not carry; remove it."
+    for (receiver, name), sources in senders.items():
+        if len(set(sources)) < len(sources):
+            yield f"Two routes carry {name} from one source to {receiver!r}; join them, with `or` in where=."
+        elif len(sources) > 1 and app.classes[name].scope is None:
+            yield (
+                f"{name} reaches {receiver!r} from {' and '.join(map(repr, sources[:2]))}. Limit a route with classes=, "
+                "or give the class scope='source' (keys are per source) or scope='shared' (one key space)."
+            )
+        elif len(sources) > 1 and app.classes[name].scope == "source" and name in app.receivers[receiver].tables:
+            yield (
+                f"{name} has scope='source', so two sources could overwrite each other's rows at {receiver!r}. Use a "
+                "handler with ctx.source, or put the source in the key and use scope='shared'."
+            )
+    for source in app.sources.values():
+        if not any(route.source is source for route in app.routes):
+            yield f"Source {source.name!r} has no route; add app.route(source, receiver)."
+        for name in source.formers.keys() & source.tables.keys():
+            yield f"Source {source.name!r} has both a table and a former for {name}; keep one."
+        for mapping in source.tables.values():
+            yield from _mapping_faults(mapping)
+        for name in source.formed:
+            if not app.routes_of(source.name, name):
+                yield f"Source {source.name!r} forms {name}, but no route carries it; add a route or a handler."
