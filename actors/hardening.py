@@ -23,7 +23,7 @@ _MAC_BYTES = 32
 os.environ["THESPIAN_BASE_IPADDR"] = LOOPBACK  # or it finds its address by connecting to a public DNS server
 with mock.patch("socket.getfqdn", lambda: LOOPBACK), mock.patch("socket.gethostname", lambda: LOOPBACK):
     from thespian import actors as thespian
-    from thespian.system import multiprocCommon, ratelimit, systemBase
+    from thespian.system import multiprocCommon, ratelimit
     from thespian.system.transport import IPBase, TCPTransport, streamBuffer
 
 __all__ = ["harden", "reclaim_process", "start_system", "thespian"]
@@ -100,10 +100,10 @@ def harden(log_file: Path) -> None:
     TCPTransport.ReceiveBuffer = _BoundedBuffer
     TCPTransport.TCPTransport._acceptNewIncoming = _accept_within_limit(TCPTransport.TCPTransport._acceptNewIncoming)
     multiprocCommon.startAdmin = _start_admin_in_place(multiprocCommon.startAdmin)
+    # On one child's exit this forgets every other that has died since, and nobody ever hears of those.
+    multiprocCommon.MultiProcReplicator._childExited = lambda parent, address: None
     # Credit bounds what is sent. Thespian's own remedy is to sleep for 100 ms.
     ratelimit.RateThrottle.eventRatePause = lambda throttle, now: None
-    # A taken admin port must be an error. Thespian would keep trying to join whoever listens there.
-    systemBase.MAX_SYSTEM_SHUTDOWN_DELAY /= 10
 
 
 def start_system() -> Any:

@@ -39,6 +39,7 @@ class Supervisor(thespian.Actor):  # type: ignore[misc]
         self._addresses: dict[Worker, Any] = {}
         self._started_at: dict[Worker, float] = {}
         self._deaths: Counter[Worker] = Counter()
+        self._told_to_stop: set[Worker] = set()
         self._watched_at = time.monotonic()
         self._is_up = self._is_stopping = False
 
@@ -128,7 +129,8 @@ class Supervisor(thespian.Actor):  # type: ignore[misc]
     def _stop_next(self) -> None:
         """The deferral actors go last, so that they take in the reports of the last calls."""
         others = [worker for worker in self._children if worker.stage != DEFERRAL]
-        for worker in others or self._children:
+        for worker in set(others or self._children) - self._told_to_stop:
+            self._told_to_stop.add(worker)
             self.send(self._children[worker], Stop())
         if not self._children:
             self._own.vacate()

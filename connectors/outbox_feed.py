@@ -45,9 +45,9 @@ class OutboxFeed:
     def _oldest(self) -> list[Any]:
         own = f"FROM {OUTBOX} WHERE reader = $1"
         last, room = 0, FULL_BYTES
-        for last, size in self._reader.run(
-            f"SELECT id, length(body) {own} ORDER BY id LIMIT {_ROWS_A_ROUND}", [self._name]
-        ):
+        sizes = f"SELECT id, length(body) {own} ORDER BY id LIMIT {_ROWS_A_ROUND}"
+        for id_, size in self._reader.run(sizes, [self._name]):
+            last = id_
             if (room := room - size) < 0:
                 break
         return (

@@ -59,15 +59,14 @@ def literal_default(default: str | None) -> str | None:
 
 
 def create_table(table: Table, types: Mapping[str, str], clauses: Sequence[str], left_out: list[str]) -> str:
-    """A generated column becomes a plain one, whose values are copied. A type that ends in a clause takes no default."""
+    """A generated column becomes a plain one, whose values are copied."""
     parts = []
     for name, column in table.columns.items():
         default = None if column.generated or " GENERATED " in types[name] else literal_default(column.default)
         if column.default and not default and not column.generated and "nextval(" not in column.default:
             left_out.append(f"DEFAULT {column.default} of {table.name}.{name}")
-        parts.append(
-            f"{quote(name)} {types[name]}{'' if column.nullable else ' NOT NULL'}{f' DEFAULT {default}' if default else ''}"
-        )
+        options = ("" if column.nullable else " NOT NULL") + (f" DEFAULT {default}" if default else "")
+        parts.append(f"{quote(name)} {types[name]}{options}")
     if table.primary_key:
         parts.append(f"PRIMARY KEY ({listed(table.primary_key)})")
     parts += [f"UNIQUE ({listed(key)})" for key in table.unique_keys if key != table.primary_key]

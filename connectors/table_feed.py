@@ -64,8 +64,8 @@ class TableFeed:
             for table in self._readers.values():
                 if not self._capture.triggers(table.bound).keys() <= installed:
                     raise RestanteError(
-                        f"The capture triggers on {table.bound.table.name!r} are missing or out of date, so changes may "
-                        "go unseen. A restart installs them and copies the table again."
+                        f"The capture triggers on {table.bound.table.name!r} are missing or out of date, so changes "
+                        "may go unseen. A restart installs them and copies the table again."
                     )
             tokens = self._capture.tokens()
             self._tokens = {
@@ -136,7 +136,8 @@ class TableFeed:
     def _changes(self, taken: Sequence[Row], state: dict[str, Any]) -> Pulled:
         """Rows first, parents before children; then deletes, children before parents."""
         labels = {row[2] for row in taken}
-        puts, deletes = [], []
+        puts: list[tuple[str, States]] = []
+        deletes: list[tuple[str, States]] = []
         for name, table in self._readers.items():
             if self._capture.label(table.bound) in labels:
                 self._progress(state, name)["is_first"] = False
@@ -146,11 +147,11 @@ class TableFeed:
                 deletes.insert(0, (name, gone))
         return Pulled([pair for pair in puts + deletes if pair[1]])
 
-    def _current(self, name: str, keys: list[Row]) -> tuple[States, States]:
+    def _current(self, name: str, keys: Sequence[Row]) -> tuple[States, States]:
         table, codec = self._readers[name], self._codecs[name]
         if table.bound.mapping.is_bag:
             unlinked = [None] * len(table.bound.mapping.derived)
-            rows = {digest(key): (*key, *unlinked, 0) for key in keys}
+            rows: dict[str, Row] = {digest(key): (*key, *unlinked, 0) for key in keys}
             rows.update({own: row for row in table.fetch(keys) if (own := digest(table.key_of(row))) in rows})
             return self._states(name, list(rows.values())), {}
         present = self._states(name, table.fetch([key for key in keys if None not in key]))

@@ -68,7 +68,7 @@ def _exact_number(text: str) -> Any:
 def _refuse_dropped(given: Any, kept: Any, path: str) -> None:
     """msgspec skips the unknown fields of a nested dataclass."""
     if isinstance(given, dict) and (dataclasses.is_dataclass(kept) or isinstance(kept, msgspec.Struct)):
-        fields = {field.name: field.attribute for field in read_fields(type(kept))}
+        fields = {field.name: field.attribute for field in read_fields(type(kept))}  # type: ignore[arg-type]
         for name, value in given.items():
             if name in fields:
                 _refuse_dropped(value, getattr(kept, fields[name]), f"{path}.{name}")

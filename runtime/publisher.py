@@ -115,7 +115,8 @@ class Publisher:
 
     def accept(self, chunks: Iterable[Sequence[Draft]]) -> list[int]:
         """Commits drafts, all or none, and returns the positions of the duplicates. For Restante's own front ends."""
-        outbox, names, duplicates = self._opened(), set(), []
+        outbox, duplicates = self._opened(), []
+        names: set[str] = set()
         with outbox.node.write() as txn:
             for drafts in chunks:
                 duplicates += outbox.append(txn, drafts, self._clock())

@@ -1,6 +1,6 @@
 """What formation needs of a source's database. Connectors implement it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from restante.runtime.drafts import Draft
@@ -25,8 +25,8 @@ class Forked(RestanteError):
 
 
 class SourceDriver(Protocol):
-    feeds: Mapping[str, Feed]
-    formers: Mapping[str, Callable[[Any], Any]]
+    feeds: dict[str, Feed]
+    formers: dict[str, Callable[[Any], Any]]
 
     def watched(self) -> list[int]:
         """Descriptors that become readable when the database announces a commit."""

@@ -44,7 +44,7 @@ class Target(Protocol):
     db: Any  # for handlers
 
     def begin(self, waiting: Callable[[], AbstractContextManager[Any]]) -> None:
-        """Connects if need be. Waits for its turn inside `waiting()`, which tells the supervisor that it is not hung."""
+        """Connects if need be. Waits for its turn inside `waiting()`, so as not to be taken for hung."""
 
     def begin_reading(self) -> None: ...
     def commit(self) -> None: ...

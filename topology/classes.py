@@ -133,7 +133,7 @@ def _fields_of(cls: type) -> Iterable[Field]:
             yield Field(each.name, each.encode_name, each.type, default)
     else:
         hints = typing.get_type_hints(cls, include_extras=True)
-        for one in dataclasses.fields(cls):
+        for one in dataclasses.fields(cls):  # type: ignore[arg-type]
             default = maker(one.default, one.default_factory, dataclasses.MISSING)
             yield Field(one.name, one.name, hints[one.name], default, one.init)
 

@@ -114,7 +114,7 @@ def _route_faults(app: Topology) -> Iterator[str]:
             yield f"Two routes carry {name} from one source to {receiver!r}; join them, with `or` in where=."
         elif len(sources) > 1 and app.classes[name].scope is None:
             yield (
-                f"{name} reaches {receiver!r} from {' and '.join(map(repr, sources[:2]))}. Limit a route with classes=, "
+                f"{name} reaches {receiver!r} from {' and '.join(map(repr, sources[:2]))}. Limit a route's classes=, "
                 "or give the class scope='source' (keys are per source) or scope='shared' (one key space)."
             )
         elif len(sources) > 1 and app.classes[name].scope == "source" and name in app.receivers[receiver].tables:

@@ -10,9 +10,7 @@ from restante.topology.databases import quote
 class SqliteCapture(Capture):
     def create_log(self, bounds: Sequence[BoundTable]) -> None:
         run = self.reader.run
-        run(
-            f"CREATE TABLE IF NOT EXISTS {self.log} (id INTEGER PRIMARY KEY, nonce INTEGER NOT NULL, label TEXT NOT NULL)"
-        )
+        run(f"CREATE TABLE IF NOT EXISTS {self.log} (id INTEGER PRIMARY KEY, nonce INTEGER NOT NULL, label TEXT)")
         present = len(run("SELECT name FROM pragma_table_info($1)", [self.log])) - 3
         for at in range(present, max(len(bound.key) for bound in bounds)):
             run(f"ALTER TABLE {self.log} ADD COLUMN k{at}")

@@ -36,7 +36,8 @@ class SqliteCreator:
 
     def create(self, source: SqlReader, tables: Sequence[Table]) -> list[str]:
         """All or nothing. Returns what it had to leave out."""
-        path, left_out = Path(self._database.location), []
+        path = Path(self._database.location)
+        left_out: list[str] = []
         is_new = not path.exists()
         try:
             with closing(connect(self._database, "rwc", sqlite3.Connection)) as connection:

@@ -42,7 +42,7 @@ def _table(connection: sqlite3.Connection, name: str, tables: list[str]) -> Tabl
         indexes.append(Index(index, () if None in columns else columns, bool(unique), bool(partial)))
         if unique:
             collations.update({column: rule.upper() for column, rule in parts if rule.upper() != "BINARY"})
-    ddl = "SELECT sql FROM sqlite_master WHERE tbl_name = ? COLLATE NOCASE AND type IN ('table', 'index') AND sql NOT NULL"
+    ddl = "SELECT sql FROM sqlite_master WHERE tbl_name = ? COLLATE NOCASE AND type <> 'trigger' AND sql NOT NULL"
     statements = tuple(sql for (sql,) in _rows(connection, ddl + " ORDER BY type DESC, rowid", name))
     return Table(
         name,

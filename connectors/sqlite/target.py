@@ -109,11 +109,11 @@ class SqliteTarget(SqlTarget):
 
     def lock_receipt(self, key: ReceiptKey) -> tuple[int, bytes]:
         self._execute(
-            f"CREATE TABLE IF NOT EXISTS {RECEIPTS} (ledger TEXT NOT NULL, receiver TEXT NOT NULL, slot INTEGER NOT NULL,"
-            " serial INTEGER NOT NULL, reports BLOB NOT NULL, PRIMARY KEY (ledger, receiver, slot)) WITHOUT ROWID"
+            f"CREATE TABLE IF NOT EXISTS {RECEIPTS} (ledger TEXT NOT NULL, receiver TEXT NOT NULL, slot INT NOT NULL,"
+            " serial INT NOT NULL, reports BLOB NOT NULL, PRIMARY KEY (ledger, receiver, slot)) WITHOUT ROWID"
         )
         query = f"SELECT serial, reports FROM {RECEIPTS} WHERE (ledger, receiver, slot) = (?, ?, ?)"
-        return self._execute(query, key).fetchone() or (0, b"")  # type: ignore[no-any-return]
+        return self._execute(query, key).fetchone() or (0, b"")
 
     def write_receipt(self, key: ReceiptKey, serial: int, reports: bytes) -> None:
         self._execute(f"INSERT OR REPLACE INTO {RECEIPTS} VALUES (?, ?, ?, ?, ?)", (*key, serial, reports))
@@ -177,15 +177,11 @@ class SqliteTarget(SqlTarget):
     ) -> list[Row]:
         numbered = [(at, *row) for at, row in enumerate(self._storable(bound, columns, rows))]
         match = " AND ".join(f"t.{quote(name)} = given.column{at + 2}" for at, name in enumerate(columns))
-        table = quote(bound.table.name)
-        return [
-            row
-            for values, parameters in self._in_groups(numbered)
-            for row in self._execute(
-                f"SELECT given.column1, {what} FROM (VALUES {values}) AS given CROSS JOIN {table} AS t ON {match} {rest}",
-                parameters,
-            )
-        ]
+        joins = f"CROSS JOIN {quote(bound.table.name)} AS t ON {match} {rest}"
+        found: list[Row] = []
+        for values, parameters in self._in_groups(numbered):
+            found += self._execute(f"SELECT given.column1, {what} FROM (VALUES {values}) AS given {joins}", parameters)
+        return found
 
     def apply_together(self, changes: Sequence[Change]) -> None:
         # Checked at the commit instead. SQLite switches this off again when the transaction ends.

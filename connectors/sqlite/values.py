@@ -22,7 +22,8 @@ _to_json = msgspec.json.Encoder(decimal_format="number").encode
 def storable(table: str, columns: Sequence[Column], rows: list[Row]) -> list[Row]:
     if not rows:
         return rows
-    values: list[Sequence[Any]] = list(zip(*rows))[: len(columns)]
+    values: list[Sequence[Any]] = [*zip(*rows)]
+    del values[len(columns) :]
     changed = len(rows[0]) > len(columns)
     for at, column in enumerate(columns):
         kind = affinity(column.type)
@@ -80,6 +81,6 @@ def _is_huge(value: Any) -> bool:
 
 
 def same_value(column: str, given: str, declared: str) -> str:
-    """SQL for identity, which is stricter than `=`: NULL is NULL, case counts, and 1 is not 1.0 where both can be stored."""
+    """SQL for identity: NULL is NULL, case counts, and 1 is not 1.0 where both can be stored."""
     typed = f" AND typeof({column}) = typeof({given})" if affinity(declared) == "BLOB" else ""
     return f"{column} IS {given} COLLATE BINARY{typed}"

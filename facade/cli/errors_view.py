@@ -54,9 +54,8 @@ class Errors:
             say_json({"errors": [failure.as_json() for failure in found]})
             return
         for failure in found:
-            say(
-                f"{'The delete of ' * failure.is_delete}{failure.title} at {failure.place}: {failure.state}. {failure.error}"
-            )
+            subject = "The delete of " * failure.is_delete + failure.title
+            say(f"{subject} at {failure.place}: {failure.state}. {failure.error}")
             if failure.payload is not None:
                 say(f"Fields:\n{msgspec.json.format(msgspec.json.encode(failure.payload).decode())}")
             say(

@@ -82,7 +82,5 @@ def left_over(status: Status, app_name: str) -> str:
     states = ("waiting", "failed", "retrying", "queued", "registered", "unrouted")
     parts = [f"{count:,} {state}" for state in states if (count := status.total(state))]
     return (
-        (parts
-        and f"{counted(status.unsettled, 'message')} left: {', '.join(parts)}. See `restante why {app_name}`.")
-        or ""
-    )
+        parts and f"{counted(status.unsettled, 'message')} left: {', '.join(parts)}. See `restante why {app_name}`."
+    ) or ""

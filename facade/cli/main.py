@@ -11,7 +11,7 @@ from restante.topology.errors import RestanteError, Unavailable, UsageError
 
 cli = typer.Typer(
     help="Keeps business systems in step: parents first, nothing lost, nothing repeated.",
-    epilog="APP is path/to/file.py or package.module, with :name if it holds several topologies; or a sync's data folder.",
+    epilog="APP is path/to/file.py or package.module, with :name if it holds several; or a sync's data folder.",
     rich_markup_mode=None,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -1,6 +1,7 @@
 """Commands that run, check, draw and feed a topology."""
 
 import time
+from collections.abc import Sized
 from pathlib import Path
 from typing import Annotated
 
@@ -47,7 +48,7 @@ def check(app: App) -> None:
     if outages := check_databases(topology):
         complain(f"The topology is valid, but a database could not be checked. {' '.join(outages)}")
         raise typer.Exit(FAILURE)
-    sizes = {
+    sizes: dict[str, Sized] = {
         "message class": topology.classes,
         "source": topology.sources,
         "receiver": topology.receivers,

@@ -61,7 +61,8 @@ def watch(site: Site, *, as_json: bool) -> None:
     from rich.live import Live
     from rich.text import Text
 
-    reader, before, then = StatusReader(site.app), {}, 0.0
+    reader, then = StatusReader(site.app), 0.0
+    before: dict[Any, int] = {}
     with suppress(KeyboardInterrupt), Live(auto_refresh=False, redirect_stdout=False) as live:
         while True:
             status, now = reader.inspect(), time.monotonic()

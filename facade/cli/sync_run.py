@@ -58,15 +58,17 @@ class SyncRun:
         Cluster(app)  # its checks come before anything is stored
         pair.remember(spec)
         before = StatusReader(app).read()
-        with foreground.running(app) as cluster, foreground.progress(
-            "Copying", None if spec.follows else self._rows(spec), before.total(*foreground.SETTLED)
-        ) as show:
+        with (
+            foreground.running(app) as cluster,
+            foreground.progress(
+                "Copying", None if spec.follows else self._rows(spec), before.total(*foreground.SETTLED)
+            ) as show,
+        ):
             status = cluster.drain(progress=show)
         pair.advance_sequences(list(spec.tables))
         rows, seconds = status.total("applied") - before.total("applied"), time.monotonic() - began
-        say(
-            f"Copied {counted(rows, 'row')} of {counted(len(spec.tables), 'table')} in {duration(seconds)}, with foreign keys enforced."
-        )
+        tables = counted(len(spec.tables), "table")
+        say(f"Copied {counted(rows, 'row')} of {tables} in {duration(seconds)}, with foreign keys enforced.")
         if status.unsettled:
             say(foreground.left_over(status, self.folder_name))
             return UNSETTLED
@@ -86,9 +88,8 @@ class SyncRun:
             pair.remember(spec)
             try:
                 with foreground.running(app) as cluster:
-                    say(
-                        f"Following {counted(len(spec.tables), 'table')}. See `restante status {self.folder_name}`; Ctrl-C stops."
-                    )
+                    tables = counted(len(spec.tables), "table")
+                    say(f"Following {tables}. See `restante status {self.folder_name}`; Ctrl-C stops.")
                     spec = self._watch(cluster, spec, StatusReader(app))
             finally:
                 with suppress(Unavailable, UsageError):

@@ -13,9 +13,8 @@ def _remedy(finding: Finding, indent: str) -> list[str]:
 
 
 def causes_text(causes: list[Finding], total: int) -> str:
-    lines = [
-        f"{counted(total, 'root cause')}{'' if all(cause.is_exact for cause in causes) and total < 5000 else ' in a sample'}:"
-    ]
+    is_whole = all(cause.is_exact for cause in causes) and total < 5000
+    lines = [f"{counted(total, 'root cause')}{'' if is_whole else ' in a sample'}:"]
     for cause in causes:
         lines += [f"  {cause.place}: {cause.sentence}", *_remedy(cause, "    ")]
     return "\n".join(lines + [f"  ... and {total - len(causes):,} more."] * (total > len(causes)))

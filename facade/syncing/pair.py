@@ -29,7 +29,7 @@ def stored_spec(folder: Folder) -> mirror.Spec | None:
         return None
     with node.open_node(folder).read() as txn:
         data = node.META.get(txn, _SPEC)
-    return data and msgspec.json.decode(data, type=mirror.Spec)  # type: ignore[no-any-return]
+    return msgspec.json.decode(data, type=mirror.Spec) if data else None
 
 
 def topology_of(spec: mirror.Spec, folder: Folder) -> Topology:
@@ -120,7 +120,7 @@ class Pair:
             for column in table.columns.values():
                 if find_name(column.name, theirs[other].columns) is None and not column.generated:
                     raise UsageError(
-                        f"The table {other!r} of {self.target} has no column {column.name!r}, which the source has; add it."
+                        f"The table {other!r} of {self.target} lacks the source's column {column.name!r}; add it."
                     )
 
     def spec(self, *, follows: bool, workers: int | None = None) -> mirror.Spec:

@@ -125,7 +125,7 @@ class Review:
             if failure.mid:
                 named[failure.place].append((failure.obj, failure.mid))
             else:
-                unformed.append((failure.place, *failure.obj))
+                unformed.append((failure.place, failure.name, failure.obj[1]))
         objs = [*(key[1:] for key in unformed), *(obj for own in named.values() for obj, _ in own)]
         if objs:
             self.record(verb, selection.places, count=len(objs), objects=[title(obj) for obj in objs[:100]])

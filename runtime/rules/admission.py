@@ -20,7 +20,7 @@ def objects(plan: Plan, name: str, keys: Iterable[Key], source: str) -> Iterable
 
 def parents(plan: Plan, columns: Sequence[ParentColumn], source: str, count: int) -> Iterable[Refs]:
     """Each message's parents, of the classes that are routed here."""
-    single = [(name, column) for name, column in columns if name in plan.classes]
+    single = [(name, column) for name, column in columns if name and name in plan.classes]
     listed = [column for name, column in columns if name is None]
     rows: Iterable[Refs] = zip(*(objects(plan, name, column, source) for name, column in single))
     if not single:
@@ -79,7 +79,7 @@ def _admit_one(ledger: Ledger, obj: Obj, head: Head | None, mid: int, op: int, r
     counts[BEHIND] += 1
     ledger.later.put(mid, (op, refs, note, 0))
     if chain := head[5]:
-        ledger.later.put(chain[1], (*ledger.later.get(chain[1])[:3], mid))  # type: ignore[index]
+        ledger.later.put(chain[1], (*ledger.later.get(chain[1])[:3], mid))  # type: ignore[index, arg-type]
     ledger.heads.put(obj, (*head[:5], (chain[0], mid, chain[2] + 1) if chain else (mid, mid, 1)))
     skip_versions(ledger, obj)
 

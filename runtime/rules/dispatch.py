@@ -4,7 +4,7 @@ Frames are admitted only when their class has the turn, so a backlog stays in th
 parents that are queued there usually go in before their children have to be parked.
 """
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from restante.runtime.frames import DELETE, FILTERED, PUT, FrameView
@@ -33,8 +33,10 @@ class Arrival(NamedTuple):
 class Arrivals(Protocol):
     """The frames that the local pool holds and the ledger has not admitted."""
 
-    firsts: Mapping[Stream, Arrival]
-    coming: Container[str]  # classes with messages here or on their way here
+    firsts: dict[Stream, Arrival]
+
+    def __contains__(self, name: object) -> bool:
+        """Whether a class has messages here or on their way here."""
 
     def take(self, stream: Stream) -> FrameView | None:
         """The stream's first frame, or None if it cannot be read."""
@@ -78,7 +80,7 @@ class Dispatcher:
         """Gives out turns while a worker is free. Returns whether it stopped with more to do."""
         ledger, self._work = self._ledger, 0
         summary = ledger.summary
-        summary.demand = {name: level for name, level in summary.demand.items() if name in arrivals.coming}
+        summary.demand = {name: level for name, level in summary.demand.items() if name in arrivals}
         while WAKING in ledger.chores.ends and self._work < WORK_A_STEP // 2:
             wake_page(ledger)
             self._work += PAGE
@@ -158,7 +160,7 @@ class Dispatcher:
     def _fire(self, queue: timers.Queue, slot: int, arrivals: Arrivals) -> None:
         ledger = self._ledger
         before = ledger.timers.length(queue)
-        objs, extra = timers.fire(ledger, queue, arrivals.coming)
+        objs, extra = timers.fire(ledger, queue, arrivals)
         self._work += PAGE * max(1, before - ledger.timers.length(queue)) // 2
         if objs:
             priority = ledger.plan.classes[queue[0]].priority
@@ -168,7 +170,7 @@ class Dispatcher:
 
     def _dispatch(self, lane: Any, slots: list[int], arrivals: Arrivals) -> None:
         ledger = self._ledger
-        name, op, priority, cap = lane
+        name, op, _, cap = lane
         plan = ledger.plan.classes[name]
         size = 1 if ledger.summary.outage_since else min(self._size(name, op), cap or plan.largest_batch)
         fed_by_frames = lane == (name, PUT, plan.priority, 0)

@@ -40,7 +40,7 @@ class Table(Generic[K, V]):
 
     def _get_through(self, key: K) -> V | None:
         value = self.entries.get(key, _UNKNOWN)
-        return self._read(key) if value is _UNKNOWN else value  # type: ignore[no-any-return]
+        return self._read(key) if value is _UNKNOWN else value
 
     def put(self, key: K, value: V | None) -> None:
         self.entries[key] = value

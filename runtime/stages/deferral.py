@@ -38,7 +38,6 @@ class _Arrivals:
         self.firsts: dict[Stream, Arrival] = {}
         self.taken: dict[Stream, list[Entry]] = {}
         self.damage = ""
-        self.coming = self
         for stream in self._streams:
             self._advance(stream)
 

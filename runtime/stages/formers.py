@@ -126,7 +126,7 @@ class Formers:
         self.record(txn, name, states, attempts)
 
     def record(self, txn: Txn, name: str, states: States, attempts: Mapping[Key, int]) -> None:
-        """Schedules a retry for each key that failed or sets it aside, and clears the failures of those that did not."""
+        """Retries or sets aside each key that failed, and clears the failures of those that did not."""
         source, now, any_unformed = self._source, self._site.clock(), UNFORMED.count(txn)
         if not any_unformed and not any(issubclass(kind, BaseException) for kind in set(map(type, states.values()))):
             return

@@ -92,7 +92,8 @@ class Receiving(LaneStage):
 
     def work(self, lane: Any) -> Iterable[Worker]:
         receiver, source, name = lane
-        entries, shipments = [], []
+        entries: list[Entry] = []
+        shipments = []
         room = min(_BYTES_A_STEP, self.site.app.max_bytes // 4)
         with self.site.node.read() as txn:
             for entry in QUEUES.first(txn, lane, MESSAGES_A_STEP):
