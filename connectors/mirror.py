@@ -10,7 +10,6 @@ import msgspec
 
 from restante.connectors.schema import Column, ForeignKey, Table
 from restante.connectors.sqlite.reflection import affinity
-from restante.runtime.loading import Recipe
 from restante.topology.app import Topology
 from restante.topology.classes import MAX_NAME_BYTES, MessageClass
 from restante.topology.databases import parse_database
@@ -38,7 +37,6 @@ class Spec(msgspec.Struct):
 def build(plain: Mapping[str, Any], data_dir: str) -> Topology:
     spec = msgspec.convert(plain, Spec)
     app = Topology(spec.name, data_dir=Path(data_dir))
-    app.home = Recipe(__name__, None, build.__name__, [plain, data_dir])  # type: ignore[assignment]
     source = app.source(SOURCE, database=spec.source)
     target = app.receiver(TARGET, database=spec.target, workers=spec.workers)
     source.has_outbox = False

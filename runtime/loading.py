@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -67,6 +67,14 @@ def recipe_of(app: Topology) -> Recipe:
         f"The cluster's processes import the topology {app.name!r}, so it must be a variable at the top level of a "
         "file; move it there. To run one inside a test, use restante.testing.Harness."
     )
+
+
+def from_factory(factory: Callable[..., Topology], *arguments: Any) -> Topology:
+    """A topology that the cluster's processes get by the same call. The arguments must be plain data."""
+    app, module = factory(*arguments), sys.modules[factory.__module__]
+    name = module.__spec__.name if module.__spec__ else factory.__module__
+    app.home = Recipe(name, module.__file__, factory.__name__, arguments)  # type: ignore[assignment]
+    return app
 
 
 def follow(recipe: Recipe) -> Topology:

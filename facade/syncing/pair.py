@@ -16,6 +16,7 @@ from restante.connectors.opening import capture_of, connector, open_reader
 from restante.connectors.schema import RECEIPTS, Table, find_name
 from restante.connectors.sql_reader import SqlReader
 from restante.runtime.folder import Folder
+from restante.runtime.loading import from_factory
 from restante.runtime.store import local_pool, node
 from restante.topology.app import Topology
 from restante.topology.databases import SQLITE, Database
@@ -33,7 +34,7 @@ def stored_spec(folder: Folder) -> mirror.Spec | None:
 
 
 def topology_of(spec: mirror.Spec, folder: Folder) -> Topology:
-    return mirror.build(msgspec.json.decode(msgspec.json.encode(spec)), str(folder.path))
+    return from_factory(mirror.build, msgspec.json.decode(msgspec.json.encode(spec)), str(folder.path))
 
 
 def _url(database: Database) -> str:

@@ -1,0 +1,1 @@
+"""The orders workload on other tools, each used as a competent user would."""
