@@ -21,13 +21,13 @@ class Cluster:
     """`with Cluster(app) as cluster:` runs the exchange until the block ends, or the program does, however it does.
 
     The cluster's processes import the file that declares the topology. Code in that file that publishes or starts a
-    cluster belongs under `if __name__ == "__main__":`.
+    cluster belongs under `if __name__ == "__main__":`. If the topology has a bus, `node` says which part runs here.
     """
 
-    def __init__(self, app: Topology) -> None:
+    def __init__(self, app: Topology, *, node: str | None = None) -> None:
         loading.refuse_while_importing("Cluster")
-        wiring.check(app)
-        self._recipe = loading.recipe_of(app)
+        wiring.check(app := app.at(node))
+        self._recipe = loading.recipe_of(app.whole)
         self._site = wiring.site_of(app)
         self._launcher: Launcher | None = None
 
@@ -41,7 +41,7 @@ class Cluster:
     def start(self) -> None:
         """Returns when every worker is up."""
         site = self._site
-        launcher = Launcher(site.folder.prepare(), self._recipe, site.layout.workers)
+        launcher = Launcher(site.folder.prepare(), self._recipe, site.app.node, site.layout.workers)
         try:
             wiring.prepare(site)
         except BaseException:
@@ -67,6 +67,10 @@ class Cluster:
                 launcher.ended.wait()
                 self._launcher = None
                 self._site.files.clear()
+
+    @property
+    def is_up(self) -> bool:
+        return bool(self._launcher and self._launcher.is_up)
 
     def status(self) -> Status:
         return StatusReader(self._site.app).read()

@@ -61,9 +61,10 @@ class DrivenExchange:
 
 
 def _relocated(app: Topology, folder: Path, databases: Mapping[str, str]) -> Topology:
-    moved = copy.copy(app)
-    moved.data_dir = folder
-    moved.sources = {name: copy.copy(source) for name, source in app.sources.items()}
+    """All its nodes run as one, and no broker is listened to."""
+    moved = copy.copy(app := app.whole)
+    moved.data_dir, moved.whole, moved.bus = folder, moved, None
+    moved.sources = {name: replace(source, listeners={}) for name, source in app.sources.items()}
     moved.receivers = {name: copy.copy(receiver) for name, receiver in app.receivers.items()}
     for name, url in databases.items():
         for end in moved.endpoints(name):

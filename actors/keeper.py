@@ -12,7 +12,7 @@ import traceback
 from pathlib import Path
 
 from restante.actors import inheritance
-from restante.runtime import loading
+from restante.runtime import loading, telemetry
 from restante.runtime.logs import log_to_terminal
 from restante.runtime.packing import unpack_values
 from restante.topology.errors import RestanteError
@@ -24,10 +24,11 @@ def main() -> None:
         os.set_inheritable(descriptor, False)  # by programs that users' code starts
     signal.signal(signal.SIGTERM, lambda number, frame: None)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])  # until there is a supervisor to stop
-    recipe, data_dir, sys.path[:], sys.argv[:] = unpack_values(sys.stdin.buffer.read())
+    recipe, node, data_dir, sys.path[:], sys.argv[:] = unpack_values(sys.stdin.buffer.read())
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     try:
-        app = loading.follow(loading.Recipe(*recipe))
+        app = loading.follow(loading.Recipe(*recipe)).at(node or None)
+        telemetry.preload()
     except RestanteError as error:
         os.write(answers, " ".join(str(error).split()).encode()[:2000] + b"\n")
         inheritance.end_cluster()

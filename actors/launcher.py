@@ -37,13 +37,16 @@ def lock_folder(folder: Folder) -> int:
 class Launcher:
     """Runs in a thread of the program that owns the cluster."""
 
-    def __init__(self, folder: Folder, recipe: Recipe, workers: list[Worker]) -> None:
+    def __init__(self, folder: Folder, recipe: Recipe, node: str, workers: list[Worker]) -> None:
         self._folder = folder
         self._recipe = recipe
+        self._node = node
         self._workers = workers
         self._lock = lock_folder(folder)
+        for worker in workers:
+            Slot(folder.slot(worker)).forget_starts()
         self._keeper: subprocess.Popen[bytes] | None = None
-        self._is_up = self._is_stopping = False
+        self.is_up = self._is_stopping = False
         self._changing = threading.RLock()
         self.settled = threading.Event()  # it has started, or never will
         self.ended = threading.Event()
@@ -55,7 +58,7 @@ class Launcher:
     def stop(self, *, at_once: bool) -> None:
         with self._changing:
             self._is_stopping = True
-            if self._keeper and self._is_up and not at_once:
+            if self._keeper and self.is_up and not at_once:
                 os.kill(self._keeper.pid, signal.SIGUSR2)
             elif self._keeper:
                 _kill_group(self._keeper)
@@ -102,13 +105,14 @@ class Launcher:
         try:
             assert keeper.stdin
             with suppress(BrokenPipeError), keeper.stdin:
-                keeper.stdin.write(pack((self._recipe, str(self._folder.path), list(map(str, sys.path)), sys.argv)))
+                orders = self._recipe, self._node, str(self._folder.path), list(map(str, sys.path)), sys.argv
+                keeper.stdin.write(pack(orders))
             await self._watch(keeper, answers)
-            return self._is_up
+            return self.is_up
         finally:
             with self._changing:
                 _kill_group(keeper)
-                self._keeper, self._is_up = None, False
+                self._keeper, self.is_up = None, False
             keeper.wait()
             with anyio.move_on_after(5):  # the pipe ends when the last of them is gone, so none overlaps the next run
                 while await _read(answers):
@@ -119,12 +123,12 @@ class Launcher:
     async def _watch(self, keeper: subprocess.Popen[bytes], answers: int) -> None:
         supervisor, began = Slot(self._folder.slot(SUPERVISOR)), time.monotonic()
         overdue = 0
-        while not (self._is_stopping and not self._is_up):
+        while not (self._is_stopping and not self.is_up):
             with anyio.move_on_after(_WATCH_SECONDS):
                 lines = (await _read(answers)).splitlines(keepends=True)
                 for line in lines:
                     if line == inheritance.STARTED:
-                        self._is_up = True
+                        self.is_up = True
                         self.settled.set()
                     elif line != inheritance.STOPPED:
                         raise RestanteError(line.decode(errors="replace").strip())
@@ -133,7 +137,7 @@ class Launcher:
             overdue = overdue + 1 if supervisor.is_overdue else 0  # several looks, in case the machine was suspended
             if _has_exited(keeper) or _is_gone(supervisor.pid) or overdue > 6:
                 return
-            if not self._is_up and time.monotonic() - began > _START_SECONDS:
+            if not self.is_up and time.monotonic() - began > _START_SECONDS:
                 raise RestanteError(f"The cluster did not start within {_START_SECONDS:.0f} s; does its import hang?")
 
 

@@ -1,13 +1,22 @@
 """Builds the stage that a worker runs. The cluster and the testing kit both do it here."""
 
-from restante.connectors.opening import check_databases, install_capture, open_source, open_target
+from restante.connectors.opening import (
+    check_brokers,
+    check_databases,
+    install_capture,
+    open_bus,
+    open_source,
+    open_target,
+)
 from restante.runtime.folder import Folder
 from restante.runtime.rules import pool
 from restante.runtime.rules.pool import Worker
+from restante.runtime.site import Site
 from restante.runtime.slot import Slot
-from restante.runtime.stages.base import Site, Stage
+from restante.runtime.stages.base import Stage
 from restante.runtime.stages.deferral import Deferral, name_pool
 from restante.runtime.stages.formation import Formation
+from restante.runtime.stages.link import Link
 from restante.runtime.stages.processing import Processing
 from restante.runtime.stages.receiving import Receiving
 from restante.runtime.stages.routing import Routing
@@ -20,6 +29,7 @@ _STAGES: dict[str, type[Stage]] = {
     pool.FORMATION: Formation,
     pool.SENDING: Sending,
     pool.ROUTING: Routing,
+    pool.LINK: Link,
     pool.RECEIVING: Receiving,
     pool.DEFERRAL: Deferral,
     pool.PROCESSING: Processing,
@@ -29,11 +39,20 @@ _STAGES: dict[str, type[Stage]] = {
 def check(app: Topology) -> None:
     """All that can be known to be wrong before a process starts."""
     validate(app)
+    check_brokers(app)
     check_databases(app)
 
 
 def site_of(app: Topology) -> Site:
-    return Site(app, Folder(app.data_dir), open_target, open_source)
+    return Site(app, Folder(app.data_dir), open_target, open_source, open_bus)
+
+
+def prepared_site(app: Topology) -> Site:
+    """For operating on the stores, with or without a cluster."""
+    site = site_of(app)
+    site.folder.prepare()
+    node.claim(site.node, app)
+    return site
 
 
 def prepare(site: Site) -> None:

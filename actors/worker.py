@@ -16,6 +16,7 @@ from restante.actors import inheritance
 from restante.actors.hardening import reclaim_process, thespian
 from restante.actors.notes import Assignment, Directory, Hint, Refill, Started, Stop
 from restante.actors.wiring import build_stage, site_of
+from restante.runtime import telemetry
 from restante.runtime.logs import log
 from restante.runtime.rules.pool import Credit, Worker
 from restante.runtime.slot import Slot
@@ -61,6 +62,8 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
             with suppress(StoreError):
                 stage.finish()
             stage.close()
+            if stage.site.recorder:
+                stage.site.recorder.flush()
             _exit(0)
         self._note(stage, message, sender)
         if self._turns_to_yield:
@@ -74,6 +77,7 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
         site = site_of(inheritance.current.app)
         slot = Slot(site.folder.slot(worker))
         slot.occupy()
+        site.recorder = telemetry.recorder_for(site.app, worker)
         self._bell = site.folder.open_bell(worker)
         self._stage = build_stage(site, worker, slot)
         self.send(supervisor, Started(worker))

@@ -1,1 +1,1 @@
-"""Databases as sources and targets."""
+"""Databases and brokers, as sources and targets."""

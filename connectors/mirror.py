@@ -32,6 +32,7 @@ class Spec(msgspec.Struct):
     empty: list[str]  # tables that the target starts without rows in
     follows: bool
     workers: int | None = None
+    copies: bool = True  # a repair reads only the keys that are registered
 
 
 def build(plain: Mapping[str, Any], data_dir: str) -> Topology:
@@ -122,6 +123,7 @@ class _Class:
             derived=self._derived,
             is_bag=not key,
             is_followed=spec.follows,
+            is_copied=spec.copies,
             starts_empty=table.name in spec.empty,
             source_types={name: column.type for name, column in table.columns.items()} if is_alike else {},
         )

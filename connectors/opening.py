@@ -1,7 +1,7 @@
-"""Picks the connector for a database, and checks a topology against its databases."""
+"""Picks the connector for a database or a broker, and checks a topology against its databases."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,14 @@ from restante.connectors.outbox_feed import OutboxFeed
 from restante.connectors.schema import BoundTable
 from restante.connectors.sql_reader import SqlReader
 from restante.connectors.table_feed import TableFeed, bind
+from restante.runtime.bus import Bus
 from restante.runtime.codec import Codecs
+from restante.runtime.drafts import Drafter
 from restante.runtime.folder import Folder
 from restante.runtime.sql_outbox import reader_name
 from restante.runtime.target import Target
 from restante.topology.app import Topology
+from restante.topology.brokers import Broker
 from restante.topology.databases import SQLITE, Database
 from restante.topology.endpoints import OUTBOX_FEED, TABLES_FEED, Feed, Receiver, Source
 from restante.topology.errors import Unavailable, UsageError
@@ -26,6 +29,14 @@ def connector(database: Database) -> Any:
         return importlib.import_module(f"restante.connectors.{'sqlite' if database.dialect == SQLITE else 'postgres'}")
     except ImportError as error:
         raise UsageError(f"{database} needs {error.name}; install Restante with the extra `postgres`.") from None
+
+
+def broker_connector(broker: Broker) -> Any:
+    """The module for the broker. Each has a Consumer, and that of NATS also a Bus."""
+    try:
+        return importlib.import_module(f"restante.connectors.brokers.{broker.kind}")
+    except ImportError as error:
+        raise UsageError(f"{broker} needs {error.name}; install Restante with the extra `{broker.kind}`.") from None
 
 
 def open_reader(database: Database, *, writable: bool = False) -> SqlReader:
@@ -47,34 +58,55 @@ def _is_followed(source: Source) -> bool:
 
 
 class _Driver:
+    """Nothing connects before its first use, so a feed has a connection only in the worker that pulls it."""
+
     def __init__(self, source: Source, codecs: Codecs) -> None:
-        assert source.database
         self.feeds: dict[str, Feed] = {}
         self.formers: dict[str, Callable[[Any], Any]] = {}
-        self._readers: list[SqlReader] = []  # one for each feed, since a feed may rest inside a transaction
-        if source.tables:
-            self._readers.append(reader := open_reader(source.database, writable=_is_followed(source)))
+        self.snapshots: dict[str, Callable[[], Iterable[Any]]] = {}
+        self._inlets: dict[str, Any] = {}  # one for each feed, since a feed may rest inside a transaction
+        if source.database and source.tables:
+            self._inlets[TABLES_FEED] = reader = open_reader(source.database, writable=_is_followed(source))
             tables = TableFeed(reader, capture_of(reader, codecs.app, source), source.tables, codecs)
             self.feeds[TABLES_FEED] = Feed(tables.pull, reader.poll_seconds if _is_followed(source) else 3600)
             self.formers = {name: partial(tables.form, name) for name in source.tables}
-        if source.has_outbox:
-            self._readers.append(reader := open_reader(source.database, writable=True))
+            self.snapshots = {name: partial(tables.keys, name) for name in source.tables}
+        if source.database and source.has_outbox:
+            self._inlets[OUTBOX_FEED] = reader = open_reader(source.database, writable=True)
             outbox = OutboxFeed(reader, reader_name(codecs.app.name, source.name))
             self.feeds[OUTBOX_FEED] = Feed(outbox.pull, reader.poll_seconds)
+        for name, listener in source.listeners.items():
+            from restante.connectors.brokers.listening import Listening
+
+            consumer = broker_connector(listener.broker).Consumer(listener, f"{codecs.app.name}/{source.name}")
+            listening = Listening(consumer, name, listener, Drafter(codecs, source.name))
+            self._inlets[name], self.feeds[name] = consumer, Feed(listening.pull, 1, consumer.has_caught_up)
 
     def watched(self) -> list[int]:
-        return [descriptor for reader in self._readers for descriptor in reader.watched()]
+        return [descriptor for inlet in self._inlets.values() for descriptor in inlet.watched()]
 
-    def has_news(self) -> bool:
-        return any([reader.has_news() for reader in self._readers])  # noqa: C419
+    def news(self) -> list[str]:
+        return [name for name, inlet in self._inlets.items() if inlet.has_news()]
 
     def close(self) -> None:
-        for reader in self._readers:
-            reader.close()
+        for inlet in self._inlets.values():
+            inlet.close()
 
 
 def open_source(source: Source, codecs: Codecs) -> _Driver:
     return _Driver(source, codecs)
+
+
+def open_bus(app: Topology) -> Bus:
+    assert app.bus
+    return broker_connector(app.bus).Bus(app.bus, app.name, app.node)  # type: ignore[no-any-return]
+
+
+def check_brokers(app: Topology) -> None:
+    """Refuses a broker whose client is not installed."""
+    listened = [listener.broker for source in app.sources.values() for listener in source.listeners.values()]
+    for broker in filter(None, [app.bus, *listened]):
+        broker_connector(broker)
 
 
 def check_databases(app: Topology) -> list[str]:

@@ -1,14 +1,13 @@
 """Moves committed rows of the SQL outbox into the exchange."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import Any
 
 from restante.connectors.change_log import ChangeLog
 from restante.connectors.sql_reader import SqlReader
 from restante.runtime import sql_outbox
-from restante.runtime.drafts import Draft
-from restante.runtime.frames import DELETE, FULL_BYTES, MAX_MESSAGES, join
+from restante.runtime.drafts import regrouped
+from restante.runtime.frames import FULL_BYTES
 from restante.runtime.source import Pulled
 from restante.runtime.sql_outbox import OUTBOX
 
@@ -37,7 +36,7 @@ class OutboxFeed:
             if not rows:
                 return
             decoded = [sql_outbox.decode(body) for _, _, body in rows]
-            drafts = _regrouped([draft for drafts, _ in decoded for draft in drafts])
+            drafts = regrouped([draft for drafts, _ in decoded for draft in drafts])
             serial, taken = serial + 1, [row[:2] for row in rows]
             yield Pulled(drafts=drafts, registered=[pair for _, pairs in decoded for pair in pairs]), (serial, taken)
             self._log.confirm(serial, taken)
@@ -55,22 +54,3 @@ class OutboxFeed:
             if last
             else []
         )
-
-
-def _regrouped(drafts: list[Draft]) -> list[Draft]:
-    """Joins the rows' small frames, class by class, without moving anything past a delete."""
-    joined: list[Draft] = []
-    for _, run in groupby(drafts, lambda draft: draft.frame.ops[0] == DELETE and draft.frame.label.name):
-        groups: dict[str, list[list[Draft]]] = {}
-        sizes: dict[str, int] = {}
-        for draft in run:
-            own = groups.setdefault(name := draft.frame.label.name, [])
-            if not own or own[-1][0].frame.shape != draft.frame.shape or sizes[name] + len(draft.frame) > MAX_MESSAGES:
-                own.append([])
-                sizes[name] = 0
-            own[-1].append(draft)
-            sizes[name] += len(draft.frame)
-        for group in (group for own in groups.values() for group in own):
-            ids = [id_ for draft in group for id_ in draft.ids or ()]
-            joined.append(Draft(join([draft.frame for draft in group]), range(len(ids)), ids))
-    return joined

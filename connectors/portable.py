@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from restante.connectors.schema import ForeignKey, Table, find_name, listed
+from restante.connectors.schema import Column, ForeignKey, Table, find_name, listed
 from restante.topology.databases import quote
 
 TOKEN = re.compile(
@@ -53,20 +53,19 @@ def foreign_key(key: ForeignKey) -> str:
     )
 
 
-def literal_default(default: str | None) -> str | None:
-    plain = without_casts(default or "").strip("() ")
-    return plain if _LITERAL.fullmatch(plain) else None
+def default_of(table: Table, column: Column, left_out: list[str]) -> str | None:
+    """The column's default, if it is a plain value."""
+    if not column.default or column.generated or "nextval(" in column.default:
+        return None
+    if _LITERAL.fullmatch(plain := without_casts(column.default).strip("() ")):
+        return plain
+    left_out.append(f"DEFAULT {column.default} of {table.name}.{column.name}")
+    return None
 
 
-def create_table(table: Table, types: Mapping[str, str], clauses: Sequence[str], left_out: list[str]) -> str:
+def create_table(table: Table, types: Mapping[str, str], clauses: Sequence[str] = ()) -> str:
     """A generated column becomes a plain one, whose values are copied."""
-    parts = []
-    for name, column in table.columns.items():
-        default = None if column.generated or " GENERATED " in types[name] else literal_default(column.default)
-        if column.default and not default and not column.generated and "nextval(" not in column.default:
-            left_out.append(f"DEFAULT {column.default} of {table.name}.{name}")
-        options = ("" if column.nullable else " NOT NULL") + (f" DEFAULT {default}" if default else "")
-        parts.append(f"{quote(name)} {types[name]}{options}")
+    parts = [f"{quote(name)} {types[name]}{' NOT NULL' * (not each.nullable)}" for name, each in table.columns.items()]
     if table.primary_key:
         parts.append(f"PRIMARY KEY ({listed(table.primary_key)})")
     parts += [f"UNIQUE ({listed(key)})" for key in table.unique_keys if key != table.primary_key]

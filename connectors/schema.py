@@ -20,7 +20,9 @@ class Column(Struct, frozen=True):
     generated: bool = False
     collation: str = ""  # if it makes different texts equal
     base: str = ""  # PostgreSQL: the name of the built-in type beneath any domains
+    cast: str = ""  # PostgreSQL: that type as SQL names it, with no length or precision
     modifier: int = -1  # PostgreSQL: its length or precision
+    is_always_identity: bool = False  # PostgreSQL: it can be inserted, and never updated
 
 
 class ForeignKey(Struct, frozen=True):
@@ -45,8 +47,8 @@ class Table(Struct, frozen=True):
     foreign_keys: tuple[ForeignKey, ...]
     indexes: tuple[Index, ...]
     checks: tuple[str, ...] = ()
-    partitions: tuple[str, ...] = ()
-    ddl: tuple[str, ...] = ()  # statements that make it again in the same kind of database
+    partitions: tuple[str, ...] = ()  # PostgreSQL: the relations that hold its rows, as SQL names them
+    ddl: tuple[str, ...] = ()  # SQLite: the statements that made it
 
     @property
     def unique_keys(self) -> list[tuple[str, ...]]:
@@ -103,6 +105,11 @@ class BoundTable:
                 f"add it, or name another with columns=. {choices(column, self.table.columns)}"
             )
         return found
+
+    def is_folded(self, column: str) -> bool:
+        """Whether keys hold this key column as its collation compares it."""
+        derived = (self.mapping.derived.get(attribute) for attribute in self.mapping.message_class.key)
+        return any(field and field.folded and name == column for field, name in zip(derived, self.key))
 
     def columns_of(self, attributes: Sequence[str]) -> tuple[str, ...]:
         """Nothing if the fields are derived."""

@@ -1,12 +1,13 @@
 """What SQL targets do alike: check mappings against the schema, and find the rows that stand in a message's way."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from restante.connectors.schema import BoundTable, Table, listed
+from restante.connectors.schema import BoundTable, Column, Table, listed
 from restante.runtime.target import Fault, Obstacle, Row, UnfitValue
 from restante.topology.databases import quote
 from restante.topology.endpoints import Receiver
-from restante.topology.errors import TopologyError
+from restante.topology.errors import Reject, TopologyError
 from restante.topology.tables import TableMapping
 
 
@@ -17,6 +18,8 @@ class SqlTarget:
         self.database = receiver.database
         self._tables: dict[str, Table] | None = None
         self._bound: dict[str, BoundTable] = {}
+        self._sessions: Any = None
+        self.db: Any = None
 
     def reflect(self) -> dict[str, Table]:
         raise NotImplementedError
@@ -29,6 +32,17 @@ class SqlTarget:
         self, bound: BoundTable, columns: Sequence[str], rows: Sequence[Row], what: str, rest: str = ""
     ) -> list[Row]:
         """The position of each given row that matches a row `t` of the table on these columns, followed by `what`."""
+        raise NotImplementedError
+
+    def key_terms(self, bound: BoundTable, prefix: str) -> str:
+        """How to select a row's key, so that it is what the source's message has."""
+        raise NotImplementedError
+
+    def passing_value(self, bound: BoundTable, column: Column) -> str | None:
+        """SQL for a value of the column that no row has."""
+        raise NotImplementedError
+
+    def update(self, bound: BoundTable, key: Row, assignment: str) -> None:
         raise NotImplementedError
 
     def fault(self, error: BaseException) -> Fault:
@@ -73,29 +87,63 @@ class SqlTarget:
             for own, theirs in dict.fromkeys(pairs):
                 yield child, own, theirs
 
-    def referrers(self, mapping: TableMapping, keys: Sequence[Row]) -> list[tuple[int, Obstacle]]:
+    def referrers(self, mapping: TableMapping, keys: Sequence[Row], most: int) -> list[tuple[int, Obstacle]]:
         parent, found = self.bound(mapping), []
         for child, own, theirs in self._references(parent):
             match = " AND ".join(f"t.{quote(up)} = c.{quote(down)}" for down, up in zip(own, theirs))
             if child is parent:
                 match += f" AND ({listed(child.key, 'c.')}) <> ({listed(child.key, 't.')})"
-            join = f"JOIN {quote(child.table.name)} AS c ON {match}"
-            for at, *key in self.select_by(parent, parent.key, keys, listed(child.key, "c."), join):
-                found.append((at, Obstacle(child.mapping, key, "still refers to it")))
+            children = f"FROM {quote(child.table.name)} AS c WHERE {match}"
+            referred = self.select_by(parent, parent.key, keys, "1", f"WHERE EXISTS (SELECT 1 {children})")
+            join = f"JOIN {quote(child.table.name)} AS c ON {match} LIMIT {most}"
+            for at, _ in referred:
+                for _, *key in self.select_by(parent, parent.key, [keys[at]], self.key_terms(child, "c."), join):
+                    found.append((at, Obstacle(child.mapping, key, "still refers to it")))
         return found
 
-    def holder(self, mapping: TableMapping, row: Row) -> Obstacle | None:
+    def holders(self, mapping: TableMapping, row: Row) -> list[Obstacle]:
         bound = self.bound(mapping)
         values = dict(zip(bound.columns, row))
-        own = [
-            row[1:]
-            for row in self.select_by(bound, bound.key, [[values[name] for name in bound.key]], listed(bound.key, "t."))
+
+        def having(columns: Sequence[str]) -> list[Row]:
+            found = self.select_by(bound, columns, [[values[name] for name in columns]], self.key_terms(bound, "t."))
+            return [tuple(each[1:]) for each in found]
+
+        own = [] if mapping.is_bag else having(bound.key)
+        uniques = [bound.table.primary_key, *(index.columns for index in bound.table.indexes if index.unique)]
+        return [
+            Obstacle(mapping, key, f"still has the same {', '.join(columns)}", columns)
+            for columns in dict.fromkeys(uniques)
+            if columns and set(columns) <= values.keys()
+            for key in having(columns)
+            if key not in own
         ]
-        for columns in [bound.table.primary_key, *(index.columns for index in bound.table.indexes if index.unique)]:
-            if columns and set(columns) <= values.keys():
-                for _, *key in self.select_by(
-                    bound, columns, [[values[name] for name in columns]], listed(bound.key, "t.")
-                ):
-                    if tuple(key) not in map(tuple, own):
-                        return Obstacle(mapping, key, f"still has the same {', '.join(columns)}")
-        return None
+
+    def vacate(self, holder: Obstacle) -> None:
+        bound, tables = self.bound(holder.mapping), (self._tables or {}).values()
+        referred = {
+            name
+            for table in tables
+            for key in table.foreign_keys
+            if key.parent == bound.table.name
+            for name in key.parent_columns
+        }
+        referring = {name for key in bound.table.foreign_keys for name in key.columns}
+        for name in (name for name in holder.columns if name not in referred and name not in bound.key):
+            column = bound.table.columns[name]
+            if value := "NULL" if column.nullable else name not in referring and self.passing_value(bound, column):
+                self.update(bound, holder.key, f"{quote(name)} = {value}")
+                return
+
+    def is_referred_to_by_value(self, mapping: TableMapping) -> bool:
+        parent = self.bound(mapping)
+        return any(set(theirs) != set(parent.key) for _, _, theirs in self._references(parent))
+
+    def session(self) -> Any:
+        try:
+            from restante.connectors.sessions import Sessions
+        except ImportError:
+            raise Reject("ctx.session needs SQLAlchemy; install it, and retry.") from None
+        if self._sessions is None or self._sessions.connection is not self.db:
+            self._sessions = Sessions(self.database, self.db)
+        return self._sessions.open()

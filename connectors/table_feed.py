@@ -4,7 +4,6 @@ One worker does both, and always reads a row as it is at that moment. So whichev
 newest, and an old page of the first copy cannot overtake a change.
 """
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -15,7 +14,7 @@ from restante.connectors.schema import BoundTable, Table
 from restante.connectors.sql_reader import SqlReader, TableReader
 from restante.runtime.codec import Codec, Codecs
 from restante.runtime.frames import Key
-from restante.runtime.keys import keys_of
+from restante.runtime.keys import digest, keys_of
 from restante.runtime.logs import log
 from restante.runtime.packing import pack
 from restante.runtime.source import Pulled, States
@@ -33,10 +32,6 @@ def bind(reader: SqlReader, mappings: Mapping[str, TableMapping]) -> tuple[dict[
     tables = reader.tables()
     bounds = {name: BoundTable(mapping, tables, reader.database).for_reading() for name, mapping in mappings.items()}
     return {name: TableReader(reader, bound, tables) for name, bound in bounds.items()}, tables
-
-
-def digest(values: Row) -> str:
-    return hashlib.blake2b(repr(tuple(values)).encode(errors="surrogatepass"), digest_size=16).hexdigest()
 
 
 class TableFeed:
@@ -117,7 +112,7 @@ class TableFeed:
     def _copy(self, state: dict[str, Any], reading: Any, *, one_page: bool = False) -> Pairs:
         for name, table in self._readers.items():
             progress = self._progress(state, name)
-            while not progress["done"]:
+            while table.bound.mapping.is_copied and not progress["done"]:
                 if table.bound.mapping.is_bag:  # it has no key to resume from
                     is_first, progress["is_first"] = progress["is_first"], False
                     with reading():
@@ -170,6 +165,18 @@ class TableFeed:
             width = len(self._mappings[name].stored)
             rows = [(*row[:-1], digest(row[:width]), row[-1], is_first) for row in rows]
         return _built(self._codecs[name], self._readers[name], rows) if rows else {}
+
+    def keys(self, name: str) -> Iterator[Any]:
+        """The snapshot of a table's class."""
+        codec, after = self._codecs[name], None
+        while not self._mappings[name].is_bag:
+            with self._reader.reading():
+                self._bind()
+                rows = self._readers[name].page(after)
+            if not rows:
+                return
+            after = self._readers[name].key_of(rows[-1])
+            yield from codec.typed_keys(codec.keys_from_target(list(map(self._readers[name].key_of, rows))))
 
     def form(self, name: str, key: Any) -> Any:
         """The former of a table's class, for keys that `verify --repair` or an operator registers."""

@@ -119,14 +119,14 @@ class Harness:
         return Review(self._site).retry(self._everywhere())
 
     def _everywhere(self) -> Selection:
-        return Selection([*self._site.app.sources, *self._site.app.receivers])
+        return Selection(self._site.app.places())
 
     def _step(self, worker: Worker) -> Turn:
         stage = self._exchange.stages[worker]
         if worker.stage == RECEIVING:
             self._remember_shipments()
         if worker.stage == PROCESSING and self._crashes:
-            stage.file_report = _crash  # type: ignore[attr-defined]
+            stage.file_reports = _crash  # type: ignore[attr-defined]
         try:
             return self._exchange.step(worker)
         except _Crash:
@@ -134,7 +134,7 @@ class Harness:
             self._exchange.restart(worker)
             return Turn(again=True)
         finally:
-            vars(stage).pop("file_report", None)
+            vars(stage).pop("file_reports", None)
 
     def _remember_shipments(self) -> None:
         known = {
@@ -157,7 +157,7 @@ class Harness:
                 raise raised[-1]
 
 
-def _crash(report: object) -> None:
+def _crash(*reports: object) -> None:
     raise _Crash
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Sequence
-from itertools import repeat, starmap
+from itertools import starmap
 from operator import attrgetter
 from typing import Any
 from zlib import crc32
@@ -39,7 +39,9 @@ class Codec:
         self._codecs = codecs
         self.fields = {attribute: FieldCodec(self.name, field) for attribute, field in declared.fields.items()}
         self.field_names = tuple(field.name for field in declared.fields.values())
-        self.label = Label("", 0, self.name, 1, self.field_names)  # the outbox fills in the source
+        links = [(link.fields, codecs.app.message_class(link.parent).name) for link in declared.links]
+        shape = f"{crc32(repr((declared.key, links, bool(declared.find_parents))).encode()):x}"
+        self.label = Label("", 0, self.name, declared.revision, self.field_names, shape)  # the outbox adds the source
         self._keyed = {*declared.key, *(attribute for link in declared.links for attribute in link.fields)}
         parameters = inspect.signature(declared.cls).parameters.values()
         self._positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD] == [
@@ -138,23 +140,45 @@ class Codec:
         rows = self.key_rows(keys)
         return [row[0] for row in rows] if len(self.declared.key) == 1 else rows
 
+    def is_current(self, label: Label) -> bool:
+        """Whether a frame was made from the class as it is now."""
+        return label[3:6] == self.label[3:6]
+
     def current_rows(self, label: Label, rows: list[Any]) -> list[Any]:
-        """Stored rows in the order of today's fields. A field that is new takes its default; none is dropped."""
-        if label.fields == self.field_names:
+        """Stored rows as today's class has them. A field that is new takes its default; none is dropped."""
+        if self.is_current(label):
             return rows
-        if unknown := [name for name in label.fields if name not in self.field_names]:
-            raise InvalidMessage(f"The stored {self.name} has the field {unknown[0]!r}, which the class lacks; add it.")
-        stored = dict(zip(label.fields, zip(*rows)))
-        columns: list[Iterable[Any]] = []
+        return [self._current_row(self._upgraded(label.revision, dict(zip(label.fields, row)))) for row in rows]
+
+    def _upgraded(self, stored: int, fields: dict[str, Any]) -> dict[str, Any]:
+        name, declared = self.name, self.declared
+        if stored > declared.revision:
+            raise InvalidMessage(f"The stored {name} has revision {stored}; run the code that knows it, and retry.")
+        for revision in range(stored, declared.revision):
+            if revision not in declared.upgrades:
+                raise InvalidMessage(
+                    f"The stored {name} has revision {revision}; add @app.upgrade({name}, {revision})."
+                )
+            if not isinstance(fields := declared.upgrades[revision](fields), dict):
+                raise InvalidMessage(f"The upgrade of {name} from {revision} returned {brief(fields)}; return a dict.")
+        return fields
+
+    def _current_row(self, stored: dict[str, Any]) -> list[Any]:
+        if unknown := [name for name in stored if name not in self.field_names]:
+            raise InvalidMessage(
+                f"The stored {self.name} has the field {unknown[0]!r}, which the class lacks. "
+                "Add it, or raise revision= and remove it in an upgrade."
+            )
+        row = []
         for codec in self.fields.values():
             field = codec.field
-            if field.name in stored:
-                columns.append(stored[field.name])
-            elif field.default:
-                columns.append(repeat(codec.to_wire([field.default()])[0], len(rows)))
-            else:
-                raise InvalidMessage(f"The stored {self.name} lacks the field {field.name!r}; give it a default.")
-        return list(zip(*columns))
+            if field.name not in stored and not field.default:
+                raise InvalidMessage(
+                    f"The stored {self.name} lacks the field {field.name!r}. "
+                    "Give it a default, or raise revision= and add it in an upgrade."
+                )
+            row += codec.to_wire([stored[field.name] if field.name in stored else field.default()])  # type: ignore[misc]
+        return row
 
     def objects(self, rows: list[Any]) -> list[Any]:
         values = zip(*(codec.from_wire(list(column)) for codec, column in zip(self.fields.values(), zip(*rows))))

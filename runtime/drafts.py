@@ -1,11 +1,13 @@
 """Cuts a stream of messages into frames that wait only for their numbers."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 from restante.runtime.codec import Codec, Codecs
-from restante.runtime.frames import FULL_BYTES, MAX_MESSAGES, Frame
+from restante.runtime.frames import DELETE, FULL_BYTES, MAX_MESSAGES, Frame, FrameView, join
+from restante.runtime.trace_marks import current_origin
 from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, TopologyError, brief
 
@@ -16,6 +18,14 @@ class Draft(NamedTuple):
     frame: Frame
     positions: Sequence[int]  # of its messages among those that were given
     ids: Sequence[Any] | None  # by which each is recognised if it is published again
+
+    def stored(self) -> tuple[bytes, Sequence[Any] | None]:
+        """For a draft that has to wait somewhere before it reaches the outbox."""
+        return replace(self.frame, numbers=[0] * len(self.frame)).encode(), self.ids
+
+    @classmethod
+    def restored(cls, data: bytes, ids: Sequence[Any] | None) -> "Draft":
+        return cls(frame := FrameView(data).decode(), range(len(frame)), ids)
 
 
 class Drafter:
@@ -39,12 +49,12 @@ class Drafter:
             self._routed[cls] = codec
         return self._routed[cls]
 
-    def chunks(self, messages: Iterable[Any]) -> Iterator[list[Draft]]:
+    def chunks(self, messages: Iterable[Any], identify: Callable[[Any], Any] | None = None) -> Iterator[list[Draft]]:
         """Drafts of about a frame's size at a time, so that memory does not grow with the stream."""
         stream, size, done = iter(messages), _FIRST_CHUNK, 0
         while chunk := list(islice(stream, size)):
             try:
-                drafts = self.drafts(chunk)
+                drafts = self.drafts(chunk, identify and list(map(identify, chunk)))
             except InvalidMessage as error:
                 error.position += done
                 raise
@@ -64,7 +74,12 @@ class Drafter:
                 groups += [list(run)] if deleted else _by_class(kinds, run)
         else:
             groups += [range(len(kinds))] if len(distinct) == 1 else _by_class(kinds, range(len(kinds)))
-        return [self._draft(messages, positions, ids) for positions in groups]
+        drafts = [self._draft(messages, positions, ids) for positions in groups]
+        if origin := current_origin():
+            for draft in drafts:
+                marked = range(min(len(draft.frame), self._codecs.app.traces_per_second))
+                draft.frame.traces = dict.fromkeys(marked, origin)
+        return drafts
 
     def _draft(self, messages: Sequence[Any], positions: Sequence[int], ids: Sequence[Any] | None) -> Draft:
         group = messages if len(positions) == len(messages) else [messages[at] for at in positions]
@@ -92,3 +107,22 @@ def _by_class(kinds: list[type], positions: Iterable[int]) -> list[Sequence[int]
         except KeyError:
             groups[kinds[at]] = [at]
     return list(groups.values())
+
+
+def regrouped(drafts: list[Draft]) -> list[Draft]:
+    """Joins small frames, class by class, without moving anything past a delete."""
+    joined: list[Draft] = []
+    for _, run in groupby(drafts, lambda draft: draft.frame.ops[0] == DELETE and draft.frame.label.name):
+        groups: dict[str, list[list[Draft]]] = {}
+        sizes: dict[str, int] = {}
+        for draft in run:
+            own = groups.setdefault(name := draft.frame.label.name, [])
+            if not own or own[-1][0].frame.shape != draft.frame.shape or sizes[name] + len(draft.frame) > MAX_MESSAGES:
+                own.append([])
+                sizes[name] = 0
+            own[-1].append(draft)
+            sizes[name] += len(draft.frame)
+        for group in (group for own in groups.values() for group in own):
+            ids = [id_ for draft in group for id_ in draft.ids or [None] * len(draft.frame)]
+            joined.append(Draft(join([draft.frame for draft in group]), range(len(ids)), ids))
+    return joined

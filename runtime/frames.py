@@ -44,6 +44,8 @@ class Label(NamedTuple):
     name: str
     revision: int
     fields: tuple[str, ...]
+    links: str  # how the keys and parents were taken from the fields
+    only: str = ""  # the one receiver that a resend is for
 
 
 @dataclass

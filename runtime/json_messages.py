@@ -3,14 +3,14 @@
 import dataclasses
 import json
 import re
-from collections.abc import Iterator
-from decimal import Decimal
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from restante.runtime.codec import Codec
-from restante.runtime.values import MAX_NESTING
+from restante.runtime.values import MAX_NESTING, exact_number
 from restante.topology.classes import read_fields
 from restante.topology.errors import InvalidMessage, brief, choices
 
@@ -18,7 +18,7 @@ _BLANK = re.compile(r"\s*")
 
 
 class JsonReader:
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self, codec: Codec, *, ignore_unknown: bool = False, is_msgpack: bool = False) -> None:
         self._codec = codec
         fields = list(codec.declared.fields.values())
         spec = [
@@ -28,20 +28,38 @@ class JsonReader:
             for field in fields
         ]
         names = {field.attribute: field.name for field in fields}
-        shape = msgspec.defstruct(codec.name, spec, kw_only=True, rename=names, forbid_unknown_fields=True)
-        self._decoder = msgspec.json.Decoder(shape, float_hook=_exact_number)
-        self._may_nest = any(not field.is_scalar for field in codec.fields.values())
+        self.shape: Any = msgspec.defstruct(
+            codec.name, spec, kw_only=True, rename=names, forbid_unknown_fields=not ignore_unknown
+        )
+        self._wire: Any = msgspec.msgpack if is_msgpack else msgspec.json
+        self._decoder = self._wire.Decoder(self.shape, **({} if is_msgpack else {"float_hook": exact_number}))
+        self._may_nest = not ignore_unknown and any(not field.is_scalar for field in codec.fields.values())
+
+    def messages(self, texts: Sequence[Any]) -> list[Any]:
+        """Raises InvalidMessage with the position of the first text that is no message."""
+        if not self._may_nest:
+            with suppress(Exception):  # the slow way says which one it was
+                return self._codec.build(map(msgspec.structs.astuple, map(self._decoder.decode, texts)))
+        made: list[Any] = []
+        try:
+            made.extend(self.message(bytes(text)) for text in texts)
+        except InvalidMessage as error:
+            error.position = len(made)
+            raise
+        return made
 
     def message(self, text: str | bytes) -> Any:
         try:
             values = self._decoder.decode(text)
             if self._may_nest:
-                _refuse_dropped(msgspec.json.decode(text), values, self._codec.name)
+                _refuse_dropped(self._wire.decode(text), values, self._codec.name)
             return self._codec.build([msgspec.structs.astuple(values)])[0]
         except RecursionError:
             raise InvalidMessage(f"The message is nested more than {MAX_NESTING} levels deep; flatten it.") from None
         except msgspec.DecodeError as error:
             raise InvalidMessage(self._explained(str(error), text)) from None
+        except UnicodeDecodeError:
+            raise InvalidMessage("The message is not UTF-8; send it as that.") from None
         except (ValueError, TypeError) as error:  # from the class's own __post_init__
             raise InvalidMessage(f"{self._codec.name} refuses these values: {error}") from None
 
@@ -52,17 +70,10 @@ class JsonReader:
         if missing := re.fullmatch(r"Object missing required field `(.*)`", error):
             return f"The field {missing[1]!r} of {name} is missing; add it."
         if at := re.fullmatch(r"(.*) - at `\$\.([^.\[]+)(.*)`", error):
-            value = json.loads(text, parse_int=_exact_number).get(at[2])
-            return f"{name}.{at[2]} is {brief(value)}: {at[1]}{at[3] and f' at {at[3]}'}. Correct the value."
+            with suppress(ValueError, RecursionError):  # what follows the wrong value may not be JSON at all
+                value = json.loads(text, parse_int=exact_number).get(at[2])
+                return f"{name}.{at[2]} is {brief(value)}: {at[1]}{at[3] and f' at {at[3]}'}. Correct the value."
         return f"{error}; write each {name} as a JSON object."
-
-
-def _exact_number(text: str) -> Any:
-    """For a field of no fixed type: a float, unless that would lose digits."""
-    exact = Decimal(text)
-    if "." not in text and "e" not in text.lower():
-        return int(exact)
-    return float(exact) if Decimal(repr(float(exact))) == exact else exact
 
 
 def _refuse_dropped(given: Any, kept: Any, path: str) -> None:

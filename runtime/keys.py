@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import enum
+import hashlib
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
@@ -75,3 +76,8 @@ def _longest(part: list[Key]) -> int:
         return max(map(len, part), default=0)
     except TypeError:
         return max((len(value) for value in part if type(value) in (str, bytes)), default=9)
+
+
+def digest(values: Sequence[Any]) -> str:
+    """The key of a row in a table that has none."""
+    return hashlib.blake2b(repr(tuple(values)).encode(errors="surrogatepass"), digest_size=16).hexdigest()

@@ -11,22 +11,21 @@ log = logging.getLogger("restante")
 class Throttle(logging.Filter):
     """Lets a few lines of each kind through in each period, and says how many it held back."""
 
-    BURST = 5
-    PERIOD = 10.0
-
-    def __init__(self) -> None:
+    def __init__(self, burst: int = 5, period: float = 10.0) -> None:
         super().__init__()
+        self._burst = burst
+        self._period = period
         self._periods: dict[object, tuple[float, int]] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
         kind, now = record.msg, time.monotonic()
         start, seen = self._periods.get(kind, (now, 0))
-        if now - start > self.PERIOD:
-            if seen > self.BURST:
-                record.msg = f"({seen - self.BURST:,} more like this were not logged) {kind}"
+        if now - start > self._period:
+            if seen > self._burst:
+                record.msg = f"({seen - self._burst:,} more like this were not logged) {kind}"
             start, seen = now, 0
         self._periods[kind] = start, seen + 1
-        return seen < self.BURST
+        return seen < self._burst
 
 
 class _SafeFormatter(logging.Formatter):

@@ -6,13 +6,16 @@ from itertools import pairwise
 from restante.runtime.frames import MAX_MESSAGES
 from restante.runtime.rules.mailbox import Rank
 from restante.runtime.rules.plan import ClassPlan, Plan
-from restante.runtime.rules.pool import DEFERRAL, FORMATION, PROCESSING, RECEIVING, ROUTING, SENDING, Pool, Worker
+from restante.runtime.rules.pool import DEFERRAL, FORMATION, LINK, PROCESSING, RECEIVING, ROUTING, SENDING, Pool, Worker
 from restante.topology.app import Route, Topology
-from restante.topology.endpoints import Receiver
+from restante.topology.endpoints import OUTBOX_FEED, TABLES_FEED, Receiver
 from restante.topology.lineage import Lineage
 from restante.topology.policies import Delivery
 
-_HANDOVERS = list(pairwise([FORMATION, SENDING, ROUTING, RECEIVING, DEFERRAL, PROCESSING]))
+_HANDOVERS = [
+    *pairwise([FORMATION, SENDING, ROUTING, RECEIVING, DEFERRAL, PROCESSING]),
+    *pairwise([ROUTING, LINK, DEFERRAL, FORMATION]),
+]
 
 
 class Layout:
@@ -21,17 +24,35 @@ class Layout:
     def __init__(self, app: Topology) -> None:
         self.app = app
         self.lineage = Lineage(app)
+        self._plans: dict[str, Plan] = {}
         self.sending = Pool(SENDING, "", app.sending)
         self.routing = Pool(ROUTING, "", app.routing)
         self.receiving = Pool(RECEIVING, "", app.receiving)
+        ends = [end for route in app.routes for end in (route.source, route.receiver)]
+        self.other_nodes = sorted({end.node for end in ends} - {app.node}) if app.node else []
+        self.remote = {
+            route.receiver.name: route.receiver.node for route in app.routes if route.receiver.node in self.other_nodes
+        }
+        self.link = Pool(LINK, "", int(bool(self.other_nodes)))
+
+    def taker(self, receiver: str) -> Worker:
+        """The worker that empties a receiver's queue."""
+        return (self.link if receiver in self.remote else self.receiving).worker_for(receiver)
 
     def formation(self, source: str) -> Pool:
         declared = self.app.sources[source]
-        return Pool(FORMATION, source, declared.workers if declared.formers or declared.feed_names else 0)
+        has_work = declared.formers or declared.feed_names or declared.has_follow_ups
+        return Pool(FORMATION, source, declared.workers if has_work else 0)
 
-    def former(self, source: str, name: str, shard: int) -> Worker:
-        """A table's rows are all read by the worker that follows it, so that an old read never overtakes a new one."""
-        return self.formation(source).worker_for(0 if name in self.app.sources[source].tables else shard)
+    def former(self, source: str, name: str, only: str, failures: int, shard: int) -> Worker:
+        """An old read must never overtake a newer change. So a table's rows are read by the worker that follows it,
+        and those of a resend by the worker that empties the SQL outbox."""
+        declared = self.app.sources[source]
+        if name in declared.tables:
+            shard = declared.feed_names.index(TABLES_FEED)
+        elif only and OUTBOX_FEED in declared.feed_names:
+            shard = declared.feed_names.index(OUTBOX_FEED)
+        return self.formation(source).worker_for(shard)
 
     def processing(self, receiver: str) -> Pool:
         return Pool(PROCESSING, receiver, self.app.receivers[receiver].workers)
@@ -43,7 +64,7 @@ class Layout:
     @cached_property
     def workers(self) -> list[Worker]:
         """In the order in which a message meets them."""
-        pools = [*map(self.formation, self.app.sources), self.sending, self.routing, self.receiving]
+        pools = [*map(self.formation, self.app.sources), self.sending, self.routing, self.link, self.receiving]
         workers = [worker for pool in pools for worker in pool.workers]
         for receiver in self.app.receivers:
             workers += [self.deferral(receiver), *self.processing(receiver).workers]
@@ -86,8 +107,12 @@ class Layout:
         return self._upstream.get(name, (0, 0))
 
     def plan(self, receiver: Receiver) -> Plan:
-        levels = self._priorities(receiver)
-        return Plan(receiver.workers, {name: self._class_plan(receiver, name, levels) for name in levels})
+        if receiver.name not in self._plans:
+            levels = self._priorities(receiver)
+            classes = {name: self._class_plan(receiver, name, levels) for name in levels}
+            shares = [receiver.calls_at_once(worker) for worker in range(receiver.workers)]
+            self._plans[receiver.name] = Plan(receiver.workers, classes, shares, receiver.rate)
+        return self._plans[receiver.name]
 
     def _class_plan(self, receiver: Receiver, name: str, levels: dict[str, int]) -> ClassPlan:
         declared, lineage = self.app.classes[name], self.lineage
@@ -98,8 +123,12 @@ class Layout:
         latest_wins = is_table or declared.latest_wins
         # Such a call commits on its own, or a crash would undo calls that were acknowledged before it.
         commits_alone = receiver.database and any(policy.delivery is Delivery.AT_MOST_ONCE for policy in policies)
+        handlers = [receiver.handlers.get((name, on)) for on in ("put", "delete")]
+        # A transaction that is run again as a whole would take an object back to its first version there.
+        may_rewind = receiver.database and policies[0].delivery is Delivery.AT_LEAST_ONCE
         return ClassPlan(
             priority=levels[name],
+            revision=declared.revision,
             depth=lineage.depth(name),
             is_table=is_table,
             latest_wins=latest_wins,
@@ -110,7 +139,9 @@ class Layout:
             findable=is_table or name in receiver.finders,
             holds_parents=not is_table
             and any(up in receiver.tables or (up, "delete") in receiver.handlers for up in lineage.parents[name]),
-            riders=bool(handler and not handler.batch and not latest_wins),
+            riders=bool(handler and not (handler.batch or handler.is_concurrent or latest_wins or may_rewind)),
             largest_batch=1 if commits_alone and handler and not handler.batch else MAX_MESSAGES,
+            in_bulk=tuple(is_table or bool(each and each.batch) for each in handlers),
+            concurrent=tuple(bool(each and each.is_concurrent) for each in handlers),
             defer=tuple((policy.defer.attempts, policy.defer.pauses) for policy in policies),
         )

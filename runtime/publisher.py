@@ -14,6 +14,7 @@ from restante.runtime.keys import MAX_KEY_BYTES
 from restante.runtime.planning import Layout
 from restante.runtime.store import node as node_store
 from restante.runtime.store import registry
+from restante.runtime.trace_marks import current_origin
 from restante.topology.app import Topology
 from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, StoreError, UsageError, brief, choices
@@ -30,7 +31,10 @@ class Publisher:
     def __init__(self, app: Topology, source: str) -> None:
         loading.refuse_while_importing("Publisher")
         validate(app)
-        self._open(app, Folder(app.data_dir), getattr(source, "name", source), time.time)
+        source = getattr(source, "name", source)
+        if app.bus and source in app.whole.sources:
+            app = app.at(app.whole.sources[source].node)
+        self._open(app, Folder(app.data_dir), source, time.time)
 
     @classmethod
     def within(cls, app: Topology, folder: Folder, source: str, clock: Callable[[], float]) -> Self:
@@ -109,17 +113,24 @@ class Publisher:
         outbox = self._opened()
         with outbox.node.write() as txn:
             outbox.require_room(txn, 64 * len(checked))
-            shards = registry.register(txn, source, codec.name, checked, self._clock())
-        for worker in {self._layout.former(source, codec.name, shard) for shard in shards}:
+            lane = registry.Lane(source, codec.name)
+            lanes = registry.register(txn, lane, checked, self._clock(), origin=current_origin())
+        for worker in {self._layout.former(*lane) for lane in lanes}:
             self._folder.ring(worker)
 
-    def accept(self, chunks: Iterable[Sequence[Draft]]) -> list[int]:
-        """Commits drafts, all or none, and returns the positions of the duplicates. For Restante's own front ends."""
-        outbox, duplicates = self._opened(), []
+    def accept(self, chunks: Iterable[Sequence[Draft]], request: tuple[str, bytes] | None = None) -> list[int]:
+        """Commits drafts, all or none, and returns the positions of the duplicates. For Restante's own front ends.
+
+        `request` is a key and a digest. If that key was accepted before, all the drafts are duplicates.
+        """
+        outbox, duplicates, done = self._opened(), [], 0
         names: set[str] = set()
         with outbox.node.write() as txn:
+            if request and not outbox.remember_request(txn, *request, self._clock()):
+                return list(range(sum(len(draft.frame) for drafts in chunks for draft in drafts)))
             for drafts in chunks:
-                duplicates += outbox.append(txn, drafts, self._clock())
+                duplicates += [done + at for at in outbox.append(txn, drafts, self._clock())]
+                done += sum(len(draft.frame) for draft in drafts)
                 names.update(draft.frame.label.name for draft in drafts)
         for worker in {self._layout.sending.worker_for((outbox.source, name)) for name in names}:
             self._folder.ring(worker)
@@ -148,8 +159,7 @@ class Publisher:
         if self._outbox is None:
             app = self._app
             node = node_store.open_node(self._folder.prepare(), app.max_bytes)
-            epoch = node_store.claim(node, app.name)
-            self._outbox = node_store.Outbox(node, self._source.name, epoch, self._layout.lineage, app.max_bytes)
+            self._outbox = node_store.Outbox(node, app, self._source.name)
         return self._outbox
 
 

@@ -4,18 +4,21 @@ The supervisor reads it to find a worker that hangs, the worker's successor to l
 `status` to show trouble that could not be stored, such as a full disk. No promise depends on it.
 """
 
+import copy
+import math
 import mmap
 import os
 import struct
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 PATIENCE = 30.0  # seconds for which a process may be silent outside users' code
 _SIZE = 2048
 _CALL = struct.Struct("<dqqq")  # the deadline, then the call in flight: its batch, and its first and last message
 _PROCESS = struct.Struct("<qqq")  # pid, starts so far, and whether the supervisor ended it
-_PROCESS_AT = _CALL.size
+_CALLS_AT = (0, _CALL.size)  # of the actor's thread, and of the thread that runs async handlers
+_PROCESS_AT = 2 * _CALL.size
 _TROUBLE = struct.Struct("<dH1900s")  # since when, and the text
 _TROUBLE_AT = _PROCESS_AT + _PROCESS.size
 
@@ -43,13 +46,24 @@ class Slot:
             finally:
                 os.close(descriptor)
         self.interrupted: Call | None = None
+        self._at = _CALLS_AT[0]
+
+    def beside(self) -> "Slot":
+        """The same slot for a second thread, which is watched only while it is in a call."""
+        other = copy.copy(self)
+        other._at = _CALLS_AT[1]
+        return other
+
+    def _calls(self) -> list[tuple[Any, ...]]:
+        return [_CALL.unpack_from(self._page, at) for at in _CALLS_AT]
 
     def occupy(self) -> None:
         """Takes the slot over, keeping the predecessor's unfinished call in `interrupted`."""
-        _, batch, first, end = _CALL.unpack_from(self._page)
+        _, batch, first, end = max(self._calls(), key=lambda call: bool(call[1]))
         _, starts, timed_out = _PROCESS.unpack_from(self._page, _PROCESS_AT)
         self.interrupted = Call(batch, first, end, bool(timed_out)) if batch else None
         self.beat()
+        self.beside().beat(math.inf)
         _PROCESS.pack_into(self._page, _PROCESS_AT, os.getpid(), starts + 1, 0)
         self.complain("")
 
@@ -57,16 +71,19 @@ class Slot:
         _, starts, timed_out = _PROCESS.unpack_from(self._page, _PROCESS_AT)
         _PROCESS.pack_into(self._page, _PROCESS_AT, 0, starts, timed_out)
 
+    def forget_starts(self) -> None:
+        _PROCESS.pack_into(self._page, _PROCESS_AT, 0, 0, _PROCESS.unpack_from(self._page, _PROCESS_AT)[2])
+
     def beat(self, patience: float = PATIENCE) -> None:
-        _CALL.pack_into(self._page, 0, time.monotonic() + patience, 0, 0, 0)
+        _CALL.pack_into(self._page, self._at, time.monotonic() + patience, 0, 0, 0)
 
     def enter(self, batch: int, first: int, end: int, timeout: float) -> None:
         """Marks the start of users' code. `beat` marks its end."""
-        _CALL.pack_into(self._page, 0, time.monotonic() + timeout, batch, first, end)
+        _CALL.pack_into(self._page, self._at, time.monotonic() + timeout, batch, first, end)
 
-    def extend(self) -> None:
-        deadline, *call = _CALL.unpack_from(self._page)
-        _CALL.pack_into(self._page, 0, max(deadline, time.monotonic() + PATIENCE), *call)
+    def extend(self, patience: float = PATIENCE) -> None:
+        for at, (deadline, *_) in zip(_CALLS_AT, self._calls()):
+            struct.pack_into("<d", self._page, at, max(deadline, time.monotonic() + patience))
 
     def mark_timed_out(self) -> None:
         _PROCESS.pack_into(self._page, _PROCESS_AT, self.pid, self.starts, 1)
@@ -84,11 +101,11 @@ class Slot:
 
     @property
     def is_overdue(self) -> bool:
-        return bool(self.pid and time.monotonic() > _CALL.unpack_from(self._page)[0])
+        return bool(self.pid and time.monotonic() > min(self._calls())[0])
 
     @property
     def is_in_call(self) -> bool:
-        return bool(_CALL.unpack_from(self._page)[1])
+        return any(call[1] for call in self._calls())
 
     @property
     def pid(self) -> int:

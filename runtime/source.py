@@ -1,12 +1,12 @@
-"""What formation needs of a source's database. Connectors implement it."""
+"""What formation needs of a source's database and brokers. Connectors implement it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from restante.runtime.drafts import Draft
 from restante.runtime.frames import Key
 from restante.topology.endpoints import Feed
-from restante.topology.errors import RestanteError
+from restante.topology.errors import InvalidMessage, RestanteError
 
 States = dict[Key, Any]
 """For each key of a class: its message, a Deletion, or the exception that says why it has neither."""
@@ -24,14 +24,30 @@ class Forked(RestanteError):
     """The source's database no longer has the past that was read from it."""
 
 
+class Undecodable(InvalidMessage):
+    """What a listener received is no message. It is kept as failed, with its bytes."""
+
+    def __init__(self, text: str, listener: str, body: bytes, id_: Any) -> None:
+        super().__init__(text)
+        self.received = {"listener": listener, "body": body, "id": id_}
+
+
+def id_of(name: str, value: Any) -> Any:
+    """The id of a message that a listener recognises by a field."""
+    if value is None:
+        raise InvalidMessage(f"The field that identifies this {name} is null; give it a value.")
+    return name, "id", str(value)
+
+
 class SourceDriver(Protocol):
     feeds: dict[str, Feed]
     formers: dict[str, Callable[[Any], Any]]
+    snapshots: dict[str, Callable[[], Iterable[Any]]]
 
     def watched(self) -> list[int]:
-        """Descriptors that become readable when the database announces a commit."""
+        """Descriptors that become readable when a database announces a commit, or a broker a message."""
 
-    def has_news(self) -> bool:
-        """Takes in those announcements."""
+    def news(self) -> list[str]:
+        """Takes in those announcements, and names the feeds that they are for."""
 
     def close(self) -> None: ...

@@ -4,11 +4,10 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from restante.runtime.drafts import Draft
-from restante.runtime.frames import FrameView, Key
+from restante.runtime.frames import Key
 from restante.runtime.packing import pack, unpack
 from restante.topology.databases import POSTGRES, SQLITE, Database, quote
 from restante.topology.errors import UsageError, brief
@@ -44,8 +43,7 @@ def encode(drafts: Sequence[Draft], registered: Sequence[tuple[str, Sequence[Key
     """Every message gets an id, so that a row that comes back with a restored database is known for a duplicate."""
     uid = time.time_ns().to_bytes(8) + secrets.token_bytes(8)  # ascending ids are cheap to remember
     parts = [
-        (replace(frame, numbers=[0] * len(frame)).encode(), ids or [uid + at.to_bytes(4) for at in positions])
-        for frame, positions, ids in drafts
+        draft._replace(ids=draft.ids or [uid + at.to_bytes(4) for at in draft.positions]).stored() for draft in drafts
     ]
     return pack((FORMAT, parts, registered))
 
@@ -54,7 +52,7 @@ def decode(body: bytes) -> tuple[list[Draft], list[tuple[str, Sequence[Key]]]]:
     version, parts, registered = unpack(body)
     if version != FORMAT:
         raise UsageError(f"A row of {OUTBOX} has format {version}, and this release reads {FORMAT}; upgrade Restante.")
-    return [Draft(FrameView(data).decode(), range(len(ids)), ids) for data, ids in parts], list(registered)
+    return [Draft.restored(*part) for part in parts], list(registered)
 
 
 class OutboxWriter:

@@ -30,6 +30,7 @@ class Obstacle(NamedTuple):
     mapping: TableMapping
     key: Row
     reason: str
+    columns: Sequence[str] = ()  # of the unique value that it holds
 
 
 class Change(NamedTuple):
@@ -37,7 +38,6 @@ class Change(NamedTuple):
 
     mapping: TableMapping
     row: Row  # for a delete, the key
-    is_delete: bool
 
 
 class Target(Protocol):
@@ -59,6 +59,9 @@ class Target(Protocol):
     def is_intact(self) -> bool:
         """Whether the transaction that `begin` started is still open."""
 
+    def is_full(self) -> bool:
+        """Whether the transaction should take no more savepoints."""
+
     def fault(self, error: BaseException) -> Fault:
         """An error that did not come from this target is OTHER."""
 
@@ -68,14 +71,26 @@ class Target(Protocol):
     def write_receipt(self, key: ReceiptKey, serial: int, reports: bytes) -> None: ...
     def upsert(self, mapping: TableMapping, rows: list[Row], *, keep_order: bool) -> None: ...
     def delete(self, mapping: TableMapping, keys: list[Row]) -> None: ...
-    def apply_together(self, changes: Sequence[Change]) -> None: ...
+    def upsert_together(self, changes: Sequence[Change]) -> None:
+        """Foreign keys are checked when all are written."""
+
+    def delete_together(self, changes: Sequence[Change]) -> None: ...
     def find(self, mapping: TableMapping, keys: Sequence[Row]) -> list[int]:
         """The positions of the keys that have a row."""
 
-    def referrers(self, mapping: TableMapping, keys: Sequence[Row]) -> list[tuple[int, Obstacle]]:
-        """For each key that a row of a mapped table refers to, its position and one such row."""
+    def referrers(self, mapping: TableMapping, keys: Sequence[Row], most: int) -> list[tuple[int, Obstacle]]:
+        """Rows of mapped tables that refer to these, each after the position of the key."""
 
-    def holder(self, mapping: TableMapping, row: Row) -> Obstacle | None:
-        """Another row that has one of this row's unique values."""
+    def holders(self, mapping: TableMapping, row: Row) -> list[Obstacle]:
+        """Other rows that have one of this row's unique values."""
+
+    def vacate(self, holder: Obstacle) -> None:
+        """Gives a row that is about to change or go a passing value in place of its unique one, if that is safe."""
+
+    def is_referred_to_by_value(self, mapping: TableMapping) -> bool:
+        """Whether a foreign key names other columns of the table than its key."""
+
+    def session(self) -> Any:
+        """A SQLAlchemy session on the open transaction."""
 
     def close(self) -> None: ...

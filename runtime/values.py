@@ -26,6 +26,14 @@ def _accepted_as_is(annotation: Any) -> frozenset[type]:
     return frozenset(kind for kind in (annotation.__args__ if is_union else [annotation]) if kind in _SCALARS)
 
 
+def exact_number(text: str) -> Any:
+    """For a field of no fixed type: a float, unless that would lose digits."""
+    exact = Decimal(text)
+    if "." not in text and "e" not in text.lower():
+        return int(exact)
+    return float(exact) if Decimal(repr(float(exact))) == exact else exact
+
+
 def _too_deep(values: list[Any]) -> bool:
     for _ in range(MAX_NESTING + 1):
         nested = [value for value in values if isinstance(value, dict | list | tuple)]
@@ -96,7 +104,7 @@ class FieldCodec:
             return msgspec.convert(part, self.field.annotation, strict=False)
         except msgspec.ValidationError as error:
             with suppress(msgspec.DecodeError, TypeError):
-                return msgspec.json.decode(part, type=self.field.annotation)
+                return msgspec.json.Decoder(self.field.annotation, float_hook=exact_number).decode(part)
             raise InvalidMessage(f"{self.title} cannot hold {brief(part)}: {error}.", position) from None
 
 

@@ -111,7 +111,17 @@ class Nats(Server):
         self.url = f"nats://127.0.0.1:{self.port}"
 
     def command(self):
-        return [self.program, "-js", "-sd", self.folder / "data", "-a", "127.0.0.1", "-p", str(self.port), *self.options]
+        return [
+            self.program,
+            "-js",
+            "-sd",
+            self.folder / "data",
+            "-a",
+            "127.0.0.1",
+            "-p",
+            str(self.port),
+            *self.options,
+        ]
 
 
 class Redis(Server):
@@ -176,7 +186,9 @@ class RabbitMq(Server):
 
     def start(self):
         # Erlang would otherwise leave a port mapper behind, listening on every interface.
-        self.mapper = self.mapper or subprocess.Popen([self.epmd, "-address", "127.0.0.1", "-port", str(self.mapper_port)])
+        self.mapper = self.mapper or subprocess.Popen(
+            [self.epmd, "-address", "127.0.0.1", "-port", str(self.mapper_port)]
+        )
         super().start()
 
     def __exit__(self, *_):

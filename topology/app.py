@@ -1,5 +1,6 @@
 """The topology: message classes, sources, receivers and the routes between them."""
 
+import copy
 import dataclasses
 import os
 import sys
@@ -10,9 +11,10 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
+from restante.topology.brokers import DEFAULT_NODE, NATS, checked_node, parse_broker
 from restante.topology.classes import Link, MessageClass, Names, Parents, checked_name, field_names
-from restante.topology.databases import SQLITE, parse_database
-from restante.topology.endpoints import Receiver, Source, checked_function
+from restante.topology.databases import parse_database
+from restante.topology.endpoints import F, Receiver, Source, checked_function
 from restante.topology.errors import TopologyError, brief, choices
 from restante.topology.policies import Defer, Delivery, Policy, Retry, seconds, whole_number
 
@@ -38,7 +40,8 @@ class Topology:
 
     The folder is `data_dir`, else $RESTANTE_DATA, else `.restante/NAME` beside the file that makes the topology.
     `sending`, `routing` and `receiving` size those pools. `retention` is the seconds for which message ids are
-    remembered, by default for ever. `max_bytes` bounds the backlog in each store.
+    remembered, by default for ever. `max_bytes` bounds the backlog in each store. `traces_per_second` is the
+    budget for tracing. With `bus`, the URL of NATS JetStream, each `node=` runs on a machine of its own.
     """
 
     def __init__(
@@ -51,6 +54,8 @@ class Topology:
         receiving: int = 1,
         retention: float | None = None,
         max_bytes: int = 2**36,
+        traces_per_second: int = 40,
+        bus: str | None = None,
     ) -> None:
         self.name = checked_name("a topology", name)
         if "/" in name or name in (".", ".."):
@@ -60,6 +65,10 @@ class Topology:
         self.receiving = whole_number("receiving=", receiving, 1, MAX_WORKERS)
         self.retention = None if retention is None else seconds("retention=", retention)
         self.max_bytes = whole_number("max_bytes=", max_bytes, 2**20)
+        self.traces_per_second = whole_number("traces_per_second=", traces_per_second, 0)
+        self.bus = None if bus is None else parse_broker("bus=", bus, NATS)
+        self.node = ""  # in what `at` returns
+        self.whole = self
         self.classes: dict[str, MessageClass] = {}
         self.sources: dict[str, Source] = {}
         self.receivers: dict[str, Receiver] = {}
@@ -79,13 +88,15 @@ class Topology:
         once: bool = False,
         scope: Literal["source", "shared"] | None = None,
         name: str | None = None,
+        revision: int = 1,
     ) -> Callable[[C], C]:
         """Declares a dataclass or msgspec Struct as a message class.
 
         `parents` maps a field, or a tuple of fields, to the class whose key it holds; or it is a function from a
         message to `Ref`s. `priority` runs from 1 (lowest) to 10. `latest_wins` lets versions be skipped. With
         `once`, a key that was published before is a duplicate. `scope` says whether keys from several sources are
-        kept apart ("source") or not ("shared"). `name` is what stored messages call the class.
+        kept apart ("source") or not ("shared"). `name` is what stored messages call the class. Raise `revision` when
+        stored messages need an `upgrade` to fit it.
         """
 
         def declare(cls: C) -> C:
@@ -115,12 +126,29 @@ class Topology:
                 latest_wins,
                 once,
                 scope,
+                whole_number(f"revision= of {label}", revision, 1),
+                {},
             )
             return cls
 
         return declare
 
-    def source(self, name: str, *, database: str | None = None, workers: int = 1) -> Source:
+    def upgrade(self, cls: type | str, revision: int) -> Callable[[F], F]:
+        """Declares `upgrade(fields)`, from the dict of a stored message of that revision to the dict of the next."""
+        declared = self.message_class(cls)
+        role = f"The upgrade of {declared.name} from revision {revision}"
+        if whole_number(f"The revision in upgrade({declared.name}, ...)", revision, 1) >= declared.revision:
+            raise TopologyError(f"{role} leads nowhere; give the class revision={revision + 1}.")
+
+        def attach(function: F) -> F:
+            checked_function(role, function, "fields")
+            if declared.upgrades.setdefault(revision, function) is not function:
+                raise TopologyError(f"{role} is declared twice; keep one.")
+            return function
+
+        return attach
+
+    def source(self, name: str, *, database: str | None = None, workers: int = 1, node: str = DEFAULT_NODE) -> Source:
         """Declares a source. `workers` sizes its formation pool, which runs its formers and feeds.
 
         With a `database`, programs can publish inside their own transactions there, and its tables can be followed.
@@ -128,9 +156,8 @@ class Topology:
         if checked_name("a source", name) in self.sources:
             raise TopologyError(f"The source {name!r} is declared twice; keep the first one's return value.")
         size = whole_number(f"workers= of source {name!r}", workers, 1, MAX_WORKERS)
-        self.sources[name] = Source(
-            name, None if database is None else parse_database(database), size, self.message_class
-        )
+        origin = None if database is None else parse_database(database)
+        self.sources[name] = Source(name, origin, size, checked_node(f"source {name!r}", node), self.message_class)
         return self.sources[name]
 
     def receiver(
@@ -143,28 +170,40 @@ class Topology:
         retry: Retry | Sequence[Retry] | None = None,
         defer: Defer | None = None,
         timeout: float | None = None,
+        concurrency: int | None = None,
+        rate: float | None = None,
+        node: str = DEFAULT_NODE,
     ) -> Receiver:
         """Declares a receiver. With a `database` the promise defaults to effectively once; without, it must be named.
 
-        `workers` sizes its processing pool: by default 1 for SQLite, which has one writer, and otherwise 4.
-        A call that takes more than `timeout` seconds (300) counts as a crash.
+        `workers` sizes its processing pool: by default 1 for SQLite and for async handlers, and otherwise 4.
+        A call that takes more than `timeout` seconds (300) counts as a crash; an async one is cancelled and retried.
+        `concurrency` (16) bounds the async calls in flight, and `rate` the calls a second, over all workers.
         """
         if checked_name("a receiver", name) in self.receivers:
             raise TopologyError(f"The receiver {name!r} is declared twice; keep the first one's return value.")
         owner = f"receiver {name!r}"
         target = None if database is None else parse_database(database)
-        if workers is None:
-            workers = 1 if target and target.dialect == SQLITE else 4
         policy = Policy(Delivery.EFFECTIVELY_ONCE if target else None).overridden(
             owner, delivery, retry, defer, timeout
         )
-        size = whole_number(f"workers= of {owner}", workers, 1, MAX_WORKERS)
-        self.receivers[name] = Receiver(name, target, size, policy, self.message_class)
+        if rate is not None and (type(rate) not in (int, float) or not 0 < rate < float("inf")):
+            raise TopologyError(f"rate= of {owner} is {brief(rate)}; give the calls a second, above 0.")
+        self.receivers[name] = Receiver(
+            name,
+            target,
+            None if workers is None else whole_number(f"workers= of {owner}", workers, 1, MAX_WORKERS),
+            policy,
+            None if concurrency is None else whole_number(f"concurrency= of {owner}", concurrency, 1, 10_000),
+            rate,
+            checked_node(owner, node),
+            self.message_class,
+        )
         return self.receivers[name]
 
     def route(
         self,
-        source: Source,
+        source: Source | Receiver,
         receiver: Receiver,
         *,
         classes: Iterable[type | str] | None = None,
@@ -174,7 +213,11 @@ class Topology:
         """Sends a source's messages to a receiver: those of `classes`, by default of every class that it handles.
 
         Only messages for which `where(message)` is true are applied. `priority` overrides classes' priorities here.
+        A route from a receiver carries what its handlers give to `ctx.publish`.
         """
+        if isinstance(source, Receiver) and source in self.receivers.values():
+            source = self.sources.get(source.name) or self.source(source.name, node=source.node)
+            source.has_follow_ups = True
         for end, known, kind in ((source, self.sources, "source"), (receiver, self.receivers, "receiver")):
             if end not in known.values():
                 shown = brief(getattr(end, "name", end))
@@ -191,6 +234,7 @@ class Topology:
             self.message_class(cls).name: whole_number(f"priority= of {role}", level, 1, 10)
             for cls, level in (priority or {}).items()
         }
+        assert isinstance(source, Source)
         self.routes.append(Route(source, receiver, listed, where, levels))
 
     def message_class(self, cls: type | str) -> MessageClass:
@@ -211,6 +255,39 @@ class Topology:
             raise TopologyError(f"{brief(name)} is no receiver or source of {self.name!r}. {choices(name, known)}")
         return found
 
+    def places(self, name: str | None = None) -> list[str]:
+        """The names of all sources and receivers, or this one if it is among them."""
+        return [self.endpoints(name)[0].name] if name else list(dict.fromkeys([*self.sources, *self.receivers]))
+
     def routes_of(self, source: str, name: str) -> list[Route]:
         """The routes that carry one class from one source."""
         return [route for route in self.routes if route.source.name == source and name in route.classes]
+
+    @property
+    def nodes(self) -> list[str]:
+        ends: list[Source | Receiver] = [*self.sources.values(), *self.receivers.values()]
+        return list(dict.fromkeys(end.node for end in ends))
+
+    def at(self, node: str | None = None) -> "Topology":
+        """The part that one node runs: its own sources and receivers, their routes, and a data folder of its own.
+
+        With no bus all nodes run as one. Otherwise the name may be left out if $RESTANTE_NODE or the topology has one.
+        """
+        if self.node and node in (None, self.node):
+            return self
+        if not self.bus:
+            if node is not None:
+                raise TopologyError(f"{self.name!r} has no bus, so it runs whole; add bus= or leave the node out.")
+            return self
+        whole, nodes = self.whole, self.whole.nodes
+        node = node or os.environ.get("RESTANTE_NODE") or (nodes[0] if len(nodes) == 1 else None)
+        if node is None:
+            raise TopologyError(f"{self.name!r} has several nodes; name one with --node. {choices('', nodes)}")
+        if node not in nodes:
+            raise TopologyError(f"{brief(node)} is no node of {self.name!r}. {choices(node, nodes)}")
+        part = copy.copy(whole)
+        part.node, part.data_dir = node, whole.data_dir / node
+        part.sources = {name: source for name, source in whole.sources.items() if source.node == node}
+        part.receivers = {name: receiver for name, receiver in whole.receivers.items() if receiver.node == node}
+        part.routes = [route for route in whole.routes if node in (route.source.node, route.receiver.node)]
+        return part

@@ -101,6 +101,8 @@ class MessageClass:
     latest_wins: bool
     once: bool
     scope: str | None
+    revision: int
+    upgrades: dict[int, Callable[[dict[str, Any]], dict[str, Any]]]  # by the revision that each one reads
 
     @cached_property
     def fields(self) -> dict[str, Field]:

@@ -26,3 +26,23 @@ class Context(Protocol):
     @property
     def source(self) -> str:
         """The name of the source that accepted the message."""
+
+    @property
+    def session(self) -> Any:
+        """A SQLAlchemy session on the transaction of `db`. It is flushed when the handler returns."""
+
+    @property
+    def resource(self) -> Any:
+        """What the receiver's `lifespan` yielded in this worker."""
+
+    def remember(self, value: Any, message: Any = None) -> None:
+        """Keeps a value, such as the target's own id, for the object. It is stored if and only if the call succeeds.
+
+        A batch handler says for which `message`. The value lasts until the object's delete has been applied.
+        """
+
+    def lookup(self, cls: type | str, key: Any) -> Any:
+        """What was remembered for an object at this receiver, or None."""
+
+    def publish(self, message: Any) -> None:
+        """Sends a follow-up along the routes from this receiver: once, and only if the call succeeds."""

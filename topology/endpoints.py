@@ -1,27 +1,33 @@
 """Sources and receivers, with the functions that users attach to them."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+from restante.topology.brokers import KAFKA, NATS, RABBITMQ, Listener, parse_broker
 from restante.topology.classes import MessageClass, checked_name
-from restante.topology.databases import Database
+from restante.topology.databases import SQLITE, Database
 from restante.topology.errors import TopologyError, brief
 from restante.topology.policies import Defer, Delivery, Policy, Retry, seconds
 from restante.topology.tables import TableMapping
 
 F = TypeVar("F", bound=Callable[..., Any])
 TABLES_FEED, OUTBOX_FEED = "restante.tables", "restante.outbox"
+DEFAULT_CONCURRENCY = 16
 Resolve = Callable[[type | str], MessageClass]
 
 
-def checked_function(role: str, function: Any, *parameters: str) -> None:
+def is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def checked_function(role: str, function: Any, *parameters: str, may_be_async: bool = False) -> None:
     """Refuses a function that could not be called as `function(*parameters)`."""
     wanted = f"def {getattr(function, '__name__', 'function')}({', '.join(parameters)})"
     if not callable(function):
         raise TopologyError(f"{role} is {brief(function)}; give a function, `{wanted}`.")
-    if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+    if not may_be_async and (is_async(function) or inspect.isasyncgenfunction(function)):
         raise TopologyError(f"{role} is `async def`, which is not supported; write `{wanted}`.")
     try:
         inspect.signature(function).bind(*parameters)
@@ -46,6 +52,7 @@ def _check_table(role: str, name: object, database: Database | None) -> None:
 class Feed:
     pull: Callable[[Any], Any]
     every: float
+    has_caught_up: Callable[[], bool] = lambda: True  # for a drain, once a pull has ended with nothing new
 
 
 @dataclass(eq=False)
@@ -55,11 +62,15 @@ class Source:
     name: str
     database: Database | None
     workers: int
+    node: str
     resolve: Resolve = field(repr=False)
+    snapshots: dict[str, Callable[[], Iterable[Any]]] = field(default_factory=dict)
+    listeners: dict[str, Listener] = field(default_factory=dict)
     formers: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
     feeds: dict[str, Feed] = field(default_factory=dict)
     tables: dict[str, TableMapping] = field(default_factory=dict)
     has_outbox: bool = True
+    has_follow_ups: bool = False  # those of the receiver of the same name
 
     @property
     def formed(self) -> list[str]:
@@ -70,7 +81,7 @@ class Source:
     def feed_names(self) -> list[str]:
         """Restante's own first. A feed's position decides its worker."""
         own = [TABLES_FEED] * bool(self.tables) + [OUTBOX_FEED] * bool(self.database and self.has_outbox)
-        return [*own, *self.feeds]
+        return [*own, *self.listeners, *self.feeds]
 
     def table(
         self, cls: type, name: str, *, columns: Mapping[str, str] | None = None, ignore: Sequence[str] = ()
@@ -98,6 +109,42 @@ class Source:
 
         return attach
 
+    def snapshot(self, cls: type) -> Callable[[F], F]:
+        """Declares `keys()`, which yields the key of every object. `restante resend` has the former build each."""
+        name = self.resolve(cls).name
+
+        def attach(function: F) -> F:
+            role = f"The snapshot of {name} at source {self.name!r}"
+            checked_function(role, function)
+            _attach(self.snapshots, name, function, role)
+            return function
+
+        return attach
+
+    def listen(
+        self,
+        url: str,
+        queue: str,
+        cls: type,
+        *,
+        id: str | None = None,
+        at_least_once: bool = False,
+        ignore_unknown: bool = False,
+    ) -> None:
+        """Consumes JSON from a RabbitMQ queue, a Kafka topic or a JetStream subject, acknowledging after fsync.
+
+        A redelivery is recognised by the broker's own id for the message, or by the field named `id`. A RabbitMQ
+        message with neither is failed, unless `at_least_once`. So is one with a field that the class lacks, unless
+        `ignore_unknown`.
+        """
+        name = self.resolve(cls).name
+        role = f"The listener for {name} at source {self.name!r}"
+        broker = parse_broker(f"The URL of listen() for {name}", url, RABBITMQ, KAFKA, NATS)
+        if not isinstance(queue, str) or not queue:
+            raise TopologyError(f"{role} has the queue {brief(queue)}; give the name of a queue, topic or subject.")
+        listener = Listener(broker, queue, name, id, at_least_once, ignore_unknown)
+        _attach(self.listeners, f"{broker.kind} {queue}", listener, f"{role}, on {queue!r},")
+
     def feed(self, *, every: float = 5, name: str | None = None) -> Callable[[F], F]:
         """Declares `pull(cursor)`, which yields `(messages, cursor)` pairs. Each pair is stored as one.
 
@@ -121,6 +168,10 @@ class Handler:
     batch: bool
     policy: Policy
 
+    @property
+    def is_concurrent(self) -> bool:
+        return is_async(self.function) and not self.batch
+
 
 @dataclass(eq=False)
 class Receiver:
@@ -128,12 +179,49 @@ class Receiver:
 
     name: str
     database: Database | None
-    workers: int
+    pool_size: int | None
     policy: Policy
+    concurrency: int | None
+    rate: float | None
+    node: str
     resolve: Resolve = field(repr=False)
     handlers: dict[tuple[str, str], Handler] = field(default_factory=dict)
     tables: dict[str, TableMapping] = field(default_factory=dict)
-    finders: dict[str, Callable[[Any, Any], bool]] = field(default_factory=dict)
+    finders: dict[str, Callable[[Any, Any], Any]] = field(default_factory=dict)
+    opener: Callable[[], Any] | None = None
+
+    @property
+    def is_concurrent(self) -> bool:
+        return any(handler.is_concurrent for handler in self.handlers.values())
+
+    @property
+    def workers(self) -> int:
+        needs_one = self.is_concurrent or (self.database and self.database.dialect == SQLITE)
+        return self.pool_size or (1 if needs_one else 4)
+
+    def calls_at_once(self, worker: int) -> int:
+        """A worker's share of `concurrency`, or 0 if no handler is concurrent."""
+        total = (self.concurrency or max(DEFAULT_CONCURRENCY, self.workers)) * self.is_concurrent
+        return len(range(worker, total, self.workers))
+
+    def lifespan(self, function: F) -> F:
+        """Declares a generator, plain or async, that each worker runs once. What it yields is `ctx.resource`."""
+        role = f"The lifespan of receiver {self.name!r}"
+        checked_function(role, function, may_be_async=True)
+        inner = inspect.unwrap(function)
+        if not (inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)):
+            raise TopologyError(f"{role} has no `yield`; open the resource, yield it, and close it afterwards.")
+        if self.opener:
+            raise TopologyError(f"{role} is declared twice; keep one.")
+        self.opener = function
+        return function
+
+    def _check_call(self, role: str, function: Any, first: str) -> None:
+        checked_function(role, function, first, "ctx", may_be_async=True)
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TopologyError(f"{role} has a `yield`, so a call would do nothing; remove it.")
+        if self.database and is_async(function):
+            raise TopologyError(f"{role} is `async def`, which cannot share database='s transaction; make it a `def`.")
 
     def handler(
         self,
@@ -148,7 +236,7 @@ class Receiver:
     ) -> Callable[[F], F]:
         """Declares `handle(message, ctx)`. With `on="delete"` it gets the key, and with `batch=True` a list.
 
-        Policies that are left out are the receiver's.
+        It may be `async def` if the receiver has no database. Policies that are left out are the receiver's.
         """
         name = self.resolve(cls).name
         role = f"The {'delete ' if on == 'delete' else ''}handler of {name} at receiver {self.name!r}"
@@ -157,9 +245,7 @@ class Receiver:
         policy = self.policy.overridden(f"the handler of {name}", delivery, retry, defer, timeout)
 
         def attach(function: F) -> F:
-            checked_function(role, function, "messages" if batch else "key" if on == "delete" else "message", "ctx")
-            if inspect.isgeneratorfunction(function):
-                raise TopologyError(f"{role} has a `yield`, so a call would do nothing; remove it.")
+            self._check_call(role, function, "messages" if batch else "key" if on == "delete" else "message")
             _attach(self.handlers, (name, on), Handler(function, batch, policy), role)
             return function
 
@@ -181,7 +267,7 @@ class Receiver:
 
         def attach(function: F) -> F:
             role = f"exists({name}) at receiver {self.name!r}"
-            checked_function(role, function, "key", "ctx")
+            self._check_call(role, function, "key")
             _attach(self.finders, name, function, role)
             return function
 

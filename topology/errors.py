@@ -63,6 +63,8 @@ class Unavailable(Exception):
     def __init__(self, reason: str = "the target is unavailable", *, retry_after: float | None = None) -> None:
         super().__init__(reason)
         self.retry_after = None if retry_after is None else float(retry_after)
+        if self.retry_after is not None and not 0 <= self.retry_after < float("inf"):
+            raise ValueError(f"retry_after= is {retry_after!r}; give a number of seconds, 0 or more.")
 
 
 _short = reprlib.Repr()

@@ -35,6 +35,7 @@ class TableMapping:
     derived: Mapping[str, Derived] = field(default_factory=dict)  # these fields follow the stored ones
     is_bag: bool = False
     is_followed: bool = True
+    is_copied: bool = True
     starts_empty: bool = False
     source_types: Mapping[str, str] = field(default_factory=dict)  # by column, when both ends are of one kind
 

@@ -11,7 +11,7 @@ import msgspec
 
 from restante.topology.app import Topology
 from restante.topology.classes import Field, MessageClass
-from restante.topology.endpoints import Receiver
+from restante.topology.endpoints import Receiver, Source
 from restante.topology.errors import TopologyError
 from restante.topology.tables import TableMapping
 
@@ -20,9 +20,11 @@ _KEY_KINDS = (int, str, bytes, float, Decimal, UUID, datetime.date, datetime.tim
 
 def validate(app: Topology) -> None:
     """Raises one TopologyError that lists every fault."""
+    app = app.whole
     faults: list[str] = []
     checks = [_class_faults(app, each) for each in app.classes.values()]
     checks += [_receiver_faults(app, each) for each in app.receivers.values()]
+    checks += [_source_faults(app, each) for each in app.sources.values()]
     for check in [*checks, _route_faults(app)]:
         try:
             faults.extend(check)
@@ -49,6 +51,8 @@ def _class_faults(app: Topology, each: MessageClass) -> Iterator[str]:
         else:
             if custom and field.annotation is not object:
                 yield f"{each.name}.{field.attribute} is a {_shown(field.kinds)}; use a plain type or a dataclass."
+    if each.upgrades and (gaps := set(range(min(each.upgrades), each.revision)) - each.upgrades.keys()):
+        yield f"{each.name} has no upgrade from revision {min(gaps)}; add @app.upgrade({each.name}, {min(gaps)})."
     for attribute in each.key:
         if not _can_be_key(field := each.field(attribute, f"key= of {each.name}")):
             yield f"The key field {each.name}.{attribute} is a {_shown(field.kinds)}; use a number, text, UUID or date."
@@ -78,6 +82,12 @@ def _receiver_faults(app: Topology, receiver: Receiver) -> Iterator[str]:
         yield f"{owner} has no route; add app.route(source, receiver)."
     if not receiver.handled:
         yield f"{owner} has no handler and no table; declare one."
+    if receiver.concurrency and not receiver.is_concurrent:
+        yield f"{owner} has concurrency= but no `async def` handler for single messages; use workers= instead."
+    if receiver.concurrency and receiver.concurrency < receiver.workers:
+        yield f"{owner} has more workers than concurrency=; raise that, or leave workers= out."
+    if receiver.rate and receiver.tables:
+        yield f"{owner} has rate=, which counts handlers' calls, and a table; give the table a receiver of its own."
     for (name, _), handler in receiver.handlers.items():
         if handler.policy.delivery is None:
             yield (
@@ -122,13 +132,26 @@ def _route_faults(app: Topology) -> Iterator[str]:
                 f"{name} has scope='source', so two sources could overwrite each other's rows at {receiver!r}. Use a "
                 "handler with ctx.source, or put the source in the key and use scope='shared'."
             )
-    for source in app.sources.values():
-        if not any(route.source is source for route in app.routes):
-            yield f"Source {source.name!r} has no route; add app.route(source, receiver)."
-        for name in source.formers.keys() & source.tables.keys():
-            yield f"Source {source.name!r} has both a table and a former for {name}; keep one."
-        for mapping in source.tables.values():
-            yield from _mapping_faults(mapping)
-        for name in source.formed:
-            if not app.routes_of(source.name, name):
-                yield f"Source {source.name!r} forms {name}, but no route carries it; add a route or a handler."
+
+
+def _source_faults(app: Topology, source: Source) -> Iterator[str]:
+    owner = f"Source {source.name!r}"
+    if not any(route.source is source for route in app.routes):
+        yield f"{owner} has no route; add app.route(source, receiver)."
+    if source.has_follow_ups and source.node != app.receivers[source.name].node:
+        yield f"{owner} takes the follow-ups of the receiver of that name; give both one node=."
+    for name in source.formers.keys() & source.tables.keys():
+        yield f"{owner} has both a table and a former for {name}; keep one."
+    for mapping in source.tables.values():
+        yield from _mapping_faults(mapping)
+    for name in [*source.formed, *(listener.name for listener in source.listeners.values())]:
+        if not app.routes_of(source.name, name):
+            yield f"{owner} takes in {name}, but no route carries it; add a route or a handler."
+    for name in source.snapshots:
+        if name not in source.formed:
+            yield f"{owner} has a snapshot of {name}, which lists keys, but no former to build them; declare one."
+        if app.classes[name].once:
+            yield f"{owner} has a snapshot of {name}, but once=True forbids sending that again; remove one."
+    for listener in source.listeners.values():
+        if listener.id_field is not None:
+            app.classes[listener.name].field(listener.id_field, f"id= of the listener on {listener.queue!r}")

@@ -46,7 +46,7 @@ class SqliteCreator:
                 connection.execute("BEGIN IMMEDIATE")
                 for table in tables:
                     native = source.database.dialect == SQLITE
-                    for statement in table.ddl if native else self._translated(connection, table, left_out):
+                    for statement in table.ddl if native else _translated(table, left_out):
                         connection.execute(statement)
                 connection.execute("COMMIT")
         except sqlite3.Error as error:
@@ -58,21 +58,20 @@ class SqliteCreator:
             ) from None
         return left_out
 
-    def _translated(self, connection: sqlite3.Connection, table: Table, left_out: list[str]) -> Iterator[str]:
-        types = {name: _type(column) for name, column in table.columns.items()}
-        clauses = [portable.foreign_key(key) for key in table.foreign_keys]
-        for check in table.checks:
-            # A comparison of numbers that are kept as text would refuse good rows.
-            if portable.is_simple(
-                check,
-                [
-                    name
-                    for name, kind in types.items()
-                    if kind != "TEXT" or table.columns[name].base in ("text", "varchar")
-                ],
-            ):
-                clauses.append(f"CHECK ({portable.without_casts(check)})")
-            else:
-                left_out.append(f"CHECK ({check}) of {table.name}")
-        yield portable.create_table(table, types, clauses, left_out)
-        yield from portable.create_indexes(table, left_out)
+
+def _translated(table: Table, left_out: list[str]) -> Iterator[str]:
+    types = {name: _type(column) for name, column in table.columns.items()}
+    # A comparison of numbers that are kept as text would refuse good rows.
+    alike = [name for name, kind in types.items() if kind != "TEXT" or table.columns[name].base in ("text", "varchar")]
+    clauses = [portable.foreign_key(key) for key in table.foreign_keys]
+    for check in table.checks:
+        if portable.is_simple(check, alike):
+            clauses.append(f"CHECK ({portable.without_casts(check)})")
+        else:
+            left_out.append(f"CHECK ({check}) of {table.name}")
+    for name, column in table.columns.items():
+        types[name] += " COLLATE NOCASE" * bool(column.collation)
+        if default := portable.default_of(table, column, left_out):
+            types[name] += f" DEFAULT {default}"
+    yield portable.create_table(table, types, clauses)
+    yield from portable.create_indexes(table, left_out)

@@ -12,7 +12,7 @@ from restante.connectors.schema import BoundTable, Column, Table, listed
 from restante.connectors.sql_reader import SqlReader, page_size
 from restante.connectors.sqlite.connection import OUTAGES, VARIABLES, code_of, connect
 from restante.connectors.sqlite.reflection import reflect
-from restante.connectors.sqlite.values import as_stored
+from restante.connectors.sqlite.values import as_stored, folded
 from restante.runtime.target import Row
 from restante.topology.databases import Database, quote
 from restante.topology.errors import Unavailable, UsageError
@@ -94,8 +94,7 @@ class SqliteReader(SqlReader):
         return sql
 
     def folded(self, sql: str, column: Column) -> str:
-        function = "rtrim" if column.collation == "RTRIM" else "lower"
-        return f"CASE typeof({sql}) WHEN 'text' THEN {function}({sql}) ELSE {sql} END"
+        return folded(sql, column)
 
     def parameter(self, number: int, column: Column) -> str:
         return f"${number}"

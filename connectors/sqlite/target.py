@@ -10,12 +10,12 @@ from operator import itemgetter
 from typing import Any
 
 from restante.connectors.guard import TransactionGone
-from restante.connectors.schema import RECEIPTS, BoundTable, Table, listed
+from restante.connectors.schema import RECEIPTS, BoundTable, Column, Table, listed
 from restante.connectors.sql_target import SqlTarget
 from restante.connectors.sqlite.connection import OUTAGES, UNUSABLE, VARIABLES, code_of, connect
 from restante.connectors.sqlite.guard import SAVEPOINT, GuardedConnection, GuardedCursor
-from restante.connectors.sqlite.reflection import reflect
-from restante.connectors.sqlite.values import same_value, storable
+from restante.connectors.sqlite.reflection import affinity, reflect
+from restante.connectors.sqlite.values import folded, same_value, storable
 from restante.runtime.folder import Folder, file_name
 from restante.runtime.target import Change, Fault, ReceiptKey, Row
 from restante.topology.databases import quote
@@ -32,7 +32,6 @@ _FAULTS = {
 class SqliteTarget(SqlTarget):
     def __init__(self, receiver: Receiver, folder: Folder) -> None:
         super().__init__(receiver)
-        self.db: Any = None
         self._inode = 0
         self._connect_error: BaseException | None = None
         # SQLite's busy timeout is not fair, so the cluster's own writers queue on a lock of the kernel's.
@@ -94,6 +93,9 @@ class SqliteTarget(SqlTarget):
 
     def is_intact(self) -> bool:
         return self.db is not None and self.db.in_transaction
+
+    def is_full(self) -> bool:
+        return False
 
     def own_fault(self, error: BaseException) -> Fault | None:
         if error is self._connect_error:
@@ -183,12 +185,25 @@ class SqliteTarget(SqlTarget):
             found += self._execute(f"SELECT given.column1, {what} FROM (VALUES {values}) AS given {joins}", parameters)
         return found
 
-    def apply_together(self, changes: Sequence[Change]) -> None:
+    def key_terms(self, bound: BoundTable, prefix: str) -> str:
+        terms = [(prefix + quote(name), bound.table.columns[name]) for name in bound.key]
+        return ", ".join(folded(sql, column) if bound.is_folded(column.name) else sql for sql, column in terms)
+
+    def passing_value(self, bound: BoundTable, column: Column) -> str | None:
+        if affinity(column.type) in ("TEXT", "BLOB"):
+            return "lower(hex(randomblob(8)))"
+        return f"(SELECT max({quote(column.name)}) + 1000003 FROM {quote(bound.table.name)})"
+
+    def update(self, bound: BoundTable, key: Row, assignment: str) -> None:
+        condition = " AND ".join(f"{quote(name)} IS ?" for name in bound.key)
+        self._execute(f"UPDATE OR ABORT {quote(bound.table.name)} SET {assignment} WHERE {condition}", key)
+
+    def upsert_together(self, changes: Sequence[Change]) -> None:
         # Checked at the commit instead. SQLite switches this off again when the transaction ends.
         self._execute("PRAGMA defer_foreign_keys = ON")
         for change in changes:
-            if not change.is_delete:
-                self.upsert(change.mapping, [change.row], keep_order=True)
+            self.upsert(change.mapping, [change.row], keep_order=True)
+
+    def delete_together(self, changes: Sequence[Change]) -> None:
         for change in changes:
-            if change.is_delete:
-                self.delete(change.mapping, [change.row])
+            self.delete(change.mapping, [change.row])

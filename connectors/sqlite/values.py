@@ -84,3 +84,9 @@ def same_value(column: str, given: str, declared: str) -> str:
     """SQL for identity: NULL is NULL, case counts, and 1 is not 1.0 where both can be stored."""
     typed = f" AND typeof({column}) = typeof({given})" if affinity(declared) == "BLOB" else ""
     return f"{column} IS {given} COLLATE BINARY{typed}"
+
+
+def folded(sql: str, column: Column) -> str:
+    """SQL for the one spelling of all texts that the column's collation takes for equal."""
+    function = "rtrim" if column.collation == "RTRIM" else "lower"
+    return f"CASE typeof({sql}) WHEN 'text' THEN {function}({sql}) ELSE {sql} END"

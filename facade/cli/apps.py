@@ -2,18 +2,21 @@
 
 from pathlib import Path
 
-from restante.actors.wiring import site_of
+from restante.actors.wiring import prepared_site
 from restante.runtime import loading
 from restante.runtime.folder import Folder
-from restante.runtime.stages.base import Site
-from restante.runtime.store import node
+from restante.runtime.site import Site
 from restante.syncing.pair import stored_spec, topology_of
 from restante.topology.app import Topology
 from restante.topology.errors import UsageError, choices
 from restante.topology.validation import validate
 
 
-def load(spec: str) -> Topology:
+def load(spec: str, node_name: str | None = None) -> Topology:
+    return load_whole(spec).at(node_name)
+
+
+def load_whole(spec: str) -> Topology:
     """Also takes the data folder of a sync, which has all but the passwords."""
     if Path(spec).is_dir() and not Path(spec, "__init__.py").exists():
         folder = Folder(Path(spec).absolute())
@@ -25,15 +28,8 @@ def load(spec: str) -> Topology:
     return app
 
 
-def open_site(spec: str) -> Site:
-    site = site_of(load(spec))
-    site.folder.prepare()
-    node.claim(site.node, site.app.name)
-    return site
-
-
-def places(app: Topology, at: str | None) -> list[str]:
-    return [end.name for end in app.endpoints(at)[:1]] if at else list(dict.fromkeys([*app.sources, *app.receivers]))
+def open_site(spec: str, node_name: str | None) -> Site:
+    return prepared_site(load(spec, node_name))
 
 
 def receivers(app: Topology, at: str | None) -> list[str]:

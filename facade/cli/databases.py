@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from restante.cli.output import App, AsJson, say
+from restante.cli.output import App, AsJson, Http, Yes, say
 
 if TYPE_CHECKING:
     from restante.syncing.pair import Pair
@@ -65,19 +65,20 @@ def sync(
         int | None, typer.Option(min=1, max=64, help="Writers; by default 1 for SQLite and 4 for PostgreSQL.")
     ] = None,
     data: Data = None,
+    http: Http = None,
 ) -> None:
     """Copy a database into another, parents first, with the target's foreign keys on."""
     from restante.cli.sync_run import SyncRun
 
     pair = _pair(source, target, tables, exclude, schema, to_schema, data)
-    raise typer.Exit(SyncRun(pair, workers).run(create=create, follow=follow))
+    raise typer.Exit(SyncRun(pair, workers, http).run(create=create, follow=follow))
 
 
 def verify(
     source: SourceUrl,
     target: TargetUrl,
     repair: Annotated[bool, typer.Option("--repair", help="Send the differences through the exchange.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Delete the target's extra rows without asking.")] = False,
+    yes: Yes = False,
     tables: Tables = None,
     exclude: Excluded = None,
     schema: Schema = None,
@@ -116,7 +117,7 @@ def ddl(app: App) -> None:
     from restante.runtime import sql_outbox
     from restante.topology.errors import UsageError
 
-    databases = {source.database for source in apps.load(app).sources.values() if source.database}
+    databases = {source.database for source in apps.load_whole(app).sources.values() if source.database}
     if not databases:
         raise UsageError("No source has a database; write app.source(NAME, database=URL).")
     for database in sorted(databases, key=str):

@@ -12,7 +12,7 @@ from restante.cli.output import columns, counted, say, say_json
 from restante.runtime.json_messages import JsonReader
 from restante.runtime.operations.reading import parse_key
 from restante.runtime.operations.review import Failure, Review, Selection
-from restante.runtime.stages.base import Site
+from restante.runtime.site import Site
 from restante.topology.errors import InvalidMessage, UsageError, choices
 
 
@@ -29,7 +29,7 @@ class Errors:
         self._as_json = as_json
         name = name and apps.class_name(site.app, name)
         keys = parse_key(site.codecs[name], key) if name and key is not None else None
-        self._selection = Selection(apps.places(site.app, at), name, keys, error)
+        self._selection = Selection(site.app.places(at), name, keys, error)
 
     def _some(self, limit: int, *, payloads: bool) -> list[Failure]:
         return list(islice(self._review.failures(self._selection, payloads=payloads), limit))
@@ -56,8 +56,10 @@ class Errors:
         for failure in found:
             subject = "The delete of " * failure.is_delete + failure.title
             say(f"{subject} at {failure.place}: {failure.state}. {failure.error}")
+            if failure.body is not None:
+                say(f"Received:\n{failure.body}")
             if failure.payload is not None:
-                say(f"Fields:\n{msgspec.json.format(msgspec.json.encode(failure.payload).decode())}")
+                say(f"Fields:\n{failure.payload_text()}")
             say(
                 "\n".join(
                     ["History:", *(f"  {_when(at)}  {event}" for at, event in failure.history), failure.traceback]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from restante.actors.cluster import Cluster
-from restante.cli.output import complain, counted
+from restante.cli.output import complain, counted, say
 from restante.runtime.operations.status import Status
 from restante.topology.app import Topology
 
@@ -25,13 +25,13 @@ def _interrupt(number: int, frame: object) -> None:
 
 
 @contextmanager
-def running(app: Topology) -> Iterator[Cluster]:
+def running(app: Topology, http: str | None = None, name: str = "APP") -> Iterator[Cluster]:
     """The first Ctrl-C or SIGTERM ends the block, with Interrupted, once the calls in flight are done."""
     cluster = Cluster(app)
     stops = (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN))
     before = {number: signal.signal(number, _interrupt) for number in stops}
     try:
-        with cluster:
+        with _serving(app, http, name, cluster), cluster:
             try:
                 yield cluster
             except Interrupted:
@@ -43,17 +43,33 @@ def running(app: Topology) -> Iterator[Cluster]:
 
 
 @contextmanager
+def _serving(app: Topology, address: str | None, name: str, cluster: Cluster) -> Iterator[None]:
+    if address is None:
+        yield
+        return
+    from restante.web.server import serving
+
+    with serving(app, address, name, lambda: cluster.is_up) as link:
+        say(f"Console: {link}")
+        yield
+
+
+@contextmanager
 def progress(label: str, total: int | None = None, before: int = 0) -> Iterator[Callable[[Status], None]]:
+    with meter(label) as show:
+        yield lambda status: show(done := status.total(*SETTLED) - before, max(total or 0, done + status.unsettled))
+
+
+@contextmanager
+def meter(label: str) -> Iterator[Callable[[int, int], None]]:
     """A bar on a terminal, and otherwise a line now and then, both on standard error."""
     began = time.monotonic()
     next_at, bar = began + _QUIET_SECONDS, None
 
-    def show(status: Status) -> None:
+    def show(done: int, whole: int) -> None:
         nonlocal next_at, bar
         if (now := time.monotonic()) < next_at:
             return
-        done = status.total(*SETTLED) - before
-        whole = max(total or 0, done + status.unsettled)
         if not sys.stderr.isatty():
             complain(f"{label}: {done:,} of {whole:,} ({done / (now - began):,.0f}/s)", prefix="")
             next_at = now + _LINE_SECONDS

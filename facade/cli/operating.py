@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from restante.cli.output import App, AsJson, At, counted, say, say_json
+from restante.cli.output import App, AsJson, At, Node, Yes, columns, complain, confirmed, counted, say, say_json
 
 MessageClass = Annotated[str | None, typer.Argument(metavar="[CLASS]", show_default=False)]
 Key = Annotated[str | None, typer.Argument(metavar="[KEY]", help="A composite key is written 7,2.", show_default=False)]
@@ -23,11 +23,12 @@ def status(
     max_age: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Like --check; an older message is trouble too.")
     ] = None,
+    node: Node = None,
 ) -> None:
     """Count messages by receiver, class and state."""
     from restante.cli import apps, status_view
 
-    site = apps.open_site(app)
+    site = apps.open_site(app, node)
     if watch:
         status_view.watch(site, as_json=as_json)
     else:
@@ -44,12 +45,13 @@ def why(
     exact: Annotated[
         bool, typer.Option("--exact", help="Follow every waiting message, not a sample of a large backlog.")
     ] = False,
+    node: Node = None,
     as_json: AsJson = False,
 ) -> None:
     """Say where an object is and what it waits for; with no object, the root causes, largest first."""
     from restante.cli import apps, why_view
 
-    site = apps.open_site(app)
+    site = apps.open_site(app, node)
     receivers = apps.receivers(site.app, at)
     if message_class is None:
         why_view.show_causes(site, app, receivers, exact=exact, as_json=as_json)
@@ -79,13 +81,14 @@ def errors(
     changes: Annotated[list[str] | None, typer.Option("--set", metavar="FIELD=VALUE", help="Edit one field.")] = None,
     file: Annotated[Path | None, typer.Option(help="Edit: the whole new message, as JSON.", allow_dash=True)] = None,
     limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 100,
+    node: Node = None,
     as_json: AsJson = False,
 ) -> None:
     """Review failed messages: list, show, retry, edit or discard them. `log` shows what was done."""
     from restante.cli import apps
     from restante.cli.errors_view import Errors
 
-    view = Errors(apps.open_site(app), message_class or only_class, key, at, error, as_json=as_json)
+    view = Errors(apps.open_site(app, node), message_class or only_class, key, at, error, as_json=as_json)
     if verb in (Verb.RETRY, Verb.DISCARD):
         view.decide(verb.value, every=every, rate=rate)
     elif verb is Verb.EDIT:
@@ -94,13 +97,13 @@ def errors(
         {Verb.LIST: view.list_, Verb.SHOW: view.show, Verb.LOG: view.log}[verb](limit)
 
 
-def pause(app: App, at: At = None, only_class: OneClass = None, as_json: AsJson = False) -> None:
+def pause(app: App, at: At = None, only_class: OneClass = None, node: Node = None, as_json: AsJson = False) -> None:
     """Stop applying messages. They keep arriving and are stored. A pause outlasts restarts."""
     from restante.cli import apps
     from restante.runtime.operations import control
     from restante.runtime.operations.review import Review
 
-    site = apps.open_site(app)
+    site = apps.open_site(app, node)
     receivers = apps.receivers(site.app, at)
     control.pause(site, Review(site), receivers, only_class and apps.class_name(site.app, only_class))
     done = f"Paused {only_class or 'all classes'} at {', '.join(receivers)}."
@@ -114,6 +117,7 @@ def resume(
     accept: Annotated[
         bool, typer.Option("--accept", help="Also go on after a restore, and give up damaged frames.")
     ] = False,
+    node: Node = None,
     as_json: AsJson = False,
 ) -> None:
     """Apply messages again after a pause, or with --accept after a halt."""
@@ -121,7 +125,7 @@ def resume(
     from restante.runtime.operations import control
     from restante.runtime.operations.review import Review
 
-    site = apps.open_site(app)
+    site = apps.open_site(app, node)
     receivers, review = apps.receivers(site.app, at), Review(site)
     control.resume(site, review, receivers, only_class and apps.class_name(site.app, only_class))
     lost = control.accept(site, review, receivers) if accept else 0
@@ -132,4 +136,51 @@ def resume(
         say(done + (f" Discarded {counted(lost, 'message')} in damaged frames." if lost else ""))
 
 
-COMMANDS = [status, why, errors, pause, resume]
+def resend(
+    app: App,
+    to: Annotated[str, typer.Option(metavar="RECEIVER", help="The receiver that is new or was restored.")],
+    only_class: OneClass = None,
+    node: Node = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send the current state of every object to one receiver. Live changes may go on meanwhile."""
+    from restante.cli import apps
+    from restante.runtime.operations import resend
+
+    site = apps.open_site(app, node)
+    counts, unlisted = resend.resend(site, to, only_class and apps.class_name(site.app, only_class))
+    sent = ", ".join(f"{count:,} {name}" for name, count in counts.items())
+    later = "" if site.folder.is_running() else " They go when the cluster runs."
+    say_json({"resent": counts, "unlisted": unlisted}) if as_json else say(f"Resending {sent} to {to}.{later}")
+    if unlisted:
+        complain(f"Not resent, for want of a snapshot: {', '.join(unlisted)}.", prefix="")
+
+
+def prune(app: App, yes: Yes = False, node: Node = None) -> None:
+    """Discard the messages that are kept for receivers and classes which the topology no longer routes."""
+    from restante.cli import apps
+    from restante.runtime.operations import prune
+
+    site = apps.open_site(app, node)
+    if not (found := prune.stranded(site)):
+        say("Every stored message has a route.")
+        return
+    say(f"These have no route, and will be discarded:\n{columns(['at', 'class', 'messages'], found)}")
+    confirmed(yes)
+    say(f"Discarded {counted(prune.prune(site), 'message')}.")
+
+
+def token(
+    app: App,
+    source: Annotated[str | None, typer.Argument(metavar="[SOURCE]", show_default=False)] = None,
+    renew: Annotated[bool, typer.Option("--renew", help="Replace it; the old one stops working at once.")] = False,
+    node: Node = None,
+) -> None:
+    """Print the token with which a source publishes over HTTP; with no source, the console's."""
+    from restante.cli import apps
+    from restante.web.tokens import Tokens
+
+    say(Tokens(apps.open_site(app, node)).of(source, renew=renew))
+
+
+COMMANDS = [status, why, errors, pause, resume, resend, prune, token]

@@ -1,13 +1,24 @@
 """Commands that run, check, draw and feed a topology."""
 
 import time
-from collections.abc import Sized
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from restante.cli.output import FAILURE, UNSETTLED, App, AsJson, complain, counted, duration, say, say_json
+from restante.cli.output import (
+    FAILURE,
+    UNSETTLED,
+    App,
+    AsJson,
+    Http,
+    Node,
+    columns,
+    counted,
+    duration,
+    say,
+    say_json,
+)
 
 
 def run(
@@ -15,15 +26,17 @@ def run(
     drain: Annotated[
         bool, typer.Option("--drain", help="Stop once all is settled; exit 3 if messages wait or failed.")
     ] = False,
+    node: Node = None,
+    http: Http = None,
 ) -> None:
     """Run the cluster in the foreground."""
     from restante.cli import apps, foreground
     from restante.runtime.operations.status import StatusReader
 
-    topology = apps.load(app)
+    topology = apps.load(app, node)
     before, began = StatusReader(topology).read(), time.monotonic()
     try:
-        with foreground.running(topology) as cluster:
+        with foreground.running(topology, http, app) as cluster:
             if not drain:
                 say(f"{topology.name} is running, with its data in {topology.data_dir}. Ctrl-C stops it.")
                 cluster.wait()
@@ -39,23 +52,11 @@ def run(
         raise typer.Exit(UNSETTLED)
 
 
-def check(app: App) -> None:
-    """Validate the topology, and its tables and columns against the databases."""
-    from restante.cli import apps
-    from restante.connectors.opening import check_databases
+def check(app: App, node: Node = None) -> None:
+    """Validate the topology, its tables against the databases, and its classes against the stored backlog."""
+    from restante.cli import check_run
 
-    topology = apps.load(app)
-    if outages := check_databases(topology):
-        complain(f"The topology is valid, but a database could not be checked. {' '.join(outages)}")
-        raise typer.Exit(FAILURE)
-    sizes: dict[str, Sized] = {
-        "message class": topology.classes,
-        "source": topology.sources,
-        "receiver": topology.receivers,
-        "route": topology.routes,
-    }
-    listed = ", ".join(counted(len(each), noun).replace("classs", "classes") for noun, each in sizes.items())
-    say(f"{topology.name} is valid: {listed}.")
+    raise typer.Exit(check_run.run(app, node))
 
 
 def graph(app: App, as_json: AsJson = False) -> None:
@@ -63,7 +64,7 @@ def graph(app: App, as_json: AsJson = False) -> None:
     from restante.cli import apps
     from restante.runtime.operations import outline
 
-    drawn = outline.outline_of(apps.load(app))
+    drawn = outline.outline_of(apps.load_whole(app))
     say_json(drawn) if as_json else say(outline.mermaid(drawn))
 
 
@@ -78,7 +79,7 @@ def publish(
     """Publish the messages of a file: all of them, or none."""
     from restante.cli import apps, files
 
-    topology = apps.load(app)
+    topology = apps.load_whole(app)
     given, duplicates = files.publish_file(topology, source, apps.class_name(topology, message_class), file)
     repeated = f" {counted(duplicates, 'other')} had been published before." if duplicates else ""
     say(f"Published {counted(given - duplicates, f'{message_class} message')}.{repeated}")
@@ -88,7 +89,9 @@ def lab() -> None:
     """Kill a real worker under each delivery promise, and count what a payment was charged."""
     from restante.lab import experiment
 
-    say(experiment.report(experiment.run()))
+    charges, kills = experiment.run()
+    say(f"One payment for each case, and {kills} workers killed with SIGKILL. The charges that the bank counted:\n")
+    say(columns(["promise", *experiment.CRASHES], [(promise.name, *own) for promise, own in charges.items()]))
 
 
 COMMANDS = [run, check, graph, publish, lab]

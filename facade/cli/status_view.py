@@ -9,7 +9,7 @@ from restante.cli.output import FAILURE, UNSETTLED, columns, duration, say, say_
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.operations.why import Why
 from restante.runtime.rules.lifecycle import VISIBLE
-from restante.runtime.stages.base import Site
+from restante.runtime.site import Site
 
 _ALWAYS = ("queued", "waiting", "retrying", "failed", "applied")
 _CAUSES = 3
@@ -35,7 +35,18 @@ def _text(site: Site, status: Status, rates: dict[Any, float] | None = None) -> 
     ]
     if backlog:
         lines += ["", columns(["source", "class", *next(iter(status.sources.values())).STATES], backlog)]
+    if status.peers:
+        now = time.time()
+        peers = [
+            (name, peer.outgoing, duration(peer.lag_seconds), peer.incoming, _ago(now, peer.heard_at))
+            for name, peer in status.peers.items()
+        ]
+        lines += ["", columns(["node", "unconfirmed", "lag", "coming", "last heard"], peers)]
     return "\n".join([*lines, *(f"\n{problem}" for problem in status.problems)])
+
+
+def _ago(now: float, then: float | None) -> str:
+    return "never" if then is None else f"{duration(max(0.0, now - then))} ago"
 
 
 def show(site: Site, app: str, *, as_json: bool, check: bool, max_age: float | None) -> int:
@@ -44,7 +55,7 @@ def show(site: Site, app: str, *, as_json: bool, check: bool, max_age: float | N
         Why(site, app).causes(list(site.app.receivers), _CAUSES) if status.total("waiting", "failed") else ([], 0)
     )
     if as_json:
-        say_json({**status.as_json(), "causes": causes})
+        say_json({**status.as_json(), "causes": [cause.as_json() for cause in causes]})
     else:
         say(_text(site, status))
         if causes:

@@ -22,9 +22,10 @@ _SEQUENCES_SECONDS = 10.0
 
 
 class SyncRun:
-    def __init__(self, pair: Pair, workers: int | None) -> None:
+    def __init__(self, pair: Pair, workers: int | None, http: str | None = None) -> None:
         self._pair = pair
         self._workers = workers
+        self._http = http
         self.folder_name = shlex.quote(os.path.relpath(pair.folder.path))
 
     def run(self, *, create: bool, follow: bool) -> int:
@@ -59,7 +60,7 @@ class SyncRun:
         pair.remember(spec)
         before = StatusReader(app).read()
         with (
-            foreground.running(app) as cluster,
+            foreground.running(app, self._http, self.folder_name) as cluster,
             foreground.progress(
                 "Copying", None if spec.follows else self._rows(spec), before.total(*foreground.SETTLED)
             ) as show,
@@ -76,6 +77,24 @@ class SyncRun:
             pair.forget()
         return 0
 
+    def repair(self, spec: mirror.Spec) -> int:
+        """Applies the differences that are in the data folder."""
+        spec.copies = spec.follows
+        try:
+            with (
+                foreground.running(topology_of(spec, self._pair.folder)) as cluster,
+                foreground.progress("Repairing") as show,
+            ):
+                status = cluster.drain(progress=show)
+        except foreground.Interrupted:
+            complain("Stopped. The repair is incomplete; run it again.", prefix="")
+            return FAILURE
+        self._pair.advance_sequences(list(spec.tables))
+        complain(foreground.left_over(status, self.folder_name) or "Repaired.", prefix="")
+        if not (status.unsettled or spec.follows):
+            self._pair.forget()
+        return UNSETTLED if status.unsettled else 0
+
     def _rows(self, spec: mirror.Spec) -> int:
         with open_reader(self._pair.source) as source:
             return sum(map(source.count, spec.tables))
@@ -87,7 +106,7 @@ class SyncRun:
             Cluster(app)
             pair.remember(spec)
             try:
-                with foreground.running(app) as cluster:
+                with foreground.running(app, self._http, self.folder_name) as cluster:
                     tables = counted(len(spec.tables), "table")
                     say(f"Following {tables}. See `restante status {self.folder_name}`; Ctrl-C stops.")
                     spec = self._watch(cluster, spec, StatusReader(app))

@@ -4,7 +4,7 @@ from restante.cli.output import counted, say, say_json
 from restante.runtime.operations.reading import parse_key
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.operations.why import Finding, Why
-from restante.runtime.stages.base import Site
+from restante.runtime.site import Site
 from restante.topology.errors import UsageError
 
 
@@ -24,7 +24,7 @@ def show_causes(site: Site, app: str, receivers: list[str], *, exact: bool, as_j
     status = StatusReader(site.app).inspect()
     causes, total = Why(site, app).causes(receivers, exact=exact)
     if as_json:
-        say_json({"causes": causes, "total": total, "problems": status.problems})
+        say_json({"causes": [cause.as_json() for cause in causes], "total": total, "problems": status.problems})
         return
     notes = list(status.problems)
     for name in receivers:
@@ -45,7 +45,7 @@ def show_object(site: Site, app: str, receivers: list[str], name: str, key: str 
         raise UsageError(f"Give the key of the {name} too, as in `restante why {app} {name} 42`.")
     findings = Why(site, app).about(name, parse_key(site.codecs[name], key), receivers)
     if as_json:
-        say_json({"findings": findings})
+        say_json({"findings": [finding.as_json() for finding in findings]})
         return
     lines = [] if findings else [f"No route carries {name} to {', '.join(receivers)}."]
     for finding in findings:

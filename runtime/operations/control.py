@@ -1,12 +1,12 @@
 """Pauses and resumes receivers, and lets an exchange go on after a restore or after damage."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from restante.runtime.frames import FrameView
 from restante.runtime.operations.review import Review
 from restante.runtime.rules import commands
-from restante.runtime.stages.base import Site
+from restante.runtime.site import Site
 from restante.runtime.stages.receiving import acknowledge
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import Txn
@@ -31,7 +31,8 @@ def accept(site: Site, review: Review, receivers: Sequence[str]) -> int:
     """Lifts halts and gives up damaged frames. Returns how many messages that loses."""
     lost = 0
     for receiver in receivers:
-        given_up = _give_up_queued(site, receiver) + _give_up_arrived(site, receiver)
+        given_up = _give_up_queued(site, receiver)
+        given_up += give_up_arrived(site, receiver, lambda txn, _, place: _is_damaged(txn, local_pool.FRAMES, place))
         lost += sum(count for _, count, *_ in given_up)
         review.order(
             receiver, [(commands.ACCEPT, local_pool.new_pool_id()), *((commands.LOSE, *each) for each in given_up)]
@@ -69,14 +70,16 @@ def _give_up_queued(site: Site, receiver: str) -> list[tuple[Any, ...]]:
     return given_up
 
 
-def _give_up_arrived(site: Site, receiver: str) -> list[tuple[Any, ...]]:
+def give_up_arrived(site: Site, receiver: str, is_lost: Callable[[Txn, str, int], bool]) -> list[tuple[Any, ...]]:
+    """Takes frames from the front of each stream. Returns the arguments of a LOSE command for each."""
     given_up = []
     with site.pool(receiver).write() as txn:
         for source, name in local_pool.ARRIVALS.totals(txn):
             while first := local_pool.ARRIVALS.first(txn, (source, name), 1, entries=1):
-                if not _is_damaged(txn, local_pool.FRAMES, first[0].number):
+                if not is_lost(txn, name, first[0].number):
                     break
                 local_pool.ARRIVALS.remove(txn, (source, name), first)
                 local_pool.FRAMES.delete(txn, first[0].number)
-                given_up.append((name, first[0].messages, (source, first[0].value[0], name), first[0].value[3]))
+                arrived = local_pool.Arrived(*first[0].value)
+                given_up.append((name, first[0].messages, (source, arrived.epoch, name), arrived.last))
     return given_up

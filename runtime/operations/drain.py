@@ -6,7 +6,7 @@ from collections.abc import Callable
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.rules import commands
 from restante.runtime.rules.pool import Worker
-from restante.runtime.stages.base import Site
+from restante.runtime.site import Site
 from restante.runtime.store import local_pool, node
 from restante.topology.errors import RestanteError
 from restante.topology.policies import Retry
@@ -35,19 +35,31 @@ class Drain:
         }
         self.status = self._reader.read()
         self.has_just_asked = False  # for a last look
-        if any(source.feed_names for source in site.app.sources.values()):
+        if site.layout.other_nodes or any(source.feed_names for source in site.app.sources.values()):
             with site.node.write() as txn:
                 node.META.put(txn, "drain", self._token)
-            for name in site.app.sources:
-                for worker in site.layout.formation(name).workers:
+            for pool in [site.layout.link, *map(site.layout.formation, site.app.sources)]:
+                for worker in pool.workers:
                     ring(worker)
 
     def is_done(self) -> bool:
         """Looks once. Raises RestanteError if waiting longer is useless."""
+        if not self._looks_done():
+            return False
+        # A follow-up moves against the order of reading, so one look may miss it.
+        has_follow_ups = any(source.has_follow_ups for source in self._site.app.sources.values())
+        return not has_follow_ups or self._reader.read() == self.status
+
+    def _is_link_behind(self) -> bool:
+        with self._site.node.read() as txn:
+            return bool(self._site.layout.other_nodes and node.META.get(txn, "link drained") != self._token)
+
+    def _looks_done(self) -> bool:
+        is_link_behind = self._is_link_behind()  # first, since the link is upstream of all that is read next
         status = self.status = self._reader.read()
         self.has_just_asked = False
         receivers = [status.receivers[name] for name in self._site.app.receivers]
-        if self._feeds_behind(status) or status.is_upstream_moving:
+        if self._feeds_behind(status) or status.is_upstream_moving or is_link_behind:
             self._check_patience(status, is_quiet=False)
             return False
         if any(receiver.is_moving and not receiver.summary.halt for receiver in receivers):

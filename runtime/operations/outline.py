@@ -7,6 +7,7 @@ from restante.topology.lineage import Lineage
 
 
 def outline_of(app: Topology) -> dict[str, Any]:
+    app = app.whole
     parents = Lineage(app).declared
     return {
         "name": app.name,

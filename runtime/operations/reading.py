@@ -15,7 +15,7 @@ from restante.runtime.packing import pack
 from restante.runtime.reading import read_messages
 from restante.runtime.rules.ledger import Ledger
 from restante.runtime.rules.lifecycle import POSITION_BITS, POSITION_MASK, Head
-from restante.runtime.stages.base import Site
+from restante.runtime.site import Site
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import Txn

@@ -9,16 +9,21 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+import msgspec
+
+from restante.runtime.drafts import Drafter
 from restante.runtime.frames import DELETE, FILTERED, Key
+from restante.runtime.json_messages import JsonReader
 from restante.runtime.operations.reading import LedgerView, key_text, view
 from restante.runtime.rules import admission, commands
 from restante.runtime.rules.lifecycle import WORDS, Head, Obj, title
+from restante.runtime.site import Site
 from restante.runtime.slot import Slot
-from restante.runtime.stages.base import Site
+from restante.runtime.source import id_of
 from restante.runtime.stages.deferral import Deferral
 from restante.runtime.store import local_pool, node, registry
 from restante.runtime.store.records import Entry
-from restante.topology.errors import DamagedRecord, RestanteError, UsageError
+from restante.topology.errors import DamagedRecord, InvalidMessage, RestanteError, UsageError
 
 _A_COMMAND = 128
 _PATIENCE = 30.0
@@ -57,8 +62,12 @@ class Failure:
     traceback: str
     is_delete: bool = False
     payload: dict[str, Any] | None = None
+    body: str | None = None  # what a listener could not decode; bytes that are not UTF-8 are spelled \xNN
     obj: Obj = field(default=(), repr=False)
     mid: int = 0  # none at a source
+
+    def payload_text(self) -> str:
+        return "" if self.payload is None else msgspec.json.format(msgspec.json.encode(self.payload).decode())
 
     def as_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("obj", "mid")}
@@ -78,6 +87,7 @@ def _failure(place: str, obj: Obj, note: Any, state: str = "failed") -> Failure:
         attempts,
         history,
         note.get("traceback", ""),
+        body=note["received"]["body"].decode(errors="backslashreplace") if "received" in note else None,
         obj=obj,
     )
 
@@ -137,20 +147,55 @@ class Review:
         return len(objs)
 
     def _decide_unformed(self, verb: str, unformed: list[tuple[str, str, Key]]) -> None:
-        if not unformed:
-            return
-        with self._site.node.write() as txn:
-            for source, name, key in unformed:
-                node.UNFORMED.put(txn, (source, name, key), None)
-                if verb == commands.RETRY:
-                    registry.register(txn, source, name, [key], self._site.clock())
+        for start in range(0, len(unformed), 4096):
+            keys = unformed[start : start + 4096]
+            with self._site.node.read() as txn:
+                received = {key: own for key in keys if (own := node.UNFORMED.get(txn, key, {}).get("received"))}
+            for key in received if verb == commands.RETRY else ():
+                self._decode_again(key, received[key])
+            with self._site.node.write() as txn:
+                for key in keys:
+                    if (note := node.UNFORMED.get(txn, key)) and (verb != commands.RETRY or key not in received):
+                        node.UNFORMED.put(txn, key, None)
+                        if verb == commands.RETRY:
+                            registry.register(txn, registry.Lane(*key[:2], note["only"]), [key[2]], self._site.clock())
         for source in {source for source, _, _ in unformed}:
             for worker in self._site.layout.formation(source).workers:
                 self._site.folder.ring(worker)
 
+    def _decode_again(self, key: tuple[str, str, Key], received: dict[str, Any]) -> None:
+        """What a listener could not decode may fit today's class. If not, it stays failed."""
+        listener = self._site.app.sources[key[0]].listeners.get(received["listener"])
+        reader = JsonReader(self._site.codecs[key[1]], ignore_unknown=bool(listener and listener.ignore_unknown))
+        try:
+            self._publish_instead(key, reader.message(received["body"]), received["id"])
+        except InvalidMessage as error:
+            with self._site.node.write() as txn:
+                if note := node.UNFORMED.get(txn, key):
+                    node.UNFORMED.put(txn, key, {**note, "error": str(error), "attempts": note["attempts"] + 1})
+
+    def _publish_instead(self, key: tuple[str, str, Key], message: Any, id_: Any) -> None:
+        site, source = self._site, key[0]
+        listeners = [each for each in site.app.sources[source].listeners.values() if each.name == key[1]]
+        if listeners and listeners[0].id_field:
+            id_ = id_of(key[1], getattr(message, listeners[0].id_field))
+        drafts, outbox = Drafter(site.codecs, source).drafts([message], [id_]), node.Outbox(site.node, site.app, source)
+        with site.node.write() as txn:
+            if node.UNFORMED.get(txn, key):
+                node.UNFORMED.put(txn, key, None)
+                outbox.append(txn, drafts, site.clock())
+        site.folder.ring(site.layout.sending.worker_for(key[:2]))
+
     def edit(self, failure: Failure, message: Any) -> None:
         """Puts another message of the same object in a failed one's place, and retries it."""
         site, receiver = self._site, failure.place
+        if failure.body is not None:
+            key = (failure.place, failure.name, failure.obj[1])
+            with site.node.read() as txn:
+                id_ = node.UNFORMED.get(txn, key, {}).get("received", {}).get("id")
+            self._publish_instead(key, message, id_)
+            self.record(commands.EDIT, [failure.place], count=1, objects=[failure.title], before=failure.body)
+            return
         if not failure.mid or failure.is_delete:
             raise UsageError(f"{failure.title} has no stored fields to edit; retry or discard it.")
         frame = site.codecs[failure.name].frame([message])

@@ -11,14 +11,19 @@ from restante.runtime.planning import Layout
 from restante.runtime.rules.commands import HALT_ADVICE
 from restante.runtime.rules.ledger import Summary
 from restante.runtime.rules.lifecycle import VISIBLE, WORDS
+from restante.runtime.rules.link import SILENT_SECONDS
 from restante.runtime.rules.pool import DEFERRAL, FORMATION, PROCESSING, RECEIVING, ROUTING, SENDING
 from restante.runtime.slot import Slot
-from restante.runtime.store import local_pool, node
+from restante.runtime.store import local_pool, node, registry
 from restante.runtime.store.lmdb_file import LmdbFile, Txn
+from restante.runtime.store.local_pool import Arrived
 from restante.runtime.store.node import FeedState
 from restante.topology.app import Topology
 
 Counts = dict[str, Counter[str]]  # by class, then state
+UNSETTLED = ("queued", "waiting", "retrying", "failed")
+FOLLOW_UPS = "(follow-ups)"  # stands for their classes, which are not known until they are in the outbox
+_PRUNE = "Put the route back, or discard them with `restante prune APP`."
 
 
 def _counts() -> Counts:
@@ -45,6 +50,14 @@ class ReceiverStatus:
 
 
 @dataclass
+class PeerStatus:
+    heard_at: float | None = None
+    outgoing: int = 0  # messages that it has yet to confirm
+    incoming: int = 0  # that it last said it had for this node
+    lag_seconds: float = 0.0  # the age of the oldest outgoing one
+
+
+@dataclass
 class Status:
     sources: dict[str, SourceStatus]
     receivers: dict[str, ReceiverStatus]
@@ -52,6 +65,7 @@ class Status:
     problems: list[str]
     is_running: bool = False
     depths: Counter[tuple[str, str]] = field(default_factory=Counter)  # messages that wait for a stage, by class
+    peers: dict[str, PeerStatus] = field(default_factory=dict)  # other nodes
 
     def total(self, *states: str) -> int:
         """Over all receivers and sources."""
@@ -60,7 +74,7 @@ class Status:
 
     @property
     def unsettled(self) -> int:
-        return self.total("registered", "unrouted", "queued", "waiting", "retrying", "failed")
+        return self.total("registered", "unrouted", *UNSETTLED)
 
     def counts(self, receiver: str) -> dict[str, int]:
         """One receiver's messages by state."""
@@ -80,6 +94,7 @@ class Status:
                 for name, end in self.receivers.items()
                 if end.summary.paused
             },
+            "nodes": {name: vars(peer) for name, peer in self.peers.items()},
             "running": self.is_running,
             "problems": self.problems,
         }
@@ -93,12 +108,13 @@ class StatusReader:
         self._files: dict[Any, LmdbFile] = {}
 
     def read(self) -> Status:
-        """Messages only move downstream, so reading in that order misses none. One may be seen twice as it moves."""
+        """Reading downstream misses no message but a follow-up as it leaves its pool. One may be seen twice."""
         status = Status(
             defaultdict(SourceStatus, {name: SourceStatus() for name in self._app.sources}),
             defaultdict(ReceiverStatus, {name: ReceiverStatus() for name in self._app.receivers}),
             False,
             [],
+            peers={name: PeerStatus() for name in self._layout.other_nodes},
         )
         queues: dict[Any, int] = {}
         if self._folder.node.exists():
@@ -108,15 +124,27 @@ class StatusReader:
                 self._read_node(txn, status)
         for (receiver, _, name), count in queues.items():
             status.receivers[receiver].classes[name]["queued"] += count
-            status.is_upstream_moving |= receiver in self._app.receivers
+            status.is_upstream_moving |= receiver in self._app.receivers or receiver in self._layout.remote
+            if receiver in self._layout.remote:
+                status.peers[self._layout.remote[receiver]].outgoing += count
             status.depths[RECEIVING, name] += count
         for path in self._folder.pools():
             pool = self._files[path] = self._files.get(path) or local_pool.open_pool(path)
             with pool.read() as txn:
                 if name := local_pool.META.get(txn, "receiver"):
                     self._read_pool(txn, name, status)
+        for name, kind, held in self.stranded(status):
+            status.problems.append(f"{held:,} {kind} are kept for {name!r}, which has no route for them. {_PRUNE}")
         status.sources, status.receivers = dict(status.sources), dict(status.receivers)
         return status
+
+    def stranded(self, status: Status) -> Iterator[tuple[str, str, int]]:
+        """Each receiver and class that has unsettled messages and no route any more, and how many."""
+        for name, receiver in status.receivers.items():
+            routed = {kind for route in self._app.routes if route.receiver.name == name for kind in route.classes}
+            for kind, counts in receiver.classes.items():
+                if kind not in routed and (held := sum(counts[state] for state in UNSETTLED)):
+                    yield name, kind, held
 
     def inspect(self) -> Status:
         """`read`, and what costs more to find out: ages, and whether the processes are up and well."""
@@ -129,6 +157,13 @@ class StatusReader:
         for receiver, name, number in self._oldest():
             ages = status.receivers[receiver].ages
             ages[name] = max(ages.get(name, 0.0), now - number / 1e9)
+            if peer := status.peers.get(self._layout.remote.get(receiver, "")):
+                peer.lag_seconds = max(peer.lag_seconds, ages[name])
+        for name, peer in status.peers.items():
+            if status.is_running and peer.incoming and now - (peer.heard_at or 0) > 3 * SILENT_SECONDS:
+                status.problems.append(
+                    f"Node {name!r} has fallen silent, with {peer.incoming:,} messages for this one."
+                )
         return status
 
     def _oldest(self) -> Iterator[tuple[str, str, int]]:
@@ -147,10 +182,10 @@ class StatusReader:
                 elif receiver := local_pool.META.get(txn, "receiver"):
                     for table in (local_pool.ARRIVALS, local_pool.ADMITTED):
                         for lane in table.totals(txn):
-                            yield receiver, lane[1], next(table.entries(txn, lane)).value[2]
+                            yield receiver, lane[1], Arrived(*next(table.entries(txn, lane)).value).first
 
     def _read_node(self, txn: Txn, status: Status) -> None:
-        for (source, name, _, failures), count in node.REGISTERED.totals(txn).items():
+        for (source, name, _, failures, _), count in registry.lanes(txn).items():
             status.sources[source].classes[name]["retrying" if failures else "registered"] += count
             status.depths[FORMATION, name] += count
             status.is_upstream_moving |= source in self._app.sources and name in self._app.sources[source].formed
@@ -162,6 +197,9 @@ class StatusReader:
             status.sources[source].feeds[feed] = FeedState(*state)
             if state[2] and source in self._app.sources and feed in self._app.sources[source].feed_names:
                 status.problems.append(f"Feed {feed!r} of {source!r} is failing: {FeedState(*state).error}")
+        for name, (heard_at, backlog) in node.PEERS.items(txn):
+            if peer := status.peers.get(name):
+                peer.heard_at, peer.incoming = heard_at, sum(backlog.values())
         for stage, table in ((SENDING, node.OUTBOX), (ROUTING, node.BUS)):
             for (source, name), count in table.totals(txn).items():
                 status.depths[stage, name] += count
@@ -170,9 +208,7 @@ class StatusReader:
                     status.is_upstream_moving = True
                 if not routes:
                     status.sources[source].classes[name]["unrouted"] += count
-                    status.problems.append(
-                        f"{count:,} {name} of {source!r} have no route; they are kept until one is added."
-                    )
+                    status.problems.append(f"{count:,} {name} of {source!r} are kept, with no route. {_PRUNE}")
 
     def _read_pool(self, txn: Txn, name: str, status: Status) -> None:
         receiver = status.receivers[name]
@@ -183,18 +219,26 @@ class StatusReader:
                 status.depths[PROCESSING if word == "queued" else DEFERRAL, kind] += count * (
                     word in ("queued", "waiting")
                 )
-        for (_, kind), count in local_pool.ARRIVALS.totals(txn).items():
-            receiver.classes[kind]["queued"] += count
+        for (source, kind), count in local_pool.ARRIVALS.totals(txn).items():
+            revision = Arrived(*next(local_pool.ARRIVALS.entries(txn, (source, kind))).value).revision
+            is_too_new = kind in self._app.classes and revision > self._app.classes[kind].revision
+            receiver.classes[kind]["waiting" if is_too_new else "queued"] += count
             status.depths[PROCESSING, kind] += count
+            if is_too_new:
+                status.problems.append(
+                    f"{count:,} {kind} wait at {name!r} for code that knows revision {revision}; deploy it there."
+                )
+        if follow_ups := sum(local_pool.FOLLOW_UPS.totals(txn).values()):
+            status.sources[name].classes[FOLLOW_UPS]["registered"] += follow_ups
+            if name in self._app.sources and self._app.sources[name].has_follow_ups:
+                status.is_upstream_moving = True
+            else:
+                status.problems.append(f"{follow_ups:,} follow-ups of {name!r} are kept until a route leads from it.")
         for kind, count in local_pool.DUPLICATES.items(txn):
             receiver.classes[kind]["duplicate"] += count
-        routed = {kind for route in self._app.routes if route.receiver.name == name for kind in route.classes}
         if name in self._app.receivers:
             unseen = local_pool.META.get(txn, "place", 0) != summary.seen_place
             receiver.is_moving = summary.busy or unseen
-        for kind, counts_ in receiver.classes.items():
-            if kind not in routed and (held := sum(counts_[state] for state in ("queued", "waiting", "retrying"))):
-                status.problems.append(f"{held:,} {kind} are kept for {name!r}, which has no route for them any more.")
         if summary.halt:
             status.problems.append(f"Receiver {name!r} is halted. {summary.halt} {HALT_ADVICE}")
         if summary.outage:

@@ -9,7 +9,7 @@ from restante.runtime.operations.reading import LedgerView, key_text, view
 from restante.runtime.rules.causes import Tracer
 from restante.runtime.rules.ledger import FOUND
 from restante.runtime.rules.lifecycle import ORPHANED, WORDS, Obj, title
-from restante.runtime.stages.base import Site
+from restante.runtime.site import Site
 from restante.runtime.store import node
 
 _LONGEST_CHAIN = 20
@@ -37,6 +37,9 @@ class Finding:
         if not self.holds:
             return f"{text}."
         return f"{text} and holds {held}." if self.state == "missing" else f"{text}. It holds {held}."
+
+    def as_json(self) -> dict[str, Any]:
+        return {**vars(self), "sentence": self.sentence, "chain": [link.as_json() for link in self.chain]}
 
 
 class Why:

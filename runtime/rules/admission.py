@@ -52,6 +52,8 @@ def admit(ledger: Ledger, place_in_pool: int, frame: FrameView) -> None:
     ledger.admitted.put((source, epoch, name), frame.numbers[-1])
 
     first = summary.turn << POSITION_BITS
+    if ledger.observer:
+        ledger.observer.admitted(first, objs, frame)
     get, put, unplaced = ledger.heads.get, ledger.heads.put, ledger.unplaced
     ledger.counts(name)[READY] += frame.count
     plain = not summary.tracked and not plan.holds_parents
@@ -62,6 +64,9 @@ def admit(ledger: Ledger, place_in_pool: int, frame: FrameView) -> None:
         else:
             _admit_one(ledger, obj, head, mid, op, () if op == FILTERED else own)
             unplaced = ledger.unplaced
+    if frame.label.only:  # the target may have lost what the ledger knows it to have, so children wait for this
+        resent = (obj for obj, op in zip(objs, ops) if op == PUT)
+        ledger.present.put_all({obj: None for obj in resent if ledger.present.get(obj) is not None})
     place(ledger)
 
 

@@ -24,7 +24,7 @@ class Batch(NamedTuple):
     edits: Mapping[int, bytes] | None = None  # frames of one message, which stand in for stored ones
 
 
-RETURNED, MAYBE, RUNNING, ERROR, CRASHED, NEEDS, BLOCKED, ABSENT, DROPPED, PASSED, REFUSED = range(11)
+RETURNED, MAYBE, RUNNING, ERROR, CRASHED, NEEDS, BLOCKED, ABSENT, DROPPED, PASSED, REFUSED, RELINKED = range(12)
 """What became of a message that was not applied:
 
 RETURNED  not started                      NEEDS    the handler raised MissingParent
@@ -32,6 +32,7 @@ MAYBE     started, with an unknown result  BLOCKED  another row has to change fi
 RUNNING   still the worker's               ABSENT   a parent that was applied is not in the target
 ERROR     the call raised                  DROPPED  lost, as its promise allows
 CRASHED   the worker died in the call      PASSED, REFUSED  by the filter, for an undecided message
+RELINKED  its class has changed since it was stored, and it has other parents now
 """
 
 
@@ -40,7 +41,9 @@ class Trouble(NamedTuple):
     error: str = ""
     kind: str = ""
     traceback: str = ""
-    detail: Any = None  # ERROR: attempts and pauses, if it may be retried. CRASHED: the call's size. Else an object.
+    # ERROR: attempts and pauses, if it may be retried. CRASHED: the call's size. RELINKED: a frame and its parents.
+    # ABSENT: an object. NEEDS and BLOCKED: objects, of which `error` speaks as {}.
+    detail: Any = None
 
 
 class Outage(NamedTuple):
@@ -55,10 +58,22 @@ class Report(NamedTuple):
     serial: int = 0  # of the receipt, if the batch committed one
     outage: Outage | None = None
     found: Sequence[int] = ()  # LOOKUP: the positions of the objects that exist
+    memos: Mapping[int, bytes] | None = None  # what was remembered: by message id, or for a LOOKUP by position
+    follow_ups: Mapping[int, Sequence[Any]] | None = None  # stored drafts, by message id
 
     @property
     def is_final(self) -> bool:
         return not any(trouble.outcome == RUNNING for trouble in self.troubles.values())
+
+    def after(self, interim: "Report") -> "Report":
+        """A will, corrected by what an interim report had settled."""
+        running = {mid for mid, trouble in interim.troubles.items() if trouble.outcome == RUNNING}
+        troubles = {mid: trouble for mid, trouble in interim.troubles.items() if mid not in running}
+        return self._replace(
+            troubles=troubles | {mid: trouble for mid, trouble in self.troubles.items() if mid in running},
+            memos={**(self.memos or {}), **(interim.memos or {})},
+            follow_ups={**(self.follow_ups or {}), **(interim.follow_ups or {})},
+        )
 
     @classmethod
     def read(cls, record: Sequence[Any]) -> "Report":

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from restante.runtime.rules import deletes, timers
+from restante.runtime.rules import timers
 from restante.runtime.rules.ledger import Ledger
 from restante.runtime.rules.lifecycle import DISCARDED, READY, RETRYING, WORDS, Head, Obj, Refs, noted
 from restante.runtime.rules.readiness import RETRY as RETRY_TIMER
-from restante.runtime.rules.readiness import arm, place, settle, skip_versions
+from restante.runtime.rules.readiness import arm, place, relink, settle, skip_versions
 
 HALT, ACCEPT, SWEEP, PAUSE, RESUME = "halt", "accept", "sweep", "pause", "resume"
-RETRY, DISCARD, EDIT, LOSE = "retry", "discard", "edit", "lose"
+RETRY, DISCARD, EDIT, LOSE, PRUNE = "retry", "discard", "edit", "lose", "prune"
 HALT_ADVICE = "Restore the matching backup, or go on from here with `restante resume APP --accept`."
 Named = Sequence[tuple[Obj, int]]  # objects, each with the id of the message that the operator saw
 
@@ -71,18 +71,21 @@ def _discard(ledger: Ledger, named: Named) -> None:
 def _edit(ledger: Ledger, obj: Obj, mid: int, frame: bytes, refs: Refs) -> None:
     for _, head in _stuck(ledger, [(obj, mid)]):
         note = noted(head[4], (ledger.now, "edited by an operator"), edited=frame)
-        ledger.heads.put(obj, (mid, head[1], refs, head[3], note, head[5]))
-        deletes.hold(ledger, mid, refs, note)
-        ledger.unplaced += [
-            parent for parent in deletes.let_go(ledger, mid, head[2], head[4]) if deletes.is_next(ledger, parent)
-        ]
+        relink(ledger, obj, head, refs, note)
         _retry(ledger, [(obj, mid)])
 
 
 def _lose(ledger: Ledger, name: str, count: int, stream: tuple[str, int, str], last: int) -> None:
-    """Accounts for a damaged frame that an operator gave up, so that nothing waits for it to be admitted."""
+    """Accounts for a frame that an operator gave up, so that nothing waits for it to be admitted."""
     ledger.counts(name)[DISCARDED] += count
     ledger.admitted.put(stream, max(last, ledger.admitted.get(stream) or 0))
+
+
+def _prune(ledger: Ledger, objs: Sequence[Obj]) -> None:
+    """Discards all messages of objects whose class is no longer routed here."""
+    for obj in objs:
+        while obj[0] not in ledger.plan.classes and obj not in ledger.running and ledger.heads.get(obj):
+            settle(ledger, [obj], DISCARDED)
 
 
 _VERBS: dict[str, Any] = {
@@ -95,4 +98,5 @@ _VERBS: dict[str, Any] = {
     DISCARD: _discard,
     EDIT: _edit,
     LOSE: _lose,
+    PRUNE: _prune,
 }

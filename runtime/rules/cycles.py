@@ -16,7 +16,9 @@ _SHOWN = 12
 def awaited_by(ledger: Ledger, head: Head) -> list[Obj]:
     """All that a waiting head lacks: what its last call asked for, or else its parents."""
     note = head[4]
-    return [note["needs"]] if note and "needs" in note and "due" in note else unmet(ledger, head)
+    if note and "needs" in note and "due" in note:
+        return [note["needs"], *filter(ledger.heads.get, note.get("also", ()))]
+    return unmet(ledger, head)
 
 
 def resolve(ledger: Ledger, suspects: Iterable[Obj]) -> None:

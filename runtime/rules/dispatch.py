@@ -20,6 +20,7 @@ from restante.runtime.rules.readiness import RETRY, WAKING, enqueue, is_met, pla
 BATCH_SECONDS = 0.03
 WORK_A_STEP = 8192  # messages admitted or woken before the step commits
 _FIRST_BATCH = 16
+_PACED_SECONDS = 0.02  # under a rate, a batch holds the calls of this long
 _LAST = -(2**30)
 Stream = tuple[str, str]  # source and class
 
@@ -28,6 +29,7 @@ class Arrival(NamedTuple):
     place: int  # in the local pool
     epoch: int
     after: Mapping[str, int]  # for other classes of its source, a number that must be admitted first
+    revision: int
 
 
 class Arrivals(Protocol):
@@ -53,7 +55,8 @@ class Dispatcher:
         """Sizes later batches by how long this one took."""
         batch = self._ledger.batches[report.batch]
         skipped = sum(trouble.outcome == batches.RETURNED for trouble in report.troubles.values())
-        if batch.kind == batches.APPLY and report.seconds and (ran := len(batch.mids) - skipped):
+        is_timed = batch.kind == batches.APPLY and report.seconds and batch.name in self._ledger.plan.classes
+        if is_timed and (ran := len(batch.mids) - skipped):
             size = self._size(batch.name, batch.op)
             fitting = int(ran * BATCH_SECONDS / report.seconds)
             # A small batch is mostly overhead, so it says nothing against a larger one unless it ran over time.
@@ -61,20 +64,41 @@ class Dispatcher:
                 self._sizes[batch.name, batch.op] = max(1, size // 4, min(fitting, 4 * size))
 
     def _size(self, name: str, op: int) -> int:
-        plan = self._ledger.plan.classes[name]
-        return min(plan.largest_batch, self._sizes.get((name, op), 1024 if plan.is_table else _FIRST_BATCH))
+        whole = self._ledger.plan
+        plan = whole.classes[name]
+        size = self._sizes.get((name, op), 1024 if plan.is_table else _FIRST_BATCH)
+        if plan.concurrent[op == DELETE]:
+            size = max(1, whole.calls_at_once[-1] // 2)
+        if whole.rate and not plan.in_bulk[op == DELETE]:
+            size = min(size, max(1, int(whole.rate * _PACED_SECONDS)))
+        return min(plan.largest_batch, size)
 
     def _free_slots(self) -> list[int]:
         ledger = self._ledger
-        workers = ledger.plan.workers
-        taken = [batch.slot % workers for batch in ledger.batches.values()]
-        if ledger.summary.halt or ledger.now < ledger.summary.paused_until:
+        plan, summary = ledger.plan, ledger.summary
+        if summary.halt or ledger.now < self._held_until():
             return []
-        if ledger.summary.outage_since:
-            return [] if taken else [0]  # one probe at a time
-        # A lone worker gets a second batch, so that it never waits. Among several, none must queue behind a slow call.
-        credit = 2 if workers == 1 else 1
-        return [slot for slot in range(workers) if taken.count(slot) < credit]
+        if summary.outage_since:
+            return [] if ledger.batches else [0]  # one probe at a time
+        loads = [0] * plan.workers
+        for batch in ledger.batches.values():
+            loads[batch.slot % plan.workers] += len(batch.objs) if plan.calls_at_once[0] else 1
+        # A lone worker gets a second helping, so that it never waits. Among several, none must queue behind a slow
+        # call, and under a rate what had queued would leave in a burst.
+        credit = 2 if plan.workers == 1 and not plan.rate else 1
+        free = [slot for slot, load in enumerate(loads) if load < credit * (plan.calls_at_once[slot] or 1)]
+        return free[:1] if plan.rate else free
+
+    def _held_until(self) -> float:
+        summary = self._ledger.summary
+        return max(summary.paused_until, summary.next_call_at if self._ledger.plan.rate else 0)
+
+    def _pace(self, calls: int) -> None:
+        ledger = self._ledger
+        if rate := ledger.plan.rate:
+            # A timer that fires a little late does not lower the rate, and a longer pause is not made up for.
+            is_on_time = ledger.now - ledger.summary.next_call_at < _PACED_SECONDS / 4
+            ledger.summary.next_call_at = (ledger.summary.next_call_at if is_on_time else ledger.now) + calls / rate
 
     def run(self, arrivals: Arrivals) -> bool:
         """Gives out turns while a worker is free. Returns whether it stopped with more to do."""
@@ -103,8 +127,8 @@ class Dispatcher:
     def next_timer(self) -> float | None:
         """When to run again if nothing else happens."""
         ledger = self._ledger
-        if ledger.now < ledger.summary.paused_until:
-            return ledger.summary.paused_until
+        if ledger.now < self._held_until():
+            return self._held_until()
         dues = (timers.due_at(ledger, queue) for queue in timers.queues(ledger))
         return min(dues, default=None) if self._free_slots() else None
 
@@ -144,7 +168,10 @@ class Dispatcher:
         return [
             (source, name)
             for (source, name), arrival in arrivals.firsts.items()
-            if name in self._ledger.plan.classes and only in (None, name) and not self._unadmitted(source, arrival)
+            if only in (None, name)
+            and (plan := self._ledger.plan.classes.get(name))
+            and arrival.revision <= plan.revision
+            and not self._unadmitted(source, arrival)
         ]
 
     def _admit_one(self, name: str, arrivals: Arrivals) -> bool:
@@ -164,6 +191,7 @@ class Dispatcher:
         self._work += PAGE * max(1, before - ledger.timers.length(queue)) // 2
         if objs:
             priority = ledger.plan.classes[queue[0]].priority
+            self._pace(len(objs))
             ledger.open_batch(
                 Batch(ledger.new_id(), slot, batches.LOOKUP, queue[0], PUT, priority, objs, (), {}, extra=extra)
             )
@@ -232,6 +260,7 @@ class Dispatcher:
         extra = [head[1] for head in heads] if kind == batches.TOGETHER else None
         edits = {head[0]: head[4]["edited"] for head in heads if head[4] and "edited" in head[4]}
         ordered = len(mids) > own
+        self._pace(1 if ledger.plan.classes[name].in_bulk[op == DELETE] else len(mids))
         ledger.open_batch(
             Batch(
                 ledger.new_id(), slot, kind, name, op, priority, objs, mids, frames, ordered, redelivered, extra, edits

@@ -11,5 +11,5 @@ def fail(ledger: Ledger, obj: Obj, head: Head, state: int, **changes: Any) -> No
     """`state` is FAILED, or ORPHANED for a message that stays on a waiter list and may yet be woken."""
     note = noted(head[4], (ledger.now, f"failed: {changes['error']}"), due=None, **changes)
     ledger.move(obj, head, state, note)
-    ledger.failures.append((obj, note))
+    ledger.failures.append((obj, head[0], note))
     skip_versions(ledger, obj)

@@ -10,10 +10,11 @@ Invariants:
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
+from restante.runtime.frames import FrameView
 from restante.runtime.rules.batches import Batch
 from restante.runtime.rules.lifecycle import POSITION_BITS, WORDS, Head, Later, Note, Obj, Refs
 from restante.runtime.rules.plan import Plan
@@ -40,6 +41,9 @@ class Summary:
     last_id: int = 0  # of a batch or a page of waiters
     turn: int = 0
     deletes: int = 0  # applied so far
+    has_memos: bool = False
+    has_needs: bool = False  # a call has waited for an object, so classes that have no cycle may be in one
+    next_call_at: float = 0.0  # under a rate
     paused_until: float = 0.0
     outage_since: float = 0.0
     outage: str = ""
@@ -51,6 +55,13 @@ class Summary:
 
     def is_paused(self, name: str) -> bool:
         return name in self.paused or "" in self.paused
+
+
+class Observer(Protocol):
+    """Hears what a step does, for tracing. It changes nothing."""
+
+    def admitted(self, first: int, objs: Sequence[Obj], frame: FrameView) -> None: ...
+    def looked_at(self, objs: Sequence[Obj]) -> None: ...
 
 
 class Ledger:
@@ -81,7 +92,10 @@ class Ledger:
         # What the step did, for the store to commit and the actor to tell.
         self.changed_batches: set[int] = set()
         self.freed_frames: list[tuple[int, str, str]] = []
-        self.failures: list[tuple[Obj, Note]] = []
+        self.failures: list[tuple[Obj, int, Note]] = []
+        self.memos: dict[Obj, bytes | None] = {}
+        self.follow_ups: list[Any] = []
+        self.observer: Observer | None = None
 
     def counts(self, name: str) -> list[int]:
         if name not in self.summary.counts:

@@ -40,9 +40,10 @@ class Note(TypedDict, total=False):
     cap: int  # the largest batch that it may join, after a crash
     redelivered: bool
     needs: Obj  # what its last call waited for
+    also: Refs  # others that it cannot do without
     due: float  # of its one valid timer
     held: Refs  # parents of the version that it replaces, which must not be deleted yet
-    edited: bytes  # a frame of one message that an operator put in its place
+    edited: bytes  # a frame of one message that an operator or an upgrade put in its place
     error: str
     kind: str  # the exception's class, or the kind of wait
     traceback: str

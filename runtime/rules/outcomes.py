@@ -9,8 +9,8 @@ from restante.runtime.rules import batches, timers
 from restante.runtime.rules.batches import Batch, Report, Trouble
 from restante.runtime.rules.failures import fail
 from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import APPLIED, FAILED, LOST, RETRYING, Head, Obj, noted
-from restante.runtime.rules.readiness import RETRY, arm, place, settle, skip_versions
+from restante.runtime.rules.lifecycle import APPLIED, FAILED, LOST, RETRYING, Head, Obj, noted, title
+from restante.runtime.rules.readiness import RETRY, arm, place, relink, settle, skip_versions
 
 MAX_CRASHES = 3
 _JITTER = (0.85, 0.95, 1.05, 1.15)  # few values, because each pause has a timer queue of its own
@@ -29,9 +29,12 @@ def conclude(ledger: Ledger, report: Report, coming: Container[str]) -> None:
     if batch.kind == batches.LOOKUP:
         if report.is_final:
             ledger.close_batch(batch)
+            _keep_results(ledger, report, dict(enumerate(batch.objs)))
             timers.after_lookup(ledger, batch, report.found, coming)
         return
     troubles = report.troubles
+    if report.memos or report.follow_ups:
+        _keep_results(ledger, report, {mid: obj for mid, obj in zip(batch.mids, batch.objs) if mid not in troubles})
     if not troubles and not batch.ordered and batch.kind == batches.APPLY:
         ledger.close_batch(batch)
         _settle_applied(ledger, batch.objs)
@@ -48,10 +51,19 @@ def conclude(ledger: Ledger, report: Report, coming: Container[str]) -> None:
     place(ledger)
 
 
+def _keep_results(ledger: Ledger, report: Report, applied: dict[int, Obj]) -> None:
+    """In the step that records the messages as applied, so that neither exists without the other."""
+    memos, follow_ups = report.memos or {}, report.follow_ups or {}
+    for mid, obj in applied.items():
+        if mid in memos:
+            ledger.memos[obj], ledger.summary.has_memos = memos[mid], True
+        ledger.follow_ups += follow_ups.get(mid, ())
+
+
 def _settle_applied(ledger: Ledger, objs: Sequence[Obj]) -> None:
     waited = len(ledger.unplaced)
     settle(ledger, objs, APPLIED)
-    if ledger.plan.classes[objs[0][0]].latest_wins:
+    if (plan := ledger.plan.classes.get(objs[0][0])) and plan.latest_wins:
         heads = ledger.heads.get
         for obj in [obj for obj in ledger.unplaced[waited:] if (head := heads(obj)) and head[5]]:
             skip_versions(ledger, obj)
@@ -95,6 +107,8 @@ def _take_trouble(ledger: Ledger, obj: Obj, mid: int, trouble: Trouble) -> bool:
         ledger.heads.put(obj, (mid, PUT if outcome == batches.PASSED else FILTERED, *head[2:]))
     elif outcome == batches.ABSENT:
         ledger.present.put(trouble.detail, None)
+    elif outcome == batches.RELINKED:
+        relink(ledger, obj, head, trouble.detail[1], noted(head[4], edited=trouble.detail[0]))
     elif outcome == batches.CRASHED:
         return _crashed(ledger, obj, head, trouble)
     elif outcome in (batches.NEEDS, batches.BLOCKED):
@@ -141,9 +155,13 @@ def _crashed(ledger: Ledger, obj: Obj, head: Head, trouble: Trouble) -> bool:
 
 
 def _needs(ledger: Ledger, obj: Obj, head: Head, trouble: Trouble) -> bool:
-    needed = trouble.detail
+    # One that has no message here cannot be part of a cycle, and nothing else helps until it has.
+    needed = min(trouble.detail, key=lambda other: ledger.heads.get(other) is not None)
+    trouble = trouble._replace(error=trouble.error.replace("{}", title(needed), 1))
     is_news = (head[4] or {}).get("needs") != needed
-    note = noted(head[4], (ledger.now, trouble.error) if is_news else None, needs=needed, **_described(trouble))
+    also = tuple(other for other in trouble.detail if other != needed) or None
+    event = (ledger.now, trouble.error) if is_news else None
+    note = noted(head[4], event, needs=needed, also=also, **_described(trouble))
     if is_news:
         note = noted(note, waits=None)
         # The object may have been applied while the call ran, in which case nothing would wake the message.

@@ -1,11 +1,12 @@
 """What the receiver's rules need to know of the topology, as plain data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
 class ClassPlan(NamedTuple):
     priority: int
+    revision: int
     depth: int
     is_table: bool
     latest_wins: bool
@@ -17,9 +18,13 @@ class ClassPlan(NamedTuple):
     holds_parents: bool  # an update or delete holds back the delete of the previous version's parents
     riders: bool  # several messages of one object may share a batch
     largest_batch: int
+    in_bulk: tuple[bool, ...]  # one call takes a whole batch, for a put and for a delete
+    concurrent: tuple[bool, ...]  # the calls of a batch run side by side
     defer: tuple[tuple[int, tuple[float, ...]], ...]  # attempts and pauses, for a put and for a delete
 
 
 class Plan(NamedTuple):
     workers: int
     classes: Mapping[str, ClassPlan]  # those that are routed to the receiver
+    calls_at_once: Sequence[int]  # for each worker, or 0 if it makes one call at a time
+    rate: float | None  # calls a second

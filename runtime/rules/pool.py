@@ -7,7 +7,7 @@ from zlib import crc32
 from restante.runtime.packing import pack
 
 FORMATION, SENDING, ROUTING, RECEIVING = "formation", "sending", "routing", "receiving"
-DEFERRAL, PROCESSING = "deferral", "processing"
+DEFERRAL, PROCESSING, LINK = "deferral", "processing", "link"
 
 
 class Worker(NamedTuple):

@@ -78,6 +78,8 @@ def place(ledger: Ledger, *, front: bool = False) -> None:
 def _place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool) -> None:
     get, put, present, running = ledger.heads.get, ledger.heads.put, ledger.present.get, ledger.running
     classes, tracked, counts = ledger.plan.classes, ledger.summary.tracked, ledger.counts(name)
+    if ledger.observer:
+        ledger.observer.looked_at(objs)
     ready: list[Obj] = []
     special: list[Obj] = []
     newly_parked: list[Obj] = []
@@ -163,6 +165,8 @@ def settle(ledger: Ledger, objs: Sequence[Obj], state: int) -> None:
     name = objs[0][0]
     plan, counts = ledger.plan.classes.get(name), ledger.counts(name)
     heads: list[Head] = list(map(ledger.heads.get, objs))  # type: ignore[arg-type]
+    if ledger.observer:
+        ledger.observer.looked_at(objs)
     ledger.heads.put_all(dict.fromkeys(objs))
     ledger.release_frames([head[0] for head in heads])
     counts[state] += len(objs)
@@ -186,6 +190,8 @@ def _after_unusual(ledger: Ledger, obj: Obj, head: Head, state: int) -> None:
     if op != PUT and state == APPLIED:
         ledger.present.put(obj, None)
         ledger.summary.deletes += 1
+        if ledger.summary.has_memos:
+            ledger.memos[obj] = None
     plan = ledger.plan.classes.get(obj[0])
     if op == FILTERED and state != SUPERSEDED and plan and plan.has_children:
         ledger.left_out.put(obj, True)
@@ -202,6 +208,15 @@ def _after_unusual(ledger: Ledger, obj: Obj, head: Head, state: int) -> None:
         skip_versions(ledger, parent)
         if deletes.is_next(ledger, parent):
             ledger.unplaced.append(parent)
+
+
+def relink(ledger: Ledger, obj: Obj, head: Head, refs: Refs, note: Note) -> None:
+    """Gives a head other parents."""
+    mid, refs = head[0], tuple(ref for ref in refs if ref != obj)
+    ledger.heads.put(obj, (mid, head[1], refs, head[3], note, head[5]))
+    deletes.hold(ledger, mid, refs, note)
+    freed = deletes.let_go(ledger, mid, head[2], head[4])
+    ledger.unplaced += [parent for parent in freed if deletes.is_next(ledger, parent)]
 
 
 def wake(ledger: Ledger, parents: Iterable[Obj]) -> None:

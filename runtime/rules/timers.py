@@ -119,13 +119,18 @@ def _is_coming(ledger: Ledger, obj: Obj, coming: Container[str]) -> bool:
 
 
 def _defer(ledger: Ledger, name: str, op: int) -> tuple[int, tuple[float, ...]]:
-    return ledger.plan.classes[name].defer[op != PUT]
+    plan = ledger.plan.classes.get(name)
+    return plan.defer[op != PUT] if plan else (2**31, (1,))  # its route was removed while it ran
 
 
 def _count_attempts(ledger: Ledger, queue: Queue, pages: Sequence[Page], coming: Container[str]) -> None:
     name = queue[0]
+    if name not in ledger.plan.classes:
+        for page in pages:
+            ledger.timers.push(queue, page)
+        return
     attempts, pauses = _defer(ledger, name, PUT)
-    if ledger.plan.classes[name].cyclic:
+    if ledger.plan.classes[name].cyclic or ledger.summary.has_needs:
         first_looks = (obj for page in pages if page[2] == 0 for obj, _ in _live(ledger, page))
         cycles.resolve(ledger, [obj for obj in first_looks if ledger.waiters.get(obj)])
     again: dict[tuple[float, tuple[Any, ...]], list[Obj]] = defaultdict(list)
@@ -157,7 +162,10 @@ def wait_for(ledger: Ledger, obj: Obj, head: Head, note: Note, round_: int | Non
     """Parks a message on the object that its last call needed, with a timer to call again."""
     attempts, pauses = _defer(ledger, obj[0], head[1])
     waits = note.get("waits", 0)
+    if ledger.observer:
+        ledger.observer.looked_at([obj])
     if round_ is None:
+        ledger.summary.has_needs = True
         ledger.add_waiters({note["needs"]: [obj]})
         promote(ledger, [note["needs"]], priority_of(ledger, obj))
         if waits >= attempts:
@@ -167,7 +175,7 @@ def wait_for(ledger: Ledger, obj: Obj, head: Head, note: Note, round_: int | Non
     pause = pauses[min(round_ or waits, len(pauses) - 1)]
     ledger.move(obj, head, WAITING, noted(note, due=ledger.now + pause))
     arm(ledger, obj[0], pause, (ledger.now + pause, RERUN, round_ or waits, 0), [obj])
-    if round_ is None and ledger.heads.get(note["needs"]):
+    if ledger.heads.get(note["needs"]):
         arm(ledger, obj[0], 0, (ledger.now, CHECK, 0, 0), [obj])
 
 

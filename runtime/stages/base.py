@@ -1,70 +1,16 @@
-"""What all stages share: where they run, and how they take turns over their lanes."""
+"""What all stages share: steps, and turns over their lanes."""
 
-import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from restante.runtime.codec import Codecs
-from restante.runtime.folder import Folder
 from restante.runtime.logs import log
-from restante.runtime.planning import Layout
 from restante.runtime.rules.mailbox import Mailbox, Rank
 from restante.runtime.rules.pool import Worker
+from restante.runtime.site import Site
 from restante.runtime.slot import Slot
-from restante.runtime.source import SourceDriver
-from restante.runtime.store import local_pool, node
-from restante.runtime.store.lmdb_file import LmdbFile
-from restante.runtime.target import Target
-from restante.topology.app import Topology
-from restante.topology.endpoints import Receiver, Source
 from restante.topology.errors import StoreError
 
 STORE_PAUSE = 0.5  # seconds before a store that failed is tried again
-
-
-@dataclass
-class Site:
-    """A stage's surroundings. In a cluster each process has its own; the testing kit has one for all."""
-
-    app: Topology
-    folder: Folder
-    open_target: Callable[[Receiver, Folder], Target]
-    open_source: Callable[[Source, Codecs], SourceDriver]
-    clock: Callable[[], float] = time.time
-    durable: bool = True
-    is_driven: bool = False  # one thread calls every stage's steps, and no stage may start another
-    on_error: Callable[[BaseException], None] = lambda error: None  # hears what users' code raises
-    files: dict[Any, LmdbFile] = field(default_factory=dict)
-
-    @cached_property
-    def layout(self) -> Layout:
-        return Layout(self.app)
-
-    @cached_property
-    def codecs(self) -> Codecs:
-        return Codecs(self.app)
-
-    @property
-    def node(self) -> LmdbFile:
-        return self._file("node", lambda: node.open_node(self.folder, self.app.max_bytes, durable=self.durable))
-
-    def pool(self, receiver: str) -> LmdbFile:
-        return self._file(
-            ("pool", receiver),
-            lambda: local_pool.open_pool(self.folder.pool(receiver), self.app.max_bytes, durable=self.durable),
-        )
-
-    def desk(self, receiver: str) -> LmdbFile:
-        return self._file(
-            ("desk", receiver), lambda: local_pool.open_desk(self.folder.desk(receiver), durable=self.durable)
-        )
-
-    def _file(self, key: Any, open_file: Callable[[], LmdbFile]) -> LmdbFile:
-        if key not in self.files:
-            self.files[key] = open_file()
-        return self.files[key]
 
 
 class Turn(NamedTuple):

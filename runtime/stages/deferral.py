@@ -5,6 +5,7 @@ Each step takes in commands and reports, hands out batches, and commits all of t
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from restante.runtime.frames import FrameView
 from restante.runtime.logs import log
@@ -12,9 +13,10 @@ from restante.runtime.rules import commands, outcomes
 from restante.runtime.rules.batches import Report
 from restante.runtime.rules.dispatch import Arrival, Dispatcher, Stream
 from restante.runtime.rules.lifecycle import title
-from restante.runtime.rules.pool import Worker
+from restante.runtime.rules.pool import FORMATION, Worker
+from restante.runtime.site import Site
 from restante.runtime.slot import Slot
-from restante.runtime.stages.base import STORE_PAUSE, Site, Stage, Turn
+from restante.runtime.stages.base import STORE_PAUSE, Stage, Turn
 from restante.runtime.stages.receiving import damaged_frame
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.journal import Journal
@@ -22,6 +24,9 @@ from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import ADMITTED, ARRIVALS, COMMANDS, FRAMES, META, REPORTS
 from restante.runtime.store.records import Entry
 from restante.topology.errors import DamagedRecord
+
+if TYPE_CHECKING:
+    from restante.runtime.telemetry.waits import Waits
 
 _IDLE_CHECKPOINT = 2.0  # seconds of quiet after which a sizeable journal is written out, and its memory freed
 
@@ -45,7 +50,7 @@ class _Arrivals:
         self.firsts.pop(stream, None)
         if entry := next(self._streams[stream], None):
             self._entries[stream] = entry
-            self.firsts[stream] = Arrival(entry.number, *entry.value[:2])
+            self.firsts[stream] = Arrival(entry.number, *entry.value[:3])
 
     def take(self, stream: Stream) -> FrameView | None:
         entry = self._entries[stream]
@@ -64,9 +69,12 @@ class _Arrivals:
         with self._site.node.read() as txn:
             lanes = [lane[:2] for table in (node.REGISTERED, node.OUTBOX, node.BUS) for lane in table.totals(txn)]
             queues = node.QUEUES.totals(txn)
+            elsewhere = {
+                name for _, (_, backlog) in node.PEERS.items(txn) for to, name in backlog if to == self._receiver
+            }
         routes, receiver = self._site.layout.routes, self._receiver
         routed = {lane[1] for lane in lanes if any(route.receiver.name == receiver for route in routes.get(lane, ()))}
-        return routed | {queue[2] for queue in queues if queue[0] == receiver}
+        return routed | elsewhere | {queue[2] for queue in queues if queue[0] == receiver}
 
     def __contains__(self, name: object) -> bool:
         return any(stream[1] == name for stream in self.firsts) or name in self._upstream
@@ -79,6 +87,7 @@ class Deferral(Stage):
         self._plan = site.layout.plan(site.app.receivers[worker.owner])
         self._loaded: tuple[Journal, Dispatcher] | None = None
         self._last_change = 0.0
+        self._waits: Waits | None = None
 
     def step(self, *, dispatch: bool = True) -> Turn:
         # Memory runs ahead of the disk during a step. Unless the step ends well, the next one loads the ledger again.
@@ -99,9 +108,14 @@ class Deferral(Stage):
             ledger.summary.busy |= again
             ledger.summary.seen_place = META.get(txn, "place", 0)
             wake_at = dispatcher.next_timer()
+            if self._waits:
+                self._waits.review()
         tell = [ledger.batches[batch].slot for batch in ledger.changed_batches if batch in ledger.batches]
         if before[0] and not ledger.summary.halt:
             tell += range(self._plan.workers)
+        told = set(map(self.site.layout.processing(self._receiver).worker_for, tell))
+        if ledger.follow_ups and self._receiver in self.site.app.sources:
+            told.add(Worker(FORMATION, self._receiver, 0))
         record, fullness = journal.changes(), journal.fullness()
         if record is not None or orders:
             with pool.write() as txn:
@@ -111,6 +125,8 @@ class Deferral(Stage):
                 journal.commit(txn, record or b"")
                 if orders:
                     COMMANDS.remove(txn, "", orders)
+                if self._waits:
+                    self._waits.commit(txn)
             self._last_change = now
         # Workers that were just given batches hear of them first, and are busy while the checkpoint is written.
         if fullness >= (1.25 if tell else 1) or (fullness > 0.1 and now >= self._last_change + _IDLE_CHECKPOINT):
@@ -123,7 +139,7 @@ class Deferral(Stage):
         self.complain(arrivals.damage)
         if arrivals.damage:
             wake_at = min(wake_at or float("inf"), now + STORE_PAUSE)
-        return Turn(again, set(map(self.site.layout.processing(self._receiver).worker_for, tell)), wake_at)
+        return Turn(again, told, wake_at)
 
     def finish(self) -> None:
         self.step(dispatch=False)
@@ -140,6 +156,8 @@ class Deferral(Stage):
         journal = Journal(txn, self._plan)
         summary = journal.ledger.summary
         summary.pool_id = summary.pool_id or local_pool.new_pool_id()
+        if self.site.recorder and self.site.recorder.is_tracing:
+            journal.ledger.observer = self._waits = self.site.recorder.waits(self._receiver, journal.ledger, txn)
         return journal, Dispatcher(journal.ledger)
 
     def _reports(self, batches: list[int]) -> list[Report]:
@@ -150,7 +168,7 @@ class Deferral(Stage):
 
     def _announce(self, journal: Journal, halt: str, outage: str) -> None:
         ledger, summary = journal.ledger, journal.ledger.summary
-        for obj, note in ledger.failures:
+        for obj, _, note in ledger.failures:
             trace = f"\n{note['traceback'].rstrip()}" if "traceback" in note else ""
             log.error("%s failed at %r: %s%s", title(obj), self._receiver, note.get("error"), trace)
         ledger.failures.clear()

@@ -1,15 +1,16 @@
 """Pulls from feeds. What a feed yields is stored together with its cursor, so nothing is skipped or read twice."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from restante.runtime.logs import log
 from restante.runtime.packing import pack, unpack_values
 from restante.runtime.rules.pool import Worker
+from restante.runtime.site import Site
 from restante.runtime.slot import Call, Slot
 from restante.runtime.source import Forked, Pulled
-from restante.runtime.stages.base import Site
 from restante.runtime.stages.formers import RETRY, TIMEOUT, Formers
 from restante.runtime.store import registry
 from restante.runtime.store.lmdb_file import Txn
@@ -18,6 +19,7 @@ from restante.runtime.text import error_line, error_trace, safe
 from restante.topology.endpoints import Feed
 from restante.topology.errors import InvalidMessage, RestanteError, Unavailable, brief
 
+_ROUNDS_TO_CATCH_UP = 1000
 _IN_A_FEED = -1  # in the slot, in place of a batch
 
 
@@ -70,6 +72,8 @@ class Feeds:
                 pull = _Pull(iter(feed.pull(state.cursor and unpack_values(state.cursor)) or ()), drain)
             pulled, cursor = self._next_pair(pull)
             drafts = [*pulled.drafts, *(draft for pair in pulled.states for draft in self._formers.draft(*pair))]
+            if cursor is None and not pull.advanced and state.drained != pull.drain:
+                pull.advanced = not feed.has_caught_up()
         except (Exception, SystemExit) as error:
             self._failed(name, error)
             return set()
@@ -87,7 +91,7 @@ class Feeds:
                 for kind, states in pulled.states:
                     self._formers.record(txn, kind, states, {})
                 for kind, keys in pulled.registered:
-                    registry.register(txn, self._source, kind, keys, site.clock())
+                    registry.register(txn, registry.Lane(self._source, kind), keys, site.clock())
                 FEEDS.put(txn, (self._source, name), changed)
             if pulled.registered:
                 for worker in site.layout.formation(self._source).workers:
@@ -96,6 +100,22 @@ class Feeds:
             self._pulls[name] = pull
         return {draft.frame.label.name for draft in drafts}
 
+    def catch_up(self, name: str) -> set[str] | None:
+        """Pulls to the end. Returns the classes that got messages, or None if the feed fails or has no end soon."""
+        formed = set()
+        for _ in range(_ROUNDS_TO_CATCH_UP):
+            formed |= self.run(name)
+            if name not in self._pulls:
+                with self._site.node.read() as txn:
+                    return None if self._state(txn, name).failures else formed
+        return None
+
+    def finish(self, names: Iterable[str]) -> None:
+        """Lets feeds acknowledge what has been stored. Whatever they yield next is read again by the next run."""
+        for name in self._pulls.keys() & set(names):
+            with suppress(Exception):
+                next(self._pulls[name].pairs, None)
+
     def _next_pair(self, pull: _Pull) -> tuple[Pulled, bytes | None]:
         """The next messages and their packed cursor, or no cursor when the run has ended."""
         for pair in pull.pairs:
@@ -103,9 +123,8 @@ class Feeds:
                 raise InvalidMessage(f"The feed yielded {brief(pair)}; yield a list of messages and a cursor.")
             if isinstance(pair[0], Pulled):
                 return pair[0], pack(pair[1])
-            return Pulled(drafts=[draft for chunk in self._formers.drafter.chunks(pair[0]) for draft in chunk]), pack(
-                pair[1]
-            )
+            drafts = [draft for chunk in self._formers.drafter.chunks(pair[0]) for draft in chunk]
+            return Pulled(drafts=drafts), pack(pair[1])
         return Pulled(), None
 
     def blame(self, call: Call) -> None:

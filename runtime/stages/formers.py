@@ -1,4 +1,8 @@
-"""Builds the messages of registered keys. A key has one worker, and is formed again if it is registered meanwhile."""
+"""Builds the messages of registered keys. A key has one worker, and is formed again if it is registered meanwhile.
+
+A resend also races with programs that publish directly. While it lasts the outbox notes their keys, and a state that
+was read before such a message came is dropped: the message goes to every receiver, and is at least as new.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,22 +12,24 @@ from restante.runtime.frames import Key
 from restante.runtime.logs import log
 from restante.runtime.rules.lifecycle import title
 from restante.runtime.rules.pool import Worker
+from restante.runtime.site import Site
 from restante.runtime.slot import Call, Slot
-from restante.runtime.source import States
-from restante.runtime.stages.base import Site
+from restante.runtime.source import States, Undecodable
 from restante.runtime.store import node, registry
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.node import REGISTERED, UNFORMED
+from restante.runtime.store.node import CLOCKS, REGISTERED, RESENDS, TOUCHED, UNFORMED
 from restante.runtime.store.records import Entry
+from restante.runtime.store.registry import Lane
 from restante.runtime.text import error_line, error_trace
 from restante.topology.classes import DELETED, Deletion
 from restante.topology.errors import InvalidMessage, Reject, Unavailable, brief
 from restante.topology.policies import Policy, Retry
 
 RETRY, TIMEOUT = Retry(), Policy().timeout
-_KEYS_A_STEP = 1024
+_KEYS_A_STEP = 4096
 _SECONDS_A_STEP = 0.05
-Taken = list[tuple[Any, Entry]]  # entries of REGISTERED, each with its lane
+Taken = list[tuple[Lane, Entry]]  # entries of REGISTERED
+Task = tuple[str, str]  # a class, and the receiver of a resend
 
 
 class Formers:
@@ -35,53 +41,73 @@ class Formers:
         self._source = worker.owner
         self._not_before: dict[str, float] = {}
         self.drafter = Drafter(site.codecs, worker.owner)
-        epoch = node.claim(site.node, site.app.name)
-        self.outbox = node.Outbox(site.node, worker.owner, epoch, site.layout.lineage, site.app.max_bytes)
+        self.outbox = node.Outbox(site.node, site.app, worker.owner)
+        self.catch_up: Callable[[], set[str] | None] = set  # stores what waits in the SQL outbox, or gives None
 
-    def _lanes(self, txn: Txn) -> list[Any]:
-        former = self._site.layout.former
-        own = [lane for lane in REGISTERED.totals(txn) if lane[0] == self._source and lane[1] in self._formers]
-        return [lane for lane in own if former(*lane[:3]) == self._worker]
+    def _lanes(self, txn: Txn) -> list[Lane]:
+        return [lane for lane in registry.lanes(txn) if lane.source == self._source and lane.name in self._formers]
 
-    def due(self, txn: Txn) -> dict[str, float]:
-        """When each class that has registered keys is next to be formed."""
-        due: dict[str, float] = {}
-        for lane in self._lanes(txn):
-            retry_at = next(REGISTERED.entries(txn, lane)).value[0] if lane[3] else 0
-            when = max(self._not_before.get(lane[1], 0), retry_at)
-            due[lane[1]] = min(when, due.get(lane[1], when))
+    def _own(self, lanes: list[Lane]) -> list[Lane]:
+        return [lane for lane in lanes if self._site.layout.former(*lane) == self._worker]
+
+    def due(self, txn: Txn) -> dict[Task, float]:
+        """When each class that has registered keys is next to be formed. A resend takes parents first."""
+        lanes, depth = self._lanes(txn), self._site.layout.lineage.depth
+        resent = {(lane.only, depth(lane.name)) for lane in lanes if lane.only and not lane.failures}
+        due: dict[Task, float] = {}
+        for lane in self._own(lanes):
+            when = next(REGISTERED.entries(txn, lane)).value[0] if lane.failures else 0
+            if any(only == lane.only and level < depth(lane.name) for only, level in resent):
+                when = self._site.clock() + _SECONDS_A_STEP
+            when, task = max(when, self._not_before.get(lane.name, 0)), (lane.name, lane.only)
+            due[task] = min(when, due.get(task, when))
         return due
 
-    def run(self, name: str) -> set[str]:
-        now = self._site.clock()
+    def run(self, task: Task) -> set[str]:
+        (name, only), now = task, self._site.clock()
         with self._site.node.read() as txn:
-            lanes = [lane for lane in self._lanes(txn) if lane[1] == name]
-            entries = [
-                (lane, entry) for lane in lanes for entry in REGISTERED.first(txn, lane, _KEYS_A_STEP // len(lanes))
-            ]
+            lanes = [lane for lane in self._own(self._lanes(txn)) if (lane.name, lane.only) == task]
+            share = _KEYS_A_STEP // len(lanes)
+            entries = [(lane, entry) for lane in lanes for entry in REGISTERED.first(txn, lane, share)]
+            read_after = CLOCKS.get(txn, self._source, 0)
         taken = sorted((pair for pair in entries if pair[1].value[0] <= now), key=lambda pair: pair[1].number)
         try:
             states = self._call(name, taken)
         finally:
             self._slot.beat()
+        if (formed := self.catch_up() if only else set()) is None:
+            self._not_before[name] = now + 1
+            return set()
         drafts = self.draft(name, states)
+        _continue_traces(drafts, taken)
         with self._site.node.write() as txn:
-            self.outbox.append(txn, drafts, now)
+            self.outbox.append(txn, self._for_resend(txn, drafts, task, read_after) if only else drafts, now)
             self._unregister(txn, name, taken, states)
-        return {name} if drafts else set()
+        return formed | {name}
+
+    def _for_resend(self, txn: Txn, drafts: list[Draft], task: Task, read_after: int) -> list[Draft]:
+        touched = {key for entry in TOUCHED.entries(txn, (self._source, task[0]), read_after) for key in entry.value}
+        frames = [frame.select([at for at, key in enumerate(frame.keys) if key not in touched]) for frame, *_ in drafts]
+        for frame in frames:
+            frame.label = frame.label._replace(only=task[1])
+        return [Draft(frame, range(len(frame)), None) for frame in frames]
 
     def _call(self, name: str, taken: Taken) -> States:
         codec, former, clock = self._site.codecs[name], self._formers[name], self._site.clock
         states: States = {}
         deadline = clock() + _SECONDS_A_STEP
         for _, entry in taken:
-            for at, key in enumerate(entry.value[1]):
+            keys = entry.value[1]
+            try:
+                typed_keys = codec.typed_keys(keys)
+            except InvalidMessage:
+                typed_keys = []  # the class has changed; each key is tried on its own
+            for at, key in enumerate(keys):
                 if key in states:
                     continue
                 self._slot.enter(entry.number, at, at, TIMEOUT)
                 try:
-                    (typed,) = codec.typed_keys([key])
-                    made = former(typed)
+                    made = former(typed := typed_keys[at] if typed_keys else codec.typed_keys([key])[0])
                     if made is not DELETED and type(made) is not codec.declared.cls:
                         raise InvalidMessage(f"The former returned {brief(made)}; return a {name} or DELETED.")
                     states[key] = Deletion(name, typed) if made is DELETED else made
@@ -96,11 +122,10 @@ class Formers:
 
     def draft(self, name: str, states: States) -> list[Draft]:
         """Drafts of the messages that fit their class. For each of the others, `states` gets the error."""
-        if any(issubclass(kind, BaseException) for kind in set(map(type, states.values()))):
-            return self._draft(
-                name, [key for key, state in states.items() if not isinstance(state, BaseException)], states
-            )
-        return self._draft(name, list(states), states)
+        keys = (
+            [key for key in states if not isinstance(states[key], BaseException)] if _any_failed(states) else [*states]
+        )
+        return self._draft(name, keys, states)
 
     def _draft(self, name: str, keys: list[Key], states: States) -> list[Draft]:
         try:
@@ -115,48 +140,65 @@ class Formers:
         return drafts
 
     def _unregister(self, txn: Txn, name: str, taken: Taken, states: States) -> None:
-        attempts: dict[Key, int] = {}
+        lanes: dict[Key, Lane] = {}
         for lane, entry in taken:
-            due, keys = entry.value
+            due, keys, origin = entry.value
             if len(left := [key for key in keys if key not in states]) < len(keys):
                 REGISTERED.remove(txn, lane, [entry])
                 if left:
-                    REGISTERED.append(txn, lane, [Entry(entry.number, len(left), (due, left))])
-                attempts.update(dict.fromkeys(keys, lane[3]))
-        self.record(txn, name, states, attempts)
+                    REGISTERED.append(txn, lane, [Entry(entry.number, len(left), (due, left, origin))])
+                lanes.update(dict.fromkeys(keys, lane))
+        self.record(txn, name, states, lanes)
+        if taken and taken[0][0].only and not any(lane.only and lane.name == name for lane in self._lanes(txn)):
+            RESENDS.put(txn, (self._source, name), None)
+            TOUCHED.clear(txn, (self._source, name))
 
-    def record(self, txn: Txn, name: str, states: States, attempts: Mapping[Key, int]) -> None:
+    def record(self, txn: Txn, name: str, states: States, lanes: Mapping[Key, Lane]) -> None:
         """Retries or sets aside each key that failed, and clears the failures of those that did not."""
-        source, now, any_unformed = self._source, self._site.clock(), UNFORMED.count(txn)
-        if not any_unformed and not any(issubclass(kind, BaseException) for kind in set(map(type, states.values()))):
+        source, now = self._source, self._site.clock()
+        if not UNFORMED.count(txn) and not _any_failed(states):
             return
         for key, error in states.items():
+            lane, earlier = lanes.get(key, Lane(source, name)), UNFORMED.get(txn, (source, name, key))
+            # A resend to one receiver does not make up for a change that the others have missed.
+            is_covered = not earlier or lane.only in ("", earlier["only"])
             if not isinstance(error, BaseException):
-                UNFORMED.put(txn, (source, name, key), None)
+                if earlier and is_covered:
+                    UNFORMED.put(txn, (source, name, key), None)
                 continue
             self._site.on_error(error)
-            count, hopeless = attempts.get(key, 0) + 1, isinstance(error, Reject | InvalidMessage)
+            count, hopeless = lane.failures + 1, isinstance(error, Reject | InvalidMessage)
             if count < RETRY.attempts and not hopeless:
-                registry.register(txn, source, name, [key], now, count, RETRY.pauses[count - 1])
+                registry.register(txn, lane._replace(failures=count), [key], now, RETRY.pauses[count - 1])
                 continue
-            note = {
-                "error": error_line(error),
-                "kind": type(error).__name__,
-                "traceback": "" if hopeless else error_trace(error),
+            line, trace = error_line(error), "" if hopeless else error_trace(error)
+            note = {"error": line, "kind": type(error).__name__, "traceback": trace, "attempts": count}
+            note |= {
+                "history": [(now, "failed")],
+                "only": lane.only if not earlier or earlier["only"] == lane.only else "",
             }
-            UNFORMED.put(txn, (source, name, key), {**note, "attempts": count, "history": [(now, "failed")]})
-            log.error(
-                "%s could not be formed at %r: %s",
-                title((name, key)),
-                source,
-                note["traceback"].rstrip() or note["error"],
-            )
+            if isinstance(error, Undecodable):
+                note["received"] = error.received
+            UNFORMED.put(txn, (source, name, key), note)
+            log.error("%s could not be formed at %r: %s", title((name, key)), source, trace.rstrip() or line)
+            if self._site.recorder:
+                self._site.recorder.failed("create", (name, key), source, type(error).__name__)
 
     def blame(self, call: Call) -> None:
         """Counts the last worker's death against the key that it was forming."""
         with self._site.node.write() as txn:
-            for lane in self._lanes(txn):
-                for entry in REGISTERED.first(txn, lane, _KEYS_A_STEP):
-                    if entry.number == call.batch and call.first < entry.messages:
-                        states = {entry.value[1][call.first]: ChildProcessError(call.cause)}
-                        self._unregister(txn, lane[1], [(lane, entry)], states)
+            for lane in self._own(self._lanes(txn)):
+                entry = next(REGISTERED.entries(txn, lane, call.batch - 1), None) if call.batch > 0 else None
+                if entry and entry.number == call.batch and call.first < entry.messages:
+                    states = {entry.value[1][call.first]: ChildProcessError(call.cause)}
+                    self._unregister(txn, lane.name, [(lane, entry)], states)
+
+
+def _any_failed(states: States) -> bool:
+    return any(issubclass(kind, BaseException) for kind in set(map(type, states.values())))
+
+
+def _continue_traces(drafts: list[Draft], taken: Taken) -> None:
+    if origins := {key: entry.value[2] for _, entry in taken if entry.value[2] for key in entry.value[1]}:
+        for frame, *_ in drafts:
+            frame.traces = {at: origins[key] for at, key in enumerate(frame.keys) if key in origins}

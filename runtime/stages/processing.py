@@ -5,25 +5,34 @@ that was left on the desk, says what happened, and the deferral actor hands out 
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
+from restante.runtime.applying.handlers import FilterJob, HandlerJob, handler_of
+from restante.runtime.applying.job import Job
+from restante.runtime.applying.lookups import look_up
+from restante.runtime.applying.receipts import Mismatch, Receipts
+from restante.runtime.applying.rows import TableJob
+from restante.runtime.applying.run import InDoubt, Run
+from restante.runtime.applying.tally import MAYBE, RETURNED, RUNNING
+from restante.runtime.applying.workplace import Workplace
+from restante.runtime.frames import UNDECIDED
 from restante.runtime.rules import batches, commands
 from restante.runtime.rules.batches import Batch, Outage, Report, Trouble
 from restante.runtime.rules.ledger import Summary
 from restante.runtime.rules.mailbox import Mailbox
 from restante.runtime.rules.pool import Worker
+from restante.runtime.site import Site
 from restante.runtime.slot import Slot
-from restante.runtime.stages.base import Site, Stage, Turn
-from restante.runtime.stages.calls import InDoubt, Run, Workplace
-from restante.runtime.stages.jobs import job_for, look_up, policy_of
-from restante.runtime.stages.receipts import Mismatch, Receipts
+from restante.runtime.stages.base import Stage, Turn
 from restante.runtime.store import local_pool
 from restante.runtime.store.local_pool import BATCHES, REPORTS, WILLS
 from restante.runtime.target import Fault
 from restante.runtime.text import error_line
 from restante.topology.errors import Unavailable
 from restante.topology.policies import Delivery
+
+if TYPE_CHECKING:
+    from restante.runtime.applying.flights import Flights
 
 _PROBE_PAUSES = (0.1, 0.25, 0.5, 1, 2, 5)
 _STUCK_SECONDS = 0.05
@@ -33,45 +42,74 @@ class Processing(Stage):
     def __init__(self, site: Site, worker: Worker, slot: Slot) -> None:
         super().__init__(site, worker, slot)
         self._receiver = receiver = site.app.receivers[worker.owner]
-        self._target = site.open_target(receiver, site.folder) if receiver.database else None
-        self._place = Workplace(site, receiver, self._target, slot, self._waiting, self._leave_will)
+        self._routed = site.layout.plan(receiver).classes
+        self._deferral = site.layout.deferral(receiver.name)
+        self._place = Workplace(site, receiver, slot)
+        self._target = self._place.target
         self._mailbox: Mailbox[tuple[str, int]] = Mailbox()
         self._batches: dict[int, Batch] = {}
         self._open: set[int] = set()  # every worker's
-        self._reported: set[int] = set()
+        self._taken: set[int] = set()  # reported for good, or in the air
         self._in_doubt: set[int] | None = None  # until the first look at the store
-        self._unfiled: Report | None = None
+        self._unfiled: list[Report] = []  # kept through a failing desk, since running again could repeat effects
         self._outages = 0
         self._run: Run | None = None
         self._running = threading.Event()
+        self._flights: Flights | None = None
+        if receiver.is_concurrent:
+            from restante.runtime.applying import flights
+
+            self._flights = flights.Flights(self._place, receiver.calls_at_once(worker.number))
         if not site.is_driven and receiver.workers > 1:
             threading.Thread(target=self._watch, daemon=True).start()
 
     def step(self) -> Turn:
+        self._collect()
         if self._unfiled:
-            return self._file(self._unfiled)
-        summary = self._refresh()
+            return self._file()
+        summary, now = self._refresh(), self.site.clock()
         self.complain("")
-        waiting = [batch for batch in self._batches.values() if batch.id not in self._reported]
+        wake_at = now + _STUCK_SECONDS if self._flights and self._flights.flights else None
+        waiting = [batch for batch in self._batches.values() if batch.id not in self._taken]
         if not waiting or summary.halt:
-            return Turn()
-        if self.site.clock() < (until := max(summary.paused_until, self._place.paused_until)):
-            return Turn(wake_at=until)
+            return Turn(wake_at=wake_at)
+        if now < (until := max(summary.paused_until, self._place.paused_until)):
+            return Turn(wake_at=wake_at or until)
         # Doubts come first: a later commit would be taken for the receipt's whole story.
         waiting = [batch for batch in waiting if batch.id in (self._in_doubt or ())] or waiting
         lane = self._mailbox.choose({(batch.name, batch.priority): (batch.priority, 0) for batch in waiting})
         batch = next(batch for batch in waiting if (batch.name, batch.priority) == lane)
         try:
-            return self._file(self._process(batch, summary))
+            report = self._process(batch, summary)
         except Mismatch as mismatch:
             with self.site.pool(self._receiver.name).write() as txn:
                 local_pool.post_command(txn, (commands.HALT, str(mismatch)))
             self._place.paused_until = self.site.clock() + 1  # until the halt shows
-            return Turn(True, [self.site.layout.deferral(self._receiver.name)])
+            return Turn(True, [self._deferral])
+        if report is None:
+            return Turn(again=True)
+        self._unfiled.append(report)
+        return self._file()
+
+    def watched(self) -> list[int]:
+        return [self._flights.bell] if self._flights else []
+
+    def finish(self) -> None:
+        if self._flights:
+            self._flights.ground()
+            self._flights.wait_until_landed()
+            self._collect()
+        if self._unfiled:
+            self._file()
 
     def close(self) -> None:
-        if self._target:
-            self._target.close()
+        self._place.close()
+        if self._flights:
+            self._flights.close()
+
+    def _collect(self) -> None:
+        for report, pause in self._flights.reports() if self._flights else ():
+            self._unfiled.append(report._replace(outage=self._outage(pause)) if pause else report)
 
     def _refresh(self) -> Summary:
         pool = self.site.layout.processing(self._receiver.name)
@@ -84,34 +122,41 @@ class Processing(Stage):
         if self._in_doubt is None:
             with self.site.desk(self._receiver.name).read() as txn:
                 filed = [Report.read(record) for _, record in REPORTS.items(txn)]
-            self._reported = {report.batch for report in filed if report.is_final}
-            self._in_doubt = set(self._batches) - self._reported
-        self._reported &= self._batches.keys()
+            self._taken = {report.batch for report in filed if report.is_final}
+            self._in_doubt = set(self._batches) - self._taken
+        self._taken &= self._batches.keys()
         return summary
 
-    def _process(self, batch: Batch, summary: Summary) -> Report:
-        policy = policy_of(self._receiver, batch)
-        receipts = None
-        if self._target and policy.delivery is Delivery.EFFECTIVELY_ONCE:
+    def _process(self, batch: Batch, summary: Summary) -> Report | None:
+        """None for a batch that is now in the air."""
+        policy, receipts = handler_of(self._receiver, batch).policy, None
+        is_doubted = batch.id in (self._in_doubt or ())
+        if self._target and (policy.delivery is Delivery.EFFECTIVELY_ONCE or batch.name not in self._routed):
             receipts = Receipts(self._target, self._receiver.name, batch.slot, summary, self._open)
         try:
+            if batch.mids and is_doubted and (report := self._resolve_doubt(batch, receipts)):
+                return report
+            if batch.mids and (
+                summary.is_paused(batch.name) or not {obj[0] for obj in batch.objs} <= self._routed.keys()
+            ):
+                return Report(batch.id, dict.fromkeys(batch.mids, RETURNED))
+            self._place.open_resource()
             if batch.kind == batches.LOOKUP:
                 return look_up(self._place, batch)
-            if batch.id in (self._in_doubt or ()) and (report := self._resolve_doubt(batch, receipts)):
-                return report
-            if summary.is_paused(batch.name):
-                return Report(batch.id, dict.fromkeys(batch.mids, Trouble(batches.RETURNED)))
+            job = self._job(batch)
+            if self._flights and isinstance(job, HandlerJob) and handler_of(self._receiver, batch).is_concurrent:
+                self._take_off(self._flights, job)
+                return None
             self._in_doubt = {*(self._in_doubt or ()), batch.id}  # until its report is on the desk
-            self._run = Run(self._place, batch, job_for(self._place, batch), policy, receipts)
+            self._run = Run(job, policy, receipts)
             self._running.set()
             report = self._run.execute()
             return report._replace(outage=self._outage(self._run.pause)) if self._run.pause else report
         except InDoubt as doubt:
             return self._still_running(batch, doubt.__cause__ or doubt)
         except Exception as error:
-            if isinstance(error, Unavailable) or (
-                self._target and self._target.fault(error) in (Fault.OUTAGE, Fault.CONFLICT)
-            ):
+            fault = self._target and self._target.fault(error)
+            if isinstance(error, Unavailable) or fault in (Fault.OUTAGE, Fault.CONFLICT, Fault.REFUSED):
                 return self._still_running(batch, error)
             raise
         finally:
@@ -120,17 +165,31 @@ class Processing(Stage):
             if self._target:
                 self._target.rollback()
 
+    def _job(self, batch: Batch) -> Job:
+        kind = FilterJob if batch.op == UNDECIDED else TableJob if batch.name in self._receiver.tables else HandlerJob
+        return kind(self._place, batch)
+
+    def _take_off(self, flights: "Flights", job: HandlerJob) -> None:
+        from restante.runtime.applying.flights import Flight
+
+        flights.start([Flight(job, handler_of(self._receiver, job.batch).policy)])
+        self._taken.add(job.batch.id)
+        if self.site.is_driven:
+            flights.wait_until_landed()
+
     def _resolve_doubt(self, batch: Batch, receipts: Receipts | None) -> Report | None:
         """What became of a batch that may have been started, or None if it was not."""
         with self.site.desk(self._receiver.name).read() as txn:
-            will = WILLS.get(txn, batch.id)
+            will, interim = WILLS.get(txn, batch.id), REPORTS.get(txn, batch.id)
         if will:
             report = Report.read(will)
+            if interim and not self._target:
+                report = report.after(Report.read(interim))
         elif receipts and self._target:
-            self._target.begin(self._waiting)
+            self._target.begin(self._place.waiting)
             if committed := receipts.lock().get(batch.id):
                 return committed
-            report = Report(batch.id, dict.fromkeys(batch.mids, Trouble(batches.MAYBE)))
+            report = Report(batch.id, dict.fromkeys(batch.mids, MAYBE))
         else:
             return None
         call = self.slot.interrupted
@@ -139,51 +198,36 @@ class Processing(Stage):
         # The slot holds message ids, since positions shift when a worker gives up part of a batch.
         suspects = [mid for mid in batch.mids if call.first <= mid <= call.end]
         crashed = Trouble(batches.CRASHED, call.cause, "Timeout" if call.timed_out else "Crash", detail=len(suspects))
-        blamed = {mid: crashed for mid in suspects if report.troubles.get(mid, crashed).outcome == batches.MAYBE}
+        blamed = {mid: crashed for mid in suspects if report.troubles.get(mid, RETURNED).outcome == batches.MAYBE}
         return report._replace(troubles={**report.troubles, **blamed})
 
     def _still_running(self, batch: Batch, error: BaseException) -> Report:
-        troubles = dict.fromkeys(batch.mids or [0], Trouble(batches.RUNNING))
-        return Report(batch.id, troubles, outage=self._outage(error))
+        return Report(batch.id, dict.fromkeys(batch.mids or [0], RUNNING), outage=self._outage(error))
 
     def _outage(self, error: BaseException) -> Outage:
         pause = getattr(error, "retry_after", None)
         if pause is None:
             pause = _PROBE_PAUSES[min(self._outages, len(_PROBE_PAUSES) - 1)]
-        self._place.paused_until = self.site.clock() + pause
+        self._place.paused_until = max(self._place.paused_until, self.site.clock() + pause)
         return Outage(self._place.paused_until, error_line(error))
 
-    def _file(self, report: Report) -> Turn:
-        self._unfiled = report  # kept through a failing desk, since running the batch again could repeat effects
-        self.file_report(report)
-        self._unfiled = None
-        self._outages = self._outages + 1 if report.outage else 0
-        if report.is_final:
-            self._reported.add(report.batch)
-            self._in_doubt = (self._in_doubt or set()) - {report.batch}
-        return Turn(True, [self.site.layout.deferral(self._receiver.name)])
+    def _file(self) -> Turn:
+        self.file_reports(*self._unfiled)
+        reports, self._unfiled = self._unfiled, []
+        self._outages = self._outages + 1 if any(report.outage for report in reports) else 0
+        final = {report.batch for report in reports if report.is_final}
+        self._taken |= final
+        self._in_doubt = (self._in_doubt or set()) - final
+        return Turn(True, [self._deferral])
 
-    def file_report(self, report: Report) -> None:
+    def file_reports(self, *reports: Report) -> None:
         # Ids ascend, so a batch older than one that was seen, and not open then, is closed for good.
-        newest = max(self._open)
+        newest = max(self._open, default=0)
         with self.site.desk(self._receiver.name).write() as txn:
             for table in (REPORTS, WILLS):
-                table.put_all(
-                    txn, ((batch, None) for batch in table.keys(txn) if batch < newest and batch not in self._open)
-                )
-            REPORTS.put(txn, report.batch, report)
-
-    def _leave_will(self, will: Report) -> None:
-        with self.site.desk(self._receiver.name).write() as txn:
-            WILLS.put(txn, will.batch, will)
-
-    @contextmanager
-    def _waiting(self) -> Iterator[None]:
-        self.slot.beat(float("inf"))
-        try:
-            yield
-        finally:
-            self.slot.beat()
+                closed = [batch for batch in table.keys(txn) if batch < newest and batch not in self._open]
+                table.put_all(txn, ((batch, None) for batch in closed))
+            REPORTS.put_all(txn, {report.batch: report for report in reports}.items())
 
     def _watch(self) -> None:
         """Runs in a thread. When one call is slow, the rest of its batch goes to the other workers."""
@@ -192,5 +236,5 @@ class Processing(Stage):
             run = self._run
             position = run.position if run else None
             never.wait(_STUCK_SECONDS)
-            if run and run is self._run and run.give_up(position, self.file_report):
-                self.site.folder.ring(self.site.layout.deferral(self._receiver.name))
+            if run and run is self._run and run.give_up(position, self.file_reports):
+                self.site.folder.ring(self._deferral)

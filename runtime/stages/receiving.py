@@ -10,12 +10,13 @@ from restante.runtime.rules import commands
 from restante.runtime.rules.mailbox import Rank
 from restante.runtime.rules.pool import Worker
 from restante.runtime.rules.streams import Fit, fit
+from restante.runtime.site import Site
 from restante.runtime.slot import Slot
-from restante.runtime.stages.base import LaneStage, Site
+from restante.runtime.stages.base import LaneStage
 from restante.runtime.stages.sending import MESSAGES_A_STEP
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.local_pool import ARRIVALS, CURSORS, DUPLICATES, FRAMES
+from restante.runtime.store.local_pool import ARRIVALS, CURSORS, DUPLICATES, FRAMES, Arrived
 from restante.runtime.store.node import QUEUES, Queued
 from restante.runtime.store.records import Entry
 from restante.topology.errors import DamagedRecord
@@ -42,19 +43,43 @@ def shipment_of(data: Buffer, queued: Queued) -> Shipment:
     return Shipment(frame, queued.previous, queued.after)
 
 
+def load(txn: Txn, queue: Any, offered: Iterable[Entry], room: int) -> tuple[list[Entry], list[Shipment]]:
+    """The first of a queue's entries that fit into `room` bytes, and at least one, with their frames."""
+    receiver, source, name = queue
+    entries: list[Entry] = []
+    shipments = []
+    for entry in offered:
+        queued = Queued(*entry.value)
+        if (room := room - queued.size) < 0 and entries:
+            break
+        try:
+            shipments.append(shipment_of(node.FRAMES.get(txn, (source, name, entry.number)), queued))
+        except DamagedRecord:
+            if entries:
+                break
+            raise damaged_frame(entry.messages, name, source, receiver) from None
+        entries.append(entry)
+    return entries, shipments
+
+
 def store(site: Site, receiver: str, shipments: Sequence[Shipment]) -> None:
     """Puts frames of one stream into the local pool. They are on disk when this returns."""
     pool = site.pool(receiver)
     # A pool that is full of waiting children must still have room for their parents.
     limit = site.app.max_bytes * (2 if site.layout.lineage.children(shipments[0].frame.label.name) else 1)
+    passage = site.recorder and site.recorder.passage("receive", shipments[0].frame.label.name, receiver)
     with pool.write() as txn:
         pool.check_in_place()
         pool.require_room(txn, sum(len(shipment.frame.data) for shipment in shipments), limit, reserves=1)
         for shipment in shipments:
-            _store_one(txn, shipment)
+            if (new := _store_one(txn, shipment)) and passage:
+                passage.add(new)
+    if passage:
+        passage.end()
 
 
-def _store_one(txn: Txn, shipment: Shipment) -> None:
+def _store_one(txn: Txn, shipment: Shipment) -> FrameView | None:
+    """Returns the part that was new."""
     frame = shipment.frame
     source, epoch, name = stream = frame.label[:3]
     cursor = CURSORS.get(txn, stream, 0)
@@ -63,16 +88,16 @@ def _store_one(txn: Txn, shipment: Shipment) -> None:
         known = bisect_right(frame.numbers, cursor)
         DUPLICATES.put(txn, name, DUPLICATES.get(txn, name, 0) + known)
         if known == frame.count:
-            return
+            return None
         frame = FrameView(frame.decode().select(range(known, frame.count)).encode())
     elif verdict is not Fit.NEXT:
         local_pool.post_command(txn, (commands.HALT, _ALARMS[verdict].format(name=name, source=source)))
     place = local_pool.next_place(txn)
     FRAMES.put(txn, place, frame.data)
-    ARRIVALS.append(
-        txn, (source, name), [Entry(place, frame.count, (epoch, shipment.after, frame.numbers[0], frame.numbers[-1]))]
-    )
+    arrived = Arrived(epoch, shipment.after, frame.label.revision, frame.numbers[0], frame.numbers[-1])
+    ARRIVALS.append(txn, (source, name), [Entry(place, frame.count, arrived)])
     CURSORS.put(txn, stream, frame.numbers[-1])
+    return frame
 
 
 class Receiving(LaneStage):
@@ -91,22 +116,9 @@ class Receiving(LaneStage):
         return {queue: layout.rank(queue[2]) for queue in own}
 
     def work(self, lane: Any) -> Iterable[Worker]:
-        receiver, source, name = lane
-        entries: list[Entry] = []
-        shipments = []
-        room = min(_BYTES_A_STEP, self.site.app.max_bytes // 4)
+        receiver, room = lane[0], min(_BYTES_A_STEP, self.site.app.max_bytes // 4)
         with self.site.node.read() as txn:
-            for entry in QUEUES.first(txn, lane, MESSAGES_A_STEP):
-                queued = Queued(*entry.value)
-                if entries and (room := room - queued.size) < 0:
-                    break
-                try:
-                    shipments.append(shipment_of(node.FRAMES.get(txn, (source, name, entry.number)), queued))
-                except DamagedRecord:
-                    if entries:
-                        break
-                    raise damaged_frame(entry.messages, name, source, receiver) from None
-                entries.append(entry)
+            entries, shipments = load(txn, lane, QUEUES.first(txn, lane, MESSAGES_A_STEP), room)
         store(self.site, receiver, shipments)
         self._stored = lane, entries
         return [self.site.layout.deferral(receiver)]

@@ -28,25 +28,33 @@ class Routing(LaneStage):
     def work(self, lane: Any) -> Iterable[Worker]:
         site, routes = self.site, self.site.layout.routes[lane]
         filtering = [route for route in routes if route.where]
-        with site.node.read() as txn:
+        passage = site.recorder and site.recorder.passage("route", lane[1])
+        with site.node.read(buffers=True) as txn:
             entries = BUS.first(txn, lane, MESSAGES_A_STEP, entries=16 if filtering else 1024)
+            if passage:
+                passage.add_stored(txn, lane, entries)
         verdicts = [self._filter(lane, entry, filtering) if filtering else {} for entry in entries]
+        holds = dict.fromkeys([entry.number for entry in entries], 0)
         with site.node.write() as txn:
             for route in routes:
                 queue = (route.receiver.name, *lane)
                 queued, previous = [], ROUTED.get(txn, queue, 0)
                 for entry, ops in zip(entries, verdicts):
-                    parcel = Parcel(*entry.value)
-                    after = self._after(txn, route, parcel.after)
-                    queued.append(entry._replace(value=Queued(parcel.size, after, previous, ops.get(route))))
-                    previous = entry.number
+                    if (parcel := Parcel(*entry.value)).only in ("", route.receiver.name):
+                        after = self._after(txn, route, parcel.after)
+                        queued.append(entry._replace(value=Queued(parcel.size, after, previous, ops.get(route))))
+                        previous = entry.number
+                        holds[entry.number] += 1
                 QUEUES.append(txn, queue, queued)
                 ROUTED.put(txn, queue, previous)
-            if len(routes) > 1:
-                HOLDS.put_all(txn, (((*lane, entry.number), len(routes)) for entry in entries))
+            HOLDS.put_all(txn, (((*lane, number), count) for number, count in holds.items() if count > 1))
+            for number in (number for number, count in holds.items() if not count):
+                FRAMES.delete(txn, (*lane, number))  # a resend for a receiver that has gone
             ROUTED.put(txn, lane, entries[-1].number)
             BUS.remove(txn, lane, entries)
-        return {site.layout.receiving.worker_for(route.receiver.name) for route in routes}
+        if passage:
+            passage.end()
+        return {site.layout.taker(route.receiver.name) for route in routes}
 
     def _after(self, txn: Txn, route: Route, after: Mapping[str, int]) -> dict[str, int]:
         """A receiver can wait only for what it will get: not for other classes, nor for what left before it joined."""
@@ -73,7 +81,7 @@ class Routing(LaneStage):
         killed = self.slot.interrupted and self.slot.interrupted.batch == entry.number
         messages = [] if killed else read_messages(self.site.codecs[lane[1]], frame, puts, as_objects=True)
         verdicts = {}
-        for route in routes:
+        for route in (route for route in routes if frame.label.only in ("", route.receiver.name)):
             ops = bytearray(bytes(frame.ops).replace(bytes([PUT]), bytes([UNDECIDED])))
             for at, message in zip(puts, messages):
                 self.slot.enter(entry.number, at, at + 1, route.receiver.policy.timeout)

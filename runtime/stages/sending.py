@@ -33,10 +33,16 @@ class Sending(LaneStage):
         if isinstance(lane, str):
             self._forget_ids(lane)
             return []
+        passage = self.site.recorder and self.site.recorder.passage("send", lane[1])
         with self.site.node.write() as txn:
             entries = OUTBOX.first(txn, lane, MESSAGES_A_STEP)
             OUTBOX.remove(txn, lane, entries)
-            BUS.append(txn, lane, [merged for run in _runs(entries) for merged in _merged(txn, lane, run)])
+            entries = [merged for run in _runs(entries) for merged in _merged(txn, lane, run)]
+            BUS.append(txn, lane, entries)
+            if passage:
+                passage.add_stored(txn, lane, entries)
+        if passage:
+            passage.end()
         return [self.site.layout.routing.worker_for(lane)]
 
     def _expired(self, txn: Txn, source: str, most: int) -> list[Entry]:
@@ -82,4 +88,4 @@ def _merged(txn: Txn, lane: tuple[str, str], run: list[Entry]) -> list[Entry]:
     for entry in run[:-1]:
         FRAMES.delete(txn, (*lane, entry.number))
     FRAMES.put(txn, (*lane, run[-1].number), data)
-    return [Entry(run[-1].number, sum(map(len, frames)), Parcel(len(data), Parcel(*run[-1].value).after))]
+    return [Entry(run[-1].number, sum(map(len, frames)), Parcel(*run[-1].value)._replace(size=len(data)))]

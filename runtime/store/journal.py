@@ -14,7 +14,7 @@ from restante.runtime.rules.plan import Plan
 from restante.runtime.rules.tables import Table
 from restante.runtime.store import local_pool
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.local_pool import ADMITTED, BATCHES, FRAMES, JOURNAL, LEDGER, META
+from restante.runtime.store.local_pool import ADMITTED, BATCHES, FOLLOW_UPS, FRAMES, JOURNAL, LEDGER, MEMOS, META
 from restante.runtime.store.records import Entry, Records
 
 
@@ -82,10 +82,15 @@ class Journal:
         for place, *stream in ledger.freed_frames:
             FRAMES.delete(txn, place)
             ADMITTED.remove(txn, stream, [Entry(place, 1, None)])
+        if ledger.memos:
+            MEMOS.put_all(txn, ledger.memos.items())
+        if ledger.follow_ups:
+            FOLLOW_UPS.append(txn, "", [Entry(ledger.new_id(), len(ledger.follow_ups), ledger.follow_ups)])
         META.put(txn, "summary", vars(ledger.summary))
         self._stored_summary = pack(vars(ledger.summary))
         ledger.changed_batches.clear()
         ledger.freed_frames.clear()
+        ledger.memos, ledger.follow_ups = {}, []
 
     def fullness(self) -> float:
         """1 or more when a checkpoint is due."""

@@ -4,9 +4,9 @@ The desk is a file of its own so that a worker never waits for the lock of the d
 """
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from restante.runtime.rules.batches import Batch
 from restante.runtime.rules.ledger import Summary
@@ -15,13 +15,15 @@ from restante.runtime.store.records import Blobs, Entry, Lanes, Records, table_n
 
 META = Records("meta")
 FRAMES = Blobs("frames")  # by place
-# By source and class. An entry's number is the place; its value the epoch, `after`, and the first and last number.
-ARRIVALS = Lanes("arrivals")
+ARRIVALS = Lanes("arrivals")  # by source and class: Arrived, numbered by place
 ADMITTED = Lanes("admitted")  # the same, for frames that the ledger has taken in and not yet settled
 CURSORS = Records("cursors")  # by source, epoch and class: the last number stored
 DUPLICATES = Records("duplicates")  # by class
 COMMANDS = Lanes("commands")
 BATCHES = Records("batches")  # by id and slot
+MEMOS = Records("memos")  # by object: what a handler remembered. Workers read it, so it is not in the journal.
+FOLLOW_UPS = Lanes("follow_ups")  # stored drafts, until formation has moved them to the outbox
+TRACED = Records("traced")  # by message: the trace of one that is unsettled, and its present wait
 JOURNAL = Records("journal")
 LEDGER = {
     name: Records(f"ledger.{name}")
@@ -32,10 +34,17 @@ REPORTS = Records("reports")  # by batch
 WILLS = Records("wills")  # by batch: the report that stands if the worker dies
 
 
+class Arrived(NamedTuple):
+    epoch: int
+    after: Mapping[str, int]
+    revision: int
+    first: int  # of its messages' numbers
+    last: int
+
+
 def open_pool(path: Path, max_bytes: int = 0, *, durable: bool = True) -> LmdbFile:
-    tables = table_names(
-        META, FRAMES, ARRIVALS, ADMITTED, CURSORS, DUPLICATES, COMMANDS, BATCHES, JOURNAL, *LEDGER.values()
-    )
+    tables = table_names(META, FRAMES, ARRIVALS, ADMITTED, CURSORS, DUPLICATES, COMMANDS, BATCHES)
+    tables += table_names(MEMOS, FOLLOW_UPS, TRACED, JOURNAL, *LEDGER.values())
     return LmdbFile.open(path, tables, max_bytes, durable=durable)
 
 

@@ -8,19 +8,21 @@ import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from restante.runtime import trace_marks
 from restante.runtime.drafts import Draft
 from restante.runtime.folder import Folder
 from restante.runtime.frames import DELETE, Frame
 from restante.runtime.store.lmdb_file import LmdbFile, Txn
 from restante.runtime.store.records import Blobs, Entry, Lanes, Records, table_names
-from restante.topology.errors import UsageError
+from restante.topology.app import Topology
+from restante.topology.errors import InvalidMessage, UsageError, brief
 from restante.topology.lineage import Lineage
 
 META = Records("meta")
-CLOCKS = Records("clocks")  # by source: the last number given out
-MARKS = Records("marks")  # by source and class: the numbers of the last message and of the last delete
+CLOCKS = Records("clocks")  # by source: the last number given out; under None, the budget for traces
+MARKS = Records("marks")  # by source, class and `only`: the numbers of the last message and of the last delete
 DUPLICATES = Records("duplicates")  # by source and class
-IDS = Records("ids")  # by source and id: the number under which it was accepted
+IDS = Records("ids")  # by source and id: True, or for an HTTP request its digest
 EXPIRIES = Lanes("expiries")  # by source: the ids that were accepted together
 FRAMES = Blobs("frames")  # by source, class and last number
 OUTBOX = Lanes("outbox")  # by source and class: Parcel
@@ -28,19 +30,23 @@ BUS = Lanes("bus")  # the same
 QUEUES = Lanes("queues")  # by receiver, source and class: Queued
 ROUTED = Records("routed")  # by source and class, and by receiver, source and class: the last number
 HOLDS = Records("holds")  # by frame: how many queues point to it, if more than one
-REGISTERED = Lanes("registered")  # by source, class, shard and failures so far: when due, and keys
+REGISTERED = Lanes("registered")  # by registry.Lane: when due, keys, and the mark of a trace
+RESENDS = Records("resends")  # by source and class, while keys are registered for a resend
+TOUCHED = Lanes("touched")  # the keys that were published meanwhile
 UNFORMED = Records("unformed")  # by source, class and key: why its former failed
 FEEDS = Records("feeds")  # by source and feed: FeedState
+PEERS = Records("peers")  # by node: when it was last heard, and what it had for this one, by receiver and class
 ACTIONS = Lanes("actions")  # what operators did
 _TABLES = table_names(
     *(META, CLOCKS, MARKS, DUPLICATES, IDS, EXPIRIES, FRAMES, OUTBOX, BUS, QUEUES, ROUTED, HOLDS),
-    *(REGISTERED, UNFORMED, FEEDS, ACTIONS),
+    *(REGISTERED, RESENDS, TOUCHED, UNFORMED, FEEDS, PEERS, ACTIONS),
 )
 
 
 class Parcel(NamedTuple):
     size: int
     after: Mapping[str, int]  # for other classes, a number that the receiver must admit first
+    only: str  # the one receiver that a resend is for
 
 
 class Queued(NamedTuple):
@@ -63,8 +69,9 @@ def open_node(folder: Folder, max_bytes: int = 0, *, durable: bool = True) -> Lm
     return LmdbFile.open(folder.node, _TABLES, max_bytes, durable=durable)
 
 
-def claim(node: LmdbFile, topology: str) -> int:
+def claim(node: LmdbFile, app: Topology | str) -> int:
     """Marks a new store as this topology's, refuses another's, and returns the store's epoch."""
+    topology = app if isinstance(app, str) else app.name
     with node.write() as txn:
         if (identity := META.get(txn, "identity")) is None:
             META.put(txn, "identity", identity := (topology, secrets.randbits(63)))
@@ -93,12 +100,13 @@ def let_go(txn: Txn, frame_key: tuple[str, str, int]) -> None:
 class Outbox:
     """Accepts one source's messages."""
 
-    def __init__(self, node: LmdbFile, source: str, epoch: int, lineage: Lineage, max_bytes: int) -> None:
+    def __init__(self, node: LmdbFile, app: Topology, source: str) -> None:
         self.node = node
         self.source = source
-        self._epoch = epoch
-        self._lineage = lineage
-        self._max_bytes = max_bytes
+        self._epoch = claim(node, app)
+        self._lineage = Lineage(app)
+        self._max_bytes = app.max_bytes
+        self._traces_per_second = app.traces_per_second
 
     def require_room(self, txn: Txn, size: int) -> None:
         self.node.check_in_place()
@@ -116,6 +124,18 @@ class Outbox:
                 self._store(txn, frame, now)
         return duplicates
 
+    def remember_request(self, txn: Txn, key: str, digest: bytes, now: float) -> bool:
+        """Returns whether it is new."""
+        if (known := IDS.get(txn, (self.source, id_ := ("request", key)))) is None:
+            self._keep_ids(txn, {id_: digest}, now)
+        elif known != digest:
+            raise InvalidMessage(f"The Idempotency-Key {brief(key)} was used for another request; make a new one.")
+        return known is None
+
+    def _keep_ids(self, txn: Txn, ids: dict[Any, Any], now: float) -> None:
+        IDS.put_all(txn, (((self.source, id_), value) for id_, value in ids.items()))
+        EXPIRIES.append(txn, self.source, [Entry(next_numbers(txn, self.source, 1, now)[0], len(ids), [*ids])])
+
     def _remember(self, txn: Txn, frame: Frame, ids: Sequence[Any], now: float) -> list[int]:
         new, fresh = [], {}
         for at, id_ in enumerate(ids):
@@ -125,23 +145,46 @@ class Outbox:
                 new.append(at)
                 fresh[id_] = True
         if fresh:
-            IDS.put_all(txn, (((self.source, id_), True) for id_ in fresh))
-            EXPIRIES.append(txn, self.source, [Entry(next_numbers(txn, self.source, 1, now)[0], len(fresh), [*fresh])])
+            self._keep_ids(txn, fresh, now)
         if len(new) < len(ids):
             lane = (self.source, frame.label.name)
             DUPLICATES.put(txn, lane, DUPLICATES.get(txn, lane, 0) + len(ids) - len(new))
         return new
 
     def _store(self, txn: Txn, frame: Frame, now: float) -> None:
-        source, name, is_delete = self.source, frame.label.name, frame.ops[0] == DELETE
+        lane = source, name = self.source, frame.label.name
         frame.label = frame.label._replace(source=source, epoch=self._epoch)
         frame.numbers = next_numbers(txn, source, len(frame), now)
-        data, last = frame.encode(), frame.numbers[-1]
+        frame.traces = self._within_budget(txn, frame, now)
+        data, last, only = frame.encode(), frame.numbers[-1], frame.label.only
         self.require_room(txn, len(data))
-        # A delete follows the earlier messages of its children, and any message the earlier deletes of its parents.
-        others = self._lineage.children(name) if is_delete else self._lineage.parents[name]
-        marks = {other: MARKS.get(txn, (source, other), (0, 0))[not is_delete] for other in others if other != name}
-        after = {other: number for other, number in marks.items() if number}
-        MARKS.put(txn, (source, name), (last, last if is_delete else MARKS.get(txn, (source, name), (0, 0))[1]))
         FRAMES.put(txn, (source, name, last), data)
-        OUTBOX.append(txn, (source, name), [Entry(last, len(frame), Parcel(len(data), after))])
+        OUTBOX.append(txn, lane, [Entry(last, len(frame), Parcel(len(data), self._after(txn, frame), only))])
+        if not only and RESENDS.get(txn, lane):
+            TOUCHED.append(txn, lane, [Entry(last, len(frame), list(frame.keys))])
+
+    def _after(self, txn: Txn, frame: Frame) -> dict[str, int]:
+        """A delete follows the earlier messages of its children, and any message the earlier deletes of its parents.
+
+        A resend also follows that of its parents, which tells the receiver not to count on having them.
+        """
+        source, name, only, last = self.source, frame.label.name, frame.label.only, frame.numbers[-1]
+        is_delete = frame.ops[0] == DELETE
+
+        def marks(other: str, only: str = "") -> tuple[int, int]:
+            return MARKS.get(txn, (source, other, only), (0, 0))  # type: ignore[no-any-return]
+
+        if is_delete:
+            after = {child: marks(child)[0] for child in self._lineage.children(name)}
+        else:
+            after = {up: max(marks(up)[1], marks(up, only)[0] if only else 0) for up in self._lineage.parents[name]}
+        MARKS.put(txn, (source, name, only), (last, last if is_delete else marks(name, only)[1]))
+        return {other: number for other, number in after.items() if number and other != name}
+
+    def _within_budget(self, txn: Txn, frame: Frame, now: float) -> dict[int, Any]:
+        rate = self._traces_per_second
+        left, then = CLOCKS.get(txn, None, (rate, now))
+        left = min(rate, left + abs(now - then) * rate)
+        if marks := trace_marks.chosen(frame.traces, len(frame), int(left), now):
+            CLOCKS.put(txn, None, (left - len(marks), now))
+        return marks

@@ -79,6 +79,9 @@ class Blobs:
             raise DamagedRecord(f"A frame is missing from {txn.name}.")
         return data  # type: ignore[no-any-return]
 
+    def values(self, txn: Txn) -> Iterable[Buffer]:
+        return txn.raw.cursor(txn.dbs[self.name]).iternext(keys=False)  # type: ignore[no-any-return]
+
     def put(self, txn: Txn, key: Any, data: Buffer) -> None:
         txn.raw.put(pack(key), data, db=txn.dbs[self.name])
 
@@ -118,13 +121,17 @@ class Lanes:
     def _count(self, txn: Txn, lane: Any, change: int) -> None:
         self._totals.put(txn, lane, self._totals.get(txn, lane, 0) + change or None)
 
-    def entries(self, txn: Txn, lane: Any) -> Iterator[Entry]:
+    def entries(self, txn: Txn, lane: Any, after: int = -1) -> Iterator[Entry]:
         prefix, cursor = pack(lane), txn.raw.cursor(txn.dbs[self.name])
-        if cursor.set_range(prefix):
+        if cursor.set_range(prefix + (after + 1).to_bytes(8)):
             for key, data in cursor:
                 if key[:-8] != prefix:
                     return
                 yield Entry(int.from_bytes(key[-8:]), *unpack(unseal(data, txn.name)))
+
+    def clear(self, txn: Txn, lane: Any) -> None:
+        while entries := self.first(txn, lane, 2**20):
+            self.remove(txn, lane, entries)
 
     def first(self, txn: Txn, lane: Any, messages: int, entries: int = 1024) -> list[Entry]:
         """The oldest entries that hold at most this many messages, and at least one entry."""

@@ -2,31 +2,46 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 from zlib import crc32
 
 from restante.runtime.frames import Key
 from restante.runtime.packing import packer
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.node import REGISTERED, next_numbers
+from restante.runtime.store.node import REGISTERED, RESENDS, next_numbers
 from restante.runtime.store.records import Entry
+from restante.runtime.trace_marks import Mark
 
 SHARDS = 16  # fixed, so that a key has one lane, and so one worker, even after the pool is resized
 _KEYS_AN_ENTRY = 256
 
 
+class Lane(NamedTuple):
+    source: str
+    name: str
+    only: str = ""  # the one receiver that a resend is for
+    failures: int = 0
+    shard: int = 0
+
+
+def lanes(txn: Txn) -> dict[Lane, int]:
+    """Those that hold keys, and how many."""
+    return {Lane(*lane): count for lane, count in REGISTERED.totals(txn).items()}
+
+
 def register(
-    txn: Txn, source: str, name: str, keys: Sequence[Key], now: float, failures: int = 0, pause: float = 0
-) -> list[int]:
-    """Returns the shards that got keys."""
+    txn: Txn, lane: Lane, keys: Sequence[Key], now: float, pause: float = 0, origin: Mark | None = None
+) -> list[Lane]:
+    """Deals the keys to the lane's shards, and returns those that got any."""
     shards: dict[int, list[Key]] = defaultdict(list)
-    pack = packer()
+    pack, due = packer(), now + pause if pause else 0
     for key in keys:
         shards[crc32(pack(key)) % SHARDS].append(key)
     for shard, own in shards.items():
         pages = [own[start : start + _KEYS_AN_ENTRY] for start in range(0, len(own), _KEYS_AN_ENTRY)]
-        numbers = next_numbers(txn, source, len(pages), now)
-        entries = [
-            Entry(number, len(page), (now + pause if pause else 0, page)) for number, page in zip(numbers, pages)
-        ]
-        REGISTERED.append(txn, (source, name, shard, failures), entries)
-    return list(shards)
+        numbers = next_numbers(txn, lane.source, len(pages), now)
+        entries = [Entry(number, len(page), (due, page, origin)) for number, page in zip(numbers, pages)]
+        REGISTERED.append(txn, lane._replace(shard=shard), entries)
+    if lane.only and keys:
+        RESENDS.put(txn, lane[:2], True)
+    return [lane._replace(shard=shard) for shard in shards]

@@ -32,7 +32,9 @@ class Promises:
                 held = counts.total() - counts["duplicate"]
                 # A frame that is stored and not yet acknowledged shows on both sides.
                 twice = self.status.depths[RECEIVING, name]
-                require(sent[name] <= held <= sent[name] + twice, 1, f"{sent[name]} {name} sent, {receiver} has {counts}")
+                require(
+                    sent[name] <= held <= sent[name] + twice, 1, f"{sent[name]} {name} sent, {receiver} has {counts}"
+                )
                 require(min(counts.values(), default=0) >= 0, 1, f"{receiver} has {counts}")
                 require(not counts["lost"] or self.world.delivery.may_lose, 1, f"{receiver} lost a {name}")
 
@@ -53,7 +55,9 @@ class Promises:
         for obj, head in ledger.heads.items():
             if head[3] == WAITING:
                 for parent in unmet(ledger, head)[:1]:
-                    require(priority_of(ledger, parent) >= priority_of(ledger, obj), 6, f"{parent} is slower than {obj}")
+                    require(
+                        priority_of(ledger, parent) >= priority_of(ledger, obj), 6, f"{parent} is slower than {obj}"
+                    )
 
     def turn_is_fair(self, mailbox, lanes, chosen):
         missed, urgent_missed, most = self.passed_over.get(mailbox, ({}, 0, 0))
@@ -82,7 +86,11 @@ class Promises:
             require(not counts["queued"] and not counts["retrying"], 5, f"main is stuck: {counts}")
             require(len(self.effects) >= counts["applied"], 1, f"{len(self.effects)} effects for {counts}")
             return
-        left = {state: count for state in ("queued", "waiting", "retrying", "failed") if (count := self.status.counts("main")[state])}
+        left = {
+            state: count
+            for state in ("queued", "waiting", "retrying", "failed")
+            if (count := self.status.counts("main")[state])
+        }
         require(not left, 1, f"{left} never settled: {world.stuck()}")
         require(world.target.rows() == world.history.rows, 1, "the target differs from the source")
         if not world.target.is_rows:

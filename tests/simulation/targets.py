@@ -31,7 +31,11 @@ class Target:
             db.execute(f'CREATE TABLE "{cls.__name__}" (id INTEGER PRIMARY KEY, version INT, parent INT {references})')
         db.execute("CREATE TABLE effects (name TEXT, id INT, version INT)")  # a delete has version 0
         for name in CLASSES if self.is_rows else ():
-            for event, row in (("INSERT", "NEW.id, NEW.version"), ("UPDATE", "NEW.id, NEW.version"), ("DELETE", "OLD.id, 0")):
+            for event, row in (
+                ("INSERT", "NEW.id, NEW.version"),
+                ("UPDATE", "NEW.id, NEW.version"),
+                ("DELETE", "OLD.id, 0"),
+            ):
                 db.execute(
                     f'CREATE TRIGGER "{name}{event}" AFTER {event} ON "{name}" '
                     f"BEGIN INSERT INTO effects VALUES ('{name}', {row}); END"
@@ -95,7 +99,9 @@ class Target:
         for child in (child for child, parent in PARENT.items() if parent is cls):
             query = f'SELECT id FROM "{child.__name__}" WHERE parent = ? AND NOT (? AND id = parent)'
             found = db.execute(query, (key, child is cls)).fetchone()
-            require(not found or self.world.may_have_lost_deletes, 2, f"{cls.__name__} {key} was deleted before {found}")
+            require(
+                not found or self.world.may_have_lost_deletes, 2, f"{cls.__name__} {key} was deleted before {found}"
+            )
         db.execute(f'DELETE FROM "{cls.__name__}" WHERE id = ?', (key,))
         db.execute("INSERT INTO effects VALUES (?, ?, 0)", (cls.__name__, key))
 

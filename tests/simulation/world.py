@@ -60,7 +60,9 @@ class World:
         app = Topology("world", sending=random.choice((1, 1, 2)), routing=random.choice((1, 1, 2)))
         for cls, parent in PARENT.items():
             priority = random.choice((2, 5, 5, 9))
-            app.message(key="id", parents={"parent": parent.__name__}, priority=priority, latest_wins=self.latest_wins)(cls)
+            app.message(key="id", parents={"parent": parent.__name__}, priority=priority, latest_wins=self.latest_wins)(
+                cls
+            )
         source = app.source("source")
         defer = Defer(random.choice((1, 10)), (0.5, 2))
         main = app.receiver("main", database=url, workers=random.choice((1, 2, 3)), delivery=self.delivery, defer=defer)

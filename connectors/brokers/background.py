@@ -1,0 +1,88 @@
+"""A broker's client in a thread of its own, which hands what it gets to the actor and wakes it through a pipe."""
+
+import os
+from collections import deque
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import anyio
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+from restante.runtime.text import error_line
+from restante.topology.brokers import Broker
+
+_PAUSES = (0.1, 0.25, 0.5, 1, 2)
+CALL_SECONDS = 5.0
+
+
+class Background:
+    def __init__(self, broker: Broker) -> None:
+        self.broker = broker
+        self.trouble = f"{broker} has not answered yet."
+        self.has_failed = False
+        self.inbox: deque[Any] = deque()
+        self._portal: BlockingPortal | None = None
+        self._closing = ExitStack()
+        self._bell = self._ring = -1
+
+    async def serve(self) -> None:
+        """Connects, calls `connected`, and goes on until the connection is of no more use. It is then called again."""
+        raise NotImplementedError
+
+    @property
+    def portal(self) -> BlockingPortal:
+        """The first use starts the thread."""
+        if self._portal is None:
+            self._bell, self._ring = os.pipe()
+            for descriptor in (self._bell, self._ring):
+                os.set_blocking(descriptor, False)
+                self._closing.callback(os.close, descriptor)
+            self._portal = self._closing.enter_context(start_blocking_portal())
+            self._closing.callback(self._portal.call, self._portal.stop, True)
+            self._portal.start_task_soon(self._keep_serving)
+        return self._portal
+
+    async def _keep_serving(self) -> None:
+        failures = 0
+        while True:
+            try:
+                await self.serve()
+            except Exception as error:
+                failures = failures + 1 if self.trouble else 0
+                self.trouble, self.has_failed = f"{self.broker} cannot be used: {error_line(error)}", True
+                self.wake()
+            await anyio.sleep(_PAUSES[min(failures, len(_PAUSES) - 1)])
+
+    def connected(self) -> None:
+        self.trouble, self.has_failed = "", False
+        self.wake()
+
+    def deliver(self, item: Any) -> None:
+        self.inbox.append(item)
+        if len(self.inbox) == 1:
+            self.wake()
+
+    def wake(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._ring, b"!")
+
+    def attempt(self, function: Any, *arguments: Any) -> Any:
+        """Calls a coroutine function. None if that fails, which `serve` is left to notice."""
+
+        async def call() -> Any:
+            with suppress(Exception), anyio.move_on_after(CALL_SECONDS):
+                return await function(*arguments)
+
+        return self.portal.call(call)
+
+    def watched(self) -> list[int]:
+        return [self._bell] if self._portal else []
+
+    def has_news(self) -> bool:
+        with suppress(BlockingIOError):
+            if self._portal:
+                os.read(self._bell, 65536)
+        return bool(self.inbox)
+
+    def close(self) -> None:
+        self._closing.close()

@@ -1,0 +1,75 @@
+"""One payment for each promise and each crash, in a real cluster whose workers really get SIGKILL."""
+
+import logging
+import os
+import signal
+import sqlite3
+import tempfile
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from restante.actors.cluster import Cluster
+from restante.runtime.loading import from_factory
+from restante.runtime.logs import log
+from restante.runtime.publisher import Publisher
+from restante.topology.app import Topology
+from restante.topology.context import Context
+from restante.topology.policies import Delivery
+
+NONE, BEFORE, AFTER = CRASHES = ("no crash", "killed before the handler", "killed before the acknowledgement")
+
+
+@dataclass
+class Payment:
+    id: int
+    cents: int
+
+
+def build(folder: str) -> Topology:
+    log.setLevel(logging.ERROR)  # workers are meant to die here
+    app = Topology("lab", data_dir=Path(folder, "data"))
+    app.message(key="id")(Payment)
+    till = app.source("till")
+    for delivery in Delivery:
+        for crash in CRASHES:
+            receiver = app.receiver(f"{delivery.name}, {crash}", workers=1, delivery=delivery)
+            receiver.handler(Payment)(_charger(Path(folder), delivery, crash))
+            app.route(till, receiver)
+    return app
+
+
+def _charger(folder: Path, delivery: Delivery, crash: str) -> Callable[[Payment, Context], None]:
+    def die_once(instant: str) -> None:
+        if instant == crash and not (mark := folder / f"{delivery.name} {crash}.killed").exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def charge(payment: Payment, ctx: Context) -> None:
+        die_once(BEFORE)
+        # The bank is not in Restante's transaction. It drops a repeat only if it is given the key.
+        key = ctx.idempotency_key if delivery is Delivery.EFFECTIVELY_ONCE else None
+        with closing(sqlite3.connect(folder / "bank.db", timeout=60)) as bank, bank:
+            bank.execute("INSERT OR IGNORE INTO charges VALUES (?, ?, ?)", (delivery.name, crash, key))
+        die_once(AFTER)
+
+    return charge
+
+
+def run() -> tuple[dict[Delivery, list[int]], int]:
+    """The charges under each promise, for each of CRASHES; and how many workers were killed."""
+    with (
+        tempfile.TemporaryDirectory(prefix="restante-lab-") as folder,
+        closing(sqlite3.connect(Path(folder, "bank.db"))) as bank,
+    ):
+        bank.execute("CREATE TABLE charges (promise, crash, key UNIQUE)")
+        app = from_factory(build, folder)
+        with Cluster(app) as cluster, Publisher(app, "till") as out:
+            out.publish(Payment(1, 4900))
+            cluster.drain()
+        count = "SELECT count(*) FROM charges WHERE promise = ? AND crash = ?"
+        charges = {
+            each: [bank.execute(count, (each.name, crash)).fetchone()[0] for crash in CRASHES] for each in Delivery
+        }
+        return charges, len(list(Path(folder).glob("*.killed")))

@@ -1,0 +1,110 @@
+"""What the console's page asks for. It goes through the same operations as the command line."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+import msgspec
+from anyio.to_thread import run_sync
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from restante.runtime.operations import control
+from restante.runtime.operations.outline import outline_of
+from restante.runtime.operations.reading import parse_key
+from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.status import StatusReader
+from restante.runtime.operations.why import Why
+from restante.runtime.site import Site
+from restante.web.exchanges import Refusal, answer, body_of, require
+from restante.web.tokens import Tokens
+
+_SHOWN = 50
+
+
+class Asked(msgspec.Struct, forbid_unknown_fields=True):
+    place: str | None = None
+    name: str | None = None
+    key: str | None = None
+    error: str | None = None
+    every: bool = False
+
+
+class Console:
+    def __init__(self, site: Site, tokens: Tokens, app_name: str) -> None:
+        self._site = site
+        self._tokens = tokens
+        self._why = Why(site, app_name)
+        self._review = Review(site, "the console")
+        looks = (self.overview, self.causes, self.why, self.errors)
+        actions = (self.retry, self.discard, self.pause, self.resume)
+        self.routes = [self._route(each, "GET") for each in looks] + [self._route(each, "POST") for each in actions]
+
+    def _route(self, operation: Callable[[Asked], Any], method: str) -> Route:
+        async def handle(request: Request) -> Response:
+            require(self._tokens, request, None)
+            try:
+                given = msgspec.json.decode(await body_of(request)) if method == "POST" else dict(request.query_params)
+                asked = msgspec.convert(given, Asked, strict=False)
+            except msgspec.DecodeError as error:
+                raise Refusal(400, f"{error}.") from None
+            return answer(await run_sync(operation, asked))
+
+        return Route(f"/api/{operation.__name__}", handle, methods=[method])
+
+    def _selection(self, asked: Asked) -> Selection:
+        app = self._site.app
+        name = asked.name and app.message_class(asked.name).name
+        keys = parse_key(self._site.codecs[name], asked.key) if name and asked.key is not None else None
+        return Selection(app.places(asked.place), name, keys, asked.error)
+
+    def _receivers(self, asked: Asked) -> list[str]:
+        return [name for name in self._site.app.places(asked.place) if name in self._site.app.receivers]
+
+    def overview(self, asked: Asked) -> Any:
+        status = StatusReader(self._site.app).inspect()
+        depths: dict[str, int] = {}
+        for (stage, _), count in status.depths.items():
+            depths[stage] = depths.get(stage, 0) + count
+        return {
+            "outline": outline_of(self._site.app),
+            "node": self._site.app.node,
+            "depths": depths,
+            **status.as_json(),
+        }
+
+    def causes(self, asked: Asked) -> Any:
+        causes, total = self._why.causes(self._receivers(asked))
+        return {"causes": [cause.as_json() for cause in causes], "total": total}
+
+    def why(self, asked: Asked) -> Any:
+        if not (selection := self._selection(asked)).name or selection.keys is None:
+            raise Refusal(400, "Give a class and a key.")
+        findings = self._why.about(selection.name, list(selection.keys), self._receivers(asked))
+        return {"findings": [finding.as_json() for finding in findings]}
+
+    def errors(self, asked: Asked) -> Any:
+        found = list(islice(self._review.failures(self._selection(asked), payloads=True), _SHOWN + 1))
+        # As text, because JavaScript would round the numbers.
+        listed = [each.as_json() | {"payload": each.payload_text()[:4000]} for each in found[:_SHOWN]]
+        return {"errors": listed, "more": len(found) > _SHOWN}
+
+    def _decided(self, asked: Asked) -> Selection:
+        if (selection := self._selection(asked)).is_everything and not asked.every:
+            raise Refusal(400, "Say which messages: by name, by error, or every one.")
+        return selection
+
+    def retry(self, asked: Asked) -> Any:
+        return {"count": self._review.retry(self._decided(asked))}
+
+    def discard(self, asked: Asked) -> Any:
+        return {"count": self._review.discard(self._decided(asked))}
+
+    def pause(self, asked: Asked) -> Any:
+        control.pause(self._site, self._review, self._receivers(asked), self._selection(asked).name)
+        return {}
+
+    def resume(self, asked: Asked) -> Any:
+        control.resume(self._site, self._review, self._receivers(asked), self._selection(asked).name)
+        return {}

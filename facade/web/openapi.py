@@ -1,0 +1,80 @@
+"""The OpenAPI document of the publishing API, made from the message classes."""
+
+from importlib.metadata import version
+from typing import Any
+from urllib.parse import quote
+
+import msgspec
+
+from restante.runtime.json_messages import JsonReader
+from restante.runtime.site import Site
+from restante.web.publishing import JSON, LINES, MSGPACK
+
+_REFUSALS = {
+    "400": "The request is malformed.",
+    "401": "The source's token is missing or wrong.",
+    "413": "The body, or one message, is too large.",
+    "415": "The content type is not supported.",
+    "422": "An item does not fit its class, or the Idempotency-Key was used for another request.",
+    "429": "There is no room now. Try again after Retry-After seconds.",
+}
+
+
+class Accepted(msgspec.Struct):
+    """`duplicates` are the positions, from 0, of the items that had been accepted before."""
+
+    accepted: int
+    duplicates: list[int]
+
+
+class Refused(msgspec.Struct):
+    """Nothing was published. `item` counts from 0."""
+
+    error: str
+    item: int | None = None
+    field: str | None = None
+
+
+def _parameter(name: str, place: str, description: str) -> dict[str, Any]:
+    return {
+        "name": name,
+        "in": place,
+        "required": place == "path",
+        "description": description,
+        "schema": {"type": "string"},
+    }
+
+
+def document(site: Site, sources: list[str]) -> dict[str, Any]:
+    lanes = [lane for lane in site.layout.routes if lane[0] in sources]
+    names = list(dict.fromkeys(name for _, name in lanes))
+    shapes = [Accepted, Refused, *(JsonReader(site.codecs[name]).shape for name in names)]
+    (accepted, refused, *own), schemas = msgspec.json.schema_components(
+        shapes, ref_template="#/components/schemas/{name}"
+    )
+    responses = {
+        "200": {"description": "The messages are on disk.", "content": {JSON: {"schema": accepted}}},
+        **{code: {"description": text, "content": {JSON: {"schema": refused}}} for code, text in _REFUSALS.items()},
+    }
+    once = _parameter("Idempotency-Key", "header", "A request that is sent again with this key has no second effect.")
+    paths: dict[str, Any] = {}
+    for source, name in lanes:
+        one, path = own[names.index(name)], f"/sources/{quote(source, '')}/{quote(name, '')}"
+        either = {"schema": {"oneOf": [one, {"type": "array", "items": one}]}}
+        publish = {
+            "summary": f"Publish {name}: all items, or none",
+            "parameters": [once, _parameter("id", "query", "The field by which a repeated item is recognised.")],
+            "requestBody": {"required": True, "content": {JSON: either, MSGPACK: either, LINES: {"schema": one}}},
+        }
+        key = _parameter("key", "path", f"The key: {','.join(site.app.classes[name].key)}.")
+        paths[path] = {"post": {**publish, "responses": responses}}
+        paths[f"{path}/{{key}}"] = {
+            "delete": {"summary": f"Delete {name}", "parameters": [key, once], "responses": responses}
+        }
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": site.app.name, "version": version("restante")},
+        "paths": paths,
+        "security": [{"token": []}],
+        "components": {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+    }

@@ -1,0 +1,1 @@
+"""How a processing worker applies one batch."""

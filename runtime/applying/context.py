@@ -1,0 +1,136 @@
+"""What handlers and `exists` functions get as `ctx`."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from restante.runtime.applying.job import Span
+from restante.runtime.applying.workplace import Workplace
+from restante.runtime.packing import pack, unpack_values
+from restante.runtime.rules.lifecycle import Obj
+from restante.runtime.store.local_pool import MEMOS
+from restante.runtime.target import Target
+from restante.topology.errors import InvalidMessage, Reject, brief
+
+if TYPE_CHECKING:
+    from restante.runtime.applying.handlers import HandlerJob
+
+MAX_MEMO_BYTES = 2**16
+
+
+class LookupContext:
+    """That of `exists`, which has an object and no message."""
+
+    # Most calls use none of these, and then pay for none.
+    memos: Mapping[int, bytes] = {}  # by position
+    follow_ups: tuple[Any, ...] = ()
+    open_session: Any = None
+
+    def __init__(self, place: Workplace, obj: Obj) -> None:
+        self._place = place
+        self._obj = obj
+
+    def _target(self) -> Target:
+        if self._place.target is None:
+            raise Reject(f"Receiver {self._place.receiver.name!r} has no database for ctx to use; add database=URL.")
+        return self._place.target
+
+    @property
+    def db(self) -> Any:
+        return self._target().db
+
+    @property
+    def session(self) -> Any:
+        if self.open_session is None:
+            self.open_session = self._target().session()
+        return self.open_session
+
+    @property
+    def resource(self) -> Any:
+        if self._place.receiver.opener is None:
+            raise Reject(f"Receiver {self._place.receiver.name!r} has no ctx.resource; declare @receiver.lifespan.")
+        return self._place.resource
+
+    @property
+    def source(self) -> str:
+        if len(self._obj) < 3:
+            raise Reject(f"exists({self._obj[0]}) has no ctx.source, since the class lacks scope='source'.")
+        return str(self._obj[2])
+
+    def _position(self, message: Any) -> int:
+        return 0
+
+    def _recent(self, obj: Obj) -> bytes | None:
+        return None
+
+    def remember(self, value: Any, message: Any = None) -> None:
+        try:
+            packed = pack(value)
+        except (TypeError, ValueError) as error:
+            raise InvalidMessage(f"ctx.remember() got {brief(value)}: {error}. Give plain data.") from None
+        if len(packed) > MAX_MEMO_BYTES:
+            raise InvalidMessage(
+                f"ctx.remember() got {len(packed):,} bytes, and the limit is 64 KiB; keep just the id."
+            )
+        if not self.memos:
+            self.memos = {}
+        self.memos[self._position(message)] = packed  # type: ignore[index]
+
+    def lookup(self, cls: type | str, key: Any) -> Any:
+        site = self._place.site
+        codec = site.codecs[cls]
+        if key is None:
+            return None
+        obj = (codec.name, codec.keys([key])[0], *([self.source] if codec.declared.scope == "source" else ()))
+        if (packed := self._recent(obj)) is None:
+            with site.pool(self._place.receiver.name).read() as txn:
+                packed = MEMOS.get(txn, obj)
+        return packed and unpack_values(packed)
+
+
+class CallContext(LookupContext):
+    def __init__(self, job: "HandlerJob", span: Span, repeated: bool) -> None:
+        self._place = job.place
+        self._job = job
+        self._span = span
+        self._repeated = repeated
+        self._positions: dict[int, int] | None = None
+
+    @property
+    def idempotency_keys(self) -> list[str]:
+        return list(map(self._job.idempotency_key, self._span))
+
+    @property
+    def idempotency_key(self) -> str:
+        if self._job.in_bulk:
+            raise Reject("A batch may be cut differently next time, so it has no key; use ctx.idempotency_keys.")
+        return self._job.idempotency_key(self._span[0])
+
+    @property
+    def redelivered(self) -> bool:
+        return self._repeated or any(self._job.batch.mids[at] in self._job.redelivered for at in self._span)
+
+    @property
+    def source(self) -> str:
+        return self._job.label(self._span[0]).source
+
+    def _position(self, message: Any) -> int:
+        if not self._job.in_bulk:
+            return self._span[0]
+        self._positions = self._positions or {id(self._job.values[at]): at for at in self._span}
+        if id(message) not in self._positions:
+            raise Reject("A batch handler must say whose value it is: ctx.remember(value, message).")
+        return self._positions[id(message)]
+
+    def _recent(self, obj: Obj) -> bytes | None:
+        """What this call, or an earlier one of its batch, remembered. The ledger has neither yet."""
+        if self.memos and obj == self._job.batch.objs[self._span[0]] and self._span[0] in self.memos:
+            return self.memos[self._span[0]]
+        return self._job.remembered.get(obj)
+
+    def publish(self, message: Any) -> None:
+        source = self._place.site.app.sources.get(name := self._place.receiver.name)
+        if not (source and source.has_follow_ups):
+            raise Reject(f"No route leads from receiver {name!r}; add app.route(that receiver, another), and retry.")
+        if not self.follow_ups:
+            self.follow_ups = []  # type: ignore[assignment]
+        self.follow_ups += tuple(draft.stored() for draft in self._place.drafter.drafts([message]))

@@ -1,0 +1,100 @@
+"""Gives the messages of a batch to users' code: a handler, or the route's filter."""
+
+import inspect
+from typing import Any
+
+from restante.runtime.applying.context import CallContext
+from restante.runtime.applying.job import Job, Span
+from restante.runtime.applying.workplace import Workplace
+from restante.runtime.frames import DELETE
+from restante.runtime.rules import batches
+from restante.runtime.rules.batches import Batch, Trouble
+from restante.runtime.rules.lifecycle import Obj
+from restante.runtime.text import error_trace
+from restante.topology.endpoints import Handler, Receiver, is_async
+from restante.topology.errors import MissingParent, Reject, UsageError
+
+
+def handler_of(receiver: Receiver, batch: Batch) -> Handler:
+    on = "delete" if batch.op == DELETE else "put"
+
+    def refuse(message: Any, ctx: Any) -> None:
+        way_out = f"declare @receiver.handler({batch.name}, on={on!r}) and retry, or discard it"
+        raise Reject(f"No handler takes this; {way_out}.")
+
+    return receiver.handlers.get((batch.name, on)) or Handler(refuse, False, receiver.policy)
+
+
+class HandlerJob(Job):
+    def __init__(self, place: Workplace, batch: Batch) -> None:
+        super().__init__(place, batch, as_objects=True)
+        handler = handler_of(place.receiver, batch)
+        self._function, self._timeout = handler.function, handler.policy.timeout
+        self._is_async = is_async(handler.function)
+        self.doing = f"handle {getattr(handler.function, '__name__', batch.name)}"
+        self.redelivered = set(batch.redelivered)
+        self.remembered: dict[Obj, bytes] = {}
+        self.in_bulk = handler.batch
+        self.divisible = not (handler.policy.delivery and handler.policy.delivery.may_lose)
+        if self.in_bulk and self.runnable:  # ctx.source has one answer
+            source = self.label(self.runnable[0]).source
+            if any(label.source != source for label, _ in self.origins.values()):
+                self.runnable = [at for at in self.runnable if self.label(at).source == source]
+
+    def call(self, span: Span, repeated: bool) -> None:
+        values, ctx = self.values, CallContext(self, span, repeated)
+        given = [values[at] for at in span] if self.in_bulk else values[span[0]]
+        try:
+            if self._is_async:
+                self.place.wait_for(self._function, given, ctx, timeout=self._timeout)
+            elif (result := self._function(given, ctx)) is not None and inspect.isawaitable(result):
+                raise Reject(
+                    "The handler returned something to await, so it has not done its work; make it `async def`."
+                )
+            if ctx.open_session is not None:
+                ctx.open_session.flush()
+        finally:
+            if ctx.open_session is not None:
+                ctx.open_session.close()
+        if ctx.memos or ctx.follow_ups:
+            self._keep(span, ctx)
+
+    async def call_concurrently(self, at: int) -> None:
+        ctx = CallContext(self, (at,), False)
+        await self._function(self.values[at], ctx)
+        self._keep((at,), ctx)
+
+    def _keep(self, span: Span, ctx: CallContext) -> None:
+        self.memos.update(ctx.memos)
+        self.remembered.update({self.batch.objs[at]: value for at, value in ctx.memos.items()})
+        if ctx.follow_ups:
+            self.follow_ups[span[0]] = list(ctx.follow_ups)
+
+    def forget_calls(self) -> None:
+        self.memos, self.follow_ups, self.remembered = {}, {}, {}
+
+    def explain(self, error: BaseException, position: int) -> Trouble | None:
+        if not isinstance(error, MissingParent):
+            return None
+        try:
+            codec = self.place.site.codecs[error.cls]
+            parent = self.object(codec.name, codec.keys([error.key])[0], position)
+        except UsageError as misuse:
+            text = f"MissingParent names no object: {misuse}"
+            return Trouble(batches.ERROR, text, "MissingParent", error_trace(error))
+        return Trouble(batches.NEEDS, "The handler needs {}", "MissingParent", detail=[parent])
+
+
+class FilterJob(Job):
+    """For messages on which routing got no answer from the filter."""
+
+    doing = "filter"
+
+    def __init__(self, place: Workplace, batch: Batch) -> None:
+        super().__init__(place, batch, as_objects=True)
+
+    def call(self, span: Span, repeated: bool) -> dict[int, Trouble]:
+        (at,) = span
+        routes = self.place.site.layout.routes.get((self.label(at).source, self.batch.name), ())
+        filters = [route.where for route in routes if route.receiver is self.place.receiver and route.where]
+        return {at: Trouble(batches.PASSED if all(where(self.values[at]) for where in filters) else batches.REFUSED)}

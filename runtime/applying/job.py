@@ -1,0 +1,161 @@
+"""The contents of a batch, read from the local pool, and what every way of applying them has in common."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from restante.runtime.applying.workplace import Workplace
+from restante.runtime.frames import DELETE, PUT, FrameView, Label
+from restante.runtime.reading import read_messages
+from restante.runtime.rules import admission, batches
+from restante.runtime.rules.batches import Batch, Trouble
+from restante.runtime.rules.lifecycle import POSITION_BITS, POSITION_MASK, Obj, Refs
+from restante.runtime.store.local_pool import FRAMES
+from restante.topology.errors import InvalidMessage, RestanteError, brief
+
+_BYTES_A_BATCH = 16 * 2**20
+_UNTRACED = nullcontext()
+Span = Sequence[int]  # positions in the batch
+
+
+class Job:
+    """`values` holds for each position an object, a row, or the key of a delete."""
+
+    in_bulk = False  # one call takes many messages
+    divisible = True  # a call that raises may be made again for fewer
+    doing = ""  # names the span of a call
+
+    def __init__(self, place: Workplace, batch: Batch, *, as_objects: bool) -> None:
+        self.place = place
+        self.batch = batch
+        self.values: list[Any] = [None] * len(batch.mids)
+        self.unfit: dict[int, Exception | Trouble] = {}  # those that get no call
+        self.memos: dict[int, bytes] = {}  # these two are by position, and come from calls that succeeded
+        self.follow_ups: dict[int, list[Any]] = {}
+        self.origins: dict[int, tuple[Label, Sequence[int]]] = {}  # by turn, with each message's number
+        self._marks: dict[int, Any] = {}  # by message id
+        loaded = self._load(as_objects)
+        self.runnable = sorted(set(loaded).difference(self.unfit) if self.unfit else loaded)
+        if len(self.runnable) < len(batch.mids) and (batch.ordered or batch.kind == batches.TOGETHER):
+            # Nothing may overtake a message that is left out.
+            whole = next((at for at, position in enumerate(self.runnable) if at != position), len(self.runnable))
+            self.runnable = self.runnable[:whole] if batch.ordered else []
+            self.unfit = {at: why for at, why in self.unfit.items() if at == whole or not batch.ordered}
+
+    def call(self, span: Span, repeated: bool) -> dict[int, Trouble] | None:
+        """Applies messages, except those that it returns by position."""
+        raise NotImplementedError
+
+    def explain(self, error: BaseException, position: int) -> Trouble | None:
+        """What a lone message has to wait for, if that is what its error means."""
+        return None
+
+    def forget_calls(self) -> None:
+        """Their transaction is undone."""
+
+    def _load(self, as_objects: bool) -> list[int]:
+        batch, by_turn = self.batch, defaultdict(list)
+        for at, mid in enumerate(batch.mids):
+            by_turn[mid >> POSITION_BITS].append(at)
+        loaded, room = [], _BYTES_A_BATCH
+        with self.place.site.pool(self.place.receiver.name).read(buffers=True) as txn:
+            for turn, positions in by_turn.items():
+                try:
+                    frame = FrameView(FRAMES.get(txn, batch.frames[turn]))
+                    self._read(turn, frame, positions, as_objects)
+                except RestanteError as error:
+                    self.unfit.update(dict.fromkeys(positions, error.with_traceback(None)))
+                    continue
+                loaded += positions
+                room -= len(frame.data) * len(positions) // frame.count
+                if room < 0 and batch.kind != batches.TOGETHER:
+                    break
+        return loaded
+
+    def _read(self, turn: int, frame: FrameView, positions: list[int], as_objects: bool) -> None:
+        batch, codec = self.batch, self.place.site.codecs[frame.label.name]
+        mids, values = batch.mids, self.values
+        self.origins[turn] = frame.label, memoryview(bytes(frame.numbers)).cast("Q")
+        self._marks.update({turn << POSITION_BITS | at: mark for at, mark in frame.traces.items()})
+        if batch.op != PUT:
+            deleted = [at for at in positions if self.is_delete(at)]
+            keys = [batch.objs[at][1] for at in deleted]
+            for at, key in zip(deleted, codec.typed_keys(keys) if as_objects else codec.key_rows(keys)):
+                values[at] = key
+            positions = [at for at in positions if not self.is_delete(at)]
+        read = read_messages(codec, frame, [mids[at] & POSITION_MASK for at in positions], as_objects=as_objects)
+        if batch.edits or not codec.is_current(frame.label):
+            read = [self._revised(frame, at, value, as_objects) for at, value in zip(positions, read)]
+        for at, value in zip(positions, read):
+            values[at] = value
+        if any(issubclass(kind, Exception | Trouble) for kind in set(map(type, read))):
+            self.unfit.update({at: values[at] for at in positions if isinstance(values[at], Exception | Trouble)})
+
+    def _revised(self, frame: FrameView, at: int, value: Any, as_objects: bool) -> Any:
+        """A message that was edited, or that older code stored and whose parents may be others now."""
+        codec, mid = self.place.site.codecs[frame.label.name], self.batch.mids[at]
+        source, position = frame.label.source, mid & POSITION_MASK
+        if edit := (self.batch.edits or {}).get(mid):
+            frame, position = FrameView(edit), 0
+            (value,) = read_messages(codec, frame, [0], as_objects=as_objects)
+        if isinstance(value, Exception) or codec.is_current(frame.label):
+            return value
+        try:
+            anew = codec.frame([value] if as_objects else codec.objects([value]))
+        except Exception as error:
+            return error.with_traceback(None)
+        if anew.keys[0] != self.batch.objs[at][1]:
+            return InvalidMessage(f"Its key would now be {brief(anew.keys[0])}; discard it, and publish it again.")
+        refs = self._refs(anew.parents, 0, source)
+        if set(refs) == set(self._refs(frame.index[1], position, source)):
+            return value
+        anew.numbers = [0]
+        return Trouble(batches.RELINKED, detail=(anew.encode(), refs))
+
+    def _refs(self, columns: Sequence[Any], position: int, source: str) -> Refs:
+        own = [(name, [column[position]]) for name, column in columns]
+        (refs,) = admission.parents(self.place.site.layout.plan(self.place.receiver), own, source, 1)
+        return refs
+
+    def parents(self, at: int) -> Refs:
+        mid = self.batch.mids[at]
+        if edit := (self.batch.edits or {}).get(mid):
+            return self._refs(FrameView(edit).index[1], 0, self.label(at).source)
+        with self.place.site.pool(self.place.receiver.name).read(buffers=True) as txn:
+            columns = FrameView(FRAMES.get(txn, self.batch.frames[mid >> POSITION_BITS])).index[1]
+        return self._refs(columns, mid & POSITION_MASK, self.label(at).source)
+
+    def is_delete(self, at: int) -> bool:
+        return bool(self.batch.extra[at] != PUT if self.batch.kind == batches.TOGETHER else self.batch.op == DELETE)
+
+    def label(self, at: int) -> Label:
+        return self.origins[self.batch.mids[at] >> POSITION_BITS][0]
+
+    def number(self, at: int) -> int:
+        mid: int = self.batch.mids[at]
+        return int(self.origins[mid >> POSITION_BITS][1][mid & POSITION_MASK])
+
+    def idempotency_key(self, at: int) -> str:
+        identity = (self.place.receiver.name, *self.label(at)[:2], self.number(at))
+        return hashlib.blake2b(repr(identity).encode(), digest_size=16).hexdigest()
+
+    def object(self, name: str, key: Any, at: int) -> Obj:
+        """Another object, as the ledger names it for the message at this position."""
+        per_source = self.place.site.app.classes[name].scope == "source"
+        return (name, key, self.label(at).source) if per_source else (name, key)
+
+    def tracing(self, span: Span) -> AbstractContextManager[Any]:
+        """The spans of one call, if it is for any traced message."""
+        recorder, mids, marks = self.place.site.recorder, self.batch.mids, self._marks
+        if not (recorder and marks and (traced := [at for at in span if mids[at] in marks])):
+            return _UNTRACED
+        calls = [(marks[mids[at]], self.number(at), self.batch.objs[at]) for at in traced]
+        return recorder.attempt(calls, self.place.receiver.name, self.doing, len(span))
+
+    def trace_failure(self, at: int, kind: str) -> None:
+        """A traced message shows its failure in its own trace. Any other gets one."""
+        mid, recorder = self.batch.mids[at], self.place.site.recorder
+        if recorder and mid not in self._marks and mid >> POSITION_BITS in self.origins:
+            recorder.failed("process", self.batch.objs[at], self.place.receiver.name, kind, self.number(at))

@@ -1,0 +1,73 @@
+"""Asks the target for parents that may have been there before Restante."""
+
+import time
+from collections import defaultdict
+
+from restante.runtime.applying.context import LookupContext
+from restante.runtime.applying.workplace import Workplace
+from restante.runtime.logs import log
+from restante.runtime.rules.batches import Batch, Report
+from restante.runtime.target import Fault
+from restante.runtime.text import error_trace
+from restante.topology.endpoints import is_async
+from restante.topology.errors import Unavailable
+
+
+def look_up(place: Workplace, batch: Batch) -> Report:
+    began, receiver = time.perf_counter(), place.receiver
+    found: list[int] = []
+    memos: dict[int, bytes] = {}
+    by_class: dict[str, list[int]] = defaultdict(list)
+    for at, obj in enumerate(batch.objs):
+        by_class[obj[0]].append(at)
+    if place.slot.interrupted and place.slot.interrupted.batch == batch.id:
+        log.error("A lookup of %s ended its worker, so none of them counts as found.", " and ".join(by_class))
+        by_class.clear()
+    if place.target:
+        place.target.begin_reading()
+    for name, positions in by_class.items():
+        if name in receiver.finders:
+            found += [at for at in positions if _exists(place, batch, at, memos)]
+        elif place.target and name in receiver.tables:
+            try:
+                keys = place.site.codecs[name].key_rows([batch.objs[at][1] for at in positions])
+                found += [positions[at] for at in place.target.find(receiver.tables[name], keys)]
+            except Exception as error:
+                _forgive(place, name, error)
+    return Report(batch.id, {}, time.perf_counter() - began, found=found, memos=memos)
+
+
+def _exists(place: Workplace, batch: Batch, at: int, memos: dict[int, bytes]) -> bool:
+    name, key = (obj := batch.objs[at])[:2]
+    finder, ctx, receiver = place.receiver.finders[name], LookupContext(place, obj), place.receiver
+    if at and receiver.rate and not place.site.is_driven:
+        with place.waiting():
+            time.sleep(1 / receiver.rate)
+    place.slot.enter(batch.id, 0, 0, receiver.policy.timeout)
+    try:
+        (typed,) = place.site.codecs[name].typed_keys([key])
+        if is_async(finder):
+            is_there = place.wait_for(finder, typed, ctx, timeout=receiver.policy.timeout)
+        else:
+            is_there = finder(typed, ctx)
+    except (Exception, SystemExit) as error:
+        _forgive(place, name, error)
+        return False
+    finally:
+        place.slot.beat()
+        if ctx.open_session is not None:
+            ctx.open_session.close()
+    if is_there and ctx.memos:
+        memos[at] = ctx.memos[0]
+    return bool(is_there)
+
+
+def _forgive(place: Workplace, name: str, error: BaseException) -> None:
+    """A lookup that raises has found nothing, unless the target is away."""
+    if isinstance(error, Unavailable) or (place.target and place.target.fault(error) is Fault.OUTAGE):
+        raise error
+    place.site.on_error(error)
+    log.error("The lookup of a %s at %r raised:\n%s", name, place.receiver.name, error_trace(error).rstrip())
+    if place.target:
+        place.target.rollback()
+        place.target.begin_reading()

@@ -1,0 +1,118 @@
+"""Applies the messages of a batch to tables, and finds the rows that stand in the way of one that is refused."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from restante.runtime.applying.job import Job, Span
+from restante.runtime.applying.workplace import Workplace
+from restante.runtime.frames import PUT
+from restante.runtime.keys import digest
+from restante.runtime.rules import batches
+from restante.runtime.rules.batches import Batch, Trouble
+from restante.runtime.rules.lifecycle import Obj, title
+from restante.runtime.target import Change, Fault, Obstacle, Target
+from restante.runtime.text import error_line
+from restante.topology.tables import TableMapping
+
+_MOST_OBSTACLES = 1000  # that one message notes; the others show when those have gone
+Obstacles = dict[Obj, str]  # each with what is said of it
+
+
+class TableJob(Job):
+    in_bulk = True
+
+    def __init__(self, place: Workplace, batch: Batch) -> None:
+        super().__init__(place, batch, as_objects=False)
+        assert place.target
+        self._target: Target = place.target
+        self._tables = place.receiver.tables
+        self.divisible = batch.kind != batches.TOGETHER
+        self.doing = f"write {self._tables[batch.name].table}"
+
+    def _mapping(self, at: int) -> TableMapping:
+        return self._tables[self.batch.objs[at][0]]
+
+    def call(self, span: Span, repeated: bool) -> dict[int, Trouble] | None:
+        batch, values, target = self.batch, self.values, self._target
+        if batch.kind == batches.TOGETHER:
+            return self._apply_together(span)
+        if batch.op == PUT:
+            target.upsert(self._tables[batch.name], list(map(values.__getitem__, span)), keep_order=batch.ordered)
+            return None
+        referrers = self._referrers(span)
+        target.delete(self._tables[batch.name], [values[at] for at in span if at not in referrers])
+        return {at: _blocked(obstacles) for at, obstacles in referrers.items()}
+
+    def _apply_together(self, span: Span) -> dict[int, Trouble]:
+        """Rows that wait for each other. A delete that a row outside the cycle refers to is left to wait."""
+        objs, target = self.batch.objs, self._target
+        puts, deletes = [at for at in span if not self.is_delete(at)], {at for at in span if self.is_delete(at)}
+        members = set(objs)
+        for at in puts:
+            for holder in target.holders(self._mapping(at), self.values[at]):
+                if self._object_of(holder, at) in members:
+                    target.vacate(holder)
+        target.upsert_together([Change(self._mapping(at), self.values[at]) for at in puts])
+        referrers, blocked = self._referrers(deletes), {}
+        while True:
+            going = {objs[at] for at in deletes}
+            if not (held := {at for at in deletes if referrers.get(at, {}).keys() - going}):
+                break
+            blocked.update({at: _blocked(referrers[at]) for at in held})
+            deletes -= held
+        target.delete_together([Change(self._mapping(at), self.values[at]) for at in sorted(deletes)])
+        return blocked
+
+    def _referrers(self, span: Iterable[int]) -> dict[int, Obstacles]:
+        by_class, found = defaultdict(list), defaultdict(dict)  # type: ignore[var-annotated]
+        for at in span:
+            by_class[self.batch.objs[at][0]].append(at)
+        for name, positions in by_class.items():
+            keys = self.place.site.codecs[name].key_rows([self.batch.objs[at][1] for at in positions])
+            for index, obstacle in self._target.referrers(self._tables[name], keys, _MOST_OBSTACLES):
+                found[positions[index]][self._object_of(obstacle, positions[index])] = obstacle.reason
+        return dict(found)
+
+    def _object_of(self, obstacle: Obstacle, at: int) -> Obj:
+        codec = self.place.site.codecs[obstacle.mapping.message_class.name]
+        key = digest(obstacle.key) if obstacle.mapping.is_bag else codec.keys_from_target([obstacle.key])[0]
+        return self.object(codec.name, key, at)
+
+    def explain(self, error: BaseException, position: int) -> Trouble | None:
+        batch, fault = self.batch, self._target.fault(error)
+        if fault is Fault.UNIQUE and not self.is_delete(position):
+            holders = self._target.holders(self._mapping(position), self.values[position])
+            obstacles = {self._object_of(holder, position): holder.reason for holder in holders}
+            if obstacles and (batch.kind != batches.TOGETHER or obstacles.keys() - set(batch.objs)):
+                return _blocked(obstacles)
+        if batch.kind == batches.TOGETHER and fault in (Fault.UNIQUE, Fault.REFUSED):
+            members = ", ".join(map(title, batch.objs[:8]))
+            text = f"These rows block each other and cannot be applied together: {members}. {error_line(error)}"
+            return Trouble(batches.ERROR, text, "MutualBlock", detail=(5, (0.1, 0.25, 1, 5)))
+        if fault is Fault.REFERENCE and batch.op == PUT:
+            return self._missing_reference(position)
+        if fault is Fault.REFUSED:
+            self.place.site.on_error(error)
+            return Trouble(batches.ERROR, error_line(error), type(error).__name__)
+        return None
+
+    def _missing_reference(self, at: int) -> Trouble | None:
+        codecs, own = self.place.site.codecs, self.batch.objs[at]
+        parents = [parent for parent in self.parents(at) if parent[0] in self._tables and parent != own]
+        for parent in parents:  # applied once, and removed from the target since
+            if not self._target.find(self._tables[parent[0]], codecs[parent[0]].key_rows([parent[1]])):
+                return Trouble(batches.ABSENT, detail=parent)
+        # A unique column that rows refer to can change, and then they have to change with it.
+        by_value = self._target.is_referred_to_by_value
+        obstacles = {
+            parent: "does not have the value that it refers to"
+            for parent in parents
+            if by_value(self._tables[parent[0]])
+        }
+        if by_value(self._mapping(at)):
+            obstacles |= self._referrers([at]).get(at, {})
+        return _blocked(obstacles) if obstacles else None
+
+
+def _blocked(obstacles: Obstacles) -> Trouble:
+    return Trouble(batches.BLOCKED, f"{{}} {next(iter(obstacles.values()))}", "Blocked", detail=list(obstacles))

@@ -1,0 +1,187 @@
+"""Runs one batch under its delivery promise, in such a way that a handler cannot tell that there is a batch.
+
+Every call has a savepoint, so one that raises leaves no writes and its neighbours are not called again. A call for
+many messages that raises is halved until the culprit is alone. Only a culprit uses an attempt.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from restante.runtime.applying.job import Job, Span
+from restante.runtime.applying.receipts import Receipts
+from restante.runtime.applying.tally import DROPPED, MAYBE, Tally
+from restante.runtime.rules import batches
+from restante.runtime.rules.batches import Report
+from restante.runtime.rules.lifecycle import Obj
+from restante.runtime.target import Fault
+from restante.topology.errors import Unavailable
+from restante.topology.policies import Policy
+
+LONGEST_BATCH = 0.25  # seconds; then the rest goes back, so that more urgent messages and a stop get their turn
+
+
+class InDoubt(Exception):
+    """A commit got no answer. Only the receipt can say whether it happened."""
+
+
+class _Undone(Exception):
+    """The whole transaction is gone. The cause is the error that did it, and `span` the call that it came from."""
+
+    def __init__(self, span: Span) -> None:
+        self.span = span
+
+
+class Run(Tally):
+    def __init__(self, job: Job, policy: Policy, receipts: Receipts | None) -> None:
+        super().__init__(job, policy)
+        self._target = self.place.target
+        self._receipts = receipts
+        self._lock = threading.Lock()
+        self.position: int | None = None  # of the single call in flight
+
+    def execute(self) -> Report:
+        while True:
+            try:
+                self.measure(report := self._transaction())
+                return report
+            except _Undone as undone:
+                if last := self._after_undoing(undone.span, undone.__cause__ or undone):
+                    return last
+            finally:
+                with self._lock:
+                    self.position = None
+
+    def _transaction(self) -> Report:
+        target = self._target
+        self.troubles, self.started = {}, 0
+        if target and self.todo:
+            self._guarded((), target.begin, self.place.waiting)
+            if self._receipts:
+                self._guarded((), self._receipts.lock)
+            self.began = time.perf_counter()
+        if not self._receipts and not self.acknowledges_each:
+            self.place.leave_wills(self.first_will())
+        self._call_in_bulk() if self.job.in_bulk else self._call_each()
+        self.place.slot.beat()
+        with self._lock:
+            self.position = None
+        report = self.report(self.todo[: self.started])
+        # A cycle of rows may have made room for itself without applying any of them, and that must not last.
+        if not target or len(report.troubles) == len(self.batch.mids):
+            return report
+        if self._receipts:
+            report = self._guarded((), self._receipts.write, report)
+        try:
+            with self.place.waiting():
+                target.commit()
+        except Exception as error:
+            if self._receipts and target.fault(error) is Fault.OUTAGE:
+                raise InDoubt from error
+            raise _Undone(self.todo[: self.started]) from error
+        return report._replace(seconds=time.perf_counter() - self.began)
+
+    def _guarded(self, span: Span, action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return action(*arguments)
+        except Exception as error:
+            if self._target and self._target.fault(error) is not Fault.OTHER:
+                raise _Undone(span) from error
+            raise
+
+    def _call_in_bulk(self) -> None:
+        self.started = len(self.todo)
+        if self.todo:
+            self._call(self.todo, repeated=bool(self.called))
+
+    def _call_each(self) -> None:
+        deadline, lock, ordered = self.began + LONGEST_BATCH, self._lock, self.batch.ordered
+        may_rewind = ordered and not self._target and not self.lossy
+        unacknowledged: set[Obj] = set()
+        while not (self.pause or (ordered and self.troubles)):
+            with lock:
+                if self.started == len(self.todo):
+                    return
+                self.position = at = self.todo[self.started]
+                self.started += 1
+            if may_rewind:  # after a crash an object's older message must not run again once its next one has
+                if self.batch.objs[at] in unacknowledged:
+                    self.place.leave_wills(self.report(self.todo, self.todo[self.started - 1 :], MAYBE))
+                    unacknowledged.clear()
+                unacknowledged.add(self.batch.objs[at])
+            self._call((at,), at in self.called)
+            if time.perf_counter() > deadline or (self._target and self._target.is_full()):
+                return
+
+    def _call(self, span: Span, repeated: bool) -> None:
+        target, mids = self._target, self.batch.mids
+        if self.acknowledges_each:
+            self.place.leave_wills(self.report(self.todo[: self.started], span, DROPPED))
+        own = (mids[span[0]],) if len(span) == 1 else [mids[at] for at in span]
+        self.place.slot.enter(self.batch.id, min(own), max(own), self.policy.timeout)
+        try:
+            with self.job.tracing(span):
+                if target:
+                    target.savepoint()
+                troubles = self.job.call(span, repeated)
+                if target:
+                    target.release()
+        except (Exception, SystemExit) as error:
+            self.place.slot.beat()
+            if target:
+                if target.fault(error) in (Fault.OUTAGE, Fault.CONFLICT) or not target.is_intact():
+                    raise _Undone(span) from error
+                self._guarded(span, target.undo)
+            self._after_raising(span, error)
+        else:
+            if troubles:
+                self.troubles.update(troubles)
+
+    def _after_raising(self, span: Span, error: BaseException) -> None:
+        if isinstance(error, Unavailable):
+            self.pause = error
+            self.troubles.update(dict.fromkeys(span, MAYBE))
+        elif len(span) == 1 or not self.job.divisible:
+            for at in span:
+                self.troubles[at] = self._guarded(span, self.job.explain, error, at) or self.error(error, at)
+        else:
+            for half in (span[: len(span) // 2], span[len(span) // 2 :]):
+                is_spent = time.perf_counter() > self.began + LONGEST_BATCH or (self._target and self._target.is_full())
+                if self.pause or (self.troubles and (is_spent or self.batch.ordered)):
+                    self.troubles.update(dict.fromkeys(half, MAYBE))
+                else:
+                    self._call(half, repeated=True)
+
+    def _after_undoing(self, span: Span, error: BaseException) -> Report | None:
+        """Narrows what the next transaction tries, or gives the report if there is to be none."""
+        assert self._target
+        fault, started = self._target.fault(error), self.todo[: self.started]
+        self._target.rollback()
+        self.job.forget_calls()
+        self.called.update(started)
+        if fault is Fault.OUTAGE or (not span and fault is not Fault.CONFLICT):
+            self.pause = error
+        if self.lossy and not self.job.divisible:
+            self.final.update({at: self.error(error, at) for at in started})  # they may not be called again
+        elif self.pause or fault is Fault.CONFLICT:
+            pass
+        elif len(span) == 1 or self.batch.kind == batches.TOGETHER:
+            self.final.update({at: self.error(error, at) for at in span})
+        else:
+            with self._lock:
+                self.todo = list(span[: len(span) // 2])
+            return None
+        self.troubles = {}
+        return self.report(())
+
+    def give_up(self, position: int | None, file: Callable[[Report], None]) -> bool:
+        """From another thread: if the call at `position` is still in flight, reports all that need not wait for it."""
+        with self._lock:
+            if position is None or position != self.position or len(self.batch.mids) == 1:
+                return False
+            self.position = None  # once is enough
+            self.todo = self.todo[: self.started]
+            held = [*self.todo, *self.called, *self.final] if self._target else [position]  # until the commit
+            file(self.report(self.todo, held)._replace(seconds=0.0))
+            return True

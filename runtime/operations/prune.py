@@ -1,0 +1,65 @@
+"""Discards the messages that are kept for routes which the topology no longer has. Nothing else ever does."""
+
+from restante.runtime.operations import control
+from restante.runtime.operations.reading import view
+from restante.runtime.operations.review import Review
+from restante.runtime.operations.status import StatusReader
+from restante.runtime.rules import commands
+from restante.runtime.site import Site
+from restante.runtime.stages.receiving import acknowledge
+from restante.runtime.store import node
+from restante.runtime.store.lmdb_file import Txn
+from restante.topology.errors import RestanteError
+
+
+def stranded(site: Site) -> list[tuple[str, str, int]]:
+    """The receiver or source, the class, and how many."""
+    status = (reader := StatusReader(site.app)).read()
+    sources = status.sources.items()
+    unrouted = [(name, kind, counts["unrouted"]) for name, end in sources for kind, counts in end.classes.items()]
+    return [*reader.stranded(status), *(each for each in unrouted if each[2])]
+
+
+def prune(site: Site) -> int:
+    if site.folder.is_running():
+        raise RestanteError("The cluster is running, perhaps with the old routes; stop it first.")
+    found, review = stranded(site), Review(site)
+    places = list(dict.fromkeys(place for place, _, _ in found))
+    gone = [place for place in places if place not in site.app.whole.receivers and site.folder.pool(place).exists()]
+    review.record(commands.PRUNE, places, count=sum(each[2] for each in found), objects=[each[1] for each in found])
+    with site.node.write() as txn:
+        _prune_node(site, txn, gone)
+    for receiver in gone:
+        for path in (site.folder.pool(receiver), site.folder.desk(receiver)):
+            path.unlink(missing_ok=True)
+            path.with_name(f"{path.name}-lock").unlink(missing_ok=True)
+    for receiver in site.app.receivers.keys() & places:
+        _prune_pool(site, review, receiver)
+    return sum(each[2] for each in found)
+
+
+def _prune_node(site: Site, txn: Txn, gone: list[str]) -> None:
+    for table in (node.BUS, node.OUTBOX):
+        for lane in table.totals(txn).keys() - site.layout.routes.keys():
+            while entries := table.first(txn, lane, 2**20):
+                table.remove(txn, lane, entries)
+                for entry in entries:
+                    node.FRAMES.delete(txn, (*lane, entry.number))
+                node.ROUTED.put(txn, lane, entries[-1].number)
+    for queue in node.QUEUES.totals(txn):
+        if not any(route.receiver.name == queue[0] and queue[2] in route.classes for route in site.app.routes):
+            # Should the route come back, its receiver must find no gap.
+            node.ROUTED.put(txn, queue, node.Queued(*next(node.QUEUES.entries(txn, queue)).value).previous)
+            while entries := node.QUEUES.first(txn, queue, 2**20):
+                acknowledge(txn, queue, entries)
+    node.ROUTED.put_all(txn, [(key, None) for key, _ in node.ROUTED.items(txn) if len(key) == 3 and key[0] in gone])
+
+
+def _prune_pool(site: Site, review: Review, receiver: str) -> None:
+    routed = site.layout.plan(site.app.receivers[receiver]).classes
+    given_up = control.give_up_arrived(site, receiver, lambda txn, name, place: name not in routed)
+    with view(site, receiver) as seen:
+        objs = [obj for obj, _ in seen.ledger.heads.items() if obj[0] not in routed]
+    pages = [(commands.PRUNE, objs[start : start + 1024]) for start in range(0, len(objs), 1024)]
+    if orders := [*((commands.LOSE, *each) for each in given_up), *pages]:
+        review.order(receiver, orders)

@@ -1,0 +1,53 @@
+"""Sends the current state of a source's objects to one receiver, which is new or was restored."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from restante.runtime.operations.review import Review
+from restante.runtime.site import Site
+from restante.runtime.store import node, registry
+from restante.runtime.text import error_line
+from restante.topology.endpoints import Source
+from restante.topology.errors import RestanteError, UsageError, choices
+
+_KEYS_A_COMMIT = 4096
+
+
+def resend(site: Site, receiver: str, only: str | None = None) -> tuple[dict[str, int], list[str]]:
+    """Registers every key. Returns how many by class, and the routed classes that nothing can list."""
+    routes = [route for route in site.app.routes if route.source.name in site.app.sources]
+    if receiver not in (reached := dict.fromkeys(route.receiver.name for route in routes)):
+        raise UsageError(f"No source here has a route to {receiver!r}. {choices(receiver, reached)}")
+    wanted = [(route.source, name) for route in routes if route.receiver.name == receiver for name in route.classes]
+    wanted = [(source, name) for source, name in wanted if only in (None, name)]
+    listed = [(source, name) for source, name in wanted if _can_list(source, name)]
+    if not listed:
+        raise UsageError(f"No class that goes to {receiver!r} has a snapshot; declare @source.snapshot(CLASS).")
+    counts: dict[str, int] = {}
+    for source, name in sorted(listed, key=lambda pair: site.layout.lineage.depth(pair[1])):
+        counts[name] = counts.get(name, 0) + sum(_register(site, source, name, receiver))
+    Review(site).record("resend", [receiver], count=sum(counts.values()), objects=list(counts))
+    return counts, [name for source, name in wanted if (source, name) not in listed]
+
+
+def _can_list(source: Source, name: str) -> bool:
+    return name in source.snapshots or (name in source.tables and not source.tables[name].is_bag)
+
+
+def _register(site: Site, source: Source, name: str, receiver: str) -> Iterator[int]:
+    driver, outbox = site.open_source(source, site.codecs), node.Outbox(site.node, site.app, source.name)
+    try:
+        keys = iter({**driver.snapshots, **source.snapshots}[name]())
+        while page := site.codecs[name].keys(list(islice(keys, _KEYS_A_COMMIT))):
+            with site.node.write() as txn:
+                outbox.require_room(txn, 64 * len(page))
+                lanes = registry.register(txn, registry.Lane(source.name, name, receiver), page, site.clock())
+            for worker in {site.layout.former(*lane) for lane in lanes}:
+                site.folder.ring(worker)
+            yield len(page)
+    except Exception as error:
+        raise RestanteError(
+            f"The snapshot of {name} failed, so the resend is incomplete: {error_line(error)}"
+        ) from error
+    finally:
+        driver.close()

@@ -1,0 +1,66 @@
+"""A stage's surroundings: the topology, the stores, the connectors and the clock."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from restante.runtime.bus import Bus
+from restante.runtime.codec import Codecs
+from restante.runtime.folder import Folder
+from restante.runtime.planning import Layout
+from restante.runtime.source import SourceDriver
+from restante.runtime.store import local_pool, node
+from restante.runtime.store.lmdb_file import LmdbFile
+from restante.runtime.target import Target
+from restante.topology.app import Topology
+from restante.topology.endpoints import Receiver, Source
+
+if TYPE_CHECKING:
+    from restante.runtime.telemetry.recorder import Recorder
+
+
+@dataclass
+class Site:
+    """In a cluster each process has its own; the testing kit has one for all."""
+
+    app: Topology
+    folder: Folder
+    open_target: Callable[[Receiver, Folder], Target]
+    open_source: Callable[[Source, Codecs], SourceDriver]
+    open_bus: Callable[[Topology], Bus]
+    clock: Callable[[], float] = time.time
+    durable: bool = True
+    is_driven: bool = False  # one thread calls every stage's steps, and no stage may start another
+    on_error: Callable[[BaseException], None] = lambda error: None  # hears what users' code raises
+    recorder: "Recorder | None" = None  # of spans and metrics, if the environment asks for either
+    files: dict[Any, LmdbFile] = field(default_factory=dict)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(self.app)
+
+    @cached_property
+    def codecs(self) -> Codecs:
+        return Codecs(self.app)
+
+    @property
+    def node(self) -> LmdbFile:
+        return self._file("node", lambda: node.open_node(self.folder, self.app.max_bytes, durable=self.durable))
+
+    def pool(self, receiver: str) -> LmdbFile:
+        return self._file(
+            ("pool", receiver),
+            lambda: local_pool.open_pool(self.folder.pool(receiver), self.app.max_bytes, durable=self.durable),
+        )
+
+    def desk(self, receiver: str) -> LmdbFile:
+        return self._file(
+            ("desk", receiver), lambda: local_pool.open_desk(self.folder.desk(receiver), durable=self.durable)
+        )
+
+    def _file(self, key: Any, open_file: Callable[[], LmdbFile]) -> LmdbFile:
+        if key not in self.files:
+            self.files[key] = open_file()
+        return self.files[key]

@@ -1,0 +1,211 @@
+"""The link: carries queues to the receivers on other nodes, and is the first phase for what they send here."""
+
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from restante.runtime.frames import FULL_BYTES, FrameView
+from restante.runtime.logs import log
+from restante.runtime.packing import pack, seal, unpack, unseal
+from restante.runtime.rules import link
+from restante.runtime.rules.link import HEARTBEAT_SECONDS, SILENT_SECONDS, Assembler, Verdict, Window
+from restante.runtime.rules.mailbox import Rank
+from restante.runtime.rules.pool import Worker
+from restante.runtime.site import Site
+from restante.runtime.slot import Slot
+from restante.runtime.stages import receiving
+from restante.runtime.stages.base import LaneStage, Turn
+from restante.runtime.stages.receiving import Shipment
+from restante.runtime.store import node
+from restante.runtime.store.local_pool import CURSORS
+from restante.runtime.store.node import META, PEERS, QUEUES, Queued
+from restante.topology.errors import StoreError
+
+Queue = tuple[str, str, str]  # receiver, source and class
+_ENVELOPE_BYTES = 64
+_STARVED_SECONDS = 20.0  # of hearing that frames were sent and getting none; then the stream itself is suspect
+
+
+class Link(LaneStage):
+    def __init__(self, site: Site, worker: Worker, slot: Slot) -> None:
+        super().__init__(site, worker, slot)
+        self._bus = site.open_bus(site.app)
+        self._epoch = node.claim(site.node, site.app)
+        self._serial = secrets.randbits(62)
+        self._windows: dict[Queue, Window] = defaultdict(Window)
+        self._assemblers: dict[str, Assembler] = defaultdict(Assembler)
+        self._peers: dict[str, tuple[float, dict[Any, int]]] = {}  # as PEERS has them
+        self._up_since: dict[str, float] = {}
+        self._refused: dict[Any, tuple[float, str]] = {}
+        self._told: set[Worker] = set()
+        self._beat_at = 0.0
+        self._connected_at = self._fed_at = self._began = site.clock()
+        self._drain: tuple[int, float] = (0, 0.0)
+        self._silent = ""
+
+    def step(self) -> Turn:
+        now = self.site.clock()
+        if self._bus.trouble:
+            self._connected_at = self._fed_at = now
+        for sender, data in (packets := self._bus.take()):
+            self._take(sender, data)
+        if packets:
+            self._bus.acknowledge()
+        if not self._beat_at - HEARTBEAT_SECONDS <= now < self._beat_at:
+            self._beat(now)
+        turn, told, self._told = super().step(), self._told, set()
+        return Turn(turn.again or bool(packets), told, min(turn.wake_at or self._beat_at, self._beat_at))
+
+    def watched(self) -> list[int]:
+        return self._bus.watched()
+
+    def close(self) -> None:
+        self._bus.close()
+
+    def complain(self, text: str) -> None:
+        is_starting = self.site.clock() < self._began + 2 * HEARTBEAT_SECONDS
+        refusals = (reason for _, reason in self._refused.values())
+        super().complain(text or ("" if is_starting else self._bus.trouble) or next(refusals, "") or self._silent)
+
+    def lanes(self) -> Mapping[Any, Rank]:
+        if self._bus.trouble:
+            return {}
+        with self.site.node.read() as txn:
+            return {
+                queue: self.site.layout.rank(queue[2])
+                for queue in QUEUES.totals(txn)
+                if queue[0] in self.site.layout.remote
+                and (window := self._windows[queue]).has_room
+                and next(QUEUES.entries(txn, queue, window.sent), None)
+            }
+
+    def work(self, lane: Any) -> Iterable[Worker]:
+        window = self._windows[lane]
+        with self.site.node.read() as txn:
+            floor = Queued(*next(QUEUES.entries(txn, lane)).value).previous
+            entries, shipments = receiving.load(txn, lane, QUEUES.entries(txn, lane, window.sent), FULL_BYTES)
+        frames = [(each.frame.data, each.previous, each.after) for each in shipments]
+        size = self._send(self.site.layout.remote[lane[0]], link.FRAMES, lane[0], floor, window.round, frames)
+        window.add(entries[-1].number, size, self.site.clock())
+        return ()
+
+    def _send(self, to: str, kind: int, *fields: Any) -> int:
+        packet, self._serial = seal(pack((kind, *fields))), self._serial + 1
+        for part in link.split(self._serial, packet, self._bus.largest - _ENVELOPE_BYTES):
+            self._bus.send(to, pack((link.FORMAT, *part)), is_kept=kind != link.HEARTBEAT)
+        return len(packet)
+
+    def _take(self, sender: str, data: bytes) -> None:
+        """What cannot be taken is not confirmed, so its sender keeps it and tries again."""
+        if sender not in self.site.layout.other_nodes:
+            log.warning("A packet came from the node %r, which has no route to or from this one.", sender)
+            return
+        try:
+            version, *part = unpack(data)
+            if version != link.FORMAT:
+                raise StoreError(f"It speaks format {version}, and this release {link.FORMAT}; upgrade Restante.")
+            if packet := self._assemblers[sender].add(tuple(part)):
+                kind, *fields = unpack(unseal(packet, "a packet"))
+                takers: Sequence[Any] = (self._take_frames, self._take_confirmation, self._take_heartbeat)
+                takers[kind](sender, *fields)
+        except StoreError as error:
+            self._refused[sender] = self.site.clock(), f"What node {sender!r} sends is left with it. {error}"
+        except (ValueError, TypeError, LookupError):
+            log.warning("A packet from the node %r cannot be read, and is dropped.", sender)
+
+    def _take_frames(self, sender: str, receiver: str, floor: int, round_: int, frames: Sequence[Any]) -> None:
+        site, self._fed_at = self.site, self.site.clock()
+        shipments = [Shipment(FrameView(data).verified(), previous, after) for data, previous, after in frames]
+        source, _, name = stream = shipments[0].frame.label[:3]
+        routes = [route for route in site.layout.routes.get((source, name), ()) if route.source.node == sender]
+        is_one_stream = all(each.frame.label[:3] == stream for each in shipments)
+        if not (is_one_stream and any(route.receiver is site.app.receivers.get(receiver) for route in routes)):
+            raise StoreError(f"This node has no route for {name} from {source!r} to {receiver!r}; deploy one.")
+        with site.pool(receiver).read() as txn:
+            cursor = CURSORS.get(txn, stream, 0)
+        is_gap = link.judge(cursor, shipments[0].previous, floor) is Verdict.ASK_AGAIN
+        if not is_gap:
+            receiving.store(site, receiver, shipments)
+            cursor = max(cursor, shipments[-1].frame.numbers[-1])
+            self._told.add(site.layout.deferral(receiver))
+            self._refused.pop(sender, None)
+        self._send(sender, link.CONFIRMED, receiver, stream, cursor, round_ if is_gap else None)
+
+    def _take_confirmation(self, sender: str, receiver: str, stream: Any, cursor: int, gap_in: int | None) -> None:
+        source, epoch, name = stream
+        if epoch != self._epoch or self.site.layout.remote.get(receiver) != sender:
+            return
+        window = self._windows[queue := (receiver, source, name)]
+        self._fed_at = self.site.clock()
+        with self.site.node.write() as txn:
+            while entries := [entry for entry in QUEUES.first(txn, queue, 2**20, 64) if entry.number <= cursor]:
+                receiving.acknowledge(txn, queue, entries)
+        window.confirm(cursor, self.site.clock())
+        if gap_in == window.round:
+            window.rewind()
+
+    def _take_heartbeat(self, sender: str, backlog: dict[Any, int]) -> None:
+        now = self.site.clock()
+        if not self._is_up(sender, now):
+            self._up_since[sender], self._fed_at = now, now
+            for queue, window in self._windows.items():
+                if self.site.layout.remote[queue[0]] == sender:
+                    window.forgive()
+        self._peers[sender] = now, backlog
+
+    def _is_up(self, peer: str, now: float) -> bool:
+        return peer in self._peers and now - self._peers[peer][0] < SILENT_SECONDS
+
+    def _beat(self, now: float) -> None:
+        layout, self._beat_at = self.site.layout, now + HEARTBEAT_SECONDS
+        with self.site.node.read() as txn:
+            queues, drain = Counter(QUEUES.totals(txn)), META.get(txn, "drain", 0)
+            for table in (node.OUTBOX, node.BUS):
+                for lane, count in table.totals(txn).items():
+                    queues.update({(route.receiver.name, *lane): count for route in layout.routes.get(lane, ())})
+            is_drain_open, stored = META.get(txn, "link drained", 0) != drain, dict(PEERS.items(txn))
+        backlogs: dict[str, Counter[Any]] = {peer: Counter() for peer in layout.other_nodes}
+        for (receiver, _, name), count in queues.items():
+            if receiver in layout.remote:
+                backlogs[layout.remote[receiver]][receiver, name] += count
+        for peer, backlog in backlogs.items():
+            self._send(peer, link.HEARTBEAT, dict(backlog))
+        self._watch(now, [peer for peer, backlog in backlogs.items() if backlog])
+        # An idle link writes to disk only now and then.
+        news = {
+            peer: (heard, backlog)
+            for peer, (heard, backlog) in self._peers.items()
+            if peer not in stored or backlog != stored[peer][1] or heard > stored[peer][0] + SILENT_SECONDS
+        }
+        is_drained = is_drain_open and self._is_drained(drain, now)
+        if news or is_drained:
+            with self.site.node.write() as txn:
+                PEERS.put_all(txn, news.items())
+                if is_drained:
+                    META.put(txn, "link drained", drain)
+
+    def _watch(self, now: float, owed: list[str]) -> None:
+        """`owed` are the nodes that this one has messages for."""
+        for queue, window in self._windows.items():
+            peer = self.site.layout.remote[queue[0]]
+            if self._is_up(peer, now) and window.is_overdue(now, max(self._up_since[peer], self._connected_at)):
+                window.rewind()
+        if not any(self._is_up(peer, now) and (peer in owed or own) for peer, (_, own) in self._peers.items()):
+            self._fed_at = now
+        elif now > self._fed_at + _STARVED_SECONDS:
+            self._bus.reset()
+            self._fed_at = now
+        self._refused = {peer: each for peer, each in self._refused.items() if now < each[0] + 2 * _STARVED_SECONDS}
+        away = [peer for peer in owed if not self._is_up(peer, now) and now > self._connected_at + SILENT_SECONDS]
+        self._silent = f"Node {away[0]!r} is not heard on the bus, so its messages wait here." if away else ""
+
+    def _is_drained(self, drain: int, now: float) -> bool:
+        """Whether nothing more is to come from the broker, or from any node that is up."""
+        self._drain = self._drain if self._drain[0] == drain else (drain, now)
+        since = max(self._drain[1], self._connected_at)
+        for peer in self.site.layout.other_nodes:
+            heard, backlog = self._peers.get(peer, (0.0, {}))
+            if (backlog and self._is_up(peer, now)) or (heard <= since and now < since + 2.5 * HEARTBEAT_SECONDS):
+                return False
+        return self._bus.is_empty()

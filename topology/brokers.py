@@ -1,0 +1,49 @@
+"""Brokers' URLs, and the queues that a source listens to. Only `location` holds a password, and it is never shown."""
+
+import re
+from dataclasses import dataclass, field
+
+from restante.topology.errors import TopologyError, brief
+
+NATS, RABBITMQ, KAFKA = "nats", "rabbitmq", "kafka"
+_KINDS = {"nats": NATS, "tls": NATS, "amqp": RABBITMQ, "amqps": RABBITMQ, "kafka": KAFKA}
+DEFAULT_NODE = "main"
+
+
+@dataclass(frozen=True)
+class Broker:
+    kind: str  # also the name of the extra that it needs
+    location: str = field(repr=False)
+    shown: str
+
+    def __str__(self) -> str:
+        return self.shown
+
+
+@dataclass(frozen=True)
+class Listener:
+    broker: Broker
+    queue: str
+    name: str  # of the message class
+    id_field: str | None
+    at_least_once: bool
+    ignore_unknown: bool
+
+
+def parse_broker(what: str, url: object, *kinds: str) -> Broker:
+    """Several servers are written one after another, with commas."""
+    text = url if isinstance(url, str) else ""
+    scheme, _, rest = text.partition("://")
+    if _KINDS.get(scheme) not in kinds or not rest:
+        forms = " or ".join(f"{name}://HOST:PORT" for name in ("nats", "amqp", "kafka") if _KINDS[name] in kinds)
+        raise TopologyError(f"{what} is not a broker's URL; write {forms}.")
+    servers = re.split(r",(?=\w+://)", text)
+    shown = ",".join(re.sub(r"://.*@", "://", server).partition("?")[0] for server in servers)
+    return Broker(_KINDS[scheme], text, shown)
+
+
+def checked_node(owner: str, node: object) -> str:
+    """A node's name is also that of a folder, and part of subjects on the bus."""
+    if not isinstance(node, str) or not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", node):
+        raise TopologyError(f"node= of {owner} is {brief(node)}; give up to 60 small letters, digits, '-' and '_'.")
+    return node
