@@ -32,7 +32,7 @@ WITH RECURSIVE tree (root, member, depth) AS (
 
 _MEMBERS = f"""{TREE}
 SELECT root, member, relname, member::regclass::text, relkind FROM tree JOIN pg_class ON oid = member
-ORDER BY root, depth, member"""
+ORDER BY root, depth, tree.member"""
 
 _COLUMNS = f"""
 WITH RECURSIVE typed (relation, number, type, modifier) AS (

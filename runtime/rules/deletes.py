@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from restante.runtime.frames import DELETE
 from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import WAITING, Note, Obj, Refs
+from restante.runtime.rules.lifecycle import WAITING, Note, Obj, Refs, noted
 
 
 def held_by(refs: Refs, note: Note | None) -> Iterable[Obj]:
@@ -74,6 +74,21 @@ def forget(ledger: Ledger, obj: Obj, mid: int) -> bool:
     elif left:
         _count(ledger, obj, left)
     ledger.doomed.put(obj, tuple(rest) or None)
+    return True
+
+
+def hand_on(ledger: Ledger, obj: Obj, skipped: int, following: int) -> bool:
+    """Makes the next message hold the parents that the target's object still refers to.
+
+    False if a delete of one lies between the two. Only the earlier message can then free it, and must not be skipped.
+    """
+    standing = ledger.present.get(obj) or ()
+    if any(skipped < delete < following for parent in standing for delete, _ in ledger.doomed.get(parent) or ()):
+        return False
+    op, refs, note, after = ledger.later.get(following)  # type: ignore[misc]
+    if more := tuple(parent for parent in standing if parent not in held_by(refs, note)):
+        ledger.later.put(following, (op, refs, noted(note, held=(*(note or {}).get("held", ()), *more)), after))
+        hold(ledger, following, more, None)
     return True
 
 

@@ -260,7 +260,16 @@ def skip_versions(ledger: Ledger, obj: Obj) -> None:
                 return
             if op == PUT and plan.cyclic and not plan.is_table and _may_close_cycle(ledger, head, refs, newest):
                 return
+        if not plan.is_transactional and _is_unfinished(head):
+            return
+        if plan.holds_parents and not deletes.hand_on(ledger, obj, head[0], head[5][0]):
+            return
         settle(ledger, [obj], SUPERSEDED)
+
+
+def _is_unfinished(head: Head) -> bool:
+    """A call that a crash cut short may have had its effect. Only its repeat brings the memo and the follow-ups."""
+    return bool(head[3] in (READY, BEHIND) and head[4] and "redelivered" in head[4] and "attempts" not in head[4])
 
 
 def _may_close_cycle(ledger: Ledger, head: Head, refs: Refs, mid: int) -> bool:

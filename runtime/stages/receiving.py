@@ -19,7 +19,7 @@ from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import ARRIVALS, CURSORS, DUPLICATES, FRAMES, Arrived
 from restante.runtime.store.node import QUEUES, Queued
 from restante.runtime.store.records import Entry
-from restante.topology.errors import DamagedRecord
+from restante.topology.errors import DamagedRecord, StoreFull
 
 _BYTES_A_STEP = 8 * 2**20
 _ALARMS = {
@@ -119,7 +119,11 @@ class Receiving(LaneStage):
         receiver, room = lane[0], min(_BYTES_A_STEP, self.site.app.max_bytes // 4)
         with self.site.node.read() as txn:
             entries, shipments = load(txn, lane, QUEUES.first(txn, lane, MESSAGES_A_STEP), room)
-        store(self.site, receiver, shipments)
+        try:
+            store(self.site, receiver, shipments)
+        except StoreFull:  # there may be room for one
+            store(self.site, receiver, shipments[:1])
+            del entries[1:]
         self._stored = lane, entries
         return [self.site.layout.deferral(receiver)]
 

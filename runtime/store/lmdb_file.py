@@ -150,14 +150,15 @@ class LmdbFile:
         allocated = self._env.info()["last_pgno"] * page
         if free >= needed and allocated + size <= max_bytes:
             return
-        stats = [txn.raw.stat(db) for db in self._dbs.values()]
-        used = page * sum(stat[kind] for stat in stats for kind in _PAGE_KINDS)
-        if used + size > max_bytes:
+        stats = {name: txn.raw.stat(db) for name, db in self._dbs.items()}
+        used = {name: page * sum(stat[kind] for kind in _PAGE_KINDS) for name, stat in stats.items()}
+        # What is remembered of settled messages never drains, so it must not keep new ones out.
+        if (backlog := used["frames"] + used.get("registered", 0)) and backlog + size > max_bytes:
             raise StoreFull(
-                f"{self.path.name} holds {used:,} bytes and cannot take {size:,} more within max_bytes={max_bytes:,}. "
-                "Let the backlog drain, or raise max_bytes=."
+                f"{self.path.name} holds {backlog:,} bytes and cannot take {size:,} more within "
+                f"max_bytes={max_bytes:,}. Let the backlog drain, or raise max_bytes=."
             )
-        if free + max(0, allocated - used) < needed:
+        if (backlog or reserves > 1) and free + max(0, allocated - sum(used.values())) < needed:
             raise self._full()
 
 

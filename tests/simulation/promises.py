@@ -94,7 +94,13 @@ class Promises:
         require(not left, 1, f"{left} never settled: {world.stuck()}")
         require(world.target.rows() == world.history.rows, 1, "the target differs from the source")
         if not world.target.is_rows:
-            require(notices.keys() == {version for _, version in self.effects if version}, 4, "a follow-up is missing")
+            # With no receipt, a version whose repeats raise or crash may be superseded after it had an effect.
+            once = world.delivery is Delivery.EFFECTIVELY_ONCE
+            stuck = world.target.raised | {version for version, calls in world.target.calls.items() if calls >= 3}
+            excused = stuck if world.may_skip and not (world.target.is_transactional and once) else set()
+            require(
+                notices.keys() | excused | {0} >= {version for _, version in self.effects}, 4, "a follow-up is missing"
+            )
         if not world.may_skip:
             sent = [(object_of(message), getattr(message, "version", 0)) for message in world.sent]
             same = set if world.delivery is Delivery.AT_LEAST_ONCE else Counter

@@ -1,6 +1,7 @@
 """The receivers of a run. They share no code with the product, and record what it did to them."""
 
 import sqlite3
+from collections import Counter
 
 from restante import Delivery, Reject, Unavailable
 from tests.simulation.history import CLASSES, PARENT, Notice, family
@@ -21,6 +22,8 @@ class Target:
         self.is_rows = world.kind == "tables"
         self.is_transactional = url is not None
         self.seen_keys = set()
+        self.raised = set()
+        self.calls = Counter()
         path = url.removeprefix("sqlite:///") if url else ":memory:"
         self.db = db = sqlite3.connect(path, isolation_level=None)
         db.execute("PRAGMA synchronous = OFF")
@@ -53,6 +56,7 @@ class Target:
         def handle(given, ctx):
             world, db = self.world, ctx.db if self.is_transactional else self.db
             items = given if batch else [given]
+            self.calls.update(getattr(item, "version", 0) for item in items)
             world.instant()
             if not self.is_transactional:
                 self._misbehave(items)
@@ -85,6 +89,7 @@ class Target:
         if any(getattr(item, "version", None) in world.poison for item in items):
             raise Reject("poison")
         if world.is_rough and not world.delivery.may_lose and (luck := world.random.random()) < 0.08:
+            self.raised.update(getattr(item, "version", 0) for item in items)
             raise Unavailable if luck < 0.02 else OSError("a passing fault")
 
     def _put(self, db, cls, message):

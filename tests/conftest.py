@@ -1,0 +1,75 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from restante.testing import Harness
+from tests import servers
+from tests.support import Db, Run
+
+
+def serving(kind, *arguments):
+    try:
+        server = kind(*arguments)
+    except servers.NotInstalled as missing:
+        lacking(str(missing))
+    with server:
+        yield server
+
+
+def lacking(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def _private_place(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith(("RESTANTE_", "OTEL_", "NATS_"))]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    yield from serving(servers.Postgres, "fsync=off", "timezone=Asia/Tokyo", "deadlock_timeout=50ms")
+
+
+@pytest.fixture
+def nats():
+    yield from serving(servers.Nats)
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def new_db(request, tmp_path, stack):
+    """Makes an empty database of a kind, "sqlite" or "postgres", and runs a script in it."""
+    made = []
+
+    def new(kind="sqlite", script=""):
+        url = f"sqlite:///{tmp_path}/db{len(made)}.db" if kind == "sqlite" else request.getfixturevalue(kind).database()
+        made.append(db := Db(url))
+        stack.callback(db.close)
+        db.script(script)
+        return db
+
+    return new
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def harness(stack):
+    return lambda app, raises=False: stack.enter_context(Harness(app, raises=raises))
+
+
+@pytest.fixture
+def start(stack):
+    """Starts `restante ...` in the background, and ends it with the test."""
+    return lambda *arguments, **options: stack.enter_context(Run(*arguments, **options))

@@ -1,0 +1,235 @@
+"""`sync --follow`, and tables as sources in code."""
+
+import random
+import sqlite3
+import threading
+from contextlib import closing, suppress
+from pathlib import Path
+
+import psycopg
+import pytest
+
+from restante import RestanteError
+from restante.topology.errors import TopologyError
+from tests.servers import wait_until
+from tests.support import Customer, Invoice, Run, into_list, restante, shop
+from tests.test_sync import PAIRS, contents, plainly
+
+LIVE = """
+    CREATE TABLE customers (id int PRIMARY KEY, email text UNIQUE,
+        agent int REFERENCES customers ON DELETE SET NULL ON UPDATE CASCADE);
+    CREATE TABLE invoices (id int PRIMARY KEY, total int,
+        customer_id int NOT NULL REFERENCES customers ON DELETE CASCADE ON UPDATE CASCADE);
+    CREATE TABLE lines (invoice_id int REFERENCES invoices ON DELETE CASCADE ON UPDATE CASCADE, position int, cents int,
+        PRIMARY KEY (invoice_id, position));
+    CREATE TABLE notes (customer_id int REFERENCES customers ON DELETE CASCADE ON UPDATE CASCADE, note text);
+    CREATE INDEX by_customer ON invoices (customer_id);
+"""
+CHANGES = [
+    "INSERT INTO customers VALUES ({a}, 'e{b}', NULL)",
+    "INSERT INTO invoices VALUES ({a}, {c}, {b})",
+    "INSERT INTO invoices VALUES ({b}, {c}, {a})",
+    "INSERT INTO lines VALUES ({a}, {c}, {b})",
+    "INSERT INTO notes VALUES ({a}, 'n{c}')",
+    "UPDATE customers SET email = 'e{b}' WHERE id = {a}",
+    "UPDATE customers SET agent = {b} WHERE id = {a}",
+    "UPDATE customers SET id = {b} WHERE id = {a}",
+    "UPDATE invoices SET customer_id = {b}, total = total + 1 WHERE id = {a}",
+    "UPDATE invoices SET id = {b} WHERE id = {a}",
+    "UPDATE lines SET cents = cents + 1 WHERE invoice_id = {a}",
+    "DELETE FROM invoices WHERE id = {a} AND {c} = 0",
+    "DELETE FROM customers WHERE id = {a} AND {c} = 0",
+]
+
+
+def keep_changing(db, luck, stop, made):
+    with closing(db.connect()) as connection:
+        while not stop.wait(0.002):
+            with suppress(sqlite3.IntegrityError, psycopg.IntegrityError, psycopg.OperationalError):
+                connection.execute("BEGIN IMMEDIATE" if db.is_sqlite else "BEGIN")
+                for _ in range(luck.choice((1, 1, 3))):
+                    numbers = {"a": luck.randrange(40), "b": luck.randrange(40), "c": luck.randrange(3)}
+                    connection.execute(luck.choice(CHANGES).format(**numbers))
+                connection.execute("COMMIT")
+                made.append(1)
+            connection.rollback()
+
+
+def wait_until_equal(source, target):
+    with suppress(TimeoutError):
+        wait_until(lambda: contents(target, plainly) == contents(source, plainly), 30, every=0.2)
+    assert contents(target, plainly) == contents(source, plainly), restante("status", "sync")
+
+
+def follow(start, source, target):
+    return start("sync", source.url, target.url, "--create", "--follow", "--data", "sync")
+
+
+def converges(new_db, start, kinds, seed):
+    source, target, luck = new_db(kinds[0], LIVE), new_db(kinds[1]), random.Random(seed)
+    series = "WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < 9999) "
+    source(f"{series} INSERT INTO customers SELECT i, 'e' || i, NULL FROM n")
+    source(f"{series} INSERT INTO invoices SELECT i, 0, 9999 - i FROM n")
+    stop, made = threading.Event(), []
+    writers = [
+        threading.Thread(target=keep_changing, args=(source, random.Random(luck.random()), stop, made))
+        for _ in range(3)
+    ]
+    for writer in writers:
+        writer.start()
+    try:
+        run = follow(start, source, target)
+        for turn in range(8):
+            goal = len(made) + luck.randrange(20, 300)
+            wait_until(lambda goal=goal: len(made) > goal)
+            run.restart() if turn % 4 == 0 else run.kill_one(luck)
+    finally:
+        stop.set()
+        for writer in writers:
+            writer.join()
+    wait_until_equal(source, target)
+    restante("verify", source.url, target.url, "--data", "sync")
+    assert not any(
+        restante("status", "sync", "--json")["receivers"]["target"][state] for state in ("waiting", "failed")
+    )
+
+
+@pytest.mark.parametrize("kinds", PAIRS, ids="-".join)
+def test_random_changes_and_kills_always_end_equal(new_db, start, kinds):
+    converges(new_db, start, kinds, seed=4)
+
+
+def test_12_key_changes_and_evictions_are_captured(new_db, start, kind):
+    rows = "INSERT INTO customers VALUES (1, 'a', NULL), (2, 'b', NULL), (3, 'c', 2); INSERT INTO invoices VALUES (1, 0, 2)"
+    source, target = new_db(kind, LIVE + rows), new_db(kind)
+    follow(start, source, target)
+    wait_until_equal(source, target)
+    source("UPDATE customers SET id = 20 WHERE id = 2")
+    source("REPLACE INTO customers VALUES (4, 'a', NULL)" if source.is_sqlite else "DELETE FROM customers WHERE id = 1")
+    wait_until_equal(source, target)
+    assert target("SELECT customer_id FROM invoices") == [(20,)] and target.count("customers WHERE id IN (1, 2)") == 0
+    source("DELETE FROM customers" if source.is_sqlite else "TRUNCATE customers CASCADE")
+    wait_until_equal(source, target)
+
+
+def test_10_a_row_that_is_deleted_while_the_first_copy_is_down_stays_absent(new_db, start, kind):
+    source, target = new_db(kind, LIVE), new_db("sqlite")
+    source(
+        "WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < 199999) INSERT INTO customers SELECT i, NULL, NULL FROM n"
+    )
+    run = follow(start, source, target)
+    wait_until(lambda: target.count("customers"), every=0.002)
+    run.kill()
+    assert target.count("customers") < 200_000
+    source("DELETE FROM customers WHERE id IN (0, 199999)")
+    restante("sync", source.url, target.url, "--data", "sync")
+    assert target("SELECT min(id), max(id), count(*) FROM customers") == [(1, 199_998, 199_998)]
+
+
+def test_13_a_late_commit_is_not_skipped(new_db, start):
+    source, target = new_db("postgres", LIVE), new_db("sqlite")
+    run = follow(start, source, target)
+    with closing(source.connect()) as late:
+        late.execute("BEGIN; INSERT INTO customers VALUES (1)")
+        source("INSERT INTO customers VALUES (2)")
+        source.script("BEGIN; INSERT INTO customers VALUES (3); ROLLBACK")
+        wait_until(lambda: target.count("customers") == 1)
+        run.restart()
+        late.execute("COMMIT")
+    wait_until(lambda: target.column("SELECT id FROM customers ORDER BY id") == [1, 2])
+
+
+@pytest.mark.parametrize("new", [10, 60])
+def test_15_a_restored_source_database_is_noticed(new_db, new):
+    source, target = new_db("sqlite", LIVE), new_db("sqlite")
+
+    def write_and_sync(keys, code=0):
+        for key in keys:
+            source("INSERT INTO customers (id) VALUES (?)", key)
+        return restante("sync", source.url, target.url, "--data", "sync", code=code)
+
+    with Run("sync", source.url, target.url, "--create", "--follow", "--data", "sync") as run:
+        run.stop()
+    write_and_sync(range(100))
+    source.connection.backup(backup := sqlite3.connect(":memory:"))
+    write_and_sync(range(100, 150))
+    backup.backup(source.connection)
+    assert "restored from a backup" in write_and_sync(range(1000, 1000 + new), code=1)
+    restante("resume", "sync", "--accept")
+    write_and_sync([])
+    restante("verify", source.url, target.url, "--data", "sync", "--repair", "--yes")
+    assert contents(target) == contents(source)
+
+
+def test_16_a_new_column_is_reported_and_arrives_after_the_migration(new_db, start, kind):
+    source, target = new_db(kind, LIVE + "INSERT INTO customers (id) VALUES (1), (2)"), new_db(kind)
+    run = follow(start, source, target)
+    wait_until_equal(source, target)
+    source.script(
+        "ALTER TABLE customers ADD COLUMN phone text DEFAULT 'none'; UPDATE customers SET phone = '1' WHERE id = 1"
+    )
+    run.wait_for("lacks the source's column 'phone'")
+    assert "customers.phone" in restante("status", "sync", "--check", code=3)
+    target("ALTER TABLE customers ADD COLUMN phone text")
+    wait_until(lambda: target.column("SELECT phone FROM customers ORDER BY id") == ["1", "none"])
+
+
+def test_a_write_by_another_role_straight_to_a_partition_is_captured(new_db, start, postgres):
+    source = new_db(
+        "postgres",
+        """
+        CREATE TABLE events (day date, id float8, PRIMARY KEY (day, id)) PARTITION BY RANGE (day);
+        CREATE TABLE events_all PARTITION OF events DEFAULT""",
+    )
+    target = new_db("postgres")
+    follow(start, source, target)
+    with postgres.admin(source.url.rpartition("/")[2]) as other:
+        other.execute("CREATE ROLE clerk; GRANT INSERT ON events_all TO clerk; SET ROLE clerk")
+        other.execute("SET DateStyle = 'SQL, DMY'; SET extra_float_digits = -5")
+        other.execute("INSERT INTO events_all VALUES ('2027-02-01', 0.123456789012345)")
+    wait_until(lambda: target.count("events"))
+    assert contents(target) == contents(source)
+
+
+def test_a_running_sync_is_repaired_and_uninstall_leaves_nothing(new_db, start, kind):
+    source, target = new_db(kind, LIVE + "INSERT INTO customers (id) VALUES (1), (2)"), new_db(kind, LIVE)
+    objects = (
+        "SELECT name FROM sqlite_master"
+        if source.is_sqlite
+        else "SELECT relname FROM pg_class UNION SELECT proname FROM pg_proc UNION SELECT tgname FROM pg_trigger"
+    )
+    before = [set(db.column(objects)) for db in (source, target)]
+    run, pair = follow(start, source, target), (source.url, target.url, "--data", "sync")
+    wait_until_equal(source, target)
+    target("UPDATE customers SET id = 3 WHERE id = 2")
+    assert "running sync" in restante("verify", *pair, "--repair", "--yes")
+    wait_until_equal(source, target)
+    assert "stop it first" in restante("uninstall", *pair, code=1)
+    assert b"hunter2" not in Path("sync/store/node.lmdb").read_bytes()
+    assert run.stop() == 0 and "hunter2" not in run.output
+    restante("uninstall", *pair)
+    assert [set(db.column(objects)) for db in (source, target)] == before and not Path("sync").exists()
+
+
+def from_tables(url, **options):
+    app = shop()
+    del app.sources["erp"]
+    erp = app.source("erp", database=url)
+    erp.table(Customer, "customers", **options)
+    erp.table(Invoice, "invoices")
+    return app, into_list(app, classes=[Customer, Invoice])
+
+
+def test_a_table_in_code_feeds_handlers(harness, new_db, kind):
+    db = new_db(kind, LIVE + "INSERT INTO customers VALUES (1, 'a', NULL); INSERT INTO invoices VALUES (1, 5, 1)")
+    with pytest.raises(TopologyError, match=r"customers\.agent at the source has no field"):
+        harness(from_tables(db.url)[0])
+    app, seen = from_tables(db.url, ignore=["agent"])
+    exchange = harness(app)
+    exchange.drain()
+    db("DELETE FROM customers")
+    exchange.drain()
+    assert seen == [Customer(1, "a"), Invoice(1, 1, 5), (Invoice, 1), (Customer, 1)]
+    db("ALTER TABLE invoices ADD COLUMN vat int")
+    with pytest.raises(RestanteError, match=r"invoices\.vat"):
+        exchange.drain()

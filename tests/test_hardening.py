@@ -1,0 +1,83 @@
+"""Each change to Thespian. These fail if a new release moves what is replaced."""
+
+import pickle
+import socket
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import pytest
+
+from restante import Publisher
+from tests.support import Customer, app_file, restante, wait_for_count, worker_pids
+from tests.test_cluster import noting
+
+REPLACED = """
+import inspect
+from restante.actors.hardening import IPBase, TCPTransport, multiprocCommon, ratelimit, streamBuffer
+transport, common = inspect.getsource(TCPTransport), inspect.getsource(multiprocCommon)
+assert isinstance(IPBase.IPActorAddress.bindArgs, property) and "bindArgs" in transport
+assert "pickle.loads" not in transport and "pickle.dumps" not in transport and "serializer.loads" in transport
+assert transport.count("ReceiveBuffer(serializer.loads)") == transport.count("ReceiveBuffer(")
+assert TCPTransport.ackMsg and TCPTransport.ackDataErrMsg and "self._acceptNewIncoming()" in transport
+assert {"_buf", "_size"} <= vars(streamBuffer.ReceiveBuffer()).keys()
+assert "os.setsid()" in common and "os.fork()" in common and "target=startAdmin" in common
+assert multiprocCommon.MultiProcReplicator._childExited and ratelimit.RateThrottle.eventRatePause
+"""
+
+
+def test_all_that_is_replaced_is_where_it_was():
+    assert version("thespian") == "4.0.1"
+    done = subprocess.run([sys.executable, "-c", REPLACED], capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+
+
+class Touch:
+    def __reduce__(self):
+        return Path.touch, (Path("unpickled").absolute(),)
+
+
+def framed(data):
+    return b"%d>%b" % (len(data), data)
+
+
+@pytest.mark.parametrize("padding", [b"", bytes(32)], ids=["unsigned", "wrongly signed"])
+def test_a_packet_that_is_not_signed_is_never_unpickled(start, padding):
+    file, app = app_file(noting)
+    run = start("run", file)
+    pids = worker_pids(app)
+    listening = [
+        each.laddr for one in run.descendants() for each in one.net_connections("tcp") if each.status == "LISTEN"
+    ]
+    keepers = [each.laddr for each in run.descendants()[0].net_connections("tcp")]  # read only at the stop
+    for address in set(listening):
+        for junk in (framed(padding + pickle.dumps(Touch())), b"-5>abc", b"99999999999>", b"x" * 1000):
+            with socket.create_connection(address, timeout=10) as stranger:
+                stranger.sendall(junk)
+                stranger.shutdown(socket.SHUT_WR)
+                assert address in keepers or stranger.recv(1000) == b""
+    with Publisher(app, "erp") as out:
+        out.publish(Customer(1))
+    wait_for_count(app, 1)
+    assert len(listening) > len(pids) and worker_pids(app) == pids
+    assert run.stop() == 0 and not Path("unpickled").exists()
+
+
+def test_starting_asks_no_name_server_and_writes_no_shared_log():
+    file, _ = app_file(noting)
+    audit = """
+import os, sys
+def note(event, arguments):
+    is_connect = event in ("socket.connect", "socket.bind", "socket.sendto")
+    if is_connect and arguments[1][0] != "127.0.0.1" or event == "open" and "thespian.log" in str(arguments[0]):
+        print("SEEN", event, arguments[1] if is_connect else arguments[0], file=sys.stderr)
+    if event in ("socket.getaddrinfo", "socket.gethostbyname") and arguments[0] not in (None, "127.0.0.1"):
+        print("SEEN", event, arguments[0], file=sys.stderr)
+sys.addaudithook(note)
+print("AUDITING", file=sys.stderr)
+"""
+    Path(file).write_text(audit + Path(file).read_text())
+    output = restante("run", file, "--drain")
+    assert output.count("AUDITING") == 2
+    assert [line for line in output.splitlines() if "SEEN" in line and str(Path.cwd()) not in line] == []
