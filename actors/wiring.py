@@ -59,6 +59,7 @@ def prepare(site: Site) -> None:
     node.claim(site.node, site.app.name)
     for receiver in site.app.receivers:
         name_pool(site, receiver)
+        site.desk(receiver).clear_dead_readers()  # made now: on a full disk, a new lock file would fault its worker
     install_capture(site.app)
 
 

@@ -95,7 +95,8 @@ class _Class:
             for up, down in own.items()
         )
         if is_direct:
-            fields = tuple(self._field(Derived(own[up])) for up in parent_key)
+            # A row of a table with no key is removed by a message with its values, which must wait for no parent.
+            fields = tuple(self._field(Derived(own[up]), anew=not spec.keys[self._table.name]) for up in parent_key)
             if fields in self._parents:  # the same columns refer to two tables
                 fields = tuple(self._field(Derived(own[up]), anew=True) for up in parent_key)
         else:  # only the database knows which row is meant

@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from restante.runtime.drafts import Draft
 from restante.runtime.frames import Key
@@ -88,14 +89,18 @@ class OutboxWriter:
 
     def _prepare(self, db: Any) -> None:
         """Creates the table in the caller's transaction, unless a migration has. A rollback may take it away again."""
+        elsewhere = UsageError(f"db= is connected to another database than {self._database}, where nobody reads it.")
         if self._database.dialect == SQLITE:
             files = _execute(db, "SELECT file FROM pragma_database_list WHERE name = 'main'")
             if not files or not self._database.is_file(files[0][0]):
-                raise UsageError(
-                    f"db= is connected to another file than {self._database}, so nobody would read its outbox."
-                )
+                raise elsewhere
             found = _execute(db, "SELECT 1 FROM sqlite_master WHERE name = ?", (OUTBOX,))
         else:
+            if unquote(urlsplit(self._database.shown).path[1:]) not in (
+                "",
+                _execute(db, "SELECT current_database()")[0][0],
+            ):
+                raise elsewhere
             found = _execute(db, "SELECT 1 WHERE to_regclass(%s) IS NOT NULL", (self._table,))
             if not found:
                 _execute(db, f"SELECT pg_advisory_xact_lock(hashtext('{OUTBOX}'))")

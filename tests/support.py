@@ -49,7 +49,7 @@ class Db:
         return sql if self.is_sqlite else sql.replace("?", "%s")
 
     def __call__(self, sql, *parameters):
-        cursor = self.connection.execute(self.marked(sql), *[parameters] * bool(parameters))
+        cursor = self.connection.execute(*(self.marked(sql), parameters) if parameters else [sql])
         return cursor.fetchall() if cursor.description else []
 
     def column(self, sql):

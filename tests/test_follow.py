@@ -10,6 +10,10 @@ import psycopg
 import pytest
 
 from restante import RestanteError
+from restante.runtime.operations.why import Why
+from restante.syncing.pair import Pair, topology_of
+from restante.testing import Harness
+from restante.topology.databases import parse_database
 from restante.topology.errors import TopologyError
 from tests.servers import wait_until
 from tests.support import Customer, Invoice, Run, into_list, restante, shop
@@ -42,14 +46,48 @@ CHANGES = [
 ]
 
 
+def numbers(count):
+    return f"WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < {count - 1})"
+
+
+def random_change(luck, keys=40):
+    return luck.choice(CHANGES).format(a=luck.randrange(keys), b=luck.randrange(keys), c=luck.randrange(3))
+
+
+def stepped(source, target, seed, folder):
+    """The same exchange in one thread, so that the seed alone decides how changes and steps interleave."""
+    luck, pair = random.Random(seed), Pair(parse_database(source.url), parse_database(target.url), data_dir=folder)
+    pair.create()
+    keys, odds = luck.choice((4, 8, 20)), luck.choice((0.3, 0.6, 0.9))
+    with Harness(
+        topology_of(pair.spec(follows=True, workers=luck.choice((1, 3))), pair.folder), raises=False
+    ) as exchange:
+        driven = exchange._exchange
+        for _ in range(600):
+            if luck.random() < odds:
+                with suppress(sqlite3.IntegrityError, psycopg.IntegrityError):
+                    source(random_change(luck, keys))
+            else:
+                driven.now += luck.choice((0.01, 0.2))
+                (driven.restart if luck.random() < 0.02 else driven.step)(luck.choice(list(driven.slots)))
+        left = exchange.drain().unsettled
+        assert not left, (seed, [cause.sentence for cause in Why(exchange._site).causes(["target"])[0]])
+    assert contents(target, plainly) == contents(source, plainly), seed
+
+
+@pytest.mark.parametrize(("kinds", "seeds"), [(PAIRS[0], 40), *((kinds, 4) for kinds in PAIRS[1:])], ids=str)
+def test_any_interleaving_of_changes_and_steps_ends_equal(new_db, tmp_path, kinds, seeds):
+    for seed in range(seeds):
+        stepped(new_db(kinds[0], LIVE), new_db(kinds[1]), seed, tmp_path / "unused")
+
+
 def keep_changing(db, luck, stop, made):
     with closing(db.connect()) as connection:
         while not stop.wait(0.002):
             with suppress(sqlite3.IntegrityError, psycopg.IntegrityError, psycopg.OperationalError):
                 connection.execute("BEGIN IMMEDIATE" if db.is_sqlite else "BEGIN")
                 for _ in range(luck.choice((1, 1, 3))):
-                    numbers = {"a": luck.randrange(40), "b": luck.randrange(40), "c": luck.randrange(3)}
-                    connection.execute(luck.choice(CHANGES).format(**numbers))
+                    connection.execute(random_change(luck))
                 connection.execute("COMMIT")
                 made.append(1)
             connection.rollback()
@@ -67,9 +105,8 @@ def follow(start, source, target):
 
 def converges(new_db, start, kinds, seed):
     source, target, luck = new_db(kinds[0], LIVE), new_db(kinds[1]), random.Random(seed)
-    series = "WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < 9999) "
-    source(f"{series} INSERT INTO customers SELECT i, 'e' || i, NULL FROM n")
-    source(f"{series} INSERT INTO invoices SELECT i, 0, 9999 - i FROM n")
+    source(f"{numbers(10_000)} INSERT INTO customers SELECT i, 'e' || i, NULL FROM n")
+    source(f"{numbers(10_000)} INSERT INTO invoices SELECT i, 0, 9999 - i FROM n")
     stop, made = threading.Event(), []
     writers = [
         threading.Thread(target=keep_changing, args=(source, random.Random(luck.random()), stop, made))
@@ -100,7 +137,8 @@ def test_random_changes_and_kills_always_end_equal(new_db, start, kinds):
 
 
 def test_12_key_changes_and_evictions_are_captured(new_db, start, kind):
-    rows = "INSERT INTO customers VALUES (1, 'a', NULL), (2, 'b', NULL), (3, 'c', 2); INSERT INTO invoices VALUES (1, 0, 2)"
+    rows = "INSERT INTO customers VALUES (1, 'a', NULL), (2, 'b', NULL), (3, 'c', 2);"
+    rows += "INSERT INTO invoices VALUES (1, 0, 2)"
     source, target = new_db(kind, LIVE + rows), new_db(kind)
     follow(start, source, target)
     wait_until_equal(source, target)
@@ -114,9 +152,7 @@ def test_12_key_changes_and_evictions_are_captured(new_db, start, kind):
 
 def test_10_a_row_that_is_deleted_while_the_first_copy_is_down_stays_absent(new_db, start, kind):
     source, target = new_db(kind, LIVE), new_db("sqlite")
-    source(
-        "WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < 199999) INSERT INTO customers SELECT i, NULL, NULL FROM n"
-    )
+    source(f"{numbers(200_000)} INSERT INTO customers SELECT i, NULL, NULL FROM n")
     run = follow(start, source, target)
     wait_until(lambda: target.count("customers"), every=0.002)
     run.kill()

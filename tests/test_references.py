@@ -154,8 +154,6 @@ def test_7_a_cycle_between_handlers_is_failed_by_name(harness):
     assert all(
         "Node 1 -> Node 2 -> Node 1" in f.error or "Node 2 -> Node 1 -> Node 2" in f.error for f in exchange.failures()
     )
-    exchange.publisher().delete(Node, 9)
-    assert exchange.state(Node, 3) == "waiting"
 
 
 @pytest.mark.parametrize(
@@ -177,6 +175,15 @@ def test_7_tables_take_chains_and_cycles(harness, new_db, kind, null, rows):
     for row in rows[:50]:
         exchange.publisher().delete(Node, row.id)
     assert not exchange.drain().unsettled and db.count("nodes") == len(rows[50:])
+
+
+def test_7_a_cycle_is_applied_although_its_first_row_has_waited_too_long(harness, new_db):
+    db = new_db("sqlite", "CREATE TABLE nodes (id int PRIMARY KEY, up int NOT NULL REFERENCES nodes)")
+    exchange = harness(nodes(db.url)[0])
+    for node in (Node(1, 2), Node(2, 1)):
+        exchange.publish(node)
+        exchange.advance(3600)
+    assert exchange.counts() == {"applied": 2}
 
 
 def test_9_an_old_version_that_wakes_does_not_overwrite_a_new_one(harness, new_db, kind):

@@ -95,10 +95,10 @@ def test_a_full_disk_refuses_new_messages_and_the_exchange_resumes(new_db, small
     db = new_db("sqlite", shop_schema())
     app = from_factory(table_shop, db.url)
     with Publisher(app, "erp") as out:
+        (small_disk / "run" / "other").write_bytes(bytes(12 * 2**20))
         accepted, error = fill(out)
         assert "disk" in error
         with Cluster(app) as cluster:
-            (small_disk / "run" / "other").write_bytes(b"")
             subprocess.run(["dd", "if=/dev/zero", f"of={small_disk}/run/other"], capture_output=True)
             wait_until(lambda: status_of(app).problems or cluster.status().total("applied") == accepted)
             (small_disk / "run" / "other").unlink()

@@ -112,7 +112,8 @@ OF_POSTGRES = """
     CREATE TYPE pair AS (a int, b text);
     CREATE TABLE people (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, login citext UNIQUE, number serial,
         mood mood DEFAULT 'good', moods mood[], code code, pair pair, friend int REFERENCES people DEFERRABLE);
-    INSERT INTO people (login, moods, code, pair) VALUES ('Ann', '{good,"it''s bad"}', 'abc', (1, 'x y')), ('bo', NULL, NULL, NULL);
+    INSERT INTO people (login, moods, code, pair)
+    VALUES ('Ann', '{good,"it''s bad"}', 'abc', (1, 'x y')), ('bo', NULL, NULL, NULL);
     UPDATE people SET friend = 3 - id;
     SELECT nextval('people_number_seq');
     CREATE TABLE events (id int, day date, login citext, PRIMARY KEY (id, day)) PARTITION BY RANGE (day);

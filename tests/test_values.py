@@ -93,7 +93,8 @@ def test_28_keys_beyond_a_float_wake_their_own_children(harness, new_db, kind):
 
 EXTREMES = r"""
     INSERT INTO t VALUES
-    ('2027-10-31 02:30+02', '0001-01-01', 'NaN', 'NaN', '{"n": 1234567890123456789012345678.9012345678}', '\x00ff', '1 mon -2 days', '[0:1]={1,NULL}', ''),
+    ('2027-10-31 02:30+02', '0001-01-01', 'NaN', 'NaN', '{"n": 1234567890123456789012345678.9012345678}',
+        '\x00ff', '1 mon -2 days', '[0:1]={1,NULL}', ''),
     ('2027-10-31 02:30+01', '9999-12-31 23:59:59.999999', 1e-20, '-Infinity', '{"a":1,  "a":2}', '', '0', '{}', '\x41'),
     ('infinity', '-infinity', 1.500, 5e-324, 'null', NULL, NULL, NULL, repeat('x', 1000000)),
     ('0044-03-15 12:00+00 BC', NULL, NULL, -0.0, NULL, NULL, NULL, NULL, NULL)"""
@@ -142,7 +143,8 @@ def test_29_a_table_and_the_outbox_give_the_same_message_and_key(harness, new_db
         CREATE TYPE mood AS ENUM ('good');
         CREATE TABLE t (at timestamptz PRIMARY KEY, naive timestamp, amount numeric, data jsonb, tags text[], mood mood,
             id uuid, span interval);
-        INSERT INTO t SELECT at::timestamptz, '{NOON}', {WIDE}, '{{"n": {WIDE}}}', '{{a}}', 'good', '{UUID(int=1)}', '1 day 2 s'
+        INSERT INTO t
+        SELECT at::timestamptz, '{NOON}', {WIDE}, '{{"n": {WIDE}}}', '{{a}}', 'good', '{UUID(int=1)}', '1 day 2 s'
         FROM unnest('{{2027-10-31 02:30+02,2027-10-31 02:30+01,infinity}}'::text[]) AS at""",
     )
     app = Topology("typed")

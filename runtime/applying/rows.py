@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
+from itertools import islice
 
 from restante.runtime.applying.job import Job, Span
 from restante.runtime.applying.workplace import Workplace
@@ -78,17 +80,30 @@ class TableJob(Job):
         key = digest(obstacle.key) if obstacle.mapping.is_bag else codec.keys_from_target([obstacle.key])[0]
         return self.object(codec.name, key, at)
 
+    def _holders(self, at: int) -> Obstacles:
+        holders = [] if self.is_delete(at) else self._target.holders(self._mapping(at), self.values[at])
+        return {self._object_of(holder, at): holder.reason for holder in holders}
+
+    @cached_property
+    def _outside_holders(self) -> Obstacles:
+        members = set(self.batch.objs)
+        found = (
+            (obj, reason) for at in self.runnable for obj, reason in self._holders(at).items() if obj not in members
+        )
+        return dict(islice(found, 16))
+
     def explain(self, error: BaseException, position: int) -> Trouble | None:
         batch, fault = self.batch, self._target.fault(error)
-        if fault is Fault.UNIQUE and not self.is_delete(position):
-            holders = self._target.holders(self._mapping(position), self.values[position])
-            obstacles = {self._object_of(holder, position): holder.reason for holder in holders}
-            if obstacles and (batch.kind != batches.TOGETHER or obstacles.keys() - set(batch.objs)):
-                return _blocked(obstacles)
         if batch.kind == batches.TOGETHER and fault in (Fault.UNIQUE, Fault.REFUSED):
+            if fault is Fault.UNIQUE and (outside := self._outside_holders):
+                # Each also waits for the next, so that the cycle is found again whole, with the newcomers in it.
+                following = batch.objs[(position + 1) % len(batch.objs)]
+                return _blocked({**outside, following: "is in a cycle with it"})
             members = ", ".join(map(title, batch.objs[:8]))
             text = f"These rows block each other and cannot be applied together: {members}. {error_line(error)}"
-            return Trouble(batches.ERROR, text, "MutualBlock", detail=(5, (0.1, 0.25, 1, 5)))
+            return Trouble(batches.KNOTTED, text, "MutualBlock")
+        if fault is Fault.UNIQUE and (holders := self._holders(position)):
+            return _blocked(holders)
         if fault is Fault.REFERENCE and batch.op == PUT:
             return self._missing_reference(position)
         if fault is Fault.REFUSED:

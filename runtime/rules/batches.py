@@ -24,7 +24,9 @@ class Batch(NamedTuple):
     edits: Mapping[int, bytes] | None = None  # frames of one message, which stand in for stored ones
 
 
-RETURNED, MAYBE, RUNNING, ERROR, CRASHED, NEEDS, BLOCKED, ABSENT, DROPPED, PASSED, REFUSED, RELINKED = range(12)
+RETURNED, MAYBE, RUNNING, ERROR, CRASHED, NEEDS, BLOCKED, ABSENT, DROPPED, PASSED, REFUSED, RELINKED, KNOTTED = range(
+    13
+)
 """What became of a message that was not applied:
 
 RETURNED  not started                      NEEDS    the handler raised MissingParent
@@ -33,6 +35,7 @@ RUNNING   still the worker's               ABSENT   a parent that was applied is
 ERROR     the call raised                  DROPPED  lost, as its promise allows
 CRASHED   the worker died in the call      PASSED, REFUSED  by the filter, for an undecided message
 RELINKED  its class has changed since it was stored, and it has other parents now
+KNOTTED   its cycle of rows cannot be applied even together, until one of them changes
 """
 
 

@@ -31,7 +31,7 @@ class Tracer:
         if head is None or head[3] not in (WAITING, ORPHANED) or obj in self._ledger.running:
             return None
         note = head[4] or {}
-        if head[3] == ORPHANED and note.get("kind") == "Cycle":
+        if head[3] == ORPHANED and note.get("kind") in ("Cycle", "MutualBlock"):
             return None
         if lacking := unmet(self._ledger, head):
             return lacking[0]

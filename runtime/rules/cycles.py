@@ -14,23 +14,26 @@ _SHOWN = 12
 
 
 def awaited_by(ledger: Ledger, head: Head) -> list[Obj]:
-    """All that a waiting head lacks: what its last call asked for, or else its parents."""
+    """All that a waiting head lacks: its parents, and what its last call asked for."""
     note = head[4]
-    if note and "needs" in note and "due" in note:
-        return [note["needs"], *filter(ledger.heads.get, note.get("also", ()))]
+    if note and "needs" in note and ("due" in note or head[3] == ORPHANED):
+        return [*unmet(ledger, head), note["needs"], *filter(ledger.heads.get, note.get("also", ()))]
     return unmet(ledger, head)
 
 
 def resolve(ledger: Ledger, suspects: Iterable[Obj]) -> None:
     def waiting(obj: Obj) -> Head | None:
+        """One that has waited too long counts too: its parent may come at last, and wait for it in turn."""
         head = ledger.heads.get(obj)
-        return head if head and head[3] == WAITING and obj not in ledger.running else None
+        return head if head and head[3] in (WAITING, ORPHANED) and obj not in ledger.running else None
 
     def edges(obj: Obj) -> list[Obj]:
         return [other for other in awaited_by(ledger, head) if waiting(other)] if (head := waiting(obj)) else []
 
     for members in list(_components(suspects, edges)):
         heads: dict[Obj, Head] = {obj: waiting(obj) for obj in members}  # type: ignore[misc]
+        if all(head[3] == ORPHANED for head in heads.values()):
+            continue
         if all((plan := ledger.plan.classes.get(obj[0])) and plan.is_table for obj in members):
             _group(ledger, heads)
         else:

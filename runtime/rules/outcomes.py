@@ -9,7 +9,7 @@ from restante.runtime.rules import batches, timers
 from restante.runtime.rules.batches import Batch, Report, Trouble
 from restante.runtime.rules.failures import fail
 from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import APPLIED, FAILED, LOST, RETRYING, Head, Obj, noted, title
+from restante.runtime.rules.lifecycle import APPLIED, FAILED, LOST, ORPHANED, RETRYING, Head, Obj, noted, title
 from restante.runtime.rules.readiness import RETRY, arm, place, relink, settle, skip_versions
 
 MAX_CRASHES = 3
@@ -113,6 +113,9 @@ def _take_trouble(ledger: Ledger, obj: Obj, mid: int, trouble: Trouble) -> bool:
         return _crashed(ledger, obj, head, trouble)
     elif outcome in (batches.NEEDS, batches.BLOCKED):
         return _needs(ledger, obj, head, trouble)
+    elif outcome == batches.KNOTTED:
+        fail(ledger, obj, head, ORPHANED, **_described(trouble))
+        return False
     elif outcome == batches.DROPPED:
         settle(ledger, [obj], LOST)
         return False

@@ -16,7 +16,14 @@ if TYPE_CHECKING:
     from restante.runtime.telemetry.recorder import Recorder
 
 _MOST = 10_000  # unsettled messages that are watched, and settled ones that a wait can still link to
-_LEDGERS_OWN = ("MissingParent", "Cycle", "Blocked", "Crash", "Timeout")  # failures that no worker has traced
+_LEDGERS_OWN = (
+    "MissingParent",
+    "Cycle",
+    "MutualBlock",
+    "Blocked",
+    "Crash",
+    "Timeout",
+)  # failures that no worker has traced
 _REFERRERS: Obj = ("the messages that refer to it",)
 
 
