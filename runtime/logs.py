@@ -38,6 +38,8 @@ def log_to_terminal() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_SafeFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%H:%M:%S"))
     logging.basicConfig(level=logging.INFO, handlers=[handler])
+    if handler in logging.root.handlers and not logging.getLogger("httpx").level:
+        logging.getLogger("httpx").setLevel(logging.WARNING)  # or each request is a line, with its query
 
 
 log.addFilter(Throttle())

@@ -5,6 +5,7 @@ import pytest
 
 from restante.testing import Harness
 from tests import servers
+from tests.collector import Collector
 from tests.support import Db, Run
 
 
@@ -36,6 +37,14 @@ def postgres():
 @pytest.fixture
 def nats():
     yield from serving(servers.Nats)
+
+
+@pytest.fixture
+def collector(monkeypatch):
+    with Collector() as collector:
+        for name, value in collector.environment.items():
+            monkeypatch.setenv(name, value)
+        yield collector
 
 
 @pytest.fixture

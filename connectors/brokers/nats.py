@@ -92,6 +92,7 @@ class Bus(Background):
     def __init__(self, broker: Broker, topology: str, node: str) -> None:
         super().__init__(broker)
         self._prefix = f"restante.{token(topology)}"
+        self._own = f"restante_own.{token(topology)}.{node}"  # no node may publish here
         self._node = node
         self._stream = f"restante_{token(topology)}_to_{node}"
         self._client = Client()
@@ -99,7 +100,7 @@ class Bus(Background):
         self.portal  # noqa: B018
 
     async def serve(self) -> None:
-        connection, own = _Connection(), f"{self._prefix}.own.{self._node}"
+        connection, own = _Connection(), self._own
         async with connection.opened(self.broker, f"{own}.replies") as client:
             self._client = client
             for subject in (f"{own}.packets", f"{self._prefix}.live.{self._node}.*"):

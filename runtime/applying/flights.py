@@ -137,8 +137,11 @@ class Flights:
 
     async def _call(self, flight: Flight, at: int) -> None:
         if flight.acknowledges_each:
+            with self._changed:  # the others' too, so that a call that has ended since is not counted as lost
+                flights = [each for each in self.flights.values() if each.acknowledges_each and each.started]
+                wills = [each.report(each.todo[: each.started], each.open, DROPPED) for each in flights]
             try:
-                self._place.leave_wills(flight.report(flight.todo[: flight.started], flight.open, DROPPED))
+                self._place.leave_wills(*wills)
             except StoreError as error:
                 raise Unavailable(str(error)) from None
         timeout = flight.policy.timeout

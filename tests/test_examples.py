@@ -1,0 +1,94 @@
+"""Each example as its reader runs it, and again under random kills."""
+
+import importlib
+import random
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support import ROOT, Db, Run, restante
+
+
+@pytest.fixture
+def example(tmp_path, monkeypatch):
+    def copy(name):
+        junk = shutil.ignore_patterns("*.db*", ".restante", "databases", "__pycache__")
+        monkeypatch.chdir(folder := shutil.copytree(ROOT / "examples" / name, tmp_path / name, ignore=junk))
+        monkeypatch.syspath_prepend(folder)
+
+    monkeypatch.setenv("CRM_URL", "")
+    yield copy
+    for module in ("app", "demo", "server"):
+        sys.modules.pop(module, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "script", "says"),
+    [
+        ("shop", "shop.py", "12,000 picks"),
+        ("orm", "demo.py", "has its one shipment"),
+        ("crm", "demo.py", "200 payments were charged once and booked"),
+        ("branches", "demo.py", "41 branches have their region's catalogue, and 8,100 sales"),
+    ],
+)
+def test_an_example_runs_and_runs_again(example, name, script, says):
+    example(name)
+    for _ in range(1 if name == "branches" else 2):
+        done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=150)
+        assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    assert says in done.stdout and "HTTP Request" not in done.stderr
+
+
+@contextmanager
+def under_kills(kills):
+    """Kills go on until the block has ended and there have been that many. Then the exchange drains."""
+    luck, done = random.Random(6), threading.Event()
+
+    def keep_killing():
+        count = 0
+        while count < kills or not done.is_set():
+            threading.Event().wait(luck.uniform(0.05, 0.4))  # the instant is meant to be random
+            run.restart() if (count := count + 1) == kills // 2 else run.kill_one(luck)
+
+    with Run("run", "app.py") as run:
+        (killer := threading.Thread(target=keep_killing)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            killer.join()
+    restante("run", "app.py", "--drain")
+
+
+def test_the_warehouse_ends_right_under_kills(example):
+    example("orm")
+    (demo := importlib.import_module("demo")).set_up()
+    with under_kills(12):
+        demo.trade(1000)
+    assert "its one shipment" in demo.check()
+
+
+def test_the_crm_ends_right_under_kills(example):
+    example("crm")
+    crm = (demo := importlib.import_module("demo")).set_up()
+    with under_kills(12):
+        demo.sell(400)
+    crm.stop()
+    assert "400 payments" in demo.check(crm, 400) and crm.throttled and crm.outages
+    assert Db("sqlite:///books.db").count("receipts") == 400
+
+
+def test_the_branches_end_right_under_kills(example):
+    example("branches")
+    (demo := importlib.import_module("demo")).set_up()
+    with under_kills(8):
+        demo.trade(0)
+    demo.open_branch()
+    with under_kills(8):
+        demo.restante("resend", "--to", "west-40")
+        demo.trade(1)
+    assert "41 branches" in demo.check(8100)

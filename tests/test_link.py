@@ -1,0 +1,90 @@
+"""The link's protocol, from a seed, over a bus that drops, repeats, reorders and goes down."""
+
+import random
+
+import pytest
+
+from restante import Publisher
+from restante.actors import wiring
+from restante.runtime.slot import Slot
+from tests.support import status_of
+from tests.test_nodes import SCHEMA, Payment, chain
+
+
+class LossyBus:
+    largest = 700
+
+    def __init__(self, world, node):
+        self.world, self.node = world, node
+
+    @property
+    def trouble(self):
+        return "down" * (self.node in self.world.down)
+
+    def send(self, node, packet, *, is_kept):
+        luck, queue = self.world.luck, self.world.queues[node]
+        assert len(packet) <= self.largest
+        for _ in range((luck.random() >= self.world.odds) + (luck.random() < self.world.odds)):
+            queue.insert(
+                luck.randint(0, len(queue)) if luck.random() < self.world.odds else len(queue), (self.node, packet)
+            )
+
+    def take(self):
+        queue = self.world.queues[self.node]
+        taken, queue[:5] = queue[:5], []
+        return [] if self.trouble else taken
+
+    def reset(self):
+        self.world.queues[self.node].clear()
+
+    def acknowledge(self):
+        pass
+
+    close = acknowledge
+
+
+class World:
+    def __init__(self, app, seed):
+        self.luck, self.now, self.down, self.odds = random.Random(seed), 1.8e9, set(), 0.15
+        self.queues, self.stages = {node: [] for node in app.nodes}, {}
+        for node in app.nodes:
+            site = wiring.site_of(app.at(node))
+            site.clock, site.durable, site.is_driven = lambda: self.now, False, True
+            site.open_bus = lambda part: LossyBus(self, part.node)
+            site.folder.prepare()
+            wiring.prepare(site)
+            self.stages |= {(node, worker): wiring.build_stage(site, worker, Slot()) for worker in site.layout.workers}
+
+    def restart(self, name):
+        (old := self.stages[name]).close()
+        self.stages[name] = wiring.build_stage(old.site, old.worker, Slot())
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_each_payment_crosses_once_and_in_order(new_db, seed):
+    branch, office = new_db("sqlite", SCHEMA), new_db("sqlite", SCHEMA)
+    world = World(chain("nats://unused", branch.url, office.url), seed)
+    luck, paid, site = world.luck, 0, next(iter(world.stages.values())).site
+    out = Publisher.within(site.app, site.folder, "erp", site.clock)
+    for _ in range(1500):
+        name, choice = luck.choice(list(world.stages)), luck.random()
+        if choice < 0.05:
+            paid += out.publish_many(Payment(n % 3, n) for n in range(paid, paid + luck.choice((1, 1, 60))))
+        elif choice < 0.06:
+            world.down = set(luck.choice([(), (), name[:1]]))
+        elif choice < 0.08:
+            world.restart(name)
+        else:
+            world.now += 0.05
+            world.stages[name].step()
+    world.down, world.odds, end = set(), 0, world.now + 120
+    while world.now < end and any(status_of(site.app.at(node)).unsettled for node in [*world.queues] * 2):
+        world.now += 0.2
+        for stage in list(world.stages.values()) * 5:
+            stage.step()
+    for stage in world.stages.values():
+        stage.close()
+    for db in (branch, office):
+        assert db.column("SELECT number FROM charges ORDER BY account, rowid") == sorted(
+            range(paid), key=lambda n: n % 3
+        )
