@@ -79,7 +79,7 @@ def test_nothing_is_told_or_done_without_the_token(start):
     assert address.startswith("http://127.0.0.1:") and restante("token", file).strip() == token
     sources = {"Authorization": f"Bearer {restante('token', file, 'erp').strip()}"}
     with httpx.Client(base_url=address, trust_env=False) as client:
-        for headers in ({}, {"Authorization": "Bearer "}, {"Cookie": f"token={token}"}, sources):
+        for headers in ({}, {"Authorization": "Bearer"}, {"Cookie": f"token={token}"}, sources):
             assert client.get("/api/errors", headers=headers, params={"token": token}).status_code == 401
             assert client.post("/api/discard", headers=headers, json={"every": True}).status_code == 401
         preflight = client.options(

@@ -112,7 +112,7 @@ def test_a_refusal_names_its_cause_and_publishes_nothing(serve):
             assert (refusal.status_code, refusal.json()["item"], refusal.json()["field"]) == (422, 5000, field)
     for code, refusal in [
         (400, post(client, '[{"id": 1},')),
-        (400, post(client, "{}", path="/sources/erp/Payment?id=di")),
+        (400, post(client, "[]", path="/sources/erp/Payment?id=di")),
         (400, client.delete("/sources/erp/Payment/x")),
         (401, post(client, '{"id": 1}', path="/sources/web/Payment")),
         (404, post(client, "{}", path="/sources/erp/Paymnet")),

@@ -10,8 +10,7 @@ import msgspec
 from restante.cli import apps, files
 from restante.cli.output import columns, counted, say, say_json
 from restante.runtime.json_messages import JsonReader
-from restante.runtime.operations.reading import parse_key
-from restante.runtime.operations.review import Failure, Review, Selection
+from restante.runtime.operations.review import Failure, Review, selection_of
 from restante.runtime.site import Site
 from restante.topology.errors import InvalidMessage, UsageError, choices
 
@@ -27,9 +26,7 @@ class Errors:
         self._site = site
         self._review = Review(site)
         self._as_json = as_json
-        name = name and apps.class_name(site.app, name)
-        keys = parse_key(site.codecs[name], key) if name and key is not None else None
-        self._selection = Selection(site.app.places(at), name, keys, error)
+        self._selection = selection_of(site, at, name and apps.class_name(site.app, name), key, error)
 
     def _some(self, limit: int, *, payloads: bool) -> list[Failure]:
         return list(islice(self._review.failures(self._selection, payloads=payloads), limit))

@@ -12,8 +12,7 @@ from starlette.routing import Route
 
 from restante.runtime.operations import control
 from restante.runtime.operations.outline import outline_of
-from restante.runtime.operations.reading import parse_key
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.review import Review, Selection, selection_of
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.operations.why import Why
 from restante.runtime.site import Site
@@ -54,10 +53,7 @@ class Console:
         return Route(f"/api/{operation.__name__}", handle, methods=[method])
 
     def _selection(self, asked: Asked) -> Selection:
-        app = self._site.app
-        name = asked.name and app.message_class(asked.name).name
-        keys = parse_key(self._site.codecs[name], asked.key) if name and asked.key is not None else None
-        return Selection(app.places(asked.place), name, keys, asked.error)
+        return selection_of(self._site, asked.place, asked.name, asked.key, asked.error)
 
     def _receivers(self, asked: Asked) -> list[str]:
         return [name for name in self._site.app.places(asked.place) if name in self._site.app.receivers]

@@ -14,7 +14,7 @@ import msgspec
 from restante.runtime.drafts import Drafter
 from restante.runtime.frames import DELETE, FILTERED, Key
 from restante.runtime.json_messages import JsonReader
-from restante.runtime.operations.reading import LedgerView, key_text, view
+from restante.runtime.operations.reading import LedgerView, key_text, parse_key, view
 from restante.runtime.rules import admission, commands
 from restante.runtime.rules.lifecycle import WORDS, Head, Obj, title
 from restante.runtime.site import Site
@@ -46,6 +46,16 @@ class Selection:
             and (self.keys is None or obj[1] in self.keys)
             and (self.error or "").casefold() in note.get("error", "").casefold()
         )
+
+
+def selection_of(site: Site, at: str | None, name: str | None, key: str | None, error: str | None) -> Selection:
+    """From what an operator typed."""
+    name, keys = name and site.app.message_class(name).name, None
+    if name and key is not None:
+        with site.node.read() as txn:  # what could not be decoded stands under a name that need not be a key
+            is_name = any(node.UNFORMED.get(txn, (source, name, key)) for source in site.app.sources)
+        keys = [key] if is_name else parse_key(site.codecs[name], key)
+    return Selection(site.app.places(at), name, keys, error)
 
 
 @dataclass
