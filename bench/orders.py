@@ -2,7 +2,7 @@
 
 import random
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, fields
 from itertools import islice
@@ -75,6 +75,10 @@ class Workload(msgspec.Struct, frozen=True):
     def counts(self) -> dict[type, int]:
         return {Customer: self.size // 10, Order: self.size // 10 * 3, Line: self.size // 10 * 6}
 
+    def prepared(self) -> Iterable[Any]:
+        """Made before the clock starts, unless they would not fit into memory."""
+        return list(self.objects()) if self.size <= SHUFFLED_TOGETHER else self.objects()
+
     def objects(self) -> Iterator[Any]:
         ordered = (self.make(cls, number) for cls, count in self.counts().items() for number in range(count))
         while part := list(islice(ordered, SHUFFLED_TOGETHER)):
@@ -108,7 +112,7 @@ def create(url: str, schema: str = SCHEMA) -> None:
 
 def landed(db: Any, tables: Any = ("customers", "orders", "lines")) -> int:
     """Nothing is deleted, so in SQLite the highest rowid is the count, and asking for it disturbs nobody."""
-    how_many = "max(rowid)" if isinstance(db, sqlite3.Connection) else "count(*)"
+    how_many = "max(_rowid_)" if isinstance(db, sqlite3.Connection) else "count(*)"
     return sum(db.execute(f"SELECT {how_many} FROM {table}").fetchone()[0] or 0 for table in tables)
 
 

@@ -81,4 +81,10 @@ def harness(stack):
 @pytest.fixture
 def start(stack):
     """Starts `restante ...` in the background, and ends it with the test."""
-    return lambda *arguments, **options: stack.enter_context(Run(*arguments, **options))
+
+    def started(*arguments, **options):
+        run = stack.enter_context(Run(*arguments, **options))
+        stack.callback(lambda: print(run.output[-5000:]))
+        return run
+
+    return started

@@ -225,5 +225,4 @@ class Run:
 
     def __exit__(self, *_):
         self.kill()
-        print(self.output[-5000:])
         self._log.close()

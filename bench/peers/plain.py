@@ -1,7 +1,7 @@
-"""No messaging at all: `executemany` in one process, a transaction for each 1,000 rows."""
+"""No messaging at all: `executemany` in one process, with a 64 MB cache and 4,096 rows a transaction."""
 
 from contextlib import closing
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 
 from bench import orders
@@ -9,13 +9,13 @@ from bench.measure import Go, Result, measure
 
 
 def _insert(go: Go, url: str, workload: orders.Workload) -> None:
-    db = orders.connect(url)
-    tables = {cls: list(map(orders.ROW_OF[cls], group)) for cls, group in groupby(workload.objects(), type)}
+    db, objects = orders.connect(url), workload.prepared()
+    db.execute("PRAGMA cache_size = -65536")
     go()
-    for cls, rows in tables.items():
-        for start in range(0, len(rows), 1000):
+    for cls, group in groupby(objects, type):
+        while rows := list(map(orders.ROW_OF[cls], islice(group, 4096))):
             db.execute("BEGIN")
-            db.executemany(orders.upsert(orders.TABLES[cls]), rows[start : start + 1000])
+            db.executemany(orders.upsert(orders.TABLES[cls]), rows)
             db.execute("COMMIT")
 
 
