@@ -12,6 +12,7 @@ from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, TopologyError, brief
 
 _FIRST_CHUNK = 64  # small, because the size of the messages is not known yet
+_FRAMES_A_CHUNK = 4  # where classes are mixed, so that each one's frames are still large
 
 
 class Draft(NamedTuple):
@@ -61,7 +62,8 @@ class Drafter:
             yield drafts
             done += len(chunk)
             weight = sum(sum(map(len, draft.frame.payloads)) for draft in drafts)
-            size = max(1, min(MAX_MESSAGES, 8 * size, len(chunk) * FULL_BYTES // max(weight, 1)))
+            frames = min(_FRAMES_A_CHUNK, len({draft.frame.label.name for draft in drafts}))
+            size = max(1, min(8 * size, frames * min(MAX_MESSAGES, len(chunk) * FULL_BYTES // max(weight, 1))))
 
     def drafts(self, messages: Sequence[Any], ids: Sequence[Any] | None = None) -> list[Draft]:
         """One draft for each class. A delete keeps its place among the others, since its order matters."""
@@ -74,7 +76,8 @@ class Drafter:
                 groups += [list(run)] if deleted else _by_class(kinds, run)
         else:
             groups += [range(len(kinds))] if len(distinct) == 1 else _by_class(kinds, range(len(kinds)))
-        drafts = [self._draft(messages, positions, ids) for positions in groups]
+        parts = (group[at : at + MAX_MESSAGES] for group in groups for at in range(0, len(group), MAX_MESSAGES))
+        drafts = [self._draft(messages, positions, ids) for positions in parts]
         if origin := current_origin():
             for draft in drafts:
                 marked = range(min(len(draft.frame), self._codecs.app.traces_per_second))

@@ -19,7 +19,7 @@ from itertools import accumulate, chain
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from restante.runtime.packing import Buffer, pack, seal, unpack, unseal
+from restante.runtime.packing import Buffer, pack, pack_plain, seal, unpack, unseal
 from restante.topology.errors import DamagedRecord, StoreError
 
 FORMAT = 1
@@ -64,7 +64,7 @@ class Frame:
 
     def encode(self) -> bytes:
         ends = array("I", accumulate(map(len, self.payloads)))
-        index = pack((self.keys, self.parents))
+        index = pack_plain((self.keys, self.parents))
         columns = b"".join([array("Q", self.numbers), self.ops, ends, array("I", self.checks), index])
         envelope = seal(pack((self.label, len(self), len(columns), crc32(columns), self.traces)))
         return b"".join([_PREFIX.pack(FORMAT, len(envelope)), envelope, columns, *self.payloads])

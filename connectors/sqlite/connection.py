@@ -15,7 +15,7 @@ UNUSABLE = {sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_NOT
 C = TypeVar("C", bound=sqlite3.Connection)
 
 
-def connect(database: Database, mode: Literal["ro", "rw", "rwc"], factory: type[C]) -> C:
+def connect(database: Database, mode: Literal["ro", "rw", "rwc"], factory: type[C], *settings: str) -> C:
     connection = sqlite3.connect(
         f"{Path(database.location).as_uri()}?mode={mode}",
         uri=True,
@@ -25,7 +25,7 @@ def connect(database: Database, mode: Literal["ro", "rw", "rwc"], factory: type[
         factory=factory,
     )
     try:
-        for setting in ("foreign_keys = ON", "synchronous = FULL", "cache_size = -65536"):
+        for setting in ("foreign_keys = ON", "synchronous = FULL", "cache_size = -65536", *settings):
             sqlite3.Cursor(connection).execute(f"PRAGMA {setting}")
     except BaseException:
         sqlite3.Connection.close(connection)

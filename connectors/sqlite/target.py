@@ -27,6 +27,8 @@ _FAULTS = {
     sqlite3.SQLITE_CONSTRAINT_UNIQUE: Fault.UNIQUE,
     sqlite3.SQLITE_CONSTRAINT_PRIMARYKEY: Fault.UNIQUE,
 }
+# Savepoints then journal in memory, and a page that many batches change is copied out of the log less often.
+_SETTINGS = ("temp_store = MEMORY", "wal_autocheckpoint = 16384")
 
 
 class SqliteTarget(SqlTarget):
@@ -42,7 +44,7 @@ class SqliteTarget(SqlTarget):
             inode = os.stat(self.database.location).st_ino
             if self.db is None or inode != self._inode:  # a file that was replaced would take writes and lose them
                 self._disconnect()
-                self.db, self._inode = connect(self.database, "rw", GuardedConnection), inode
+                self.db, self._inode = connect(self.database, "rw", GuardedConnection, *_SETTINGS), inode
         except (OSError, sqlite3.Error) as error:
             self._connect_error = error
             raise

@@ -28,7 +28,7 @@ class Table(Generic[K, V]):
         """A table of at most `resident` entries is read whole, so that looking for an absent key costs no read."""
         self._stored = stored
         self._resident = resident
-        self._touched: list[K] = []
+        self._changes: dict[K, V | None] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -43,12 +43,11 @@ class Table(Generic[K, V]):
         return self._read(key) if value is _UNKNOWN else value
 
     def put(self, key: K, value: V | None) -> None:
-        self.entries[key] = value
-        self._touched.append(key)
+        self.entries[key] = self._changes[key] = value
 
     def put_all(self, entries: dict[K, Any]) -> None:
         self.entries.update(entries)
-        self._touched.extend(entries)
+        self._changes.update(entries)
 
     def items(self, every: int = 1) -> Iterator[tuple[K, V]]:
         """All entries, or a sample of one in `every`."""
@@ -57,8 +56,8 @@ class Table(Generic[K, V]):
             yield from ((key, value) for key, value in self._stored.items(every) if key not in self.entries)
 
     def take_changes(self) -> tuple[list[K], list[V | None]]:
-        keys, self._touched = self._touched, []
-        return keys, list(map(self.entries.__getitem__, keys))
+        changes, self._changes = self._changes, {}
+        return list(changes), list(changes.values())
 
     def unstored(self) -> list[tuple[K, V | None]]:
         """All that differs from the last checkpoint."""

@@ -8,7 +8,7 @@ reads the journal back over the tables; it holds results, not events, so no rule
 from collections.abc import Iterator
 from typing import Any
 
-from restante.runtime.packing import pack, unpack
+from restante.runtime.packing import pack, pack_plain, unpack
 from restante.runtime.rules.ledger import Ledger
 from restante.runtime.rules.plan import Plan
 from restante.runtime.rules.tables import Table
@@ -64,7 +64,7 @@ class Journal:
         """The record of the step, or None if it changed nothing at all."""
         taken = [(name, *changed) for name, table in self._tables.items() if (changed := table.take_changes())[0]]
         if taken:
-            return pack(taken)
+            return pack_plain(taken)
         return b"" if self.ledger.changed_batches or pack(vars(self.ledger.summary)) != self._stored_summary else None
 
     def commit(self, txn: Txn, record: bytes) -> None:
