@@ -121,6 +121,9 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
         now = time.monotonic()
         self._has_work = turn.again
         self._turns_to_yield = _TRANSPORT_TURNS if turn.again and now - began > _LONG_STEP else 0
+        for worker in turn.tell if self._turns_to_yield else ():
+            # Thespian sends a hint only when the last one is acknowledged, which may be after our next long step.
+            stage.site.folder.ring(worker)
         if not turn.again:
             self._wake_by(min(self._rescan_at, now + turn.wake_at - time.time() if turn.wake_at else self._rescan_at))
 

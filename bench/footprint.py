@@ -10,7 +10,8 @@ from typing import Any
 
 import psutil
 
-from bench import exchange, orders
+from bench import orders
+from bench.app import build
 from bench.measure import anonymous_bytes
 from bench.orders import Customer, Line, Workload
 from restante import Publisher
@@ -72,7 +73,7 @@ def starting(folder: Path) -> Figures:
 
 def waiting(folder: Path, count: int) -> Figures:
     orders.create(url := f"sqlite:///{folder}/target.db")
-    file, app = app_file(exchange.build, str(folder), url, (), (), name=str(folder / "waiting_app.py"))
+    file, app = app_file(build, str(folder), url, (), (), name=str(folder / "waiting_app.py"))
     workload, db, peak = Workload(), orders.connect(url), 0
 
     def watched(run: Run, condition: Any) -> None:

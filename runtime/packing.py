@@ -13,6 +13,7 @@ import msgspec
 from restante.topology.errors import DamagedRecord
 
 Buffer = bytes | memoryview
+_encode = msgspec.msgpack.encode
 
 # The position is the msgpack extension code, so it is part of the stored format. datetime must precede date.
 _EXTENSIONS: list[tuple[type, Callable[[Any], str], Callable[[str], Any]]] = [
@@ -54,7 +55,7 @@ def pack(value: Any) -> bytes:
 def pack_plain(value: Any) -> bytes:
     """The same bytes as `pack` in a third of the time, for what holds no dates, decimals or UUIDs."""
     try:
-        return msgspec.msgpack.encode(value)
+        return _encode(value)
     except OverflowError:  # an integer beyond 64 bits
         return pack(value)
 

@@ -5,7 +5,15 @@ from typing import Any, NoReturn
 
 from restante.connectors.guard import TransactionGone, refuse
 
-SAVEPOINT = "restante_call"
+_NAME = "restante_call"
+# The authorizer sees only statements that are not cached. The comment keeps a handler's from matching these.
+BEGIN, BEGIN_READING, COMMIT, ROLLBACK, SAVEPOINT, RELEASE, UNDO = (
+    f"{statement} -- restante"
+    for statement in (
+        *("BEGIN IMMEDIATE", "BEGIN", "COMMIT", "ROLLBACK"),
+        *(f"SAVEPOINT {_NAME}", f"RELEASE {_NAME}", f"ROLLBACK TO {_NAME}"),
+    )
+)
 
 
 def _watched(method: Any) -> Any:
@@ -43,15 +51,14 @@ class GuardedConnection(sqlite3.Connection):
         self.set_authorizer(self._authorize)
 
     def _authorize(self, action: int, first: str | None, second: str | None, *_: object) -> int:
-        ends = action == sqlite3.SQLITE_TRANSACTION or (action == sqlite3.SQLITE_SAVEPOINT and second == SAVEPOINT)
+        ends = action == sqlite3.SQLITE_TRANSACTION or (action == sqlite3.SQLITE_SAVEPOINT and second == _NAME)
         return sqlite3.SQLITE_DENY if ends and not self._trusted else sqlite3.SQLITE_OK
 
     def control(self, statement: str) -> None:
         """Restante's own BEGIN, COMMIT and so on."""
         self._trusted = True
         try:
-            # The authorizer sees only statements that are not cached. The comment keeps a handler's from matching.
-            self._own.execute(statement + " -- restante")
+            self._own.execute(statement)
         except sqlite3.Error as error:
             self.last_error = error
             raise

@@ -12,8 +12,9 @@ from typing import Any
 from restante.connectors.guard import TransactionGone
 from restante.connectors.schema import RECEIPTS, BoundTable, Column, Table, listed
 from restante.connectors.sql_target import SqlTarget
+from restante.connectors.sqlite import guard
 from restante.connectors.sqlite.connection import OUTAGES, UNUSABLE, VARIABLES, code_of, connect
-from restante.connectors.sqlite.guard import SAVEPOINT, GuardedConnection, GuardedCursor
+from restante.connectors.sqlite.guard import GuardedConnection, GuardedCursor
 from restante.connectors.sqlite.reflection import affinity, reflect
 from restante.connectors.sqlite.values import folded, same_value, storable
 from restante.runtime.folder import Folder, file_name
@@ -27,14 +28,15 @@ _FAULTS = {
     sqlite3.SQLITE_CONSTRAINT_UNIQUE: Fault.UNIQUE,
     sqlite3.SQLITE_CONSTRAINT_PRIMARYKEY: Fault.UNIQUE,
 }
-# Savepoints then journal in memory, and a page that many batches change is copied out of the log less often.
-_SETTINGS = ("temp_store = MEMORY", "wal_autocheckpoint = 16384")
 
 
 class SqliteTarget(SqlTarget):
     def __init__(self, receiver: Receiver, folder: Folder) -> None:
         super().__init__(receiver)
         self._inode = 0
+        # Savepoints journal in memory. A long log saves writes, but its checkpoint would hold up an urgent message.
+        has_urgent = len({receiver.resolve(name).priority for name in receiver.handled}) > 1
+        self._settings = ("temp_store = MEMORY", f"wal_autocheckpoint = {2048 if has_urgent else 16384}")
         self._connect_error: BaseException | None = None
         # SQLite's busy timeout is not fair, so the cluster's own writers queue on a lock of the kernel's.
         self._turn = open(folder.run / f"{file_name(self.database.location)}.turn", "ab")  # noqa: SIM115
@@ -44,7 +46,7 @@ class SqliteTarget(SqlTarget):
             inode = os.stat(self.database.location).st_ino
             if self.db is None or inode != self._inode:  # a file that was replaced would take writes and lose them
                 self._disconnect()
-                self.db, self._inode = connect(self.database, "rw", GuardedConnection, *_SETTINGS), inode
+                self.db, self._inode = connect(self.database, "rw", GuardedConnection, *self._settings), inode
         except (OSError, sqlite3.Error) as error:
             self._connect_error = error
             raise
@@ -64,33 +66,33 @@ class SqliteTarget(SqlTarget):
     def begin(self, waiting: Callable[[], AbstractContextManager[Any]]) -> None:
         with waiting():
             fcntl.flock(self._turn, fcntl.LOCK_EX)
-        self._connected().control("BEGIN IMMEDIATE")
+        self._connected().control(guard.BEGIN)
 
     def begin_reading(self) -> None:
-        self._connected().control("BEGIN")
+        self._connected().control(guard.BEGIN_READING)
 
     def commit(self) -> None:
-        self.db.control("COMMIT")
+        self.db.control(guard.COMMIT)
         fcntl.flock(self._turn, fcntl.LOCK_UN)
 
     def rollback(self) -> None:
         try:
             if self.is_intact():
-                self.db.control("ROLLBACK")
+                self.db.control(guard.ROLLBACK)
         except sqlite3.Error:
             self._disconnect()
         fcntl.flock(self._turn, fcntl.LOCK_UN)
 
     def savepoint(self) -> None:
-        self.db.control(f"SAVEPOINT {SAVEPOINT}")
+        self.db.control(guard.SAVEPOINT)
 
     def release(self) -> None:
         if not self.db.in_transaction:
             raise TransactionGone
-        self.db.control(f"RELEASE {SAVEPOINT}")
+        self.db.control(guard.RELEASE)
 
     def undo(self) -> None:
-        self.db.control(f"ROLLBACK TO {SAVEPOINT}")
+        self.db.control(guard.UNDO)
         self.release()
 
     def is_intact(self) -> bool:

@@ -1,5 +1,6 @@
 """The entry point. Commands import what they need when they run, so that `--help` is quick."""
 
+import gc
 import os
 import sys
 
@@ -23,6 +24,7 @@ for module in (running, databases, operating):
 
 
 def main() -> None:
+    gc.set_threshold(200_000)  # reading a ledger makes many tuples, and no cycles
     try:
         cli(prog_name="restante")
     except (RestanteError, Unavailable) as error:

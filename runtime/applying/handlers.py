@@ -1,6 +1,5 @@
 """Gives the messages of a batch to users' code: a handler, or the route's filter."""
 
-import inspect
 from typing import Any
 
 from restante.runtime.applying.context import CallContext
@@ -47,7 +46,7 @@ class HandlerJob(Job):
         try:
             if self._is_async:
                 self.place.wait_for(self._function, given, ctx, timeout=self._timeout)
-            elif (result := self._function(given, ctx)) is not None and inspect.isawaitable(result):
+            elif hasattr(self._function(given, ctx), "__await__"):
                 raise Reject(
                     "The handler returned something to await, so it has not done its work; make it `async def`."
                 )

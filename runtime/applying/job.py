@@ -37,6 +37,8 @@ class Job:
         self.origins: dict[int, tuple[Label, Sequence[int]]] = {}  # by turn, with each message's number
         self._marks: dict[int, Any] = {}  # by message id
         loaded = self._load(as_objects)
+        is_recorded = bool(place.site.recorder and self._marks)
+        self.traced = {at for at, mid in enumerate(batch.mids) if mid in self._marks} if is_recorded else set()
         self.runnable = sorted(set(loaded).difference(self.unfit) if self.unfit else loaded)
         if len(self.runnable) < len(batch.mids) and (batch.ordered or batch.kind == batches.TOGETHER):
             # Nothing may overtake a message that is left out.
@@ -149,7 +151,7 @@ class Job:
     def tracing(self, span: Span) -> AbstractContextManager[Any]:
         """The spans of one call, if it is for any traced message."""
         recorder, mids, marks = self.place.site.recorder, self.batch.mids, self._marks
-        if not (recorder and marks and (traced := [at for at in span if mids[at] in marks])):
+        if not (recorder and (traced := sorted(self.traced.intersection(span)))):
             return _UNTRACED
         calls = [(marks[mids[at]], self.number(at), self.batch.objs[at]) for at in traced]
         return recorder.attempt(calls, self.place.receiver.name, self.doing, len(span))

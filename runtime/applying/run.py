@@ -118,15 +118,20 @@ class Run(Tally):
         target, mids = self._target, self.batch.mids
         if self.acknowledges_each:
             self.place.leave_wills(self.report(self.todo[: self.started], span, DROPPED))
-        own = (mids[span[0]],) if len(span) == 1 else [mids[at] for at in span]
-        self.place.slot.enter(self.batch.id, min(own), max(own), self.policy.timeout)
+        first = last = mids[span[0]]
+        if len(span) > 1:
+            first, last = min(own := [mids[at] for at in span]), max(own)
+        self.place.slot.enter(self.batch.id, first, last, self.policy.timeout)
         try:
-            with self.job.tracing(span):
-                if target:
-                    target.savepoint()
+            if target:
+                target.savepoint()
+            if self.job.traced and not self.job.traced.isdisjoint(span):
+                with self.job.tracing(span):
+                    troubles = self.job.call(span, repeated)
+            else:
                 troubles = self.job.call(span, repeated)
-                if target:
-                    target.release()
+            if target:
+                target.release()
         except (Exception, SystemExit) as error:
             self.place.slot.beat()
             if target:

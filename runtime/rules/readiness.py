@@ -167,7 +167,7 @@ def settle(ledger: Ledger, objs: Sequence[Obj], state: int) -> None:
     heads: list[Head] = list(map(ledger.heads.get, objs))  # type: ignore[arg-type]
     if ledger.observer:
         ledger.observer.looked_at(objs)
-    ledger.heads.put_all(dict.fromkeys(objs))
+    ledger.heads.remove_all(objs)
     ledger.release_frames([head[0] for head in heads])
     counts[state] += len(objs)
     remembered = state == APPLIED and (plan is None or plan.remembered)

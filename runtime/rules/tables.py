@@ -4,7 +4,7 @@ The rules read and write them like dictionaries, where None means absent. Values
 step the store takes the changes, appends them to a journal, and now and then writes them out in key order.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -29,10 +29,10 @@ class Table(Generic[K, V]):
         self._stored = stored
         self._resident = resident
         self._changes: dict[K, V | None] = {}
-        self.reset()
+        self._newer: dict[K, V | None] | None = None  # than the checkpoint that is being written
+        self._load()
 
-    def reset(self) -> None:
-        """Forgets the changes, which a checkpoint has stored."""
+    def _load(self) -> None:
         self._base = dict(self._stored.items()) if len(self._stored) <= self._resident else None
         self.entries: dict[K, V | None] = dict(self._base or {})
         self._read = lru_cache(maxsize=2**14)(self._stored.get)
@@ -49,6 +49,15 @@ class Table(Generic[K, V]):
         self.entries.update(entries)
         self._changes.update(entries)
 
+    def remove_all(self, keys: Sequence[K]) -> None:
+        """Each must be there."""
+        self._changes.update(gone := dict.fromkeys(keys))
+        if self._base is None:
+            self.entries.update(gone)
+        else:
+            for key in keys:
+                del self.entries[key]
+
     def items(self, every: int = 1) -> Iterator[tuple[K, V]]:
         """All entries, or a sample of one in `every`."""
         yield from [(key, value) for key, value in self.entries.items() if value is not None][::every]
@@ -57,14 +66,23 @@ class Table(Generic[K, V]):
 
     def take_changes(self) -> tuple[list[K], list[V | None]]:
         changes, self._changes = self._changes, {}
+        if self._newer is not None:
+            self._newer.update(changes)
         return list(changes), list(changes.values())
 
-    def unstored(self) -> list[tuple[K, V | None]]:
-        """All that differs from the last checkpoint."""
-        if self._base is None:
-            return list(self.entries.items())
-        stored = self._base.get
-        return [(key, value) for key, value in self.entries.items() if value is not stored(key)]
+    def begin_checkpoint(self) -> dict[K, V | None]:
+        """All that differs from the last one."""
+        self._newer, base = {}, self._base
+        if not base:
+            return {key: value for key, value in self.entries.items() if value is not None or base is None}
+        changed = {key: value for key, value in self.entries.items() if value is not base.get(key)}
+        return changed | dict.fromkeys(base.keys() - self.entries.keys())
+
+    def end_checkpoint(self) -> None:
+        """Forgets the changes that it has stored."""
+        self._load()
+        self.entries.update(self._newer or {})
+        self._newer = None
 
 
 class Queues:

@@ -25,7 +25,7 @@ from restante.runtime.rules.readiness import CHECK, LOOK, RERUN, RETRY, arm, pla
 
 Page = tuple[Any, ...]  # due, kind, round, attempts used, objects, their messages' ids
 Queue = tuple[str, float, int]  # class, pause, kind
-HEADS_A_TURN = 4096
+HEADS_A_TURN = 1024
 
 
 def queues(ledger: Ledger) -> list[Queue]:

@@ -128,11 +128,14 @@ class Deferral(Stage):
                 if self._waits:
                     self._waits.commit(txn)
             self._last_change = now
-        # Workers that were just given batches hear of them first, and are busy while the checkpoint is written.
-        if fullness >= (1.25 if tell else 1) or (fullness > 0.1 and now >= self._last_change + _IDLE_CHECKPOINT):
-            self._checkpoint(journal)
+        # Workers that were just given batches hear of them first, and are busy while a slice is written.
+        is_idle = now >= self._last_change + _IDLE_CHECKPOINT
+        if journal.is_checkpointing or fullness >= 1 or (fullness > 0.1 and is_idle):
+            for _ in range((not tell) + 2 * (fullness >= 1.2)):
+                if journal.is_checkpointing or journal.fullness() >= min(1, fullness):
+                    self._checkpoint(journal)
+            again = True
         elif fullness > 0.1:
-            again = again or fullness >= 1
             wake_at = min(wake_at or float("inf"), self._last_change + _IDLE_CHECKPOINT)
         self._loaded = loaded
         self._announce(journal, *before)
@@ -143,14 +146,10 @@ class Deferral(Stage):
 
     def finish(self) -> None:
         self.step(dispatch=False)
-        if self._loaded and self._loaded[0].fullness() > 0.5:
-            self._checkpoint(self._loaded[0])  # so that the operator's commands start quickly
 
     def _checkpoint(self, journal: Journal) -> None:
-        loaded, self._loaded = self._loaded, None
         with self.site.pool(self._receiver).write() as txn:
             journal.checkpoint(txn)
-        self._loaded = loaded
 
     def _load(self, txn: Txn) -> tuple[Journal, Dispatcher]:
         journal = Journal(txn, self._plan)

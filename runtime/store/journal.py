@@ -1,8 +1,9 @@
 """Keeps a ledger durable without paying for a random write on every message.
 
 Each step appends its changes to the journal as one record. A checkpoint writes what they add up to into the tables, in
-key order, and empties the journal. Most heads come and go between two checkpoints and never reach a table. Loading
-reads the journal back over the tables; it holds results, not events, so no rule runs twice.
+key order and in slices, and then drops those records. Most heads come and go between two checkpoints and never reach a
+table. Loading reads the journal back over the tables. It holds results, not events, so no rule runs twice and a
+checkpoint that was cut short does no harm.
 """
 
 from collections.abc import Iterator
@@ -33,13 +34,18 @@ class _StoredTable:
         return self._records.count(self._journal.txn)
 
 
+def _weight(table: str) -> int:
+    return 64 if table == "pages" else 1
+
+
 class Journal:
     # These bound the deferral actor's memory, and the time that it takes to start.
-    MAX_ENTRIES = 250_000
-    MAX_BYTES = 32 * 2**20
+    MAX_ENTRIES = 130_000
+    MAX_BYTES = 20 * 2**20
     MAX_RECORDS = 5_000
     RESIDENT = 20_000
     RESIDENT_PAGES = 100
+    SLICE = 8_000  # entries that a checkpoint writes at a time, so that an urgent message does not wait for it all
 
     def __init__(self, txn: Txn, plan: Plan) -> None:
         self.txn = txn  # the ledger reads through it, so its user sets it at the start of each step
@@ -48,12 +54,14 @@ class Journal:
             for name, records in LEDGER.items()
         }
         self.ledger = Ledger(plan, local_pool.read_summary(txn), self._tables.__getitem__)
-        self._records = self._bytes = 0
-        for _, record in JOURNAL.items(txn):
-            self._records += 1
-            self._bytes += len(record)
+        self._sizes: dict[int, int] = {}  # of the records, by number
+        for number, record in JOURNAL.items(txn):
+            self._sizes[number] = len(record)
             for name, keys, values in unpack(record):
                 self._tables[name].entries.update(zip(keys, values))
+        self._bytes = sum(self._sizes.values())
+        self._slices: Iterator[tuple[str, list[Any]]] | None = None
+        self._covered: list[int] = []  # the records that the checkpoint makes needless
         for key in BATCHES.keys(txn):
             self.ledger.open_batch(local_pool.read_batch(txn, key))
         self._slots = {batch.id: batch.slot for batch in self.ledger.batches.values()}
@@ -70,8 +78,8 @@ class Journal:
     def commit(self, txn: Txn, record: bytes) -> None:
         ledger = self.ledger
         if record:
-            JOURNAL.put(txn, self._records, record)
-            self._records += 1
+            JOURNAL.put(txn, number := next(reversed(self._sizes), 0) + 1, record)
+            self._sizes[number] = len(record)
             self._bytes += len(record)
         for batch_id in ledger.changed_batches:
             if batch := ledger.batches.get(batch_id):
@@ -95,14 +103,33 @@ class Journal:
     def fullness(self) -> float:
         """1 or more when a checkpoint is due."""
         entries = sum(len(table.entries) for table in self._tables.values())
-        return self._records and max(
-            entries / self.MAX_ENTRIES, self._bytes / self.MAX_BYTES, self._records / self.MAX_RECORDS
+        return len(self._sizes) and max(
+            entries / self.MAX_ENTRIES, self._bytes / self.MAX_BYTES, len(self._sizes) / self.MAX_RECORDS
         )
 
+    @property
+    def is_checkpointing(self) -> bool:
+        return self._slices is not None
+
     def checkpoint(self, txn: Txn) -> None:
+        """Writes the next slice of one."""
         self.txn = txn
-        for name, table in self._tables.items():
-            LEDGER[name].put_all(txn, table.unstored())
-            table.reset()
-        txn.raw.drop(txn.dbs[JOURNAL.name], delete=False)
-        self._records = self._bytes = 0
+        if self._slices is None:
+            changes = {name: table.begin_checkpoint() for name, table in self._tables.items()}
+            self._slices, self._covered = self._sliced(changes), list(self._sizes)
+        room = self.SLICE
+        for name, entries in self._slices:
+            LEDGER[name].put_all(txn, entries)
+            if (room := room - len(entries) * _weight(name)) <= 0:
+                return
+        JOURNAL.put_all(txn, dict.fromkeys(self._covered).items())
+        self._bytes -= sum(map(self._sizes.pop, self._covered))
+        self._slices = None
+        for table in self._tables.values():
+            table.end_checkpoint()
+
+    def _sliced(self, changes: dict[str, dict[Any, Any]]) -> Iterator[tuple[str, list[Any]]]:
+        for name, own in changes.items():
+            keys, size = sorted(own, key=pack_plain), self.SLICE // _weight(name) + 1
+            for start in range(0, len(keys), size):
+                yield name, [(key, own[key]) for key in keys[start : start + size]]

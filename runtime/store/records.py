@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from restante.runtime.packing import Buffer, pack, packer, seal, unpack, unseal
+from restante.runtime.packing import Buffer, pack, pack_plain, packer, seal, unpack, unseal
 from restante.runtime.store.lmdb_file import Txn
 from restante.topology.errors import DamagedRecord
 
@@ -13,8 +13,8 @@ _LONGEST_KEY = 500  # LMDB allows 511 bytes
 _HASHED = b"\xc1"  # the one byte that msgpack never uses
 
 
-def _short(packed: bytes) -> bytes:
-    return packed if len(packed) <= _LONGEST_KEY else _HASHED + hashlib.blake2b(packed, digest_size=32).digest()
+def _hashed(packed: bytes) -> bytes:
+    return _HASHED + hashlib.blake2b(packed, digest_size=32).digest()
 
 
 class Records:
@@ -25,13 +25,12 @@ class Records:
         self.tables = [name]
 
     def get(self, txn: Txn, key: Any, default: Any = None) -> Any:
-        short = _short(pack(key))
-        data = txn.raw.get(short, db=txn.dbs[self.name])
-        return default if data is None else self._value(txn, short, data)
-
-    def _value(self, txn: Txn, short: Buffer, data: Buffer) -> Any:
+        if is_long := len(packed := pack_plain(key)) > _LONGEST_KEY:
+            packed = _hashed(packed)
+        if (data := txn.raw.get(packed, None, txn.dbs[self.name])) is None:
+            return default
         value = unpack(unseal(data, txn.name))
-        return value[1] if short[:1] == _HASHED else value
+        return value[1] if is_long else value
 
     def put(self, txn: Txn, key: Any, value: Any) -> None:
         """None deletes."""
@@ -41,14 +40,17 @@ class Records:
         """Writes in key order, which touches each page once. Keys must be distinct."""
         write, db = packer(), txn.dbs[self.name]
         kept, dropped = [], []
+        last, sealed = None, b""  # many entries of a large table have the same value
         for key, value in entries:
-            packed = write(key)
+            packed = pack_plain(key)
             if len(packed) > _LONGEST_KEY:
-                packed, value = _short(packed), value if value is None else (key, value)
+                packed, value = _hashed(packed), value if value is None else (key, value)
             if value is None:
                 dropped.append(packed)
-            else:
-                kept.append((packed, seal(write(value))))
+                continue
+            if value is not last:
+                last, sealed = value, seal(write(value))
+            kept.append((packed, sealed))
         for packed in sorted(dropped):
             txn.raw.delete(packed, db=db)
         if kept:
@@ -75,7 +77,7 @@ class Blobs:
         self.tables = [name]
 
     def get(self, txn: Txn, key: Any) -> Buffer:
-        if (data := txn.raw.get(pack(key), db=txn.dbs[self.name])) is None:
+        if (data := txn.raw.get(pack_plain(key), db=txn.dbs[self.name])) is None:
             raise DamagedRecord(f"A frame is missing from {txn.name}.")
         return data  # type: ignore[no-any-return]
 
@@ -83,10 +85,10 @@ class Blobs:
         return txn.raw.cursor(txn.dbs[self.name]).iternext(keys=False)  # type: ignore[no-any-return]
 
     def put(self, txn: Txn, key: Any, data: Buffer) -> None:
-        txn.raw.put(pack(key), data, db=txn.dbs[self.name])
+        txn.raw.put(pack_plain(key), data, db=txn.dbs[self.name])
 
     def delete(self, txn: Txn, key: Any) -> None:
-        txn.raw.delete(pack(key), db=txn.dbs[self.name])
+        txn.raw.delete(pack_plain(key), db=txn.dbs[self.name])
 
 
 class Entry(NamedTuple):
@@ -108,13 +110,13 @@ class Lanes:
         return dict(self._totals.items(txn))
 
     def append(self, txn: Txn, lane: Any, entries: Sequence[Entry]) -> None:
-        prefix, db = pack(lane), txn.dbs[self.name]
+        prefix, db = pack_plain(lane), txn.dbs[self.name]
         for entry in entries:
             txn.raw.put(prefix + entry.number.to_bytes(8), seal(pack(entry[1:])), db=db)
         self._count(txn, lane, sum(entry.messages for entry in entries))
 
     def remove(self, txn: Txn, lane: Any, entries: Sequence[Entry]) -> None:
-        prefix, db = pack(lane), txn.dbs[self.name]
+        prefix, db = pack_plain(lane), txn.dbs[self.name]
         gone = [entry.messages for entry in entries if txn.raw.delete(prefix + entry.number.to_bytes(8), db=db)]
         self._count(txn, lane, -sum(gone))
 
@@ -122,7 +124,7 @@ class Lanes:
         self._totals.put(txn, lane, self._totals.get(txn, lane, 0) + change or None)
 
     def entries(self, txn: Txn, lane: Any, after: int = -1) -> Iterator[Entry]:
-        prefix, cursor = pack(lane), txn.raw.cursor(txn.dbs[self.name])
+        prefix, cursor = pack_plain(lane), txn.raw.cursor(txn.dbs[self.name])
         if cursor.set_range(prefix + (after + 1).to_bytes(8)):
             for key, data in cursor:
                 if key[:-8] != prefix:

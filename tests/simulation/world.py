@@ -223,6 +223,7 @@ def _wired(world):
         (Folder, "ring", lambda folder, worker: world.hint(worker)),
         # Small limits, so that short runs reach checkpoints, tables on disk and full batches.
         (Journal, "MAX_RECORDS", random.choice((2, 7, 5000))),
+        (Journal, "SLICE", (2, 8000)[len(world.history.messages) % 2]),
         (Journal, "RESIDENT", random.choice((0, 20_000))),
         (dispatch, "_FIRST_BATCH", random.choice((1, 3, 16))),
         (dispatch.Dispatcher, "observe", lambda dispatcher, report: None),  # it reads the real clock
