@@ -14,7 +14,7 @@ from restante.runtime.slot import Slot
 from restante.topology.app import Topology
 from restante.topology.errors import RestanteError, UsageError
 
-_POLL_SECONDS = (0.002, 0.025)  # a drain looks often at first, so that a short one ends soon
+_POLL_SECONDS = (0.002, 0.1)  # a drain looks often at first, so that a short one ends soon
 
 
 class Cluster:
@@ -95,7 +95,7 @@ class Cluster:
             elapsed = time.monotonic() - began
             if timeout is not None and elapsed > timeout:
                 raise TimeoutError(f"{drain.status.unsettled:,} messages were unsettled after {timeout} s.")
-            self.wait(min(_POLL_SECONDS[0] + elapsed / 20, _POLL_SECONDS[1]))
+            self.wait(min(_POLL_SECONDS[0] + elapsed / 50, _POLL_SECONDS[1]))
         return drain.status
 
     def _check_alive(self) -> Launcher:

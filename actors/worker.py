@@ -18,7 +18,7 @@ from restante.actors.notes import Assignment, Directory, Hint, Refill, Started, 
 from restante.actors.wiring import build_stage, site_of
 from restante.runtime import telemetry
 from restante.runtime.logs import log
-from restante.runtime.rules.pool import Credit, Worker
+from restante.runtime.rules.pool import DEFERRAL, Credit, Worker
 from restante.runtime.slot import Slot
 from restante.runtime.stages.base import STORE_PAUSE, Stage, Turn
 from restante.topology.errors import StoreError
@@ -33,7 +33,6 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
         reclaim_process()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a worker's only children are those of users' code
         faulthandler.enable()
-        gc.set_threshold(50_000, 20, 100)  # frames make many short-lived tuples and no cycles
         threading.Thread(target=_follow_launcher, daemon=True).start()
         self._stage: Stage | None = None
         self._addresses: dict[Worker, Any] = {}
@@ -74,6 +73,8 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
         return thespian.ThespianWatch([self._bell, *stage.watched(), *[self._always_ready] * self._has_work])
 
     def _begin(self, worker: Worker, supervisor: Any) -> None:
+        # Frames and ledgers make many tuples and no cycles. Users' code may, and a deferral actor runs none.
+        gc.set_threshold(600_000 if worker.stage == DEFERRAL else 50_000, 20, 100)
         site = site_of(inheritance.current.app)
         slot = Slot(site.folder.slot(worker))
         slot.occupy()

@@ -74,7 +74,7 @@ def starting(folder: Path) -> Figures:
 def waiting(folder: Path, count: int) -> Figures:
     orders.create(url := f"sqlite:///{folder}/target.db")
     file, app = app_file(build, str(folder), url, (), (), name=str(folder / "waiting_app.py"))
-    workload, db, peak = Workload(), orders.connect(url), 0
+    workload, db, peak, size = Workload(), orders.connect(url), 0, count // 3
 
     def watched(run: Run, condition: Any) -> None:
         def look() -> Any:
@@ -85,19 +85,19 @@ def waiting(folder: Path, count: int) -> Figures:
         wait_until(look, 600, every=0.02)
 
     def rate(run: Run, out: Publisher, first: int) -> float:
-        customers = [workload.make(Customer, number) for number in range(first, first + 100_000)]
+        customers = [workload.make(Customer, number) for number in range(first, first + size)]
         began = time.perf_counter()
         out.publish_many(customers)
-        watched(run, lambda: orders.landed(db, ["customers"]) == first + 100_000)
-        return 100_000 / (time.perf_counter() - began)
+        watched(run, lambda: orders.landed(db, ["customers"]) == first + size)
+        return size / (time.perf_counter() - began)
 
     with Run("run", file) as run, Publisher(app, "shop") as out:
         usual = rate(run, out, 0)
         out.publish_many(workload.make(Line, number) for number in range(count))
         watched(run, lambda: status_of(app).total("waiting") == count)
         run.restart()
-        beside = rate(run, out, 100_000)
-        wait_for_count(app, 200_000)
+        beside = rate(run, out, size)
+        wait_for_count(app, 2 * size)
         yield (
             f"Other messages' rate beside {count:,} waiting children, after a restart",
             f"{beside / usual:.0%} of the usual",

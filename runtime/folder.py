@@ -12,12 +12,14 @@ import os
 import re
 import stat
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from restante.runtime.rules.pool import Worker
 from restante.topology.errors import StoreError, UsageError
 
 
+@cache
 def file_name(name: str) -> str:
     """Readable, yet distinct for any two names, even where the file system ignores case."""
     readable = re.sub(r"[^A-Za-z0-9_]+", "-", name).strip("-")[:60]

@@ -5,29 +5,21 @@ from typing import Any, NoReturn
 
 from restante.connectors.guard import TransactionGone, refuse
 
-_NAME = "restante_call"
-# The authorizer sees only statements that are not cached. The comment keeps a handler's from matching these.
-BEGIN, BEGIN_READING, COMMIT, ROLLBACK, SAVEPOINT, RELEASE, UNDO = (
-    f"{statement} -- restante"
-    for statement in (
-        *("BEGIN IMMEDIATE", "BEGIN", "COMMIT", "ROLLBACK"),
-        *(f"SAVEPOINT {_NAME}", f"RELEASE {_NAME}", f"ROLLBACK TO {_NAME}"),
-    )
-)
+_new_cursor = sqlite3.Connection.cursor
 
 
 def _watched(method: Any) -> Any:
-    def call(self: "GuardedCursor", *arguments: Any) -> Any:
+    def call(self: "GuardedCursor", sql: str, parameters: Any = (), /) -> Any:
         connection: GuardedConnection = self.connection  # type: ignore[assignment]
         # INSERT OR ROLLBACK ends a transaction behind the authorizer's back, and later writes would autocommit.
         if not connection.in_transaction:
             raise TransactionGone
         try:
-            return method(self, *arguments)
+            return method(self, sql, parameters)
         except sqlite3.Error as error:
             connection.last_error = error
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_AUTH:
-                refuse(arguments[0].strip()[:40])
+                refuse(sql.strip()[:40])
             raise
 
     return call
@@ -50,29 +42,33 @@ class GuardedConnection(sqlite3.Connection):
         self._own = super().cursor()
         self.set_authorizer(self._authorize)
 
-    def _authorize(self, action: int, first: str | None, second: str | None, *_: object) -> int:
-        ends = action == sqlite3.SQLITE_TRANSACTION or (action == sqlite3.SQLITE_SAVEPOINT and second == _NAME)
-        return sqlite3.SQLITE_DENY if ends and not self._trusted else sqlite3.SQLITE_OK
+    def _authorize(self, action: int, *_: object) -> int:
+        return sqlite3.SQLITE_DENY if action == sqlite3.SQLITE_TRANSACTION and not self._trusted else sqlite3.SQLITE_OK
 
     def control(self, statement: str) -> None:
-        """Restante's own BEGIN, COMMIT and so on."""
+        """Restante's own BEGIN, COMMIT or ROLLBACK."""
         self._trusted = True
+        try:
+            # The authorizer sees only statements that are not cached. The comment keeps a handler's from matching.
+            self.run(f"{statement} -- restante")
+        finally:
+            self._trusted = False
+
+    def run(self, statement: str) -> None:
         try:
             self._own.execute(statement)
         except sqlite3.Error as error:
             self.last_error = error
             raise
-        finally:
-            self._trusted = False
 
     def cursor(self, factory: Any = GuardedCursor) -> Any:
         return super().cursor(factory)
 
     def execute(self, sql: str, parameters: Any = (), /) -> Any:
-        return super().cursor(GuardedCursor).execute(sql, parameters)
+        return _new_cursor(self, GuardedCursor).execute(sql, parameters)
 
     def executemany(self, sql: str, parameters: Any, /) -> Any:
-        return super().cursor(GuardedCursor).executemany(sql, parameters)
+        return _new_cursor(self, GuardedCursor).executemany(sql, parameters)
 
     def executescript(self, script: str, /) -> NoReturn:
         self.cursor().executescript(script)

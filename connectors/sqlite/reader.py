@@ -4,8 +4,8 @@ import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from itertools import chain
+from operator import methodcaller
 from typing import Any
 
 from restante.connectors.schema import BoundTable, Column, Table, listed
@@ -37,7 +37,7 @@ class SqliteReader(SqlReader):
                 self.close()  # the file was replaced
                 self._connection = connect(self.database, "rw" if self._writable else "ro", sqlite3.Connection)
                 # Text that is not UTF-8 then fails its own row when it is packed, and not the whole page here.
-                self._connection.text_factory = partial(str, encoding="utf-8", errors="surrogateescape")
+                self._connection.text_factory = methodcaller("decode", "utf-8", "surrogateescape")
                 self._inode = inode
             assert self._connection
             yield self._connection

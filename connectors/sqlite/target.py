@@ -12,7 +12,6 @@ from typing import Any
 from restante.connectors.guard import TransactionGone
 from restante.connectors.schema import RECEIPTS, BoundTable, Column, Table, listed
 from restante.connectors.sql_target import SqlTarget
-from restante.connectors.sqlite import guard
 from restante.connectors.sqlite.connection import OUTAGES, UNUSABLE, VARIABLES, code_of, connect
 from restante.connectors.sqlite.guard import GuardedConnection, GuardedCursor
 from restante.connectors.sqlite.reflection import affinity, reflect
@@ -66,33 +65,33 @@ class SqliteTarget(SqlTarget):
     def begin(self, waiting: Callable[[], AbstractContextManager[Any]]) -> None:
         with waiting():
             fcntl.flock(self._turn, fcntl.LOCK_EX)
-        self._connected().control(guard.BEGIN)
+        self._connected().control("BEGIN IMMEDIATE")
 
     def begin_reading(self) -> None:
-        self._connected().control(guard.BEGIN_READING)
+        self._connected().control("BEGIN")
 
     def commit(self) -> None:
-        self.db.control(guard.COMMIT)
+        self.db.control("COMMIT")
         fcntl.flock(self._turn, fcntl.LOCK_UN)
 
     def rollback(self) -> None:
         try:
             if self.is_intact():
-                self.db.control(guard.ROLLBACK)
+                self.db.control("ROLLBACK")
         except sqlite3.Error:
             self._disconnect()
         fcntl.flock(self._turn, fcntl.LOCK_UN)
 
     def savepoint(self) -> None:
-        self.db.control(guard.SAVEPOINT)
+        self.db.run("SAVEPOINT restante_call")
 
     def release(self) -> None:
         if not self.db.in_transaction:
             raise TransactionGone
-        self.db.control(guard.RELEASE)
+        self.db.run("RELEASE restante_call")
 
     def undo(self) -> None:
-        self.db.control(guard.UNDO)
+        self.db.run("ROLLBACK TO restante_call")
         self.release()
 
     def is_intact(self) -> bool:

@@ -36,7 +36,7 @@ class LookupContext:
 
     @property
     def db(self) -> Any:
-        return self._target().db
+        return (self._place.target or self._target()).db
 
     @property
     def session(self) -> Any:
@@ -88,12 +88,13 @@ class LookupContext:
 
 
 class CallContext(LookupContext):
+    _positions: dict[int, int] | None = None
+
     def __init__(self, job: "HandlerJob", span: Span, repeated: bool) -> None:
         self._place = job.place
         self._job = job
         self._span = span
         self._repeated = repeated
-        self._positions: dict[int, int] | None = None
 
     @property
     def idempotency_keys(self) -> list[str]:

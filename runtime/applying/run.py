@@ -99,6 +99,7 @@ class Run(Tally):
         deadline, lock, ordered = self.began + LONGEST_BATCH, self._lock, self.batch.ordered
         may_rewind = ordered and not self._target and not self.lossy
         unacknowledged: set[Obj] = set()
+        is_full, clock = self._target.is_full if self._target else bool, time.perf_counter
         while not (self.pause or (ordered and self.troubles)):
             with lock:
                 if self.started == len(self.todo):
@@ -111,7 +112,7 @@ class Run(Tally):
                     unacknowledged.clear()
                 unacknowledged.add(self.batch.objs[at])
             self._call((at,), at in self.called)
-            if time.perf_counter() > deadline or (self._target and self._target.is_full()):
+            if clock() > deadline or is_full():
                 return
 
     def _call(self, span: Span, repeated: bool) -> None:

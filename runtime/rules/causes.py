@@ -9,8 +9,8 @@ from restante.runtime.rules.ledger import Ledger
 from restante.runtime.rules.lifecycle import BEHIND, FAILED, ORPHANED, RETRYING, WAITING, WORDS, Head, Obj
 from restante.runtime.rules.readiness import unmet
 
-SAMPLE = 10_000  # heads that are followed; more are sampled, so that the answer takes no longer
-_RECOUNTED = 20_000  # waiters that may be read to put an exact count in place of an estimate
+SAMPLE = 3_000  # heads that are followed; more are sampled, so that the answer takes no longer
+_RECOUNTED = 10_000  # waiters that may be read to put an exact count in place of an estimate
 
 
 class Cause(NamedTuple):

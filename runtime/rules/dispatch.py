@@ -58,9 +58,12 @@ class Dispatcher:
         is_timed = batch.kind == batches.APPLY and report.seconds and batch.name in self._ledger.plan.classes
         if is_timed and (ran := len(batch.mids) - skipped):
             size = self._size(batch.name, batch.op)
-            fitting = int(ran * BATCH_SECONDS / report.seconds)
+            # Among several workers, one is free for an urgent message just as often if each takes that much longer.
+            plan = self._ledger.plan
+            budget = BATCH_SECONDS * (min(plan.workers, 4) if plan.classes[batch.name].is_table else 1)
+            fitting = int(ran * budget / report.seconds)
             # A small batch is mostly overhead, so it says nothing against a larger one unless it ran over time.
-            if report.seconds > BATCH_SECONDS or fitting > size:
+            if report.seconds > budget or fitting > size:
                 self._sizes[batch.name, batch.op] = max(1, size // 4, min(fitting, 4 * size))
 
     def _size(self, name: str, op: int) -> int:

@@ -149,7 +149,8 @@ class Processing(Stage):
                 return None
             self._in_doubt = {*(self._in_doubt or ()), batch.id}  # until its report is on the desk
             self._run = Run(job, policy, receipts)
-            self._running.set()
+            if not job.in_bulk:
+                self._running.set()
             report = self._run.execute()
             return report._replace(outage=self._outage(self._run.pause)) if self._run.pause else report
         except InDoubt as doubt:

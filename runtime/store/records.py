@@ -11,6 +11,7 @@ from restante.topology.errors import DamagedRecord
 
 _LONGEST_KEY = 500  # LMDB allows 511 bytes
 _HASHED = b"\xc1"  # the one byte that msgpack never uses
+_EMPTY = seal(pack(()))
 
 
 def _hashed(packed: bytes) -> bytes:
@@ -29,6 +30,8 @@ class Records:
             packed = _hashed(packed)
         if (data := txn.raw.get(packed, None, txn.dbs[self.name])) is None:
             return default
+        if data == _EMPTY:  # what the ledger keeps of each row that is present, and reads for each child
+            return ()
         value = unpack(unseal(data, txn.name))
         return value[1] if is_long else value
 
