@@ -189,7 +189,9 @@ class Sections:
 
     def disk(self) -> str:
         with fsyncs.counted(added_ms=2):
-            results = self._both_orders({name: FAST[name] for name in (TABLE, SINGLE, BEST, PACKED)}, self._size)
+            results = self._both_orders(
+                {name: FAST[name] for name in (TABLE, SINGLE, BEST, PACKED)}, self._size, runs=1
+            )
             one_by_one = partial(once, partial(exchange.run, enters="publish"), Workload(self._size // 100))
             results |= self._medians({("Restante, `publish` one at a time", False): one_by_one}, 1)
         return self._side_by_side(results, BEST)

@@ -46,12 +46,12 @@ def _dramatiq_publisher(go: Go, server: str, workload: orders.Workload) -> None:
 
 
 def _dbos_worker(server: str, url: str, ready: Any) -> None:
-    from dbos import DBOS, Queue
+    from dbos import DBOS
 
     DBOS(config={"name": "bench", "system_database_url": server, "log_level": "ERROR", "run_admin_server": False})
     DBOS.workflow(name="save")(_saver(url))
-    Queue("orders", polling_interval_sec=0.05, worker_concurrency=200)
     DBOS.launch()
+    DBOS.register_queue("orders", polling_interval_sec=0.05, worker_concurrency=200)
     ready.set()
     threading.Event().wait()
 
