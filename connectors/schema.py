@@ -38,6 +38,7 @@ class Index(Struct, frozen=True):
     columns: tuple[str, ...]  # empty if it is on an expression
     unique: bool
     partial: bool = False
+    deferrable: bool = False
 
 
 class Table(Struct, frozen=True):
@@ -49,6 +50,14 @@ class Table(Struct, frozen=True):
     checks: tuple[str, ...] = ()
     partitions: tuple[str, ...] = ()  # PostgreSQL: the relations that hold its rows, as SQL names them
     ddl: tuple[str, ...] = ()  # SQLite: the statements that made it
+    heirs_columns: tuple[str, ...] = ()  # PostgreSQL: those that only a table which inherits from this one has
+
+    def check_readable(self) -> None:
+        if self.heirs_columns:
+            raise TopologyError(
+                f"The column {self.heirs_columns[0]} would be dropped, since the rows of a table that inherits are "
+                f"read as those of {self.name!r}. Move the column up, or leave {self.name!r} out."
+            )
 
     @property
     def unique_keys(self) -> list[tuple[str, ...]]:
@@ -83,11 +92,17 @@ class BoundTable:
             )
 
     def for_writing(self) -> "BoundTable":
+        deferrable = (set(index.columns) for index in self.table.indexes if index.deferrable)
+        if not self.mapping.is_bag and set(self.key) in deferrable:
+            raise TopologyError(
+                f"The key of {self.table.name!r} is DEFERRABLE, which an upsert cannot use; change that."
+            )
         if generated := [column for column in self.columns if self.table.columns[column].generated]:
             raise TopologyError(f"The column {self.table.name}.{generated[0]} is generated, so it cannot be written.")
         return self
 
     def for_reading(self) -> "BoundTable":
+        self.table.check_readable()
         derived = [field.column for field in self.mapping.derived.values() if not field.join]
         known = {*self.columns, *derived, *(find_name(column, self.table.columns) for column in self.mapping.ignored)}
         if unread := [column for column in self.table.columns if column not in known]:
@@ -110,6 +125,11 @@ class BoundTable:
         """Whether keys hold this key column as its collation compares it."""
         derived = (self.mapping.derived.get(attribute) for attribute in self.mapping.message_class.key)
         return any(field and field.folded and name == column for field, name in zip(derived, self.key))
+
+    @property
+    def exact_key(self) -> list[str]:
+        """Key columns that ignore case where the source does not. A delete of 'abc' must then spare 'Abc'."""
+        return [name for name in self.key if self.table.columns[name].collation and not self.is_folded(name)]
 
     def columns_of(self, attributes: Sequence[str]) -> tuple[str, ...]:
         """Nothing if the fields are derived."""

@@ -39,6 +39,14 @@ class Layout:
         """The worker that empties a receiver's queue."""
         return (self.link if receiver in self.remote else self.receiving).worker_for(receiver)
 
+    def is_carried(self, queue: tuple[str, str, str]) -> bool:
+        """Whether a queue, by receiver, source and class, has a way on. Another node takes only what a route brings."""
+        routes = [route for route in self.app.routes if route.receiver.name == queue[0]]
+        return any(
+            queue[2] in route.classes and (queue[0] not in self.remote or route.source.name == queue[1])
+            for route in routes
+        )
+
     def formation(self, source: str) -> Pool:
         declared = self.app.sources[source]
         has_work = declared.formers or declared.feed_names or declared.has_follow_ups

@@ -19,7 +19,8 @@ def _clipped(text: str, limit: int) -> str:
 
 def error_line(error: BaseException) -> str:
     """`Type: text`, short enough to store for every message of a large batch."""
-    return _clipped(safe(_clipped(traceback.format_exception_only(error)[-1].strip(), 4000)), 1000)
+    line = traceback.format_exception_only(error)[-1].strip()
+    return _clipped(safe(_clipped(re.sub(r"^restante[\w.]*\.", "", line), 4000)), 1000)
 
 
 def error_trace(error: BaseException) -> str:

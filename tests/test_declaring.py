@@ -177,3 +177,9 @@ def test_a_publisher_is_shared_by_threads_and_survives_a_fork():
             thread.join()
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 100
     assert status_of(app).counts("warehouse")["queued"] == 150
+
+
+@pytest.mark.parametrize("url", ["amqp://me:hun@ter2@mq/", "kafka://mq?sasl.password=hun@ter2", "nats://hunter2@mq"])
+def test_a_brokers_password_is_never_shown(url):
+    (erp := shop().sources["erp"]).listen(url, "lines", Line)
+    assert "ter2" not in repr(erp.listeners) and "://mq" in repr(erp.listeners)

@@ -240,6 +240,8 @@ def test_a_running_sync_is_repaired_and_uninstall_leaves_nothing(new_db, start, 
     target("UPDATE customers SET id = 3 WHERE id = 2")
     assert "running sync" in restante("verify", *pair, "--repair", "--yes")
     wait_until_equal(source, target)
+    target("INSERT INTO notes VALUES (1, 'ours')")
+    assert "stop the sync first" in restante("verify", *pair, "--repair", "--yes", code=2)
     assert "stop it first" in restante("uninstall", *pair, code=1)
     assert b"hunter2" not in Path("sync/store/node.lmdb").read_bytes()
     assert run.stop() == 0 and "hunter2" not in run.output
@@ -269,3 +271,22 @@ def test_a_table_in_code_feeds_handlers(harness, new_db, kind):
     db("ALTER TABLE invoices ADD COLUMN vat int")
     with pytest.raises(RestanteError, match=r"invoices\.vat"):
         exchange.drain()
+
+
+@pytest.mark.parametrize("key", ["PRIMARY KEY DEFERRABLE", ""], ids=["with a key", "with none"])
+def test_a_padded_key_is_followed(new_db, start, kind, key):
+    source, target = new_db("postgres", f"CREATE TABLE t (code char(5) {key}, n int)"), new_db(kind)
+    follow(start, source, target)
+    for change in ("INSERT INTO t VALUES ('AB', 1), ('C', 1)", "UPDATE t SET n = 2", "DELETE FROM t WHERE code = 'C'"):
+        source(change)
+        wait_until_equal(source, target)
+
+
+def test_a_change_of_case_keeps_the_row_in_a_target_that_ignores_case(new_db, start, kind):
+    source = new_db("sqlite", "CREATE TABLE t (name text PRIMARY KEY); INSERT INTO t VALUES ('abc')")
+    prefix, name = ("", "text COLLATE NOCASE") if kind == "sqlite" else ("CREATE EXTENSION citext;", "citext")
+    follow(start, source, target := new_db(kind, f"{prefix} CREATE TABLE t (name {name} PRIMARY KEY)"))
+    wait_until_equal(source, target)
+    source("UPDATE t SET name = 'Abc'")
+    wait_until(lambda: restante("status", "sync", "--json")["receivers"]["target"]["applied"] == 3)
+    assert target("SELECT * FROM t") == [("Abc",)]

@@ -1,16 +1,20 @@
 """Publishing over HTTP."""
 
+import asyncio
 import json
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+import anyio
 import httpx
 import msgpack
 import pytest
+from starlette.requests import Request
 
 from restante import Topology
+from restante.web.exchanges import Refusal, body_of
 from tests.servers import wait_until
 from tests.support import app_file, into_list, restante, status_of, wait_for_count
 from tests.test_console import link_of
@@ -150,3 +154,10 @@ def test_traceparent_is_honoured(collector, serve):
     wait_for_count(app, 1)
     run.stop()
     assert {span.trace_id.hex() for _, span in collector.spans()} == {"ab" * 16}
+
+
+def test_a_body_that_stands_still_is_given_up(monkeypatch):
+    monkeypatch.setattr("restante.web.exchanges._PATIENCE", 0.05)
+    request = Request({"type": "http", "headers": []}, anyio.sleep_forever)
+    with pytest.raises(Refusal, match="stood still"):
+        asyncio.run(body_of(request))

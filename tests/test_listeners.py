@@ -235,3 +235,12 @@ def test_a_message_with_no_id_needs_the_users_word(options, failed):
         pulled, _ = next(Listening(consumer, name, listener, Drafter(Codecs(app), "erp")).pull(None))
     errors = [str(error) for _, states in pulled.states for error in states.values()]
     assert len(errors) == failed == 1 - len(pulled.drafts) and all("at_least_once=True" in text for text in errors)
+
+
+def test_equal_messages_with_no_id_fail_apart():
+    app = listening("amqp://unused", "payments", "sqlite:///unused.db", {})
+    ((name, listener),) = app.sources["erp"].listeners.items()
+    with closing(consumer := Consumer(listener, "group")):
+        consumer.inbox += [Received(b'{"id": 1}', None, None, None)] * 2
+        pulled, _ = next(Listening(consumer, name, listener, Drafter(Codecs(app), "erp")).pull(None))
+    assert len(pulled.states[0][1]) == 2

@@ -140,7 +140,7 @@ def test_keys_that_ignore_case_find_their_parents(new_db, kind):
     source = new_db(
         "sqlite",
         """
-        CREATE TABLE tags (name TEXT COLLATE NOCASE PRIMARY KEY); INSERT INTO tags VALUES ('Red');
+        CREATE TABLE tags (name TEXT COLLATE NOCASE PRIMARY KEY); INSERT INTO tags VALUES ('Red'), ('Émile');
         CREATE TABLE posts (id INTEGER PRIMARY KEY AUTOINCREMENT, tag TEXT REFERENCES TAGS, number REFERENCES posts);
         INSERT INTO posts VALUES (1, 'RED', 2), (2, 'red', NULL), (9, NULL, NULL); DELETE FROM posts WHERE id = 9;
     """,
@@ -148,6 +148,7 @@ def test_keys_that_ignore_case_find_their_parents(new_db, kind):
     target = new_db(kind)
     restante("sync", source.url, target.url, "--create")
     assert contents(target, plainly) == contents(source, plainly)
+    restante("verify", source.url, target.url)
     assert target("INSERT INTO posts (tag) VALUES ('rEd') RETURNING id") == [(10,)]
 
 
@@ -169,6 +170,7 @@ def test_an_orphan_at_the_source_is_left_waiting_and_explained(new_db):
 
 def test_bad_input_gets_one_message_and_changes_nothing(new_db):
     source, server = new_db("sqlite", shop_schema()), new_db("postgres", shop_schema().replace(", total int", ""))
+    heirs = new_db("postgres", "CREATE TABLE cities (name text); CREATE TABLE capitals (state text) INHERITS (cities)")
     Path("text.db").write_text("not a database, whatever its name")
     for arguments, expected in [
         (["sqlite:///absent.db", "sqlite:///new.db", "--create"], "absent.db: No such file"),
@@ -181,6 +183,8 @@ def test_bad_input_gets_one_message_and_changes_nothing(new_db):
         ([source.url, new_db("postgres").url], "has no table 'customers'"),
         ([server.url.replace("hunter2", "hunter3"), "sqlite:///new.db", "--create"], "password authentication failed"),
         ([server.url + "x", "sqlite:///new.db", "--create"], "does not exist"),
+        ([server.url.replace("hunter2", "hunter%zz"), "sqlite:///new.db"], "write it as %25"),
+        ([heirs.url, "sqlite:///new.db", "--create"], "capitals.state would be dropped"),
         (["mysql://shop:hunter2@db/shop", "sqlite:///new.db"], "has the scheme 'mysql'"),
     ]:
         output = restante("sync", *arguments, code=2)

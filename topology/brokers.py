@@ -37,7 +37,7 @@ def parse_broker(what: str, url: object, *kinds: str) -> Broker:
     if _KINDS.get(scheme) not in kinds or not rest:
         forms = " or ".join(f"{name}://HOST:PORT" for name in ("nats", "amqp", "kafka") if _KINDS[name] in kinds)
         raise TopologyError(f"{what} is not a broker's URL; write {forms}.")
-    servers = re.split(r",(?=\w+://)", text)
+    servers = re.split(r",(?=\w+://)", text.partition("?")[0] if _KINDS[scheme] == KAFKA else text)
     shown = ",".join(re.sub(r"://.*@", "://", server).partition("?")[0] for server in servers)
     return Broker(_KINDS[scheme], text, shown)
 

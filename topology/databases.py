@@ -1,6 +1,7 @@
 """Database URLs. Only `location` holds a password, and it is never shown."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, urlencode
 from urllib.parse import quote as escape
@@ -53,6 +54,8 @@ def _postgres(rest: str, schema: str | None) -> Database:
     credentials, at, address = rest.rpartition("@")
     if any(mark in credentials for mark in "@/?# "):
         raise TopologyError("The PostgreSQL URL has '@', '/', '?', '#' or a space in its credentials; write it as %XX.")
+    if re.search("%(?![0-9A-Fa-f]{2})|%00", credentials):  # libpq's own error would quote the password
+        raise TopologyError("The PostgreSQL URL has a bare '%' in its credentials; write it as %25.")
     address, _, query = address.partition("?")
     options = dict(parse_qsl(query))
     schema = schema or options.get("schema", "")

@@ -1,6 +1,6 @@
 """Turns other people's JSON into messages. The broker hears of nothing until it is on disk here."""
 
-import hashlib
+import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -87,7 +87,7 @@ class Listening:
                 half = len(received) // 2
                 return self._drafts(received[:half], failed) + self._drafts(received[half:], failed)
             body, id_ = received[0][:2]
-            key = id_ or f"{self._listener.queue}/{hashlib.blake2b(body, digest_size=8).hexdigest()}"
+            key = f"{self._listener.queue}/{id_ or secrets.token_hex(8)}"
             failed[key] = Undecodable(str(error), self._name, body, id_ and (self._name, id_))
             return []
         origins = ((at, origin_of(one.traceparent)) for at, one in enumerate(received) if one.traceparent)

@@ -21,7 +21,13 @@ class PostgresCapture(Capture):
         )
 
     def logged(self, bound: BoundTable) -> list[str]:
-        return [f"key[{at + 1}]::{bound.table.columns[name].cast}" for at, name in enumerate(bound.key)]
+        columns = [bound.table.columns[name] for name in bound.key]
+        # A char(n) loses its padding on the way to text, and would not be the key of its row without it.
+        casts = [
+            f"char({each.modifier - 4})" if each.base == "bpchar" and each.modifier > 0 else each.cast
+            for each in columns
+        ]
+        return [f"key[{at + 1}]::{cast}" for at, cast in enumerate(casts)]
 
     def _function(self, bound: BoundTable) -> str:
         def log(row: str) -> str:

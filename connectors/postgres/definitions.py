@@ -95,6 +95,8 @@ def own_steps(source: PostgresReader, tables: Sequence[Table]) -> Iterator[Step]
                 )
     keys = []
     for table, name, definition, kind in source.run(_CONSTRAINTS, relations):
+        if kind == "p":
+            definition = definition.partition(" DEFERRABLE")[0]  # an upsert cannot use such a key
         step = Step(
             f"ALTER TABLE {table} ADD CONSTRAINT {name} {definition}",
             f"{definition} of {table}" if kind in "cx" else None,

@@ -59,7 +59,7 @@ def _names(relation: str, numbers: str) -> str:
 
 _INDEXES = f"""
 SELECT indrelid, relname, {_names("indrelid", "indkey[:indnkeyatts - 1]")}, indisunique, indpred IS NOT NULL,
-    indisprimary
+    NOT indimmediate, indisprimary
 FROM pg_index JOIN pg_class ON oid = indexrelid WHERE indrelid IN ({_RELATIONS}) AND indisvalid ORDER BY oid"""
 
 _CONSTRAINTS = f"""
@@ -78,8 +78,12 @@ def reflect(run: Run, schema: str) -> dict[str, Table]:
         stores[root] += [written] * (kind == "r")
     for relation, *described in run(_COLUMNS, [schema]):
         columns[relation].append(Column(*described))
-    for relation, name, parts, unique, partial, is_primary in run(_INDEXES, [schema]):
-        indexes[relation].append(Index(name, () if None in parts else tuple(parts), unique, partial))
+    inherited = {root: {column.name for column in columns[root]} for root in names}
+    added: dict[int, list[str]] = defaultdict(list)
+    for root, member, name, *_ in members:
+        added[root] += [f"{name}.{column.name}" for column in columns[member] if column.name not in inherited[root]]
+    for relation, name, parts, unique, partial, deferrable, is_primary in run(_INDEXES, [schema]):
+        indexes[relation].append(Index(name, () if None in parts else tuple(parts), unique, partial, deferrable))
         primary.update({relation: tuple(parts)} if is_primary else {})
     for relation, kind, own, parent, written, theirs, on_delete, on_update, check in run(_CONSTRAINTS, [schema]):
         if kind == "c":
@@ -97,6 +101,7 @@ def reflect(run: Run, schema: str) -> dict[str, Table]:
             tuple(indexes[root]),
             tuple(checks[root]),
             tuple(stores[root]),
+            heirs_columns=tuple(added[root]),
         )
         for root, name in names.items()
         if not name.startswith(OWN_PREFIX)

@@ -13,7 +13,7 @@ from restante.connectors.guard import TransactionGone
 from restante.connectors.postgres import guard, values
 from restante.connectors.postgres.connection import connect, first_line, is_outage, run
 from restante.connectors.postgres.guard import SAVEPOINT, GuardedConnection, GuardedCursor
-from restante.connectors.postgres.reader import folded, whole_row
+from restante.connectors.postgres.reader import exactly, folded, whole_row
 from restante.connectors.postgres.reflection import IN_SCHEMA, reflect
 from restante.connectors.schema import RECEIPTS, BoundTable, Column, Table, listed
 from restante.connectors.sql_target import SqlTarget
@@ -239,6 +239,9 @@ class PostgresTarget(SqlTarget):
         if bound.mapping.is_bag:  # as the column has it, so that 1.5 finds 1.50
             theirs = ", ".join(f"{term}::{bound.table.columns[name].type}" for term, name in zip(terms, bound.key))
             own, theirs = whole_row(own), whole_row(theirs)
+        else:
+            own += "".join(f", {exactly(f't.{quote(name)}')}" for name in bound.exact_key)
+            theirs += "".join(f", {exactly(terms[bound.key.index(name)])}" for name in bound.exact_key)
         return (
             f"DELETE FROM {quote(bound.table.name)} AS t WHERE ({own}) IN (SELECT {theirs} FROM {source})",
             parameters,

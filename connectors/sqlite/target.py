@@ -33,9 +33,9 @@ class SqliteTarget(SqlTarget):
     def __init__(self, receiver: Receiver, folder: Folder) -> None:
         super().__init__(receiver)
         self._inode = 0
-        # Savepoints journal in memory. A long log saves writes, but its checkpoint would hold up an urgent message.
+        # A long log saves writes, but its checkpoint would hold up an urgent message.
         has_urgent = len({receiver.resolve(name).priority for name in receiver.handled}) > 1
-        self._settings = ("temp_store = MEMORY", f"wal_autocheckpoint = {2048 if has_urgent else 16384}")
+        self._settings = [f"wal_autocheckpoint = {2048 if has_urgent else 16384}"]
         self._connect_error: BaseException | None = None
         # SQLite's busy timeout is not fair, so the cluster's own writers queue on a lock of the kernel's.
         self._turn = open(folder.run / f"{file_name(self.database.location)}.turn", "ab")  # noqa: SIM115
@@ -173,7 +173,9 @@ class SqliteTarget(SqlTarget):
 
     def delete(self, mapping: TableMapping, keys: list[Row]) -> None:
         bound = self.bound(mapping)
-        condition = " AND ".join(f"{quote(name)} = ?" for name in bound.key)
+        numbered = [(name, f"{quote(name)} = ?{at}") for at, name in enumerate(bound.key, 1)]
+        exact = [f"{test} COLLATE BINARY" for name, test in numbered if name in bound.exact_key]
+        condition = " AND ".join([*(test for _, test in numbered), *exact])
         statement = f"DELETE FROM {quote(bound.table.name)} WHERE {condition}"
         GuardedCursor(self.db).executemany(statement, self._storable(bound, bound.key, keys))
 

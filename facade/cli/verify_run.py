@@ -24,12 +24,17 @@ def run(pair: Pair, *, repair: bool, yes: bool, as_json: bool) -> int:
         say_json({"equal": is_equal, "tables": results}) if as_json else say(_text(results))
         if is_equal or not repair:
             return 0 if is_equal else UNSETTLED
+        is_running = pair.folder.is_running()
+        if is_running and (keyless := [each.table for each in results if not (each.is_equal or spec.keys[each.table])]):
+            raise UsageError(
+                f"{keyless[0]!r} has no key, so its repair could undo a newer change; stop the sync first."
+            )
         if doomed := [f"{counted(result.extra, 'row')} of {result.table}" for result in results if result.extra]:
             complain(f"The repair will delete from the target: {', '.join(doomed)}.", prefix="")
             confirmed(yes)
         if earlier and not earlier.follows:
             pair.forget()
-        if not (is_running := pair.folder.is_running()):
+        if not is_running:
             pair.remember(spec)
         send_differences(topology_of(spec, pair.folder), comparison)
     if is_running:

@@ -45,6 +45,10 @@ def _digest(values: Sequence[Any]) -> bytes:
     return hashlib.blake2b(ascii(values).encode(), digest_size=16).digest()
 
 
+def _lowered(value: Any) -> str:
+    return str(value).lower()
+
+
 class Comparison:
     def __init__(self, source: SqlReader, target: SqlReader) -> None:
         self._source = source
@@ -91,6 +95,8 @@ class Comparison:
             bound.mapping = replace(mapping, derived={**mapping.derived, **plain})
         table, count = TableReader(reader, bound, reader.tables()), 0
         key_spellers = list(map(dict(zip(bound.columns, spellers)).get, bound.key))
+        if self._source.database.dialect != self._target.database.dialect:  # SQLite folds only ASCII letters
+            key_spellers = [_lowered if bound.is_folded(name) else own for name, own in zip(bound.key, key_spellers)]
         scratch.execute("CREATE TABLE unsorted (key, digest, kept, copies)")
         for rows in table.scan():
             spelled = zip(*(map(spell, column) if spell else column for spell, column in zip(spellers, zip(*rows))))

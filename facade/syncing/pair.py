@@ -76,6 +76,8 @@ class Pair:
         picked = {name: table for name, table in tables.items() if (not only or name in only) and name not in without}
         if not picked:
             raise UsageError(f"{self.source} has no tables to copy; check the URL and the schema.")
+        for table in picked.values():
+            table.check_readable()
         return picked
 
     def _target_tables(self, source: SqlReader, *, may_be_missing: bool) -> dict[str, Table]:

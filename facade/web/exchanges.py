@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+import anyio
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
@@ -11,6 +12,7 @@ from restante.runtime.text import safe
 from restante.web.tokens import Tokens
 
 MAX_BODY_BYTES = 32 * 2**20
+_PATIENCE = 30.0  # seconds; a client that has lost its network would otherwise keep its place for ever
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -46,8 +48,12 @@ async def body_of(request: Request) -> bytes:
     if int(request.headers.get("Content-Length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
+    with anyio.move_on_after(_PATIENCE) as scope:
+        async for chunk in request.stream():
+            body += chunk
+            scope.deadline = anyio.current_time() + _PATIENCE
+            if len(body) > MAX_BODY_BYTES:
+                raise too_large
+    if scope.cancelled_caught:
+        raise Refusal(408, f"The body stood still for {_PATIENCE:g} s. Nothing was published; send it again.")
     return bytes(body)

@@ -47,7 +47,7 @@ def _prune_node(site: Site, txn: Txn, gone: list[str]) -> None:
                     node.FRAMES.delete(txn, (*lane, entry.number))
                 node.ROUTED.put(txn, lane, entries[-1].number)
     for queue in node.QUEUES.totals(txn):
-        if not any(route.receiver.name == queue[0] and queue[2] in route.classes for route in site.app.routes):
+        if not site.layout.is_carried(queue):
             # Should the route come back, its receiver must find no gap.
             node.ROUTED.put(txn, queue, node.Queued(*next(node.QUEUES.entries(txn, queue)).value).previous)
             while entries := node.QUEUES.first(txn, queue, 2**20):

@@ -122,7 +122,11 @@ class StatusReader:
             with store.read() as txn:
                 queues = node.QUEUES.totals(txn)
                 self._read_node(txn, status)
-        for (receiver, _, name), count in queues.items():
+        for (receiver, source, name), count in queues.items():
+            if receiver in self._layout.remote and not self._layout.is_carried((receiver, source, name)):
+                status.sources[source].classes[name]["unrouted"] += count
+                status.problems.append(f"{count:,} {name} of {source!r} are kept, with no route. {_PRUNE}")
+                continue
             status.receivers[receiver].classes[name]["queued"] += count
             status.is_upstream_moving |= receiver in self._app.receivers or receiver in self._layout.remote
             if receiver in self._layout.remote:

@@ -3,6 +3,7 @@
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from restante.runtime.frames import FULL_BYTES, FrameView
@@ -43,6 +44,7 @@ class Link(LaneStage):
         self._connected_at = self._fed_at = self._began = site.clock()
         self._drain: tuple[int, float] = (0, 0.0)
         self._silent = ""
+        self._is_carried = cache(site.layout.is_carried)
 
     def step(self) -> Turn:
         now = self.site.clock()
@@ -76,6 +78,7 @@ class Link(LaneStage):
                 queue: self.site.layout.rank(queue[2])
                 for queue in QUEUES.totals(txn)
                 if queue[0] in self.site.layout.remote
+                and self._is_carried(queue)
                 and (window := self._windows[queue]).has_room
                 and next(QUEUES.entries(txn, queue, window.sent), None)
             }
