@@ -1,5 +1,6 @@
 """Each change to Thespian. These fail if a new release moves what is replaced."""
 
+import errno
 import pickle
 import socket
 import subprocess
@@ -55,8 +56,13 @@ def test_a_packet_that_is_not_signed_is_never_unpickled(start, padding):
         for junk in (framed(padding + pickle.dumps(Touch())), b"-5>abc", b"99999999999>", b"x" * 1000):
             with socket.create_connection(address, timeout=10) as stranger:
                 stranger.sendall(junk)
-                stranger.shutdown(socket.SHUT_WR)
-                assert address in keepers or stranger.recv(1000) == b""
+                answer = b""
+                try:
+                    stranger.shutdown(socket.SHUT_WR)
+                    answer = answer if address in keepers else stranger.recv(1000)
+                except OSError as error:  # it may have been cut off already
+                    assert error.errno in (errno.ENOTCONN, errno.ECONNRESET)
+                assert answer == b""
     with Publisher(app, "erp") as out:
         out.publish(Customer(1))
     wait_for_count(app, 1)
