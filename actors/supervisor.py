@@ -23,7 +23,7 @@ from restante.runtime.rules.pool import DEFERRAL, SUPERVISOR, Worker
 from restante.runtime.slot import PATIENCE, Slot
 
 _WATCH_SECONDS = 1.0
-_RESTART_PAUSES = (0, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2, 5)  # by deaths in a row, each soon after a start
+_RESTART_PAUSES = (0, 0.02, 0.05, 0.1, 0.25, 0.5, 1)  # by deaths in a row, each soon after a start
 _SOON = 1.0
 _HOPELESS = 12  # deaths in a row that no call of users' code explains
 
