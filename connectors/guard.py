@@ -15,3 +15,21 @@ def refuse(what: str) -> NoReturn:
         f"ctx.db refuses {what} because Restante commits the handler's writes together with its receipt. "
         "Remove that; to undo the writes, raise an exception."
     )
+
+
+class Guarded:
+    """Goes before a driver's connection among the bases of `ctx.db`."""
+
+    last_error: BaseException | None = None  # tells this database's errors from those of others that a handler uses
+
+    def commit(self) -> NoReturn:
+        refuse("commit()")
+
+    def rollback(self) -> NoReturn:
+        refuse("rollback()")
+
+    def close(self) -> NoReturn:
+        refuse("close()")
+
+    def __enter__(self) -> NoReturn:
+        refuse("`with ctx.db:`")

@@ -23,20 +23,21 @@ from restante.topology.endpoints import OUTBOX_FEED, TABLES_FEED, Feed, Receiver
 from restante.topology.errors import Unavailable, UsageError
 
 
+def _imported(module: str, needed_by: object, extra: str) -> Any:
+    try:
+        return importlib.import_module(f"restante.connectors.{module}")
+    except ImportError as error:
+        raise UsageError(f"{needed_by} needs {error.name}; install Restante with the extra `{extra}`.") from None
+
+
 def connector(database: Database) -> Any:
     """The package for the database. Each has a Reader, a Target, a Capture and a Creator."""
-    try:
-        return importlib.import_module(f"restante.connectors.{'sqlite' if database.dialect == SQLITE else 'postgres'}")
-    except ImportError as error:
-        raise UsageError(f"{database} needs {error.name}; install Restante with the extra `postgres`.") from None
+    return _imported("sqlite" if database.dialect == SQLITE else "postgres", database, "postgres")
 
 
 def broker_connector(broker: Broker) -> Any:
     """The module for the broker. Each has a Consumer, and that of NATS also a Bus."""
-    try:
-        return importlib.import_module(f"restante.connectors.brokers.{broker.kind}")
-    except ImportError as error:
-        raise UsageError(f"{broker} needs {error.name}; install Restante with the extra `{broker.kind}`.") from None
+    return _imported(f"brokers.{broker.kind}", broker, broker.kind)
 
 
 def open_reader(database: Database, *, writable: bool = False) -> SqlReader:

@@ -152,10 +152,6 @@ def test_19_a_redelivery_during_the_call_starts_no_second_one(harness, new_db):
     assert db.count("charges") == 1 and exchange.counts() == {"applied": 1, "duplicate": 1}
 
 
-def slow_commit(url):
-    return bank(charge, url, workers=1)
-
-
 def test_19_a_commit_that_outlives_its_worker_is_waited_for(new_db):
     db = new_db(
         "postgres",
@@ -167,7 +163,7 @@ def test_19_a_commit_that_outlives_its_worker_is_waited_for(new_db):
         SELECT pg_advisory_lock(7)""",
     )
     blocked = "pg_stat_activity WHERE wait_event_type = 'Lock' AND datname = current_database()"
-    app = from_factory(slow_commit, db.url)
+    app = from_factory(paying, db.url, 1)
     with Cluster(app) as cluster, Publisher(app, "till") as out:
         out.publish(Payment(1))
         wait_until(lambda: db.count(blocked) == 1)

@@ -5,12 +5,12 @@ And the session is read-only outside Restante's transactions, so nothing is writ
 """
 
 import re
-from typing import Any, NoReturn
+from typing import Any
 
 import psycopg
 from psycopg.pq import TransactionStatus
 
-from restante.connectors.guard import TransactionGone, refuse
+from restante.connectors.guard import Guarded, TransactionGone, refuse
 
 SAVEPOINT = "restante_call"
 BEGIN = "BEGIN READ WRITE; DECLARE restante_guard CURSOR WITH HOLD FOR SELECT 1 / (random() * 0)::int"
@@ -27,24 +27,10 @@ class GuardedCursor(psycopg.Cursor[Any]):
         return super().execute(query, params, **options)
 
 
-class GuardedConnection(psycopg.Connection[Any]):
-    last_error: BaseException | None = None  # tells this database's errors from those of others that a handler uses
-
+class GuardedConnection(Guarded, psycopg.Connection[Any]):
     def wait(self, *arguments: Any, **options: Any) -> Any:
         try:
             return super().wait(*arguments, **options)
         except psycopg.Error as error:
             self.last_error = error
             raise
-
-    def commit(self) -> NoReturn:
-        refuse("commit()")
-
-    def rollback(self) -> NoReturn:
-        refuse("rollback()")
-
-    def close(self) -> NoReturn:
-        refuse("close()")
-
-    def __enter__(self) -> NoReturn:
-        refuse("`with ctx.db:`")

@@ -3,7 +3,7 @@
 import sqlite3
 from typing import Any, NoReturn
 
-from restante.connectors.guard import TransactionGone, refuse
+from restante.connectors.guard import Guarded, TransactionGone, refuse
 
 _new_cursor = sqlite3.Connection.cursor
 
@@ -33,8 +33,7 @@ class GuardedCursor(sqlite3.Cursor):
         refuse("executescript(), which commits first,")
 
 
-class GuardedConnection(sqlite3.Connection):
-    last_error: BaseException | None = None  # tells this database's errors from those of others that a handler uses
+class GuardedConnection(Guarded, sqlite3.Connection):
     _trusted = False
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -73,15 +72,3 @@ class GuardedConnection(sqlite3.Connection):
     def executescript(self, script: str, /) -> NoReturn:
         self.cursor().executescript(script)
         raise AssertionError
-
-    def commit(self) -> NoReturn:
-        refuse("commit()")
-
-    def rollback(self) -> NoReturn:
-        refuse("rollback()")
-
-    def close(self) -> NoReturn:
-        refuse("close()")
-
-    def __enter__(self) -> NoReturn:
-        refuse("`with ctx.db:`")

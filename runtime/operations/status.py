@@ -100,6 +100,11 @@ class Status:
         }
 
 
+def _note_unrouted(status: Status, source: str, name: str, count: int) -> None:
+    status.sources[source].classes[name]["unrouted"] += count
+    status.problems.append(f"{count:,} {name} of {source!r} are kept, with no route. {_PRUNE}")
+
+
 class StatusReader:
     def __init__(self, app: Topology) -> None:
         self._app = app
@@ -124,8 +129,7 @@ class StatusReader:
                 self._read_node(txn, status)
         for (receiver, source, name), count in queues.items():
             if receiver in self._layout.remote and not self._layout.is_carried((receiver, source, name)):
-                status.sources[source].classes[name]["unrouted"] += count
-                status.problems.append(f"{count:,} {name} of {source!r} are kept, with no route. {_PRUNE}")
+                _note_unrouted(status, source, name, count)
                 continue
             status.receivers[receiver].classes[name]["queued"] += count
             status.is_upstream_moving |= receiver in self._app.receivers or receiver in self._layout.remote
@@ -211,8 +215,7 @@ class StatusReader:
                     status.receivers[route.receiver.name].classes[name]["queued"] += count
                     status.is_upstream_moving = True
                 if not routes:
-                    status.sources[source].classes[name]["unrouted"] += count
-                    status.problems.append(f"{count:,} {name} of {source!r} are kept, with no route. {_PRUNE}")
+                    _note_unrouted(status, source, name, count)
 
     def _read_pool(self, txn: Txn, name: str, status: Status) -> None:
         receiver = status.receivers[name]
