@@ -22,7 +22,7 @@ class DrivenExchange:
         wiring.check(app)
         self.now = _START
         self.site = site = wiring.site_of(app)
-        site.clock, site.durable, site.is_driven = lambda: self.now, False, True
+        site.clock, site.is_driven = lambda: self.now, True
         site.layout.remembers_all = True
         site.folder.prepare()
         wiring.prepare(site)

@@ -17,13 +17,13 @@ from typing import Any
 from unittest import mock
 
 LOOPBACK = "127.0.0.1"
-MAX_PACKET = 2**20  # actors exchange only hints and addresses
+MAX_PACKET = 2**20  # actors exchange only short notes
 _MAC_BYTES = 32
 
 os.environ["THESPIAN_BASE_IPADDR"] = LOOPBACK  # or it finds its address by connecting to a public DNS server
 with mock.patch("socket.getfqdn", lambda: LOOPBACK), mock.patch("socket.gethostname", lambda: LOOPBACK):
     from thespian import actors as thespian
-    from thespian.system import multiprocCommon, ratelimit
+    from thespian.system import multiprocCommon
     from thespian.system.transport import IPBase, TCPTransport, streamBuffer
 
 __all__ = ["harden", "reclaim_process", "start_system", "thespian"]
@@ -102,8 +102,6 @@ def harden(log_file: Path) -> None:
     multiprocCommon.startAdmin = _start_admin_in_place(multiprocCommon.startAdmin)
     # On one child's exit this forgets every other that has died since, and nobody ever hears of those.
     multiprocCommon.MultiProcReplicator._childExited = lambda parent, address: None
-    # Credit bounds what is sent. Thespian's own remedy is to sleep for 100 ms.
-    ratelimit.RateThrottle.eventRatePause = lambda throttle, now: None
 
 
 def start_system() -> Any:

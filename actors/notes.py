@@ -1,23 +1,13 @@
-"""What actors say to each other. None of it holds a message's data, and losing any of it costs only time."""
+"""What the keeper, the supervisor and the workers say to each other. None of it holds a message's data."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from restante.runtime.rules.pool import Worker
 
 
 @dataclass
-class Hint:
-    """There is work for you in the store."""
-
-    sender: Worker
-
-
-@dataclass
-class Refill:
-    """Your hints have been seen; send more."""
-
-    sender: Worker
+class Start:
+    """From the keeper to the supervisor."""
 
 
 @dataclass
@@ -29,21 +19,9 @@ class Assignment:
 
 @dataclass
 class Started:
-    """From a worker to the supervisor, which learns the worker's address from it."""
+    """From a worker to the supervisor."""
 
     worker: Worker
-
-
-@dataclass
-class Directory:
-    """From the supervisor: the addresses of workers that this one talks to, because they are new or it is."""
-
-    addresses: dict[Worker, Any]
-
-
-@dataclass
-class Start:
-    """From the keeper to the supervisor."""
 
 
 @dataclass

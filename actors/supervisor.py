@@ -14,7 +14,7 @@ from typing import Any
 
 from restante.actors import inheritance
 from restante.actors.hardening import reclaim_process, thespian
-from restante.actors.notes import Assignment, Directory, Start, Started, Stop
+from restante.actors.notes import Assignment, Start, Started, Stop
 from restante.actors.worker import StageActor
 from restante.runtime.folder import Folder
 from restante.runtime.logs import log
@@ -36,7 +36,7 @@ class Supervisor(thespian.Actor):  # type: ignore[misc]
         self._slots = {worker: Slot(folder.slot(worker)) for worker in self._layout.workers}
         self._own = Slot(folder.slot(SUPERVISOR))
         self._children: dict[Worker, Any] = {}
-        self._addresses: dict[Worker, Any] = {}
+        self._started: set[Worker] = set()
         self._started_at: dict[Worker, float] = {}
         self._deaths: Counter[Worker] = Counter()
         self._told_to_stop: set[Worker] = set()
@@ -58,7 +58,7 @@ class Supervisor(thespian.Actor):  # type: ignore[misc]
                 self._start(worker)
             self._watch()
         elif isinstance(message, Started):
-            self._introduce(message.worker, sender)
+            self._on_start(message.worker)
         elif isinstance(message, thespian.ChildActorExited):
             # It may come twice for one child.
             for worker in [worker for worker, child in self._children.items() if child == message.childAddress]:
@@ -78,20 +78,16 @@ class Supervisor(thespian.Actor):  # type: ignore[misc]
             self._started_at[worker] = time.monotonic()
             self.send(child, Assignment(worker))
 
-    def _introduce(self, worker: Worker, address: Any) -> None:
-        self._addresses[worker] = address
-        peers = {peer: self._addresses[peer] for peer in self._layout.peers(worker) if peer in self._addresses}
-        self.send(address, Directory(peers))
-        for peer in peers.values():
-            self.send(peer, Directory({worker: address}))
-        if not self._is_up and len(self._addresses) == len(self._slots):
+    def _on_start(self, worker: Worker) -> None:
+        self._started.add(worker)
+        if not self._is_up and len(self._started) == len(self._slots):
             self._is_up = True
             inheritance.current.answer(inheritance.STARTED)
 
     def _on_death(self, worker: Worker) -> None:
         slot = self._slots[worker]
         del self._children[worker]
-        self._addresses.pop(worker, None)
+        self._started.discard(worker)
         slot.vacate()
         if self._is_stopping:
             self._stop_next()
@@ -123,7 +119,7 @@ class Supervisor(thespian.Actor):  # type: ignore[misc]
                 slot.mark_timed_out()
                 with suppress(ProcessLookupError):
                     os.kill(slot.pid, signal.SIGKILL)
-            elif worker not in self._addresses and not slot.pid and now - self._started_at[worker] > PATIENCE / 6:
+            elif worker not in self._started and not slot.pid and now - self._started_at[worker] > PATIENCE / 6:
                 self._on_death(worker)  # Thespian says nothing of a child that died before it had an address
 
     def _stop_next(self) -> None:

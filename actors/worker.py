@@ -1,7 +1,12 @@
-"""The actor around every stage: it runs a step, which commits, and only then sends the step's hints."""
+"""The actor around every stage: it runs a step, which commits, and only then rings those who have new work.
+
+A bell is a pipe that Thespian watches. It wakes an actor in a third of the time of a message, any process can ring it,
+and rings merge, so that nothing queues up before a slow worker.
+"""
 
 import faulthandler
 import gc
+import math
 import os
 import signal
 import sys
@@ -14,18 +19,18 @@ from typing import Any
 
 from restante.actors import inheritance
 from restante.actors.hardening import reclaim_process, thespian
-from restante.actors.notes import Assignment, Directory, Hint, Refill, Started, Stop
+from restante.actors.notes import Assignment, Started, Stop
 from restante.actors.wiring import build_stage, site_of
 from restante.runtime import telemetry
 from restante.runtime.logs import log
-from restante.runtime.rules.pool import DEFERRAL, Credit, Worker
+from restante.runtime.rules.pool import DEFERRAL, Worker
 from restante.runtime.slot import Slot
 from restante.runtime.stages.base import STORE_PAUSE, Stage, Turn
 from restante.topology.errors import StoreError
 
-RESCAN_SECONDS = 5.0  # finds work whose hint was lost, as when a publisher dies between its commit and its bell
-_LONG_STEP = 0.002
-_TRANSPORT_TURNS = 4  # Thespian moves one part of one packet in each turn of its loop
+RESCAN_SECONDS = 5.0  # finds work whose bell was not rung, as when a publisher dies just after its commit
+_SPELL_SECONDS = 0.002  # of steps, before Thespian has its turn
+_TRANSPORT_TURNS = 4  # it moves one part of one packet in each turn of its loop
 
 
 class StageActor(thespian.Actor):  # type: ignore[misc]
@@ -35,14 +40,9 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
         faulthandler.enable()
         threading.Thread(target=_follow_launcher, daemon=True).start()
         self._stage: Stage | None = None
-        self._addresses: dict[Worker, Any] = {}
-        self._credit = Credit()
         self._timers: set[float] = set()
         self._rescan_at = 0.0
-        self._has_work = True
         self._turns_to_yield = 0
-        self._always_ready, unused = os.pipe()
-        os.close(unused)
 
     def receiveMessage(self, message: Any, sender: Any) -> Any:
         try:
@@ -64,13 +64,13 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
             if stage.site.recorder:
                 stage.site.recorder.flush()
             _exit(0)
-        self._note(stage, message, sender)
+        if isinstance(message, thespian.WakeupMessage):
+            self._timers.discard(message.payload)
         if self._turns_to_yield:
             self._turns_to_yield -= 1
-        elif self._has_work:
-            self._step(stage)
-        # Going back to Thespian between steps lets hints in and out. The pipe that is always ready brings us back.
-        return thespian.ThespianWatch([self._bell, *stage.watched(), *[self._always_ready] * self._has_work])
+        else:
+            self._work(stage)
+        return thespian.ThespianWatch([self._bell, *stage.watched()])
 
     def _begin(self, worker: Worker, supervisor: Any) -> None:
         # Frames and ledgers make many tuples and no cycles. Users' code may, and a deferral actor runs none.
@@ -82,68 +82,42 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
         self._bell = site.folder.open_bell(worker)
         self._stage = build_stage(site, worker, slot)
         self.send(supervisor, Started(worker))
+        for each in [worker, *site.layout.followers(worker)]:  # its last process may have died just after a commit
+            site.folder.ring(each)
+        self._turns_to_yield = _TRANSPORT_TURNS
 
-    def _note(self, stage: Stage, message: Any, sender: Any) -> None:
-        if isinstance(message, thespian.WatchMessage):
-            if self._bell in message.ready:
-                with suppress(BlockingIOError):
-                    os.read(self._bell, 65536)
-            self._has_work |= message.ready != [self._always_ready]
-        elif isinstance(message, Hint):
-            self._has_work = True
-            if self._credit.earn(message.sender):
-                self.send(sender, Refill(stage.worker))
-        elif isinstance(message, Refill):
-            self._credit.refill(message.sender)
-            self._hint(stage, ())
-        elif isinstance(message, Directory):
-            # Hints to and from a worker's last process may have died with it.
-            self._addresses.update(message.addresses)
-            for worker in message.addresses:
-                self._credit.refill(worker)
-            self._hint(stage, message.addresses)
-            self._has_work = True
-        elif isinstance(message, thespian.WakeupMessage):
-            self._timers.discard(message.payload)
-            self._has_work = True
+    def _work(self, stage: Stage) -> None:
+        with suppress(BlockingIOError):
+            os.read(self._bell, 65536)
+        until = time.monotonic() + _SPELL_SECONDS
+        while (turn := self._step(stage)).again:
+            if time.monotonic() > until:
+                stage.site.folder.ring(stage.worker)  # which brings us back
+                self._turns_to_yield = _TRANSPORT_TURNS
+                return
+        self._wake_by(min(self._rescan_at, time.monotonic() + (turn.wake_at or math.inf) - time.time()))
 
-    def _step(self, stage: Stage) -> None:
-        began = time.monotonic()
+    def _step(self, stage: Stage) -> Turn:
         stage.slot.beat()
         try:
-            if began >= self._rescan_at:
-                self._rescan(stage, began)
+            if (now := time.monotonic()) >= self._rescan_at:
+                self._rescan_at = now + RESCAN_SECONDS
+                for file in stage.site.files.values():
+                    file.clear_dead_readers()
             turn = stage.step()
         except StoreError as error:
             stage.complain(str(error))
             turn = Turn(wake_at=time.time() + STORE_PAUSE)
         stage.slot.beat()
-        self._hint(stage, turn.tell)
-        now = time.monotonic()
-        self._has_work = turn.again
-        self._turns_to_yield = _TRANSPORT_TURNS if turn.again and now - began > _LONG_STEP else 0
-        for worker in turn.tell if self._turns_to_yield else ():
-            # Thespian sends a hint only when the last one is acknowledged, which may be after our next long step.
+        for worker in turn.tell:
             stage.site.folder.ring(worker)
-        if not turn.again:
-            self._wake_by(min(self._rescan_at, now + turn.wake_at - time.time() if turn.wake_at else self._rescan_at))
-
-    def _rescan(self, stage: Stage, now: float) -> None:
-        self._rescan_at = now + RESCAN_SECONDS
-        for worker in self._addresses:
-            self._credit.refill(worker)
-        for file in stage.site.files.values():
-            file.clear_dead_readers()
+        return turn
 
     def _wake_by(self, when: float) -> None:
         # Thespian's timers cannot be cancelled, so one is added only if it is earlier than all the others.
         if not self._timers or when < min(self._timers) - 0.001:
             self._timers.add(when)
             self.wakeupAfter(timedelta(seconds=max(0.001, when - time.monotonic())), when)
-
-    def _hint(self, stage: Stage, workers: Any) -> None:
-        for worker in self._credit.spend(each for each in workers if each in self._addresses):
-            self.send(self._addresses[worker], Hint(stage.worker))
 
 
 def _follow_launcher() -> None:

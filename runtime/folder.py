@@ -32,6 +32,7 @@ class Folder:
         self.store = path / "store"
         self.run = path / "run"
         self.node = self.store / "node.lmdb"
+        self._bells: dict[Worker, str] = {}
 
     def pool(self, receiver: str) -> Path:
         return self.store / f"{file_name(receiver)}.pool.lmdb"
@@ -45,8 +46,10 @@ class Folder:
     def slot(self, worker: Worker) -> Path:
         return self.run / f"{file_name(str(worker))}.slot"
 
-    def bell(self, worker: Worker) -> Path:
-        return self.run / f"{file_name(str(worker))}.bell"
+    def bell(self, worker: Worker) -> str:
+        if worker not in self._bells:
+            self._bells[worker] = str(self.run / f"{file_name(str(worker))}.bell")
+        return self._bells[worker]
 
     def prepare(self) -> "Folder":
         """Creates the folder, or checks that nobody else can read or replace what is in it."""

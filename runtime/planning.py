@@ -13,7 +13,7 @@ from restante.topology.lineage import Lineage
 from restante.topology.policies import Delivery
 
 _HANDOVERS = [
-    *pairwise([FORMATION, SENDING, ROUTING, RECEIVING, DEFERRAL, PROCESSING]),
+    *pairwise([FORMATION, SENDING, ROUTING, RECEIVING, DEFERRAL, PROCESSING, DEFERRAL]),
     *pairwise([ROUTING, LINK, DEFERRAL, FORMATION]),
 ]
 
@@ -78,13 +78,13 @@ class Layout:
             workers += [self.deferral(receiver), *self.processing(receiver).workers]
         return workers
 
-    def peers(self, worker: Worker) -> list[Worker]:
-        """The workers that this one sends hints to, or gets them from."""
-        neighbours = {other for pair in _HANDOVERS if worker.stage in pair for other in pair} - {worker.stage}
+    def followers(self, worker: Worker) -> list[Worker]:
+        """The workers that this one may leave work for."""
+        stages = {after for before, after in _HANDOVERS if before == worker.stage}
         return [
             other
             for other in self.workers
-            if other.stage in neighbours and (other.owner == worker.owner or "" in (other.owner, worker.owner))
+            if other.stage in stages and (other.owner == worker.owner or "" in (other.owner, worker.owner))
         ]
 
     @cached_property

@@ -31,8 +31,7 @@ class Site:
     open_source: Callable[[Source, Codecs], SourceDriver]
     open_bus: Callable[[Topology], Bus]
     clock: Callable[[], float] = time.time
-    durable: bool = True
-    is_driven: bool = False  # one thread calls every stage's steps, and no stage may start another
+    is_driven: bool = False  # one thread calls every stage's steps, no stage starts another, and nothing is synced
     on_error: Callable[[BaseException], None] = lambda error: None  # hears what users' code raises
     recorder: "Recorder | None" = None  # of spans and metrics, if the environment asks for either
     files: dict[Any, LmdbFile] = field(default_factory=dict)
@@ -47,17 +46,17 @@ class Site:
 
     @property
     def node(self) -> LmdbFile:
-        return self._file("node", lambda: node.open_node(self.folder, self.app.max_bytes, durable=self.durable))
+        return self._file("node", lambda: node.open_node(self.folder, self.app.max_bytes, durable=not self.is_driven))
 
     def pool(self, receiver: str) -> LmdbFile:
         return self._file(
             ("pool", receiver),
-            lambda: local_pool.open_pool(self.folder.pool(receiver), self.app.max_bytes, durable=self.durable),
+            lambda: local_pool.open_pool(self.folder.pool(receiver), self.app.max_bytes, durable=not self.is_driven),
         )
 
     def desk(self, receiver: str) -> LmdbFile:
         return self._file(
-            ("desk", receiver), lambda: local_pool.open_desk(self.folder.desk(receiver), durable=self.durable)
+            ("desk", receiver), lambda: local_pool.open_desk(self.folder.desk(receiver), durable=not self.is_driven)
         )
 
     def _file(self, key: Any, open_file: Callable[[], LmdbFile]) -> LmdbFile:

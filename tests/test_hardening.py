@@ -16,7 +16,7 @@ from tests.test_cluster import noting
 
 REPLACED = """
 import inspect
-from restante.actors.hardening import IPBase, TCPTransport, multiprocCommon, ratelimit, streamBuffer
+from restante.actors.hardening import IPBase, TCPTransport, multiprocCommon, streamBuffer
 transport, common = inspect.getsource(TCPTransport), inspect.getsource(multiprocCommon)
 assert isinstance(IPBase.IPActorAddress.bindArgs, property) and "bindArgs" in transport
 assert "pickle.loads" not in transport and "pickle.dumps" not in transport and "serializer.loads" in transport
@@ -24,7 +24,7 @@ assert transport.count("ReceiveBuffer(serializer.loads)") == transport.count("Re
 assert TCPTransport.ackMsg and TCPTransport.ackDataErrMsg and "self._acceptNewIncoming()" in transport
 assert {"_buf", "_size"} <= vars(streamBuffer.ReceiveBuffer()).keys()
 assert "os.setsid()" in common and "os.fork()" in common and "target=startAdmin" in common
-assert multiprocCommon.MultiProcReplicator._childExited and ratelimit.RateThrottle.eventRatePause
+assert multiprocCommon.MultiProcReplicator._childExited
 """
 
 

@@ -49,7 +49,7 @@ class World:
         self.queues, self.stages = {node: [] for node in app.nodes}, {}
         for node in app.nodes:
             site = wiring.site_of(app.at(node))
-            site.clock, site.durable, site.is_driven = lambda: self.now, False, True
+            site.clock, site.is_driven = lambda: self.now, True
             site.open_bus = lambda part: LossyBus(self, part.node)
             site.folder.prepare()
             wiring.prepare(site)

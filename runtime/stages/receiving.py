@@ -106,7 +106,7 @@ class Receiving(LaneStage):
         self._stored: tuple[Any, list[Entry]] | None = None
 
     def lanes(self) -> Mapping[Any, Rank]:
-        self.finish()  # one step after storing, so that the hint to the deferral actor does not wait for it
+        self.finish()  # one step after storing, so that the deferral actor does not wait for it
         layout, receivers = self.site.layout, self.site.app.receivers
         with self.site.node.read() as txn:
             queues = QUEUES.totals(txn)
@@ -130,7 +130,7 @@ class Receiving(LaneStage):
     def finish(self) -> None:
         if self._stored:
             lane, entries = self._stored
-            with self.site.node.write() as txn:
+            with self.site.node.write(is_repeatable=True) as txn:
                 acknowledge(txn, lane, entries)
             self._stored = None
 

@@ -35,7 +35,7 @@ class Routing(LaneStage):
                 passage.add_stored(txn, lane, entries)
         verdicts = [self._filter(lane, entry, filtering) if filtering else {} for entry in entries]
         holds = dict.fromkeys([entry.number for entry in entries], 0)
-        with site.node.write() as txn:
+        with site.node.write(is_repeatable=True) as txn:
             for route in routes:
                 queue = (route.receiver.name, *lane)
                 queued, previous = [], ROUTED.get(txn, queue, 0)

@@ -52,7 +52,7 @@ class Sending(LaneStage):
             self._forget_ids(lane)
             return []
         passage = self.site.recorder and self.site.recorder.passage("send", lane[1])
-        with self.site.node.write() as txn:
+        with self.site.node.write(is_repeatable=True) as txn:
             entries = OUTBOX.first(txn, lane, MESSAGES_A_STEP)
             OUTBOX.remove(txn, lane, entries)
             self._accepted.extend(entry.number for entry in entries)

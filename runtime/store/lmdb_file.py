@@ -1,5 +1,6 @@
 """One LMDB file, shared by all who use it in a process, with Restante's errors in place of LMDB's."""
 
+import enum
 import errno
 import os
 import threading
@@ -19,6 +20,14 @@ _DISK_RESERVE = 64 * 2**20
 _PAGE_KINDS = ("branch_pages", "leaf_pages", "overflow_pages")
 
 
+class Sync(enum.Enum):
+    """LMDB commits with two writes that wait for the disk: the pages, and then the header that points to them."""
+
+    BEFORE_VISIBLE = enum.auto()  # what another process can read, it may act on
+    AFTER_VISIBLE = enum.auto()  # the header is waited for outside the lock, and a writer may choose not to wait
+    NEVER = enum.auto()  # for the testing kit
+
+
 class Txn:
     __slots__ = ("dbs", "name", "raw")
 
@@ -32,23 +41,23 @@ class LmdbFile:
     _shared: ClassVar["weakref.WeakValueDictionary[Path, LmdbFile]"] = weakref.WeakValueDictionary()
     _opening: ClassVar[threading.RLock] = threading.RLock()
 
-    def __init__(self, path: Path, tables: Sequence[str], max_bytes: int, durable: bool) -> None:
+    def __init__(self, path: Path, tables: Sequence[str], max_bytes: int, sync: Sync) -> None:
         self.path = path
         self._tables = tables
         self._map_bytes = max(_MAP_BYTES, 4 * max_bytes)
-        self._durable = durable
+        self._sync = sync
         self._env: Any = None
         self._dbs: dict[str, Any] = {}
         self._inode = 0
 
     @classmethod
-    def open(cls, path: Path, tables: Sequence[str], max_bytes: int = 0, *, durable: bool = True) -> "LmdbFile":
+    def open(cls, path: Path, tables: Sequence[str], max_bytes: int, sync: Sync) -> "LmdbFile":
         """LMDB allows one handle for each file and process. It closes when its last user lets go of it."""
         path = path.resolve()
         with cls._opening:
             shared = cls._shared.get(path)
             if shared is None or shared._is_replaced():
-                shared = cls._shared[path] = cls(path, tables, max_bytes, durable)
+                shared = cls._shared[path] = cls(path, tables, max_bytes, sync)
             return shared
 
     @classmethod
@@ -85,16 +94,18 @@ class LmdbFile:
                     map_size=self._map_bytes,
                     max_dbs=64,
                     max_readers=2048,
-                    sync=self._durable,
+                    sync=self._sync is not Sync.NEVER,
+                    metasync=self._sync is Sync.BEFORE_VISIBLE,
                     readahead=False,
                 )
                 try:
                     env.reader_check()
                     self._dbs = self._open_tables(env)
+                    self._sync_header(env)  # a predecessor may have died before it did
                 except BaseException:
                     env.close()
                     raise
-                if is_new and self._durable:
+                if is_new and self._sync is not Sync.NEVER:
                     _sync_folders(self.path)
                 self._env, self._inode = env, os.stat(self.path).st_ino
             return self._env
@@ -111,11 +122,17 @@ class LmdbFile:
                 )
             return {name: env.open_db(name.encode(), txn=raw) for name in self._tables}
 
+    def _sync_header(self, env: Any) -> None:
+        if self._sync is Sync.AFTER_VISIBLE:
+            env.sync(True)
+
     @contextmanager
-    def _transaction(self, *, write: bool, buffers: bool) -> Iterator[Txn]:
+    def _transaction(self, *, write: bool, buffers: bool = False, syncs: bool = False) -> Iterator[Txn]:
         try:
-            with (self._env or self._connected()).begin(write=write, buffers=buffers) as raw:
+            with (env := self._env or self._connected()).begin(write=write, buffers=buffers) as raw:
                 yield Txn(raw, self._dbs, self.path.name)
+            if syncs:
+                self._sync_header(env)
         except lmdb.Error as error:
             # A write that is cut short by a full disk is reported as EIO.
             full = isinstance(error, lmdb.MapFullError | lmdb.DiskError) or os.strerror(errno.EDQUOT) in str(error)
@@ -127,9 +144,12 @@ class LmdbFile:
         """A snapshot. With `buffers`, values are views that last only as long as it does."""
         return self._transaction(write=False, buffers=buffers)
 
-    def write(self) -> Any:
-        """A transaction that is on disk when the block ends. No code of users' may run inside it."""
-        return self._transaction(write=True, buffers=False)
+    def write(self, *, is_repeatable: bool = False) -> Any:
+        """A transaction that is on disk when the block ends. No code of users' may run inside it.
+
+        One that `is_repeatable` may be undone, whole, by a power cut before the file's next commit.
+        """
+        return self._transaction(write=True, syncs=not is_repeatable)
 
     def clear_dead_readers(self) -> None:
         """A reader that was killed keeps every later page from being used again."""

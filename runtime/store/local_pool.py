@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from restante.runtime.rules.batches import Batch
 from restante.runtime.rules.ledger import Summary
-from restante.runtime.store.lmdb_file import LmdbFile, Txn
+from restante.runtime.store.lmdb_file import LmdbFile, Sync, Txn
 from restante.runtime.store.records import Blobs, Entry, Lanes, Records, table_names
 
 META = Records("meta")
@@ -45,11 +45,11 @@ class Arrived(NamedTuple):
 def open_pool(path: Path, max_bytes: int = 0, *, durable: bool = True) -> LmdbFile:
     tables = table_names(META, FRAMES, ARRIVALS, ADMITTED, CURSORS, DUPLICATES, COMMANDS, BATCHES)
     tables += table_names(MEMOS, FOLLOW_UPS, TRACED, JOURNAL, *LEDGER.values())
-    return LmdbFile.open(path, tables, max_bytes, durable=durable)
+    return LmdbFile.open(path, tables, max_bytes, Sync.BEFORE_VISIBLE if durable else Sync.NEVER)
 
 
 def open_desk(path: Path, *, durable: bool = True) -> LmdbFile:
-    return LmdbFile.open(path, table_names(REPORTS, WILLS), durable=durable)
+    return LmdbFile.open(path, table_names(REPORTS, WILLS), 0, Sync.BEFORE_VISIBLE if durable else Sync.NEVER)
 
 
 def new_pool_id() -> int:

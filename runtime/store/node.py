@@ -12,7 +12,7 @@ from restante.runtime import trace_marks
 from restante.runtime.drafts import Draft
 from restante.runtime.folder import Folder
 from restante.runtime.frames import DELETE, Frame
-from restante.runtime.store.lmdb_file import LmdbFile, Txn
+from restante.runtime.store.lmdb_file import LmdbFile, Sync, Txn
 from restante.runtime.store.records import Blobs, Entry, Lanes, Records, table_names
 from restante.topology.app import Topology
 from restante.topology.errors import InvalidMessage, UsageError, brief
@@ -66,7 +66,8 @@ class FeedState(NamedTuple):
 
 
 def open_node(folder: Folder, max_bytes: int = 0, *, durable: bool = True) -> LmdbFile:
-    return LmdbFile.open(folder.node, _TABLES, max_bytes, durable=durable)
+    # Nothing leaves an outbox but by a later commit, which puts the earlier ones on disk.
+    return LmdbFile.open(folder.node, _TABLES, max_bytes, Sync.AFTER_VISIBLE if durable else Sync.NEVER)
 
 
 def claim(node: LmdbFile, app: Topology | str) -> int:

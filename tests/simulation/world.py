@@ -125,11 +125,11 @@ class World:
             self.hints += [worker] * (1 + (self.random.random() < 0.1))
 
     def restart(self, worker):
-        """As in a cluster, a new worker and its peers all look in the store."""
+        """As in a cluster, a new worker and its followers all look in the store."""
         stepping, self.stepping = self.stepping, []
         self.exchange.restart(worker)
         self.stepping = stepping
-        self.hints += [worker, *self.site.layout.peers(worker)]
+        self.hints += [worker, *self.site.layout.followers(worker)]
 
     def publish(self):
         rest = self.history.messages[len(self.sent) :]
@@ -199,9 +199,9 @@ def _wired(world):
     write, commit, choose = LmdbFile.write, SqliteTarget.commit, Mailbox.choose
 
     @contextmanager
-    def interrupted_write(file):
+    def interrupted_write(file, **options):
         world.instant()
-        with write(file) as txn:
+        with write(file, **options) as txn:
             yield txn
             world.instant(others_may_run=False)
         world.instant()
