@@ -12,6 +12,8 @@ from restante.topology.tables import TableMapping
 
 
 class SqlTarget:
+    has_dear_savepoints = False
+
     def __init__(self, receiver: Receiver) -> None:
         assert receiver.database
         self.receiver = receiver

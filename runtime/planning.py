@@ -134,6 +134,7 @@ class Layout:
         handlers = [receiver.handlers.get((name, on)) for on in ("put", "delete")]
         # A transaction that is run again as a whole would take an object back to its first version there.
         may_rewind = receiver.database and policies[0].delivery is Delivery.AT_LEAST_ONCE
+        largest, seconds = _batch_limits(receiver.workers, is_table, levels[name] < max(levels.values()))
         return ClassPlan(
             priority=levels[name],
             revision=declared.revision,
@@ -149,8 +150,18 @@ class Layout:
             holds_parents=not is_table
             and any(up in receiver.tables or (up, "delete") in receiver.handlers for up in lineage.parents[name]),
             riders=bool(handler and not (handler.batch or handler.is_concurrent or latest_wins or may_rewind)),
-            largest_batch=1 if commits_alone and handler and not handler.batch else MAX_MESSAGES,
+            largest_batch=1 if commits_alone and handler and not handler.batch else largest,
+            batch_seconds=seconds,
             in_bulk=tuple(is_table or bool(each and each.batch) for each in handlers),
             concurrent=tuple(bool(each and each.is_concurrent) for each in handlers),
             defer=tuple((policy.defer.attempts, policy.defer.pauses) for policy in policies),
         )
+
+
+def _batch_limits(workers: int, is_table: bool, is_outranked: bool) -> tuple[int, float]:
+    """The most messages in a batch, and the seconds that it should take."""
+    if is_outranked:  # an urgent message waits for it; among several workers one is free that much more often
+        return MAX_MESSAGES // 2, 0.015 * min(workers, 4)
+    if is_table:  # the fewer commits, the less often a page of an index is written again
+        return MAX_MESSAGES * (2 if workers == 1 else 1), 0.25
+    return MAX_MESSAGES, 0.03

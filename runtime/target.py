@@ -42,6 +42,7 @@ class Change(NamedTuple):
 
 class Target(Protocol):
     db: Any  # for handlers
+    has_dear_savepoints: bool
 
     def begin(self, waiting: Callable[[], AbstractContextManager[Any]]) -> None:
         """Connects if need be. Waits for its turn inside `waiting()`, so as not to be taken for hung."""

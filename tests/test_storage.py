@@ -113,10 +113,10 @@ def test_18_failing_writes_to_the_local_pool_lose_and_fail_nothing(harness, monk
     exchange, write = harness(app), LmdbFile.write
     exchange.advance(0)
 
-    def failing(file):
+    def failing(file, **options):
         if ".pool." in file.path.name:
             raise StoreError("Input/output error")
-        return write(file)
+        return write(file, **options)
 
     exchange.publisher().publish_many(map(Customer, range(100)))
     with monkeypatch.context() as patch:

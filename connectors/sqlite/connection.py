@@ -25,7 +25,7 @@ def connect(database: Database, mode: Literal["ro", "rw", "rwc"], factory: type[
         factory=factory,
     )
     try:
-        for setting in ("foreign_keys = ON", "synchronous = FULL", "cache_size = -65536", *settings):
+        for setting in ("foreign_keys = ON", "synchronous = FULL", "cache_size = -24000", *settings):
             sqlite3.Cursor(connection).execute(f"PRAGMA {setting}")
     except BaseException:
         sqlite3.Connection.close(connection)

@@ -30,6 +30,8 @@ _FAULTS = {
 
 
 class SqliteTarget(SqlTarget):
+    has_dear_savepoints = True  # each page that changes is first copied to a temporary file
+
     def __init__(self, receiver: Receiver, folder: Folder) -> None:
         super().__init__(receiver)
         self._inode = 0

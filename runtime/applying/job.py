@@ -15,7 +15,7 @@ from restante.runtime.rules.lifecycle import POSITION_BITS, POSITION_MASK, Obj, 
 from restante.runtime.store.local_pool import FRAMES
 from restante.topology.errors import InvalidMessage, RestanteError, brief
 
-_BYTES_A_BATCH = 16 * 2**20
+_BYTES_A_BATCH = 8 * 2**20
 _UNTRACED = nullcontext()
 Span = Sequence[int]  # positions in the batch
 
@@ -24,6 +24,7 @@ class Job:
     """`values` holds for each position an object, a row, or the key of a delete."""
 
     in_bulk = False  # one call takes many messages
+    spares_savepoint = False  # a call for the whole batch is undone with its transaction
     divisible = True  # a call that raises may be made again for fewer
     doing = ""  # names the span of a call
 

@@ -28,6 +28,7 @@ class TableJob(Job):
         assert place.target
         self._target: Target = place.target
         self._tables = place.receiver.tables
+        self.spares_savepoint = place.target.has_dear_savepoints
         self.divisible = batch.kind != batches.TOGETHER
         self.doing = f"write {self._tables[batch.name].table}"
 

@@ -57,9 +57,7 @@ class Run(Tally):
         target = self._target
         self.troubles, self.started = {}, 0
         if target and self.todo:
-            self._guarded((), target.begin, self.place.waiting)
-            if self._receipts:
-                self._guarded((), self._receipts.lock)
+            self._begin()
             self.began = time.perf_counter()
         if not self._receipts and not self.acknowledges_each:
             self.place.leave_wills(self.first_will())
@@ -81,6 +79,12 @@ class Run(Tally):
                 raise InDoubt from error
             raise _Undone(self.todo[: self.started]) from error
         return report._replace(seconds=time.perf_counter() - self.began)
+
+    def _begin(self) -> None:
+        assert self._target
+        self._guarded((), self._target.begin, self.place.waiting)
+        if self._receipts:
+            self._guarded((), self._receipts.lock)
 
     def _guarded(self, span: Span, action: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -123,22 +127,27 @@ class Run(Tally):
         if len(span) > 1:
             first, last = min(own := [mids[at] for at in span]), max(own)
         self.place.slot.enter(self.batch.id, first, last, self.policy.timeout)
+        is_whole = self.job.spares_savepoint and span is self.todo
         try:
-            if target:
+            if target and not is_whole:
                 target.savepoint()
             if self.job.traced and not self.job.traced.isdisjoint(span):
                 with self.job.tracing(span):
                     troubles = self.job.call(span, repeated)
             else:
                 troubles = self.job.call(span, repeated)
-            if target:
+            if target and not is_whole:
                 target.release()
         except (Exception, SystemExit) as error:
             self.place.slot.beat()
             if target:
                 if target.fault(error) in (Fault.OUTAGE, Fault.CONFLICT) or not target.is_intact():
                     raise _Undone(span) from error
-                self._guarded(span, target.undo)
+                if is_whole:
+                    target.rollback()
+                    self._begin()
+                else:
+                    self._guarded(span, target.undo)
             self._after_raising(span, error)
         else:
             if troubles:

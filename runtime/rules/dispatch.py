@@ -17,7 +17,6 @@ from restante.runtime.rules.lifecycle import GROUPED, POSITION_BITS, READY, WAIT
 from restante.runtime.rules.mailbox import Mailbox, Rank
 from restante.runtime.rules.readiness import RETRY, WAKING, enqueue, is_met, place, wake_page
 
-BATCH_SECONDS = 0.03
 WORK_A_STEP = 8192  # messages admitted or woken before the step commits
 _FIRST_BATCH = 16
 _PACED_SECONDS = 0.02  # under a rate, a batch holds the calls of this long
@@ -58,9 +57,7 @@ class Dispatcher:
         is_timed = batch.kind == batches.APPLY and report.seconds and batch.name in self._ledger.plan.classes
         if is_timed and (ran := len(batch.mids) - skipped):
             size = self._size(batch.name, batch.op)
-            # Among several workers, one is free for an urgent message just as often if each takes that much longer.
-            plan = self._ledger.plan
-            budget = BATCH_SECONDS * (min(plan.workers, 4) if plan.classes[batch.name].is_table else 1)
+            budget = self._ledger.plan.classes[batch.name].batch_seconds
             fitting = int(ran * budget / report.seconds)
             # A small batch is mostly overhead, so it says nothing against a larger one unless it ran over time.
             if report.seconds > budget or fitting > size:
@@ -76,20 +73,21 @@ class Dispatcher:
             size = min(size, max(1, int(whole.rate * _PACED_SECONDS)))
         return min(plan.largest_batch, size)
 
-    def _free_slots(self) -> list[int]:
+    def _free_slots(self, priority: int = 0) -> list[int]:
         ledger = self._ledger
         plan, summary = ledger.plan, ledger.summary
         if summary.halt or ledger.now < self._held_until():
             return []
         if summary.outage_since:
             return [] if ledger.batches else [0]  # one probe at a time
+        # A lone worker gets a second helping, so that it never waits, and more of what is more urgent than those. Among
+        # several, none must queue behind a slow call, and under a rate what had queued would leave in a burst.
+        helpings, counted_from = (2, priority) if plan.workers == 1 and not plan.rate else (1, 0)
         loads = [0] * plan.workers
         for batch in ledger.batches.values():
-            loads[batch.slot % plan.workers] += len(batch.objs) if plan.calls_at_once[0] else 1
-        # A lone worker gets a second helping, so that it never waits. Among several, none must queue behind a slow
-        # call, and under a rate what had queued would leave in a burst.
-        credit = 2 if plan.workers == 1 and not plan.rate else 1
-        free = [slot for slot, load in enumerate(loads) if load < credit * (plan.calls_at_once[slot] or 1)]
+            if batch.priority >= counted_from:
+                loads[batch.slot % plan.workers] += len(batch.objs) if plan.calls_at_once[0] else 1
+        free = [slot for slot, load in enumerate(loads) if load < helpings * (plan.calls_at_once[slot] or 1)]
         return free[:1] if plan.rate else free
 
     def _held_until(self) -> float:
@@ -112,8 +110,9 @@ class Dispatcher:
             wake_page(ledger)
             self._work += PAGE
         place(ledger)
-        while self._work < WORK_A_STEP and (slots := self._free_slots()) and (lanes := self._lanes(arrivals)):
-            kind, lane = self._mailbox.choose(lanes)
+        while self._work < WORK_A_STEP and (lanes := self._servable(self._lanes(arrivals))):
+            kind, lane = chosen = self._mailbox.choose(lanes)
+            slots = self._free_slots(lanes[chosen][0])
             if kind == "timer":
                 self._fire(lane, slots[0], arrivals)
             elif kind == "search":
@@ -134,6 +133,10 @@ class Dispatcher:
             return self._held_until()
         dues = (timers.due_at(ledger, queue) for queue in timers.queues(ledger))
         return min(dues, default=None) if self._free_slots() else None
+
+    def _servable(self, lanes: dict[Any, Rank]) -> dict[Any, Rank]:
+        levels = set(filter(self._free_slots, {priority for priority, _ in lanes.values()}))
+        return {lane: rank for lane, rank in lanes.items() if rank[0] in levels}
 
     def _lanes(self, arrivals: Arrivals) -> dict[Any, Rank]:
         ledger = self._ledger

@@ -19,6 +19,7 @@ class ClassPlan(NamedTuple):
     holds_parents: bool  # an update or delete holds back the delete of the previous version's parents
     riders: bool  # several messages of one object may share a batch
     largest_batch: int
+    batch_seconds: float
     in_bulk: tuple[bool, ...]  # one call takes a whole batch, for a put and for a delete
     concurrent: tuple[bool, ...]  # the calls of a batch run side by side
     defer: tuple[tuple[int, tuple[float, ...]], ...]  # attempts and pauses, for a put and for a delete

@@ -76,7 +76,8 @@ def place(ledger: Ledger, *, front: bool = False) -> None:
 
 
 def _place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool) -> None:
-    get, put, present, running = ledger.heads.get, ledger.heads.put, ledger.present.get, ledger.running
+    get, put, running = ledger.heads.get, ledger.heads.put, ledger.running
+    present = ledger.present.read_ahead(parent for head in map(get, objs) if head for parent in head[2])
     classes, tracked, counts = ledger.plan.classes, ledger.summary.tracked, ledger.counts(name)
     if ledger.observer:
         ledger.observer.looked_at(objs)

@@ -4,19 +4,21 @@ The rules read and write them like dictionaries, where None means absent. Values
 step the store takes the changes, appends them to a journal, and now and then writes them out in key order.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, filterfalse, repeat
 from typing import Any, Generic, Protocol, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
 _UNKNOWN: Any = object()
+_CACHED = 8192  # stored entries that a table keeps after reading them
 
 
 class Stored(Protocol):
     """A table as of the last checkpoint."""
 
     def get(self, key: Any) -> Any: ...
+    def get_all(self, keys: Sequence[Any]) -> list[Any]: ...
     def items(self, every: int = 1) -> Iterator[tuple[Any, Any]]: ...
     def __len__(self) -> int: ...
 
@@ -35,12 +37,25 @@ class Table(Generic[K, V]):
     def _load(self) -> None:
         self._base = dict(self._stored.items()) if len(self._stored) <= self._resident else None
         self.entries: dict[K, V | None] = dict(self._base or {})
-        self._read = lru_cache(maxsize=2**14)(self._stored.get)
+        self._cache: dict[K, V | None] = {}
         self.get = self._get_through if self._base is None else self.entries.get
 
     def _get_through(self, key: K) -> V | None:
         value = self.entries.get(key, _UNKNOWN)
-        return self._read(key) if value is _UNKNOWN else value
+        if value is _UNKNOWN and (value := self._cache.get(key, _UNKNOWN)) is _UNKNOWN:
+            if len(self._cache) > _CACHED:
+                self._cache = {}
+            value = self._cache[key] = self._stored.get(key)
+        return value
+
+    def read_ahead(self, keys: Iterable[K]) -> Callable[[K], V | None]:
+        """A quicker `get` for these keys, which does not see later changes."""
+        if self._base is not None:
+            return self.get
+        distinct = set(keys)
+        unchanged = list(filterfalse(self.entries.__contains__, distinct))
+        self._cache = dict(zip(unchanged, self._stored.get_all(unchanged)))
+        return (self._cache | {key: self.entries[key] for key in distinct.difference(unchanged)}).get
 
     def put(self, key: K, value: V | None) -> None:
         self.entries[key] = self._changes[key] = value
@@ -51,12 +66,22 @@ class Table(Generic[K, V]):
 
     def remove_all(self, keys: Sequence[K]) -> None:
         """Each must be there."""
-        self._changes.update(gone := dict.fromkeys(keys))
-        if self._base is None:
-            self.entries.update(gone)
-        else:
+        self._changes.update(dict.fromkeys(keys))
+        self._hide(keys)
+
+    def _hide(self, keys: Sequence[K]) -> None:
+        """Only an entry that is stored, or about to be, needs a None in its place."""
+        if self._base is not None:
             for key in keys:
                 del self.entries[key]
+        elif self._newer is not None:
+            self.entries.update(dict.fromkeys(keys))
+        else:
+            for key, stored in zip(keys, self._stored.get_all(keys)):
+                if stored is None:
+                    del self.entries[key]
+                else:
+                    self.entries[key] = None
 
     def items(self, every: int = 1) -> Iterator[tuple[K, V]]:
         """All entries, or a sample of one in `every`."""
@@ -70,19 +95,21 @@ class Table(Generic[K, V]):
             self._newer.update(changes)
         return list(changes), list(changes.values())
 
-    def begin_checkpoint(self) -> dict[K, V | None]:
-        """All that differs from the last one."""
+    def begin_checkpoint(self) -> Iterator[tuple[K, V | None]]:
+        """All that differs from the last one, as it is now."""
         self._newer, base = {}, self._base
-        if not base:
-            return {key: value for key, value in self.entries.items() if value is not None or base is None}
-        changed = {key: value for key, value in self.entries.items() if value is not base.get(key)}
-        return changed | dict.fromkeys(base.keys() - self.entries.keys())
+        entries = zip(list(self.entries), list(self.entries.values()))
+        if base is None:
+            return entries
+        changed = ((key, value) for key, value in entries if value is not base.get(key))
+        return chain(changed, zip(list(filterfalse(self.entries.__contains__, base)), repeat(None)))
 
     def end_checkpoint(self) -> None:
         """Forgets the changes that it has stored."""
+        newer, self._newer = self._newer or {}, None
         self._load()
-        self.entries.update(self._newer or {})
-        self._newer = None
+        self.entries.update(newer)
+        self._hide([key for key, value in newer.items() if value is None])
 
 
 class Queues:

@@ -3,6 +3,7 @@
 Each step takes in commands and reports, hands out batches, and commits all of that at once.
 """
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from restante.runtime.telemetry.waits import Waits
 
 _IDLE_CHECKPOINT = 2.0  # seconds of quiet after which a sizeable journal is written out, and its memory freed
+_SIZEABLE = 0.1
 
 
 class _Arrivals:
@@ -87,12 +89,15 @@ class Deferral(Stage):
         self._plan = site.layout.plan(site.app.receivers[worker.owner])
         self._loaded: tuple[Journal, Dispatcher] | None = None
         self._last_change = 0.0
+        self._owes_slice = False
         self._waits: Waits | None = None
 
     def step(self, *, dispatch: bool = True) -> Turn:
         # Memory runs ahead of the disk during a step. Unless the step ends well, the next one loads the ledger again.
         loaded, self._loaded = self._loaded, None
         pool, now = self.site.pool(self._receiver), self.site.clock()
+        if loaded and self._owes_slice:  # only now, when the workers have heard of their batches and are busy
+            self._checkpoint(loaded[0])
         with pool.read(buffers=True) as txn:
             journal, dispatcher = loaded = loaded or self._load(txn)
             journal.txn, journal.ledger.now = txn, now
@@ -116,7 +121,7 @@ class Deferral(Stage):
         told = set(map(self.site.layout.processing(self._receiver).worker_for, tell))
         if ledger.follow_ups and self._receiver in self.site.app.sources:
             told.add(Worker(FORMATION, self._receiver, 0))
-        record, fullness = journal.changes(), journal.fullness()
+        record = journal.changes()
         if record is not None or orders:
             with pool.write() as txn:
                 for stream, entries in arrivals.taken.items():
@@ -128,28 +133,26 @@ class Deferral(Stage):
                 if self._waits:
                     self._waits.commit(txn)
             self._last_change = now
-        # Workers that were just given batches hear of them first, and are busy while a slice is written.
-        is_idle = now >= self._last_change + _IDLE_CHECKPOINT
-        if journal.is_checkpointing or fullness >= 1 or (fullness > 0.1 and is_idle):
-            for _ in range((not tell) + 2 * (fullness >= 1.2)):
-                if journal.is_checkpointing or journal.fullness() >= min(1, fullness):
-                    self._checkpoint(journal)
-            again = True
-        elif fullness > 0.1:
-            wake_at = min(wake_at or float("inf"), self._last_change + _IDLE_CHECKPOINT)
+        fullness, is_idle = journal.fullness(), now >= self._last_change + _IDLE_CHECKPOINT
+        self._owes_slice = journal.is_checkpointing or fullness >= 1 or (fullness > _SIZEABLE and is_idle)
+        if fullness > _SIZEABLE:
+            wake_at = min(wake_at or math.inf, self._last_change + _IDLE_CHECKPOINT)
         self._loaded = loaded
         self._announce(journal, *before)
         self.complain(arrivals.damage)
         if arrivals.damage:
-            wake_at = min(wake_at or float("inf"), now + STORE_PAUSE)
-        return Turn(again, told, wake_at)
+            wake_at = min(wake_at or math.inf, now + STORE_PAUSE)
+        return Turn(again or self._owes_slice, told, wake_at)
 
     def finish(self) -> None:
         self.step(dispatch=False)
 
     def _checkpoint(self, journal: Journal) -> None:
-        with self.site.pool(self._receiver).write() as txn:
-            journal.checkpoint(txn)
+        for _ in range(journal.slices_a_step):
+            with self.site.pool(self._receiver).write() as txn:
+                journal.checkpoint(txn)
+            if not journal.is_checkpointing:
+                return
 
     def _load(self, txn: Txn) -> tuple[Journal, Dispatcher]:
         journal = Journal(txn, self._plan)

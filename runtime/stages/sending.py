@@ -1,15 +1,14 @@
 """Sending: hands outbox frames to the bus.
 
 Small frames that piled up while this stage was busy leave as one, so the later stages pay for batches and an idle
-system adds no delay. Under a quick stream of single messages a class also rests for a moment after each turn: chasing
-every message through five stages would leave the publisher no time at the store.
+system adds no delay.
 """
 
-from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from restante.runtime.frames import FULL_BYTES, MAX_MESSAGES, Frame, FrameView, join
+from restante.runtime.rules.gathering import Gathering
 from restante.runtime.rules.mailbox import Rank
 from restante.runtime.rules.pool import Worker
 from restante.runtime.site import Site
@@ -22,21 +21,17 @@ from restante.topology.errors import DamagedRecord
 
 MESSAGES_A_STEP = 2 * MAX_MESSAGES
 _SMALL = 256  # messages; a larger frame is not worth rewriting
-_STREAM = 8  # frames within twice the rest
-_REST_SECONDS = 0.02
 
 
 class Sending(LaneStage):
     def __init__(self, site: Site, worker: Worker, slot: Slot) -> None:
         super().__init__(site, worker, slot)
-        self._accepted: deque[int] = deque([0] * _STREAM, _STREAM)  # when the last frames were
-        self._rests: dict[Any, float] = {}
+        self._gathering = Gathering()
 
     def _is_resting(self, lane: Any, count: int) -> bool:
-        until = self._rests.get(lane, 0)
-        if is_resting := count < _SMALL and 0 < until - self.site.clock() <= _REST_SECONDS:
+        if until := count < _SMALL and self._gathering.rests_until(lane, self.site.clock()):
             self.wake_by(until)
-        return is_resting
+        return bool(until)
 
     def lanes(self) -> Mapping[Any, Rank]:
         layout = self.site.layout
@@ -55,15 +50,15 @@ class Sending(LaneStage):
         with self.site.node.write(is_repeatable=True) as txn:
             entries = OUTBOX.first(txn, lane, MESSAGES_A_STEP)
             OUTBOX.remove(txn, lane, entries)
-            self._accepted.extend(entry.number for entry in entries)
+            accepted, began = [entry.number / 1e9 for entry in entries], self.site.clock()
             entries = [merged for run in _runs(entries) for merged in _merged(txn, lane, run)]
             BUS.append(txn, lane, entries)
             if passage:
                 passage.add_stored(txn, lane, entries)
         if passage:
             passage.end()
-        if max(self._accepted) - min(self._accepted) < 2e9 * _REST_SECONDS and not self.site.is_driven:
-            self._rests[lane] = self.site.clock() + _REST_SECONDS
+        if not self.site.is_driven:
+            self._gathering.note_turn(lane, accepted, began, self.site.clock())
         return [self.site.layout.routing.worker_for(lane)]
 
     def _expired(self, txn: Txn, source: str, most: int) -> list[Entry]:

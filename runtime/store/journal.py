@@ -6,7 +6,8 @@ table. Loading reads the journal back over the tables. It holds results, not eve
 checkpoint that was cut short does no harm.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from restante.runtime.packing import pack, pack_plain, unpack
@@ -16,7 +17,7 @@ from restante.runtime.rules.tables import Table
 from restante.runtime.store import local_pool
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import ADMITTED, BATCHES, FOLLOW_UPS, FRAMES, JOURNAL, LEDGER, MEMOS, META
-from restante.runtime.store.records import Entry, Records
+from restante.runtime.store.records import Entry, Records, encoded
 
 
 class _StoredTable:
@@ -26,6 +27,9 @@ class _StoredTable:
 
     def get(self, key: Any) -> Any:
         return self._records.get(self._journal.txn, key)
+
+    def get_all(self, keys: Sequence[Any]) -> list[Any]:
+        return self._records.get_all(self._journal.txn, keys)
 
     def items(self, every: int = 1) -> Iterator[tuple[Any, Any]]:
         return self._records.items(self._journal.txn, every)
@@ -40,7 +44,8 @@ def _weight(table: str) -> int:
 
 class Journal:
     # These bound the deferral actor's memory, and the time that it takes to start.
-    MAX_ENTRIES = 130_000
+    MAX_ENTRIES = 100_000
+    MAX_PRESENT = 45_000  # of those. They will have to be written anyway, so little is won by keeping them
     MAX_BYTES = 20 * 2**20
     MAX_RECORDS = 5_000
     RESIDENT = 20_000
@@ -60,8 +65,8 @@ class Journal:
             for name, keys, values in unpack(record):
                 self._tables[name].entries.update(zip(keys, values))
         self._bytes = sum(self._sizes.values())
-        self._slices: Iterator[tuple[str, list[Any]]] | None = None
-        self._covered: list[int] = []  # the records that the checkpoint makes needless
+        self._slices: Iterator[int] | None = None
+        self._changed = 0  # entries, in the last step
         for key in BATCHES.keys(txn):
             self.ledger.open_batch(local_pool.read_batch(txn, key))
         self._slots = {batch.id: batch.slot for batch in self.ledger.batches.values()}
@@ -71,6 +76,7 @@ class Journal:
     def changes(self) -> bytes | None:
         """The record of the step, or None if it changed nothing at all."""
         taken = [(name, *changed) for name, table in self._tables.items() if (changed := table.take_changes())[0]]
+        self._changed = sum(len(keys) for _, keys, _ in taken)
         if taken:
             return pack_plain(taken)
         return b"" if self.ledger.changed_batches or pack(vars(self.ledger.summary)) != self._stored_summary else None
@@ -104,32 +110,43 @@ class Journal:
         """1 or more when a checkpoint is due."""
         entries = sum(len(table.entries) for table in self._tables.values())
         return len(self._sizes) and max(
-            entries / self.MAX_ENTRIES, self._bytes / self.MAX_BYTES, len(self._sizes) / self.MAX_RECORDS
+            entries / self.MAX_ENTRIES,
+            len(self.ledger.present.entries) / self.MAX_PRESENT,
+            self._bytes / self.MAX_BYTES,
+            len(self._sizes) / self.MAX_RECORDS,
         )
 
     @property
     def is_checkpointing(self) -> bool:
         return self._slices is not None
 
+    @property
+    def slices_a_step(self) -> int:
+        """Enough to keep ahead of the changes."""
+        return 1 + 2 * self._changed // self.SLICE
+
     def checkpoint(self, txn: Txn) -> None:
-        """Writes the next slice of one."""
-        self.txn = txn
-        if self._slices is None:
-            changes = {name: table.begin_checkpoint() for name, table in self._tables.items()}
-            self._slices, self._covered = self._sliced(changes), list(self._sizes)
-        room = self.SLICE
-        for name, entries in self._slices:
-            LEDGER[name].put_all(txn, entries)
-            if (room := room - len(entries) * _weight(name)) <= 0:
+        """Does the next slice of one."""
+        self.txn, self._slices, room = txn, self._slices or self._whole_checkpoint(), self.SLICE
+        for work in self._slices:
+            if (room := room - work) <= 0:
                 return
-        JOURNAL.put_all(txn, dict.fromkeys(self._covered).items())
-        self._bytes -= sum(map(self._sizes.pop, self._covered))
         self._slices = None
+
+    def _whole_checkpoint(self) -> Iterator[int]:
+        """Yields wherever it may pause, with how much it has done since."""
+        covered = list(self._sizes)
+        for name, changes in [(name, table.begin_checkpoint()) for name, table in self._tables.items()]:
+            size, records, shorts = self.SLICE // _weight(name) + 1, {}, []
+            while part := encoded(list(islice(changes, size))):
+                records.update(part)
+                shorts += sorted(part)
+                yield len(part) * _weight(name) // 2
+            shorts.sort()  # only merges the parts
+            for start in range(0, len(shorts), size):
+                LEDGER[name].write(self.txn, some := shorts[start : start + size], records)
+                yield len(some) * _weight(name)
+        JOURNAL.put_all(self.txn, dict.fromkeys(covered).items())
+        self._bytes -= sum(map(self._sizes.pop, covered))
         for table in self._tables.values():
             table.end_checkpoint()
-
-    def _sliced(self, changes: dict[str, dict[Any, Any]]) -> Iterator[tuple[str, list[Any]]]:
-        for name, own in changes.items():
-            keys, size = sorted(own, key=pack_plain), self.SLICE // _weight(name) + 1
-            for start in range(0, len(keys), size):
-                yield name, [(key, own[key]) for key in keys[start : start + size]]

@@ -1,21 +1,48 @@
 """The three shapes of table in Restante's LMDB files. Keys and records are msgpack, and records have a checksum."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import compress, islice, repeat
+from operator import itemgetter, not_
 from typing import Any, NamedTuple
 
-from restante.runtime.packing import Buffer, pack, pack_plain, packer, seal, unpack, unseal
+from restante.runtime.packing import Buffer, pack, pack_plain, seal, unpack, unseal
 from restante.runtime.store.lmdb_file import Txn
 from restante.topology.errors import DamagedRecord
 
 _LONGEST_KEY = 500  # LMDB allows 511 bytes
 _HASHED = b"\xc1"  # the one byte that msgpack never uses
-_EMPTY = seal(pack(()))
+_EMPTY = seal(pack(()))  # what the ledger keeps of each row that is present, and reads for each child
 
 
-def _hashed(packed: bytes) -> bytes:
-    return _HASHED + hashlib.blake2b(packed, digest_size=32).digest()
+def _short(packed: bytes) -> bytes:
+    return packed if len(packed) <= _LONGEST_KEY else _HASHED + hashlib.blake2b(packed, digest_size=32).digest()
+
+
+def _shorts(keys: Iterable[Any]) -> list[bytes]:
+    packed = list(map(pack_plain, keys))
+    return list(map(_short, packed)) if max(map(len, packed), default=0) > _LONGEST_KEY else packed
+
+
+def _record(short: bytes, key: Any, value: Any) -> bytes:
+    return seal(pack((key, value) if short[0] == _HASHED[0] else value))
+
+
+def _value(short: bytes, record: Buffer, txn: Txn) -> Any:
+    value = unpack(unseal(record, txn.name))
+    return value[1] if short[0] == _HASHED[0] else value
+
+
+def encoded(entries: Sequence[tuple[Any, Any]]) -> dict[bytes, bytes | None]:
+    """Keys and values as `Records` stores them."""
+    return {
+        short: None
+        if value is None
+        else _EMPTY
+        if value == () and short[0] != _HASHED[0]
+        else _record(short, key, value)
+        for short, (key, value) in zip(_shorts(map(itemgetter(0), entries)), entries)
+    }
 
 
 class Records:
@@ -26,38 +53,32 @@ class Records:
         self.tables = [name]
 
     def get(self, txn: Txn, key: Any, default: Any = None) -> Any:
-        if is_long := len(packed := pack_plain(key)) > _LONGEST_KEY:
-            packed = _hashed(packed)
-        if (data := txn.raw.get(packed, None, txn.dbs[self.name])) is None:
-            return default
-        if data == _EMPTY:  # what the ledger keeps of each row that is present, and reads for each child
-            return ()
-        value = unpack(unseal(data, txn.name))
-        return value[1] if is_long else value
+        data = txn.raw.get(short := _short(pack_plain(key)), None, txn.dbs[self.name])
+        return default if data is None else _value(short, data, txn)
+
+    def get_all(self, txn: Txn, keys: Sequence[Any]) -> list[Any]:
+        """None stands for each that is absent."""
+        shorts = _shorts(keys)
+        found = map(txn.raw.get, shorts, repeat(None), repeat(txn.dbs[self.name]))
+        return [() if data == _EMPTY else data and _value(short, data, txn) for short, data in zip(shorts, found)]
 
     def put(self, txn: Txn, key: Any, value: Any) -> None:
         """None deletes."""
-        self.put_all(txn, [(key, value)])
+        if value is None:
+            txn.raw.delete(_short(pack_plain(key)), db=txn.dbs[self.name])
+        else:
+            txn.raw.put(short := _short(pack_plain(key)), _record(short, key, value), db=txn.dbs[self.name])
 
     def put_all(self, txn: Txn, entries: Iterable[tuple[Any, Any]]) -> None:
-        """Writes in key order, which touches each page once. Keys must be distinct."""
-        write, db = packer(), txn.dbs[self.name]
-        kept, dropped = [], []
-        last, sealed = None, b""  # many entries of a large table have the same value
-        for key, value in entries:
-            packed = pack_plain(key)
-            if len(packed) > _LONGEST_KEY:
-                packed, value = _hashed(packed), value if value is None else (key, value)
-            if value is None:
-                dropped.append(packed)
-                continue
-            if value is not last:
-                last, sealed = value, seal(write(value))
-            kept.append((packed, sealed))
-        for packed in sorted(dropped):
-            txn.raw.delete(packed, db=db)
-        if kept:
-            txn.raw.cursor(db).putmulti(sorted(kept))
+        records = encoded(list(entries))
+        self.write(txn, sorted(records), records)
+
+    def write(self, txn: Txn, shorts: Sequence[bytes], records: Mapping[bytes, bytes | None]) -> None:
+        """Some of what `encoded` gave. In key order this touches each page once."""
+        db, values = txn.dbs[self.name], list(map(records.__getitem__, shorts))
+        for short in compress(shorts, map(not_, values)):
+            txn.raw.delete(short, db=db)
+        txn.raw.cursor(db).putmulti(compress(zip(shorts, values), values))
 
     def items(self, txn: Txn, every: int = 1) -> Iterator[tuple[Any, Any]]:
         for short, data in islice(txn.raw.cursor(txn.dbs[self.name]), 0, None, every):
