@@ -7,6 +7,7 @@ from restante.runtime.frames import MAX_MESSAGES
 from restante.runtime.rules.mailbox import Rank
 from restante.runtime.rules.plan import ClassPlan, Plan
 from restante.runtime.rules.pool import DEFERRAL, FORMATION, LINK, PROCESSING, RECEIVING, ROUTING, SENDING, Pool, Worker
+from restante.runtime.store.registry import Lane
 from restante.topology.app import Route, Topology
 from restante.topology.endpoints import OUTBOX_FEED, TABLES_FEED, Receiver
 from restante.topology.lineage import Lineage
@@ -39,28 +40,36 @@ class Layout:
         """The worker that empties a receiver's queue."""
         return (self.link if receiver in self.remote else self.receiving).worker_for(receiver)
 
+    @cached_property
+    def _carried(self) -> set[tuple[str, str, str]]:
+        return {(route.receiver.name, route.source.name, name) for route in self.app.routes for name in route.classes}
+
+    @cached_property
+    def _taken(self) -> set[tuple[str, str]]:
+        return {(receiver, name) for receiver, _, name in self._carried}
+
+    def takes(self, receiver: str, name: str) -> bool:
+        """Whether any route brings a class to a receiver."""
+        return (receiver, name) in self._taken
+
     def is_carried(self, queue: tuple[str, str, str]) -> bool:
         """Whether a queue, by receiver, source and class, has a way on. Another node takes only what a route brings."""
-        routes = [route for route in self.app.routes if route.receiver.name == queue[0]]
-        return any(
-            queue[2] in route.classes and (queue[0] not in self.remote or route.source.name == queue[1])
-            for route in routes
-        )
+        return queue in self._carried if queue[0] in self.remote else self.takes(queue[0], queue[2])
 
     def formation(self, source: str) -> Pool:
         declared = self.app.sources[source]
         has_work = declared.formers or declared.feed_names or declared.has_follow_ups
         return Pool(FORMATION, source, declared.workers if has_work else 0)
 
-    def former(self, source: str, name: str, only: str, failures: int, shard: int) -> Worker:
+    def former(self, lane: Lane) -> Worker:
         """An old read must never overtake a newer change. So a table's rows are read by the worker that follows it,
         and those of a resend by the worker that empties the SQL outbox."""
-        declared = self.app.sources[source]
-        if name in declared.tables:
+        declared, shard = self.app.sources[lane.source], lane.shard
+        if lane.name in declared.tables:
             shard = declared.feed_names.index(TABLES_FEED)
-        elif only and OUTBOX_FEED in declared.feed_names:
+        elif lane.only and OUTBOX_FEED in declared.feed_names:
             shard = declared.feed_names.index(OUTBOX_FEED)
-        return self.formation(source).worker_for(shard)
+        return self.formation(lane.source).worker_for(shard)
 
     def processing(self, receiver: str) -> Pool:
         return Pool(PROCESSING, receiver, self.app.receivers[receiver].workers)

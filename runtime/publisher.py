@@ -115,7 +115,7 @@ class Publisher:
             outbox.require_room(txn, 64 * len(checked))
             lane = registry.Lane(source, codec.name)
             lanes = registry.register(txn, lane, checked, self._clock(), origin=current_origin())
-        for worker in {self._layout.former(*lane) for lane in lanes}:
+        for worker in set(map(self._layout.former, lanes)):
             self._folder.ring(worker)
 
     def accept(self, chunks: Iterable[Sequence[Draft]], request: tuple[str, bytes] | None = None) -> list[int]:

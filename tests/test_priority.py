@@ -73,6 +73,20 @@ def test_24_one_urgent_message_passes_a_backlog_that_is_being_applied(harness):
     assert rounds <= 3 and len(seen) < 40_000
 
 
+def test_an_urgent_message_does_not_wait_for_the_batches_that_a_worker_already_has(harness):
+    app, seen = two_classes()
+    exchange = harness(app)
+    driven = exchange._exchange
+    *upstream, processing = driven.slots
+    for messages in (map(Bulk, range(1000)), [Urgent(1)]):
+        exchange.publisher().publish_many(messages)
+        for worker in upstream:
+            while driven.step(worker).again:
+                pass
+    driven.step(processing)
+    assert seen == [Urgent(1)]
+
+
 def test_24_a_bulk_message_gets_its_turn_under_an_endless_urgent_stream(harness):
     app, seen = two_classes()
     exchange, driven = (made := harness(app)), made._exchange

@@ -38,10 +38,8 @@ def mermaid(outline: dict[str, Any]) -> str:
     lines = [f"{id_}([{_label(name)}])" for name, id_ in ids["sources"].items()]
     lines += [f"{id_}[({_label(name)})]" for name, id_ in ids["receivers"].items()]
     for route in outline["routes"]:
-        classes = route["classes"]
-        carried = (", ".join(classes) if len(classes) <= 5 else f"{len(classes)} classes") + " (filtered)" * route[
-            "filtered"
-        ]
+        classes, remark = route["classes"], " (filtered)" if route["filtered"] else ""
+        carried = (", ".join(classes) if len(classes) <= 5 else f"{len(classes)} classes") + remark
         lines.append(f"{ids['sources'][route['source']]} -->|{_label(carried)}| {ids['receivers'][route['receiver']]}")
     lines.append('subgraph references["Who refers to whom"]')
     for name, id_ in ids["classes"].items():

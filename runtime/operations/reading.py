@@ -46,15 +46,9 @@ class LedgerView:
         """The source of each of an object's messages that the ledger has not admitted yet."""
         txn, found = self._txn, []
         with self._site.node.read(buffers=True) as upstream:
-            for table, size in ((node.OUTBOX, 2), (node.BUS, 2), (node.QUEUES, 3)):
-                for lane in table.totals(upstream):
-                    routes = self._site.layout.routes.get(lane[-2:], ())
-                    is_ours = (
-                        lane[0] == self.receiver if size == 3 else any(r.receiver.name == self.receiver for r in routes)
-                    )
-                    if lane[-1] == name and is_ours:
-                        for entry in table.entries(upstream, lane):
-                            found += [lane[-2]] * _count(node.FRAMES.get(upstream, (*lane[-2:], entry.number)), key)
+            for each in node.backlogs(upstream, self._site.layout.routes):
+                for entry in each.entries if (each.receiver, each.name) == (self.receiver, name) else ():
+                    found += [each.source] * _count(node.FRAMES.get(upstream, (each.source, name, entry.number)), key)
         for lane in local_pool.ARRIVALS.totals(txn):
             if lane[1] == name:
                 for entry in local_pool.ARRIVALS.entries(txn, lane):

@@ -42,7 +42,7 @@ def _register(site: Site, source: Source, name: str, receiver: str) -> Iterator[
             with site.node.write() as txn:
                 outbox.require_room(txn, 64 * len(page))
                 lanes = registry.register(txn, registry.Lane(source.name, name, receiver), page, site.clock())
-            for worker in {site.layout.former(*lane) for lane in lanes}:
+            for worker in set(map(site.layout.former, lanes)):
                 site.folder.ring(worker)
             yield len(page)
     except Exception as error:

@@ -23,6 +23,7 @@ from restante.topology.app import Topology
 Counts = dict[str, Counter[str]]  # by class, then state
 UNSETTLED = ("queued", "waiting", "retrying", "failed")
 FOLLOW_UPS = "(follow-ups)"  # stands for their classes, which are not known until they are in the outbox
+_STAGE_OF = {"queued": PROCESSING, "waiting": DEFERRAL}
 _PRUNE = "Put the route back, or discard them with `restante prune APP`."
 
 
@@ -149,9 +150,8 @@ class StatusReader:
     def stranded(self, status: Status) -> Iterator[tuple[str, str, int]]:
         """Each receiver and class that has unsettled messages and no route any more, and how many."""
         for name, receiver in status.receivers.items():
-            routed = {kind for route in self._app.routes if route.receiver.name == name for kind in route.classes}
             for kind, counts in receiver.classes.items():
-                if kind not in routed and (held := sum(counts[state] for state in UNSETTLED)):
+                if not self._layout.takes(name, kind) and (held := sum(counts[state] for state in UNSETTLED)):
                     yield name, kind, held
 
     def inspect(self) -> Status:
@@ -179,14 +179,8 @@ class StatusReader:
         for key, file in self._files.items():
             with file.read() as txn:
                 if key == "node":
-                    for table in (node.OUTBOX, node.BUS):
-                        for lane in table.totals(txn):
-                            number = next(table.entries(txn, lane)).number
-                            yield from (
-                                (route.receiver.name, lane[1], number) for route in self._layout.routes.get(lane, ())
-                            )
-                    for queue in node.QUEUES.totals(txn):
-                        yield queue[0], queue[2], next(node.QUEUES.entries(txn, queue)).number
+                    for each in node.backlogs(txn, self._layout.routes):
+                        yield each.receiver, each.name, next(each.entries).number
                 elif receiver := local_pool.META.get(txn, "receiver"):
                     for table in (local_pool.ARRIVALS, local_pool.ADMITTED):
                         for lane in table.totals(txn):
@@ -201,10 +195,10 @@ class StatusReader:
             status.sources[source].classes[name]["failed"] += 1
         for (source, name), count in node.DUPLICATES.items(txn):
             status.sources[source].classes[name]["duplicate"] += count
-        for (source, feed), state in node.FEEDS.items(txn):
-            status.sources[source].feeds[feed] = FeedState(*state)
-            if state[2] and source in self._app.sources and feed in self._app.sources[source].feed_names:
-                status.problems.append(f"Feed {feed!r} of {source!r} is failing: {FeedState(*state).error}")
+        for (source, feed), record in node.FEEDS.items(txn):
+            status.sources[source].feeds[feed] = state = FeedState(*record)
+            if state.failures and source in self._app.sources and feed in self._app.sources[source].feed_names:
+                status.problems.append(f"Feed {feed!r} of {source!r} is failing: {state.error}")
         for name, (heard_at, backlog) in node.PEERS.items(txn):
             if peer := status.peers.get(name):
                 peer.heard_at, peer.incoming = heard_at, sum(backlog.values())
@@ -223,9 +217,8 @@ class StatusReader:
         for kind, counts in summary.counts.items():
             for word, count in zip(WORDS, counts):
                 receiver.classes[kind][word] += count
-                status.depths[PROCESSING if word == "queued" else DEFERRAL, kind] += count * (
-                    word in ("queued", "waiting")
-                )
+                if word in _STAGE_OF:
+                    status.depths[_STAGE_OF[word], kind] += count
         for (source, kind), count in local_pool.ARRIVALS.totals(txn).items():
             revision = Arrived(*next(local_pool.ARRIVALS.entries(txn, (source, kind))).value).revision
             is_too_new = kind in self._app.classes and revision > self._app.classes[kind].revision

@@ -1,14 +1,14 @@
 """Under a quick stream of single messages, sending lets a class rest after each turn, so that they leave together.
 
 Chasing every message through five stages would leave its publisher no time at the store. What is quick depends on the
-disk: it is a stream if there is no time between the commits that its messages cause.
+disk: a stream is messages that come as fast as a publisher can commit them.
 """
 
 from collections import deque
 from collections.abc import Hashable, Iterable
 
 _SEEN = 8  # frames, and turns
-_COMMITS_A_FRAME = 5  # the publisher's two, and those of sending, routing and receiving
+_COMMITS_A_FRAME = 3  # about what a publisher waits for when the stages chase it
 _SHORTEST_REST, _LONGEST_REST = 0.02, 0.1
 
 

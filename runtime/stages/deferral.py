@@ -68,15 +68,13 @@ class _Arrivals:
 
     @cached_property
     def _upstream(self) -> set[str]:
+        layout, receiver = self._site.layout, self._receiver
         with self._site.node.read() as txn:
-            lanes = [lane[:2] for table in (node.REGISTERED, node.OUTBOX, node.BUS) for lane in table.totals(txn)]
-            queues = node.QUEUES.totals(txn)
-            elsewhere = {
-                name for _, (_, backlog) in node.PEERS.items(txn) for to, name in backlog if to == self._receiver
-            }
-        routes, receiver = self._site.layout.routes, self._receiver
-        routed = {lane[1] for lane in lanes if any(route.receiver.name == receiver for route in routes.get(lane, ()))}
-        return routed | elsewhere | {queue[2] for queue in queues if queue[0] == receiver}
+            coming = [(each.receiver, each.name) for each in node.backlogs(txn, layout.routes)]
+            coming += [pair for _, (_, backlog) in node.PEERS.items(txn) for pair in backlog]
+            for lane in node.REGISTERED.totals(txn):
+                coming += [(route.receiver.name, lane[1]) for route in layout.routes.get(lane[:2], ())]
+        return {name for to, name in coming if to == receiver}
 
     def __contains__(self, name: object) -> bool:
         return any(stream[1] == name for stream in self.firsts) or name in self._upstream

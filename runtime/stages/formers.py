@@ -48,7 +48,7 @@ class Formers:
         return [lane for lane in registry.lanes(txn) if lane.source == self._source and lane.name in self._formers]
 
     def _own(self, lanes: list[Lane]) -> list[Lane]:
-        return [lane for lane in lanes if self._site.layout.former(*lane) == self._worker]
+        return [lane for lane in lanes if self._site.layout.former(lane) == self._worker]
 
     def due(self, txn: Txn) -> dict[Task, float]:
         """When each class that has registered keys is next to be formed. A resend takes parents first."""

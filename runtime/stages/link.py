@@ -3,7 +3,6 @@
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 from restante.runtime.frames import FULL_BYTES, FrameView
@@ -44,7 +43,6 @@ class Link(LaneStage):
         self._connected_at = self._fed_at = self._began = site.clock()
         self._drain: tuple[int, float] = (0, 0.0)
         self._silent = ""
-        self._is_carried = cache(site.layout.is_carried)
 
     def step(self) -> Turn:
         now = self.site.clock()
@@ -78,7 +76,7 @@ class Link(LaneStage):
                 queue: self.site.layout.rank(queue[2])
                 for queue in QUEUES.totals(txn)
                 if queue[0] in self.site.layout.remote
-                and self._is_carried(queue)
+                and self.site.layout.is_carried(queue)
                 and (window := self._windows[queue]).has_room
                 and next(QUEUES.entries(txn, queue, window.sent), None)
             }
@@ -163,15 +161,12 @@ class Link(LaneStage):
     def _beat(self, now: float) -> None:
         layout, self._beat_at = self.site.layout, now + HEARTBEAT_SECONDS
         with self.site.node.read() as txn:
-            queues, drain = Counter(QUEUES.totals(txn)), META.get(txn, "drain", 0)
-            for table in (node.OUTBOX, node.BUS):
-                for lane, count in table.totals(txn).items():
-                    queues.update({(route.receiver.name, *lane): count for route in layout.routes.get(lane, ())})
+            waiting, drain = list(node.backlogs(txn, layout.routes)), META.get(txn, "drain", 0)
             is_drain_open, stored = META.get(txn, "link drained", 0) != drain, dict(PEERS.items(txn))
         backlogs: dict[str, Counter[Any]] = {peer: Counter() for peer in layout.other_nodes}
-        for (receiver, _, name), count in queues.items():
-            if receiver in layout.remote:
-                backlogs[layout.remote[receiver]][receiver, name] += count
+        for each in waiting:
+            if each.receiver in layout.remote:
+                backlogs[layout.remote[each.receiver]][each.receiver, each.name] += each.messages
         for peer, backlog in backlogs.items():
             self._send(peer, link.HEARTBEAT, dict(backlog))
         self._watch(now, [peer for peer, backlog in backlogs.items() if backlog])

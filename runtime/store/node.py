@@ -5,7 +5,7 @@ receiver has it on disk.
 """
 
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from restante.runtime import trace_marks
@@ -14,7 +14,7 @@ from restante.runtime.folder import Folder
 from restante.runtime.frames import DELETE, Frame
 from restante.runtime.store.lmdb_file import LmdbFile, Sync, Txn
 from restante.runtime.store.records import Blobs, Entry, Lanes, Records, table_names
-from restante.topology.app import Topology
+from restante.topology.app import Route, Topology
 from restante.topology.errors import InvalidMessage, UsageError, brief
 from restante.topology.lineage import Lineage
 
@@ -56,6 +56,16 @@ class Queued(NamedTuple):
     ops: bytes | None  # if the route's filter changed them
 
 
+class Backlog(NamedTuple):
+    """Messages of one source and class that one table holds for one receiver."""
+
+    receiver: str
+    source: str
+    name: str
+    messages: int
+    entries: Iterator[Entry]
+
+
 class FeedState(NamedTuple):
     cursor: bytes | None = None
     drained: int = 0  # the last drain for which it has caught up
@@ -88,6 +98,16 @@ def next_numbers(txn: Txn, source: str, count: int, now: float) -> range:
     first = max(CLOCKS.get(txn, source, 0) + 1, int(now * 1e9))
     CLOCKS.put(txn, source, first + count - 1)
     return range(first, first + count)
+
+
+def backlogs(txn: Txn, routes: Mapping[tuple[str, str], Sequence[Route]]) -> Iterator[Backlog]:
+    """All that is on its way to a receiver. `routes` are by source and class."""
+    for table in (OUTBOX, BUS):
+        for (source, name), count in table.totals(txn).items():
+            for route in routes.get((source, name), ()):
+                yield Backlog(route.receiver.name, source, name, count, table.entries(txn, (source, name)))
+    for (receiver, source, name), count in QUEUES.totals(txn).items():
+        yield Backlog(receiver, source, name, count, QUEUES.entries(txn, (receiver, source, name)))
 
 
 def let_go(txn: Txn, frame_key: tuple[str, str, int]) -> None:
