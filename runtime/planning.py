@@ -41,20 +41,22 @@ class Layout:
         return (self.link if receiver in self.remote else self.receiving).worker_for(receiver)
 
     @cached_property
-    def _carried(self) -> set[tuple[str, str, str]]:
-        return {(route.receiver.name, route.source.name, name) for route in self.app.routes for name in route.classes}
+    def _sources(self) -> dict[tuple[str, str], list[str]]:
+        sources: dict[tuple[str, str], list[str]] = {}
+        for (source, name), routes in self.routes.items():
+            for route in routes:
+                sources.setdefault((route.receiver.name, name), []).append(source)
+        return sources
 
-    @cached_property
-    def _taken(self) -> set[tuple[str, str]]:
-        return {(receiver, name) for receiver, _, name in self._carried}
-
-    def takes(self, receiver: str, name: str) -> bool:
-        """Whether any route brings a class to a receiver."""
-        return (receiver, name) in self._taken
+    def sources_of(self, receiver: str, name: str) -> list[str]:
+        """Those from which a route brings a class to a receiver."""
+        return self._sources.get((receiver, name), [])
 
     def is_carried(self, queue: tuple[str, str, str]) -> bool:
-        """Whether a queue, by receiver, source and class, has a way on. Another node takes only what a route brings."""
-        return queue in self._carried if queue[0] in self.remote else self.takes(queue[0], queue[2])
+        """Whether a queue has a way on. Another node takes only what a route brings."""
+        receiver, source, name = queue
+        sources = self.sources_of(receiver, name)
+        return source in sources if receiver in self.remote else bool(sources)
 
     def formation(self, source: str) -> Pool:
         declared = self.app.sources[source]

@@ -80,13 +80,17 @@ def test_a_folder_takes_one_cluster_and_folders_run_side_by_side():
         assert (first.drain().total("applied"), second.drain().total("applied")) == (0, 2)
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_finishes_the_call_in_flight(start, how):
+def in_a_slow_call(start):
     file, app = app_file(noting)
     run, out = start("run", file), Publisher(app, "erp")
     out.publish(Customer(1, "slow"))
     wait_until(Path("began").exists)
-    others = run.descendants()
+    return app, run, run.descendants()
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_finishes_the_call_in_flight(start, how):
+    app, run, others = in_a_slow_call(start)
     run.process.send_signal(how)
     run.wait_for("Stopping after")
     Path("release").touch()
@@ -96,11 +100,7 @@ def test_a_signal_finishes_the_call_in_flight(start, how):
 
 @pytest.mark.parametrize("signals", [[signal.SIGINT, signal.SIGINT], [signal.SIGKILL]])
 def test_no_process_is_left_even_if_a_handler_hangs(start, signals):
-    file, app = app_file(noting)
-    run, out = start("run", file), Publisher(app, "erp")
-    out.publish(Customer(1, "slow"))
-    wait_until(Path("began").exists)
-    others = run.descendants()
+    app, run, others = in_a_slow_call(start)
     for how in signals[:-1]:
         run.process.send_signal(how)
         run.wait_for("Stopping after")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from restante.runtime.frames import PUT, UNDECIDED, FrameView
 from restante.runtime.operations.reading import view
 from restante.runtime.reading import read_messages
-from restante.runtime.rules.lifecycle import POSITION_BITS, POSITION_MASK
+from restante.runtime.rules.lifecycle import MID, NOTE, POSITION_BITS, POSITION_MASK
 from restante.runtime.site import Site
 from restante.runtime.store import local_pool, node
 from restante.runtime.text import error_line
@@ -47,9 +47,9 @@ def _stored(site: Site) -> Iterator[tuple[FrameView, Sequence[int]]]:
         with view(site, receiver) as seen:
             turns = defaultdict(list)
             for _, head in seen.ledger.heads.items():
-                if edited := (head[4] or {}).get("edited"):
+                if edited := (head[NOTE] or {}).get("edited"):
                     yield FrameView(edited), [0]
-                for mid in [*[head[0]] * (not edited), *(mid for mid, _ in seen.ledger.behind(head))]:
+                for mid in [*[head[MID]] * (not edited), *(mid for mid, _ in seen.ledger.behind(head))]:
                     turns[mid >> POSITION_BITS].append(mid & POSITION_MASK)
             for turn, positions in turns.items():
                 with suppress(DamagedRecord):

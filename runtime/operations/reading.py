@@ -14,7 +14,7 @@ from restante.runtime.keys import keys_of
 from restante.runtime.packing import pack
 from restante.runtime.reading import read_messages
 from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import POSITION_BITS, POSITION_MASK, Head
+from restante.runtime.rules.lifecycle import MID, NOTE, POSITION_BITS, POSITION_MASK, Head
 from restante.runtime.site import Site
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.journal import Journal
@@ -36,7 +36,11 @@ class LedgerView:
     def payload(self, name: str, head: Head) -> dict[str, Any] | None:
         """The message's fields as they are stored, or None if it has none that can be read."""
         try:
-            frame, at = (FrameView(head[4]["edited"]), 0) if head[4] and "edited" in head[4] else self.frame_of(head[0])
+            frame, at = (
+                (FrameView(head[NOTE]["edited"]), 0)
+                if head[NOTE] and "edited" in head[NOTE]
+                else self.frame_of(head[MID])
+            )
         except DamagedRecord:
             return None
         (row,) = read_messages(None, frame, [at], as_objects=False)

@@ -16,7 +16,7 @@ from restante.runtime.frames import DELETE, FILTERED, Key
 from restante.runtime.json_messages import JsonReader
 from restante.runtime.operations.reading import LedgerView, key_text, parse_key, view
 from restante.runtime.rules import admission, commands
-from restante.runtime.rules.lifecycle import WORDS, Head, Obj, title
+from restante.runtime.rules.lifecycle import MID, NOTE, OP, STATE, WORDS, Head, Obj, title
 from restante.runtime.site import Site
 from restante.runtime.slot import Slot
 from restante.runtime.source import id_of
@@ -116,8 +116,8 @@ class Review:
             if receiver in self._site.app.receivers:
                 with view(self._site, receiver) as seen:
                     for obj, head in self._stuck(seen, selection):
-                        failure = _failure(receiver, obj, head[4] or {}, WORDS[head[3]])
-                        failure.mid, failure.is_delete = head[0], head[1] in (DELETE, FILTERED)
+                        failure = _failure(receiver, obj, head[NOTE] or {}, WORDS[head[STATE]])
+                        failure.mid, failure.is_delete = head[MID], head[OP] in (DELETE, FILTERED)
                         failure.payload = seen.payload(obj[0], head) if payloads else None
                         yield failure
 
@@ -128,7 +128,7 @@ class Review:
             objs = [(selection.name, key, *scope) for key in selection.keys for scope in scopes]
         for obj in objs:
             head = seen.ledger.heads.get(obj)
-            if head and WORDS[head[3]] != "queued" and selection.admits(obj, head[4] or {}):
+            if head and WORDS[head[STATE]] != "queued" and selection.admits(obj, head[NOTE] or {}):
                 yield obj, head
 
     def retry(self, selection: Selection, rate: float | None = None) -> int:

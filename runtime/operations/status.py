@@ -151,7 +151,7 @@ class StatusReader:
         """Each receiver and class that has unsettled messages and no route any more, and how many."""
         for name, receiver in status.receivers.items():
             for kind, counts in receiver.classes.items():
-                if not self._layout.takes(name, kind) and (held := sum(counts[state] for state in UNSETTLED)):
+                if not self._layout.sources_of(name, kind) and (held := sum(counts[state] for state in UNSETTLED)):
                     yield name, kind, held
 
     def inspect(self) -> Status:

@@ -8,7 +8,7 @@ from restante.runtime.frames import PUT, UNDECIDED, Key
 from restante.runtime.operations.reading import LedgerView, key_text, view
 from restante.runtime.rules.causes import Tracer
 from restante.runtime.rules.ledger import FOUND
-from restante.runtime.rules.lifecycle import ORPHANED, WORDS, Obj, title
+from restante.runtime.rules.lifecycle import CHAIN, NOTE, OP, ORPHANED, STATE, WORDS, Obj, title
 from restante.runtime.site import Site
 from restante.runtime.store import node
 
@@ -56,9 +56,7 @@ class Why:
         """`keys` are the readings of one key. Findings at sources come first."""
         findings = [finding for key in keys for finding in self._at_sources(name, key)]
         for receiver in receivers:
-            sources = [source for (source, kind), routes in self._site.layout.routes.items() if kind == name
-                       and any(route.receiver.name == receiver for route in routes)]  # fmt: skip
-            if not sources:
+            if not (sources := self._site.layout.sources_of(receiver, name)):
                 continue
             scopes = [(source,) for source in sources] if self._site.app.classes[name].scope == "source" else [()]
             with view(self._site, receiver) as seen:
@@ -139,14 +137,14 @@ class Why:
                 finding.state, finding.text = "unknown", "was never sent, or has been deleted or discarded"
             return finding
 
-        note, finding.state = head[4] or {}, WORDS[head[3]]
-        subject = "" if head[1] in (PUT, UNDECIDED) else "has a delete that "
+        note, finding.state = head[NOTE] or {}, WORDS[head[STATE]]
+        subject = "" if head[OP] in (PUT, UNDECIDED) else "has a delete that "
         if obj in ledger.running:
             finding.state, finding.text = "queued", "is being applied" + self._standstill(seen, finding)
         elif finding.state == "queued":
             finding.text = "is queued" + self._standstill(seen, finding)
         elif blocker := tracer.blocker(obj):
-            waits = "has failed by waiting too long for" if head[3] == ORPHANED else "waits for"
+            waits = "has failed by waiting too long for" if head[STATE] == ORPHANED else "waits for"
             reason = f" ({note['error']})" if note.get("kind") == "Blocked" else ""
             finding.text = f"{waits} {title(blocker)}{reason}"
         elif finding.state == "failed":
@@ -154,8 +152,8 @@ class Why:
         else:
             finding.text = f"is {finding.state}" + (f": {note['error']}" if "error" in note else "")
         finding.text = subject + finding.text
-        if head[5] and search:
-            finding.text += f"; {head[5][2]:,} later of its messages wait behind it"
+        if head[CHAIN] and search:
+            finding.text += f"; {head[CHAIN][2]:,} later of its messages wait behind it"
         return finding
 
     def _standstill(self, seen: LedgerView, finding: Finding) -> str:
@@ -174,8 +172,5 @@ class Why:
         return ""
 
     def _publishing(self, receiver: str, obj: Obj) -> str:
-        routes = (route for route in self._site.app.routes if route.receiver.name == receiver)
-        source = (
-            obj[2] if len(obj) > 2 else next((route.source.name for route in routes if obj[0] in route.classes), "")
-        )
+        source = next(iter(obj[2:] or self._site.layout.sources_of(receiver, obj[0])), "")
         return f"restante publish {self._app} {shlex.join([source, obj[0]])} FILE" if source else "add it to the target"

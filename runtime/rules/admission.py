@@ -7,7 +7,7 @@ from typing import Any
 from restante.runtime.frames import DELETE, FILTERED, PUT, FrameView, Key, ParentColumn
 from restante.runtime.rules import deletes
 from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import BEHIND, POSITION_BITS, READY, Head, Note, Obj, Refs
+from restante.runtime.rules.lifecycle import BEHIND, CHAIN, POSITION_BITS, READY, REFS, Head, Note, Obj, Refs
 from restante.runtime.rules.plan import Plan
 from restante.runtime.rules.readiness import place, skip_versions
 
@@ -83,7 +83,7 @@ def _admit_one(ledger: Ledger, obj: Obj, head: Head | None, mid: int, op: int, r
     counts[READY] -= 1
     counts[BEHIND] += 1
     ledger.later.put(mid, (op, refs, note, 0))
-    if chain := head[5]:
+    if chain := head[CHAIN]:
         ledger.later.put(chain[1], (*ledger.later.get(chain[1])[:3], mid))  # type: ignore[index, arg-type]
     ledger.heads.put(obj, (*head[:5], (chain[0], mid, chain[2] + 1) if chain else (mid, mid, 1)))
     skip_versions(ledger, obj)
@@ -93,7 +93,7 @@ def _holding_previous_parents(ledger: Ledger, obj: Obj, head: Head | None, refs:
     """Until this message is applied, the target's object still refers to the parents of an earlier version."""
     previous = [*(ledger.present.get(obj) or ())]
     if head:
-        last = ledger.later.get(head[5][1]) if head[5] else None
-        previous += [*head[2], *(last[1] if last else ())]
+        last = ledger.later.get(head[CHAIN][1]) if head[CHAIN] else None
+        previous += [*head[REFS], *(last[1] if last else ())]
     held = tuple(ref for ref in dict.fromkeys(previous) if ref not in refs)
     return {"held": held} if held else None

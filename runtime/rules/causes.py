@@ -6,7 +6,22 @@ from typing import NamedTuple
 from restante.runtime.frames import DELETE
 from restante.runtime.rules import deletes
 from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import BEHIND, FAILED, ORPHANED, RETRYING, WAITING, WORDS, Head, Obj
+from restante.runtime.rules.lifecycle import (
+    BEHIND,
+    CHAIN,
+    FAILED,
+    MID,
+    NOTE,
+    OP,
+    ORPHANED,
+    REFS,
+    RETRYING,
+    STATE,
+    WAITING,
+    WORDS,
+    Head,
+    Obj,
+)
 from restante.runtime.rules.readiness import unmet
 
 SAMPLE = 3_000  # heads that are followed; more are sampled, so that the answer takes no longer
@@ -28,14 +43,14 @@ class Tracer:
     def blocker(self, obj: Obj) -> Obj | None:
         """The object that this one's oldest message waits for."""
         head = self._ledger.heads.get(obj)
-        if head is None or head[3] not in (WAITING, ORPHANED) or obj in self._ledger.running:
+        if head is None or head[STATE] not in (WAITING, ORPHANED) or obj in self._ledger.running:
             return None
-        note = head[4] or {}
-        if head[3] == ORPHANED and note.get("kind") in ("Cycle", "MutualBlock"):
+        note = head[NOTE] or {}
+        if head[STATE] == ORPHANED and note.get("kind") in ("Cycle", "MutualBlock"):
             return None
         if lacking := unmet(self._ledger, head):
             return lacking[0]
-        if head[1] == DELETE and deletes.referrers_of(self._ledger, obj, head[0]):
+        if head[OP] == DELETE and deletes.referrers_of(self._ledger, obj, head[MID]):
             return self._referrer(obj)
         return note.get("needs")
 
@@ -47,7 +62,7 @@ class Tracer:
                 held: obj
                 for obj, head in ledger.heads.items()
                 for mid, refs, note in [
-                    (head[0], head[2], head[4]),
+                    (head[MID], head[REFS], head[NOTE]),
                     *((mid, *later[1:3]) for mid, later in ledger.behind(head)),
                 ]
                 for held in deletes.held_by(refs, note)
@@ -82,7 +97,7 @@ class Tracer:
         every = 1 if exact else max(1, stuck // SAMPLE)
         weights: Counter[Obj] = Counter()
         for obj, head in ledger.heads.items(every):
-            if WORDS[head[3]] != "queued":
+            if WORDS[head[STATE]] != "queued":
                 root = self.root(obj)
                 weights[root] += every * ((root != obj) + _behind(head))
         roots = [(obj, weight) for obj, weight in weights.most_common() if not self._is_moving(obj)]
@@ -94,7 +109,9 @@ class Tracer:
 
     def _is_moving(self, obj: Obj) -> bool:
         head = self._ledger.heads.get(obj)
-        return bool(head and (WORDS[head[3]] == "queued" or head[3] == BEHIND) and self._ledger.is_active(obj[0]))
+        return bool(
+            head and (WORDS[head[STATE]] == "queued" or head[STATE] == BEHIND) and self._ledger.is_active(obj[0])
+        )
 
     def _recounted(self, cause: Cause) -> Cause:
         ledger = self._ledger
@@ -115,4 +132,4 @@ class Tracer:
 
 
 def _behind(head: Head | None) -> int:
-    return head[5][2] if head and head[5] else 0
+    return head[CHAIN][2] if head and head[CHAIN] else 0

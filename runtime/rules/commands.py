@@ -6,7 +6,7 @@ from typing import Any
 
 from restante.runtime.rules import timers
 from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import DISCARDED, READY, RETRYING, WORDS, Head, Obj, Refs, noted
+from restante.runtime.rules.lifecycle import DISCARDED, MID, NOTE, READY, RETRYING, STATE, WORDS, Head, Obj, Refs, noted
 from restante.runtime.rules.readiness import RETRY as RETRY_TIMER
 from restante.runtime.rules.readiness import arm, place, relink, settle, skip_versions
 
@@ -45,7 +45,7 @@ def _stuck(ledger: Ledger, named: Named) -> Iterator[tuple[Obj, Head]]:
     """Those that have not moved on since the operator looked."""
     for obj, mid in named:
         head = ledger.heads.get(obj)
-        if head and head[0] == mid and WORDS[head[3]] != "queued" and obj not in ledger.running:
+        if head and head[MID] == mid and WORDS[head[STATE]] != "queued" and obj not in ledger.running:
             yield obj, head
 
 
@@ -55,7 +55,7 @@ def _retry(ledger: Ledger, named: Named, delay: float = 0, interval: float = 0, 
     for count, (obj, head) in enumerate(_stuck(ledger, named)):
         due = ledger.now + round(delay + count * interval, 1) if interval else None
         budgets = dict.fromkeys(("attempts", "crashes", "waits", "needs"))
-        note = noted(head[4], (ledger.now, "retried by an operator"), due=due, **budgets)
+        note = noted(head[NOTE], (ledger.now, "retried by an operator"), due=due, **budgets)
         ledger.move(obj, head, READY if due is None else RETRYING, note)
         (ledger.unplaced if due is None else timed[due, obj[0]]).append(obj)
     for (due, name), objs in timed.items():
@@ -70,7 +70,7 @@ def _discard(ledger: Ledger, named: Named) -> None:
 
 def _edit(ledger: Ledger, obj: Obj, mid: int, frame: bytes, refs: Refs) -> None:
     for _, head in _stuck(ledger, [(obj, mid)]):
-        note = noted(head[4], (ledger.now, "edited by an operator"), edited=frame)
+        note = noted(head[NOTE], (ledger.now, "edited by an operator"), edited=frame)
         relink(ledger, obj, head, refs, note)
         _retry(ledger, [(obj, mid)])
 

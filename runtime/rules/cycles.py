@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from restante.runtime.rules.failures import fail
 from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import GROUPED, ORPHANED, WAITING, Head, Obj, title
+from restante.runtime.rules.lifecycle import GROUPED, MID, NOTE, ORPHANED, STATE, WAITING, Head, Obj, title
 from restante.runtime.rules.readiness import priority_of, unmet
 
 Edges = Callable[[Obj], list[Obj]]
@@ -15,8 +15,8 @@ _SHOWN = 12
 
 def awaited_by(ledger: Ledger, head: Head) -> list[Obj]:
     """All that a waiting head lacks: its parents, and what its last call asked for."""
-    note = head[4]
-    if note and "needs" in note and ("due" in note or head[3] == ORPHANED):
+    note = head[NOTE]
+    if note and "needs" in note and ("due" in note or head[STATE] == ORPHANED):
         return [*unmet(ledger, head), note["needs"], *filter(ledger.heads.get, note.get("also", ()))]
     return unmet(ledger, head)
 
@@ -25,14 +25,14 @@ def resolve(ledger: Ledger, suspects: Iterable[Obj]) -> None:
     def waiting(obj: Obj) -> Head | None:
         """One that has waited too long counts too: its parent may come at last, and wait for it in turn."""
         head = ledger.heads.get(obj)
-        return head if head and head[3] in (WAITING, ORPHANED) and obj not in ledger.running else None
+        return head if head and head[STATE] in (WAITING, ORPHANED) and obj not in ledger.running else None
 
     def edges(obj: Obj) -> list[Obj]:
         return [other for other in awaited_by(ledger, head) if waiting(other)] if (head := waiting(obj)) else []
 
     for members in list(_components(suspects, edges)):
         heads: dict[Obj, Head] = {obj: waiting(obj) for obj in members}  # type: ignore[misc]
-        if all(head[3] == ORPHANED for head in heads.values()):
+        if all(head[STATE] == ORPHANED for head in heads.values()):
             continue
         if all((plan := ledger.plan.classes.get(obj[0])) and plan.is_table for obj in members):
             _group(ledger, heads)
@@ -50,9 +50,9 @@ def _group(ledger: Ledger, heads: dict[Obj, Head]) -> None:
         ledger.add_waiters({lacking[0]: [lacking[1]]})
         return
     for obj, head in heads.items():
-        ledger.move(obj, head, GROUPED, head[4])
+        ledger.move(obj, head, GROUPED, head[NOTE])
     lane = (next(iter(heads))[0], TOGETHER_OP, max(priority_of(ledger, obj) for obj in heads), 0)
-    ledger.ready.push(lane, tuple((obj, head[0]) for obj, head in heads.items()))
+    ledger.ready.push(lane, tuple((obj, head[MID]) for obj, head in heads.items()))
 
 
 def describe(members: list[Obj], edges: Edges) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from restante.runtime.frames import DELETE
 from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import WAITING, Note, Obj, Refs, noted
+from restante.runtime.rules.lifecycle import NOTE, OP, REFS, STATE, WAITING, Note, Obj, Refs, noted
 
 
 def held_by(refs: Refs, note: Note | None) -> Iterable[Obj]:
@@ -23,7 +23,7 @@ def _count(ledger: Ledger, parent: Obj, change: int) -> None:
 def track(ledger: Ledger, name: str) -> None:
     """Starts to count the referrers of a class's objects."""
     ledger.summary.tracked[name] = True
-    messages = ((head[2], head[4]) for _, head in ledger.heads.items())
+    messages = ((head[REFS], head[NOTE]) for _, head in ledger.heads.items())
     for group in (messages, ((later[1], later[2]) for _, later in ledger.later.items())):
         for refs, note in group:
             for parent in held_by(refs, note):
@@ -108,4 +108,4 @@ def is_held(ledger: Ledger, obj: Obj) -> bool:
 def is_next(ledger: Ledger, obj: Obj) -> bool:
     """Whether the object's oldest message is a delete that waits."""
     head = ledger.heads.get(obj)
-    return bool(head and head[1] == DELETE and head[3] == WAITING)
+    return bool(head and head[OP] == DELETE and head[STATE] == WAITING)

@@ -13,7 +13,7 @@ from restante.runtime.rules.admission import admit
 from restante.runtime.rules.batches import Batch, Report
 from restante.runtime.rules.cycles import TOGETHER_OP
 from restante.runtime.rules.ledger import PAGE, Ledger
-from restante.runtime.rules.lifecycle import GROUPED, POSITION_BITS, READY, WAITING, Head, Obj
+from restante.runtime.rules.lifecycle import GROUPED, MID, NOTE, OP, POSITION_BITS, READY, STATE, WAITING, Head, Obj
 from restante.runtime.rules.mailbox import Mailbox, Rank
 from restante.runtime.rules.readiness import RETRY, WAKING, enqueue, is_met, place, wake_page
 
@@ -232,7 +232,7 @@ class Dispatcher:
         valid = {
             obj: head
             for obj, head in zip(page, map(ledger.heads.get, page))
-            if head and head[3] == READY and head[1] in ops and obj not in running
+            if head and head[STATE] == READY and head[OP] in ops and obj not in running
         }
         taken.update(valid)
         running.update(valid)
@@ -241,8 +241,8 @@ class Dispatcher:
     def _dispatch_cycle(self, lane: Any, slot: int) -> None:
         ledger = self._ledger
         members = ledger.ready.pop(lane)
-        heads = {obj: head for obj, mid in members if (head := ledger.heads.get(obj)) and head[0] == mid}
-        objs = [obj for obj, head in heads.items() if head[3] == GROUPED]
+        heads = {obj: head for obj, mid in members if (head := ledger.heads.get(obj)) and head[MID] == mid}
+        objs = [obj for obj, head in heads.items() if head[STATE] == GROUPED]
         if len(objs) == len(members):
             self._open(batches.TOGETHER, lane, slot, objs, list(heads.values()), 0)
         else:  # a newer version took a member's place
@@ -252,8 +252,8 @@ class Dispatcher:
     def _open(self, kind: int, lane: Any, slot: int, objs: list[Obj], heads: list[Head], size: int) -> None:
         ledger = self._ledger
         name, op, priority, _ = lane
-        mids = [head[0] for head in heads]
-        redelivered = [head[0] for head in heads if head[4] and head[4].get("redelivered")]
+        mids = [head[MID] for head in heads]
+        redelivered = [head[MID] for head in heads if head[NOTE] and head[NOTE].get("redelivered")]
         own = len(mids)
         if op == PUT and own < size:
             for obj, mid, again in self._riders(name, objs, heads):
@@ -263,8 +263,8 @@ class Dispatcher:
                 if len(mids) == size:
                     break
         frames = {turn: ledger.frames.get(turn)[0] for turn in {mid >> POSITION_BITS for mid in mids}}  # type: ignore[index]
-        extra = [head[1] for head in heads] if kind == batches.TOGETHER else None
-        edits = {head[0]: head[4]["edited"] for head in heads if head[4] and "edited" in head[4]}
+        extra = [head[OP] for head in heads] if kind == batches.TOGETHER else None
+        edits = {head[MID]: head[NOTE]["edited"] for head in heads if head[NOTE] and "edited" in head[NOTE]}
         ordered = len(mids) > own
         self._pace(1 if ledger.plan.classes[name].in_bulk[op == DELETE] else len(mids))
         ledger.open_batch(

@@ -3,13 +3,13 @@
 from typing import Any
 
 from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import Head, Obj, noted
+from restante.runtime.rules.lifecycle import MID, NOTE, Head, Obj, noted
 from restante.runtime.rules.readiness import skip_versions
 
 
 def fail(ledger: Ledger, obj: Obj, head: Head, state: int, **changes: Any) -> None:
     """`state` is FAILED, or ORPHANED for a message that stays on a waiter list and may yet be woken."""
-    note = noted(head[4], (ledger.now, f"failed: {changes['error']}"), due=None, **changes)
+    note = noted(head[NOTE], (ledger.now, f"failed: {changes['error']}"), due=None, **changes)
     ledger.move(obj, head, state, note)
-    ledger.failures.append((obj, head[0], note))
+    ledger.failures.append((obj, head[MID], note))
     skip_versions(ledger, obj)

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 from restante.runtime.frames import FrameView
 from restante.runtime.rules.batches import Batch
-from restante.runtime.rules.lifecycle import POSITION_BITS, WORDS, Head, Later, Note, Obj, Refs
+from restante.runtime.rules.lifecycle import CHAIN, POSITION_BITS, WORDS, Head, Later, Note, Obj, Refs
 from restante.runtime.rules.plan import Plan
 from restante.runtime.rules.tables import Queues, Table
 
@@ -121,7 +121,7 @@ class Ledger:
             self.failed.put(mid, obj if WORDS[state] == "failed" else None)
 
     def behind(self, head: Head) -> Iterator[tuple[int, Later]]:
-        mid = head[5][0] if head[5] else 0
+        mid = head[CHAIN][0] if head[CHAIN] else 0
         while mid and (later := self.later.get(mid)):
             yield mid, later
             mid = later[3]

@@ -1,6 +1,6 @@
 """The states of a message at a receiver, and the records that hold them."""
 
-from typing import Any, TypedDict
+from typing import Any, Final, TypedDict
 
 READY, GROUPED, WAITING, BEHIND, RETRYING, FAILED, ORPHANED = range(7)
 APPLIED, DUPLICATE, SUPERSEDED, DISCARDED, LOST, LEFT_OUT = range(7, 13)
@@ -53,6 +53,12 @@ class Note(TypedDict, total=False):
 Chain = tuple[int, int, int]  # the next and the last of an object's later messages, and how many there are
 Head = tuple[int, int, Refs, int, Note | None, Chain | None]
 """An object's oldest unsettled message: id, op, parents, state, note, and the later messages if there are any."""
+MID: Final = 0  # a head's positions. It is a plain tuple because a named one takes several times as long to make.
+OP: Final = 1
+REFS: Final = 2
+STATE: Final = 3
+NOTE: Final = 4
+CHAIN: Final = 5
 Later = tuple[int, Refs, Note | None, int]
 """A message behind a head: op, parents, note, and the id of the next one or 0."""
 

@@ -9,7 +9,21 @@ from restante.runtime.rules import batches, timers
 from restante.runtime.rules.batches import Batch, Report, Trouble
 from restante.runtime.rules.failures import fail
 from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import APPLIED, FAILED, LOST, ORPHANED, RETRYING, Head, Obj, noted, title
+from restante.runtime.rules.lifecycle import (
+    APPLIED,
+    CHAIN,
+    FAILED,
+    LOST,
+    MID,
+    NOTE,
+    ORPHANED,
+    RETRYING,
+    STATE,
+    Head,
+    Obj,
+    noted,
+    title,
+)
 from restante.runtime.rules.readiness import RETRY, arm, place, relink, settle, skip_versions
 
 MAX_CRASHES = 3
@@ -65,7 +79,7 @@ def _settle_applied(ledger: Ledger, objs: Sequence[Obj]) -> None:
     settle(ledger, objs, APPLIED)
     if (plan := ledger.plan.classes.get(objs[0][0])) and plan.latest_wins:
         heads = ledger.heads.get
-        for obj in [obj for obj in ledger.unplaced[waited:] if (head := heads(obj)) and head[5]]:
+        for obj in [obj for obj in ledger.unplaced[waited:] if (head := heads(obj)) and head[CHAIN]]:
             skip_versions(ledger, obj)
 
 
@@ -96,19 +110,19 @@ def _take_trouble(ledger: Ledger, obj: Obj, mid: int, trouble: Trouble) -> bool:
     """Returns whether the message can be placed again at once."""
     head = ledger.heads.get(obj)
     outcome = trouble.outcome
-    if head is None or head[0] != mid:
+    if head is None or head[MID] != mid:
         if outcome != batches.RETURNED and (later := ledger.later.get(mid)):  # it rode along, and its call is undone
             cap = 1 if outcome in (batches.CRASHED, batches.ERROR) else None
             ledger.later.put(mid, (*later[:2], noted(later[2], redelivered=True, cap=cap), later[3]))
         return False
     if outcome == batches.MAYBE:
-        ledger.move(obj, head, head[3], noted(head[4], redelivered=True))
+        ledger.move(obj, head, head[STATE], noted(head[NOTE], redelivered=True))
     elif outcome in (batches.PASSED, batches.REFUSED):
         ledger.heads.put(obj, (mid, PUT if outcome == batches.PASSED else FILTERED, *head[2:]))
     elif outcome == batches.ABSENT:
         ledger.present.put(trouble.detail, None)
     elif outcome == batches.RELINKED:
-        relink(ledger, obj, head, trouble.detail[1], noted(head[4], edited=trouble.detail[0]))
+        relink(ledger, obj, head, trouble.detail[1], noted(head[NOTE], edited=trouble.detail[0]))
     elif outcome == batches.CRASHED:
         return _crashed(ledger, obj, head, trouble)
     elif outcome in (batches.NEEDS, batches.BLOCKED):
@@ -130,15 +144,15 @@ def _described(trouble: Trouble) -> dict[str, Any]:
 
 
 def _raised(ledger: Ledger, obj: Obj, head: Head, trouble: Trouble) -> None:
-    attempts = (head[4] or {}).get("attempts", 0) + 1
+    attempts = (head[NOTE] or {}).get("attempts", 0) + 1
     changes = {**_described(trouble), "attempts": attempts, "redelivered": True}
     allowed, pauses = trouble.detail or (1, ())
     if attempts >= allowed:
         fail(ledger, obj, head, FAILED, **changes)
         return
-    pause = pauses[min(attempts, len(pauses)) - 1] * _JITTER[(head[0] + attempts) % len(_JITTER)]
+    pause = pauses[min(attempts, len(pauses)) - 1] * _JITTER[(head[MID] + attempts) % len(_JITTER)]
     due = ledger.now + pause
-    ledger.move(obj, head, RETRYING, noted(head[4], (ledger.now, trouble.error), due=due, **changes))
+    ledger.move(obj, head, RETRYING, noted(head[NOTE], (ledger.now, trouble.error), due=due, **changes))
     arm(ledger, obj[0], pause, (due, RETRY, 0, 0), [obj])
     skip_versions(ledger, obj)
 
@@ -146,14 +160,14 @@ def _raised(ledger: Ledger, obj: Obj, head: Head, trouble: Trouble) -> None:
 def _crashed(ledger: Ledger, obj: Obj, head: Head, trouble: Trouble) -> bool:
     """Suspects run in ever smaller batches. Only a crash in a call of its own counts against a message."""
     alone = trouble.detail == 1
-    crashes = (head[4] or {}).get("crashes", 0) + alone
+    crashes = (head[NOTE] or {}).get("crashes", 0) + alone
     if crashes >= MAX_CRASHES:
         changes = {**_described(trouble), "error": f"{trouble.error}, {crashes} times."}
         fail(ledger, obj, head, FAILED, crashes=crashes, redelivered=True, **changes)
         return False
     event = (ledger.now, trouble.error) if alone else None
-    note = noted(head[4], event, crashes=crashes or None, cap=max(1, trouble.detail // 8), redelivered=True)
-    ledger.move(obj, head, head[3], note)
+    note = noted(head[NOTE], event, crashes=crashes or None, cap=max(1, trouble.detail // 8), redelivered=True)
+    ledger.move(obj, head, head[STATE], note)
     return True
 
 
@@ -161,16 +175,16 @@ def _needs(ledger: Ledger, obj: Obj, head: Head, trouble: Trouble) -> bool:
     # One that has no message here cannot be part of a cycle, and nothing else helps until it has.
     needed = min(trouble.detail, key=lambda other: ledger.heads.get(other) is not None)
     trouble = trouble._replace(error=trouble.error.replace("{}", title(needed), 1))
-    is_news = (head[4] or {}).get("needs") != needed
+    is_news = (head[NOTE] or {}).get("needs") != needed
     also = tuple(other for other in trouble.detail if other != needed) or None
     event = (ledger.now, trouble.error) if is_news else None
-    note = noted(head[4], event, needs=needed, also=also, **_described(trouble))
+    note = noted(head[NOTE], event, needs=needed, also=also, **_described(trouble))
     if is_news:
         note = noted(note, waits=None)
         # The object may have been applied while the call ran, in which case nothing would wake the message.
         settled = ledger.heads.get(needed) is None
         if settled if trouble.outcome == batches.BLOCKED else ledger.present.get(needed) is not None:
-            ledger.move(obj, head, head[3], note)
+            ledger.move(obj, head, head[STATE], note)
             return True
     timers.wait_for(ledger, obj, head, note)
     skip_versions(ledger, obj)

@@ -10,10 +10,16 @@ from restante.runtime.rules.ledger import FOUND, PAGE, Ledger
 from restante.runtime.rules.lifecycle import (
     APPLIED,
     BEHIND,
+    CHAIN,
     FAILED,
     LEFT_OUT,
+    MID,
+    NOTE,
+    OP,
     ORPHANED,
     READY,
+    REFS,
+    STATE,
     SUPERSEDED,
     WAITING,
     Head,
@@ -29,7 +35,7 @@ WAKING = "waking"
 
 def lane_of(ledger: Ledger, obj: Obj, head: Head) -> tuple[str, int, int, int]:
     """The ready queue of a head: class, op, priority, and the cap on its batches or 0."""
-    op, note = head[1], head[4]
+    op, note = head[OP], head[NOTE]
     return obj[0], DELETE if op == FILTERED else op, priority_of(ledger, obj), note.get("cap", 0) if note else 0
 
 
@@ -46,7 +52,7 @@ def is_met(ledger: Ledger, parent: Obj, mid: int) -> bool:
 
 
 def unmet(ledger: Ledger, head: Head) -> list[Obj]:
-    return [parent for parent in head[2] if not is_met(ledger, parent, head[0])] if head[1] == PUT else []
+    return [parent for parent in head[REFS] if not is_met(ledger, parent, head[MID])] if head[OP] == PUT else []
 
 
 def arm(ledger: Ledger, name: str, pause: float, timer: tuple[Any, ...], objs: Sequence[Obj]) -> None:
@@ -54,7 +60,7 @@ def arm(ledger: Ledger, name: str, pause: float, timer: tuple[Any, ...], objs: S
     heads = ledger.heads.get
     for start in range(0, len(objs), PAGE):
         page = tuple(objs[start : start + PAGE])
-        mids = tuple([heads(obj)[0] for obj in page])  # type: ignore[index]
+        mids = tuple([heads(obj)[MID] for obj in page])  # type: ignore[index]
         ledger.timers.push((name, pause, timer[1]), (*timer, page, mids))
 
 
@@ -77,7 +83,7 @@ def place(ledger: Ledger, *, front: bool = False) -> None:
 
 def _place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool) -> None:
     get, put, running = ledger.heads.get, ledger.heads.put, ledger.running
-    present = ledger.present.read_ahead(parent for head in map(get, objs) if head for parent in head[2])
+    present = ledger.present.read_ahead(parent for head in map(get, objs) if head for parent in head[REFS])
     classes, tracked, counts = ledger.plan.classes, ledger.summary.tracked, ledger.counts(name)
     if ledger.observer:
         ledger.observer.looked_at(objs)
@@ -155,9 +161,9 @@ def promote(ledger: Ledger, parents: Iterable[Obj], priority: int) -> None:
         head = ledger.heads.get(obj)
         if head is None:
             ledger.summary.demand[obj[0]] = max(priority, ledger.summary.demand.get(obj[0], 0))
-        elif head[3] == WAITING:
+        elif head[STATE] == WAITING:
             todo += unmet(ledger, head)
-        elif head[3] == READY and obj not in ledger.running:
+        elif head[STATE] == READY and obj not in ledger.running:
             enqueue(ledger, lane_of(ledger, obj, head), [obj])
 
 
@@ -169,16 +175,16 @@ def settle(ledger: Ledger, objs: Sequence[Obj], state: int) -> None:
     if ledger.observer:
         ledger.observer.looked_at(objs)
     ledger.heads.remove_all(objs)
-    ledger.release_frames([head[0] for head in heads])
+    ledger.release_frames([head[MID] for head in heads])
     counts[state] += len(objs)
     remembered = state == APPLIED and (plan is None or plan.remembered)
     if remembered:
         keeps_refs = plan is None or not plan.is_table
-        ledger.present.put_all({obj: head[2] if keeps_refs else () for obj, head in zip(objs, heads)})
+        ledger.present.put_all({obj: head[REFS] if keeps_refs else () for obj, head in zip(objs, heads)})
     tracked = ledger.summary.tracked
     for obj, head in zip(objs, heads):
-        counts[head[3]] -= 1
-        if head[1] != PUT or head[3] != READY or head[5] or tracked:
+        counts[head[STATE]] -= 1
+        if head[OP] != PUT or head[STATE] != READY or head[CHAIN] or tracked:
             _after_unusual(ledger, obj, head, state)
     if state == APPLIED and name in ledger.summary.awaited:
         wake(ledger, objs)
@@ -213,10 +219,10 @@ def _after_unusual(ledger: Ledger, obj: Obj, head: Head, state: int) -> None:
 
 def relink(ledger: Ledger, obj: Obj, head: Head, refs: Refs, note: Note) -> None:
     """Gives a head other parents."""
-    mid, refs = head[0], tuple(ref for ref in refs if ref != obj)
-    ledger.heads.put(obj, (mid, head[1], refs, head[3], note, head[5]))
+    mid, refs = head[MID], tuple(ref for ref in refs if ref != obj)
+    ledger.heads.put(obj, (mid, head[OP], refs, head[STATE], note, head[CHAIN]))
     deletes.hold(ledger, mid, refs, note)
-    freed = deletes.let_go(ledger, mid, head[2], head[4])
+    freed = deletes.let_go(ledger, mid, head[REFS], head[NOTE])
     ledger.unplaced += [parent for parent in freed if deletes.is_next(ledger, parent)]
 
 
@@ -246,16 +252,16 @@ def wake_page(ledger: Ledger) -> None:
 
 def _wake_waiting(ledger: Ledger, objs: list[Obj]) -> None:
     heads = map(ledger.heads.get, objs)
-    ledger.unplaced += [obj for obj, head in zip(objs, heads) if head and head[3] in (WAITING, ORPHANED)]
+    ledger.unplaced += [obj for obj, head in zip(objs, heads) if head and head[STATE] in (WAITING, ORPHANED)]
 
 
 def skip_versions(ledger: Ledger, obj: Obj) -> None:
     """Under latest_wins, lets an object's later messages supersede its head."""
     plan = ledger.plan.classes.get(obj[0])
-    while plan and plan.latest_wins and obj not in ledger.running and (head := ledger.heads.get(obj)) and head[5]:
-        newest = head[5][1]
+    while plan and plan.latest_wins and obj not in ledger.running and (head := ledger.heads.get(obj)) and head[CHAIN]:
+        newest = head[CHAIN][1]
         op, refs, _, _ = ledger.later.get(newest)  # type: ignore[misc]
-        if head[1] == PUT and ledger.present.get(obj) is None:
+        if head[OP] == PUT and ledger.present.get(obj) is None:
             # This version would create the object. Earlier children need that, and so might a cycle to come.
             if op == DELETE and deletes.is_held(ledger, obj):
                 return
@@ -263,18 +269,20 @@ def skip_versions(ledger: Ledger, obj: Obj) -> None:
                 return
         if not plan.is_transactional and _is_unfinished(head):
             return
-        if plan.holds_parents and not deletes.hand_on(ledger, obj, head[0], head[5][0]):
+        if plan.holds_parents and not deletes.hand_on(ledger, obj, head[MID], head[CHAIN][0]):
             return
         settle(ledger, [obj], SUPERSEDED)
 
 
 def _is_unfinished(head: Head) -> bool:
     """A call that a crash cut short may have had its effect. Only its repeat brings the memo and the follow-ups."""
-    return bool(head[3] in (READY, BEHIND) and head[4] and "redelivered" in head[4] and "attempts" not in head[4])
+    return bool(
+        head[STATE] in (READY, BEHIND) and head[NOTE] and "redelivered" in head[NOTE] and "attempts" not in head[NOTE]
+    )
 
 
 def _may_close_cycle(ledger: Ledger, head: Head, refs: Refs, mid: int) -> bool:
-    if head[3] in (FAILED, ORPHANED):
+    if head[STATE] in (FAILED, ORPHANED):
         return False
     classes = ledger.plan.classes
-    return any(ref not in head[2] and not is_met(ledger, ref, mid) and classes[ref[0]].cyclic for ref in refs)
+    return any(ref not in head[REFS] and not is_met(ledger, ref, mid) and classes[ref[0]].cyclic for ref in refs)

@@ -11,9 +11,14 @@ from restante.runtime.rules.batches import Batch
 from restante.runtime.rules.failures import fail
 from restante.runtime.rules.ledger import FOUND, Ledger
 from restante.runtime.rules.lifecycle import (
+    CHAIN,
+    MID,
+    NOTE,
+    OP,
     ORPHANED,
     READY,
     RETRYING,
+    STATE,
     WAITING,
     Head,
     Note,
@@ -50,8 +55,8 @@ def _live(ledger: Ledger, page: Page) -> Iterator[tuple[Obj, Head]]:
     due, kind, _, _, objs, mids = page
     state, own_due = RETRYING if kind == RETRY else WAITING, due if kind in (RETRY, RERUN) else None
     for obj, mid, head in zip(objs, mids, map(ledger.heads.get, objs)):
-        if head and head[0] == mid and head[3] == state and obj not in ledger.running:
-            if kind == CHECK or (head[4].get("due") if head[4] else None) == own_due:
+        if head and head[MID] == mid and head[STATE] == state and obj not in ledger.running:
+            if kind == CHECK or (head[NOTE].get("due") if head[NOTE] else None) == own_due:
                 yield obj, head
 
 
@@ -83,7 +88,7 @@ def _to_look_up(ledger: Ledger, queue: Queue, pages: list[Page], coming: Contain
     left = []
     for page in pages:
         if live := list(_live(ledger, page)):
-            left.append((*page[:4], [obj for obj, _ in live], [head[0] for _, head in live]))
+            left.append((*page[:4], [obj for obj, _ in live], [head[MID] for _, head in live]))
             wanted.update({parent: None for _, head in live for parent in unmet(ledger, head)})
     objs = [parent for parent in wanted if _worth_looking_up(ledger, parent)]
     if not objs:
@@ -93,7 +98,7 @@ def _to_look_up(ledger: Ledger, queue: Queue, pages: list[Page], coming: Contain
 
 def _worth_looking_up(ledger: Ledger, parent: Obj) -> bool:
     head = ledger.heads.get(parent)
-    if not ledger.plan.classes[parent[0]].findable or (head and head[3] == READY):
+    if not ledger.plan.classes[parent[0]].findable or (head and head[STATE] == READY):
         return False
     return not deletes.precedes(ledger, parent, 2**63)
 
@@ -160,7 +165,7 @@ def _give_up(ledger: Ledger, obj: Obj, head: Head, absent: Obj, attempts: int) -
 
 def wait_for(ledger: Ledger, obj: Obj, head: Head, note: Note, round_: int | None = None) -> None:
     """Parks a message on the object that its last call needed, with a timer to call again."""
-    attempts, pauses = _defer(ledger, obj[0], head[1])
+    attempts, pauses = _defer(ledger, obj[0], head[OP])
     waits = note.get("waits", 0)
     if ledger.observer:
         ledger.observer.looked_at([obj])
@@ -170,7 +175,7 @@ def wait_for(ledger: Ledger, obj: Obj, head: Head, note: Note, round_: int | Non
         promote(ledger, [note["needs"]], priority_of(ledger, obj))
         if waits >= attempts:
             text = f"{note['error']} (tried {attempts} times). It applies by itself if that changes."
-            fail(ledger, obj, (*head[:4], note, head[5]), ORPHANED, error=text, waits=None)
+            fail(ledger, obj, (*head[:4], note, head[CHAIN]), ORPHANED, error=text, waits=None)
             return
     pause = pauses[min(round_ or waits, len(pauses) - 1)]
     ledger.move(obj, head, WAITING, noted(note, due=ledger.now + pause))
@@ -180,7 +185,7 @@ def wait_for(ledger: Ledger, obj: Obj, head: Head, note: Note, round_: int | Non
 
 
 def _rerun(ledger: Ledger, obj: Obj, head: Head, page: Page, coming: Container[str]) -> None:
-    note: Note = head[4]  # type: ignore[assignment]
+    note: Note = head[NOTE]  # type: ignore[assignment]
     if ledger.heads.get(note["needs"]) and note["needs"] != obj:
         wait_for(ledger, obj, head, note, page[2] + 1)
         return

@@ -19,7 +19,7 @@ from restante.runtime.site import Site
 from restante.runtime.slot import Slot
 from restante.runtime.stages.base import STORE_PAUSE, Stage, Turn
 from restante.runtime.stages.receiving import damaged_frame
-from restante.runtime.store import local_pool, node
+from restante.runtime.store import local_pool, node, registry
 from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import ADMITTED, ARRIVALS, COMMANDS, FRAMES, META, REPORTS
@@ -72,9 +72,10 @@ class _Arrivals:
         with self._site.node.read() as txn:
             coming = [(each.receiver, each.name) for each in node.backlogs(txn, layout.routes)]
             coming += [pair for _, (_, backlog) in node.PEERS.items(txn) for pair in backlog]
-            for lane in node.REGISTERED.totals(txn):
-                coming += [(route.receiver.name, lane[1]) for route in layout.routes.get(lane[:2], ())]
-        return {name for to, name in coming if to == receiver}
+            registered = {
+                lane.name for lane in registry.lanes(txn) if lane.source in layout.sources_of(receiver, lane.name)
+            }
+        return registered | {name for to, name in coming if to == receiver}
 
     def __contains__(self, name: object) -> bool:
         return any(stream[1] == name for stream in self.firsts) or name in self._upstream

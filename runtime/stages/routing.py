@@ -62,7 +62,7 @@ class Routing(LaneStage):
         return {
             name: number
             for name, number in after.items()
-            if any(other.receiver is receiver for other in self.site.layout.routes.get((source, name), ()))
+            if source in self.site.layout.sources_of(receiver.name, name)
             and not ROUTED.get(txn, (receiver.name, source, name), 0) < number <= ROUTED.get(txn, (source, name), 0)
         }
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from restante.runtime.frames import FrameView
 from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import ORPHANED, WAITING, Obj, title
+from restante.runtime.rules.lifecycle import MID, NOTE, ORPHANED, STATE, WAITING, Obj, title
 from restante.runtime.rules.readiness import unmet
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import TRACED
@@ -66,7 +66,7 @@ class Waits:
         for obj in self._touched:
             head = self._ledger.heads.get(obj)
             for mid in list(self._mids[obj]):
-                watched, is_settled = self._watched[mid], head is None or head[0] > mid
+                watched, is_settled = self._watched[mid], head is None or head[MID] > mid
                 if (awaited := None if is_settled else self._awaited(obj, mid, head)) != watched.awaited:
                     ended += [watched] * bool(watched.awaited)
                     self._watched[mid] = _Watched(watched.traced, awaited, now)
@@ -82,11 +82,11 @@ class Waits:
         self._changed.clear()
 
     def _awaited(self, obj: Obj, mid: int, head: Any) -> Obj | None:
-        if head[0] != mid:
+        if head[MID] != mid:
             return None if obj in self._ledger.running and not self._watched[mid].awaited else obj
-        if head[3] not in (WAITING, ORPHANED):
+        if head[STATE] not in (WAITING, ORPHANED):
             return None
-        return next(iter(unmet(self._ledger, head)), None) or (head[4] or {}).get("needs", _REFERRERS)
+        return next(iter(unmet(self._ledger, head)), None) or (head[NOTE] or {}).get("needs", _REFERRERS)
 
     def _forget(self, obj: Obj, mid: int) -> None:
         self._settled.pop(obj, None)

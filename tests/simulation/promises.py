@@ -4,7 +4,7 @@ from collections import Counter
 
 from restante import Deletion, Delivery
 from restante.runtime.operations.status import StatusReader
-from restante.runtime.rules.lifecycle import WAITING
+from restante.runtime.rules.lifecycle import STATE, WAITING
 from restante.runtime.rules.pool import RECEIVING
 from restante.runtime.rules.readiness import priority_of, unmet
 from tests.simulation.history import CLASSES, family, object_of
@@ -53,7 +53,7 @@ class Promises:
 
     def urgency_is_inherited(self, ledger):
         for obj, head in ledger.heads.items():
-            if head[3] == WAITING:
+            if head[STATE] == WAITING:
                 for parent in unmet(ledger, head)[:1]:
                     require(
                         priority_of(ledger, parent) >= priority_of(ledger, obj), 6, f"{parent} is slower than {obj}"
