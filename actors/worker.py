@@ -92,7 +92,7 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
         until = time.monotonic() + _SPELL_SECONDS
         while (turn := self._step(stage)).again:
             if time.monotonic() > until:
-                stage.site.folder.ring(stage.worker)  # which brings us back
+                stage.wake()
                 self._turns_to_yield = _TRANSPORT_TURNS
                 return
         self._wake_by(min(self._rescan_at, time.monotonic() + (turn.wake_at or math.inf) - time.time()))

@@ -67,14 +67,7 @@ class OutboxWriter:
         """`db` is a DB-API connection, or a SQLAlchemy connection or session. It is not committed."""
         if hasattr(db, "get_bind"):
             db = db.connection()
-        dialect = (
-            db.dialect.name
-            if hasattr(db, "exec_driver_sql")
-            else SQLITE
-            if isinstance(db, sqlite3.Connection)
-            else POSTGRES
-        )
-        if dialect != self._database.dialect or not (hasattr(db, "exec_driver_sql") or hasattr(db, "cursor")):
+        if (dialect := _dialect_of(db)) != self._database.dialect:
             raise UsageError(
                 f"db= is {brief(type(db).__name__)}; give an open connection or session on {self._database}."
             )
@@ -96,10 +89,8 @@ class OutboxWriter:
                 raise elsewhere
             found = _execute(db, "SELECT 1 FROM sqlite_master WHERE name = ?", (OUTBOX,))
         else:
-            if unquote(urlsplit(self._database.shown).path[1:]) not in (
-                "",
-                _execute(db, "SELECT current_database()")[0][0],
-            ):
+            ((current,),) = _execute(db, "SELECT current_database()")
+            if unquote(urlsplit(self._database.shown).path[1:]) not in ("", current):
                 raise elsewhere
             found = _execute(db, "SELECT 1 WHERE to_regclass(%s) IS NOT NULL", (self._table,))
             if not found:
@@ -110,6 +101,14 @@ class OutboxWriter:
         self._is_there = not self._has_created
 
 
+def _dialect_of(db: Any) -> str | None:
+    if hasattr(db, "exec_driver_sql"):
+        return str(db.dialect.name)
+    if isinstance(db, sqlite3.Connection):
+        return SQLITE
+    return POSTGRES if hasattr(db, "cursor") else None
+
+
 def _execute(db: Any, sql: str, parameters: Sequence[Any] | None = None) -> list[Any]:
     if hasattr(db, "exec_driver_sql"):
         result = db.exec_driver_sql(sql, parameters)
@@ -117,10 +116,7 @@ def _execute(db: Any, sql: str, parameters: Sequence[Any] | None = None) -> list
     cursor = db.cursor()
     try:
         cursor.execute(sql, *[parameters] * bool(parameters))
-        return (
-            [tuple(row.values()) if isinstance(row, dict) else row for row in cursor.fetchall()]
-            if cursor.description
-            else []
-        )
+        rows = cursor.fetchall() if cursor.description else []
+        return [tuple(row.values()) if isinstance(row, dict) else row for row in rows]
     finally:
         cursor.close()

@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 from restante import Delivery, Publisher, Topology
-from tests.support import Customer, app_file, restante
+from restante.actors import wiring
+from restante.runtime.operations import prune
+from restante.runtime.slot import Slot
+from tests.support import Customer, app_file, restante, status_of
 
 FIELDS = {
     "old": [("euros", int)],
@@ -113,3 +116,25 @@ def test_a_removed_route_keeps_its_backlog_until_it_is_pruned(without, prunes):
     restante("resume", file := deploy(*whole))
     got = [line[-2] for line in restante("run", file, "--drain").splitlines() if line.startswith("audit")]
     assert got == (["3"] if prunes else ["1", "2", "3"] if not without[2] else ["1", "3"])
+
+
+def two_tills(routed):
+    app = Topology("tills", data_dir=Path("data").absolute(), bus="nats://unused")
+    app.message(key="id", scope="source")(Customer)
+    office = app.receiver("office", delivery=Delivery.AT_LEAST_ONCE, node="hq")
+    office.handler(Customer)(lambda customer, ctx: None)
+    for name in routed:
+        app.route(app.source(name, node="shop"), office)
+    return app.at("shop")
+
+
+def test_a_route_to_another_node_is_pruned_though_another_source_keeps_its_own():
+    site = wiring.prepared_site(two_tills(["one", "two"]))
+    for name in site.app.sources:
+        Publisher.within(site.app, site.folder, name, site.clock).publish(Customer(1))
+    for worker in [*site.layout.sending.workers, *site.layout.routing.workers] * 2:
+        wiring.build_stage(site, worker, Slot()).step()
+    site = wiring.prepared_site(two_tills(["one"]))
+    assert prune.stranded(site) == [("two", "Customer", 1)]
+    assert prune.prune(site) == 1 and not prune.stranded(site)
+    assert status_of(site.app).counts("office")["queued"] == 1

@@ -225,22 +225,20 @@ def test_26_a_streams_numbers_that_are_used_again_are_no_duplicates(broker, depl
     assert db.count("charges") == 15
 
 
-@pytest.mark.parametrize(("options", "failed"), [({}, 1), ({"at_least_once": True}, 0), ({"id": "id"}, 0)])
-def test_a_message_with_no_id_needs_the_users_word(options, failed):
+def pulled_without_ids(count, options):
     app = listening("amqp://unused", "payments", "sqlite:///unused.db", options)
     ((name, listener),) = app.sources["erp"].listeners.items()
-    consumer = Consumer(listener, "group")
-    consumer.inbox.append(Received(b'{"id": 1}', None, None, None))
-    with closing(consumer):
-        pulled, _ = next(Listening(consumer, name, listener, Drafter(Codecs(app), "erp")).pull(None))
+    with closing(consumer := Consumer(listener, "group")):
+        consumer.inbox += [Received(b'{"id": 1}', None, None, None)] * count
+        return next(Listening(consumer, name, listener, Drafter(Codecs(app), "erp")).pull(None))[0]
+
+
+@pytest.mark.parametrize(("options", "failed"), [({}, 1), ({"at_least_once": True}, 0), ({"id": "id"}, 0)])
+def test_a_message_with_no_id_needs_the_users_word(options, failed):
+    pulled = pulled_without_ids(1, options)
     errors = [str(error) for _, states in pulled.states for error in states.values()]
     assert len(errors) == failed == 1 - len(pulled.drafts) and all("at_least_once=True" in text for text in errors)
 
 
 def test_equal_messages_with_no_id_fail_apart():
-    app = listening("amqp://unused", "payments", "sqlite:///unused.db", {})
-    ((name, listener),) = app.sources["erp"].listeners.items()
-    with closing(consumer := Consumer(listener, "group")):
-        consumer.inbox += [Received(b'{"id": 1}', None, None, None)] * 2
-        pulled, _ = next(Listening(consumer, name, listener, Drafter(Codecs(app), "erp")).pull(None))
-    assert len(pulled.states[0][1]) == 2
+    assert len(pulled_without_ids(2, {}).states[0][1]) == 2

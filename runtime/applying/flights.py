@@ -5,13 +5,11 @@ Several batches are in the air at once. One with a slow call reports the others 
 """
 
 import math
-import os
 import threading
 import time
 import types
 from collections import deque
-from collections.abc import Coroutine, Generator
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 import anyio
@@ -42,8 +40,9 @@ class Flight(Tally):
 
 
 class Flights:
-    def __init__(self, place: Workplace, most: int) -> None:
+    def __init__(self, place: Workplace, most: int, wake: Callable[[], None]) -> None:
         self._place = place
+        self._wake = wake
         self._most = most
         self._slot = place.slot.beside()
         self._changed = threading.Condition()
@@ -51,27 +50,22 @@ class Flights:
         self._waiting: dict[int, deque[Flight]] = {}  # by priority: those with calls to start
         self._runners = 0
         self.flights: dict[int, Flight] = {}
-        self.bell, self._ring = os.pipe()
-        for descriptor in (self.bell, self._ring):
-            os.set_blocking(descriptor, False)
 
-    def start(self, flights: list[Flight]) -> None:
-        if wills := [flight.first_will() for flight in flights if not flight.acknowledges_each]:
-            self._place.leave_wills(*wills)
+    def start(self, job: HandlerJob, policy: Policy) -> None:
+        flight = Flight(job, policy)
+        if not flight.acknowledges_each:
+            self._place.leave_wills(flight.first_will())
         with self._changed:
-            for flight in flights:
-                self.flights[flight.batch.id] = flight
-                if flight.todo:
-                    self._waiting.setdefault(flight.batch.priority, deque()).append(flight)
-            more = min(self._most - self._runners, sum(len(flight.todo) for flight in flights))
+            self.flights[flight.batch.id] = flight
+            if flight.todo:
+                self._waiting.setdefault(flight.batch.priority, deque()).append(flight)
+            more = min(self._most - self._runners, len(flight.todo))
             self._runners += more
         with self._place.waiting():  # a handler may be blocking the loop, and then its own timeout decides
             self._place.portal.start_task_soon(self._crew, more)
 
     def reports(self) -> list[tuple[Report, BaseException | None]]:
         """What there is to file, each with the error that asks for a pause. Landed flights are forgotten."""
-        with suppress(BlockingIOError):
-            os.read(self.bell, 65536)
         now, due = time.perf_counter(), []
         with self._changed:
             for flight in list(self.flights.values()):
@@ -97,10 +91,6 @@ class Flights:
         with self._place.waiting(), self._changed:
             self._changed.wait_for(lambda: all(flight.has_landed for flight in self.flights.values()))
 
-    def close(self) -> None:
-        for descriptor in (self.bell, self._ring):
-            os.close(descriptor)
-
     async def _crew(self, runners: int) -> None:
         async with anyio.create_task_group() as group:
             for _ in range(runners):
@@ -117,8 +107,7 @@ class Flights:
                 flight.open.remove(at)
                 if flight.has_landed or flight.pause:
                     self._changed.notify_all()
-                    with suppress(BlockingIOError):
-                        os.write(self._ring, b"!")
+                    self._wake()
 
     def _next(self) -> tuple[Flight, int] | None:
         with self._changed:

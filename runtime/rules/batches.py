@@ -24,9 +24,8 @@ class Batch(NamedTuple):
     edits: Mapping[int, bytes] | None = None  # frames of one message, which stand in for stored ones
 
 
-RETURNED, MAYBE, RUNNING, ERROR, CRASHED, NEEDS, BLOCKED, ABSENT, DROPPED, PASSED, REFUSED, RELINKED, KNOTTED = range(
-    13
-)
+RETURNED, MAYBE, RUNNING, ERROR, CRASHED, NEEDS, BLOCKED = range(7)
+ABSENT, DROPPED, PASSED, REFUSED, RELINKED, KNOTTED = range(7, 13)
 """What became of a message that was not applied:
 
 RETURNED  not started                      NEEDS    the handler raised MissingParent

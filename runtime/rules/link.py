@@ -4,7 +4,6 @@ The source's node keeps a frame until the receiver's node confirms that it is on
 ahead, and starts again from the oldest when the other side reports a gap, or is up and confirms nothing for a while.
 """
 
-import enum
 from collections import deque
 from collections.abc import Iterator
 
@@ -58,18 +57,13 @@ class Window:
         self._resends = 0
 
 
-class Verdict(enum.Enum):
-    STORE = enum.auto()
-    ASK_AGAIN = enum.auto()
-
-
-def judge(cursor: int, previous: int, floor: int) -> Verdict:
+def must_ask_again(cursor: int, previous: int, floor: int) -> bool:
     """`cursor` is the receiver's last number, `previous` the one before the frame, `floor` the last one confirmed.
 
     A gap that the sender can still fill is the broker's doing. One below its floor is the receiver's own loss, which
     storing the frame reports.
     """
-    return Verdict.ASK_AGAIN if previous > max(cursor, floor) else Verdict.STORE
+    return previous > max(cursor, floor)
 
 
 def split(serial: int, packet: bytes, largest: int) -> Iterator[Part]:

@@ -33,6 +33,10 @@ class Stage:
         """Does one bounded piece of work."""
         raise NotImplementedError
 
+    def wake(self) -> None:
+        """Asks for another step, from any thread."""
+        self.site.folder.ring(self.worker)
+
     def watched(self) -> list[int]:
         """Descriptors that become readable when there is work, beside the worker's bell."""
         return []

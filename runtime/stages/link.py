@@ -9,7 +9,7 @@ from restante.runtime.frames import FULL_BYTES, FrameView
 from restante.runtime.logs import log
 from restante.runtime.packing import pack, seal, unpack, unseal
 from restante.runtime.rules import link
-from restante.runtime.rules.link import HEARTBEAT_SECONDS, SILENT_SECONDS, Assembler, Verdict, Window
+from restante.runtime.rules.link import HEARTBEAT_SECONDS, SILENT_SECONDS, Assembler, Window
 from restante.runtime.rules.mailbox import Rank
 from restante.runtime.rules.pool import Worker
 from restante.runtime.site import Site
@@ -125,7 +125,7 @@ class Link(LaneStage):
             raise StoreError(f"This node has no route for {name} from {source!r} to {receiver!r}; deploy one.")
         with site.pool(receiver).read() as txn:
             cursor = CURSORS.get(txn, stream, 0)
-        is_gap = link.judge(cursor, shipments[0].previous, floor) is Verdict.ASK_AGAIN
+        is_gap = link.must_ask_again(cursor, shipments[0].previous, floor)
         if not is_gap:
             receiving.store(site, receiver, shipments)
             cursor = max(cursor, shipments[-1].frame.numbers[-1])

@@ -59,7 +59,7 @@ class Processing(Stage):
         if receiver.is_concurrent:
             from restante.runtime.applying import flights
 
-            self._flights = flights.Flights(self._place, receiver.calls_at_once(worker.number))
+            self._flights = flights.Flights(self._place, receiver.calls_at_once(worker.number), self.wake)
         if not site.is_driven and receiver.workers > 1:
             threading.Thread(target=self._watch, daemon=True).start()
 
@@ -91,9 +91,6 @@ class Processing(Stage):
         self._unfiled.append(report)
         return self._file()
 
-    def watched(self) -> list[int]:
-        return [self._flights.bell] if self._flights else []
-
     def finish(self) -> None:
         if self._flights:
             self._flights.ground()
@@ -104,8 +101,6 @@ class Processing(Stage):
 
     def close(self) -> None:
         self._place.close()
-        if self._flights:
-            self._flights.close()
 
     def _collect(self) -> None:
         for report, pause in self._flights.reports() if self._flights else ():
@@ -171,9 +166,7 @@ class Processing(Stage):
         return kind(self._place, batch)
 
     def _take_off(self, flights: "Flights", job: HandlerJob) -> None:
-        from restante.runtime.applying.flights import Flight
-
-        flights.start([Flight(job, handler_of(self._receiver, job.batch).policy)])
+        flights.start(job, handler_of(self._receiver, job.batch).policy)
         self._taken.add(job.batch.id)
         if self.site.is_driven:
             flights.wait_until_landed()

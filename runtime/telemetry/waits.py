@@ -16,14 +16,7 @@ if TYPE_CHECKING:
     from restante.runtime.telemetry.recorder import Recorder
 
 _MOST = 10_000  # unsettled messages that are watched, and settled ones that a wait can still link to
-_LEDGERS_OWN = (
-    "MissingParent",
-    "Cycle",
-    "MutualBlock",
-    "Blocked",
-    "Crash",
-    "Timeout",
-)  # failures that no worker has traced
+_LEDGERS_OWN = {"MissingParent", "Cycle", "MutualBlock", "Blocked", "Crash", "Timeout"}  # no worker has traced these
 _REFERRERS: Obj = ("the messages that refer to it",)
 
 
@@ -103,9 +96,8 @@ class Waits:
         parent = self._settled.get(awaited)
         links = [parent.context(CREATE)] if parent else []
         more = {"restante.awaited": awaited[0] if awaited == _REFERRERS else title(awaited)}
-        self._recorder.spans.start(WAIT, watched.traced, self._receiver, at=watched.since, links=links, more=more).end(
-            now
-        )
+        spans = self._recorder.spans
+        spans.start(WAIT, watched.traced, self._receiver, at=watched.since, links=links, more=more).end(now)
 
     def _trace_failure(self, obj: Obj, mid: int, kind: str) -> None:
         if watched := self._watched.get(mid):
