@@ -13,7 +13,7 @@ from restante.connectors.table_feed import TableFeed, bind
 from restante.runtime.bus import Bus
 from restante.runtime.codec import Codecs
 from restante.runtime.drafts import Drafter
-from restante.runtime.folder import Folder
+from restante.runtime.site import Site
 from restante.runtime.sql_outbox import reader_name
 from restante.runtime.target import Target
 from restante.topology.app import Topology
@@ -44,10 +44,10 @@ def open_reader(database: Database, *, writable: bool = False) -> SqlReader:
     return connector(database).Reader(database, writable=writable)  # type: ignore[no-any-return]
 
 
-def open_target(receiver: Receiver, folder: Folder) -> Target:
+def open_target(receiver: Receiver, site: Site) -> Target:
     """It connects on first use."""
     assert receiver.database
-    return connector(receiver.database).Target(receiver, folder)  # type: ignore[no-any-return]
+    return connector(receiver.database).Target(receiver, site)  # type: ignore[no-any-return]
 
 
 def capture_of(reader: SqlReader, app: Topology, source: Source) -> Capture:

@@ -27,7 +27,7 @@ class Site:
 
     app: Topology
     folder: Folder
-    open_target: Callable[[Receiver, Folder], Target]
+    open_target: Callable[[Receiver, "Site"], Target]
     open_source: Callable[[Source, Codecs], SourceDriver]
     open_bus: Callable[[Topology], Bus]
     clock: Callable[[], float] = time.time

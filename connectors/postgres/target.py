@@ -17,7 +17,7 @@ from restante.connectors.postgres.reader import exactly, folded, whole_row
 from restante.connectors.postgres.reflection import IN_SCHEMA, reflect
 from restante.connectors.schema import RECEIPTS, BoundTable, Column, Table, listed
 from restante.connectors.sql_target import SqlTarget
-from restante.runtime.folder import Folder
+from restante.runtime.site import Site
 from restante.runtime.target import Change, Fault, ReceiptKey, Row, UnfitValue
 from restante.topology.databases import quote
 from restante.topology.endpoints import Receiver
@@ -37,7 +37,7 @@ Statement = tuple[str, list[str]]
 
 
 class PostgresTarget(SqlTarget):
-    def __init__(self, receiver: Receiver, folder: Folder) -> None:
+    def __init__(self, receiver: Receiver, site: Site) -> None:
         super().__init__(receiver)
         self._connect_error: BaseException | None = None
         self._schema = ""

@@ -16,7 +16,8 @@ from restante.connectors.sqlite.connection import OUTAGES, UNUSABLE, VARIABLES, 
 from restante.connectors.sqlite.guard import GuardedConnection, GuardedCursor
 from restante.connectors.sqlite.reflection import affinity, reflect
 from restante.connectors.sqlite.values import folded, same_value, storable
-from restante.runtime.folder import Folder, file_name
+from restante.runtime.folder import file_name
+from restante.runtime.site import Site
 from restante.runtime.target import Change, Fault, ReceiptKey, Row
 from restante.topology.databases import quote
 from restante.topology.endpoints import Receiver
@@ -32,15 +33,15 @@ _FAULTS = {
 class SqliteTarget(SqlTarget):
     has_dear_savepoints = True  # each page that changes is first copied to a temporary file
 
-    def __init__(self, receiver: Receiver, folder: Folder) -> None:
+    def __init__(self, receiver: Receiver, site: Site) -> None:
         super().__init__(receiver)
         self._inode = 0
         # A long log saves writes, but its checkpoint would hold up an urgent message.
-        has_urgent = len({receiver.resolve(name).priority for name in receiver.handled}) > 1
+        has_urgent = site.layout.plan(receiver).has_priorities
         self._settings = [f"wal_autocheckpoint = {2048 if has_urgent else 16384}"]
         self._connect_error: BaseException | None = None
         # SQLite's busy timeout is not fair, so the cluster's own writers queue on a lock of the kernel's.
-        self._turn = open(folder.run / f"{file_name(self.database.location)}.turn", "ab")  # noqa: SIM115
+        self._turn = open(site.folder.run / f"{file_name(self.database.location)}.turn", "ab")  # noqa: SIM115
 
     def _connected(self) -> GuardedConnection:
         try:

@@ -27,7 +27,7 @@ class Workplace:
         self.site = site
         self.receiver = receiver
         self.slot = slot
-        self.target = site.open_target(receiver, site.folder) if receiver.database else None
+        self.target = site.open_target(receiver, site) if receiver.database else None
         self.drafter = Drafter(site.codecs, receiver.name)
         self.paused_until = 0.0
         self.resource: Any = None

@@ -30,3 +30,12 @@ class Plan(NamedTuple):
     classes: Mapping[str, ClassPlan]  # those that are routed to the receiver
     calls_at_once: Sequence[int]  # for each worker, or 0 if it makes one call at a time
     rate: float | None  # calls a second
+
+    @property
+    def urgency(self) -> int:
+        """The highest priority."""
+        return max((each.priority for each in self.classes.values()), default=1)
+
+    @property
+    def has_priorities(self) -> bool:
+        return len({each.priority for each in self.classes.values()}) > 1

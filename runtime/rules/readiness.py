@@ -120,7 +120,7 @@ def _place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool) -> Non
         if state == READY:
             (special if note or op != PUT else ready).append(obj)
 
-    urgency = max((plan.priority for plan in classes.values()), default=1)
+    urgency = ledger.plan.urgency
     if name not in classes or classes[name].priority < urgency:
         special += ready  # any of them may have inherited a priority
     else:
@@ -136,7 +136,7 @@ def _place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool) -> Non
         everyone = [obj for children in parked.values() for obj in children]
         if name in classes and classes[name].cyclic:
             arm(ledger, name, 0, (ledger.now, CHECK, 0, 0), list(set(everyone).difference(newly_parked)))
-        if any(plan.priority < urgency for plan in classes.values()):
+        if ledger.plan.has_priorities:
             for obj in everyone:
                 promote(ledger, unmet(ledger, get(obj)), priority_of(ledger, obj))  # type: ignore[arg-type]
 

@@ -1,7 +1,7 @@
 """One run. The seed decides the topology, the source's history, who steps when, and every fault.
 
-Actor messages are hints, which are reordered, repeated and dropped. Before and after each durable step, and inside each
-handler, the worker may be killed or other workers may run.
+The rings of bells are hints, which are reordered, repeated and dropped. Before and after each durable step, and inside
+each handler, the worker may be killed or other workers may run.
 """
 
 import tempfile
