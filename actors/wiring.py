@@ -1,11 +1,11 @@
 """Builds the stage that a worker runs. The cluster and the testing kit both do it here."""
 
 from restante.connectors.opening import (
+    Inlets,
     check_brokers,
     check_databases,
     install_capture,
     open_bus,
-    open_source,
     open_target,
 )
 from restante.runtime.folder import Folder
@@ -44,7 +44,7 @@ def check(app: Topology) -> None:
 
 
 def site_of(app: Topology) -> Site:
-    return Site(app, Folder(app.data_dir), open_target, open_source, open_bus)
+    return Site(app, Folder(app.data_dir), open_target, Inlets, open_bus)
 
 
 def prepared_site(app: Topology) -> Site:

@@ -92,7 +92,8 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
         until = time.monotonic() + _SPELL_SECONDS
         while (turn := self._step(stage)).again:
             if time.monotonic() > until:
-                stage.wake()
+                with suppress(BlockingIOError):  # the bell brings us back
+                    os.write(self._bell, b"!")
                 self._turns_to_yield = _TRANSPORT_TURNS
                 return
         self._wake_by(min(self._rescan_at, time.monotonic() + (turn.wake_at or math.inf) - time.time()))

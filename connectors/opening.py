@@ -31,12 +31,12 @@ def _imported(module: str, needed_by: object, extra: str) -> Any:
 
 
 def connector(database: Database) -> Any:
-    """The package for the database. Each has a Reader, a Target, a Capture and a Creator."""
+    """The package for the database. Each has a Reader, a Target, a Capture and `create`."""
     return _imported("sqlite" if database.dialect == SQLITE else "postgres", database, "postgres")
 
 
 def broker_connector(broker: Broker) -> Any:
-    """The module for the broker. Each has a Consumer, and that of NATS also a Bus."""
+    """The module for the broker. Each has a Consumer."""
     return _imported(f"brokers.{broker.kind}", broker, broker.kind)
 
 
@@ -50,16 +50,16 @@ def open_target(receiver: Receiver, site: Site) -> Target:
     return connector(receiver.database).Target(receiver, site)  # type: ignore[no-any-return]
 
 
-def capture_of(reader: SqlReader, app: Topology, source: Source) -> Capture:
-    return connector(reader.database).Capture(reader, reader_name(app.name, source.name))  # type: ignore[no-any-return]
+def capture_of(reader: SqlReader, topology: str, source: str) -> Capture:
+    return connector(reader.database).Capture(reader, reader_name(topology, source))  # type: ignore[no-any-return]
 
 
 def _is_followed(source: Source) -> bool:
     return any(mapping.is_followed for mapping in source.tables.values())
 
 
-class _Driver:
-    """Nothing connects before its first use, so a feed has a connection only in the worker that pulls it."""
+class Inlets:
+    """A source's tables, outbox and brokers. Each connects on its first use, so only in the worker that pulls it."""
 
     def __init__(self, source: Source, codecs: Codecs) -> None:
         self.feeds: dict[str, Feed] = {}
@@ -68,7 +68,7 @@ class _Driver:
         self._inlets: dict[str, Any] = {}  # one for each feed, since a feed may rest inside a transaction
         if source.database and source.tables:
             self._inlets[TABLES_FEED] = reader = open_reader(source.database, writable=_is_followed(source))
-            tables = TableFeed(reader, capture_of(reader, codecs.app, source), source.tables, codecs)
+            tables = TableFeed(reader, capture_of(reader, codecs.app.name, source.name), source.tables, codecs)
             self.feeds[TABLES_FEED] = Feed(tables.pull, reader.poll_seconds if _is_followed(source) else 3600)
             self.formers = {name: partial(tables.form, name) for name in source.tables}
             self.snapshots = {name: partial(tables.keys, name) for name in source.tables}
@@ -94,13 +94,9 @@ class _Driver:
             inlet.close()
 
 
-def open_source(source: Source, codecs: Codecs) -> _Driver:
-    return _Driver(source, codecs)
-
-
 def open_bus(app: Topology) -> Bus:
     assert app.bus
-    return broker_connector(app.bus).Bus(app.bus, app.name, app.node)  # type: ignore[no-any-return]
+    return _imported("brokers.nats_bus", app.bus, "nats").Bus(app.bus, app.name, app.node)  # type: ignore[no-any-return]
 
 
 def check_brokers(app: Topology) -> None:
@@ -134,8 +130,13 @@ def install_capture(app: Topology) -> None:
         if source.database and _is_followed(source):
             try:
                 with open_reader(source.database, writable=True) as reader:
-                    capture_of(reader, app, source).install(
-                        [table.bound for table in bind(reader, source.tables)[0].values()]
-                    )
+                    bounds = [table.bound for table in bind(reader, source.tables)[0].values()]
+                    capture_of(reader, app.name, source.name).install(bounds)
             except Unavailable:
                 continue  # the feed says so, or goes on with the triggers that are there
+
+
+def uninstall_capture(database: Database, topology: str, source: str) -> bool:
+    """Returns whether there was anything to remove."""
+    with open_reader(database, writable=True) as reader:
+        return capture_of(reader, topology, source).uninstall()

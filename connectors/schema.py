@@ -1,15 +1,18 @@
 """A database's tables as plain data, whatever the database."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
+from restante.runtime.sql_outbox import OUTBOX, POSITIONS
 from restante.topology.databases import quote
 from restante.topology.errors import TopologyError, choices
 from restante.topology.tables import TableMapping
 
 OWN_PREFIX = "restante_"  # of what Restante keeps in users' databases
 RECEIPTS = f"{OWN_PREFIX}receipts"
+OWN_TABLE = re.compile(f"{RECEIPTS}|{OUTBOX}|{POSITIONS}|{OWN_PREFIX}changes_[0-9a-f]{{10}}")
 
 
 class Column(Struct, frozen=True):
@@ -58,6 +61,12 @@ class Table(Struct, frozen=True):
                 f"The column {self.heirs_columns[0]} would be dropped, since the rows of a table that inherits are "
                 f"read as those of {self.name!r}. Move the column up, or leave {self.name!r} out."
             )
+
+    @property
+    def unique_columns(self) -> list[tuple[str, ...]]:
+        """All sets of columns in which two rows can collide, be it only under a partial index."""
+        indexed = (index.columns for index in self.indexes if index.unique)
+        return [columns for columns in dict.fromkeys([self.primary_key, *indexed]) if columns]
 
     @property
     def unique_keys(self) -> list[tuple[str, ...]]:

@@ -1,6 +1,7 @@
 """What SQL targets do alike: check mappings against the schema, and find the rows that stand in a message's way."""
 
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 from restante.connectors.schema import BoundTable, Column, Table, listed
@@ -9,6 +10,24 @@ from restante.topology.databases import quote
 from restante.topology.endpoints import Receiver
 from restante.topology.errors import Reject, TopologyError
 from restante.topology.tables import TableMapping
+
+
+def in_key_order(bound: BoundTable, rows: list[Row]) -> list[Row]:
+    """The order only saves time, so keys of mixed types stay as they are."""
+    try:
+        return sorted(rows, key=itemgetter(*map(bound.columns.index, bound.key)))
+    except TypeError:
+        return rows
+
+
+def on_conflict(bound: BoundTable) -> str:
+    """The end of an upsert. A key is written too if its collation lets its spelling change."""
+    columns = [bound.table.columns[name] for name in bound.columns]
+    changing = [
+        each for each in columns if (each.name not in bound.key or each.collation) and not each.is_always_identity
+    ]
+    update = ", ".join(f"{quote(each.name)} = excluded.{quote(each.name)}" for each in changing)
+    return f"ON CONFLICT ({listed(bound.key)}) DO {f'UPDATE SET {update}' if update else 'NOTHING'}"
 
 
 class SqlTarget:
@@ -21,6 +40,7 @@ class SqlTarget:
         self._tables: dict[str, Table] | None = None
         self._bound: dict[str, BoundTable] = {}
         self._sessions: Any = None
+        self._connect_error: BaseException | None = None
         self.db: Any = None
 
     def reflect(self) -> dict[str, Table]:
@@ -54,7 +74,7 @@ class SqlTarget:
         for _ in range(10):  # a handler or its library may have wrapped the driver's error
             if seen is None:
                 break
-            if fault := self.own_fault(seen):
+            if fault := Fault.OUTAGE if seen is self._connect_error else self.own_fault(seen):
                 return fault if seen is error or fault in (Fault.OUTAGE, Fault.CONFLICT) else Fault.OTHER
             seen = seen.__cause__ or seen.__context__
         return Fault.OTHER
@@ -112,11 +132,10 @@ class SqlTarget:
             return [tuple(each[1:]) for each in found]
 
         own = [] if mapping.is_bag else having(bound.key)
-        uniques = [bound.table.primary_key, *(index.columns for index in bound.table.indexes if index.unique)]
         return [
             Obstacle(mapping, key, f"still has the same {', '.join(columns)}", columns)
-            for columns in dict.fromkeys(uniques)
-            if columns and set(columns) <= values.keys()
+            for columns in bound.table.unique_columns
+            if set(columns) <= values.keys()
             for key in having(columns)
             if key not in own
         ]

@@ -16,7 +16,7 @@ from restante.runtime.codec import Codec, Codecs
 from restante.runtime.frames import Key
 from restante.runtime.keys import digest, keys_of
 from restante.runtime.logs import log
-from restante.runtime.packing import pack
+from restante.runtime.packing import pack, unpack_values
 from restante.runtime.source import Pulled, States
 from restante.runtime.target import Row
 from restante.topology.classes import DELETED, Deletion
@@ -25,6 +25,7 @@ from restante.topology.lineage import Lineage
 from restante.topology.tables import TableMapping
 
 _CHANGES_A_ROUND = 1024
+TRIGGERS_ADVICE = "A restart installs them and copies the table again."
 Pairs = Iterator[tuple[Pulled, Any]]
 
 
@@ -32,6 +33,11 @@ def bind(reader: SqlReader, mappings: Mapping[str, TableMapping]) -> tuple[dict[
     tables = reader.tables()
     bounds = {name: BoundTable(mapping, tables, reader.database).for_reading() for name, mapping in mappings.items()}
     return {name: TableReader(reader, bound, tables) for name, bound in bounds.items()}, tables
+
+
+def tables_copied(cursor: bytes) -> int:
+    """By a feed that has stored this cursor."""
+    return sum(table["done"] for table in unpack_values(cursor)["copied"].values())
 
 
 class TableFeed:
@@ -60,7 +66,7 @@ class TableFeed:
                 if not self._capture.triggers(table.bound).keys() <= installed:
                     raise RestanteError(
                         f"The capture triggers on {table.bound.table.name!r} are missing or out of date, so changes "
-                        "may go unseen. A restart installs them and copies the table again."
+                        f"may go unseen. {TRIGGERS_ADVICE}"
                     )
             tokens = self._capture.tokens()
             self._tokens = {

@@ -65,6 +65,10 @@ class Harness:
 
     def publish(self, *messages: Any, source: str | None = None, id: str | int | None = None) -> None:
         """Publishes each message on its own. Nothing moves until `drain` or `advance`."""
+        if id is not None and len(messages) > 1:
+            raise UsageError(
+                "id= names one message, and the others would be its duplicates; publish each with its own."
+            )
         for message in messages:
             self.publisher(source).publish(message, id=id)
 

@@ -13,7 +13,7 @@ from restante.runtime.packing import pack, packer
 from restante.runtime.values import FieldCodec
 from restante.topology.app import Topology
 from restante.topology.classes import Link, MessageClass
-from restante.topology.errors import InvalidMessage, TopologyError, brief
+from restante.topology.errors import InvalidMessage, MessageTooLarge, TopologyError, brief
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_PARENTS = 10_000
@@ -83,7 +83,7 @@ class Codec:
             raise
         if (size := max(map(len, payloads))) > MAX_MESSAGE_BYTES:
             text = f"A {self.name} has {size:,} bytes, and the limit is 16 MiB; send a link to large content instead."
-            raise InvalidMessage(text, list(map(len, payloads)).index(size))
+            raise MessageTooLarge(text, list(map(len, payloads)).index(size))
         return payloads
 
     def _link_column(self, link: Link, columns: dict[str, list[Any]]) -> ParentColumn:

@@ -18,6 +18,10 @@ from pathlib import Path
 from restante.runtime.rules.pool import Worker
 from restante.topology.errors import StoreError, UsageError
 
+_OWN_FILE = re.compile(
+    r"(node|.*-[0-9a-f]{12}\.(pool|desk))\.lmdb(-lock)?|.*-[0-9a-f]{12}\.(slot|bell|turn)|lock|thespian\.log(\.old)?"
+)
+
 
 @cache
 def file_name(name: str) -> str:
@@ -55,6 +59,8 @@ class Folder:
         """Creates the folder, or checks that nobody else can read or replace what is in it."""
         try:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
+            for inner in (self.store, self.run):
+                _refuse_anothers(inner)
             # A folder that also holds other things keeps its mode; the two inner ones are private in any case.
             if {entry.name for entry in self.path.iterdir()} <= {"store", "run"}:
                 _make_private(self.path)
@@ -68,6 +74,14 @@ class Folder:
                 f"The data folder {self.path} cannot be used: {error.strerror}. Set data_dir= or RESTANTE_DATA."
             ) from None
         return self
+
+    def remove(self) -> None:
+        """Deletes Restante's own files, and the two inner folders if nothing else is in them."""
+        for inner in (self.store, self.run):
+            for path in _own_files(inner):
+                path.unlink()
+            if not any(inner.iterdir()):
+                inner.rmdir()
 
     def try_lock(self) -> int | None:
         """The right to run the cluster, as a descriptor, or None. It lasts until every process has closed it."""
@@ -99,6 +113,17 @@ class Folder:
                 os.write(descriptor, b"!")
             finally:
                 os.close(descriptor)
+
+
+def _own_files(inner: Path) -> list[Path]:
+    return [path for path in inner.iterdir() if _OWN_FILE.fullmatch(path.name)]
+
+
+def _refuse_anothers(inner: Path) -> None:
+    """`store` and `run` are common names, and a folder of the user's must not be made private."""
+    is_open = inner.is_dir() and inner.stat().st_mode & 0o077
+    if is_open and {path.name for path in inner.iterdir()} - {"lost+found"} and not _own_files(inner):
+        raise UsageError(f"{inner} holds files that are not Restante's; choose a data folder of its own.")
 
 
 def _make_private(path: Path) -> None:

@@ -17,7 +17,7 @@ from restante.runtime.store import registry
 from restante.runtime.trace_marks import current_origin
 from restante.topology.app import Topology
 from restante.topology.classes import Deletion
-from restante.topology.errors import InvalidMessage, StoreError, UsageError, brief, choices
+from restante.topology.errors import CommitInDoubt, InvalidMessage, StoreError, UsageError, brief, choices
 from restante.topology.validation import validate
 
 
@@ -90,7 +90,9 @@ class Publisher:
                 given += count
         except (InvalidMessage, StoreError) as error:
             where = f"Message {error.position + 1:,}: " if isinstance(error, InvalidMessage) else ""
-            published = f"The first {given:,} messages were" if given else "Nothing was"
+            published = (
+                f"The first {given:,} messages were" if given or isinstance(error, CommitInDoubt) else "Nothing was"
+            )
             error.args = (f"{where}{error} {published} published.",)
             raise
         return new

@@ -85,7 +85,7 @@ class OutboxWriter:
         elsewhere = UsageError(f"db= is connected to another database than {self._database}, where nobody reads it.")
         if self._database.dialect == SQLITE:
             files = _execute(db, "SELECT file FROM pragma_database_list WHERE name = 'main'")
-            if not files or not self._database.is_file(files[0][0]):
+            if not files or not self._database.is_at(files[0][0]):
                 raise elsewhere
             found = _execute(db, "SELECT 1 FROM sqlite_master WHERE name = ?", (OUTBOX,))
         else:

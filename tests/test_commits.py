@@ -3,14 +3,15 @@
 import random
 from unittest import mock
 
+import lmdb
 import pytest
 
-from restante import Publisher
+from restante import Publisher, RestanteError, Retry, StoreFull
 from restante.runtime.rules import pool
 from restante.runtime.rules.gathering import Gathering
 from restante.runtime.store import local_pool
 from restante.runtime.store.journal import Journal
-from tests.support import Customer, Invoice, into_list, shop
+from tests.support import Customer, Invoice, into_list, into_tables, shop, shop_schema
 
 
 def test_a_publisher_returns_only_when_its_header_is_on_disk():
@@ -22,6 +23,15 @@ def test_a_publisher_returns_only_when_its_header_is_on_disk():
         with mock.patch.object(file, "_env", spy):
             out.publish(Customer(1))
         assert env.flags()["sync"] and synced == [(True, env.info()["last_txnid"])]
+
+
+def test_a_publisher_whose_sync_fails_does_not_claim_that_nothing_was_published():
+    into_list(app := shop())
+    with Publisher(app, "erp") as out:
+        failing = mock.Mock(wraps=(file := out._outbox.node)._env, **{"sync.side_effect": lmdb.DiskError("full")})
+        with mock.patch.object(file, "_env", failing), pytest.raises(RestanteError, match="may stand or not") as raised:
+            out.publish_many([Customer(1)])
+    assert not isinstance(raised.value, StoreFull) and "Nothing was" not in str(raised.value)
 
 
 def test_a_batch_is_on_disk_before_a_worker_can_see_it(tmp_path):
@@ -98,3 +108,18 @@ def test_single_messages_are_gathered_only_when_they_come_as_fast_as_the_disk_al
         gathering.note_turn("lane", [now], now - commit, now)
     assert bool(gathering.rests_until("lane", now)) == rests
     assert not any(gathering.rests_until(*each) for each in [("other", now), ("lane", now + 0.1), ("lane", now - 60)])
+
+
+def test_a_refused_row_is_explained_before_another_worker_can_remove_the_cause(harness, new_db):
+    db = new_db("sqlite", shop_schema())
+    exchange = harness(into_tables(shop(), db.url, workers=2, retry=Retry(attempts=1)))
+    exchange.publish(Customer(1, "a"))
+    exchange.drain()
+    exchange.publisher().publish_many([Customer(2, "a"), Customer(1, "b")])
+    *upstream, one, other = (driven := exchange._exchange).slots
+    for worker in upstream:
+        driven.step(worker)
+    rollback = (target := driven.stages[one]._target).rollback
+    with mock.patch.object(target, "rollback", lambda: (rollback(), driven.step(other))):
+        driven.step(one)
+    assert not exchange.drain().unsettled and db.column("SELECT email FROM customers ORDER BY id") == ["b", "a"]

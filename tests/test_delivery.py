@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from restante import Cluster, Delivery, Publisher, Reject, Retry, Topology, Unavailable
+from restante import Cluster, Delivery, Publisher, Reject, RestanteError, Retry, Topology, Unavailable
 from restante.runtime.loading import from_factory
 from restante.runtime.operations.review import Review, Selection
 from tests import servers
@@ -69,6 +69,11 @@ def test_ids_are_remembered_until_the_retention_ends(harness, retention, effects
         exchange.publish(Payment(1), id="payment-1")
         exchange.advance(pause)
     assert exchange.counts() == {"applied": effects}
+
+
+def test_the_harness_refuses_one_id_for_several_messages(harness):
+    with pytest.raises(RestanteError, match="names one message"):
+        harness(bank(lambda payment, ctx: None)).publish(Payment(1), Payment(2), id="payment")
 
 
 def test_18_an_outage_longer_than_the_retry_budget_fails_nothing(harness, caplog):

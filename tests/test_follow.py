@@ -71,7 +71,7 @@ def stepped(source, target, seed, folder):
                 driven.now += luck.choice((0.01, 0.2))
                 (driven.restart if luck.random() < 0.02 else driven.step)(luck.choice(list(driven.slots)))
         left = exchange.drain().unsettled
-        assert not left, (seed, [cause.sentence for cause in Why(exchange._site).causes(["target"])[0]])
+        assert not left, (seed, [cause.sentence for cause in Why(exchange._site).causes(["target"]).largest])
     assert contents(target, plainly) == contents(source, plainly), seed
 
 

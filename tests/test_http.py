@@ -14,7 +14,7 @@ import pytest
 from starlette.requests import Request
 
 from restante import Topology
-from restante.web.exchanges import Refusal, body_of
+from restante.web.replies import Refusal, body_of
 from tests.servers import wait_until
 from tests.support import app_file, into_list, restante, status_of, wait_for_count
 from tests.test_console import link_of
@@ -157,7 +157,7 @@ def test_traceparent_is_honoured(collector, serve):
 
 
 def test_a_body_that_stands_still_is_given_up(monkeypatch):
-    monkeypatch.setattr("restante.web.exchanges._PATIENCE", 0.05)
+    monkeypatch.setattr("restante.web.replies._PATIENCE", 0.05)
     request = Request({"type": "http", "headers": []}, anyio.sleep_forever)
     with pytest.raises(Refusal, match="stood still"):
         asyncio.run(body_of(request))

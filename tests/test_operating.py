@@ -7,6 +7,7 @@ import pytest
 
 from restante import Publisher, Reject
 from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.why import Why
 from tests.servers import wait_until
 from tests.support import (
     Customer,
@@ -177,3 +178,23 @@ def test_publish_names_the_bad_line_and_publishes_nothing(line, says):
     Path("rows.json").write_bytes(b'{"id": 1}\n' * 5000 + line)
     output = restante("publish", file, "erp", "Customer", "rows.json", code=2)
     assert "line 5001" in output and says in output and not status_of(app).unsettled
+
+
+def test_an_option_that_a_command_would_ignore_is_refused():
+    file, _ = one_failed_customer()
+    restante("run", file, "--drain", code=3)
+    assert "`errors discard` takes no --limit" in restante("errors", file, "discard", "--all", "--limit", 1, code=2)
+    assert "takes no --data" in restante("uninstall", file, "--data", "elsewhere", code=2)
+    assert restante("status", file, "--json")["receivers"]["warehouse"]["failed"] == 1
+
+
+@pytest.mark.parametrize(
+    ("orphans", "exact", "is_sampled"), [(5500, False, False), (7000, False, True), (7000, True, False)]
+)
+def test_root_causes_say_whether_they_are_from_a_sample(harness, orphans, exact, is_sampled):
+    into_list(app := shop())
+    exchange = harness(app)
+    exchange.publisher().publish_many(Invoice(n, n) for n in range(orphans))
+    exchange.drain()
+    causes = Why(exchange._site).causes(["warehouse"], exact=exact)
+    assert causes.is_sampled == is_sampled == (causes.total < orphans)

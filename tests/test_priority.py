@@ -1,5 +1,6 @@
 """Urgent classes overtake at every stage, nothing starves, and trouble stays where it is."""
 
+import itertools
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +11,10 @@ from restante import Cluster, Delivery, Publisher, Topology
 from restante.runtime.loading import from_factory
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.rules import pool
+from restante.runtime.rules.dispatch import Dispatcher
 from restante.runtime.rules.mailbox import FAIR_TURN
 from tests.servers import wait_until
-from tests.support import Customer, Invoice, into_list, into_tables, shop, shop_schema, wait_for_count
+from tests.support import Customer, Invoice, Line, into_list, into_tables, shop, shop_schema, wait_for_count
 
 
 @dataclass
@@ -98,6 +100,31 @@ def test_24_a_bulk_message_gets_its_turn_under_an_endless_urgent_stream(harness)
         if Bulk(1) in seen:
             break
     assert Bulk(1) in seen and turn > 1
+
+
+@pytest.mark.parametrize("phase", range(FAIR_TURN))
+def test_urgent_batches_that_pass_use_up_no_fair_turn(harness, monkeypatch, phase):
+    monkeypatch.setattr(Dispatcher, "observe", lambda dispatcher, report: None)  # so that batches stay small
+    seen = into_list(app := shop(priorities=(9, 5, 1)))
+    exchange, urgent = harness(app), map(Customer, itertools.count())
+    *upstream, processing = (driven := exchange._exchange).slots
+
+    def send(messages):
+        exchange.publisher().publish_many(messages)
+        for worker in upstream:
+            while driven.step(worker).again:
+                pass
+
+    for _ in range(phase):
+        send([next(urgent)])
+        driven.run()
+    send(Invoice(n, None) for n in range(4000))
+    send([Line(1, 0)])
+    for _ in range(10 * FAIR_TURN):
+        driven.step(processing)
+        for messages in [[next(urgent)] for _ in range(3)] if type(seen[-1]) is Invoice else [[]]:
+            send(messages)
+    assert Line(1, 0) in seen
 
 
 def test_24_a_parent_inherits_the_priority_of_its_child(harness):

@@ -112,7 +112,7 @@ def test_4_one_failed_parent_is_one_cause_and_one_retry(harness):
         [Customer(1), *(Invoice(n, 1) for n in range(100)), *(Line(n, n // 10) for n in range(1000))]
     )
     exchange.advance(86400)
-    (cause,), _ = Why(exchange._site).causes(["warehouse"])
+    (cause,) = Why(exchange._site).causes(["warehouse"]).largest
     assert (cause.title, cause.holds) == ("Customer 1", 1100)
     broken.clear()
     assert exchange.retry() == 1

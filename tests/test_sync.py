@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.servers import wait_until
 from tests.support import ROOT, Db, restante, shop_schema
 
 SAMPLES = ROOT.parent / "shared" / "data"
@@ -191,3 +192,41 @@ def test_bad_input_gets_one_message_and_changes_nothing(new_db):
         assert expected in output and output.count("\n") == 1 and "hunter" not in output
     assert not Path("new.db").exists() and not Path("absent.db").exists() and not Path(".restante").exists()
     assert server.count("pg_tables WHERE schemaname = 'public'") == 3
+
+
+def test_a_data_folder_keeps_the_users_own_files(new_db):
+    source = new_db("sqlite", shop_schema())
+    (own := Path("run/mine.sh")).parent.mkdir(0o755)
+    own.touch()
+    command = "sync", source.url, "sqlite:///copy.db", "--create", "--data", "."
+    assert "run holds files that are not Restante's" in restante(*command, code=2)
+    assert own.parent.stat().st_mode & 0o055
+    own.parent.chmod(0o700)
+    restante(*command)
+    assert list(own.parent.iterdir()) == [own] and not Path("store").exists()
+
+
+def test_a_users_table_may_have_a_name_like_restantes_own(new_db, kind):
+    source = new_db(kind, "CREATE TABLE restante_menu (dish int); INSERT INTO restante_menu VALUES (1), (1)")
+    assert "Copied 2 rows" in restante("sync", source.url, (target := new_db(kind)).url, "--create")
+    assert target.count("restante_menu") == 2
+
+
+def test_an_empty_column_of_a_type_that_sqlite_does_not_know_takes_text(new_db):
+    source = new_db("sqlite", "CREATE TABLE t (id INTEGER PRIMARY KEY, a JSON, b UUID, c DECIMAL(9, 2), d MONEY)")
+    source("INSERT INTO t (d) VALUES (1.5)")
+    restante("sync", source.url, (target := new_db("postgres")).url, "--create")
+    types = target("SELECT pg_typeof(a)::text, pg_typeof(b)::text, pg_typeof(c)::text, pg_typeof(d)::text FROM t")
+    assert types == [("text", "text", "numeric", "numeric")]
+
+
+def test_a_plain_sync_does_not_change_which_tables_are_followed(new_db, start):
+    source = new_db("sqlite", shop_schema() + "INSERT INTO invoices VALUES (1, NULL, 0)")
+    pair = source.url, (target := new_db("sqlite", shop_schema())).url
+    following = start("sync", *pair, "--follow")
+    wait_until(lambda: target.count("invoices"))
+    following.stop()
+    source("DELETE FROM invoices")
+    assert "another choice of tables" in restante("sync", *pair, "--table", "customers", code=2)
+    restante("sync", *pair)
+    assert not target.count("invoices")

@@ -243,7 +243,7 @@ class Topology:
         if found is None:
             name = getattr(cls, "__name__", cls)
             raise TopologyError(
-                f"{brief(name)} is not a message class of {self.name!r}: declare it with @app.message first. "
+                f"{brief(name)} is not a message class of {self.name!r}, which declares them with @app.message. "
                 + choices(name, self.classes)
             )
         return found

@@ -1,4 +1,4 @@
-"""Database URLs. Only `location` holds a password, and it is never shown."""
+"""Database URLs. Only `location` and `url` hold a password, and they are never shown."""
 
 import os
 import re
@@ -16,13 +16,14 @@ _FORMS = "sqlite:///FILE or postgresql://USER:PASSWORD@HOST/DATABASE"
 class Database:
     dialect: str
     location: str = field(repr=False)  # what the driver opens
+    url: str = field(repr=False)  # what `parse_database` would make this from
     shown: str  # a URL of the same database, without the password
     schema: str = ""
 
     def __str__(self) -> str:
         return self.shown
 
-    def is_file(self, path: str) -> bool:
+    def is_at(self, path: str) -> bool:
         return os.path.exists(path) and os.path.exists(self.location) and os.path.samefile(path, self.location)
 
 
@@ -42,7 +43,7 @@ def parse_database(url: object, schema: str | None = None) -> Database:
         if schema:
             raise TopologyError(f"A SQLite database has no schema {schema!r}; leave that option out.")
         path = os.path.abspath(os.path.expanduser(rest[1:]))
-        return Database(SQLITE, path, f"sqlite:///{path}")
+        return Database(SQLITE, path, f"sqlite:///{path}", f"sqlite:///{path}")
     if dialect in (POSTGRES, "postgres"):
         return _postgres(rest, schema)
     # The rest of an unknown URL may hold a password in any position.
@@ -65,5 +66,6 @@ def _postgres(rest: str, schema: str | None) -> Database:
         return f"postgresql://{user}{at}{address}" + (f"?{urlencode(settings, quote_via=escape)}" if settings else "")
 
     public = {name: value for name, value in options.items() if "password" not in name}
-    shown = spelled(credentials.partition(":")[0], public | ({"schema": schema} if schema else {}))
-    return Database(POSTGRES, spelled(credentials, options), shown, schema)
+    named = {"schema": schema} if schema else {}
+    shown = spelled(credentials.partition(":")[0], public | named)
+    return Database(POSTGRES, spelled(credentials, options), spelled(credentials, options | named), shown, schema)

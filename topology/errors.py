@@ -26,12 +26,20 @@ class InvalidMessage(UsageError):
         self.position = position
 
 
+class MessageTooLarge(InvalidMessage):
+    """It is past the limit on bytes."""
+
+
 class StoreError(RestanteError):
     """The data folder could not be read or written."""
 
 
 class StoreFull(StoreError):
     """There is no room for new messages. Those accepted earlier are safe and keep moving."""
+
+
+class CommitInDoubt(StoreError):
+    """The disk failed after a commit could be read, and before it was known to last."""
 
 
 class DamagedRecord(StoreError):

@@ -29,9 +29,8 @@ class Background:
         """Connects, calls `connected`, and goes on until the connection is of no more use. It is then called again."""
         raise NotImplementedError
 
-    @property
-    def portal(self) -> BlockingPortal:
-        """The first use starts the thread."""
+    def start(self) -> BlockingPortal:
+        """Starts the thread, unless it runs."""
         if self._portal is None:
             self._bell, self._ring = os.pipe()
             for descriptor in (self._bell, self._ring):
@@ -73,7 +72,7 @@ class Background:
             with suppress(Exception), anyio.move_on_after(CALL_SECONDS):
                 return await function(*arguments)
 
-        return self.portal.call(call)
+        return self.start().call(call)
 
     def watched(self) -> list[int]:
         return [self._bell] if self._portal else []

@@ -45,7 +45,7 @@ class Consumer(Background):
         if not self.trouble and self.attempt(self.is_empty) and not self.inbox:
             return True
         if not self.inbox:
-            self.portal.call(anyio.sleep, 0.05)  # a drain asks again at once
+            self.start().call(anyio.sleep, 0.05)  # a drain asks again at once
         return False
 
 
@@ -60,7 +60,7 @@ class Listening:
 
     def pull(self, cursor: object) -> Iterator[tuple[Pulled, int]]:
         consumer = self._consumer
-        consumer.portal  # noqa: B018
+        consumer.start()
         while held := self._held or self._take():
             self._held, failed = held, {}  # type: ignore[var-annotated]
             drafts = self._drafts(held, failed)

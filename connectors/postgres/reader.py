@@ -28,6 +28,10 @@ class PostgresReader(SqlReader):
         super().__init__(database)
         self._connection: psycopg.Connection[Any] | None = None
         self._schema = database.schema
+        # With row security off, a policy that would hide rows is an error instead.
+        self._settings = {"row_security": "off", "jit": "off"} | (
+            {} if writable else {"default_transaction_read_only": "on"}
+        )
         self._tables: tuple[object, dict[str, Table]] = (None, {})
         self._is_listening = self._has_news = False
 
@@ -35,8 +39,7 @@ class PostgresReader(SqlReader):
     def _connected(self) -> Iterator[psycopg.Connection[Any]]:
         try:
             if self._connection is None:
-                # With row security off, a policy that would hide rows is an error instead.
-                self._connection = connect(self.database, psycopg.Connection, row_security="off", jit="off")
+                self._connection = connect(self.database, psycopg.Connection, **self._settings)
                 self._connection.add_notify_handler(self._hear)
             yield self._connection
         except psycopg.Error as error:

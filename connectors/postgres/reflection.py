@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from restante.connectors.schema import OWN_PREFIX, Column, ForeignKey, Index, Table
+from restante.connectors.schema import OWN_TABLE, Column, ForeignKey, Index, Table
 
 Run = Callable[[str, Sequence[Any]], list[Any]]
 _ACTIONS = {"a": "NO ACTION", "r": "RESTRICT", "c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}
@@ -104,5 +104,5 @@ def reflect(run: Run, schema: str) -> dict[str, Table]:
             heirs_columns=tuple(added[root]),
         )
         for root, name in names.items()
-        if not name.startswith(OWN_PREFIX)
+        if not OWN_TABLE.fullmatch(name)
     }

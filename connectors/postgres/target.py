@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
-from operator import itemgetter
+from contextlib import AbstractContextManager
 from typing import Any
 
 import psycopg
@@ -16,7 +15,7 @@ from restante.connectors.postgres.guard import SAVEPOINT, GuardedConnection, Gua
 from restante.connectors.postgres.reader import exactly, folded, whole_row
 from restante.connectors.postgres.reflection import IN_SCHEMA, reflect
 from restante.connectors.schema import RECEIPTS, BoundTable, Column, Table, listed
-from restante.connectors.sql_target import SqlTarget
+from restante.connectors.sql_target import SqlTarget, in_key_order, on_conflict
 from restante.runtime.site import Site
 from restante.runtime.target import Change, Fault, ReceiptKey, Row, UnfitValue
 from restante.topology.databases import quote
@@ -39,7 +38,6 @@ Statement = tuple[str, list[str]]
 class PostgresTarget(SqlTarget):
     def __init__(self, receiver: Receiver, site: Site) -> None:
         super().__init__(receiver)
-        self._connect_error: BaseException | None = None
         self._schema = ""
         self._has_receipts = False
         self._savepoints = 0
@@ -125,8 +123,6 @@ class PostgresTarget(SqlTarget):
         return self._savepoints >= _SAVEPOINTS
 
     def own_fault(self, error: BaseException) -> Fault | None:
-        if error is self._connect_error:
-            return Fault.OUTAGE
         if self.db is None or not isinstance(error, psycopg.Error):
             return None
         if self.db.closed:
@@ -170,8 +166,7 @@ class PostgresTarget(SqlTarget):
     def upsert(self, mapping: TableMapping, rows: list[Row], *, keep_order: bool) -> None:
         bound = self.bound(mapping)
         if not keep_order and not mapping.is_bag:
-            with suppress(TypeError):  # keys of mixed types; the order only saves time
-                rows = sorted(rows, key=itemgetter(*map(bound.columns.index, bound.key)))
+            rows = in_key_order(bound, rows)
         try:
             if mapping.is_bag:
                 self._replace_copies(bound, rows)
@@ -223,14 +218,9 @@ class PostgresTarget(SqlTarget):
 
     def _upserting(self, bound: BoundTable, rows: Sequence[Row], first: int = 1) -> Statement:
         source, terms, parameters = self._given(bound, bound.columns, rows, first)
-        columns = bound.table.columns
-        changing = [name for name in bound.columns if name not in bound.key or columns[name].collation]
-        changing = [name for name in changing if not columns[name].is_always_identity]
-        update = ", ".join(f"{quote(name)} = excluded.{quote(name)}" for name in changing)
         return (
             f"INSERT INTO {quote(bound.table.name)} ({listed(bound.columns)}) OVERRIDING SYSTEM VALUE "
-            f"SELECT {', '.join(terms)} FROM {source} "
-            f"ON CONFLICT ({listed(bound.key)}) DO {f'UPDATE SET {update}' if update else 'NOTHING'}"
+            f"SELECT {', '.join(terms)} FROM {source} {on_conflict(bound)}"
         ), parameters
 
     def _deleting(self, bound: BoundTable, keys: Sequence[Row], first: int = 1) -> Statement:

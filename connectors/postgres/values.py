@@ -45,11 +45,11 @@ def parameters(values: Sequence[Sequence[Any]]) -> list[str]:
     return [to_json(column).decode() for column in values]
 
 
-def storable(table: str, columns: Sequence[Column], rows: Sequence[Row], same: Sequence[bool] = ()) -> list[Any]:
+def storable(table: str, columns: Sequence[Column], rows: Sequence[Row], same: Sequence[bool]) -> list[Any]:
     """The values by column. `same` says which columns have their type at the source too, and so need no check."""
     values: list[Any] = [*zip(*rows)][: len(columns)]
     for at, (column, own) in enumerate(zip(columns, values)):
-        if not _is_storable(own, column, bool(same and same[at])):
+        if not _is_storable(own, column, same[at]):
             values[at] = [None if value is None else _stored(value, column, table) for value in own]
     return values
 

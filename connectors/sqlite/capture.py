@@ -32,12 +32,10 @@ class SqliteCapture(Capture):
             "AFTER DELETE": log("OLD."),
         }
         # REPLACE evicts rows without firing a delete trigger, so each row that it could evict is logged beforehand.
-        uniques = [bound.table.primary_key, *(index.columns for index in bound.table.indexes if index.unique)]
         evictions = "".join(
             log("t.", f"FROM {table} AS t WHERE " + " AND ".join(self._equal(bound, name) for name in columns))
-            for columns in dict.fromkeys(uniques)
-            if columns
-            and (set(columns) != set(bound.key) or any(bound.table.columns[name].collation for name in columns))
+            for columns in bound.table.unique_columns
+            if set(columns) != set(bound.key) or any(bound.table.columns[name].collation for name in columns)
         )
         if evictions:
             bodies |= {"BEFORE INSERT": evictions, "BEFORE UPDATE": evictions}

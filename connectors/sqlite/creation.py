@@ -30,33 +30,27 @@ def _type(column: Column) -> str:
     return "BLOB" if column.base == "bytea" else _TYPES.get(column.base, "TEXT")
 
 
-class SqliteCreator:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
-    def create(self, source: SqlReader, tables: Sequence[Table]) -> list[str]:
-        """All or nothing. Returns what it had to leave out."""
-        path = Path(self._database.location)
-        left_out: list[str] = []
-        is_new = not path.exists()
-        try:
-            with closing(connect(self._database, "rwc", sqlite3.Connection)) as connection:
-                if is_new:
-                    connection.execute("PRAGMA journal_mode = WAL")
-                connection.execute("BEGIN IMMEDIATE")
-                for table in tables:
-                    native = source.database.dialect == SQLITE
-                    for statement in table.ddl if native else _translated(table, left_out):
-                        connection.execute(statement)
-                connection.execute("COMMIT")
-        except sqlite3.Error as error:
+def create(database: Database, source: SqlReader, tables: Sequence[Table]) -> list[str]:
+    """All or nothing. Returns what it had to leave out."""
+    path = Path(database.location)
+    left_out: list[str] = []
+    is_new = not path.exists()
+    try:
+        with closing(connect(database, "rwc", sqlite3.Connection)) as connection:
             if is_new:
-                with suppress(OSError):
-                    path.unlink()
-            raise UsageError(
-                f"The tables cannot be created in {self._database}: {error}. Nothing was changed."
-            ) from None
-        return left_out
+                connection.execute("PRAGMA journal_mode = WAL")
+            connection.execute("BEGIN IMMEDIATE")
+            for table in tables:
+                native = source.database.dialect == SQLITE
+                for statement in table.ddl if native else _translated(table, left_out):
+                    connection.execute(statement)
+            connection.execute("COMMIT")
+    except sqlite3.Error as error:
+        if is_new:
+            with suppress(OSError):
+                path.unlink()
+        raise UsageError(f"The tables cannot be created in {database}: {error}. Nothing was changed.") from None
+    return left_out
 
 
 def _translated(table: Table, left_out: list[str]) -> Iterator[str]:

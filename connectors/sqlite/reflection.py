@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from restante.connectors.portable import TOKEN
-from restante.connectors.schema import OWN_PREFIX, Column, ForeignKey, Index, Table, find_name
+from restante.connectors.schema import OWN_TABLE, Column, ForeignKey, Index, Table, find_name
 
 
 def _rows(connection: sqlite3.Connection, sql: str, *parameters: Any) -> list[Any]:
@@ -20,7 +20,7 @@ def reflect(connection: sqlite3.Connection) -> dict[str, Table]:
     names = [
         name
         for (name,) in _rows(connection, "SELECT name FROM sqlite_master WHERE type = 'table' ORDER BY rowid")
-        if kinds[name] == "table" and not name.startswith(("sqlite_", OWN_PREFIX))
+        if kinds[name] == "table" and not name.startswith("sqlite_") and not OWN_TABLE.fullmatch(name)
     ]
     return {name: _table(connection, name, names) for name in names}
 

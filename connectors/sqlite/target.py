@@ -4,14 +4,13 @@ import fcntl
 import os
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from itertools import chain
-from operator import itemgetter
 from typing import Any
 
 from restante.connectors.guard import TransactionGone
 from restante.connectors.schema import RECEIPTS, BoundTable, Column, Table, listed
-from restante.connectors.sql_target import SqlTarget
+from restante.connectors.sql_target import SqlTarget, in_key_order, on_conflict
 from restante.connectors.sqlite.connection import OUTAGES, UNUSABLE, VARIABLES, code_of, connect
 from restante.connectors.sqlite.guard import GuardedConnection, GuardedCursor
 from restante.connectors.sqlite.reflection import affinity, reflect
@@ -39,7 +38,6 @@ class SqliteTarget(SqlTarget):
         # A long log saves writes, but its checkpoint would hold up an urgent message.
         has_urgent = site.layout.plan(receiver).has_priorities
         self._settings = [f"wal_autocheckpoint = {2048 if has_urgent else 16384}"]
-        self._connect_error: BaseException | None = None
         # SQLite's busy timeout is not fair, so the cluster's own writers queue on a lock of the kernel's.
         self._turn = open(site.folder.run / f"{file_name(self.database.location)}.turn", "ab")  # noqa: SIM115
 
@@ -104,8 +102,6 @@ class SqliteTarget(SqlTarget):
         return False
 
     def own_fault(self, error: BaseException) -> Fault | None:
-        if error is self._connect_error:
-            return Fault.OUTAGE
         if self.db is None or error is not self.db.last_error:
             return None
         if code_of(error) in OUTAGES | UNUSABLE:
@@ -151,14 +147,11 @@ class SqliteTarget(SqlTarget):
             return
         rows = self._storable(bound, bound.columns, rows)
         if not keep_order:
-            with suppress(TypeError):  # keys of mixed types; the order only saves time
-                rows = sorted(rows, key=itemgetter(*map(bound.columns.index, bound.key)))
+            rows = in_key_order(bound, rows)
         # Never REPLACE, which deletes first and so cascades. A table's own ON CONFLICT clause may ask for just that.
         verb = "INSERT OR ABORT" if "CONFLICT" in bound.table.ddl[0].upper() else "INSERT"
-        changing = [name for name in bound.columns if name not in bound.key or bound.table.columns[name].collation]
-        update = ", ".join(f"{quote(name)} = excluded.{quote(name)}" for name in changing)
         head = f"{verb} INTO {quote(bound.table.name)} ({listed(bound.columns)}) VALUES "
-        tail = f" ON CONFLICT ({listed(bound.key)}) DO {f'UPDATE SET {update}' if update else 'NOTHING'}"
+        tail = f" {on_conflict(bound)}"
         for values, parameters in self._in_groups(rows):
             self._execute(head + values + tail, parameters)
 

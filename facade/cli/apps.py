@@ -36,9 +36,3 @@ def receivers(app: Topology, at: str | None) -> list[str]:
     if at and at not in app.receivers:
         raise UsageError(f"{at!r} is no receiver of {app.name!r}. {choices(at, app.receivers)}")
     return [at] if at else list(app.receivers)
-
-
-def class_name(app: Topology, name: str) -> str:
-    if name not in app.classes:
-        raise UsageError(f"{name!r} is no message class of {app.name!r}. {choices(name, app.classes)}")
-    return name

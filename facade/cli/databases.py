@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from restante.cli.output import App, AsJson, Http, Yes, say
+from restante.cli.options import App, AsJson, Http, Node, Yes, refuse_options
+from restante.cli.output import say
 
 if TYPE_CHECKING:
     from restante.syncing.pair import Pair
@@ -37,14 +38,12 @@ def _pair(
     from restante.syncing.pair import Pair
     from restante.topology.databases import POSTGRES, parse_database
 
-    origin, copy = (
-        parse_database(source, schema if parse_database(source).dialect == POSTGRES else None),
-        parse_database(target),
-    )
+    origin, copy = parse_database(source), parse_database(target)
     if copy.dialect == POSTGRES:
-        copy = parse_database(target, to_schema or copy.schema or schema)
-    elif to_schema or (schema and origin.dialect != POSTGRES):
-        parse_database(target, to_schema or schema)  # refuses it
+        to_schema = to_schema or copy.schema or schema
+    if origin.dialect == POSTGRES or copy.dialect != POSTGRES:  # else it is only the default of --to-schema
+        origin = parse_database(source, schema)
+    copy = parse_database(target, to_schema)
     return Pair(origin, copy, tables or (), exclude or (), data)
 
 
@@ -99,15 +98,17 @@ def uninstall(
     schema: Schema = None,
     to_schema: ToSchema = None,
     data: Data = None,
+    node: Node = None,
 ) -> None:
     """Remove the capture triggers of a sync or a topology; for a sync also its receipts and data folder."""
-    from restante.cli import sync_run
+    from restante.cli import uninstall_run
 
-    removed = (
-        sync_run.uninstall_pair(_pair(source, target, None, None, schema, to_schema, data))
-        if target
-        else sync_run.uninstall_app(source)
-    )
+    if target:
+        refuse_options("A sync", {"--node": node})
+        removed = uninstall_run.of_pair(_pair(source, target, None, None, schema, to_schema, data))
+    else:
+        refuse_options("A topology", {"--schema": schema, "--to-schema": to_schema, "--data": data})
+        removed = uninstall_run.of_app(source, node)
     say(f"Removed {' and '.join(removed)}." if removed else "Nothing was installed.")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from restante.cli import apps, files
+from restante.cli import files
 from restante.cli.output import columns, counted, say, say_json
 from restante.runtime.json_messages import JsonReader
 from restante.runtime.operations.review import Failure, Review, selection_of
@@ -26,7 +26,7 @@ class Errors:
         self._site = site
         self._review = Review(site)
         self._as_json = as_json
-        self._selection = selection_of(site, at, name and apps.class_name(site.app, name), key, error)
+        self._selection = selection_of(site, at, name, key, error)
 
     def _some(self, limit: int, *, payloads: bool) -> list[Failure]:
         return list(islice(self._review.failures(self._selection, payloads=payloads), limit))

@@ -31,23 +31,31 @@ def publish_file(app: Topology, source: str, name: str, file: Path) -> tuple[int
     """Returns how many messages the file had, and how many of them were duplicates."""
     text, lines = read_text(file), []
 
-    def messages(reader: JsonReader) -> Iterator[Any]:
-        for line, item in split_values(text):
-            lines.append(line)
-            try:
-                yield reader.message(item)
-            except InvalidMessage as error:
-                raise InvalidMessage(f"line {line}: {error}") from None
+    def refusal(reason: str) -> UsageError:
+        return UsageError(f"{file}, {reason} Nothing was published.")
+
+    def items() -> Iterator[str]:
+        try:
+            for line, item in split_values(text):
+                lines.append(line)
+                yield item
+        except InvalidMessage as error:  # it names its line
+            raise refusal(str(error)) from None
+
+    def message(reader: JsonReader, item: str) -> Any:
+        try:
+            return reader.message(item)
+        except InvalidMessage as error:
+            raise refusal(f"line {lines[-1]}: {error}") from None
 
     # Everything is checked before the store is locked, and then committed at once.
     with Publisher(app, source) as out, tempfile.TemporaryFile(dir=out.scratch_folder()) as spool:
         reader, chunks = JsonReader(out.drafter.codec(name)), 0
         try:
-            for drafts in out.drafter.chunks(messages(reader)):
+            for drafts in out.drafter.chunks(message(reader, item) for item in items()):
                 pickle.dump(drafts, spool)
                 chunks += 1
         except InvalidMessage as error:
-            where = "" if str(error).startswith("line ") else f"line {lines[error.position]}: "
-            raise UsageError(f"{file}, {where}{error} Nothing was published.") from None
+            raise refusal(f"line {lines[error.position]}: {error}") from None
         spool.seek(0)
         return len(lines), len(out.accept(pickle.load(spool) for _ in range(chunks)))

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from restante.cli.output import App, AsJson, At, Node, Yes, columns, complain, confirmed, counted, say, say_json
+from restante.cli.options import App, AsJson, At, Node, Yes, confirmed, refuse_options
+from restante.cli.output import columns, complain, counted, say, say_json
 
 MessageClass = Annotated[str | None, typer.Argument(metavar="[CLASS]", show_default=False)]
 Key = Annotated[str | None, typer.Argument(metavar="[KEY]", help="A composite key is written 7,2.", show_default=False)]
@@ -56,7 +57,7 @@ def why(
     if message_class is None:
         why_view.show_causes(site, app, receivers, exact=exact, as_json=as_json)
     else:
-        why_view.show_object(site, app, receivers, apps.class_name(site.app, message_class), key, as_json=as_json)
+        why_view.show_object(site, app, receivers, site.app.message_class(message_class).name, key, as_json=as_json)
 
 
 class Verb(enum.StrEnum):
@@ -68,19 +69,29 @@ class Verb(enum.StrEnum):
     LOG = "log"
 
 
+_SELECTING = {"CLASS", "--at", "--error", "--all"}
+_READ_BY = {
+    Verb.LIST: {*_SELECTING, "--limit"},
+    Verb.SHOW: {*_SELECTING, "--limit"},
+    Verb.RETRY: {*_SELECTING, "--rate"},
+    Verb.DISCARD: _SELECTING,
+    Verb.EDIT: {"CLASS", "--at", "--error", "--set", "--file"},
+    Verb.LOG: {"--limit"},
+}
+
+
 def errors(
     app: App,
     verb: Annotated[Verb, typer.Argument(metavar="list|show|retry|edit|discard|log", show_default=False)] = Verb.LIST,
     message_class: MessageClass = None,
     key: Key = None,
     at: At = None,
-    only_class: OneClass = None,
     error: Annotated[str | None, typer.Option(metavar="TEXT", help="Only those whose error contains this.")] = None,
     every: Annotated[bool, typer.Option("--all", help="Retry or discard every failed message.")] = False,
     rate: Annotated[float | None, typer.Option(min=0.001, metavar="N", help="Retry this many a second.")] = None,
     changes: Annotated[list[str] | None, typer.Option("--set", metavar="FIELD=VALUE", help="Edit one field.")] = None,
     file: Annotated[Path | None, typer.Option(help="Edit: the whole new message, as JSON.", allow_dash=True)] = None,
-    limit: Annotated[int, typer.Option(min=1, help="How many to list.")] = 100,
+    limit: Annotated[int | None, typer.Option(min=1, help="How many to list; by default 100.")] = None,
     node: Node = None,
     as_json: AsJson = False,
 ) -> None:
@@ -88,13 +99,16 @@ def errors(
     from restante.cli import apps
     from restante.cli.errors_view import Errors
 
-    view = Errors(apps.open_site(app, node), message_class or only_class, key, at, error, as_json=as_json)
+    given: dict[str, object] = {"--limit": limit, "--rate": rate, "--set": changes, "--file": file, "--all": every}
+    given |= {"CLASS": message_class, "--at": at, "--error": error}
+    refuse_options(f"`errors {verb}`", {name: value for name, value in given.items() if name not in _READ_BY[verb]})
+    view = Errors(apps.open_site(app, node), message_class, key, at, error, as_json=as_json)
     if verb in (Verb.RETRY, Verb.DISCARD):
         view.decide(verb.value, every=every, rate=rate)
     elif verb is Verb.EDIT:
         view.edit(changes or [], file)
     else:
-        {Verb.LIST: view.list_, Verb.SHOW: view.show, Verb.LOG: view.log}[verb](limit)
+        {Verb.LIST: view.list_, Verb.SHOW: view.show, Verb.LOG: view.log}[verb](limit or 100)
 
 
 def pause(app: App, at: At = None, only_class: OneClass = None, node: Node = None, as_json: AsJson = False) -> None:
@@ -105,7 +119,7 @@ def pause(app: App, at: At = None, only_class: OneClass = None, node: Node = Non
 
     site = apps.open_site(app, node)
     receivers = apps.receivers(site.app, at)
-    control.pause(site, Review(site), receivers, only_class and apps.class_name(site.app, only_class))
+    control.pause(site, Review(site), receivers, only_class and site.app.message_class(only_class).name)
     done = f"Paused {only_class or 'all classes'} at {', '.join(receivers)}."
     say_json({"paused": receivers, "class": only_class}) if as_json else say(done)
 
@@ -127,7 +141,7 @@ def resume(
 
     site = apps.open_site(app, node)
     receivers, review = apps.receivers(site.app, at), Review(site)
-    control.resume(site, review, receivers, only_class and apps.class_name(site.app, only_class))
+    control.resume(site, review, receivers, only_class and site.app.message_class(only_class).name)
     lost = control.accept(site, review, receivers) if accept else 0
     done = f"Resumed {only_class or 'all classes'} at {', '.join(receivers)}."
     if as_json:
@@ -148,7 +162,7 @@ def resend(
     from restante.runtime.operations import resend
 
     site = apps.open_site(app, node)
-    counts, unlisted = resend.resend(site, to, only_class and apps.class_name(site.app, only_class))
+    counts, unlisted = resend.resend(site, to, only_class and site.app.message_class(only_class).name)
     sent = ", ".join(f"{count:,} {name}" for name, count in counts.items())
     later = "" if site.folder.is_running() else " They go when the cluster runs."
     say_json({"resent": counts, "unlisted": unlisted}) if as_json else say(f"Resending {sent} to {to}.{later}")

@@ -2,31 +2,11 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from restante.runtime.text import safe
-from restante.topology.errors import UsageError
 
 FAILURE, USAGE, UNSETTLED = 1, 2, 3
-
-App = Annotated[str, typer.Argument(metavar="APP", help="The topology's file or module, or a sync's data folder.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-At = Annotated[str | None, typer.Option("--at", "--receiver", metavar="NAME", help="Only at this receiver or source.")]
-Node = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The node, if the topology has a bus; or $RESTANTE_NODE.")
-]
-Http = Annotated[
-    str | None, typer.Option(metavar="[HOST:]PORT", help="Serve the console and the HTTP API; by default on loopback.")
-]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Delete without asking.")]
-
-
-def confirmed(yes: bool) -> None:
-    """Raises unless the user agrees to what was just said."""
-    if not (yes or (sys.stdin.isatty() and typer.confirm("Go on?", err=True))):
-        raise UsageError("Nothing was changed; add --yes to agree.")
 
 
 def say(text: str = "") -> None:

@@ -51,15 +51,14 @@ def _ago(now: float, then: float | None) -> str:
 
 def show(site: Site, app: str, *, as_json: bool, check: bool, max_age: float | None) -> int:
     status = StatusReader(site.app).inspect()
-    causes, total = (
-        Why(site, app).causes(list(site.app.receivers), _CAUSES) if status.total("waiting", "failed") else ([], 0)
-    )
+    stuck = list(site.app.receivers) if status.total("waiting", "failed") else []
+    causes = Why(site, app).causes(stuck, _CAUSES)
     if as_json:
-        say_json({**status.as_json(), "causes": [cause.as_json() for cause in causes]})
+        say_json({**status.as_json(), "causes": [cause.as_json() for cause in causes.largest]})
     else:
         say(_text(site, status))
-        if causes:
-            say("\n" + why_view.causes_text(causes, total))
+        if causes.largest:
+            say("\n" + why_view.causes_text(causes))
     if not check:
         return 0
     is_late = max_age is not None and any(

@@ -1,20 +1,22 @@
-"""`restante sync` and `restante uninstall`."""
+"""`restante sync`."""
 
 import os
 import shlex
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 
+from restante.actors import wiring
 from restante.actors.cluster import Cluster
-from restante.actors.launcher import lock_folder
-from restante.cli import apps, foreground
+from restante.cli import foreground
 from restante.cli.output import FAILURE, UNSETTLED, complain, counted, duration, say
-from restante.connectors import mirror
-from restante.connectors.opening import capture_of, open_reader
-from restante.runtime.folder import Folder
+from restante.connectors.opening import open_reader
+from restante.connectors.table_feed import TRIGGERS_ADVICE, tables_copied
 from restante.runtime.operations.status import Status, StatusReader
-from restante.runtime.packing import unpack_values
+from restante.syncing import mirror
 from restante.syncing.pair import Pair, topology_of
+from restante.topology.app import Topology
 from restante.topology.errors import RestanteError, Unavailable, UsageError
 
 _LOOK_SECONDS = 2.0
@@ -41,6 +43,8 @@ class SyncRun:
             if left_out:
                 complain(f"Not created: {'; '.join(left_out[:10])}{' and more' * (len(left_out) > 10)}.", prefix="")
         spec = pair.spec(follows=follows, workers=self._workers)
+        if not follow:
+            pair.require_followed_tables(spec)
         if earlier and not earlier.follows:
             pair.forget()  # a one-off copy that did not finish is made anew, since the source may have changed
         try:
@@ -53,46 +57,47 @@ class SyncRun:
             )
             return 0 if follow else FAILURE
 
-    def _copy(self, spec: mirror.Spec) -> int:
-        pair, began = self._pair, time.monotonic()
-        app = topology_of(spec, pair.folder)
-        Cluster(app)  # its checks come before anything is stored
-        pair.remember(spec)
+    def _begin(self, spec: mirror.Spec) -> Topology:
+        wiring.check(app := topology_of(spec, self._pair.folder))  # before anything is stored
+        self._pair.remember(spec)
+        return app
+
+    def _drain(
+        self, app: Topology, spec: mirror.Spec, label: str, total: Callable[[], int | None]
+    ) -> tuple[Status, int]:
+        """Also returns how many messages it applied. A one-off run that leaves none removes its data folder."""
         before = StatusReader(app).read()
         with (
             foreground.running(app, self._http, self.folder_name) as cluster,
-            foreground.progress(
-                "Copying", None if spec.follows else self._rows(spec), before.total(*foreground.SETTLED)
-            ) as show,
+            foreground.progress(label, total(), before.total(*foreground.SETTLED)) as show,
         ):
             status = cluster.drain(progress=show)
-        pair.advance_sequences(list(spec.tables))
-        rows, seconds = status.total("applied") - before.total("applied"), time.monotonic() - began
-        tables = counted(len(spec.tables), "table")
-        say(f"Copied {counted(rows, 'row')} of {tables} in {duration(seconds)}, with foreign keys enforced.")
+        self._pair.advance_sequences(list(spec.tables))
+        if not (status.unsettled or spec.follows):
+            self._pair.forget()
+        return status, status.total("applied") - before.total("applied")
+
+    def _copy(self, spec: mirror.Spec) -> int:
+        began, app = time.monotonic(), self._begin(spec)
+        total = cache(lambda: None if spec.follows else self._rows(spec))  # counted while the copy begins
+        status, applied = self._drain(app, spec, "Copying", total)
+        # Equal rows of a table with no key are one message.
+        rows = counted(applied if status.unsettled or all(spec.keys.values()) else total() or applied, "row")
+        tables, seconds = counted(len(spec.tables), "table"), time.monotonic() - began
+        say(f"Copied {rows} of {tables} in {duration(seconds)}, with foreign keys enforced.")
         if status.unsettled:
             say(foreground.left_over(status, self.folder_name))
-            return UNSETTLED
-        if not spec.follows:
-            pair.forget()
-        return 0
+        return UNSETTLED if status.unsettled else 0
 
     def repair(self, spec: mirror.Spec) -> int:
         """Applies the differences that are in the data folder."""
         spec.copies = spec.follows
         try:
-            with (
-                foreground.running(topology_of(spec, self._pair.folder)) as cluster,
-                foreground.progress("Repairing") as show,
-            ):
-                status = cluster.drain(progress=show)
+            status, _ = self._drain(topology_of(spec, self._pair.folder), spec, "Repairing", lambda: None)
         except foreground.Interrupted:
             complain("Stopped. The repair is incomplete; run it again.", prefix="")
             return FAILURE
-        self._pair.advance_sequences(list(spec.tables))
         complain(foreground.left_over(status, self.folder_name) or "Repaired.", prefix="")
-        if not (status.unsettled or spec.follows):
-            self._pair.forget()
         return UNSETTLED if status.unsettled else 0
 
     def _rows(self, spec: mirror.Spec) -> int:
@@ -102,9 +107,7 @@ class SyncRun:
     def _follow(self, spec: mirror.Spec) -> int:
         pair = self._pair
         while True:
-            app = topology_of(spec, pair.folder)
-            Cluster(app)
-            pair.remember(spec)
+            app = self._begin(spec)
             try:
                 with foreground.running(app, self._http, self.folder_name) as cluster:
                     tables = counted(len(spec.tables), "table")
@@ -130,7 +133,7 @@ class SyncRun:
                     for feed in status.sources[mirror.SOURCE].feeds.values()
                 ):
                     changed = self._pair.spec(follows=True, workers=self._workers)
-                    if changed.tables != spec.tables or any("capture triggers" in text for text in status.problems):
+                    if changed.tables != spec.tables or any(TRIGGERS_ADVICE in text for text in status.problems):
                         return changed
                 if status.total("applied") != applied and time.monotonic() > advanced_at + _SEQUENCES_SECONDS:
                     self._pair.advance_sequences(list(spec.tables))
@@ -142,30 +145,5 @@ class SyncRun:
 
 
 def _is_copied(status: Status, spec: mirror.Spec) -> bool:
-    cursors = [unpack_values(feed.cursor) for feed in status.sources[mirror.SOURCE].feeds.values() if feed.cursor]
-    done = sum(table["done"] for cursor in cursors for table in cursor["copied"].values())
+    done = sum(tables_copied(feed.cursor) for feed in status.sources[mirror.SOURCE].feeds.values() if feed.cursor)
     return done >= len(spec.tables) and status.total("queued") < 1000
-
-
-def uninstall_pair(pair: Pair) -> list[str]:
-    if pair.folder.is_running():
-        raise RestanteError("This sync is running; stop it first.")
-    removed = [f"the capture triggers and their log from {pair.source}"] * pair.uninstall_capture()
-    return removed + [f"the receipts and the data folder {pair.folder.path}"] * pair.forget()
-
-
-def uninstall_app(spec: str) -> list[str]:
-    if "://" in spec or os.path.isdir(spec):
-        raise UsageError("For a sync, give both of its URLs: restante uninstall SOURCE_URL TARGET_URL.")
-    app, removed = apps.load(spec), []
-    lock = lock_folder(Folder(app.data_dir).prepare())
-    try:
-        for source in app.sources.values():
-            if source.database:
-                with open_reader(source.database, writable=True) as reader:
-                    removed += [f"the capture triggers and their log from {source.database}"] * capture_of(
-                        reader, app, source
-                    ).uninstall()
-    finally:
-        os.close(lock)
-    return removed

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from restante.cli import foreground
-from restante.cli.output import UNSETTLED, columns, complain, confirmed, counted, say, say_json
+from restante.cli.options import confirmed
+from restante.cli.output import UNSETTLED, columns, complain, counted, say, say_json
 from restante.cli.sync_run import SyncRun
-from restante.connectors import mirror
 from restante.connectors.opening import check_databases, open_reader
+from restante.syncing import mirror
 from restante.syncing.comparison import DIFFERENT, EXTRA, MISSING, Comparison, Result
 from restante.syncing.pair import Pair, topology_of
 from restante.syncing.repair import send_differences
@@ -17,8 +18,8 @@ from restante.topology.errors import UsageError, brief
 def run(pair: Pair, *, repair: bool, yes: bool, as_json: bool) -> int:
     earlier = pair.earlier()
     spec = pair.spec(follows=bool(earlier and earlier.follows))
-    if repair and earlier and earlier.follows and earlier.tables.keys() != spec.tables.keys():
-        raise UsageError("This pair is followed with another choice of tables; give the options that its sync has.")
+    if repair:
+        pair.require_followed_tables(spec)
     with _compared(pair, spec) as (comparison, results):
         is_equal = all(result.is_equal for result in results)
         say_json({"equal": is_equal, "tables": results}) if as_json else say(_text(results))

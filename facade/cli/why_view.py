@@ -3,7 +3,7 @@
 from restante.cli.output import counted, say, say_json
 from restante.runtime.operations.reading import parse_key
 from restante.runtime.operations.status import StatusReader
-from restante.runtime.operations.why import Finding, Why
+from restante.runtime.operations.why import Causes, Finding, Why
 from restante.runtime.site import Site
 from restante.topology.errors import UsageError
 
@@ -12,9 +12,9 @@ def _remedy(finding: Finding, indent: str) -> list[str]:
     return [f"{indent}To clear it: {finding.remedy}"] if finding.remedy else []
 
 
-def causes_text(causes: list[Finding], total: int) -> str:
-    is_whole = all(cause.is_exact for cause in causes) and total < 5000
-    lines = [f"{counted(total, 'root cause')}{'' if is_whole else ' in a sample'}:"]
+def causes_text(found: Causes) -> str:
+    causes, total, is_sampled = found
+    lines = [f"{counted(total, 'root cause')}{' in a sample' * is_sampled}:"]
     for cause in causes:
         lines += [f"  {cause.place}: {cause.sentence}", *_remedy(cause, "    ")]
     return "\n".join(lines + [f"  ... and {total - len(causes):,} more."] * (total > len(causes)))
@@ -22,7 +22,7 @@ def causes_text(causes: list[Finding], total: int) -> str:
 
 def show_causes(site: Site, app: str, receivers: list[str], *, exact: bool, as_json: bool) -> None:
     status = StatusReader(site.app).inspect()
-    causes, total = Why(site, app).causes(receivers, exact=exact)
+    causes, total, _ = found = Why(site, app).causes(receivers, exact=exact)
     if as_json:
         say_json({"causes": [cause.as_json() for cause in causes], "total": total, "problems": status.problems})
         return
@@ -37,7 +37,7 @@ def show_causes(site: Site, app: str, receivers: list[str], *, exact: bool, as_j
             )
     if not status.is_running and (queued := status.total("queued", "registered")):
         notes.append(f"The cluster is not running, and {counted(queued, 'message')} wait for it.")
-    say("\n".join([*notes, *[causes_text(causes, total)] * bool(causes)]) or "Nothing is stuck.")
+    say("\n".join([*notes, *[causes_text(found)] * bool(causes)]) or "Nothing is stuck.")
 
 
 def show_object(site: Site, app: str, receivers: list[str], name: str, key: str | None, *, as_json: bool) -> None:

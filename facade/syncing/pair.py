@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +10,14 @@ from pathlib import Path
 import msgspec
 
 from restante.actors.launcher import lock_folder
-from restante.connectors import mirror
-from restante.connectors.opening import capture_of, connector, open_reader
+from restante.connectors.opening import connector, open_reader
 from restante.connectors.schema import RECEIPTS, Table, find_name
 from restante.connectors.sql_reader import SqlReader
+from restante.runtime.applying.receipts import ledger_name
 from restante.runtime.folder import Folder
 from restante.runtime.loading import from_factory
 from restante.runtime.store import local_pool, node
+from restante.syncing import mirror
 from restante.topology.app import Topology
 from restante.topology.databases import SQLITE, Database
 from restante.topology.errors import UsageError, choices
@@ -35,14 +35,6 @@ def stored_spec(folder: Folder) -> mirror.Spec | None:
 
 def topology_of(spec: mirror.Spec, folder: Folder) -> Topology:
     return from_factory(mirror.build, msgspec.json.decode(msgspec.json.encode(spec)), str(folder.path))
-
-
-def _url(database: Database) -> str:
-    if database.dialect == SQLITE or not database.schema:
-        return database.shown if database.dialect == SQLITE else database.location
-    return (
-        f"{database.location}{'&' if '?' in database.location else '?'}schema={database.shown.rpartition('schema=')[2]}"
-    )
 
 
 @dataclass
@@ -112,7 +104,7 @@ class Pair:
             if not missing:
                 return 0, []
             return len(missing), [
-                *connector(self.target).Creator(self.target).create(source, missing),
+                *connector(self.target).create(self.target, source, missing),
                 *source.left_out(),
             ]
 
@@ -130,9 +122,7 @@ class Pair:
         with open_reader(self.source) as source:
             picked, theirs = self.chosen(source), self._target_tables(source, may_be_missing=False)
             self._check_columns(picked, theirs)
-            spec = mirror.Spec(
-                self.name, _url(self.source), _url(self.target), picked, {}, {}, {}, [], follows, workers
-            )
+            spec = mirror.Spec(self.name, self.source.url, self.target.url, picked, {}, {}, {}, [], follows, workers)
             with open_reader(self.target) as target:
                 for name, table in picked.items():
                     other = theirs[find_name(name, theirs) or ""]
@@ -146,6 +136,15 @@ class Pair:
                         spec.empty.append(name)
         return spec
 
+    def require_followed_tables(self, spec: mirror.Spec) -> None:
+        """Running with other tables would change the triggers, and so drop the deletes that they have logged."""
+        earlier = self.earlier()
+        if earlier and earlier.follows and (others := earlier.tables.keys() ^ spec.tables.keys()):
+            raise UsageError(
+                f"This pair is followed with another choice of tables, as to {min(others)!r}. "
+                "Give the options that its sync has, or change the choice with `sync --follow`."
+            )
+
     def remember(self, spec: mirror.Spec) -> None:
         """Stores the spec, without passwords, so that the data folder can stand for the topology."""
         store = node.open_node(self.folder.prepare())
@@ -158,11 +157,6 @@ class Pair:
         with open_reader(self.source) as source, open_reader(self.target, writable=True) as target:
             target.advance_sequences(tables, source.sequences())
 
-    def uninstall_capture(self) -> bool:
-        app = Topology(self.name)
-        with open_reader(self.source, writable=True) as source:
-            return capture_of(source, app, app.source(mirror.SOURCE)).uninstall()
-
     def forget(self) -> bool:
         """Removes the data folder, and its receipts from the target. Returns whether there was one."""
         if self.earlier() is None:
@@ -171,11 +165,10 @@ class Pair:
         try:
             if self.target.dialect != SQLITE or os.path.exists(self.target.location):
                 with local_pool.open_pool(self.folder.pool(mirror.TARGET)).read() as txn:
-                    ledger = local_pool.read_summary(txn).pool_id
+                    ledger = ledger_name(local_pool.read_summary(txn))
                 with open_reader(self.target, writable=True) as target:
                     _drop_receipts(target, ledger)
-            shutil.rmtree(self.folder.store)
-            shutil.rmtree(self.folder.run)
+            self.folder.remove()
         finally:
             os.close(lock)
         for folder in [self.folder.path, *[self.folder.path.parent] * (self.folder.path.parent.name == ".restante")]:
@@ -191,9 +184,9 @@ def _key(source: SqlReader, table: Table) -> tuple[str, ...]:
     return next((key for key in table.unique_keys if not any(table.columns[name].nullable for name in key)), ())
 
 
-def _drop_receipts(target: SqlReader, ledger: int) -> None:
+def _drop_receipts(target: SqlReader, ledger: str) -> None:
     if target.has_table(RECEIPTS):
         with target.writing():
-            target.run(f"DELETE FROM {RECEIPTS} WHERE ledger = $1", [f"{ledger:016x}"])
+            target.run(f"DELETE FROM {RECEIPTS} WHERE ledger = $1", [ledger])
             if target.is_empty(RECEIPTS):
                 target.run(f"DROP TABLE {RECEIPTS}")

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from restante.connectors import mirror
 from restante.runtime.keys import digest
 from restante.runtime.publisher import Publisher
+from restante.syncing import mirror
 from restante.syncing.comparison import EXTRA, Comparison
 from restante.topology.app import Topology
 from restante.topology.lineage import Lineage

@@ -16,7 +16,7 @@ from restante.runtime.operations.review import Review, Selection, selection_of
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.operations.why import Why
 from restante.runtime.site import Site
-from restante.web.exchanges import Refusal, answer, body_of, require
+from restante.web.replies import Refusal, answer, body_of, require
 from restante.web.tokens import Tokens
 
 _SHOWN = 50
@@ -71,7 +71,7 @@ class Console:
         }
 
     def causes(self, asked: Asked) -> Any:
-        causes, total = self._why.causes(self._receivers(asked))
+        causes, total, _ = self._why.causes(self._receivers(asked))
         return {"causes": [cause.as_json() for cause in causes], "total": total}
 
     def why(self, asked: Asked) -> Any:

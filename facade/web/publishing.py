@@ -23,8 +23,8 @@ from restante.runtime.site import Site
 from restante.runtime.source import id_of
 from restante.runtime.trace_marks import origin_of
 from restante.topology.classes import Deletion
-from restante.topology.errors import InvalidMessage, StoreFull, brief, choices
-from restante.web.exchanges import Refusal, answer, body_of, require
+from restante.topology.errors import InvalidMessage, MessageTooLarge, StoreFull, brief, choices
+from restante.web.replies import Refusal, answer, body_of, require
 from restante.web.tokens import Tokens
 
 JSON, LINES, MSGPACK = "application/json", "application/x-ndjson", "application/msgpack"
@@ -124,7 +124,7 @@ def _request_of(request: Request, body: bytes) -> tuple[str, bytes] | None:
 
 def _misfit(codec: Codec, error: InvalidMessage) -> Refusal:
     text = str(error)
-    status = 413 if "the limit is 16 MiB" in text else 422
+    status = 413 if isinstance(error, MessageTooLarge) else 422
     named = re.search(rf"{re.escape(codec.name)}\.(\w+)|field '([^']*)'|at `\$\.(\w+)", text)
     field = named and next(filter(None, named.groups()), None)
     return Refusal(status, f"Item {error.position}: {text} Nothing was published.", item=error.position, field=field)

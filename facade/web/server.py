@@ -20,8 +20,8 @@ from restante.topology.app import Topology
 from restante.topology.errors import RestanteError, UsageError, brief
 from restante.web import openapi
 from restante.web.console import Console
-from restante.web.exchanges import HEADERS, Refusal, answer, require
 from restante.web.publishing import Publishing
+from restante.web.replies import HEADERS, Refusal, answer, require
 from restante.web.tokens import Tokens
 
 _PAGES = {

@@ -17,12 +17,17 @@ class Mismatch(Exception):
     """The target and the ledger have different pasts."""
 
 
+def ledger_name(summary: Summary) -> str:
+    """What the target's receipts call a ledger."""
+    return f"{summary.pool_id:016x}"
+
+
 class Receipts:
     def __init__(
         self, target: Target, receiver: str, slot: int, summary: Summary, open_batches: Collection[int]
     ) -> None:
         self._target = target
-        self._key = (f"{summary.pool_id:016x}", receiver, slot)
+        self._key = (ledger_name(summary), receiver, slot)
         self._known = summary.serials.get(slot, 0)
         self._open = open_batches
         self._serial = 0

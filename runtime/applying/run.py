@@ -127,7 +127,8 @@ class Run(Tally):
         if len(span) > 1:
             first, last = min(own := [mids[at] for at in span]), max(own)
         self.place.slot.enter(self.batch.id, first, last, self.policy.timeout)
-        is_whole = self.job.spares_savepoint and span is self.todo
+        # An error that is to be explained needs the savepoint: between two transactions its cause could go.
+        is_whole = self.job.spares_savepoint and span is self.todo and len(span) > 1 and self.job.divisible
         try:
             if target and not is_whole:
                 target.savepoint()

@@ -2,7 +2,7 @@
 
 import shlex
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from restante.runtime.frames import PUT, UNDECIDED, Key
 from restante.runtime.operations.reading import LedgerView, key_text, view
@@ -42,6 +42,12 @@ class Finding:
         return {**vars(self), "sentence": self.sentence, "chain": [link.as_json() for link in self.chain]}
 
 
+class Causes(NamedTuple):
+    largest: list[Finding]
+    total: int  # that were seen
+    is_sampled: bool
+
+
 class Why:
     def __init__(self, site: Site, app_name: str = "APP") -> None:
         self._site = site
@@ -73,9 +79,9 @@ class Why:
         finding.chain = [self._describe(seen, tracer, link, search=link is chain[-1]) for link in chain]
         return finding
 
-    def causes(self, receivers: list[str], most: int = 20, *, exact: bool = False) -> tuple[list[Finding], int]:
-        """The root causes that hold the most messages, and how many causes were seen."""
-        findings, total = [], 0
+    def causes(self, receivers: list[str], most: int = 20, *, exact: bool = False) -> Causes:
+        """The root causes that hold the most messages."""
+        findings, is_sampled = [], False
         with self._site.node.read() as txn:
             total = node.UNFORMED.count(txn)
             for ((source, *obj), note), _ in zip(node.UNFORMED.items(txn), range(most)):
@@ -84,11 +90,11 @@ class Why:
             with view(self._site, receiver) as seen:
                 tracer = Tracer(seen.ledger)
                 causes, count = tracer.causes(most, exact=exact)
-                total += count
+                total, is_sampled = total + count, is_sampled or tracer.has_sampled
                 for cause in causes:
                     findings.append(finding := self._describe(seen, tracer, cause.obj, search=False))
                     finding.holds, finding.is_exact = cause.holds, cause.is_exact
-        return sorted(findings, key=lambda finding: -finding.holds)[:most], total
+        return Causes(sorted(findings, key=lambda finding: -finding.holds)[:most], total, is_sampled)
 
     def _unformed(self, source: str, obj: Obj, note: dict[str, Any]) -> Finding:
         text = f"could not be formed: {note['error']}"

@@ -39,6 +39,8 @@ class Tracer:
         self._ledger = ledger
         self._roots: dict[Obj, Obj] = {}
         self._referrers: dict[Obj, Obj] | None = None
+        self._budget = _RECOUNTED
+        self.has_sampled = False
 
     def blocker(self, obj: Obj) -> Obj | None:
         """The object that this one's oldest message waits for."""
@@ -103,7 +105,7 @@ class Tracer:
         roots = [(obj, weight) for obj, weight in weights.most_common() if not self._is_moving(obj)]
         found = [Cause(obj, weight, every == 1) for obj, weight in roots[: most if every == 1 else 20 * most]]
         if every > 1:
-            self._budget = _RECOUNTED
+            self.has_sampled = True
             found = sorted(map(self._recounted, found), key=lambda cause: -cause.holds)[:most]
         return found, len(roots)
 

@@ -47,6 +47,7 @@ class Dispatcher:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._mailbox: Mailbox[Any] = Mailbox()
+        self._passing: Mailbox[Any] = Mailbox()  # for turns that only urgent lanes can have, which use up no fair one
         self._sizes: dict[tuple[str, int], int] = {}
         self._work = 0
 
@@ -111,7 +112,7 @@ class Dispatcher:
             self._work += PAGE
         place(ledger)
         while self._work < WORK_A_STEP and (lanes := self._servable(self._lanes(arrivals))):
-            kind, lane = chosen = self._mailbox.choose(lanes)
+            kind, lane = chosen = (self._mailbox if self._free_slots() else self._passing).choose(lanes)
             slots = self._free_slots(lanes[chosen][0])
             if kind == "timer":
                 self._fire(lane, slots[0], arrivals)
@@ -131,8 +132,8 @@ class Dispatcher:
         ledger = self._ledger
         if ledger.now < self._held_until():
             return self._held_until()
-        dues = (timers.due_at(ledger, queue) for queue in timers.queues(ledger))
-        return min(dues, default=None) if self._free_slots() else None
+        queues = self._servable({queue: (ledger.plan.classes[queue[0]].priority, 0) for queue in timers.queues(ledger)})
+        return min((timers.due_at(ledger, queue) for queue in queues), default=None)
 
     def _servable(self, lanes: dict[Any, Rank]) -> dict[Any, Rank]:
         levels = set(filter(self._free_slots, {priority for priority, _ in lanes.values()}))

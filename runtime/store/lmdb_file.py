@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import lmdb
 
-from restante.topology.errors import StoreError, StoreFull
+from restante.topology.errors import CommitInDoubt, StoreError, StoreFull
 
 FORMAT = 1
 _MAP_BYTES = 2**38  # address space only. One size everywhere, because growing it upsets other processes.
@@ -123,8 +123,14 @@ class LmdbFile:
             return {name: env.open_db(name.encode(), txn=raw) for name in self._tables}
 
     def _sync_header(self, env: Any) -> None:
-        if self._sync is Sync.AFTER_VISIBLE:
-            env.sync(True)
+        try:
+            if self._sync is Sync.AFTER_VISIBLE:
+                env.sync(True)
+        except lmdb.Error as error:
+            raise CommitInDoubt(
+                f"{self.path} could not be synced: {error}. Its last commit may stand or not, so publish those "
+                "messages again only with their ids. Check the disk."
+            ) from None
 
     @contextmanager
     def _transaction(self, *, write: bool, buffers: bool = False, syncs: bool = False) -> Iterator[Txn]:

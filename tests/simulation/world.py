@@ -158,7 +158,7 @@ class World:
             self._take_hint() if self.hints else self._pass_time(end)
 
     def stuck(self):
-        return [cause.sentence for cause in Why(self.site).causes(["main"])[0]]
+        return [cause.sentence for cause in Why(self.site).causes(["main"]).largest]
 
     def run(self):
         random = self.random

@@ -6,19 +6,8 @@ from typing import Annotated
 
 import typer
 
-from restante.cli.output import (
-    FAILURE,
-    UNSETTLED,
-    App,
-    AsJson,
-    Http,
-    Node,
-    columns,
-    counted,
-    duration,
-    say,
-    say_json,
-)
+from restante.cli.options import App, AsJson, Http, Node
+from restante.cli.output import FAILURE, UNSETTLED, columns, counted, duration, say, say_json
 
 
 def run(
@@ -80,7 +69,7 @@ def publish(
     from restante.cli import apps, files
 
     topology = apps.load_whole(app)
-    given, duplicates = files.publish_file(topology, source, apps.class_name(topology, message_class), file)
+    given, duplicates = files.publish_file(topology, source, topology.message_class(message_class).name, file)
     repeated = f" {counted(duplicates, 'other')} had been published before." if duplicates else ""
     say(f"Published {counted(given - duplicates, f'{message_class} message')}.{repeated}")
 

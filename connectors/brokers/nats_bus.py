@@ -1,0 +1,99 @@
+"""NATS JetStream as the bus between nodes."""
+
+from typing import Any
+
+from nats.aio.client import Client
+from nats.js import api
+from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
+
+from restante.connectors.brokers.background import CALL_SECONDS, Background
+from restante.connectors.brokers.nats_connection import Connection, acknowledge_all, token
+from restante.topology.brokers import Broker
+
+_LARGEST = 2**20
+_IN_FLIGHT = 32  # packets; a server drops a client that has 64 MiB waiting
+_STREAM_SECONDS = 86_400.0  # an older packet is sent again by its node when it is needed
+
+
+class Bus(Background):
+    """Each node makes a stream for what is sent to it. A subject ends with the sender, so permissions can pin that.
+
+    Nothing waits for JetStream's own acknowledgement: it comes before fsync, and the nodes confirm to each other.
+    """
+
+    def __init__(self, broker: Broker, topology: str, node: str) -> None:
+        super().__init__(broker)
+        self._prefix = f"restante.{token(topology)}"
+        self._own = f"restante_own.{token(topology)}.{node}"  # no node may publish here
+        self._node = node
+        self._stream = f"restante_{token(topology)}_to_{node}"
+        self._client = Client()
+        self._taken: list[Any] = []
+        self.start()
+
+    async def serve(self) -> None:
+        connection, own = Connection(), self._own
+        async with connection.opened(self.broker, f"{own}.replies") as client:
+            self._client = client
+            for subject in (f"{own}.packets", f"{self._prefix}.live.{self._node}.*"):
+                await client.subscribe(subject, cb=self._receive)
+            while True:
+                try:
+                    await client.jetstream(timeout=CALL_SECONDS).consumer_info(self._stream, "link")
+                except NotFoundError:
+                    await self._create(f"{own}.packets")
+                if self.trouble:
+                    self.connected()
+                await connection.rest()
+
+    async def _create(self, delivery: str) -> None:
+        jetstream = self._client.jetstream(timeout=CALL_SECONDS)
+        stream = api.StreamConfig(
+            name=self._stream,
+            subjects=[f"{self._prefix}.kept.{self._node}.*"],
+            retention=api.RetentionPolicy.WORK_QUEUE,
+            discard=api.DiscardPolicy.NEW,
+            max_age=_STREAM_SECONDS,
+        )
+        try:
+            await jetstream.stream_info(self._stream)
+        except NotFoundError:
+            for replicas in (3, 2, 1):  # as many as the servers can hold
+                try:
+                    await jetstream.add_stream(stream.evolve(num_replicas=replicas))
+                    break
+                except APIError as error:
+                    if replicas == 1 or isinstance(error, ServiceUnavailableError):
+                        raise
+        consumer = api.ConsumerConfig(
+            durable_name="link", deliver_subject=delivery, max_ack_pending=_IN_FLIGHT, ack_wait=CALL_SECONDS
+        )
+        await jetstream.add_consumer(self._stream, consumer)
+
+    async def _receive(self, message: Any) -> None:
+        if message.data:
+            self.deliver(message)
+
+    @property
+    def largest(self) -> int:
+        return min(_LARGEST, self._client.max_payload)
+
+    def send(self, node: str, packet: bytes, *, is_kept: bool) -> None:
+        if not self.trouble:
+            subject = f"{self._prefix}.{'kept' if is_kept else 'live'}.{node}.{self._node}"
+            self.attempt(self._client.publish, subject, packet)
+
+    def take(self) -> list[tuple[str, bytes]]:
+        self.has_news()
+        self._taken = [self.inbox.popleft() for _ in range(len(self.inbox))]
+        return [(message.subject.rpartition(".")[2], message.data) for message in self._taken]
+
+    def acknowledge(self) -> None:
+        self.attempt(acknowledge_all, [message for message in self._taken if ".kept." in message.subject])
+
+    def is_empty(self) -> bool:
+        info = None if self.trouble else self.attempt(self._client.jetstream().consumer_info, self._stream, "link")
+        return bool(info and not info.num_pending and not info.num_ack_pending)
+
+    def reset(self) -> None:
+        self.attempt(self._client.jetstream().delete_stream, self._stream)
