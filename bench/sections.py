@@ -174,7 +174,7 @@ class Sections:
                 name: partial(once, each, workload) for name, each in {TABLE: exchange.run, PLAIN: plain.run}.items()
             }
             with fsyncs.counted():
-                own, bare = self._medians(cases, 1 if workload.size > size else 0).values()
+                own, bare = self._medians(cases, 1 if workload.size > 10 * size else 0).values()
             label = f"{workload.size:,} of {workload.payload:,} B{', UUID keys' * workload.uuids}"
             rows.append(
                 [

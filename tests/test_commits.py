@@ -98,6 +98,21 @@ def test_messages_that_pass_many_waiting_ones_leave_nothing_in_memory(harness, m
     assert exchange.counts() == {"applied": 1800, "waiting": 200} and not heads.entries
 
 
+def test_heads_in_flight_go_through_a_checkpoint_and_a_crash_without_reaching_their_table(harness, monkeypatch):
+    monkeypatch.setattr(Journal, "MAX_RECORDS", 2)
+    seen = into_list(app := shop())
+    exchange = harness(app)
+    *upstream, deferral, _ = (driven := exchange._exchange).slots
+    for key in range(2):
+        exchange.publish(Customer(key))
+        for worker in [*upstream, deferral, deferral]:
+            driven.step(worker)
+    with exchange._site.pool("warehouse").read() as txn:
+        assert (local_pool.JOURNAL.keys(txn), local_pool.LEDGER["heads"].count(txn)) == ([3], 0)
+    driven.restart(deferral)
+    assert not exchange.drain().unsettled and seen == [Customer(0), Customer(1)]
+
+
 @pytest.mark.parametrize(
     ("commit", "gap", "rests"),
     [(0.0002, 0.01, False), (0.0002, 0.001, True), (0.004, 0.01, True), (0.004, 0.05, False)],

@@ -37,7 +37,7 @@ class SqliteTarget(SqlTarget):
         self._inode = 0
         # A long log saves writes, but its checkpoint would hold up an urgent message.
         has_urgent = site.layout.plan(receiver).has_priorities
-        self._settings = [f"wal_autocheckpoint = {2048 if has_urgent else 16384}"]
+        self._settings = [f"wal_autocheckpoint = {2048 if has_urgent else 32768}"]
         # SQLite's busy timeout is not fair, so the cluster's own writers queue on a lock of the kernel's.
         self._turn = open(site.folder.run / f"{file_name(self.database.location)}.turn", "ab")  # noqa: SIM115
 

@@ -83,22 +83,24 @@ def place(ledger: Ledger, *, front: bool = False) -> None:
 
 def _place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool) -> None:
     get, put, running = ledger.heads.get, ledger.heads.put, ledger.running
-    present = ledger.present.read_ahead(parent for head in map(get, objs) if head for parent in head[REFS])
+    heads = list(map(get, objs))
+    present = ledger.present.read_ahead(parent for head in heads if head for parent in head[REFS])
     classes, tracked, counts = ledger.plan.classes, ledger.summary.tracked, ledger.counts(name)
     if ledger.observer:
         ledger.observer.looked_at(objs)
     ready: list[Obj] = []
     special: list[Obj] = []
     newly_parked: list[Obj] = []
+    left_out: list[Obj] = []
     parked: dict[Obj, list[Obj]] = defaultdict(list)
-    for obj in objs:
-        if (head := get(obj)) is None or obj in running:
+    for obj, head in zip(objs, heads):
+        if head is None or obj in running:
             continue
         mid, op, refs, was, note, chain = head
         state = READY
         if op != PUT:
             if op == FILTERED and not _has_delivered_row(ledger, obj):
-                settle(ledger, [obj], LEFT_OUT)
+                left_out.append(obj)
                 continue
             if op == DELETE and deletes.referrers_of(ledger, obj, mid):
                 state = WAITING
@@ -139,6 +141,8 @@ def _place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool) -> Non
         if ledger.plan.has_priorities:
             for obj in everyone:
                 promote(ledger, unmet(ledger, get(obj)), priority_of(ledger, obj))  # type: ignore[arg-type]
+    if left_out:  # last, since it may change other heads
+        settle(ledger, left_out, LEFT_OUT)
 
 
 def _without_wait(note: Note | None) -> Note | None:

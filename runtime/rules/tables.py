@@ -96,8 +96,12 @@ class Table(Generic[K, V]):
         return list(changes), list(changes.values())
 
     def begin_checkpoint(self) -> Iterator[tuple[K, V | None]]:
-        """All that differs from the last one, as it is now."""
-        self._newer, base = {}, self._base
+        self._newer = {}
+        return self.unstored()
+
+    def unstored(self) -> Iterator[tuple[K, V | None]]:
+        """All that differs from the stored table, as it is now."""
+        base = self._base
         entries = zip(list(self.entries), list(self.entries.values()))
         if base is None:
             return entries

@@ -88,7 +88,7 @@ class Deferral(Stage):
         self._plan = site.layout.plan(site.app.receivers[worker.owner])
         self._loaded: tuple[Journal, Dispatcher] | None = None
         self._last_change = 0.0
-        self._owes_slice = False
+        self._owes_slice = self._gave_way = False
         self._waits: Waits | None = None
 
     def step(self, *, dispatch: bool = True) -> Turn:
@@ -147,10 +147,17 @@ class Deferral(Stage):
         self.step(dispatch=False)
 
     def _checkpoint(self, journal: Journal) -> None:
-        for _ in range(journal.slices_a_step):
+        """Gives way to an urgent frame, but not twice in a row."""
+        may_give_way, self._gave_way = self._plan.has_priorities and not self._gave_way, False
+        urgency = self._plan.urgency
+        urgent = {name for name, plan in self._plan.classes.items() if plan.priority == urgency}
+        while True:
             with self.site.pool(self._receiver).write() as txn:
+                if may_give_way and any(name in urgent for _, name in ARRIVALS.totals(txn)):
+                    self._gave_way = True
+                    return
                 journal.checkpoint(txn)
-            if not journal.is_checkpointing:
+            if not journal.is_behind:
                 return
 
     def _load(self, txn: Txn) -> tuple[Journal, Dispatcher]:

@@ -66,7 +66,7 @@ class Journal:
                 self._tables[name].entries.update(zip(keys, values))
         self._bytes = sum(self._sizes.values())
         self._slices: Iterator[int] | None = None
-        self._changed = 0  # entries, in the last step
+        self._owed = 0  # entries that the checkpoint should have done, to keep well ahead of the changes
         for key in BATCHES.keys(txn):
             self.ledger.open_batch(local_pool.read_batch(txn, key))
         self._slots = {batch.id: batch.slot for batch in self.ledger.batches.values()}
@@ -76,7 +76,7 @@ class Journal:
     def changes(self) -> bytes | None:
         """The record of the step, or None if it changed nothing at all."""
         taken = [(name, *changed) for name, table in self._tables.items() if (changed := table.take_changes())[0]]
-        self._changed = sum(len(keys) for _, keys, _ in taken)
+        self._owed = max(0, self._owed * self.is_checkpointing) + 2 * sum(len(keys) for _, keys, _ in taken)
         if taken:
             return pack_plain(taken)
         return b"" if self.ledger.changed_batches or pack(vars(self.ledger.summary)) != self._stored_summary else None
@@ -84,9 +84,7 @@ class Journal:
     def commit(self, txn: Txn, record: bytes) -> None:
         ledger = self.ledger
         if record:
-            JOURNAL.put(txn, number := next(reversed(self._sizes), 0) + 1, record)
-            self._sizes[number] = len(record)
-            self._bytes += len(record)
+            self._append(txn, record)
         for batch_id in ledger.changed_batches:
             if batch := ledger.batches.get(batch_id):
                 self._slots[batch_id] = batch.slot
@@ -106,6 +104,11 @@ class Journal:
         ledger.freed_frames.clear()
         ledger.memos, ledger.follow_ups = {}, []
 
+    def _append(self, txn: Txn, record: bytes) -> None:
+        JOURNAL.put(txn, number := next(reversed(self._sizes), 0) + 1, record)
+        self._sizes[number] = len(record)
+        self._bytes += len(record)
+
     def fullness(self) -> float:
         """1 or more when a checkpoint is due."""
         entries = sum(len(table.entries) for table in self._tables.values())
@@ -121,13 +124,14 @@ class Journal:
         return self._slices is not None
 
     @property
-    def slices_a_step(self) -> int:
-        """Enough to keep ahead of the changes."""
-        return 1 + 2 * self._changed // self.SLICE
+    def is_behind(self) -> bool:
+        """Whether the checkpoint needs another slice before the next step."""
+        return self.is_checkpointing and self._owed > 0
 
     def checkpoint(self, txn: Txn) -> None:
         """Does the next slice of one."""
         self.txn, self._slices, room = txn, self._slices or self._whole_checkpoint(), self.SLICE
+        self._owed -= room
         for work in self._slices:
             if (room := room - work) <= 0:
                 return
@@ -135,8 +139,10 @@ class Journal:
 
     def _whole_checkpoint(self) -> Iterator[int]:
         """Yields wherever it may pause, with how much it has done since."""
-        covered = list(self._sizes)
-        for name, changes in [(name, table.begin_checkpoint()) for name, table in self._tables.items()]:
+        covered, tables = list(self._sizes), dict(self._tables)
+        if self._carry_heads():
+            del tables["heads"]
+        for name, changes in [(name, table.begin_checkpoint()) for name, table in tables.items()]:
             size, records, shorts = self.SLICE // _weight(name) + 1, {}, []
             while part := encoded(list(islice(changes, size))):
                 records.update(part)
@@ -148,5 +154,16 @@ class Journal:
                 yield len(some) * _weight(name)
         JOURNAL.put_all(self.txn, dict.fromkeys(covered).items())
         self._bytes -= sum(map(self._sizes.pop, covered))
-        for table in self._tables.values():
+        for table in tables.values():
             table.end_checkpoint()
+
+    def _carry_heads(self) -> bool:
+        """While messages flow, most heads are about to go. A new record is then a cheaper place than their table."""
+        heads = self.ledger.heads
+        if self.fullness() < 1 or len(self._sizes) < 2 or len(heads.entries) > 3 * len(self.ledger.running):
+            return False
+        unstored = dict(heads.unstored())
+        record = pack_plain([("heads", list(unstored), list(unstored.values()))])
+        if is_small := len(record) < self.MAX_BYTES // 4:
+            self._append(self.txn, record)
+        return is_small
