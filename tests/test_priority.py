@@ -127,6 +127,17 @@ def test_urgent_batches_that_pass_use_up_no_fair_turn(harness, monkeypatch, phas
     assert Line(1, 0) in seen
 
 
+def test_a_busy_worker_does_not_get_the_whole_backlog_parked_behind_its_batch(harness):
+    seen = into_list(app := shop())
+    exchange = harness(app)
+    *upstream, _ = (driven := exchange._exchange).slots
+    exchange.publisher().publish_many(sent := [Customer(1), Invoice(1, 1), Line(1, 1)])
+    for worker in upstream * 5:
+        driven.step(worker)
+    assert not seen and StatusReader(exchange._site.app).read().total("waiting") == 1
+    assert not exchange.drain().unsettled and seen == sent
+
+
 def test_24_a_parent_inherits_the_priority_of_its_child(harness):
     seen = into_list(app := shop(priorities=(1, 9, 5)))
     exchange = harness(app)

@@ -50,6 +50,7 @@ class Dispatcher:
         self._passing: Mailbox[Any] = Mailbox()  # for turns that only urgent lanes can have, which use up no fair one
         self._sizes: dict[tuple[str, int], int] = {}
         self._work = 0
+        self._stalled: tuple[int, int] = (0, 0)  # a batch in hand, and the priority up to which turns wait for its end
 
     def observe(self, report: Report) -> None:
         """Sizes later batches by how long this one took."""
@@ -79,6 +80,8 @@ class Dispatcher:
         plan, summary = ledger.plan, ledger.summary
         if summary.halt or ledger.now < self._held_until():
             return []
+        if self._stalled[0] in ledger.batches and priority <= self._stalled[1]:
+            return []
         if summary.outage_since:
             return [] if ledger.batches else [0]  # one probe at a time
         # A lone worker gets a second helping, so that it never waits, and more of what is more urgent than those. Among
@@ -90,6 +93,14 @@ class Dispatcher:
                 loads[batch.slot % plan.workers] += len(batch.objs) if plan.calls_at_once[0] else 1
         free = [slot for slot, load in enumerate(loads) if load < helpings * (plan.calls_at_once[slot] or 1)]
         return free[:1] if plan.rate else free
+
+    def _stall(self, priority: int) -> None:
+        """A turn found nothing to run, perhaps since all waits for what a lone worker has in hand. More turns would
+        park their children too, and so on down the whole backlog."""
+        plan = self._ledger.plan
+        if plan.workers == 1 and not plan.calls_at_once[0]:
+            in_hand = (batch.id for batch in self._ledger.batches.values() if batch.kind != batches.LOOKUP)
+            self._stalled = (min(in_hand, default=0), priority)
 
     def _held_until(self) -> float:
         summary = self._ledger.summary
@@ -120,8 +131,8 @@ class Dispatcher:
                 self._admit_one(lane, arrivals)
             elif lane[1] == TOGETHER_OP:
                 self._dispatch_cycle(lane, slots[0])
-            else:
-                self._dispatch(lane, slots, arrivals)
+            elif not self._dispatch(lane, slots, arrivals):
+                self._stall(lane[2])
         more = self._work >= WORK_A_STEP or WAKING in ledger.chores.ends
         pending = any(queue[2] == RETRY or queue[1] == 0 or queue in summary.sweep for queue in timers.queues(ledger))
         summary.busy = bool(more or pending or ledger.batches or self._lanes(arrivals))
@@ -203,7 +214,8 @@ class Dispatcher:
                 Batch(ledger.new_id(), slot, batches.LOOKUP, queue[0], PUT, priority, objs, (), {}, extra=extra)
             )
 
-    def _dispatch(self, lane: Any, slots: list[int], arrivals: Arrivals) -> None:
+    def _dispatch(self, lane: Any, slots: list[int], arrivals: Arrivals) -> bool:
+        """Returns whether anything in the lane could run."""
         ledger = self._ledger
         name, op, _, cap = lane
         plan = ledger.plan.classes[name]
@@ -221,6 +233,7 @@ class Dispatcher:
         for slot, start in zip(slots, range(0, len(objs), share or 1)):
             own = objs[start : start + share]
             self._open(batches.APPLY, lane, slot, own, [taken[obj] for obj in own], size)
+        return bool(objs)
 
     def _take(self, lane: Any, wanted: int, taken: dict[Obj, Head]) -> None:
         """Moves valid heads from the lane's first page. They count as running, so admission leaves them alone."""
