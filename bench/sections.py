@@ -247,12 +247,14 @@ class Sections:
                     folder, f"sqlite:///{folder}/source.db", count // 3
                 ),
             }
-            for name, case in cases.items():
+            samples: dict[str, list[float]] = {name: [] for name in cases}
+            for name, case in [*cases.items()] * self._runs:
+                os.sync()  # or a commit would wait for what the last case left unwritten
                 with scratch() as folder:
-                    cuts = statistics.quantiles(seconds := case(folder), n=100, method="inclusive")
-                rows.append(
-                    [name, len(seconds), *(f"{1000 * each:.1f}" for each in (cuts[49], cuts[98], max(seconds)))]
-                )
+                    samples[name] += case(folder)
+        for name, seconds in samples.items():
+            cuts = statistics.quantiles(seconds, n=100, method="inclusive")
+            rows.append([name, len(seconds), *(f"{1000 * each:.1f}" for each in (cuts[49], cuts[98], max(seconds)))])
         return table(["", "Samples", "p50 ms", "p99 ms", "Worst ms"], rows)
 
     def footprint(self) -> str:
