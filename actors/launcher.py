@@ -1,5 +1,6 @@
 """Keeps the keeper's process group alive: it starts it again when one of its unsupervised processes dies."""
 
+import fcntl
 import os
 import signal
 import subprocess
@@ -100,6 +101,7 @@ class Launcher:
             keeper = self._keeper = subprocess.Popen(
                 command, stdin=subprocess.PIPE, pass_fds=passed, start_new_session=True
             )
+        _tie_group(keeper, their_lifeline)
         os.close(their_lifeline)
         os.close(their_answers)
         try:
@@ -157,6 +159,16 @@ def _is_gone(pid: int) -> bool:
     except ProcessLookupError:
         return True
     return False
+
+
+def _tie_group(keeper: subprocess.Popen[bytes], lifeline: int) -> None:
+    """Has the kernel kill the group when the lifeline ends. Thespian's own processes do not watch it, and would keep the
+    folder's lock for ever if they were the last ones left."""
+    if sys.platform == "linux":
+        with suppress(ProcessLookupError):
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -keeper.pid)
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _kill_group(keeper: subprocess.Popen[bytes]) -> None:

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import stat
+import sys
 from pathlib import Path
 
 import psutil
@@ -107,6 +108,22 @@ def test_no_process_is_left_even_if_a_handler_hangs(start, signals):
     run.stop(signals[-1])
     wait_until(lambda: all(map(is_gone, others)), 10)
     assert not Path("ended").exists() and status_of(app).unsettled == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can tie a process group to a pipe")
+def test_no_process_is_left_even_if_none_is_watching_the_launcher(start):
+    run = start("run", app_file(noting)[0])
+    others = run.descendants()
+    for process in others:
+        process.suspend()
+    wait_until(lambda: all(process.status() == psutil.STATUS_STOPPED for process in others))
+    run.process.kill()
+    try:
+        wait_until(lambda: all(map(is_gone, others)), 10)
+    finally:
+        for process in others:
+            if not is_gone(process):
+                kill(process.pid)
 
 
 def test_whichever_process_is_killed_the_exchange_goes_on(start):
