@@ -162,8 +162,8 @@ def _is_gone(pid: int) -> bool:
 
 
 def _tie_group(keeper: subprocess.Popen[bytes], lifeline: int) -> None:
-    """Has the kernel kill the group when the lifeline ends. Thespian's own processes do not watch it, and would keep the
-    folder's lock for ever if they were the last ones left."""
+    """Has the kernel kill the group when the lifeline ends. Thespian's own processes do not watch it, and would keep
+    the folder's lock for ever if they were the last ones left."""
     if sys.platform == "linux":
         with suppress(ProcessLookupError):
             fcntl.fcntl(lifeline, fcntl.F_SETOWN, -keeper.pid)
