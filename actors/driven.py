@@ -23,7 +23,6 @@ class DrivenExchange:
         self.now = _START
         self.site = site = wiring.site_of(app)
         site.clock, site.is_driven = lambda: self.now, True
-        site.layout.remembers_all = True
         site.folder.prepare()
         wiring.prepare(site)
         self.publishers = {name: Publisher.within(app, site.folder, name, site.clock) for name in app.sources}
