@@ -25,7 +25,8 @@ def connect(database: Database, mode: Literal["ro", "rw", "rwc"], factory: type[
         factory=factory,
     )
     try:
-        for setting in ("foreign_keys = ON", "synchronous = FULL", "cache_size = -24000", *settings):
+        # A rollback journal commits by being deleted, and only EXTRA syncs that. Under WAL it is the same as FULL.
+        for setting in ("foreign_keys = ON", "synchronous = EXTRA", "cache_size = -24000", *settings):
             sqlite3.Cursor(connection).execute(f"PRAGMA {setting}")
     except BaseException:
         sqlite3.Connection.close(connection)
