@@ -3,6 +3,8 @@
 import re
 import traceback
 
+from restante.runtime.calling import leaves
+
 _PASSWORD = re.compile(r"(://[^\s:/@]*:)\S*(?=@)|(\bpassword=)[^\s&'\"]+", re.IGNORECASE)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -18,9 +20,16 @@ def _clipped(text: str, limit: int) -> str:
 
 
 def error_line(error: BaseException) -> str:
-    """`Type: text`, short enough to store for every message of a large batch."""
-    line = traceback.format_exception_only(error)[-1].strip()
-    return _clipped(safe(_clipped(re.sub(r"^restante[\w.]*\.", "", line), 4000)), 1000)
+    """`Type: text`, short enough to store for every message of a large batch. A group shows its members."""
+    line = "; ".join(dict.fromkeys(map(_named, leaves(error))))
+    return _clipped(safe(_clipped(line, 4000)), 1000)
+
+
+def _named(error: BaseException) -> str:
+    described = traceback.TracebackException(type(error), error, None, compact=True)
+    described.__notes__ = None  # they would come last, and the traceback has them
+    *_, line = described.format_exception_only()
+    return re.sub(r"^restante[\w.]*\.", "", line.strip())
 
 
 def error_trace(error: BaseException) -> str:

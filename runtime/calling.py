@@ -1,0 +1,151 @@
+"""The boundary around users' code: handlers, `exists`, filters, formers, feeds and lifespans.
+
+A call has context variables of its own. A child process that it forks ends at the boundary, since beyond it the child
+would be a second worker on the same transaction and stores. Whatever the call raises is read by `failure`.
+"""
+
+import os
+import signal
+import sys
+import traceback
+import types
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from contextvars import copy_context
+from functools import lru_cache
+from typing import Any, NoReturn
+
+from restante.topology.errors import InvalidMessage, MissingParent, Reject, Unavailable
+
+_LAZY = (types.GeneratorType, types.AsyncGeneratorType, map, filter)
+_END = object()
+_forks = 0  # between the first process and this one; cheaper to compare than the process id
+
+
+class Abort(BaseException):
+    """Passes through users' code and is no failure of it. A test's stand-in for a kill derives from this."""
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(after_in_child=_count_fork)
+
+
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """For a plain function that has to have done its work when it returns."""
+    result = confined(copy_context().run, function, *arguments)
+    if result is not None and _is_lazy(result.__class__):
+        _refuse(result, "make the function `async def` if it may be, and await that")
+    return result
+
+
+async def call_async(function: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
+    """Context variables are those of the task that awaits this."""
+    forks = _forks
+    try:
+        result = await function(*arguments)
+    except BaseException as error:
+        if forks != _forks:
+            _end_child(error)
+        raise
+    if forks != _forks:
+        _end_child(None)
+    if _is_lazy(result.__class__):
+        _refuse(result, "add the missing `await`")
+    return result
+
+
+def iterate(function: Callable[..., Any], *arguments: Any) -> Iterator[Any]:
+    """For a function that yields, or returns an iterable or None. All its steps share their context variables."""
+    run = copy_context().run
+    items = confined(run, lambda: iter(function(*arguments) or ()))
+    try:
+        while (item := confined(run, next, items, _END)) is not _END:
+            yield item
+    finally:
+        if isinstance(items, types.GeneratorType):
+            confined(run, items.close)
+
+
+def confined(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Returns, or raises, only in the process that called it."""
+    forks = _forks
+    try:
+        result = function(*arguments)
+    except BaseException as error:
+        if forks != _forks:
+            _end_child(error)
+        raise
+    if forks != _forks:
+        _end_child(None)
+    return result
+
+
+def _end_child(error: BaseException | None) -> NoReturn:
+    """With the code that Python would give, but with no clean-up: all that is open belongs to the parent."""
+    code = 1
+    try:
+        if error is None:
+            code = 0
+        elif not isinstance(error, SystemExit):
+            traceback.print_exception(error)
+        elif isinstance(error.code, int | None):
+            code = (error.code or 0) & 0xFF
+        else:
+            print(error.code, file=sys.stderr)
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+    finally:
+        os._exit(code)
+
+
+@lru_cache(256)
+def _is_lazy(kind: type) -> bool:
+    return hasattr(kind, "__await__") or issubclass(kind, _LAZY)
+
+
+def _refuse(result: Any, how_to_await: str) -> NoReturn:
+    if isinstance(result, types.CoroutineType):
+        result.close()  # or Python would warn that it was never awaited
+    if hasattr(result, "__await__"):
+        raise Reject(f"The function returned something to await, so it has not done its work; {how_to_await}.")
+    raise Reject(f"The function returned a {type(result).__name__}, so it has not done its work; use a loop instead.")
+
+
+def leaves(error: BaseException) -> list[BaseException]:
+    """The exceptions in a group, at any depth, or else the exception itself."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for member in error.exceptions for leaf in leaves(member)]
+    return [error]
+
+
+def faults(error: BaseException) -> list[BaseException]:
+    """The leaves that are neither a request to wait nor a cancellation."""
+    return [
+        leaf
+        for leaf in leaves(error)
+        if isinstance(leaf, Exception) and not isinstance(leaf, Unavailable | MissingParent)
+    ]
+
+
+def failure(error: BaseException) -> BaseException:
+    """What a call's exception means, for use in `except BaseException`. Raises it again if it is not the call's own.
+
+    A group stands for a member that rejects the message, or for one that asks to wait if no other went wrong.
+    """
+    members = leaves(error)
+    for member in members:
+        is_ctrl_c = (
+            isinstance(member, KeyboardInterrupt) and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        )
+        if is_ctrl_c or isinstance(member, Abort):
+            raise member
+    if wrong := faults(error):
+        return next((member for member in wrong if isinstance(member, Reject | InvalidMessage)), error)
+    if pauses := [member for member in members if isinstance(member, Unavailable)]:
+        return max(pauses, key=lambda pause: pause.retry_after or 0)
+    return next((member for member in members if isinstance(member, MissingParent)), error)
