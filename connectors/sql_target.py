@@ -1,8 +1,9 @@
 """What SQL targets do alike: check mappings against the schema, and find the rows that stand in a message's way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from restante.connectors.schema import BoundTable, Column, Table, listed
 from restante.runtime.target import Fault, Obstacle, Row, UnfitValue
@@ -10,6 +11,39 @@ from restante.topology.databases import quote
 from restante.topology.endpoints import Receiver
 from restante.topology.errors import Reject, TopologyError
 from restante.topology.tables import TableMapping
+
+_REFERS = "still refers to it"
+
+
+class Reference(NamedTuple):
+    """Columns by which the rows `c` of one table refer to the rows `t` of another."""
+
+    table: str  # as SQL names it
+    columns: Sequence[str]
+    parent_columns: Sequence[str]
+
+    @property
+    def match(self) -> str:
+        pairs = zip(self.columns, self.parent_columns)
+        return " AND ".join(f"t.{quote(up)} = c.{quote(down)}" for down, up in pairs)
+
+
+def _for_each_key(select: Callable[[Sequence[Row], int], list[Row]], keys: Sequence[Row], most: int) -> list[Row]:
+    """What `select(keys, limit)` finds, up to `most` rows for each key. Each row starts with its key's position.
+
+    Keys share a query, since a column with no index is scanned once for each. They part if it reaches its limit.
+    """
+    limit = most + 8 * (len(keys) - 1)
+    try:
+        found = select(keys, limit)
+        if len(found) < limit or len(keys) == 1:
+            return found
+    except UnfitValue:
+        if len(keys) == 1:
+            return []  # no row has a value that its column cannot hold
+    half = len(keys) // 2
+    later = _for_each_key(select, keys[half:], most)
+    return [*_for_each_key(select, keys[:half], most), *((half + at, *rest) for at, *rest in later)]
 
 
 def in_key_order(bound: BoundTable, rows: list[Row]) -> list[Row]:
@@ -56,6 +90,13 @@ class SqlTarget:
         """The position of each given row that matches a row `t` of the table on these columns, followed by `what`."""
         raise NotImplementedError
 
+    def unmapped_references(self, mapping: TableMapping) -> list[Reference]:
+        """The foreign keys to a table from those with no mapping, as they are now: a handler may have made one."""
+        raise NotImplementedError
+
+    def lock_for_delete(self, bound: BoundTable, keys: Sequence[Row]) -> None:
+        """Waits for transactions that are adding a reference to these rows, and keeps later ones out."""
+
     def key_terms(self, bound: BoundTable, prefix: str) -> str:
         """How to select a row's key, so that it is what the source's message has."""
         raise NotImplementedError
@@ -94,33 +135,60 @@ class SqlTarget:
         bound = self.bound(mapping)
         return [row[0] for row in self.select_by(bound, bound.key, keys, "1")]
 
-    def _references(self, parent: BoundTable) -> Iterator[tuple[BoundTable, Sequence[str], Sequence[str]]]:
-        """Each mapped table that refers to this one, by a foreign key or by its class, with the columns of both."""
-        for mapping in self.receiver.tables.values():
-            child, declared = self.bound(mapping), mapping.message_class
-            pairs = [
-                (key.columns, key.parent_columns) for key in child.table.foreign_keys if key.parent == parent.table.name
-            ]
-            for link in declared.links:
-                is_to_parent = self.receiver.resolve(link.parent) is parent.mapping.message_class
-                if is_to_parent and not declared.fields[link.fields[0]].is_collection:
-                    if columns := child.columns_of(link.fields):
-                        pairs.append((columns, tuple(parent.key)))
-            for own, theirs in dict.fromkeys(pairs):
-                yield child, own, theirs
+    def _declared(self, child: BoundTable, parent: str) -> list[tuple[str, ...]]:
+        """The columns in which a table holds keys of a class, by `parents=`."""
+        declared = child.mapping.message_class
+        links = [link for link in declared.links if self.receiver.resolve(link.parent).name == parent]
+        plain = [link.fields for link in links if not declared.fields[link.fields[0]].is_collection]
+        return [columns for columns in map(child.columns_of, plain) if columns]
+
+    def _references(self, parent: BoundTable) -> Iterator[tuple[BoundTable, Reference]]:
+        """Each mapped table that refers to this one, by a foreign key or by its class."""
+        for child in map(self.bound, self.receiver.tables.values()):
+            keys = [key for key in child.table.foreign_keys if key.parent == parent.table.name]
+            pairs = [(key.columns, key.parent_columns) for key in keys]
+            pairs += [(own, tuple(parent.key)) for own in self._declared(child, parent.mapping.message_class.name)]
+            for own, theirs in {frozenset(zip(*pair)): pair for pair in pairs}.values():
+                yield child, Reference(quote(child.table.name), own, theirs)
+
+    def _obstacles(
+        self, child: BoundTable, select: Callable[..., list[Row]], keys: Sequence[Row], most: int
+    ) -> list[tuple[int, Obstacle]]:
+        return [(at, Obstacle(child.mapping, key, _REFERS)) for at, *key in _for_each_key(select, keys, most)]
 
     def referrers(self, mapping: TableMapping, keys: Sequence[Row], most: int) -> list[tuple[int, Obstacle]]:
         parent, found = self.bound(mapping), []
-        for child, own, theirs in self._references(parent):
-            match = " AND ".join(f"t.{quote(up)} = c.{quote(down)}" for down, up in zip(own, theirs))
+        if references := list(self._references(parent)):
+            self.lock_for_delete(parent, keys)
+        for child, reference in references:
+            join = f"JOIN {reference.table} AS c ON {reference.match}"
             if child is parent:
-                match += f" AND ({listed(child.key, 'c.')}) <> ({listed(child.key, 't.')})"
-            children = f"FROM {quote(child.table.name)} AS c WHERE {match}"
-            referred = self.select_by(parent, parent.key, keys, "1", f"WHERE EXISTS (SELECT 1 {children})")
-            join = f"JOIN {quote(child.table.name)} AS c ON {match} LIMIT {most}"
-            for at, _ in referred:
-                for _, *key in self.select_by(parent, parent.key, [keys[at]], self.key_terms(child, "c."), join):
-                    found.append((at, Obstacle(child.mapping, key, "still refers to it")))
+                join += f" AND ({listed(child.key, 'c.')}) <> ({listed(child.key, 't.')})"
+            select = partial(self._select_some, parent, parent.key, self.key_terms(child, "c."), join)
+            found += self._obstacles(child, select, keys, most)
+        return found
+
+    def children(
+        self, mapping: TableMapping, parent: str, keys: Sequence[Row], most: int
+    ) -> list[tuple[int, Obstacle]]:
+        child, found = self.bound(mapping), []
+        for columns in self._declared(child, parent):
+            select = partial(self._select_some, child, columns, self.key_terms(child, "t."), "")
+            found += self._obstacles(child, select, keys, most)
+        return found
+
+    def _select_some(
+        self, bound: BoundTable, columns: Sequence[str], what: str, rest: str, rows: Sequence[Row], limit: int
+    ) -> list[Row]:
+        return self.select_by(bound, columns, rows, what, f"{rest} LIMIT {limit}")
+
+    def unmapped_referrers(self, mapping: TableMapping, keys: Sequence[Row]) -> dict[int, str]:
+        references, parent, found = self.unmapped_references(mapping), self.bound(mapping), {}
+        if references:
+            self.lock_for_delete(parent, keys)
+        for reference in references:
+            is_referred = f"WHERE EXISTS (SELECT 1 FROM {reference.table} AS c WHERE {reference.match})"
+            found.update({at: reference.table for at, _ in self.select_by(parent, parent.key, keys, "1", is_referred)})
         return found
 
     def holders(self, mapping: TableMapping, row: Row) -> list[Obstacle]:
@@ -158,7 +226,7 @@ class SqlTarget:
 
     def is_referred_to_by_value(self, mapping: TableMapping) -> bool:
         parent = self.bound(mapping)
-        return any(set(theirs) != set(parent.key) for _, _, theirs in self._references(parent))
+        return any(set(each.parent_columns) != set(parent.key) for _, each in self._references(parent))
 
     def session(self) -> Any:
         try:

@@ -80,7 +80,18 @@ class Target(Protocol):
         """The positions of the keys that have a row."""
 
     def referrers(self, mapping: TableMapping, keys: Sequence[Row], most: int) -> list[tuple[int, Obstacle]]:
-        """Rows of mapped tables that refer to these, each after the position of the key."""
+        """Rows of mapped tables that refer to these, each after the position of the key.
+
+        No other transaction can add one through a foreign key until this one ends.
+        """
+
+    def children(
+        self, mapping: TableMapping, parent: str, keys: Sequence[Row], most: int
+    ) -> list[tuple[int, Obstacle]]:
+        """The same for objects of a class that has no table: the rows of this table that name them in `parents=`."""
+
+    def unmapped_referrers(self, mapping: TableMapping, keys: Sequence[Row]) -> dict[int, str]:
+        """The same for tables that have no mapping: by position, one whose foreign key refers to that row."""
 
     def holders(self, mapping: TableMapping, row: Row) -> list[Obstacle]:
         """Other rows that have one of this row's unique values."""

@@ -67,6 +67,14 @@ SELECT conrelid, contype, {_names("conrelid", "conkey")}, confrelid, confrelid::
     {_names("confrelid", "confkey")}, confdeltype, confupdtype, pg_get_expr(conbin, conrelid)
 FROM pg_constraint WHERE conrelid IN ({_RELATIONS}) AND contype IN ('f', 'c') AND conparentid = 0 ORDER BY oid"""
 
+# The foreign keys to the table $1, from every schema, but not from the tables $2.
+REFERENCES = f"""
+SELECT conrelid::regclass::text, {_names("conrelid", "conkey")}, {_names("confrelid", "confkey")},
+    confdeltype NOT IN ('a', 'r') AND row_security_active(conrelid)
+FROM pg_constraint WHERE contype = 'f' AND conparentid = 0
+AND coalesce(pg_partition_root(confrelid), confrelid) = $1::text::regclass
+AND coalesce(pg_partition_root(conrelid), conrelid) <> ALL ($2::text[]::regclass[]) ORDER BY oid"""
+
 
 def reflect(run: Run, schema: str) -> dict[str, Table]:
     members = run(_MEMBERS, [schema])

@@ -13,13 +13,14 @@ from restante.connectors.postgres import guard, values
 from restante.connectors.postgres.connection import connect, first_line, is_outage, run
 from restante.connectors.postgres.guard import SAVEPOINT, GuardedConnection, GuardedCursor
 from restante.connectors.postgres.reader import exactly, folded, whole_row
-from restante.connectors.postgres.reflection import IN_SCHEMA, reflect
+from restante.connectors.postgres.reflection import IN_SCHEMA, REFERENCES, reflect
 from restante.connectors.schema import RECEIPTS, BoundTable, Column, Table, listed
-from restante.connectors.sql_target import SqlTarget, in_key_order, on_conflict
+from restante.connectors.sql_target import Reference, SqlTarget, in_key_order, on_conflict
 from restante.runtime.site import Site
 from restante.runtime.target import Change, Fault, ReceiptKey, Row, UnfitValue
 from restante.topology.databases import quote
 from restante.topology.endpoints import Receiver
+from restante.topology.errors import TopologyError
 from restante.topology.tables import TableMapping
 
 _FAULTS = {
@@ -150,6 +151,20 @@ class PostgresTarget(SqlTarget):
 
     def reflect(self) -> dict[str, Table]:
         return reflect(self._run, self._schema)
+
+    def unmapped_references(self, mapping: TableMapping) -> list[Reference]:
+        mapped = [quote(self.bound(each).table.name) for each in self.receiver.tables.values()]
+        found = self._run(REFERENCES, [quote(self.bound(mapping).table.name), mapped])
+        if hidden := [table for table, _, _, hides_rows in found if hides_rows]:
+            raise TopologyError(
+                f"Row security may hide rows of {hidden[0]} that a delete from {mapping.table} would change. "
+                "Make that foreign key ON DELETE RESTRICT, or give Restante's role BYPASSRLS."
+            )
+        return [Reference(table, own, theirs) for table, own, theirs, _ in found]
+
+    def lock_for_delete(self, bound: BoundTable, keys: Sequence[Row]) -> None:
+        # The check of a foreign key takes a share of this lock. The next statement sees what the holder committed.
+        self.select_by(bound, bound.key, keys, "1", "FOR UPDATE OF t")
 
     def _storable(self, bound: BoundTable, names: Sequence[str], rows: Sequence[Row]) -> list[Any]:
         columns, types = [bound.table.columns[name] for name in names], bound.mapping.source_types

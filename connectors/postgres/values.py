@@ -37,7 +37,9 @@ def given(columns: Sequence[Column], first: int = 1) -> tuple[str, list[str]]:
     """SQL for rows that come as a JSON array for each column, with their position in `at`; and for each value."""
     arrays = ", ".join(f"json_array_elements_text(${first + at}::json)" for at in range(len(columns)))
     names = ", ".join(f"c{at}" for at in range(len(columns)))
-    values = [f"given.c{at}::{column.cast}" for at, column in enumerate(columns)]
+    # A number that is too large for its column then matches no row, and is still refused when it is stored.
+    casts = ["int8" if column.base in INTEGERS else column.cast for column in columns]
+    values = [f"given.c{at}::{cast}" for at, cast in enumerate(casts)]
     return f"ROWS FROM ({arrays}) WITH ORDINALITY AS given ({names}, at)", values
 
 

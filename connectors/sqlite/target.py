@@ -10,7 +10,7 @@ from typing import Any
 
 from restante.connectors.guard import TransactionGone
 from restante.connectors.schema import RECEIPTS, BoundTable, Column, Table, listed
-from restante.connectors.sql_target import SqlTarget, in_key_order, on_conflict
+from restante.connectors.sql_target import Reference, SqlTarget, in_key_order, on_conflict
 from restante.connectors.sqlite.connection import OUTAGES, UNUSABLE, VARIABLES, code_of, connect
 from restante.connectors.sqlite.guard import GuardedConnection, GuardedCursor
 from restante.connectors.sqlite.reflection import affinity, reflect
@@ -27,6 +27,9 @@ _FAULTS = {
     sqlite3.SQLITE_CONSTRAINT_UNIQUE: Fault.UNIQUE,
     sqlite3.SQLITE_CONSTRAINT_PRIMARYKEY: Fault.UNIQUE,
 }
+# Keys in a query, padded so that the statements stay cached. For a column with no index, SQLite scans the table once
+# for each of up to about a hundred keys, and builds an index for more.
+_QUERY_SIZES = (1, 8, 256, 1024, 4096)
 
 
 class SqliteTarget(SqlTarget):
@@ -35,6 +38,7 @@ class SqliteTarget(SqlTarget):
     def __init__(self, receiver: Receiver, site: Site) -> None:
         super().__init__(receiver)
         self._inode = 0
+        self._schema_version = 0
         # A long log saves writes, but its checkpoint would hold up an urgent message.
         has_urgent = site.layout.plan(receiver).has_priorities
         self._settings = [f"wal_autocheckpoint = {2048 if has_urgent else 32768}"]
@@ -125,6 +129,19 @@ class SqliteTarget(SqlTarget):
     def reflect(self) -> dict[str, Table]:
         return reflect(self.db)
 
+    def unmapped_references(self, mapping: TableMapping) -> list[Reference]:
+        if (version := self._execute("PRAGMA schema_version").fetchone()[0]) != self._schema_version:
+            self.forget_schema()
+            self._schema_version = version
+        parent = self.bound(mapping).table.name
+        mapped = {self.bound(each).table.name for each in self.receiver.tables.values()}
+        return [
+            Reference(quote(name), key.columns, key.parent_columns)
+            for name, table in (self._tables or {}).items()
+            for key in table.foreign_keys
+            if key.parent == parent and name not in mapped
+        ]
+
     def _storable(self, bound: BoundTable, columns: Sequence[str], rows: Sequence[Row]) -> list[Row]:
         return storable(bound.table.name, [bound.table.columns[name] for name in columns], list(rows))
 
@@ -182,7 +199,13 @@ class SqliteTarget(SqlTarget):
         match = " AND ".join(f"t.{quote(name)} = given.column{at + 2}" for at, name in enumerate(columns))
         joins = f"CROSS JOIN {quote(bound.table.name)} AS t ON {match} {rest}"
         found: list[Row] = []
-        for values, parameters in self._in_groups(numbered):
+        width = len(columns) + 1
+        most = min(_QUERY_SIZES[-1], self.db.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // width)
+        for start in range(0, len(numbered), most):
+            group = numbered[start : start + most]
+            size = min(most, next(size for size in _QUERY_SIZES if size >= len(group)))
+            values = ", ".join([f"({', '.join('?' * width)})"] * size)
+            parameters = [*chain.from_iterable(group), *[None] * (width * (size - len(group)))]
             found += self._execute(f"SELECT given.column1, {what} FROM (VALUES {values}) AS given {joins}", parameters)
         return found
 

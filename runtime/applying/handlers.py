@@ -4,6 +4,7 @@ from typing import Any
 
 from restante.runtime.applying.context import CallContext
 from restante.runtime.applying.job import Job, Span
+from restante.runtime.applying.referrers import blocked_by, mapped_referrers
 from restante.runtime.applying.workplace import Workplace
 from restante.runtime.frames import DELETE
 from restante.runtime.rules import batches
@@ -33,6 +34,8 @@ class HandlerJob(Job):
         self.doing = f"handle {getattr(handler.function, '__name__', batch.name)}"
         self.redelivered = set(batch.redelivered)
         self.remembered: dict[Obj, bytes] = {}
+        self._may_be_blocked = batch.op == DELETE and bool(place.receiver.tables)
+        self._blocked: dict[int, Trouble] | None = None  # deletes that rows refer to, in this transaction
         self.in_bulk = handler.batch
         self.divisible = not (handler.policy.delivery and handler.policy.delivery.may_lose)
         if self.in_bulk and self.runnable:  # ctx.source has one answer
@@ -40,7 +43,10 @@ class HandlerJob(Job):
             if any(label.source != source for label, _ in self.origins.values()):
                 self.runnable = [at for at in self.runnable if self.label(at).source == source]
 
-    def call(self, span: Span, repeated: bool) -> None:
+    def call(self, span: Span, repeated: bool) -> dict[int, Trouble] | None:
+        blocked = self._blocked_among(span) if self._may_be_blocked else None
+        if blocked and not (span := [at for at in span if at not in blocked]):
+            return blocked
         values, ctx = self.values, CallContext(self, span, repeated)
         given = [values[at] for at in span] if self.in_bulk else values[span[0]]
         try:
@@ -57,6 +63,14 @@ class HandlerJob(Job):
                 ctx.open_session.close()
         if ctx.memos or ctx.follow_ups:
             self._keep(span, ctx)
+        return blocked
+
+    def _blocked_among(self, span: Span) -> dict[int, Trouble]:
+        if self._blocked is None:
+            assert self.place.target
+            found = mapped_referrers(self, self.place.target, self.runnable)
+            self._blocked = {at: blocked_by(obstacles) for at, obstacles in found.items()}
+        return {at: self._blocked[at] for at in span if at in self._blocked}
 
     async def call_concurrently(self, at: int) -> None:
         ctx = CallContext(self, (at,), False)
@@ -70,9 +84,11 @@ class HandlerJob(Job):
             self.follow_ups[span[0]] = list(ctx.follow_ups)
 
     def forget_calls(self) -> None:
-        self.memos, self.follow_ups, self.remembered = {}, {}, {}
+        self.memos, self.follow_ups, self.remembered, self._blocked = {}, {}, {}, None
 
     def explain(self, error: BaseException, position: int) -> Trouble | None:
+        if self._blocked and position in self._blocked:  # it had no part in the call
+            return self._blocked[position]
         if not isinstance(error, MissingParent):
             return None
         try:

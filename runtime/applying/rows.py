@@ -1,23 +1,18 @@
 """Applies the messages of a batch to tables, and finds the rows that stand in the way of one that is refused."""
 
-from collections import defaultdict
-from collections.abc import Iterable
 from functools import cached_property
 from itertools import islice
 
 from restante.runtime.applying.job import Job, Span
+from restante.runtime.applying.referrers import Obstacles, blocked_by, held_by_handlers, mapped_referrers, object_of
 from restante.runtime.applying.workplace import Workplace
 from restante.runtime.frames import PUT
-from restante.runtime.keys import digest
 from restante.runtime.rules import batches
 from restante.runtime.rules.batches import Batch, Trouble
-from restante.runtime.rules.lifecycle import Obj, title
-from restante.runtime.target import Change, Fault, Obstacle, Target
+from restante.runtime.rules.lifecycle import title
+from restante.runtime.target import Change, Fault, Target
 from restante.runtime.text import error_line
 from restante.topology.tables import TableMapping
-
-_MOST_OBSTACLES = 1000  # that one message notes; the others show when those have gone
-Obstacles = dict[Obj, str]  # each with what is said of it
 
 
 class TableJob(Job):
@@ -42,9 +37,10 @@ class TableJob(Job):
         if batch.op == PUT:
             target.upsert(self._tables[batch.name], list(map(values.__getitem__, span)), keep_order=batch.ordered)
             return None
-        referrers = self._referrers(span)
-        target.delete(self._tables[batch.name], [values[at] for at in span if at not in referrers])
-        return {at: _blocked(obstacles) for at, obstacles in referrers.items()}
+        blocked = {at: blocked_by(obstacles) for at, obstacles in mapped_referrers(self, target, span).items()}
+        blocked |= held_by_handlers(self, target, [at for at in span if at not in blocked])
+        target.delete(self._tables[batch.name], [values[at] for at in span if at not in blocked])
+        return blocked
 
     def _apply_together(self, span: Span) -> dict[int, Trouble]:
         """Rows that wait for each other. A delete that a row outside the cycle refers to is left to wait."""
@@ -53,37 +49,23 @@ class TableJob(Job):
         members = set(objs)
         for at in puts:
             for holder in target.holders(self._mapping(at), self.values[at]):
-                if self._object_of(holder, at) in members:
+                if object_of(self, holder, at) in members:
                     target.vacate(holder)
         target.upsert_together([Change(self._mapping(at), self.values[at]) for at in puts])
-        referrers, blocked = self._referrers(deletes), {}
+        referrers, blocked = mapped_referrers(self, target, deletes), held_by_handlers(self, target, deletes)
+        deletes -= blocked.keys()
         while True:
             going = {objs[at] for at in deletes}
             if not (held := {at for at in deletes if referrers.get(at, {}).keys() - going}):
                 break
-            blocked.update({at: _blocked(referrers[at]) for at in held})
+            blocked.update({at: blocked_by(referrers[at]) for at in held})
             deletes -= held
         target.delete_together([Change(self._mapping(at), self.values[at]) for at in sorted(deletes)])
         return blocked
 
-    def _referrers(self, span: Iterable[int]) -> dict[int, Obstacles]:
-        by_class, found = defaultdict(list), defaultdict(dict)  # type: ignore[var-annotated]
-        for at in span:
-            by_class[self.batch.objs[at][0]].append(at)
-        for name, positions in by_class.items():
-            keys = self.place.site.codecs[name].key_rows([self.batch.objs[at][1] for at in positions])
-            for index, obstacle in self._target.referrers(self._tables[name], keys, _MOST_OBSTACLES):
-                found[positions[index]][self._object_of(obstacle, positions[index])] = obstacle.reason
-        return dict(found)
-
-    def _object_of(self, obstacle: Obstacle, at: int) -> Obj:
-        codec = self.place.site.codecs[obstacle.mapping.message_class.name]
-        key = digest(obstacle.key) if obstacle.mapping.is_bag else codec.keys_from_target([obstacle.key])[0]
-        return self.object(codec.name, key, at)
-
     def _holders(self, at: int) -> Obstacles:
         holders = [] if self.is_delete(at) else self._target.holders(self._mapping(at), self.values[at])
-        return {self._object_of(holder, at): holder.reason for holder in holders}
+        return {object_of(self, holder, at): holder.reason for holder in holders}
 
     @cached_property
     def _outside_holders(self) -> Obstacles:
@@ -99,12 +81,12 @@ class TableJob(Job):
             if fault is Fault.UNIQUE and (outside := self._outside_holders):
                 # Each also waits for the next, so that the cycle is found again whole, with the newcomers in it.
                 following = batch.objs[(position + 1) % len(batch.objs)]
-                return _blocked({**outside, following: "is in a cycle with it"})
+                return blocked_by({**outside, following: "is in a cycle with it"})
             members = ", ".join(map(title, batch.objs[:8]))
             text = f"These rows block each other and cannot be applied together: {members}. {error_line(error)}"
             return Trouble(batches.KNOTTED, text, "MutualBlock")
         if fault is Fault.UNIQUE and (holders := self._holders(position)):
-            return _blocked(holders)
+            return blocked_by(holders)
         if fault is Fault.REFERENCE and batch.op == PUT:
             return self._missing_reference(position)
         if fault is Fault.REFUSED:
@@ -126,9 +108,5 @@ class TableJob(Job):
             if by_value(self._tables[parent[0]])
         }
         if by_value(self._mapping(at)):
-            obstacles |= self._referrers([at]).get(at, {})
-        return _blocked(obstacles) if obstacles else None
-
-
-def _blocked(obstacles: Obstacles) -> Trouble:
-    return Trouble(batches.BLOCKED, f"{{}} {next(iter(obstacles.values()))}", "Blocked", detail=list(obstacles))
+            obstacles |= mapped_referrers(self, self._target, [at]).get(at, {})
+        return blocked_by(obstacles) if obstacles else None
