@@ -1,13 +1,14 @@
 """The frame: a batch of messages of one class from one source, with headers in columns and opaque payloads.
 
-    version (1 byte) | envelope size (4) | sealed envelope | numbers | ops | ends | checks | index | payloads
+    version (1 byte) | envelope size (4) | sealed envelope | numbers | ops | ends | checks | writers | index | payloads
 
 The envelope and the index (keys and parents) are msgpack, and the other columns are little-endian arrays. The
 envelope has one checksum, the columns share one, and each payload has its own. So one payload can be read and checked
 without the rest, and damage to it stays with its message.
 
-A message's number orders it among all the messages of its source. It is the nanosecond of acceptance, or the last
-number plus one if that is greater. A source that was restored from a backup therefore does not use a number twice.
+A message's number orders it among all the messages of its node. It is the nanosecond of acceptance, or the last number
+plus one if that is greater. A restored store can give a number out again, so each message also has its writer: a random
+tag under which numbers only ever rise. The two together name a message, whatever the clock and the backups have done.
 """
 
 import struct
@@ -19,10 +20,11 @@ from itertools import accumulate, chain
 from typing import Any, NamedTuple
 from zlib import crc32
 
+from restante.runtime.migrations.frames import from_format_1
 from restante.runtime.packing import Buffer, pack, pack_plain, seal, unpack, unseal
-from restante.topology.errors import DamagedRecord, StoreError
+from restante.topology.errors import DamagedRecord
 
-FORMAT = 1
+FORMAT = 2
 MAX_MESSAGES = 4096
 FULL_BYTES = 2**20  # a frame closes at this size; one message may be larger
 
@@ -58,6 +60,7 @@ class Frame:
     checks: Sequence[int]
     numbers: Sequence[int] = ()
     traces: dict[int, Any] = field(default_factory=dict)  # by position, for the few messages that are traced
+    writers: Sequence[int] = ()  # none until the outbox has accepted the messages
 
     def __len__(self) -> int:
         return len(self.ops)
@@ -65,8 +68,9 @@ class Frame:
     def encode(self) -> bytes:
         ends = array("I", accumulate(map(len, self.payloads)))
         index = pack_plain((self.keys, self.parents))
-        columns = b"".join([array("Q", self.numbers), self.ops, ends, array("I", self.checks), index])
-        envelope = seal(pack((self.label, len(self), len(columns), crc32(columns), self.traces)))
+        writers = array("I", self.writers) or bytes(4 * len(self))
+        columns = b"".join([array("Q", self.numbers), self.ops, ends, array("I", self.checks), writers, index])
+        envelope = seal(pack((self.label, len(self), len(columns), crc32(columns, FORMAT), self.traces)))
         return b"".join([_PREFIX.pack(FORMAT, len(envelope)), envelope, columns, *self.payloads])
 
     def select(self, positions: Sequence[int]) -> "Frame":
@@ -82,6 +86,7 @@ class Frame:
             pick(self.checks),
             pick(self.numbers),
             {new: self.traces[old] for new, old in enumerate(positions) if old in self.traces},
+            pick(self.writers),
         )
 
     def with_ops(self, ops: bytes) -> "Frame":
@@ -113,6 +118,7 @@ def join(frames: Sequence[Frame]) -> Frame:
         flat(frame.checks for frame in frames),
         flat(frame.numbers for frame in frames),
         {start + at: trace for start, frame in zip(starts, frames) for at, trace in frame.traces.items()},
+        flat(frame.writers or [0] * len(frame) for frame in frames),
     )
 
 
@@ -120,12 +126,16 @@ class FrameView:
     """Reads parts of an encoded frame without copying the rest."""
 
     def __init__(self, data: Buffer) -> None:
+        if data[:1] == b"\x01":
+            data = from_format_1(data)
         whole = memoryview(data)
+        if len(whole) < _PREFIX.size:
+            raise DamagedRecord("A frame is cut short.")
         version, size = _PREFIX.unpack_from(whole)
+        if version != FORMAT:
+            raise DamagedRecord(f"A frame has format {version}, and this release reads {FORMAT}; upgrade Restante.")
         start = _PREFIX.size + size
         label, count, length, self._check, self.traces = unpack(unseal(whole[_PREFIX.size : start], "a frame"))
-        if version != FORMAT:
-            raise StoreError(f"A frame has format {version}, and this release reads {FORMAT}; upgrade Restante.")
         self.data = data
         self.label = Label(*label)
         self.count: int = count
@@ -137,23 +147,24 @@ class FrameView:
         self.ops = columns[8 * count : 9 * count]
         self._ends = columns[9 * count : 13 * count].cast("I")
         self.checks = columns[13 * count : 17 * count].cast("I")
+        self.writers = columns[17 * count : 21 * count].cast("I")
 
     def _damaged(self) -> DamagedRecord:
         return DamagedRecord(f"A frame of {self.count} {self.label.name} from {self.label.source!r} is damaged.")
 
     def verified(self) -> "FrameView":
-        if crc32(self._columns) != self._check:
+        if crc32(self._columns, FORMAT) != self._check:
             raise self._damaged()
         return self
 
     @cached_property
     def index(self) -> tuple[Sequence[Key], Sequence[ParentColumn]]:
         """The keys and the parents."""
-        return unpack(self.verified()._columns[17 * self.count :])  # type: ignore[no-any-return]
+        return unpack(self.verified()._columns[21 * self.count :])  # type: ignore[no-any-return]
 
     @property
     def packed_index(self) -> bytes:
-        return bytes(self._columns[17 * self.count :])
+        return bytes(self._columns[21 * self.count :])
 
     def payloads(self, positions: Iterable[int]) -> list[memoryview]:
         """Unchecked: compare them with `checks` before use."""
@@ -163,4 +174,5 @@ class FrameView:
     def decode(self) -> Frame:
         keys, parents = self.index
         payloads = self.payloads(range(self.count))
-        return Frame(self.label, bytes(self.ops), keys, parents, payloads, self.checks, self.numbers, dict(self.traces))
+        ops, traces = bytes(self.ops), dict(self.traces)
+        return Frame(self.label, ops, keys, parents, payloads, self.checks, self.numbers, traces, self.writers)

@@ -40,7 +40,7 @@ class HandlerJob(Job):
         self.divisible = not (handler.policy.delivery and handler.policy.delivery.may_lose)
         if self.in_bulk and self.runnable:  # ctx.source has one answer
             source = self.label(self.runnable[0]).source
-            if any(label.source != source for label, _ in self.origins.values()):
+            if any(origin.label.source != source for origin in self.origins.values()):
                 self.runnable = [at for at in self.runnable if self.label(at).source == source]
 
     def call(self, span: Span, repeated: bool) -> dict[int, Trouble] | None:

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from restante.runtime.applying.workplace import Workplace
 from restante.runtime.frames import DELETE, PUT, FrameView, Label
@@ -12,12 +12,21 @@ from restante.runtime.reading import read_messages
 from restante.runtime.rules import admission, batches
 from restante.runtime.rules.batches import Batch, Trouble
 from restante.runtime.rules.lifecycle import POSITION_BITS, POSITION_MASK, Obj, Refs
-from restante.runtime.store.local_pool import FRAMES
+from restante.runtime.store.local_pool import PooledFrame, read_frame
 from restante.topology.errors import InvalidMessage, RestanteError, brief
 
 _BYTES_A_BATCH = 8 * 2**20
 _UNTRACED = nullcontext()
 Span = Sequence[int]  # positions in the batch
+
+
+class Origin(NamedTuple):
+    """What a job keeps of a frame once the store's snapshot has ended."""
+
+    label: Label
+    numbers: Sequence[int]
+    writers: Sequence[int]
+    positions: Sequence[int] | Mapping[int, int]
 
 
 class Job:
@@ -35,7 +44,7 @@ class Job:
         self.unfit: dict[int, Exception | Trouble] = {}  # those that get no call
         self.memos: dict[int, bytes] = {}  # these two are by position, and come from calls that succeeded
         self.follow_ups: dict[int, list[Any]] = {}
-        self.origins: dict[int, tuple[Label, Sequence[int]]] = {}  # by turn, with each message's number
+        self.origins: dict[int, Origin] = {}  # by turn
         self._marks: dict[int, Any] = {}  # by message id
         loaded = self._load(as_objects)
         is_recorded = bool(place.site.recorder and self._marks)
@@ -66,29 +75,33 @@ class Job:
         with self.place.site.pool(self.place.receiver.name).read(buffers=True) as txn:
             for turn, positions in by_turn.items():
                 try:
-                    frame = FrameView(FRAMES.get(txn, batch.frames[turn]))
+                    frame = read_frame(txn, batch.frames[turn])
                     self._read(turn, frame, positions, as_objects)
                 except RestanteError as error:
                     self.unfit.update(dict.fromkeys(positions, error.with_traceback(None)))
                     continue
                 loaded += positions
-                room -= len(frame.data) * len(positions) // frame.count
+                room -= len(frame.view.data) * len(positions) // frame.view.count
                 if room < 0 and batch.kind != batches.TOGETHER:
                     break
         return loaded
 
-    def _read(self, turn: int, frame: FrameView, positions: list[int], as_objects: bool) -> None:
+    def _read(self, turn: int, pooled: PooledFrame, positions: list[int], as_objects: bool) -> None:
+        frame, stored_at = pooled
         batch, codec = self.batch, self.place.site.codecs[frame.label.name]
         mids, values = batch.mids, self.values
-        self.origins[turn] = frame.label, memoryview(bytes(frame.numbers)).cast("Q")
-        self._marks.update({turn << POSITION_BITS | at: mark for at, mark in frame.traces.items()})
+        numbers, writers = memoryview(bytes(frame.numbers)).cast("Q"), memoryview(bytes(frame.writers)).cast("I")
+        self.origins[turn] = Origin(frame.label, numbers, writers, stored_at)
+        firsts = pooled.first_positions() if frame.traces else []
+        self._marks.update({turn << POSITION_BITS | firsts[at]: mark for at, mark in frame.traces.items()})
         if batch.op != PUT:
             deleted = [at for at in positions if self.is_delete(at)]
             keys = [batch.objs[at][1] for at in deleted]
             for at, key in zip(deleted, codec.typed_keys(keys) if as_objects else codec.key_rows(keys)):
                 values[at] = key
             positions = [at for at in positions if not self.is_delete(at)]
-        read = read_messages(codec, frame, [mids[at] & POSITION_MASK for at in positions], as_objects=as_objects)
+        wanted = [stored_at[mids[at] & POSITION_MASK] for at in positions]
+        read = read_messages(codec, frame, wanted, as_objects=as_objects)
         if batch.edits or not codec.is_current(frame.label):
             read = [self._revised(frame, at, value, as_objects) for at, value in zip(positions, read)]
         for at, value in zip(positions, read):
@@ -99,7 +112,7 @@ class Job:
     def _revised(self, frame: FrameView, at: int, value: Any, as_objects: bool) -> Any:
         """A message that was edited, or that older code stored and whose parents may be others now."""
         codec, mid = self.place.site.codecs[frame.label.name], self.batch.mids[at]
-        source, position = frame.label.source, mid & POSITION_MASK
+        source, position = frame.label.source, self._origin(at)[1]
         if edit := (self.batch.edits or {}).get(mid):
             frame, position = FrameView(edit), 0
             (value,) = read_messages(codec, frame, [0], as_objects=as_objects)
@@ -127,21 +140,28 @@ class Job:
         if edit := (self.batch.edits or {}).get(mid):
             return self._refs(FrameView(edit).index[1], 0, self.label(at).source)
         with self.place.site.pool(self.place.receiver.name).read(buffers=True) as txn:
-            columns = FrameView(FRAMES.get(txn, self.batch.frames[mid >> POSITION_BITS])).index[1]
-        return self._refs(columns, mid & POSITION_MASK, self.label(at).source)
+            frame = read_frame(txn, self.batch.frames[mid >> POSITION_BITS])
+            return self._refs(frame.view.index[1], frame.position(mid), self.label(at).source)
 
     def is_delete(self, at: int) -> bool:
         return bool(self.batch.extra[at] != PUT if self.batch.kind == batches.TOGETHER else self.batch.op == DELETE)
 
+    def _origin(self, at: int) -> tuple[Origin, int]:
+        """The frame of a message, and its position there."""
+        origin = self.origins[(mid := self.batch.mids[at]) >> POSITION_BITS]
+        return origin, origin.positions[mid & POSITION_MASK]
+
     def label(self, at: int) -> Label:
-        return self.origins[self.batch.mids[at] >> POSITION_BITS][0]
+        return self.origins[self.batch.mids[at] >> POSITION_BITS].label
 
     def number(self, at: int) -> int:
-        mid: int = self.batch.mids[at]
-        return int(self.origins[mid >> POSITION_BITS][1][mid & POSITION_MASK])
+        origin, position = self._origin(at)
+        return origin.numbers[position]
 
     def idempotency_key(self, at: int) -> str:
-        identity = (self.place.receiver.name, *self.label(at)[:2], self.number(at))
+        origin, position = self._origin(at)
+        unique = origin.writers[position] << 64 | origin.numbers[position]
+        identity = (self.place.receiver.name, origin.label.source, origin.label.epoch, unique)
         return hashlib.blake2b(repr(identity).encode(), digest_size=16).hexdigest()
 
     def object(self, name: str, key: Any, at: int) -> Obj:

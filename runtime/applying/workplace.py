@@ -29,7 +29,6 @@ class Workplace:
         self.slot = slot
         self.target = site.open_target(receiver, site) if receiver.database else None
         self.drafter = Drafter(site.codecs, receiver.name)
-        self.paused_until = 0.0
         self.resource: Any = None
         self._is_open = receiver.opener is None
         self._closing = ExitStack()

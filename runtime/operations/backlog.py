@@ -7,7 +7,7 @@ from contextlib import suppress
 from restante.runtime.frames import PUT, UNDECIDED, FrameView
 from restante.runtime.operations.reading import view
 from restante.runtime.reading import read_messages
-from restante.runtime.rules.lifecycle import MID, NOTE, POSITION_BITS, POSITION_MASK
+from restante.runtime.rules.lifecycle import MID, NOTE, POSITION_BITS
 from restante.runtime.site import Site
 from restante.runtime.store import local_pool, node
 from restante.runtime.text import error_line
@@ -50,7 +50,8 @@ def _stored(site: Site) -> Iterator[tuple[FrameView, Sequence[int]]]:
                 if edited := (head[NOTE] or {}).get("edited"):
                     yield FrameView(edited), [0]
                 for mid in [*[head[MID]] * (not edited), *(mid for mid, _ in seen.ledger.behind(head))]:
-                    turns[mid >> POSITION_BITS].append(mid & POSITION_MASK)
-            for turn, positions in turns.items():
+                    turns[mid >> POSITION_BITS].append(mid)
+            for turn, mids in turns.items():
                 with suppress(DamagedRecord):
-                    yield seen.frame_of(turn << POSITION_BITS)[0], positions
+                    pooled = seen.pooled(turn)
+                    yield pooled.view, list(map(pooled.position, mids))

@@ -7,7 +7,7 @@ from restante.runtime.frames import FrameView
 from restante.runtime.operations.review import Review
 from restante.runtime.rules import commands
 from restante.runtime.site import Site
-from restante.runtime.stages.receiving import acknowledge
+from restante.runtime.stages.receiving import acknowledge, skip_to
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.records import Blobs
@@ -25,6 +25,11 @@ def resume(site: Site, review: Review, receivers: Sequence[str], name: str | Non
     review.record(commands.RESUME, receivers, objects=[name or "all classes"])
     for receiver in receivers:
         review.order(receiver, [(commands.RESUME, name or "")])
+    with site.node.write() as txn:
+        node.META.put(txn, "resumes", node.META.get(txn, "resumes", 0) + 1)
+    for pool in map(site.layout.formation, site.app.sources):
+        for worker in pool.workers:
+            site.folder.ring(worker)
 
 
 def accept(site: Site, review: Review, receivers: Sequence[str]) -> int:
@@ -33,7 +38,7 @@ def accept(site: Site, review: Review, receivers: Sequence[str]) -> int:
     for receiver in receivers:
         given_up = _give_up_queued(site, receiver)
         given_up += give_up_arrived(site, receiver, lambda txn, _, place: _is_damaged(txn, local_pool.FRAMES, place))
-        lost += sum(count for _, count, *_ in given_up)
+        lost += sum(count for _, count in given_up)
         review.order(
             receiver, [(commands.ACCEPT, local_pool.new_pool_id()), *((commands.LOSE, *each) for each in given_up)]
         )
@@ -54,7 +59,7 @@ def _is_damaged(txn: Txn, frames: Blobs, key: Any) -> bool:
     return False
 
 
-def _give_up_queued(site: Site, receiver: str) -> list[tuple[Any, ...]]:
+def _give_up_queued(site: Site, receiver: str) -> list[tuple[str, int]]:
     given_up = []
     epoch = node.claim(site.node, site.app.name)
     with site.node.write() as txn:
@@ -64,13 +69,13 @@ def _give_up_queued(site: Site, receiver: str) -> list[tuple[Any, ...]]:
                     break
                 stream = (queue[1], epoch, queue[2])
                 with site.pool(receiver).write() as pool:
-                    local_pool.CURSORS.put(pool, stream, first[0].number)
+                    skip_to(pool, stream, first[0].number)
                 acknowledge(txn, queue, first)
-                given_up.append((queue[2], first[0].messages, stream, first[0].number))
+                given_up.append((queue[2], first[0].messages))
     return given_up
 
 
-def give_up_arrived(site: Site, receiver: str, is_lost: Callable[[Txn, str, int], bool]) -> list[tuple[Any, ...]]:
+def give_up_arrived(site: Site, receiver: str, is_lost: Callable[[Txn, str, int], bool]) -> list[tuple[str, int]]:
     """Takes frames from the front of each stream. Returns the arguments of a LOSE command for each."""
     given_up = []
     with site.pool(receiver).write() as txn:
@@ -80,6 +85,5 @@ def give_up_arrived(site: Site, receiver: str, is_lost: Callable[[Txn, str, int]
                     break
                 local_pool.ARRIVALS.remove(txn, (source, name), first)
                 local_pool.FRAMES.delete(txn, first[0].number)
-                arrived = local_pool.Arrived(*first[0].value)
-                given_up.append((name, first[0].messages, (source, arrived.epoch, name), arrived.last))
+                given_up.append((name, first[0].messages))
     return given_up

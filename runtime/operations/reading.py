@@ -14,7 +14,7 @@ from restante.runtime.keys import keys_of
 from restante.runtime.packing import pack
 from restante.runtime.reading import read_messages
 from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import MID, NOTE, POSITION_BITS, POSITION_MASK, Head
+from restante.runtime.rules.lifecycle import MID, NOTE, POSITION_BITS, Head
 from restante.runtime.site import Site
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.journal import Journal
@@ -29,9 +29,13 @@ class LedgerView:
         self.receiver = receiver
         self.ledger: Ledger = Journal(txn, site.layout.plan(site.app.receivers[receiver])).ledger
 
+    def pooled(self, turn: int) -> local_pool.PooledFrame:
+        place, *_ = self.ledger.frames.get(turn) or (0,)
+        return local_pool.read_frame(self._txn, place)
+
     def frame_of(self, mid: int) -> tuple[FrameView, int]:
-        place, *_ = self.ledger.frames.get(mid >> POSITION_BITS) or (0,)
-        return FrameView(bytes(local_pool.FRAMES.get(self._txn, place))), mid & POSITION_MASK
+        frame = self.pooled(mid >> POSITION_BITS)
+        return FrameView(bytes(frame.view.data)), frame.position(mid)
 
     def payload(self, name: str, head: Head) -> dict[str, Any] | None:
         """The message's fields as they are stored, or None if it has none that can be read."""

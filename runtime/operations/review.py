@@ -254,7 +254,7 @@ class Review:
         now = self._site.clock()
         action = {"at": now, "by": self._by, "did": verb, "places": list(places), **details}
         with self._site.node.write() as txn:
-            node.ACTIONS.append(txn, "", [Entry(node.next_numbers(txn, "", 1, now)[0], 1, action)])
+            node.ACTIONS.append(txn, "", [Entry(node.next_numbers(txn, 1, now)[0], 1, action)])
 
     def actions(self, most: int) -> list[dict[str, Any]]:
         """The newest, oldest first."""

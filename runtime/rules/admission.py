@@ -37,7 +37,7 @@ def _listed(plan: Plan, pairs: Iterable[Any], source: str) -> Iterable[Obj]:
 
 
 def admit(ledger: Ledger, place_in_pool: int, frame: FrameView) -> None:
-    source, epoch, name = frame.label[:3]
+    source, name = frame.label.source, frame.label.name
     keys, columns = frame.index
     plan, summary = ledger.plan.classes[name], ledger.summary
     objs = list(objects(ledger.plan, name, keys, source))
@@ -49,7 +49,6 @@ def admit(ledger: Ledger, place_in_pool: int, frame: FrameView) -> None:
         deletes.track(ledger, name)
     summary.turn += 1
     ledger.frames.put(summary.turn, (place_in_pool, frame.count, source, name))
-    ledger.admitted.put((source, epoch, name), frame.numbers[-1])
 
     first = summary.turn << POSITION_BITS
     if ledger.observer:

@@ -25,7 +25,7 @@ class Batch(NamedTuple):
 
 
 RETURNED, MAYBE, RUNNING, ERROR, CRASHED, NEEDS, BLOCKED = range(7)
-ABSENT, DROPPED, PASSED, REFUSED, RELINKED, KNOTTED = range(7, 13)
+ABSENT, DROPPED, PASSED, REFUSED, RELINKED, KNOTTED, BUSY = range(7, 14)
 """What became of a message that was not applied:
 
 RETURNED  not started                      NEEDS    the handler raised MissingParent
@@ -35,6 +35,7 @@ ERROR     the call raised                  DROPPED  lost, as its promise allows
 CRASHED   the worker died in the call      PASSED, REFUSED  by the filter, for an undecided message
 RELINKED  its class has changed since it was stored, and it has other parents now
 KNOTTED   its cycle of rows cannot be applied even together, until one of them changes
+BUSY      another transaction holds a lock that it needs, which uses no attempt
 """
 
 
@@ -51,6 +52,8 @@ class Trouble(NamedTuple):
 class Outage(NamedTuple):
     until: float
     reason: str
+    seconds: float = 0.0
+    resumes: int = 0  # that the worker knew of; a later one clears the pause
 
 
 class Report(NamedTuple):

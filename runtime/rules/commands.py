@@ -7,6 +7,7 @@ from typing import Any
 from restante.runtime.rules import timers
 from restante.runtime.rules.ledger import Ledger
 from restante.runtime.rules.lifecycle import DISCARDED, MID, NOTE, READY, RETRYING, STATE, WORDS, Head, Obj, Refs, noted
+from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.readiness import RETRY as RETRY_TIMER
 from restante.runtime.rules.readiness import arm, place, relink, settle, skip_versions
 
@@ -39,6 +40,8 @@ def _resume(ledger: Ledger, name: str) -> None:
     paused = ledger.summary.paused
     others = [other for other in (ledger.plan.classes if "" in paused else paused) if name not in ("", other)]
     ledger.summary.paused = dict.fromkeys(others, True)
+    ledger.summary.outage_pause = ledger.summary.rate_pause = Pause()
+    ledger.summary.resumes += 1
 
 
 def _stuck(ledger: Ledger, named: Named) -> Iterator[tuple[Obj, Head]]:
@@ -54,7 +57,7 @@ def _retry(ledger: Ledger, named: Named, delay: float = 0, interval: float = 0, 
     timed: dict[tuple[float, str], list[Obj]] = defaultdict(list)
     for count, (obj, head) in enumerate(_stuck(ledger, named)):
         due = ledger.now + round(delay + count * interval, 1) if interval else None
-        budgets = dict.fromkeys(("attempts", "crashes", "waits", "needs"))
+        budgets = dict.fromkeys(("attempts", "crashes", "waits", "needs", "locks"))
         note = noted(head[NOTE], (ledger.now, "retried by an operator"), due=due, **budgets)
         ledger.move(obj, head, READY if due is None else RETRYING, note)
         (ledger.unplaced if due is None else timed[due, obj[0]]).append(obj)
@@ -75,10 +78,9 @@ def _edit(ledger: Ledger, obj: Obj, mid: int, frame: bytes, refs: Refs) -> None:
         _retry(ledger, [(obj, mid)])
 
 
-def _lose(ledger: Ledger, name: str, count: int, stream: tuple[str, int, str], last: int) -> None:
-    """Accounts for a frame that an operator gave up, so that nothing waits for it to be admitted."""
+def _lose(ledger: Ledger, name: str, count: int) -> None:
+    """Accounts for a frame that an operator gave up."""
     ledger.counts(name)[DISCARDED] += count
-    ledger.admitted.put(stream, max(last, ledger.admitted.get(stream) or 0))
 
 
 def _prune(ledger: Ledger, objs: Sequence[Obj]) -> None:

@@ -15,19 +15,20 @@ from restante.runtime.rules.cycles import TOGETHER_OP
 from restante.runtime.rules.ledger import PAGE, Ledger
 from restante.runtime.rules.lifecycle import GROUPED, MID, NOTE, OP, POSITION_BITS, READY, STATE, WAITING, Head, Obj
 from restante.runtime.rules.mailbox import Mailbox, Rank
+from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.readiness import RETRY, WAKING, enqueue, is_met, place, wake_page
+from restante.runtime.rules.streams import Stream
 
 WORK_A_STEP = 8192  # messages admitted or woken before the step commits
 _FIRST_BATCH = 16
 _PACED_SECONDS = 0.02  # under a rate, a batch holds the calls of this long
 _LAST = -(2**30)
-Stream = tuple[str, str]  # source and class
 
 
 class Arrival(NamedTuple):
     place: int  # in the local pool
     epoch: int
-    after: Mapping[str, int]  # for other classes of its source, a number that must be admitted first
+    after: Mapping[Stream, int]  # for other streams of its node, a number that must be admitted first
     revision: int
 
 
@@ -38,6 +39,9 @@ class Arrivals(Protocol):
 
     def __contains__(self, name: object) -> bool:
         """Whether a class has messages here or on their way here."""
+
+    def lacks(self, stream: Stream, epoch: int, number: int, place: int) -> bool:
+        """Whether a message up to this number has yet to be admitted, as seen from a place in the pool."""
 
     def take(self, stream: Stream) -> FrameView | None:
         """The stream's first frame, or None if it cannot be read."""
@@ -103,15 +107,20 @@ class Dispatcher:
             self._stalled = (min(in_hand, default=0), priority)
 
     def _held_until(self) -> float:
-        summary = self._ledger.summary
-        return max(summary.paused_until, summary.next_call_at if self._ledger.plan.rate else 0)
+        summary, now = self._ledger.summary, self._ledger.now
+        return max(summary.outage_pause.ends(now), summary.rate_pause.ends(now) if self._ledger.plan.rate else 0)
 
     def _pace(self, calls: int) -> None:
         ledger = self._ledger
         if rate := ledger.plan.rate:
             # A timer that fires a little late does not lower the rate, and a longer pause is not made up for.
-            is_on_time = ledger.now - ledger.summary.next_call_at < _PACED_SECONDS / 4
-            ledger.summary.next_call_at = (ledger.summary.next_call_at if is_on_time else ledger.now) + calls / rate
+            last = ledger.summary.rate_pause
+            start = (
+                last.until
+                if last.holds(ledger.now) or 0 <= ledger.now - last.until < _PACED_SECONDS / 4
+                else ledger.now
+            )
+            ledger.summary.rate_pause = Pause.of(start + calls / rate - ledger.now, ledger.now)
 
     def run(self, arrivals: Arrivals) -> bool:
         """Gives out turns while a worker is free. Returns whether it stopped with more to do."""
@@ -159,9 +168,9 @@ class Dispatcher:
                 plan = classes[lane[0]]
                 lanes["ready", lane] = (lane[2], plan.depth if lane[1] == DELETE else -plan.depth)
         searched = dict(ledger.summary.demand)
-        for (source, name), arrival in arrivals.firsts.items():
+        for (_, name), arrival in arrivals.firsts.items():
             if ledger.is_active(name):
-                for other in self._unadmitted(source, arrival):
+                for other in self._unadmitted(arrival, arrivals):
                     searched[other] = max(searched.get(other, 0), classes[name].priority)
         for _, name in self._admissible(arrivals):
             plan = classes[name]
@@ -174,12 +183,11 @@ class Dispatcher:
                 lanes["timer", queue] = (classes[queue[0]].priority, _LAST)
         return lanes
 
-    def _unadmitted(self, source: str, arrival: Arrival) -> list[str]:
-        ledger = self._ledger
+    def _unadmitted(self, arrival: Arrival, arrivals: Arrivals) -> list[str]:
         return [
-            name
-            for name, number in arrival.after.items()
-            if name in ledger.plan.classes and (ledger.admitted.get((source, arrival.epoch, name)) or 0) < number
+            stream[1]
+            for stream, number in arrival.after.items()
+            if stream[1] in self._ledger.plan.classes and arrivals.lacks(stream, arrival.epoch, number, arrival.place)
         ]
 
     def _admissible(self, arrivals: Arrivals, only: str | None = None) -> list[Stream]:
@@ -189,7 +197,7 @@ class Dispatcher:
             if only in (None, name)
             and (plan := self._ledger.plan.classes.get(name))
             and arrival.revision <= plan.revision
-            and not self._unadmitted(source, arrival)
+            and not self._unadmitted(arrival, arrivals)
         ]
 
     def _admit_one(self, name: str, arrivals: Arrivals) -> bool:

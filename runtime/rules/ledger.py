@@ -17,6 +17,7 @@ from typing import Any, Protocol
 from restante.runtime.frames import FrameView
 from restante.runtime.rules.batches import Batch
 from restante.runtime.rules.lifecycle import CHAIN, POSITION_BITS, WORDS, Head, Later, Note, Obj, Refs
+from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.plan import Plan
 from restante.runtime.rules.tables import Queues, Table
 
@@ -43,8 +44,9 @@ class Summary:
     deletes: int = 0  # applied so far
     has_memos: bool = False
     has_needs: bool = False  # a call has waited for an object, so classes that have no cycle may be in one
-    next_call_at: float = 0.0  # under a rate
-    paused_until: float = 0.0
+    rate_pause: Pause = field(default_factory=Pause)  # until the next call
+    outage_pause: Pause = field(default_factory=Pause)  # until the next probe
+    resumes: int = 0  # how often an operator has cleared the pauses
     outage_since: float = 0.0
     outage: str = ""
     halt: str = ""
@@ -80,7 +82,6 @@ class Ledger:
         self.doomed: Table[Obj, tuple[tuple[int, int], ...]] = table("doomed")  # each delete, and its referrers
         # By turn: the place in the pool, how many messages are unsettled, the source and the class.
         self.frames: Table[int, tuple[int, int, str, str]] = table("frames")
-        self.admitted: Table[tuple[str, int, str], int] = table("admitted")  # the last number of each stream
         self.pages: Table[Any, Any] = table("pages")
         self.ready = Queues(self.pages, summary.ready)
         self.timers = Queues(self.pages, summary.timers)
@@ -106,8 +107,7 @@ class Ledger:
         return name in self.plan.classes and not self.summary.is_paused(name)
 
     def new_id(self) -> int:
-        # From the clock, so that a ledger restored from a backup does not take an old receipt for its own.
-        self.summary.last_id = max(self.summary.last_id + 1, int(self.now * 1e6))
+        self.summary.last_id += 1
         return self.summary.last_id
 
     def move(self, obj: Obj, head: Head, state: int, note: Note | None) -> None:

@@ -36,6 +36,7 @@ class Note(TypedDict, total=False):
 
     attempts: int  # calls that raised
     crashes: int
+    locks: int  # calls that met another transaction's lock
     waits: int  # timer attempts for `needs`
     cap: int  # the largest batch that it may join, after a crash
     redelivered: bool

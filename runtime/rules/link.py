@@ -7,8 +7,11 @@ ahead, and starts again from the oldest when the other side reports a gap, or is
 from collections import deque
 from collections.abc import Iterator
 
-FORMAT = 1
-FRAMES, CONFIRMED, HEARTBEAT = range(3)
+FORMAT = 2
+FRAMES, CONFIRMED, HEARTBEAT, FINISHED, USED = range(5)
+"""FINISHED names the streams that have nothing on its way. USED tells a restored node the numbers that it forgot."""
+OLDEST_READERS = {CONFIRMED: 1, HEARTBEAT: 1}
+"""A packet carries the oldest format that can read it, so that a node which is not upgraded yet can go on sending."""
 HEARTBEAT_SECONDS = 1.0
 SILENT_SECONDS = 5.0  # then a node counts as away
 _WINDOW_BYTES = 4 * 2**20  # an urgent frame waits behind no more than this for each queue
@@ -24,6 +27,7 @@ class Window:
 
     def __init__(self) -> None:
         self.sent = 0  # the number of the last message
+        self.writer = 0  # of that message
         self.round = 0  # tells a gap in what was sent since the last rewind from the gaps that caused it
         self._packets: deque[tuple[int, int]] = deque()  # the last number and the size of each
         self._since = 0.0
@@ -33,10 +37,10 @@ class Window:
     def has_room(self) -> bool:
         return len(self._packets) < _WINDOW_PACKETS and sum(size for _, size in self._packets) < _WINDOW_BYTES
 
-    def add(self, last: int, size: int, now: float) -> None:
+    def add(self, last: int, writer: int, size: int, now: float) -> None:
         self._since = self._since if self._packets else now
         self._packets.append((last, size))
-        self.sent = last
+        self.sent, self.writer = last, writer
 
     def confirm(self, cursor: int, now: float) -> None:
         while self._packets and self._packets[0][0] <= cursor:
@@ -57,13 +61,14 @@ class Window:
         self._resends = 0
 
 
-def must_ask_again(cursor: int, previous: int, floor: int) -> bool:
-    """`cursor` is the receiver's last number, `previous` the one before the frame, `floor` the last one confirmed.
+def must_ask_again(stored: int, previous: int, floor: int) -> bool:
+    """`previous` is the number before the frame, `stored` the receiver's last from that message's writer, and `floor`
+    the last one confirmed.
 
     A gap that the sender can still fill is the broker's doing. One below its floor is the receiver's own loss, which
     storing the frame reports.
     """
-    return previous > max(cursor, floor)
+    return previous > max(stored, floor)
 
 
 def split(serial: int, packet: bytes, largest: int) -> Iterator[Part]:

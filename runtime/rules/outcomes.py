@@ -20,13 +20,16 @@ from restante.runtime.rules.lifecycle import (
     RETRYING,
     STATE,
     Head,
+    Note,
     Obj,
     noted,
     title,
 )
+from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.readiness import RETRY, arm, place, relink, settle, skip_versions
 
 MAX_CRASHES = 3
+_LOCK_PAUSES = (0.25, 1, 2, 5, 10)
 _JITTER = (0.85, 0.95, 1.05, 1.15)  # few values, because each pause has a timer queue of its own
 
 
@@ -34,10 +37,12 @@ def conclude(ledger: Ledger, report: Report, coming: Container[str]) -> None:
     batch, summary = ledger.batches[report.batch], ledger.summary
     if report.serial:
         summary.serials[batch.slot] = max(report.serial, summary.serials.get(batch.slot, 0))
-    if report.outage:
-        summary.paused_until = max(summary.paused_until, report.outage.until)
-        summary.outage_since, summary.outage = summary.outage_since or ledger.now, report.outage.reason
-    elif report.is_final and report.seconds and ledger.now >= summary.paused_until:
+    if outage := report.outage:
+        pause = Pause(outage.until, outage.seconds)
+        if outage.resumes == summary.resumes and pause.ends(ledger.now) > summary.outage_pause.ends(ledger.now):
+            summary.outage_pause = pause
+        summary.outage_since, summary.outage = min(summary.outage_since or ledger.now, ledger.now), outage.reason
+    elif report.is_final and report.seconds and not summary.outage_pause.holds(ledger.now):
         summary.outage_since, summary.outage = 0.0, ""
 
     if batch.kind == batches.LOOKUP:
@@ -127,6 +132,12 @@ def _take_trouble(ledger: Ledger, obj: Obj, mid: int, trouble: Trouble) -> bool:
         return _crashed(ledger, obj, head, trouble)
     elif outcome in (batches.NEEDS, batches.BLOCKED):
         return _needs(ledger, obj, head, trouble)
+    elif outcome == batches.BUSY:
+        locks = (head[NOTE] or {}).get("locks", 0) + 1
+        pause = _LOCK_PAUSES[min(locks, len(_LOCK_PAUSES)) - 1]
+        event = (ledger.now, trouble.error) if locks == 1 else None
+        _retry_after(ledger, obj, head, pause, noted(head[NOTE], event, locks=locks, cap=1, **_described(trouble)))
+        return False
     elif outcome == batches.KNOTTED:
         fail(ledger, obj, head, ORPHANED, **_described(trouble))
         return False
@@ -151,8 +162,12 @@ def _raised(ledger: Ledger, obj: Obj, head: Head, trouble: Trouble) -> None:
         fail(ledger, obj, head, FAILED, **changes)
         return
     pause = pauses[min(attempts, len(pauses)) - 1] * _JITTER[(head[MID] + attempts) % len(_JITTER)]
+    _retry_after(ledger, obj, head, pause, noted(head[NOTE], (ledger.now, trouble.error), **changes))
+
+
+def _retry_after(ledger: Ledger, obj: Obj, head: Head, pause: float, note: Note) -> None:
     due = ledger.now + pause
-    ledger.move(obj, head, RETRYING, noted(head[NOTE], (ledger.now, trouble.error), due=due, **changes))
+    ledger.move(obj, head, RETRYING, noted(note, due=due))
     arm(ledger, obj[0], pause, (due, RETRY, 0, 0), [obj])
     skip_versions(ledger, obj)
 

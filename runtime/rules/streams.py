@@ -1,23 +1,42 @@
 """Recognises repeats, gaps and restores by comparing numbers, so that no memory of them has to expire."""
 
 import enum
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from restante.runtime.rules.batches import Report
+
+Stream = tuple[str, str]  # source and class
+
+
+class Cursor(NamedTuple):
+    """Where a receiver stands in one stream."""
+
+    last: int = 0  # the number of the last message stored
+    complete: int = 0  # no message up to this number is still to come
+    forked_at: int = 0  # the place in the pool of the first frame after the source's last restore
 
 
 class Fit(enum.Enum):
     NEXT = enum.auto()
-    REPEAT = enum.auto()  # in whole or in part
     GAP = enum.auto()  # the receiver lacks what was sent before
     FORK = enum.auto()  # the source has forgotten what it sent before
 
 
-def fit(cursor: int, previous: int, first: int) -> Fit:
-    """`cursor` is the last number that the receiver has, `previous` the last one sent before the frame."""
-    if first <= cursor:
-        return Fit.REPEAT
+def fit(cursor: int, previous: int) -> Fit:
+    """`cursor` is the last number that the receiver has, `previous` the last one sent before a new message."""
     return Fit.NEXT if previous == cursor else Fit.GAP if previous > cursor else Fit.FORK
+
+
+def repeated(numbers: Sequence[int], writers: Sequence[int], last_of: Callable[[int], int]) -> int:
+    """How many messages at the start of a frame the receiver has had. `last_of` gives a writer's last stored number.
+
+    A low number alone proves nothing: a restored source may give it to a new message, but under another writer.
+    """
+    lasts = {writer: last_of(writer) for writer in set(writers)}
+    if numbers[0] > max(lasts.values()):
+        return 0
+    return next((at + 1 for at in reversed(range(len(numbers))) if numbers[at] <= lasts[writers[at]]), 0)
 
 
 def receipt_mismatch(serial: int, reports: Mapping[int, Report], known: int, open_batches: Collection[int]) -> str:

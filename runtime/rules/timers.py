@@ -26,6 +26,7 @@ from restante.runtime.rules.lifecycle import (
     noted,
     title,
 )
+from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.readiness import CHECK, LOOK, RERUN, RETRY, arm, place, priority_of, promote, unmet, wake
 
 Page = tuple[Any, ...]  # due, kind, round, attempts used, objects, their messages' ids
@@ -41,8 +42,7 @@ def queues(ledger: Ledger) -> list[Queue]:
 def due_at(ledger: Ledger, queue: Queue) -> float:
     if queue in ledger.summary.sweep:
         return ledger.now
-    due: float = ledger.timers.peek(queue)[0]
-    return ledger.now if due > ledger.now + 2 * queue[1] + 1 else due  # the clock was set back
+    return Pause(ledger.timers.peek(queue)[0], queue[1]).ends(ledger.now) or ledger.now
 
 
 def start_sweep(ledger: Ledger) -> None:
@@ -142,7 +142,7 @@ def _count_attempts(ledger: Ledger, queue: Queue, pages: Sequence[Page], coming:
     for page in pages:
         due, _, round_, used = page[:4]
         for obj, head in _live(ledger, page):
-            if due > ledger.now:  # a drain's look, ahead of time
+            if Pause(due, queue[1]).holds(ledger.now):  # a drain's look, ahead of time
                 again[queue[1], page[:4]].append(obj)
                 continue
             absent = [parent for parent in unmet(ledger, head) if not _is_coming(ledger, parent, coming)]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from restante.runtime.logs import log
 from restante.runtime.rules.mailbox import Mailbox, Rank
+from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.pool import Worker
 from restante.runtime.site import Site
 from restante.runtime.slot import Slot
@@ -60,7 +61,7 @@ class LaneStage(Stage):
     def __init__(self, site: Site, worker: Worker, slot: Slot) -> None:
         super().__init__(site, worker, slot)
         self._mailbox: Mailbox[Hashable] = Mailbox()
-        self._resting: dict[Hashable, tuple[float, str]] = {}
+        self._resting: dict[Hashable, tuple[Pause, str]] = {}
         self.wake_at: float | None = None
 
     def lanes(self) -> Mapping[Any, Rank]:
@@ -78,8 +79,8 @@ class LaneStage(Stage):
         lanes = dict(self.lanes())
         self._resting = {lane: rest for lane, rest in self._resting.items() if lane in lanes}
         self.complain(next((text for _, text in self._resting.values()), ""))
-        for lane, (until, _) in self._resting.items():
-            if until > now:
+        for lane, (pause, _) in self._resting.items():
+            if until := pause.ends(now):
                 del lanes[lane]
                 self.wake_by(until)
         if not lanes:
@@ -88,7 +89,7 @@ class LaneStage(Stage):
         try:
             tell = self.work(lane)
         except StoreError as error:
-            self._resting[lane] = (now + STORE_PAUSE, str(error))
+            self._resting[lane] = (Pause.of(STORE_PAUSE, now), str(error))
             return Turn(again=True)
         self._resting.pop(lane, None)
         return Turn(True, tell)

@@ -4,81 +4,29 @@ Each step takes in commands and reports, hands out batches, and commits all of t
 """
 
 import math
-from collections.abc import Iterator
-from functools import cached_property
+import secrets
 from typing import TYPE_CHECKING
 
-from restante.runtime.frames import FrameView
 from restante.runtime.logs import log
 from restante.runtime.rules import commands, outcomes
 from restante.runtime.rules.batches import Report
-from restante.runtime.rules.dispatch import Arrival, Dispatcher, Stream
+from restante.runtime.rules.dispatch import Dispatcher
 from restante.runtime.rules.lifecycle import title
 from restante.runtime.rules.pool import FORMATION, Worker
 from restante.runtime.site import Site
 from restante.runtime.slot import Slot
+from restante.runtime.stages.arrivals import PoolArrivals
 from restante.runtime.stages.base import STORE_PAUSE, Stage, Turn
-from restante.runtime.stages.receiving import damaged_frame
-from restante.runtime.store import local_pool, node, registry
+from restante.runtime.store import local_pool
 from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.local_pool import ADMITTED, ARRIVALS, COMMANDS, FRAMES, META, REPORTS
-from restante.runtime.store.records import Entry
-from restante.topology.errors import DamagedRecord
+from restante.runtime.store.local_pool import ADMITTED, ARRIVALS, COMMANDS, META, REPORTS
 
 if TYPE_CHECKING:
     from restante.runtime.telemetry.waits import Waits
 
 _IDLE_CHECKPOINT = 2.0  # seconds of quiet after which a sizeable journal is written out, and its memory freed
 _SIZEABLE = 0.1
-
-
-class _Arrivals:
-    def __init__(self, site: Site, receiver: str, txn: Txn) -> None:
-        self._site = site
-        self._receiver = receiver
-        self._txn = txn
-        self._streams: dict[Stream, Iterator[Entry]] = {
-            lane: ARRIVALS.entries(txn, lane) for lane in ARRIVALS.totals(txn)
-        }
-        self._entries: dict[Stream, Entry] = {}
-        self.firsts: dict[Stream, Arrival] = {}
-        self.taken: dict[Stream, list[Entry]] = {}
-        self.damage = ""
-        for stream in self._streams:
-            self._advance(stream)
-
-    def _advance(self, stream: Stream) -> None:
-        self.firsts.pop(stream, None)
-        if entry := next(self._streams[stream], None):
-            self._entries[stream] = entry
-            self.firsts[stream] = Arrival(entry.number, *entry.value[:3])
-
-    def take(self, stream: Stream) -> FrameView | None:
-        entry = self._entries[stream]
-        try:
-            frame = FrameView(FRAMES.get(self._txn, entry.number)).verified()
-        except DamagedRecord:
-            self.damage = str(damaged_frame(entry.messages, stream[1], stream[0], self._receiver))
-            del self.firsts[stream]
-            return None
-        self.taken.setdefault(stream, []).append(entry)
-        self._advance(stream)
-        return frame
-
-    @cached_property
-    def _upstream(self) -> set[str]:
-        layout, receiver = self._site.layout, self._receiver
-        with self._site.node.read() as txn:
-            coming = [(each.receiver, each.name) for each in node.backlogs(txn, layout.routes)]
-            coming += [pair for _, (_, backlog) in node.PEERS.items(txn) for pair in backlog]
-            registered = {
-                lane.name for lane in registry.lanes(txn) if lane.source in layout.sources_of(receiver, lane.name)
-            }
-        return registered | {name for to, name in coming if to == receiver}
-
-    def __contains__(self, name: object) -> bool:
-        return any(stream[1] == name for stream in self.firsts) or name in self._upstream
 
 
 class Deferral(Stage):
@@ -101,7 +49,8 @@ class Deferral(Stage):
             journal, dispatcher = loaded = loaded or self._load(txn)
             journal.txn, journal.ledger.now = txn, now
             ledger, before = journal.ledger, (journal.ledger.summary.halt, journal.ledger.summary.outage)
-            arrivals = _Arrivals(self.site, self._receiver, txn)
+            resumes, self._last_change = ledger.summary.resumes, min(self._last_change, now)
+            arrivals = PoolArrivals(self.site, self._receiver, txn)
             orders = COMMANDS.first(txn, "", 64)
             for order in orders:
                 commands.obey(ledger, order.value)
@@ -115,7 +64,7 @@ class Deferral(Stage):
             if self._waits:
                 self._waits.review()
         tell = [ledger.batches[batch].slot for batch in ledger.changed_batches if batch in ledger.batches]
-        if before[0] and not ledger.summary.halt:
+        if (before[0] and not ledger.summary.halt) or resumes != ledger.summary.resumes:
             tell += range(self._plan.workers)
         told = set(map(self.site.layout.processing(self._receiver).worker_for, tell))
         if ledger.follow_ups and self._receiver in self.site.app.sources:
@@ -164,6 +113,8 @@ class Deferral(Stage):
         journal = Journal(txn, self._plan)
         summary = journal.ledger.summary
         summary.pool_id = summary.pool_id or local_pool.new_pool_id()
+        # A ledger that was restored from a backup must not use an id again, and take an old receipt for its own.
+        summary.last_id += secrets.randbits(32)
         if self.site.recorder and self.site.recorder.is_tracing:
             journal.ledger.observer = self._waits = self.site.recorder.waits(self._receiver, journal.ledger, txn)
         return journal, Dispatcher(journal.ledger)

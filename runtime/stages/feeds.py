@@ -7,6 +7,7 @@ from typing import Any
 
 from restante.runtime.logs import log
 from restante.runtime.packing import pack, unpack_values
+from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.pool import Worker
 from restante.runtime.site import Site
 from restante.runtime.slot import Call, Slot
@@ -42,7 +43,7 @@ class Feeds:
         pool, names = site.layout.formation(worker.owner), site.app.sources[worker.owner].feed_names
         self._names = [name for at, name in enumerate(names) if pool.worker_for(at) == worker]
         self._pulls: dict[str, _Pull] = {}
-        self._not_before: dict[str, float] = {}
+        self.pauses: dict[str, Pause] = {}
         self._hurried: set[str] = set()
 
     def _state(self, txn: Txn, name: str) -> FeedState:
@@ -51,12 +52,16 @@ class Feeds:
     def hurry(self, names: Iterable[str]) -> None:
         self._hurried.update(names)
 
+    def resume(self, txn: Txn) -> None:
+        """Ends the pauses that follow a failure. A feed that is well keeps its rhythm."""
+        self.pauses = {name: pause for name, pause in self.pauses.items() if not self._state(txn, name).failures}
+
     def due(self, txn: Txn) -> dict[str, float]:
-        drain, due = META.get(txn, "drain", 0), {}
+        drain, due, now = META.get(txn, "drain", 0), {}, self._site.clock()
         for name in self._names:
             state = self._state(txn, name)
             is_wanted = not state.failures and (state.drained != drain or name in self._hurried)
-            due[name] = 0 if name in self._pulls or is_wanted else self._not_before.get(name, 0)
+            due[name] = 0 if name in self._pulls or is_wanted else self.pauses.get(name, Pause()).ends(now)
         return due
 
     def run(self, name: str) -> set[str]:
@@ -80,7 +85,7 @@ class Feeds:
         finally:
             self._slot.beat()
         if cursor is None:
-            self._not_before[name] = site.clock() + feed.every
+            self.pauses[name] = Pause.of(feed.every, site.clock())
             changed = FeedState(state.cursor, state.drained if pull.advanced else pull.drain)
         else:
             pull.advanced |= bool(drafts) and cursor != state.cursor
@@ -146,8 +151,8 @@ class Feeds:
                 isinstance(error, Unavailable),
             )
             FEEDS.put(txn, (self._source, name), failed)
-        pause = getattr(error, "retry_after", None) or RETRY.pauses[min(state.failures, len(RETRY.pauses) - 1)]
-        self._not_before[name] = self._site.clock() + pause
+        pause = RETRY.pauses[min(state.failures, len(RETRY.pauses) - 1)]
+        self.pauses[name] = Pause.asked(error, pause, self._site.clock())
         if state.error != text:
             detail = text if is_explained else "\n" + error_trace(error).rstrip()
             log.error("Feed %r of %r failed, and will be pulled again: %s", name, self._source, detail)

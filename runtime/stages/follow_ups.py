@@ -26,12 +26,14 @@ class FollowUps:
         with self._pool.read() as txn:
             entries = FOLLOW_UPS.first(txn, lane, MAX_MESSAGES)
         with self._site.node.write() as txn:
+            # Only the last move can have been cut short, so a number that is not here says nothing of these.
             taken = META.get(txn, cursor, 0)
+            taken = taken if any(entry.number == taken for entry in entries) else 0
             drafts = regrouped(
                 [Draft.restored(*one) for entry in entries if entry.number > taken for one in entry.value]
             )
             self._outbox.append(txn, drafts, self._site.clock())
-            META.put(txn, cursor, max(taken, entries[-1].number))
+            META.put(txn, cursor, entries[-1].number)
         with self._pool.write() as txn:
             FOLLOW_UPS.remove(txn, lane, entries)
         return {draft.frame.label.name for draft in drafts}

@@ -11,6 +11,7 @@ from restante.runtime.stages.base import LaneStage
 from restante.runtime.stages.feeds import Feeds
 from restante.runtime.stages.follow_ups import FollowUps
 from restante.runtime.stages.formers import Formers
+from restante.runtime.store.node import META
 from restante.topology.endpoints import OUTBOX_FEED
 
 _FEED_RANK = (5, 0)
@@ -24,6 +25,7 @@ class Formation(LaneStage):
         self._formers = Formers(site, worker, slot, {**source.formers, **driver.formers})
         self._feeds = Feeds(site, worker, slot, {**source.feeds, **driver.feeds}, self._formers)
         self._kinds: list[Any] = [self._formers, self._feeds]
+        self._resumes = 0
         if OUTBOX_FEED in driver.feeds:
             self._formers.catch_up = lambda: self._feeds.catch_up(OUTBOX_FEED)
         if source.has_follow_ups and worker.number == 0:
@@ -36,6 +38,9 @@ class Formation(LaneStage):
             self.slot.interrupted = None
         self._feeds.hurry(self._driver.news())
         with self.site.node.read() as txn:
+            if (resumes := META.get(txn, "resumes", 0)) != self._resumes:
+                self._resumes, self._formers.pauses = resumes, {}
+                self._feeds.resume(txn)
             due = {(kind, name): when for kind in self._kinds for name, when in kind.due(txn).items()}
         lanes: dict[Any, Rank] = {}
         for (kind, name), when in due.items():

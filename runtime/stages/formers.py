@@ -11,13 +11,14 @@ from restante.runtime.drafts import Draft, Drafter
 from restante.runtime.frames import Key
 from restante.runtime.logs import log
 from restante.runtime.rules.lifecycle import title
+from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.pool import Worker
 from restante.runtime.site import Site
 from restante.runtime.slot import Call, Slot
 from restante.runtime.source import States, Undecodable
 from restante.runtime.store import node, registry
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.node import CLOCKS, REGISTERED, RESENDS, TOUCHED, UNFORMED
+from restante.runtime.store.node import REGISTERED, RESENDS, TOUCHED, UNFORMED
 from restante.runtime.store.records import Entry
 from restante.runtime.store.registry import Lane
 from restante.runtime.text import error_line, error_trace
@@ -39,7 +40,7 @@ class Formers:
         self._slot = slot
         self._formers = formers
         self._source = worker.owner
-        self._not_before: dict[str, float] = {}
+        self.pauses: dict[str, Pause] = {}  # by class
         self.drafter = Drafter(site.codecs, worker.owner)
         self.outbox = node.Outbox(site.node, site.app, worker.owner)
         self.catch_up: Callable[[], set[str] | None] = set  # stores what waits in the SQL outbox, or gives None
@@ -55,11 +56,12 @@ class Formers:
         lanes, depth = self._lanes(txn), self._site.layout.lineage.depth
         resent = {(lane.only, depth(lane.name)) for lane in lanes if lane.only and not lane.failures}
         due: dict[Task, float] = {}
+        now = self._site.clock()
         for lane in self._own(lanes):
-            when = next(REGISTERED.entries(txn, lane)).value[0] if lane.failures else 0
+            when = _pause_of(next(REGISTERED.entries(txn, lane))).ends(now) if lane.failures else 0
             if any(only == lane.only and level < depth(lane.name) for only, level in resent):
-                when = self._site.clock() + _SECONDS_A_STEP
-            when, task = max(when, self._not_before.get(lane.name, 0)), (lane.name, lane.only)
+                when = now + _SECONDS_A_STEP
+            when, task = max(when, self.pauses.get(lane.name, Pause()).ends(now)), (lane.name, lane.only)
             due[task] = min(when, due.get(task, when))
         return due
 
@@ -69,14 +71,14 @@ class Formers:
             lanes = [lane for lane in self._own(self._lanes(txn)) if (lane.name, lane.only) == task]
             share = _KEYS_A_STEP // len(lanes)
             entries = [(lane, entry) for lane in lanes for entry in REGISTERED.first(txn, lane, share)]
-            read_after = CLOCKS.get(txn, self._source, 0)
-        taken = sorted((pair for pair in entries if pair[1].value[0] <= now), key=lambda pair: pair[1].number)
+            read_after = node.last_number(txn)
+        taken = sorted((pair for pair in entries if not _pause_of(pair[1]).holds(now)), key=lambda pair: pair[1].number)
         try:
             states = self._call(name, taken)
         finally:
             self._slot.beat()
         if (formed := self.catch_up() if only else set()) is None:
-            self._not_before[name] = now + 1
+            self.pauses[name] = Pause.of(1, now)
             return set()
         drafts = self.draft(name, states)
         _continue_traces(drafts, taken)
@@ -95,7 +97,7 @@ class Formers:
     def _call(self, name: str, taken: Taken) -> States:
         codec, former, clock = self._site.codecs[name], self._formers[name], self._site.clock
         states: States = {}
-        deadline = clock() + _SECONDS_A_STEP
+        spell = Pause.of(_SECONDS_A_STEP, clock())
         for _, entry in taken:
             keys = entry.value[1]
             try:
@@ -111,12 +113,12 @@ class Formers:
                     if made is not DELETED and type(made) is not codec.declared.cls:
                         raise InvalidMessage(f"The former returned {brief(made)}; return a {name} or DELETED.")
                     states[key] = Deletion(name, typed) if made is DELETED else made
-                except Unavailable as pause:
-                    self._not_before[name] = clock() + (pause.retry_after or 1)
+                except Unavailable as outage:
+                    self.pauses[name] = Pause.asked(outage, 1, clock())
                     return states
                 except (Exception, SystemExit) as error:
                     states[key] = error
-                if clock() > deadline:
+                if not spell.holds(clock()):
                     return states
         return states
 
@@ -192,6 +194,10 @@ class Formers:
                 if entry and entry.number == call.batch and call.first < entry.messages:
                     states = {entry.value[1][call.first]: ChildProcessError(call.cause)}
                     self._unregister(txn, lane.name, [(lane, entry)], states)
+
+
+def _pause_of(entry: Entry) -> Pause:
+    return Pause(entry.value[0], max(RETRY.pauses))
 
 
 def _any_failed(states: States) -> bool:

@@ -3,27 +3,33 @@
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
-from restante.runtime.frames import FULL_BYTES, FrameView
+from restante.runtime.frames import DELETE, FULL_BYTES, FrameView
 from restante.runtime.logs import log
+from restante.runtime.migrations.packets import from_format_1
 from restante.runtime.packing import pack, seal, unpack, unseal
 from restante.runtime.rules import link
 from restante.runtime.rules.link import HEARTBEAT_SECONDS, SILENT_SECONDS, Assembler, Window
 from restante.runtime.rules.mailbox import Rank
 from restante.runtime.rules.pool import Worker
+from restante.runtime.rules.streams import Stream
 from restante.runtime.site import Site
 from restante.runtime.slot import Slot
 from restante.runtime.stages import receiving
 from restante.runtime.stages.base import LaneStage, Turn
 from restante.runtime.stages.receiving import Shipment
 from restante.runtime.store import node
-from restante.runtime.store.local_pool import CURSORS
+from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import META, PEERS, QUEUES, Queued
-from restante.topology.errors import StoreError
+from restante.runtime.store.records import Entry
+from restante.topology.errors import DamagedRecord, StoreError
 
 Queue = tuple[str, str, str]  # receiver, source and class
 _ENVELOPE_BYTES = 64
+_BEATS_A_SUMMARY = 10
 _STARVED_SECONDS = 20.0  # of hearing that frames were sent and getting none; then the stream itself is suspect
 
 
@@ -39,13 +45,15 @@ class Link(LaneStage):
         self._up_since: dict[str, float] = {}
         self._refused: dict[Any, tuple[float, str]] = {}
         self._told: set[Worker] = set()
-        self._beat_at = 0.0
-        self._connected_at = self._fed_at = self._began = site.clock()
+        self._beat_at, self._beats = 0.0, 0
+        self._connected_at = self._fed_at = self._began = self._stepped_at = site.clock()
         self._drain: tuple[int, float] = (0, 0.0)
         self._silent = ""
 
     def step(self) -> Turn:
-        now = self.site.clock()
+        if (now := self.site.clock()) < self._stepped_at - HEARTBEAT_SECONDS:
+            self._forget_times(now)
+        self._stepped_at = now
         if self._bus.trouble:
             self._connected_at = self._fed_at = now
         for sender, data in (packets := self._bus.take()):
@@ -56,6 +64,13 @@ class Link(LaneStage):
             self._beat(now)
         turn, told, self._told = super().step(), self._told, set()
         return Turn(turn.again or bool(packets), told, min(turn.wake_at or self._beat_at, self._beat_at))
+
+    def _forget_times(self, now: float) -> None:
+        """The clock was set back, and no patience is to run from the future."""
+        self._connected_at = self._fed_at = self._began = now
+        self._peers, self._refused, self._drain = {}, {}, (0, 0.0)
+        for window in self._windows.values():
+            window.rewind()
 
     def watched(self) -> list[int]:
         return self._bus.watched()
@@ -86,15 +101,28 @@ class Link(LaneStage):
         with self.site.node.read() as txn:
             floor = Queued(*next(QUEUES.entries(txn, lane)).value).previous
             entries, shipments = receiving.load(txn, lane, QUEUES.entries(txn, lane, window.sent), FULL_BYTES)
+            accepted = self._accepted(txn, lane) if any(DELETE in bytes(each.frame.ops) for each in shipments) else {}
         frames = [(each.frame.data, each.previous, each.after) for each in shipments]
-        size = self._send(self.site.layout.remote[lane[0]], link.FRAMES, lane[0], floor, window.round, frames)
-        window.add(entries[-1].number, size, self.site.clock())
+        to = self.site.layout.remote[lane[0]]
+        size = self._send(to, link.FRAMES, lane[0], floor, window.round, frames, window.writer, accepted)
+        window.add(entries[-1].number, shipments[-1].frame.writers[-1], size, self.site.clock())
         return ()
+
+    def _accepted(self, txn: Txn, queue: Queue) -> dict[Stream, int]:
+        """How far the children's streams have come, since a delete lets their later deletes and moves go first."""
+        (receiver, _, name), layout = queue, self.site.layout
+        streams = (
+            (source, child) for child in layout.lineage.children(name) for source in layout.sources_of(receiver, child)
+        )
+        return {
+            stream: node.last_for(txn, receiver, stream) for stream in streams if stream[0] in self.site.app.sources
+        }
 
     def _send(self, to: str, kind: int, *fields: Any) -> int:
         packet, self._serial = seal(pack((kind, *fields))), self._serial + 1
         for part in link.split(self._serial, packet, self._bus.largest - _ENVELOPE_BYTES):
-            self._bus.send(to, pack((link.FORMAT, *part)), is_kept=kind != link.HEARTBEAT)
+            version = link.OLDEST_READERS.get(kind, link.FORMAT)
+            self._bus.send(to, pack((version, *part)), is_kept=kind not in (link.HEARTBEAT, link.FINISHED))
         return len(packet)
 
     def _take(self, sender: str, data: bytes) -> None:
@@ -104,47 +132,96 @@ class Link(LaneStage):
             return
         try:
             version, *part = unpack(data)
-            if version != link.FORMAT:
+            if version not in range(1, link.FORMAT + 1):
                 raise StoreError(f"It speaks format {version}, and this release {link.FORMAT}; upgrade Restante.")
             if packet := self._assemblers[sender].add(tuple(part)):
-                kind, *fields = unpack(unseal(packet, "a packet"))
-                takers: Sequence[Any] = (self._take_frames, self._take_confirmation, self._take_heartbeat)
+                content = unpack(unseal(packet, "a packet"))
+                kind, *fields = from_format_1(content) if version == 1 else content
+                takers: Mapping[int, Any] = {
+                    link.FRAMES: self._take_frames,
+                    link.CONFIRMED: self._take_confirmation,
+                    link.HEARTBEAT: self._take_heartbeat,
+                    link.FINISHED: self._take_finished,
+                    link.USED: self._take_used,
+                }
                 takers[kind](sender, *fields)
         except StoreError as error:
             self._refused[sender] = self.site.clock(), f"What node {sender!r} sends is left with it. {error}"
         except (ValueError, TypeError, LookupError):
             log.warning("A packet from the node %r cannot be read, and is dropped.", sender)
 
-    def _take_frames(self, sender: str, receiver: str, floor: int, round_: int, frames: Sequence[Any]) -> None:
+    def _take_frames(
+        self,
+        sender: str,
+        receiver: str,
+        floor: int,
+        round_: int,
+        frames: Sequence[Any],
+        writer: int,
+        accepted: Mapping[Stream, int],
+    ) -> None:
         site, self._fed_at = self.site, self.site.clock()
         shipments = [Shipment(FrameView(data).verified(), previous, after) for data, previous, after in frames]
         source, _, name = stream = shipments[0].frame.label[:3]
-        routes = [route for route in site.layout.routes.get((source, name), ()) if route.source.node == sender]
         is_one_stream = all(each.frame.label[:3] == stream for each in shipments)
-        if not (is_one_stream and any(route.receiver is site.app.receivers.get(receiver) for route in routes)):
+        if not (is_one_stream and self._is_routed(sender, receiver, (source, name))):
             raise StoreError(f"This node has no route for {name} from {source!r} to {receiver!r}; deploy one.")
         with site.pool(receiver).read() as txn:
-            cursor = CURSORS.get(txn, stream, 0)
-        is_gap = link.must_ask_again(cursor, shipments[0].previous, floor)
-        if not is_gap:
-            receiving.store(site, receiver, shipments)
-            cursor = max(cursor, shipments[-1].frame.numbers[-1])
-            self._told.add(site.layout.deferral(receiver))
-            self._refused.pop(sender, None)
-        self._send(sender, link.CONFIRMED, receiver, stream, cursor, round_ if is_gap else None)
+            stored = receiving.last_of(txn, stream, writer)
+        if link.must_ask_again(stored, shipments[0].previous, floor):
+            self._send(sender, link.CONFIRMED, receiver, stream, 0, round_)
+            return
+        accepted = {other: number for other, number in accepted.items() if self._is_routed(sender, receiver, other)}
+        if used := receiving.store(site, receiver, shipments, accepted):
+            self._send(sender, link.USED, stream[1], used)
+        self._told.add(site.layout.deferral(receiver))
+        self._refused.pop(sender, None)
+        last = shipments[-1].frame
+        self._send(sender, link.CONFIRMED, receiver, stream, last.writers[-1] << 64 | last.numbers[-1], None)
 
-    def _take_confirmation(self, sender: str, receiver: str, stream: Any, cursor: int, gap_in: int | None) -> None:
+    def _is_routed(self, sender: str, receiver: str, stream: Stream) -> bool:
+        routes, own = self.site.layout.routes.get(stream, ()), self.site.app.receivers.get(receiver)
+        return any(route.source.node == sender and route.receiver is own for route in routes)
+
+    def _take_confirmation(self, sender: str, receiver: str, stream: Any, message: int, gap_in: int | None) -> None:
+        """`message` is a writer and a number. The number alone could be that of a message from before a restore."""
         source, epoch, name = stream
         if epoch != self._epoch or self.site.layout.remote.get(receiver) != sender:
             return
         window = self._windows[queue := (receiver, source, name)]
         self._fed_at = self.site.clock()
-        with self.site.node.write() as txn:
-            while entries := [entry for entry in QUEUES.first(txn, queue, 2**20, 64) if entry.number <= cursor]:
+        with self.site.node.read(buffers=True) as txn:
+            entries = _confirmed(txn, queue, *divmod(message, 2**64))
+        if entries:
+            with self.site.node.write() as txn:
                 receiving.acknowledge(txn, queue, entries)
-        window.confirm(cursor, self.site.clock())
+            window.confirm(entries[-1].number, self.site.clock())
         if gap_in == window.round:
             window.rewind()
+
+    def _take_finished(
+        self, sender: str, receiver: str, epoch: int, streams: Mapping[Stream, int], number: int
+    ) -> None:
+        if known := {stream: last for stream, last in streams.items() if self._is_routed(sender, receiver, stream)}:
+            receiving.align(self.site, receiver, epoch, known, number)
+            self._told.add(self.site.layout.deferral(receiver))
+
+    def _take_used(self, sender: str, epoch: int, number: int) -> None:
+        if epoch == self._epoch:
+            with self.site.node.write() as txn:
+                node.skip_numbers(txn, number)
+
+    def _tell_finished(self) -> None:
+        layout = self.site.layout
+        if not self._beats:  # a restored counter then moves past the messages that are gone
+            with self.site.node.write() as txn:
+                node.next_numbers(txn, 1, self.site.clock())
+        with self.site.node.read() as txn:
+            number = node.last_number(txn)
+            finished = {receiver: node.finished_streams(txn, receiver, layout.routes) for receiver in layout.remote}
+        for receiver, streams in finished.items():
+            own = {stream: last for stream, last in streams.items() if stream[0] in self.site.app.sources}
+            self._send(layout.remote[receiver], link.FINISHED, receiver, self._epoch, own, number)
 
     def _take_heartbeat(self, sender: str, backlog: dict[Any, int]) -> None:
         now = self.site.clock()
@@ -169,12 +246,15 @@ class Link(LaneStage):
                 backlogs[layout.remote[each.receiver]][each.receiver, each.name] += each.messages
         for peer, backlog in backlogs.items():
             self._send(peer, link.HEARTBEAT, dict(backlog))
+        if layout.remote and not self._beats % _BEATS_A_SUMMARY:
+            self._tell_finished()
+        self._beats += 1
         self._watch(now, [peer for peer, backlog in backlogs.items() if backlog])
         # An idle link writes to disk only now and then.
         news = {
             peer: (heard, backlog)
             for peer, (heard, backlog) in self._peers.items()
-            if peer not in stored or backlog != stored[peer][1] or heard > stored[peer][0] + SILENT_SECONDS
+            if peer not in stored or backlog != stored[peer][1] or abs(heard - stored[peer][0]) > SILENT_SECONDS
         }
         is_drained = is_drain_open and self._is_drained(drain, now)
         if news or is_drained:
@@ -207,3 +287,14 @@ class Link(LaneStage):
             if (backlog and self._is_up(peer, now)) or (heard <= since and now < since + 2.5 * HEARTBEAT_SECONDS):
                 return False
         return self._bus.is_empty()
+
+
+def _confirmed(txn: Txn, queue: Queue, writer: int, number: int) -> list[Entry]:
+    """A queue's entries up to the last that this writer made no later than that number."""
+    entries = list(takewhile(lambda entry: entry.number <= number, QUEUES.entries(txn, queue)))
+    while entries:
+        with suppress(DamagedRecord):
+            if FrameView(node.FRAMES.get(txn, (*queue[1:], entries[-1].number))).writers[-1] == writer:
+                break
+        entries.pop()
+    return entries

@@ -20,6 +20,7 @@ from restante.runtime.rules import batches, commands
 from restante.runtime.rules.batches import Batch, Outage, Report, Trouble
 from restante.runtime.rules.ledger import Summary
 from restante.runtime.rules.mailbox import Mailbox
+from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.pool import Worker
 from restante.runtime.site import Site
 from restante.runtime.slot import Slot
@@ -52,7 +53,8 @@ class Processing(Stage):
         self._taken: set[int] = set()  # reported for good, or in the air
         self._in_doubt: set[int] | None = None  # until the first look at the store
         self._unfiled: list[Report] = []  # kept through a failing desk, since running again could repeat effects
-        self._outages = 0
+        self._outages = self._resumes = 0
+        self._pause = Pause()  # this worker's own, which the ledger may not have heard of yet
         self._run: Run | None = None
         self._running = threading.Event()
         self._flights: Flights | None = None
@@ -73,7 +75,7 @@ class Processing(Stage):
         waiting = [batch for batch in self._batches.values() if batch.id not in self._taken]
         if not waiting or summary.halt:
             return Turn(wake_at=wake_at)
-        if now < (until := max(summary.paused_until, self._place.paused_until)):
+        if until := max(summary.outage_pause.ends(now), self._pause.ends(now)):
             return Turn(wake_at=wake_at or until)
         # Doubts come first: a later commit would be taken for the receipt's whole story.
         waiting = [batch for batch in waiting if batch.id in (self._in_doubt or ())] or waiting
@@ -84,7 +86,7 @@ class Processing(Stage):
         except Mismatch as mismatch:
             with self.site.pool(self._receiver.name).write() as txn:
                 local_pool.post_command(txn, (commands.HALT, str(mismatch)))
-            self._place.paused_until = self.site.clock() + 1  # until the halt shows
+            self._pause = Pause.of(1, self.site.clock())  # until the halt shows
             return Turn(True, [self._deferral])
         if report is None:
             return Turn(again=True)
@@ -114,6 +116,8 @@ class Processing(Stage):
             self._batches = {key[0]: self._batches.get(key[0]) or local_pool.read_batch(txn, key) for key in own}
             summary = local_pool.read_summary(txn)
         self._open = {key[0] for key in keys}
+        if summary.resumes != self._resumes:
+            self._pause, self._resumes = Pause(), summary.resumes
         if self._in_doubt is None:
             with self.site.desk(self._receiver.name).read() as txn:
                 filed = [Report.read(record) for _, record in REPORTS.items(txn)]
@@ -199,11 +203,10 @@ class Processing(Stage):
         return Report(batch.id, dict.fromkeys(batch.mids or [0], RUNNING), outage=self._outage(error))
 
     def _outage(self, error: BaseException) -> Outage:
-        pause = getattr(error, "retry_after", None)
-        if pause is None:
-            pause = _PROBE_PAUSES[min(self._outages, len(_PROBE_PAUSES) - 1)]
-        self._place.paused_until = max(self._place.paused_until, self.site.clock() + pause)
-        return Outage(self._place.paused_until, error_line(error))
+        now = self.site.clock()
+        asked = Pause.asked(error, _PROBE_PAUSES[min(self._outages, len(_PROBE_PAUSES) - 1)], now)
+        self._pause = max(asked, self._pause, key=lambda pause: pause.ends(now))
+        return Outage(self._pause.until, error_line(error), self._pause.seconds, self._resumes)
 
     def _file(self) -> Turn:
         self.file_reports(*self._unfiled)

@@ -1,6 +1,5 @@
 """Receiving, the receiver's first phase: store in the local pool, drop duplicates, acknowledge the bus."""
 
-from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,19 +8,20 @@ from restante.runtime.packing import Buffer
 from restante.runtime.rules import commands
 from restante.runtime.rules.mailbox import Rank
 from restante.runtime.rules.pool import Worker
-from restante.runtime.rules.streams import Fit, fit
+from restante.runtime.rules.streams import Fit, Stream, fit, repeated
 from restante.runtime.site import Site
 from restante.runtime.slot import Slot
-from restante.runtime.stages.base import LaneStage
+from restante.runtime.stages.base import LaneStage, Turn
 from restante.runtime.stages.sending import MESSAGES_A_STEP
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.local_pool import ARRIVALS, CURSORS, DUPLICATES, FRAMES, Arrived
+from restante.runtime.store.local_pool import ANNOUNCED, ARRIVALS, CURSORS, DUPLICATES, FRAMES, WRITERS, Arrived
 from restante.runtime.store.node import QUEUES, Queued
 from restante.runtime.store.records import Entry
 from restante.topology.errors import DamagedRecord, StoreFull
 
 _BYTES_A_STEP = 8 * 2**20
+_MOST_WRITERS = 2**16  # a repeat that is older than half of these halts the receiver, and is not taken for new
 _ALARMS = {
     Fit.GAP: "Messages of {name} from {source!r} that it had stored are gone: its local pool was restored or removed.",
     Fit.FORK: "Source {source!r} has forgotten messages of {name} that it sent: its data was restored from a backup.",
@@ -33,7 +33,7 @@ class Shipment(NamedTuple):
 
     frame: FrameView
     previous: int
-    after: Mapping[str, int]
+    after: Mapping[Stream, int]
 
 
 def shipment_of(data: Buffer, queued: Queued) -> Shipment:
@@ -62,8 +62,15 @@ def load(txn: Txn, queue: Any, offered: Iterable[Entry], room: int) -> tuple[lis
     return entries, shipments
 
 
-def store(site: Site, receiver: str, shipments: Sequence[Shipment]) -> None:
-    """Puts frames of one stream into the local pool. They are on disk when this returns."""
+def store(
+    site: Site, receiver: str, shipments: Sequence[Shipment], accepted: Mapping[Stream, int] | None = None
+) -> int:
+    """Puts frames of one stream into the local pool. They are on disk when this returns.
+
+    `accepted` is how far other streams had come at their node. If that node has forgotten numbers that it gave out,
+    this returns the highest, and otherwise 0.
+    """
+    stream = shipments[0].frame.label[:3]
     pool = site.pool(receiver)
     # A pool that is full of waiting children must still have room for their parents.
     limit = site.app.max_bytes * (2 if site.layout.lineage.children(shipments[0].frame.label.name) else 1)
@@ -71,39 +78,103 @@ def store(site: Site, receiver: str, shipments: Sequence[Shipment]) -> None:
     with pool.write() as txn:
         pool.check_in_place()
         pool.require_room(txn, sum(len(shipment.frame.data) for shipment in shipments), limit, reserves=1)
+        before = local_pool.read_cursor(txn, stream)
         for shipment in shipments:
             if (new := _store_one(txn, shipment)) and passage:
                 passage.add(new)
+        for (source, name), number in (accepted or {}).items():
+            ANNOUNCED.put(txn, key := (source, stream[1], name), max(number, ANNOUNCED.get(txn, key, 0)))
+        has_forked = local_pool.read_cursor(txn, stream).forked_at != before.forked_at
     if passage:
         passage.end()
+    return before.complete if has_forked else 0
+
+
+def last_of(txn: Txn, stream: tuple[str, int, str], writer: int) -> int:
+    return int(WRITERS.get(txn, (*stream, writer), (0, 0))[0])
 
 
 def _store_one(txn: Txn, shipment: Shipment) -> FrameView | None:
     """Returns the part that was new."""
-    frame = shipment.frame
+    frame, previous = shipment.frame, shipment.previous
     source, epoch, name = stream = frame.label[:3]
-    cursor = CURSORS.get(txn, stream, 0)
-    verdict = fit(cursor, shipment.previous, frame.numbers[0])
-    if verdict is Fit.REPEAT:
-        known = bisect_right(frame.numbers, cursor)
+    if known := repeated(frame.numbers, frame.writers, lambda writer: last_of(txn, stream, writer)):
         DUPLICATES.put(txn, name, DUPLICATES.get(txn, name, 0) + known)
         if known == frame.count:
             return None
+        previous = frame.numbers[known - 1]
         frame = FrameView(frame.decode().select(range(known, frame.count)).encode())
-    elif verdict is not Fit.NEXT:
-        local_pool.post_command(txn, (commands.HALT, _ALARMS[verdict].format(name=name, source=source)))
+    cursor, last = local_pool.read_cursor(txn, stream), frame.numbers[-1]
+    if (verdict := fit(cursor.last, previous)) is not Fit.NEXT:
+        _halt(txn, verdict, source, name)
     place = local_pool.next_place(txn)
+    if verdict is Fit.FORK:
+        cursor = cursor._replace(forked_at=place)
     FRAMES.put(txn, place, frame.data)
     arrived = Arrived(epoch, shipment.after, frame.label.revision, frame.numbers[0], frame.numbers[-1])
     ARRIVALS.append(txn, (source, name), [Entry(place, frame.count, arrived)])
-    CURSORS.put(txn, stream, frame.numbers[-1])
+    CURSORS.put(txn, stream, cursor._replace(last=last, complete=max(last, cursor.complete)))
+    _note_writers(txn, frame, place)
     return frame
+
+
+def _halt(txn: Txn, verdict: Fit, source: str, name: str) -> None:
+    local_pool.post_command(txn, (commands.HALT, _ALARMS[verdict].format(name=name, source=source)))
+
+
+def _note_writers(txn: Txn, frame: FrameView, place: int) -> None:
+    is_one = bytes(frame.writers) == bytes(frame.writers[:1]) * frame.count
+    lasts = {frame.writers[-1]: frame.numbers[-1]} if is_one else dict(zip(frame.writers, frame.numbers))
+    for writer, number in lasts.items():
+        WRITERS.put(txn, (*frame.label[:3], writer), (number, place))
+    if WRITERS.count(txn) > _MOST_WRITERS:
+        by_age = sorted(WRITERS.items(txn), key=lambda entry: entry[1][1])
+        WRITERS.put_all(txn, ((key, None) for key, _ in by_age[: _MOST_WRITERS // 2]))
+
+
+def skip_to(txn: Txn, stream: tuple[str, int, str], last: int) -> None:
+    """Moves a cursor past messages that will never be stored."""
+    cursor = local_pool.read_cursor(txn, stream)
+    CURSORS.put(txn, stream, cursor._replace(last=last, complete=max(last, cursor.complete)))
+
+
+def align(site: Site, receiver: str, epoch: int, finished: Mapping[Stream, int], number: int) -> None:
+    """Takes a node's word that, when its counter stood at `number`, these streams had ended with these messages.
+
+    A pool that was restored is thus noticed without a new message, and nothing waits for what will never come.
+    """
+    pool, streams = site.pool(receiver), {(source, epoch, name): last for (source, name), last in finished.items()}
+    with pool.read() as txn:
+        if all(local_pool.read_cursor(txn, stream).complete >= number for stream in streams):
+            return
+    with pool.write() as txn:
+        for stream, last in streams.items():
+            if local_pool.read_cursor(txn, stream).complete < last:
+                _halt(txn, Fit.GAP, stream[0], stream[2])
+                skip_to(txn, stream, last)
+            cursor = local_pool.read_cursor(txn, stream)
+            CURSORS.put(txn, stream, cursor._replace(complete=max(number, cursor.complete)))
+        local_pool.next_place(txn)  # so that a drain waits until the ledger has seen this
 
 
 class Receiving(LaneStage):
     def __init__(self, site: Site, worker: Worker, slot: Slot) -> None:
         super().__init__(site, worker, slot)
         self._stored: tuple[Any, list[Entry]] | None = None
+        self._is_aligned = False
+
+    def step(self) -> Turn:
+        if self._is_aligned:
+            return super().step()
+        site, layout = self.site, self.site.layout
+        own = [name for name in site.app.receivers if layout.receiving.worker_for(name) == self.worker]
+        routes = {stream: routes for stream, routes in layout.routes.items() if stream[0] in site.app.sources}
+        for receiver in own:
+            with site.node.read() as txn:
+                finished, number = node.finished_streams(txn, receiver, routes), node.last_number(txn)
+            align(site, receiver, node.claim(site.node, site.app), finished, number)
+        self._is_aligned = True
+        return Turn(True, list(map(layout.deferral, own)))
 
     def lanes(self) -> Mapping[Any, Rank]:
         self.finish()  # one step after storing, so that the deferral actor does not wait for it
@@ -120,10 +191,13 @@ class Receiving(LaneStage):
         with self.site.node.read() as txn:
             entries, shipments = load(txn, lane, QUEUES.first(txn, lane, MESSAGES_A_STEP), room)
         try:
-            store(self.site, receiver, shipments)
+            used = store(self.site, receiver, shipments)
         except StoreFull:  # there may be room for one
-            store(self.site, receiver, shipments[:1])
+            used = store(self.site, receiver, shipments[:1])
             del entries[1:]
+        if used:
+            with self.site.node.write() as txn:
+                node.skip_numbers(txn, used)
         self._stored = lane, entries
         return [self.site.layout.deferral(receiver)]
 

@@ -7,10 +7,11 @@ from restante.runtime.frames import FILTERED, PUT, UNDECIDED, FrameView
 from restante.runtime.reading import read_messages
 from restante.runtime.rules.mailbox import Rank
 from restante.runtime.rules.pool import Worker
+from restante.runtime.rules.streams import Stream
 from restante.runtime.stages.base import LaneStage
 from restante.runtime.stages.sending import MESSAGES_A_STEP
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.node import BUS, FRAMES, HOLDS, QUEUES, ROUTED, Parcel, Queued
+from restante.runtime.store.node import BUS, FRAMES, HOLDS, QUEUES, ROUTED, Parcel, Queued, last_for
 from restante.runtime.store.records import Entry
 from restante.topology.app import Route
 from restante.topology.errors import DamagedRecord
@@ -56,15 +57,11 @@ class Routing(LaneStage):
             passage.end()
         return {site.layout.taker(route.receiver.name) for route in routes}
 
-    def _after(self, txn: Txn, route: Route, after: Mapping[str, int]) -> dict[str, int]:
-        """A receiver can wait only for what it will get: not for other classes, nor for what left before it joined."""
-        source, receiver = route.source.name, route.receiver
-        return {
-            name: number
-            for name, number in after.items()
-            if source in self.site.layout.sources_of(receiver.name, name)
-            and not ROUTED.get(txn, (receiver.name, source, name), 0) < number <= ROUTED.get(txn, (source, name), 0)
-        }
+    def _after(self, txn: Txn, route: Route, after: Mapping[Stream, int]) -> dict[Stream, int]:
+        """A receiver can wait only for what it will get."""
+        receiver, sources_of = route.receiver.name, self.site.layout.sources_of
+        routed = (stream for stream in after if stream[0] in sources_of(receiver, stream[1]))
+        return {stream: last for stream in routed if (last := last_for(txn, receiver, stream, after[stream]))}
 
     def _filter(self, lane: tuple[str, str], entry: Entry, routes: list[Route]) -> dict[Route, bytes]:
         """Each route's ops, where they differ from the frame's.

@@ -4,29 +4,37 @@ Small frames that piled up while this stage was busy leave as one, so the later 
 system adds no delay.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from restante.runtime.frames import FULL_BYTES, MAX_MESSAGES, Frame, FrameView, join
 from restante.runtime.rules.gathering import Gathering
 from restante.runtime.rules.mailbox import Rank
+from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.pool import Worker
 from restante.runtime.site import Site
 from restante.runtime.slot import Slot
 from restante.runtime.stages.base import LaneStage
+from restante.runtime.store import ids
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.node import BUS, EXPIRIES, FRAMES, IDS, OUTBOX, Parcel
-from restante.runtime.store.records import Entry
+from restante.runtime.store.node import BUS, FRAMES, META, OUTBOX, Parcel
+from restante.runtime.store.records import Entry, Records
 from restante.topology.errors import DamagedRecord
 
 MESSAGES_A_STEP = 2 * MAX_MESSAGES
 _SMALL = 256  # messages; a larger frame is not worth rewriting
+_LONGEST_UNSWEPT = 86400.0
 
 
 class Sending(LaneStage):
     def __init__(self, site: Site, worker: Worker, slot: Slot) -> None:
         super().__init__(site, worker, slot)
         self._gathering = Gathering()
+        self._lifetimes = {
+            table: seconds for table, seconds in ids.lifetimes(site.app.retention).items() if seconds < math.inf
+        }
+        self._sweeps: dict[Records, bytes] = {}  # where each that is under way goes on
 
     def _is_resting(self, lane: Any, count: int) -> bool:
         if until := count < _SMALL and self._gathering.rests_until(lane, self.site.clock()):
@@ -38,12 +46,13 @@ class Sending(LaneStage):
         with self.site.node.read() as txn:
             waiting = [lane for lane, count in OUTBOX.totals(txn).items() if not self._is_resting(lane, count)]
             lanes: dict[Any, Rank] = {lane: layout.rank(lane[1]) for lane in waiting}
-            if self.site.app.retention is not None:
-                lanes.update({source: (0, 0) for source in EXPIRIES.totals(txn) if self._expired(txn, source, 1)})
-        return {lane: rank for lane, rank in lanes.items() if layout.sending.worker_for(lane) == self.worker}
+            lanes = {lane: rank for lane, rank in lanes.items() if layout.sending.worker_for(lane) == self.worker}
+            if self.worker.number == 0:
+                lanes.update({table: (0, 0) for table in self._lifetimes if self._needs_sweep(txn, table)})
+        return lanes
 
     def work(self, lane: Any) -> Iterable[Worker]:
-        if isinstance(lane, str):
+        if isinstance(lane, Records):
             self._forget_ids(lane)
             return []
         passage = self.site.recorder and self.site.recorder.passage("send", lane[1])
@@ -61,15 +70,19 @@ class Sending(LaneStage):
             self._gathering.note_turn(lane, accepted, began, self.site.clock())
         return [self.site.layout.routing.worker_for(lane)]
 
-    def _expired(self, txn: Txn, source: str, most: int) -> list[Entry]:
-        horizon = (self.site.clock() - (self.site.app.retention or 0)) * 1e9
-        return [entry for entry in EXPIRIES.first(txn, source, most) if entry.number < horizon]
+    def _needs_sweep(self, txn: Txn, table: Records) -> bool:
+        """A sweep reads the whole table, so each id is looked at a few times in its life."""
+        if table in self._sweeps:
+            return True
+        return bool(table.count(txn)) and not Pause(*META.get(txn, ("swept", table.name), ())).holds(self.site.clock())
 
-    def _forget_ids(self, source: str) -> None:
+    def _forget_ids(self, table: Records) -> None:
+        now, lifetime = self.site.clock(), self._lifetimes[table]
         with self.site.node.write() as txn:
-            entries = self._expired(txn, source, MESSAGES_A_STEP)
-            IDS.put_all(txn, (((source, id_), None) for entry in entries for id_ in entry.value))
-            EXPIRIES.remove(txn, source, entries)
+            if (following := ids.sweep(txn, table, self._sweeps.pop(table, b""), now - lifetime)) is None:
+                META.put(txn, ("swept", table.name), Pause.of(min(max(1, lifetime / 4), _LONGEST_UNSWEPT), now))
+            else:
+                self._sweeps[table] = following
 
 
 def _runs(entries: list[Entry]) -> Iterable[list[Entry]]:

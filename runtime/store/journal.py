@@ -16,7 +16,7 @@ from restante.runtime.rules.plan import Plan
 from restante.runtime.rules.tables import Table
 from restante.runtime.store import local_pool
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.local_pool import ADMITTED, BATCHES, FOLLOW_UPS, FRAMES, JOURNAL, LEDGER, MEMOS, META
+from restante.runtime.store.local_pool import ADMITTED, BATCHES, FOLLOW_UPS, FRAMES, JOURNAL, KEPT, LEDGER, MEMOS, META
 from restante.runtime.store.records import Entry, Records, encoded
 
 
@@ -93,6 +93,7 @@ class Journal:
                 BATCHES.put(txn, (batch_id, self._slots.pop(batch_id)), None)
         for place, *stream in ledger.freed_frames:
             FRAMES.delete(txn, place)
+            KEPT.put(txn, place, None)
             ADMITTED.remove(txn, stream, [Entry(place, 1, None)])
         if ledger.memos:
             MEMOS.put_all(txn, ledger.memos.items())

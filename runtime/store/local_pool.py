@@ -8,16 +8,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from restante.runtime.frames import FrameView
 from restante.runtime.rules.batches import Batch
 from restante.runtime.rules.ledger import Summary
+from restante.runtime.rules.lifecycle import POSITION_MASK
+from restante.runtime.rules.pauses import Pause
+from restante.runtime.rules.streams import Cursor, Stream
 from restante.runtime.store.lmdb_file import LmdbFile, Sync, Txn
 from restante.runtime.store.records import Blobs, Entry, Lanes, Records, table_names
 
 META = Records("meta")
 FRAMES = Blobs("frames")  # by place
+KEPT = Records("kept")  # by place, for a frame that has shed its settled messages: the first positions of the others
 ARRIVALS = Lanes("arrivals")  # by source and class: Arrived, numbered by place
 ADMITTED = Lanes("admitted")  # the same, for frames that the ledger has taken in and not yet settled
-CURSORS = Records("cursors")  # by source, epoch and class: the last number stored
+CURSORS = Records("cursors")  # by source, epoch and class: Cursor
+WRITERS = Records("writers")  # by source, epoch, class and writer: the last number stored, and its place
+ANNOUNCED = Records("announced")  # by source, epoch and class: the last number that another node has accepted
 DUPLICATES = Records("duplicates")  # by class
 COMMANDS = Lanes("commands")
 BATCHES = Records("batches")  # by id and slot
@@ -27,7 +34,7 @@ TRACED = Records("traced")  # by message: the trace of one that is unsettled, an
 JOURNAL = Records("journal")
 LEDGER = {
     name: Records(f"ledger.{name}")
-    for name in "heads later present left_out failed waiters wanted referrers doomed frames admitted pages".split()  # noqa: SIM905
+    for name in "heads later present left_out failed waiters wanted referrers doomed frames pages".split()  # noqa: SIM905
 }
 
 REPORTS = Records("reports")  # by batch
@@ -36,15 +43,26 @@ WILLS = Records("wills")  # by batch: the report that stands if the worker dies
 
 class Arrived(NamedTuple):
     epoch: int
-    after: Mapping[str, int]
+    after: Mapping[Stream, int]
     revision: int
     first: int  # of its messages' numbers
     last: int
 
 
+class PooledFrame(NamedTuple):
+    view: FrameView
+    positions: Sequence[int] | Mapping[int, int]  # where each message is now, by where it was when it was admitted
+
+    def position(self, mid: int) -> int:
+        return self.positions[mid & POSITION_MASK]
+
+    def first_positions(self) -> list[int]:
+        return list(self.positions)
+
+
 def open_pool(path: Path, max_bytes: int = 0, *, durable: bool = True) -> LmdbFile:
-    tables = table_names(META, FRAMES, ARRIVALS, ADMITTED, CURSORS, DUPLICATES, COMMANDS, BATCHES)
-    tables += table_names(MEMOS, FOLLOW_UPS, TRACED, JOURNAL, *LEDGER.values())
+    tables = table_names(META, FRAMES, KEPT, ARRIVALS, ADMITTED, CURSORS, WRITERS, ANNOUNCED, DUPLICATES, COMMANDS)
+    tables += table_names(BATCHES, MEMOS, FOLLOW_UPS, TRACED, JOURNAL, *LEDGER.values())
     return LmdbFile.open(path, tables, max_bytes, Sync.BEFORE_VISIBLE if durable else Sync.NEVER)
 
 
@@ -59,7 +77,18 @@ def new_pool_id() -> int:
 def read_summary(txn: Txn) -> Summary:
     summary = Summary(**META.get(txn, "summary", {}))
     summary.counts = {name: list(counts) for name, counts in summary.counts.items()}
+    summary.outage_pause, summary.rate_pause = Pause(*summary.outage_pause), Pause(*summary.rate_pause)
     return summary
+
+
+def read_cursor(txn: Txn, stream: tuple[str, int, str]) -> Cursor:
+    return Cursor(*CURSORS.get(txn, stream, ()))
+
+
+def read_frame(txn: Txn, place: int) -> PooledFrame:
+    """For a frame that the ledger has admitted."""
+    view, kept = FrameView(FRAMES.get(txn, place)), KEPT.get(txn, place)
+    return PooledFrame(view, {first: at for at, first in enumerate(kept)} if kept else range(view.count))
 
 
 def read_batch(txn: Txn, key: tuple[int, int]) -> Batch:

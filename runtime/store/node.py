@@ -4,7 +4,9 @@ A frame is written once. Entries that point to it move from OUTBOX to BUS to QUE
 receiver has it on disk.
 """
 
+import os
 import secrets
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,18 +14,17 @@ from restante.runtime import trace_marks
 from restante.runtime.drafts import Draft
 from restante.runtime.folder import Folder
 from restante.runtime.frames import DELETE, Frame
+from restante.runtime.precedence import Precedence
+from restante.runtime.rules.streams import Stream
+from restante.runtime.store.ids import IDS, OWN_IDS, REQUESTS, Ids
 from restante.runtime.store.lmdb_file import LmdbFile, Sync, Txn
 from restante.runtime.store.records import Blobs, Entry, Lanes, Records, table_names
 from restante.topology.app import Route, Topology
-from restante.topology.errors import InvalidMessage, UsageError, brief
-from restante.topology.lineage import Lineage
+from restante.topology.errors import UsageError
 
 META = Records("meta")
-CLOCKS = Records("clocks")  # by source: the last number given out; under None, the budget for traces
 MARKS = Records("marks")  # by source, class and `only`: the numbers of the last message and of the last delete
 DUPLICATES = Records("duplicates")  # by source and class
-IDS = Records("ids")  # by source and id: True, or for an HTTP request its digest
-EXPIRIES = Lanes("expiries")  # by source: the ids that were accepted together
 FRAMES = Blobs("frames")  # by source, class and last number
 OUTBOX = Lanes("outbox")  # by source and class: Parcel
 BUS = Lanes("bus")  # the same
@@ -38,20 +39,20 @@ FEEDS = Records("feeds")  # by source and feed: FeedState
 PEERS = Records("peers")  # by node: when it was last heard, and what it had for this one, by receiver and class
 ACTIONS = Lanes("actions")  # what operators did
 _TABLES = table_names(
-    *(META, CLOCKS, MARKS, DUPLICATES, IDS, EXPIRIES, FRAMES, OUTBOX, BUS, QUEUES, ROUTED, HOLDS),
+    *(META, MARKS, DUPLICATES, IDS, OWN_IDS, REQUESTS, FRAMES, OUTBOX, BUS, QUEUES, ROUTED, HOLDS),
     *(REGISTERED, RESENDS, TOUCHED, UNFORMED, FEEDS, PEERS, ACTIONS),
 )
 
 
 class Parcel(NamedTuple):
     size: int
-    after: Mapping[str, int]  # for other classes, a number that the receiver must admit first
+    after: Mapping[Stream, int]  # for other streams of this node, a number that the receiver must admit first
     only: str  # the one receiver that a resend is for
 
 
 class Queued(NamedTuple):
     size: int
-    after: Mapping[str, int]
+    after: Mapping[Stream, int]
     previous: int  # the last number queued for this receiver before
     ops: bytes | None  # if the route's filter changed them
 
@@ -83,9 +84,11 @@ def open_node(folder: Folder, max_bytes: int = 0, *, durable: bool = True) -> Lm
 def claim(node: LmdbFile, app: Topology | str) -> int:
     """Marks a new store as this topology's, refuses another's, and returns the store's epoch."""
     topology = app if isinstance(app, str) else app.name
-    with node.write() as txn:
-        if (identity := META.get(txn, "identity")) is None:
-            META.put(txn, "identity", identity := (topology, secrets.randbits(63)))
+    with node.read() as txn:
+        identity = META.get(txn, "identity")
+    if identity is None:
+        with node.write() as txn:
+            META.put(txn, "identity", identity := META.get(txn, "identity") or (topology, secrets.randbits(63)))
     if identity[0] != topology:
         raise UsageError(
             f"The data folder {node.path.parents[1]} belongs to the topology {identity[0]!r}, not {topology!r}; "
@@ -94,10 +97,35 @@ def claim(node: LmdbFile, app: Topology | str) -> int:
     return int(identity[1])
 
 
-def next_numbers(txn: Txn, source: str, count: int, now: float) -> range:
-    first = max(CLOCKS.get(txn, source, 0) + 1, int(now * 1e9))
-    CLOCKS.put(txn, source, first + count - 1)
+def last_number(txn: Txn) -> int:
+    return int(META.get(txn, "number", 0))
+
+
+def next_numbers(txn: Txn, count: int, now: float) -> range:
+    """All sources draw from one counter, so numbers give the order of acceptance on the whole node."""
+    first = max(last_number(txn) + 1, int(now * 1e9))
+    META.put(txn, "number", first + count - 1)
     return range(first, first + count)
+
+
+def skip_numbers(txn: Txn, used: int) -> None:
+    """After a restore: a receiver has seen numbers up to this one."""
+    META.put(txn, "number", max(last_number(txn), used))
+
+
+def last_for(txn: Txn, receiver: str, stream: Stream, number: int | None = None) -> int:
+    """The last number that a receiver gets of a stream, up to `number` or else up to now. It gets nothing that was
+    routed before it joined, or while its route was away."""
+    number = MARKS.get(txn, (*stream, ""), (0, 0))[0] if number is None else number
+    queued = ROUTED.get(txn, (receiver, *stream), 0)
+    return int(queued if queued < number <= ROUTED.get(txn, stream, 0) else number)
+
+
+def finished_streams(txn: Txn, receiver: str, routes: Mapping[Stream, Sequence[Route]]) -> dict[Stream, int]:
+    """The streams of which a receiver has acknowledged all that there is, each with its last number."""
+    going = {(each.source, each.name) for each in backlogs(txn, routes) if each.receiver == receiver}
+    own = (stream for stream, carriers in routes.items() if any(route.receiver.name == receiver for route in carriers))
+    return {stream: ROUTED.get(txn, (receiver, *stream), 0) for stream in own if stream not in going}
 
 
 def backlogs(txn: Txn, routes: Mapping[tuple[str, str], Sequence[Route]]) -> Iterator[Backlog]:
@@ -118,6 +146,24 @@ def let_go(txn: Txn, frame_key: tuple[str, str, int]) -> None:
         FRAMES.delete(txn, frame_key)
 
 
+class _Writer(NamedTuple):
+    process: int
+    tag: int
+    last: int  # of the numbers that were given out under the tag
+
+
+_writers: dict[int, _Writer] = {}  # by epoch; the store's write lock guards it
+
+
+def _writer_of(epoch: int, numbers: range) -> int:
+    """This process's tag. It draws another if the numbers have gone back, as they may with a restored store."""
+    writer = _writers.get(epoch)
+    goes_on = writer and writer.process == os.getpid() and writer.last < numbers[0]
+    tag = writer.tag if writer and goes_on else 1 + secrets.randbelow(2**32 - 1)
+    _writers[epoch] = _Writer(os.getpid(), tag, numbers[-1])
+    return tag
+
+
 class Outbox:
     """Accepts one source's messages."""
 
@@ -125,7 +171,8 @@ class Outbox:
         self.node = node
         self.source = source
         self._epoch = claim(node, app)
-        self._lineage = Lineage(app)
+        self._precedence = Precedence(app, source)
+        self._ids = Ids(source, app.retention)
         self._max_bytes = app.max_bytes
         self._traces_per_second = app.traces_per_second
 
@@ -147,26 +194,10 @@ class Outbox:
 
     def remember_request(self, txn: Txn, key: str, digest: bytes, now: float) -> bool:
         """Returns whether it is new."""
-        if (known := IDS.get(txn, (self.source, id_ := ("request", key)))) is None:
-            self._keep_ids(txn, {id_: digest}, now)
-        elif known != digest:
-            raise InvalidMessage(f"The Idempotency-Key {brief(key)} was used for another request; make a new one.")
-        return known is None
-
-    def _keep_ids(self, txn: Txn, ids: dict[Any, Any], now: float) -> None:
-        IDS.put_all(txn, (((self.source, id_), value) for id_, value in ids.items()))
-        EXPIRIES.append(txn, self.source, [Entry(next_numbers(txn, self.source, 1, now)[0], len(ids), [*ids])])
+        return self._ids.remember_request(txn, key, digest, now)
 
     def _remember(self, txn: Txn, frame: Frame, ids: Sequence[Any], now: float) -> list[int]:
-        new, fresh = [], {}
-        for at, id_ in enumerate(ids):
-            if id_ is None:
-                new.append(at)
-            elif id_ not in fresh and IDS.get(txn, (self.source, id_)) is None:
-                new.append(at)
-                fresh[id_] = True
-        if fresh:
-            self._keep_ids(txn, fresh, now)
+        new = self._ids.remember(txn, ids, now)
         if len(new) < len(ids):
             lane = (self.source, frame.label.name)
             DUPLICATES.put(txn, lane, DUPLICATES.get(txn, lane, 0) + len(ids) - len(new))
@@ -175,7 +206,8 @@ class Outbox:
     def _store(self, txn: Txn, frame: Frame, now: float) -> None:
         lane = source, name = self.source, frame.label.name
         frame.label = frame.label._replace(source=source, epoch=self._epoch)
-        frame.numbers = next_numbers(txn, source, len(frame), now)
+        frame.numbers = numbers = next_numbers(txn, len(frame), now)
+        frame.writers = array("I", [_writer_of(self._epoch, numbers)]) * len(frame)
         frame.traces = self._within_budget(txn, frame, now)
         data, last, only = frame.encode(), frame.numbers[-1], frame.label.only
         self.require_room(txn, len(data))
@@ -184,28 +216,31 @@ class Outbox:
         if not only and RESENDS.get(txn, lane):
             TOUCHED.append(txn, lane, [Entry(last, len(frame), list(frame.keys))])
 
-    def _after(self, txn: Txn, frame: Frame) -> dict[str, int]:
-        """A delete follows the earlier messages of its children, and any message the earlier deletes of its parents.
+    def _after(self, txn: Txn, frame: Frame) -> dict[Stream, int]:
+        """A delete follows the earlier messages of its children, and any other message the earlier deletes of its
+        parents. Each follows what other sources sent earlier of its class, if they share their keys.
 
         A resend also follows that of its parents, which tells the receiver not to count on having them.
         """
         source, name, only, last = self.source, frame.label.name, frame.label.only, frame.numbers[-1]
-        is_delete = frame.ops[0] == DELETE
+        is_delete, related = frame.ops[0] == DELETE, self._precedence[name]
 
-        def marks(other: str, only: str = "") -> tuple[int, int]:
-            return MARKS.get(txn, (source, other, only), (0, 0))  # type: ignore[no-any-return]
+        def marks(stream: Stream, only: str = "") -> tuple[int, int]:
+            return MARKS.get(txn, (*stream, only), (0, 0))  # type: ignore[no-any-return]
 
         if is_delete:
-            after = {child: marks(child)[0] for child in self._lineage.children(name)}
+            after = {child: marks(child)[0] for child in related.children}
         else:
-            after = {up: max(marks(up)[1], marks(up, only)[0] if only else 0) for up in self._lineage.parents[name]}
-        MARKS.put(txn, (source, name, only), (last, last if is_delete else marks(name, only)[1]))
-        return {other: number for other, number in after.items() if number and other != name}
+            after = {up: max(marks(up)[1], marks(up, only)[0] if only else 0) for up in related.parents}
+        for sibling in related.siblings:
+            after[sibling] = max(marks(sibling)[0], after.get(sibling, 0))
+        MARKS.put(txn, (source, name, only), (last, last if is_delete else marks((source, name), only)[1]))
+        return {stream: number for stream, number in after.items() if number}
 
     def _within_budget(self, txn: Txn, frame: Frame, now: float) -> dict[int, Any]:
         rate = self._traces_per_second
-        left, then = CLOCKS.get(txn, None, (rate, now))
+        left, then = META.get(txn, "traces", (rate, now))
         left = min(rate, left + abs(now - then) * rate)
         if marks := trace_marks.chosen(frame.traces, len(frame), int(left), now):
-            CLOCKS.put(txn, None, (left - len(marks), now))
+            META.put(txn, "traces", (left - len(marks), now))
         return marks

@@ -33,6 +33,12 @@ def _value(short: bytes, record: Buffer, txn: Txn) -> Any:
     return value[1] if short[0] == _HASHED[0] else value
 
 
+def _entry(pair: tuple[Buffer, Buffer], txn: Txn) -> tuple[Any, Any]:
+    short, record = pair
+    value = unpack(unseal(record, txn.name))
+    return value if short[:1] == _HASHED else (unpack(short), value)
+
+
 def encoded(entries: Sequence[tuple[Any, Any]]) -> dict[bytes, bytes | None]:
     """Keys and values as `Records` stores them."""
     return {
@@ -81,9 +87,13 @@ class Records:
         txn.raw.cursor(db).putmulti(compress(zip(shorts, values), values))
 
     def items(self, txn: Txn, every: int = 1) -> Iterator[tuple[Any, Any]]:
-        for short, data in islice(txn.raw.cursor(txn.dbs[self.name]), 0, None, every):
-            value = unpack(unseal(data, txn.name))
-            yield value if short[:1] == _HASHED else (unpack(short), value)
+        return (_entry(pair, txn) for pair in islice(txn.raw.cursor(txn.dbs[self.name]), 0, None, every))
+
+    def page(self, txn: Txn, start: bytes, most: int) -> tuple[list[tuple[Any, Any]], bytes | None]:
+        """Entries from a position on, and the position of the next page if there is one. The first is at b""."""
+        cursor = txn.raw.cursor(txn.dbs[self.name])
+        found = list(islice(cursor, most + 1)) if cursor.set_range(start) else []
+        return [_entry(pair, txn) for pair in found[:most]], bytes(found[most][0]) if found[most:] else None
 
     def keys(self, txn: Txn) -> list[Any]:
         """Only for tables whose keys are short."""

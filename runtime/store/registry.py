@@ -39,7 +39,7 @@ def register(
         shards[crc32(pack(key)) % SHARDS].append(key)
     for shard, own in shards.items():
         pages = [own[start : start + _KEYS_AN_ENTRY] for start in range(0, len(own), _KEYS_AN_ENTRY)]
-        numbers = next_numbers(txn, lane.source, len(pages), now)
+        numbers = next_numbers(txn, len(pages), now)
         entries = [Entry(number, len(page), (due, page, origin)) for number, page in zip(numbers, pages)]
         REGISTERED.append(txn, lane._replace(shard=shard), entries)
     if lane.only and keys:

@@ -1,0 +1,89 @@
+"""What a receiver's ledger has not admitted yet, in its local pool and before it, as one step sees it."""
+
+from collections.abc import Collection, Iterator
+from functools import cached_property
+
+from restante.runtime.frames import FrameView
+from restante.runtime.rules.dispatch import Arrival
+from restante.runtime.rules.streams import Cursor, Stream
+from restante.runtime.site import Site
+from restante.runtime.stages.receiving import damaged_frame
+from restante.runtime.store import local_pool, node, registry
+from restante.runtime.store.lmdb_file import Txn
+from restante.runtime.store.local_pool import ANNOUNCED, ARRIVALS, CURSORS, FRAMES, Arrived
+from restante.runtime.store.records import Entry
+from restante.topology.errors import DamagedRecord
+
+
+class PoolArrivals:
+    def __init__(self, site: Site, receiver: str, txn: Txn) -> None:
+        self._site = site
+        self._receiver = receiver
+        self._txn = txn
+        self._streams: dict[Stream, Iterator[Entry]] = {
+            lane: ARRIVALS.entries(txn, lane) for lane in ARRIVALS.totals(txn)
+        }
+        self._entries: dict[Stream, Entry] = {}  # the first of each, damaged or not
+        self._cursors: dict[tuple[str, int, str], Cursor] = {}
+        self.firsts: dict[Stream, Arrival] = {}
+        self.taken: dict[Stream, list[Entry]] = {}
+        self.damage = ""
+        for stream in self._streams:
+            self._advance(stream)
+
+    def _advance(self, stream: Stream) -> None:
+        self.firsts.pop(stream, None)
+        self._entries.pop(stream, None)
+        if entry := next(self._streams[stream], None):
+            self._entries[stream] = entry
+            self.firsts[stream] = Arrival(entry.number, *entry.value[:3])
+
+    def take(self, stream: Stream) -> FrameView | None:
+        entry = self._entries[stream]
+        try:
+            frame = FrameView(FRAMES.get(self._txn, entry.number)).verified()
+        except DamagedRecord:
+            self.damage = str(damaged_frame(entry.messages, stream[1], stream[0], self._receiver))
+            del self.firsts[stream]
+            return None
+        self.taken.setdefault(stream, []).append(entry)
+        self._advance(stream)
+        return frame
+
+    def lacks(self, stream: Stream, epoch: int, number: int, place: int) -> bool:
+        if (key := (stream[0], epoch, stream[1])) not in self._cursors:
+            self._cursors[key] = local_pool.read_cursor(self._txn, key)
+        cursor, entry = self._cursors[key], self._entries.get(stream)
+        if cursor.complete < number:
+            return True
+        if entry is None or place < cursor.forked_at <= entry.number:  # numbers from after a restore do not compare
+            return False
+        arrived = Arrived(*entry.value)
+        return arrived.epoch == epoch and arrived.first <= number
+
+    def accepted(self, names: Collection[str]) -> dict[tuple[str, int, str], int]:
+        site, receiver = self._site, self._receiver
+        lasts = {key: Cursor(*cursor).last for key, cursor in CURSORS.items(self._txn) if key[2] in names}
+        for key, number in ANNOUNCED.items(self._txn):
+            if key[2] in names and key[0] in site.layout.sources_of(receiver, key[2]):
+                lasts[key] = max(number, lasts.get(key, 0))
+        epoch = node.claim(site.node, site.app)
+        with site.node.read() as txn:
+            for name in names:
+                for source in site.app.sources.keys() & site.layout.sources_of(receiver, name):
+                    lasts[source, epoch, name] = node.last_for(txn, receiver, (source, name))
+        return lasts
+
+    @cached_property
+    def _upstream(self) -> set[str]:
+        layout, receiver = self._site.layout, self._receiver
+        with self._site.node.read() as txn:
+            coming = [(each.receiver, each.name) for each in node.backlogs(txn, layout.routes)]
+            coming += [pair for _, (_, backlog) in node.PEERS.items(txn) for pair in backlog]
+            registered = {
+                lane.name for lane in registry.lanes(txn) if lane.source in layout.sources_of(receiver, lane.name)
+            }
+        return registered | {name for to, name in coming if to == receiver}
+
+    def __contains__(self, name: object) -> bool:
+        return any(stream[1] == name for stream in self.firsts) or name in self._upstream
