@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from restante.actors.driven import DrivenExchange
+from restante.runtime.calling import Abort
 from restante.runtime.frames import FrameView
 from restante.runtime.operations.drain import Drain
 from restante.runtime.operations.review import Failure, Review, Selection
@@ -23,7 +24,7 @@ from restante.topology.errors import UsageError, choices
 __all__ = ["Harness"]
 
 
-class _Crash(BaseException):
+class _Crash(Abort):
     pass
 
 

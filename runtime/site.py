@@ -14,6 +14,7 @@ from restante.runtime.source import SourceDriver
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import LmdbFile
 from restante.runtime.target import Target
+from restante.runtime.threads import Threads
 from restante.topology.app import Topology
 from restante.topology.endpoints import Receiver, Source
 
@@ -34,6 +35,7 @@ class Site:
     is_driven: bool = False  # one thread calls every stage's steps, no stage starts another, and nothing is synced
     on_error: Callable[[BaseException], None] = lambda error: None  # hears what users' code raises
     recorder: "Recorder | None" = None  # of spans and metrics, if the environment asks for either
+    threads: Threads = field(default_factory=Threads)
     files: dict[Any, LmdbFile] = field(default_factory=dict)
 
     @cached_property

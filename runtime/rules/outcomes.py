@@ -29,7 +29,7 @@ from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.readiness import RETRY, arm, place, relink, settle, skip_versions
 
 MAX_CRASHES = 3
-_LOCK_PAUSES = (0.25, 1, 2, 5, 10)
+_LOCK_PAUSES = (0.25, 1, 2, 5)
 _JITTER = (0.85, 0.95, 1.05, 1.15)  # few values, because each pause has a timer queue of its own
 
 

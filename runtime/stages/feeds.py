@@ -1,10 +1,10 @@
 """Pulls from feeds. What a feed yields is stored together with its cursor, so nothing is skipped or read twice."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from restante.runtime import calling
 from restante.runtime.logs import log
 from restante.runtime.packing import pack, unpack_values
 from restante.runtime.rules.pauses import Pause
@@ -74,13 +74,13 @@ class Feeds:
         try:
             if pull is None:
                 self._hurried.discard(name)
-                pull = _Pull(iter(feed.pull(state.cursor and unpack_values(state.cursor)) or ()), drain)
+                pull = _Pull(calling.iterate(feed.pull, state.cursor and unpack_values(state.cursor)), drain)
             pulled, cursor = self._next_pair(pull)
             drafts = [*pulled.drafts, *(draft for pair in pulled.states for draft in self._formers.draft(*pair))]
             if cursor is None and not pull.advanced and state.drained != pull.drain:
                 pull.advanced = not feed.has_caught_up()
-        except (Exception, SystemExit) as error:
-            self._failed(name, error)
+        except BaseException as error:
+            self._failed(name, calling.failure(error))
             return set()
         finally:
             self._slot.beat()
@@ -118,8 +118,10 @@ class Feeds:
     def finish(self, names: Iterable[str]) -> None:
         """Lets feeds acknowledge what has been stored. Whatever they yield next is read again by the next run."""
         for name in self._pulls.keys() & set(names):
-            with suppress(Exception):
+            try:
                 next(self._pulls[name].pairs, None)
+            except BaseException as error:
+                calling.failure(error)
 
     def _next_pair(self, pull: _Pull) -> tuple[Pulled, bytes | None]:
         """The next messages and their packed cursor, or no cursor when the run has ended."""

@@ -11,7 +11,7 @@ from restante.runtime.rules.pool import Worker
 from restante.runtime.rules.streams import Fit, Stream, fit, repeated
 from restante.runtime.site import Site
 from restante.runtime.slot import Slot
-from restante.runtime.stages.base import LaneStage, Turn
+from restante.runtime.stages.base import LaneStage
 from restante.runtime.stages.sending import MESSAGES_A_STEP
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import Txn
@@ -163,9 +163,7 @@ class Receiving(LaneStage):
         self._stored: tuple[Any, list[Entry]] | None = None
         self._is_aligned = False
 
-    def step(self) -> Turn:
-        if self._is_aligned:
-            return super().step()
+    def _align(self) -> None:
         site, layout = self.site, self.site.layout
         own = [name for name in site.app.receivers if layout.receiving.worker_for(name) == self.worker]
         routes = {stream: routes for stream, routes in layout.routes.items() if stream[0] in site.app.sources}
@@ -173,10 +171,12 @@ class Receiving(LaneStage):
             with site.node.read() as txn:
                 finished, number = node.finished_streams(txn, receiver, routes), node.last_number(txn)
             align(site, receiver, node.claim(site.node, site.app), finished, number)
+            site.folder.ring(layout.deferral(receiver))
         self._is_aligned = True
-        return Turn(True, list(map(layout.deferral, own)))
 
     def lanes(self) -> Mapping[Any, Rank]:
+        if not self._is_aligned:
+            self._align()
         self.finish()  # one step after storing, so that the deferral actor does not wait for it
         layout, receivers = self.site.layout, self.site.app.receivers
         with self.site.node.read() as txn:

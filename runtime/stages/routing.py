@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from restante.runtime import calling
 from restante.runtime.frames import FILTERED, PUT, UNDECIDED, FrameView
 from restante.runtime.reading import read_messages
 from restante.runtime.rules.mailbox import Rank
@@ -76,17 +77,18 @@ class Routing(LaneStage):
             return {}  # receiving reports it
         puts = [at for at, op in enumerate(frame.ops) if op == PUT]
         killed = self.slot.interrupted and self.slot.interrupted.batch == entry.number
-        messages = [] if killed else read_messages(self.site.codecs[lane[1]], frame, puts, as_objects=True)
         verdicts = {}
         for route in (route for route in routes if frame.label.only in ("", route.receiver.name)):
+            # Read anew for each route, since a filter may change what it is given.
+            messages = [] if killed else read_messages(self.site.codecs[lane[1]], frame, puts, as_objects=True)
             ops = bytearray(bytes(frame.ops).replace(bytes([PUT]), bytes([UNDECIDED])))
             for at, message in zip(puts, messages):
                 self.slot.enter(entry.number, at, at + 1, route.receiver.policy.timeout)
                 try:
                     if not isinstance(message, Exception):
-                        ops[at] = PUT if route.where(message) else FILTERED  # type: ignore[misc]
-                except (Exception, SystemExit):
-                    continue
+                        ops[at] = PUT if calling.call(route.where, message) else FILTERED  # type: ignore[arg-type]
+                except BaseException as error:
+                    calling.failure(error)
             self.slot.beat()
             if ops != frame.ops:
                 verdicts[route] = bytes(ops)

@@ -42,13 +42,13 @@ class Ids:
         for at, id_ in enumerate(ids):
             if id_ is None:
                 new.append(at)
-            elif id_ not in fresh and not self._is_known(txn, id_, now):
+            elif id_ not in fresh and not self.is_known(txn, id_, now):
                 new.append(at)
                 fresh.add(id_)
         keep(txn, self._source, fresh, now)
         return new
 
-    def _is_known(self, txn: Txn, id_: Any, now: float) -> bool:
+    def is_known(self, txn: Txn, id_: Any, now: float) -> bool:
         second = (table := table_of(id_)).get(txn, (self._source, id_))
         return second is not None and now < second + self._lifetimes[table]
 
