@@ -33,9 +33,22 @@ class _SafeFormatter(logging.Formatter):
         return safe(super().format(record))
 
 
+class _LastResort(logging.StreamHandler):  # type: ignore[type-arg]
+    """Prints the records that no handler of the topology's takes."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        logger: logging.Logger | None = logging.getLogger(record.name)
+        while logger:
+            for other in logger.handlers:
+                if other is not self and not isinstance(other, logging.NullHandler) and record.levelno >= other.level:
+                    return
+            logger = logger.parent
+        super().emit(record)
+
+
 def log_to_terminal() -> None:
     """For the cluster's processes. A topology that configures logging itself keeps its configuration."""
-    handler = logging.StreamHandler()
+    handler = _LastResort()
     handler.setFormatter(_SafeFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%H:%M:%S"))
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     if handler in logging.root.handlers and not logging.getLogger("httpx").level:
