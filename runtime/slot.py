@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 PATIENCE = 30.0  # seconds for which a process may be silent outside users' code
 _SIZE = 2048
+_HALF_WRITTEN = 1e-300  # a deadline is below this until its last byte is there
 _CALL = struct.Struct("<dqqq")  # the deadline, then the call in flight: its batch, and its first and last message
 _PROCESS = struct.Struct("<qqq")  # pid, starts so far, and whether the supervisor ended it
 _CALLS_AT = (0, _CALL.size)  # of the actor's thread, and of the thread that runs async handlers
@@ -101,7 +102,16 @@ class Slot:
 
     @property
     def is_overdue(self) -> bool:
-        return bool(self.pid and time.monotonic() > min(self._calls())[0])
+        # A write first clears the record and then fills it byte by byte, so a deadline counts only if it stands still.
+        now = time.monotonic()
+        deadlines = [call[0] for call in self._calls()]
+        return bool(self.pid) and any(
+            _HALF_WRITTEN < deadline < now and deadline == again[0] for deadline, again in zip(deadlines, self._calls())
+        )
+
+    @property
+    def is_mine(self) -> bool:
+        return self.pid == os.getpid()
 
     @property
     def is_in_call(self) -> bool:
