@@ -1,5 +1,6 @@
 """Runs a topology's processes from a program."""
 
+import atexit
 import time
 from collections.abc import Callable
 from types import TracebackType
@@ -7,6 +8,7 @@ from typing import Self
 
 from restante.actors import wiring
 from restante.actors.launcher import Launcher
+from restante.actors.signals import reprieve
 from restante.runtime import loading
 from restante.runtime.operations.drain import Drain
 from restante.runtime.operations.status import Status, StatusReader
@@ -22,6 +24,9 @@ class Cluster:
 
     The cluster's processes import the file that declares the topology. Code in that file that publishes or starts a
     cluster belongs under `if __name__ == "__main__":`. If the topology has a bus, `node` says which part runs here.
+
+    If SIGTERM or SIGHUP would end the program, it does so after the calls in flight. That needs a start from the main
+    thread. A program with its own handlers for them calls `stop` itself.
     """
 
     def __init__(self, app: Topology, *, node: str | None = None) -> None:
@@ -49,16 +54,17 @@ class Cluster:
             raise
         self._launcher = launcher
         launcher.start()
+        atexit.register(self.stop)
         try:
             launcher.settled.wait()
             self._check_alive()
         except BaseException:
-            self.stop(at_once=True)
+            self.stop()
             raise
 
     def stop(self, *, at_once: bool = False) -> None:
         """Lets the calls in flight finish, unless `at_once` or interrupted. Either way nothing accepted is lost."""
-        if launcher := self._launcher:
+        if (launcher := self._launcher) and launcher.is_in_this_process:
             try:
                 launcher.stop(at_once=at_once)
                 launcher.ended.wait()
@@ -67,6 +73,8 @@ class Cluster:
                 launcher.ended.wait()
                 self._launcher = None
                 self._site.files.clear()
+                atexit.unregister(self.stop)
+                reprieve.uninstall_if_idle()
 
     @property
     def is_up(self) -> bool:

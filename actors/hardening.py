@@ -1,7 +1,8 @@
 """Every change that Restante makes to Thespian 4.0.1, whose defaults are unsafe. Import Thespian only through here.
 
 As it comes, Thespian listens on every interface, unpickles whatever reaches its ports, buffers junk without bound, asks
-DNS about the machine, daemonises, takes over signals and logging, and logs to a shared temporary file.
+DNS about the machine, daemonises, takes over signals and logging, and logs to a shared temporary file. It loses a
+timer now and then, and gives up on a slow start.
 `tests/test_hardening.py` fails if a release moves any of what is replaced below.
 """
 
@@ -12,21 +13,27 @@ import pickle
 import secrets
 import signal
 import socket
+from datetime import timedelta
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from restante.actors import inheritance
+
 LOOPBACK = "127.0.0.1"
 MAX_PACKET = 2**20  # actors exchange only short notes
 _MAC_BYTES = 32
+_RESEND_PAUSE = timedelta(milliseconds=50)  # times the attempt
+_FOR_EVER = timedelta(days=1)
 
 os.environ["THESPIAN_BASE_IPADDR"] = LOOPBACK  # or it finds its address by connecting to a public DNS server
 with mock.patch("socket.getfqdn", lambda: LOOPBACK), mock.patch("socket.gethostname", lambda: LOOPBACK):
     from thespian import actors as thespian
-    from thespian.system import multiprocCommon
+    from thespian.system import multiprocCommon, systemBase, timing, transport
     from thespian.system.transport import IPBase, TCPTransport, streamBuffer
 
-__all__ = ["harden", "reclaim_process", "start_system", "thespian"]
+__all__ = ["forget_dead_children", "harden", "newest_child", "reclaim_process", "start_system", "thespian"]
 
 
 class _Authenticated:
@@ -56,12 +63,12 @@ class _BoundedBuffer(streamBuffer.ReceiveBuffer):  # type: ignore[misc]
 
 
 def _accept_within_limit(accept: Any) -> Any:
-    def accept_one(transport: Any) -> None:
+    def accept_one(listener: Any) -> None:
         # A connection is anonymous until its first signed packet. Strangers must not use up memory or descriptors.
-        strangers = [fd for fd, each in transport._incomingSockets.items() if each.fromAddress.addressDetails is None]
+        strangers = [fd for fd, each in listener._incomingSockets.items() if each.fromAddress.addressDetails is None]
         for fd in strangers[:-256]:
-            transport._incomingSockets.pop(fd).close()
-        accept(transport)
+            listener._incomingSockets.pop(fd).close()
+        accept(listener)
 
     return accept_one
 
@@ -77,9 +84,23 @@ def _start_admin_in_place(start_admin: Any) -> Any:
             return 0
 
         os.setsid, os.fork = lambda: None, stay
+        inheritance.end_cluster_when_a_child_dies()
         start_admin(*arguments)
 
     return start
+
+
+def _rounded_up(remaining: Any) -> Any:
+    """The transport takes a remainder of zero for no timer at all, and sleeps until something else wakes it.
+
+    Less than half a microsecond rounds to zero. That befell about one in a thousand timers of a millisecond.
+    """
+
+    def at_least_a_tick(timer: Any, forever: Any = None) -> Any:
+        left = remaining(timer, forever)
+        return timedelta.resolution if left == timedelta(0) and not timer.expired() else left
+
+    return at_least_a_tick
 
 
 _logging = logging.root, logging.Logger.manager
@@ -100,6 +121,12 @@ def harden(log_file: Path) -> None:
     TCPTransport.ReceiveBuffer = _BoundedBuffer
     TCPTransport.TCPTransport._acceptNewIncoming = _accept_within_limit(TCPTransport.TCPTransport._acceptNewIncoming)
     multiprocCommon.startAdmin = _start_admin_in_place(multiprocCommon.startAdmin)
+    multiprocCommon.set_signal_handler = lambda number, handler: None
+    timing.ExpirationTimerView.remaining = _rounded_up(timing.ExpirationTimerView.remaining)
+    transport.TransmitIntent.transmit_retry_period = property(lambda intent: _RESEND_PAUSE, lambda intent, pause: None)
+    # Only the launcher decides when a start has taken too long.
+    multiprocCommon.MAX_ADMIN_STARTUP_DELAY = systemBase.MAX_ADMIN_STATUS_REQ_DELAY = _FOR_EVER
+    systemBase.MAX_CHILD_ACTOR_CREATE_DELAY = systemBase.MAX_TELL_PERIOD = _FOR_EVER
     # On one child's exit this forgets every other that has died since, and nobody ever hears of those.
     multiprocCommon.MultiProcReplicator._childExited = lambda parent, address: None
 
@@ -112,15 +139,27 @@ def start_system() -> Any:
     return thespian.ActorSystem("multiprocTCPBase", {"Admin Port": port}, transientUnique=True)
 
 
+def newest_child(parent: Any, address: Any) -> BaseProcess:
+    """The process that `createActor` has just forked. Thespian hides a failed fork."""
+    children = getattr(parent._myRef, "_child_procs", [])
+    if not children or children[-1].childNum != address.addressDetails.addressInstanceNum:
+        raise OSError("A worker's process could not be forked; run/thespian.log in the data folder says why.")
+    process: BaseProcess = children[-1].childProc
+    return process
+
+
+def forget_dead_children(parent: Any) -> None:
+    """Does what Thespian's own handler of SIGCHLD would."""
+    parent._myRef.childDied()
+
+
 def reclaim_process() -> None:
-    """In a new actor: gives back the program's own logging, and the signals that must end a process."""
+    """In a new actor: gives back the program's own logging, and the signals that its ancestors had taken."""
     root, manager = _logging
     logging.root = logging.Logger.root = root
     logging.Logger.manager = manager
     logging.disable(logging.NOTSET)
-    for fatal in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGALRM):
-        signal.signal(fatal, signal.SIG_DFL)
-    # A service manager signals every process. The launcher alone decides when they stop, and in what order.
-    for stop in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(stop, lambda number, frame: None)
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGCHLD, signal.SIGALRM):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])

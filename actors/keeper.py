@@ -5,14 +5,14 @@ Actors are forked, so they must not descend from a program that has threads, con
 
 import gc
 import os
-import select
 import signal
 import sys
 import traceback
 from pathlib import Path
 
-from restante.actors import inheritance
+from restante.actors import descendants, inheritance, signals
 from restante.runtime import loading, telemetry
+from restante.runtime.folder import Folder
 from restante.runtime.logs import log_to_terminal
 from restante.runtime.packing import unpack_values
 from restante.topology.errors import RestanteError
@@ -22,9 +22,10 @@ def main() -> None:
     lifeline, answers, lock = map(int, sys.argv[1:])
     for descriptor in (lifeline, answers, lock):
         os.set_inheritable(descriptor, False)  # by programs that users' code starts
-    signal.signal(signal.SIGTERM, lambda number, frame: None)
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])  # until there is a supervisor to stop
+    signals.leave_stops_to_launcher()
+    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGUSR2])  # until there is a supervisor to stop
     recipe, node, data_dir, sys.path[:], sys.argv[:] = unpack_values(sys.stdin.buffer.read())
+    _start_sweeper(Folder(Path(data_dir)), lifeline)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     try:
         app = loading.follow(loading.Recipe(*recipe)).at(node or None)
@@ -32,10 +33,25 @@ def main() -> None:
     except RestanteError as error:
         os.write(answers, " ".join(str(error).split()).encode()[:2000] + b"\n")
         inheritance.end_cluster()
+    signals.leave_stops_to_launcher()  # the topology's file may have set handlers for its own program
     app.data_dir = Path(data_dir)
     inheritance.current = inheritance.Inheritance(app, lifeline, answers)
     log_to_terminal()
     _keep(app.data_dir / "run" / "thespian.log", lifeline)
+
+
+def _start_sweeper(folder: Folder, lifeline: int) -> None:
+    """The one process that outlives the group. It ends those of users' processes that had left the group.
+
+    It shares the folder's lock, so it cannot meet the workers of another cluster.
+    """
+    if not os.fork():
+        try:
+            os.setpgid(0, 0)
+            inheritance.wait_readable(lifeline)
+            descendants.end(folder.worker_locks())
+        finally:
+            os._exit(0)
 
 
 def _keep(log_file: Path, lifeline: int) -> None:
@@ -45,20 +61,16 @@ def _keep(log_file: Path, lifeline: int) -> None:
 
     hardening.harden(log_file)
     gc.freeze()  # so that the collector does not touch, and thereby copy, the pages that the actors share
+    inheritance.end_cluster_when_a_child_dies()
     system = hardening.start_system()
     supervisor = system.createActor(Supervisor)
     system.tell(supervisor, Start())
 
-    signals, wakeup = os.pipe()
-    os.set_blocking(wakeup, False)
-    signal.set_wakeup_fd(wakeup)
-    for number in (signal.SIGCHLD, signal.SIGUSR2):
-        signal.signal(number, lambda number, frame: None)
+    caught = inheritance.open_signal_pipe()
+    signal.signal(signal.SIGUSR2, signals.disregard)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
-    while not os.waitpid(-1, os.WNOHANG)[0]:  # the only child is Thespian's admin
-        if lifeline in select.select([lifeline, signals], [], [])[0]:
-            return
-        if signal.SIGUSR2 in os.read(signals, 64):
+    while lifeline not in inheritance.wait_readable(lifeline, caught):
+        if signal.SIGUSR2 in os.read(caught, 64):
             system.tell(supervisor, Stop())
 
 

@@ -11,7 +11,9 @@ from contextlib import suppress
 
 import anyio
 
-from restante.actors import inheritance
+from restante.actors import descendants, inheritance
+from restante.actors.inheritance import START_SECONDS
+from restante.actors.signals import STOPS, reprieve
 from restante.runtime.folder import Folder
 from restante.runtime.loading import Recipe
 from restante.runtime.logs import log
@@ -21,9 +23,11 @@ from restante.runtime.slot import Slot
 from restante.topology.errors import RestanteError
 
 _WATCH_SECONDS = 0.5
-_START_SECONDS = 120.0
+_START_LOOKS = START_SECONDS / _WATCH_SECONDS  # looks are counted, since time also passes while a machine is suspended
+_OVERDUE_LOOKS = 6
+_END_SECONDS = 60.0  # for killed processes to go, which each needs a turn on a core for
 _LOCK_SECONDS = 2.0  # the processes of a cluster that was just killed take a moment to go
-_RESTART_PAUSES = (0, 0.1, 0.25, 0.5, 1, 2)  # after that many failed starts in a row it gives up
+_RESTART_PAUSES = (0, 0.02, 0.05, 0.1, 0.25, 0.5)  # after that many failed starts in a row it gives up
 
 
 def lock_folder(folder: Folder) -> int:
@@ -46,6 +50,8 @@ class Launcher:
         self._lock = lock_folder(folder)
         for worker in workers:
             Slot(folder.slot(worker)).forget_starts()
+        self._supervisor = Slot(folder.slot(SUPERVISOR))
+        self._pid = os.getpid()
         self._keeper: subprocess.Popen[bytes] | None = None
         self.is_up = self._is_stopping = False
         self._changing = threading.RLock()
@@ -53,14 +59,20 @@ class Launcher:
         self.ended = threading.Event()
         self.failure = ""
 
+    @property
+    def is_in_this_process(self) -> bool:
+        """A forked child of the program has a copy of this object, and no right to stop the cluster."""
+        return self._pid == os.getpid()
+
     def start(self) -> None:
+        reprieve.hold(self.stop)
         threading.Thread(target=self._run, name="restante launcher", daemon=True).start()
 
-    def stop(self, *, at_once: bool) -> None:
+    def stop(self, *, at_once: bool = False) -> None:
         with self._changing:
             self._is_stopping = True
-            if self._keeper and self.is_up and not at_once:
-                os.kill(self._keeper.pid, signal.SIGUSR2)
+            if self._keeper and self._supervisor.pid and not at_once:  # calls may begin before all workers are up
+                self._keeper.send_signal(signal.SIGUSR2)
             elif self._keeper:
                 _kill_group(self._keeper)
 
@@ -68,12 +80,15 @@ class Launcher:
         os.close(self._lock)
 
     def _run(self) -> None:
+        # They are for the main thread. The keeper inherits this mask, which shields it until it has its own handlers.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
         try:
             anyio.run(self._keep_running)
         except Exception as error:
             self.failure = str(error) if isinstance(error, RestanteError) else f"The launcher failed: {error!r}"
         finally:
             self.release()
+            reprieve.release(self.stop)
             self.ended.set()
             self.settled.set()
 
@@ -101,6 +116,8 @@ class Launcher:
             keeper = self._keeper = subprocess.Popen(
                 command, stdin=subprocess.PIPE, pass_fds=passed, start_new_session=True
             )
+            if self._is_stopping:
+                _kill_group(keeper)
         _tie_group(keeper, their_lifeline)
         os.close(their_lifeline)
         os.close(their_answers)
@@ -116,16 +133,19 @@ class Launcher:
                 _kill_group(keeper)
                 self._keeper, self.is_up = None, False
             keeper.wait()
-            with anyio.move_on_after(5):  # the pipe ends when the last of them is gone, so none overlaps the next run
+            with suppress(BrokenPipeError):
+                os.write(lifeline, b"!")  # ends the sweeper; closing would not, if the program has forked
+            descendants.end(self._folder.worker_locks())  # the sweeper may be the one that died
+            with anyio.move_on_after(_END_SECONDS):  # the pipe ends when the last of them is gone
                 while await _read(answers):
                     pass
             os.close(lifeline)
             os.close(answers)
 
     async def _watch(self, keeper: subprocess.Popen[bytes], answers: int) -> None:
-        supervisor, began = Slot(self._folder.slot(SUPERVISOR)), time.monotonic()
-        overdue = 0
-        while not (self._is_stopping and not self.is_up):
+        supervisor = self._supervisor
+        overdue = unborn = 0
+        while True:
             with anyio.move_on_after(_WATCH_SECONDS):
                 lines = (await _read(answers)).splitlines(keepends=True)
                 for line in lines:
@@ -137,28 +157,17 @@ class Launcher:
                 if not lines or inheritance.STOPPED in lines:
                     return
             overdue = overdue + 1 if supervisor.is_overdue else 0  # several looks, in case the machine was suspended
-            if _has_exited(keeper) or _is_gone(supervisor.pid) or overdue > 6:
+            has_died = supervisor.pid and not self._folder.is_held(SUPERVISOR)
+            if keeper.poll() is not None or has_died or overdue > _OVERDUE_LOOKS:
                 return
-            if not self.is_up and time.monotonic() - began > _START_SECONDS:
-                raise RestanteError(f"The cluster did not start within {_START_SECONDS:.0f} s; does its import hang?")
+            unborn = 0 if supervisor.pid else unborn + 1  # from its birth on, the supervisor times the start
+            if unborn > _START_LOOKS:
+                raise RestanteError(f"The cluster did not start within {START_SECONDS} s; does its import hang?")
 
 
 async def _read(descriptor: int) -> bytes:
     await anyio.wait_readable(descriptor)
     return os.read(descriptor, 65536)
-
-
-def _has_exited(process: subprocess.Popen[bytes]) -> bool:
-    return process.poll() is not None
-
-
-def _is_gone(pid: int) -> bool:
-    try:
-        if pid:
-            os.kill(pid, 0)
-    except ProcessLookupError:
-        return True
-    return False
 
 
 def _tie_group(keeper: subprocess.Popen[bytes], lifeline: int) -> None:

@@ -7,14 +7,7 @@ from restante.runtime.rules.pool import Worker
 
 @dataclass
 class Start:
-    """From the keeper to the supervisor."""
-
-
-@dataclass
-class Assignment:
-    """From the supervisor to a new process: who it is."""
-
-    worker: Worker
+    """From the keeper to the supervisor, and from there to each new worker."""
 
 
 @dataclass
@@ -22,6 +15,7 @@ class Started:
     """From a worker to the supervisor."""
 
     worker: Worker
+    pid: int
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Starts every worker, starts again each that dies, and ends each that hangs.
 
+A worker is started again only when the kernel has reported its process dead, never because time has passed.
 Workers are forked from this process, so it holds no thread, store or connection.
 """
 
@@ -8,91 +9,119 @@ import signal
 import time
 import traceback
 from collections import Counter
-from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
+from multiprocessing.process import BaseProcess
 from typing import Any
 
-from restante.actors import inheritance
-from restante.actors.hardening import reclaim_process, thespian
-from restante.actors.notes import Assignment, Start, Started, Stop
+from restante.actors import descendants, inheritance, signals
+from restante.actors.hardening import forget_dead_children, newest_child, reclaim_process, thespian
+from restante.actors.inheritance import START_SECONDS
+from restante.actors.notes import Start, Started, Stop
 from restante.actors.worker import StageActor
 from restante.runtime.folder import Folder
 from restante.runtime.logs import log
 from restante.runtime.planning import Layout
 from restante.runtime.rules.pool import DEFERRAL, SUPERVISOR, Worker
-from restante.runtime.slot import PATIENCE, Slot
+from restante.runtime.slot import Slot
 
 _WATCH_SECONDS = 1.0
-_RESTART_PAUSES = (0, 0.02, 0.05, 0.1, 0.25, 0.5, 1)  # by deaths in a row, each soon after a start
+_START_LOOKS = START_SECONDS / _WATCH_SECONDS  # looks are counted, since time also passes while a machine is suspended
+_RESTART_PAUSES = (0, 0.02, 0.05, 0.1, 0.25, 0.5)  # by deaths in a row, each soon after a start
 _SOON = 1.0
 _HOPELESS = 12  # deaths in a row that no call of users' code explains
+
+
+@dataclass
+class Child:
+    address: Any
+    process: BaseProcess
+    started_at: float | None = None  # when it said so
+    looks: int = 0  # that the supervisor has taken since the fork
+    is_hung: bool = False
+    is_told_to_stop: bool = False
+
+    @property
+    def is_young(self) -> bool:
+        return self.started_at is None or time.monotonic() - self.started_at < _SOON
 
 
 class Supervisor(thespian.Actor):  # type: ignore[misc]
     def __init__(self) -> None:
         reclaim_process()
-        self._layout = Layout(inheritance.current.app)
-        folder = Folder(inheritance.current.app.data_dir)
-        self._slots = {worker: Slot(folder.slot(worker)) for worker in self._layout.workers}
+        self._caught = inheritance.open_signal_pipe()
+        signal.signal(signal.SIGCHLD, signals.disregard)
+        self._folder = folder = Folder(inheritance.current.app.data_dir)
+        self._slots = {worker: Slot(folder.slot(worker)) for worker in Layout(inheritance.current.app).workers}
         self._own = Slot(folder.slot(SUPERVISOR))
-        self._children: dict[Worker, Any] = {}
-        self._started: set[Worker] = set()
-        self._started_at: dict[Worker, float] = {}
+        self._children: dict[Worker, Child] = {}
+        self._awaited = set(self._slots)  # until each has started once
+        self._idle_looks = 0  # since one of those last did
         self._deaths: Counter[Worker] = Counter()
-        self._told_to_stop: set[Worker] = set()
         self._watched_at = time.monotonic()
-        self._is_up = self._is_stopping = False
+        self._is_stopping = False
 
     def receiveMessage(self, message: Any, sender: Any) -> Any:
         try:
-            self._receive(message, sender)
+            self._receive(message)
         except Exception:
             traceback.print_exc()
             inheritance.end_cluster()
-        return thespian.ThespianWatch([inheritance.current.lifeline])
+        return thespian.ThespianWatch([inheritance.current.lifeline, self._caught])
 
-    def _receive(self, message: Any, sender: Any) -> None:
-        if isinstance(message, Start):
+    def _receive(self, message: Any) -> None:
+        if isinstance(message, Start) and not self._own.is_mine:
+            self._folder.wait_for_lock(SUPERVISOR)
             self._own.occupy()
             for worker in self._slots:
                 self._start(worker)
             self._watch()
         elif isinstance(message, Started):
-            self._on_start(message.worker)
-        elif isinstance(message, thespian.ChildActorExited):
-            # It may come twice for one child.
-            for worker in [worker for worker, child in self._children.items() if child == message.childAddress]:
-                self._on_death(worker)
+            self._on_start(message)
         elif isinstance(message, thespian.WakeupMessage):
             self._start(message.payload) if message.payload else self._watch()
         elif isinstance(message, Stop):
             self._is_stopping = True
             self._stop_next()
+        elif isinstance(message, thespian.WatchMessage) and message.ready == [self._caught]:
+            os.read(self._caught, 65536)
+            self._reap()
         elif isinstance(message, thespian.WatchMessage | thespian.ActorExitRequest):
             inheritance.end_cluster()
 
     def _start(self, worker: Worker) -> None:
         if not self._is_stopping:
-            self._slots[worker].vacate()
-            self._children[worker] = child = self.createActor(StageActor)
-            self._started_at[worker] = time.monotonic()
-            self.send(child, Assignment(worker))
+            inheritance.current.worker = worker
+            address = self.createActor(StageActor)
+            self._children[worker] = Child(address, newest_child(self, address))
+            self.send(address, Start())
+            self._own.beat()  # on a busy machine, forking them all takes long
 
-    def _on_start(self, worker: Worker) -> None:
-        self._started.add(worker)
-        if not self._is_up and len(self._started) == len(self._slots):
-            self._is_up = True
-            inheritance.current.answer(inheritance.STARTED)
+    def _on_start(self, note: Started) -> None:
+        if (child := self._children.get(note.worker)) and child.process.pid == note.pid:
+            child.started_at = time.monotonic()
+        if note.worker in self._awaited:
+            self._awaited.remove(note.worker)
+            self._idle_looks = 0
+            if not self._awaited:
+                inheritance.current.answer(inheritance.STARTED)
 
-    def _on_death(self, worker: Worker) -> None:
+    def _reap(self) -> None:
+        """Thespian says nothing of a child that died before it had an address, so the kernel is asked."""
+        if dead := [worker for worker, child in self._children.items() if not child.process.is_alive()]:
+            forget_dead_children(self)
+            descendants.kill(map(self._folder.worker_lock, dead))  # each successor waits until they are gone
+            for worker in dead:
+                self._on_death(worker, self._children.pop(worker))
+            if self._is_stopping:
+                self._stop_next()
+
+    def _on_death(self, worker: Worker, child: Child) -> None:
         slot = self._slots[worker]
-        del self._children[worker]
-        self._started.discard(worker)
         slot.vacate()
         if self._is_stopping:
-            self._stop_next()
             return
-        if time.monotonic() - self._started_at[worker] > _SOON:
+        if child.is_hung or not child.is_young:
             self._deaths[worker] = 0
         pause = _RESTART_PAUSES[min(self._deaths[worker], len(_RESTART_PAUSES) - 1)]
         # A death in users' code is counted against a message, which is set aside in the end. That is no loop.
@@ -108,26 +137,32 @@ class Supervisor(thespian.Actor):  # type: ignore[misc]
         self._watched_at = now
         self._own.beat()
         self.wakeupAfter(timedelta(seconds=_WATCH_SECONDS))
-        for worker in list(self._children):
+        self._idle_looks += 1
+        if self._awaited and self._idle_looks > _START_LOOKS:
+            inheritance.current.fail(f"The worker {min(self._awaited)} did not start within {START_SECONDS} s.")
+        for worker, child in self._children.items():
             slot = self._slots[worker]
+            child.looks += 1
             if was_suspended:
                 slot.extend()
-            elif slot.is_overdue:
-                log.error(
-                    "The worker %s %s; ending it.", worker, "ran past its timeout" if slot.is_in_call else "hangs"
-                )
-                slot.mark_timed_out()
-                with suppress(ProcessLookupError):
-                    os.kill(slot.pid, signal.SIGKILL)
-            elif worker not in self._started and not slot.pid and now - self._started_at[worker] > PATIENCE / 6:
-                self._on_death(worker)  # Thespian says nothing of a child that died before it had an address
+            elif slot.is_overdue if slot.pid == child.process.pid else child.looks > _START_LOOKS:
+                self._end(worker, child)
+
+    def _end(self, worker: Worker, child: Child) -> None:
+        slot = self._slots[worker]
+        log.error("The worker %s %s; ending it.", worker, "ran past its timeout" if slot.is_in_call else "hangs")
+        if slot.pid == child.process.pid:
+            slot.mark_timed_out()
+        child.is_hung = True
+        child.process.kill()
 
     def _stop_next(self) -> None:
         """The deferral actors go last, so that they take in the reports of the last calls."""
-        others = [worker for worker in self._children if worker.stage != DEFERRAL]
-        for worker in set(others or self._children) - self._told_to_stop:
-            self._told_to_stop.add(worker)
-            self.send(self._children[worker], Stop())
+        others = [child for worker, child in self._children.items() if worker.stage != DEFERRAL]
+        for child in others or self._children.values():
+            if not child.is_told_to_stop:
+                child.is_told_to_stop = True
+                self.send(child.address, Stop())
         if not self._children:
             self._own.vacate()
             inheritance.current.answer(inheritance.STOPPED)

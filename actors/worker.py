@@ -8,7 +8,6 @@ import faulthandler
 import gc
 import math
 import os
-import signal
 import sys
 import threading
 import time
@@ -17,9 +16,9 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from restante.actors import inheritance
+from restante.actors import descendants, inheritance, signals
 from restante.actors.hardening import reclaim_process, thespian
-from restante.actors.notes import Assignment, Started, Stop
+from restante.actors.notes import Start, Started, Stop
 from restante.actors.wiring import build_stage, site_of
 from restante.runtime import telemetry
 from restante.runtime.logs import log
@@ -36,7 +35,7 @@ _TRANSPORT_TURNS = 4  # it moves one part of one packet in each turn of its loop
 class StageActor(thespian.Actor):  # type: ignore[misc]
     def __init__(self) -> None:
         reclaim_process()
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a worker's only children are those of users' code
+        signals.restore_defaults_in_children()
         faulthandler.enable()
         threading.Thread(target=_follow_launcher, daemon=True).start()
         self._stage: Stage | None = None
@@ -49,12 +48,12 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
             return self._receive(message, sender)
         except BaseException:
             # Thespian would run the step again on whatever state it left. A new process starts from the store.
-            log.error("%s ended on an error:\n%s", self._stage and self._stage.worker, traceback.format_exc().rstrip())
+            log.error("%s ended on an error:\n%s", inheritance.current.worker, traceback.format_exc().rstrip())
             _exit(1)
 
     def _receive(self, message: Any, sender: Any) -> Any:
-        if isinstance(message, Assignment):
-            self._begin(message.worker, sender)
+        if isinstance(message, Start) and self._stage is None:
+            self._begin(inheritance.current.worker, sender)
         if (stage := self._stage) is None:
             return None
         if isinstance(message, Stop | thespian.ActorExitRequest):
@@ -76,12 +75,14 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
         # Frames and ledgers make many tuples and no cycles. Users' code may, and a deferral actor runs none.
         gc.set_threshold(600_000 if worker.stage == DEFERRAL else 50_000, 20, 100)
         site = site_of(inheritance.current.app)
+        site.folder.wait_for_lock(worker)
+        descendants.adopt(site.folder.worker_lock(worker))
         slot = Slot(site.folder.slot(worker))
         slot.occupy()
         site.recorder = telemetry.recorder_for(site.app, worker)
         self._bell = site.folder.open_bell(worker)
         self._stage = build_stage(site, worker, slot)
-        self.send(supervisor, Started(worker))
+        self.send(supervisor, Started(worker, os.getpid()))
         for each in [worker, *site.layout.followers(worker)]:  # its last process may have died just after a commit
             site.folder.ring(each)
         self._turns_to_yield = _TRANSPORT_TURNS
@@ -96,7 +97,8 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
                     os.write(self._bell, b"!")
                 self._turns_to_yield = _TRANSPORT_TURNS
                 return
-        self._wake_by(min(self._rescan_at, time.monotonic() + (turn.wake_at or math.inf) - time.time()))
+        # The rescan bounds what a step of the wall clock can do to this timer.
+        self._wake_by(min(self._rescan_at, time.monotonic() + (turn.wake_at or math.inf) - stage.site.clock()))
 
     def _step(self, stage: Stage) -> Turn:
         stage.slot.beat()
@@ -108,7 +110,7 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
             turn = stage.step()
         except StoreError as error:
             stage.complain(str(error))
-            turn = Turn(wake_at=time.time() + STORE_PAUSE)
+            turn = Turn(wake_at=stage.site.clock() + STORE_PAUSE)
         stage.slot.beat()
         for worker in turn.tell:
             stage.site.folder.ring(worker)
@@ -123,7 +125,7 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
 
 def _follow_launcher() -> None:
     """In a thread, so that it works even while a handler hangs."""
-    os.read(inheritance.current.lifeline, 1)
+    inheritance.wait_readable(inheritance.current.lifeline)
     inheritance.end_cluster()
 
 

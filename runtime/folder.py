@@ -3,7 +3,7 @@
 store/node.lmdb             outboxes and the embedded bus
 store/NAME-HASH.pool.lmdb   a receiver's local pool and ledger
 store/NAME-HASH.desk.lmdb   its workers' reports
-run/                        the lock, and each process's doorbell and slot; nothing here needs a backup
+run/                        the cluster's lock, and each worker's lock, bell and slot; nothing here needs a backup
 """
 
 import fcntl
@@ -19,7 +19,8 @@ from restante.runtime.rules.pool import Worker
 from restante.topology.errors import StoreError, UsageError
 
 _OWN_FILE = re.compile(
-    r"(node|.*-[0-9a-f]{12}\.(pool|desk))\.lmdb(-lock)?|.*-[0-9a-f]{12}\.(slot|bell|turn)|lock|thespian\.log(\.old)?"
+    r"(node|.*-[0-9a-f]{12}\.(pool|desk))\.lmdb(-lock|-writer)?|.*-[0-9a-f]{12}\.(slot|bell|turn|lock)|lock|stalls(\.new)?"
+    r"|thespian\.log(\.old)?"
 )
 
 
@@ -49,6 +50,13 @@ class Folder:
 
     def slot(self, worker: Worker) -> Path:
         return self.run / f"{file_name(str(worker))}.slot"
+
+    def worker_lock(self, worker: Worker) -> Path:
+        return self.run / f"{file_name(str(worker))}.lock"
+
+    def worker_locks(self) -> list[Path]:
+        """Also those of workers that the topology no longer has."""
+        return [path for path in self.run.glob("*.lock") if _OWN_FILE.fullmatch(path.name)]
 
     def bell(self, worker: Worker) -> str:
         if worker not in self._bells:
@@ -83,21 +91,40 @@ class Folder:
             if not any(inner.iterdir()):
                 inner.rmdir()
 
-    def try_lock(self) -> int | None:
+    def try_lock(self, kind: int = fcntl.LOCK_EX) -> int | None:
         """The right to run the cluster, as a descriptor, or None. It lasts until every process has closed it."""
-        descriptor = os.open(self.run / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        descriptor = _open_lock(self.run / "lock")
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(descriptor)
             return None
         return descriptor
 
     def is_running(self) -> bool:
-        descriptor = self.try_lock() if self.run.is_dir() else -1
+        descriptor = self.try_lock(fcntl.LOCK_SH) if self.run.is_dir() else -1  # two that ask do not see each other
         if descriptor is not None and descriptor >= 0:
             os.close(descriptor)
         return descriptor is None
+
+    def wait_for_lock(self, worker: Worker) -> None:
+        """Makes this process the only one in that worker's place, until it ends.
+
+        Unlike flock, a record lock is not shared with forked children. It would end if this process closed any
+        descriptor of the file, so the file serves nothing else.
+        """
+        fcntl.lockf(_open_lock(self.worker_lock(worker)), fcntl.LOCK_EX)
+
+    def is_held(self, worker: Worker) -> bool:
+        """Whether another process is in that place. Unlike a pid, a lock ends before its holder has been waited for."""
+        descriptor = _open_lock(self.worker_lock(worker))
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        finally:
+            os.close(descriptor)
+        return False
 
     def open_bell(self, worker: Worker) -> int:
         """A descriptor that becomes readable when `ring` is called."""
@@ -113,6 +140,10 @@ class Folder:
                 os.write(descriptor, b"!")
             finally:
                 os.close(descriptor)
+
+
+def _open_lock(path: Path) -> int:
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
 
 def _own_files(inner: Path) -> list[Path]:

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from restante import Cluster, Publisher, RestanteError, Retry
+from restante.actors.signals import ECHO_SECONDS
 from restante.runtime.loading import from_factory
 from tests.servers import wait_until
 from tests.support import (
@@ -89,11 +90,13 @@ def in_a_slow_call(start):
     return app, run, run.descendants()
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_finishes_the_call_in_flight(start, how):
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_to_every_process_finishes_the_call_in_flight(start, how):
     app, run, others = in_a_slow_call(start)
-    run.process.send_signal(how)
+    for process in [*others, run.process]:
+        process.send_signal(how)
     run.wait_for("Stopping after")
+    run.process.send_signal(signal.SIGHUP)
     Path("release").touch()
     assert run.process.wait(30) == 0 and "Traceback" not in run.output
     assert status_of(app).total("applied") == 1 and all(map(is_gone, others))
@@ -105,7 +108,7 @@ def test_no_process_is_left_even_if_a_handler_hangs(start, signals):
     for how in signals[:-1]:
         run.process.send_signal(how)
         run.wait_for("Stopping after")
-    run.stop(signals[-1])
+    wait_until(lambda: run.process.send_signal(signals[-1]) or run.process.poll() is not None, every=ECHO_SECONDS)
     wait_until(lambda: all(map(is_gone, others)), 10)
     assert not Path("ended").exists() and status_of(app).unsettled == 1
 

@@ -15,8 +15,8 @@ from tests.support import Customer, app_file, restante, wait_for_count, worker_p
 from tests.test_cluster import noting
 
 REPLACED = """
-import inspect
-from restante.actors.hardening import IPBase, TCPTransport, multiprocCommon, streamBuffer
+import inspect, time
+from restante.actors.hardening import IPBase, TCPTransport, multiprocCommon, streamBuffer, systemBase, timing
 transport, common = inspect.getsource(TCPTransport), inspect.getsource(multiprocCommon)
 assert isinstance(IPBase.IPActorAddress.bindArgs, property) and "bindArgs" in transport
 assert "pickle.loads" not in transport and "pickle.dumps" not in transport and "serializer.loads" in transport
@@ -24,7 +24,12 @@ assert transport.count("ReceiveBuffer(serializer.loads)") == transport.count("Re
 assert TCPTransport.ackMsg and TCPTransport.ackDataErrMsg and "self._acceptNewIncoming()" in transport
 assert {"_buf", "_size"} <= vars(streamBuffer.ReceiveBuffer()).keys()
 assert "os.setsid()" in common and "os.fork()" in common and "target=startAdmin" in common
-assert multiprocCommon.MultiProcReplicator._childExited
+assert multiprocCommon.MultiProcReplicator._childExited and multiprocCommon.MultiProcReplicator.childDied
+assert "signal.signal(" not in common and "set_signal_handler(" in common and "self._child_procs.append(" in common
+assert "self.transmit_retry_period)" in inspect.getsource(TCPTransport.TransmitIntent.retry)
+assert multiprocCommon.MAX_ADMIN_STARTUP_DELAY and systemBase.MAX_ADMIN_STATUS_REQ_DELAY
+assert systemBase.MAX_CHILD_ACTOR_CREATE_DELAY and systemBase.MAX_TELL_PERIOD
+assert timing.currentTime is time.perf_counter  # so a step of the wall clock moves no timer
 """
 
 
@@ -32,6 +37,24 @@ def test_all_that_is_replaced_is_where_it_was():
     assert version("thespian") == "4.0.1"
     done = subprocess.run([sys.executable, "-c", REPLACED], capture_output=True, text=True)
     assert not done.returncode, done.stderr
+
+
+ALMOST_DUE = """
+from pathlib import Path
+from restante.actors.hardening import TCPTransport, harden, timing, transport
+harden(Path("thespian.log"))
+actor = TCPTransport.TCPTransport(transport.ExternalInterfaceTransportInit(), {}, None, None)
+actor.run_time = timing.ExpirationTimer(None)
+actor.addWakeup(0.001, "due")
+readings, clock = [actor.run_time._time_to_quit - 1e-7], timing.currentTime
+TCPTransport.currentTime = lambda: readings.pop() if readings else clock()
+print(actor.run(None).message.payload)
+"""
+
+
+def test_a_timer_that_is_all_but_due_when_an_actor_goes_to_sleep_still_wakes_it():
+    done = subprocess.run([sys.executable, "-c", ALMOST_DUE], capture_output=True, text=True, timeout=60)
+    assert done.stdout == "due\n", done.stderr
 
 
 class Touch:

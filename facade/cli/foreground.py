@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from restante.actors.cluster import Cluster
+from restante.actors.signals import STOPS, StopRequests
 from restante.cli.output import complain, counted, say
 from restante.runtime.operations.status import Status
 from restante.topology.app import Topology
@@ -20,16 +21,17 @@ class Interrupted(BaseException):
     pass
 
 
-def _interrupt(number: int, frame: object) -> None:
+def _interrupt(number: int) -> None:
     raise Interrupted
 
 
 @contextmanager
 def running(app: Topology, http: str | None = None, name: str = "APP") -> Iterator[Cluster]:
-    """The first Ctrl-C or SIGTERM ends the block, with Interrupted, once the calls in flight are done."""
+    """The first Ctrl-C, SIGTERM or SIGHUP ends the block, with Interrupted, once the calls in flight are done."""
     cluster = Cluster(app)
-    stops = (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN))
-    before = {number: signal.signal(number, _interrupt) for number in stops}
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    requests = StopRequests(stop=_interrupt, force=_interrupt)
+    before = {each: signal.signal(each, requests) for each in STOPS if not (each == signal.SIGHUP and under_nohup)}
     try:
         with _serving(app, http, name, cluster), cluster:
             try:
