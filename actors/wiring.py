@@ -1,5 +1,11 @@
 """Builds the stage that a worker runs. The cluster and the testing kit both do it here."""
 
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
 from restante.connectors.opening import (
     Inlets,
     check_brokers,
@@ -22,6 +28,7 @@ from restante.runtime.stages.receiving import Receiving
 from restante.runtime.stages.routing import Routing
 from restante.runtime.stages.sending import Sending
 from restante.runtime.store import node
+from restante.runtime.store.file_locks import WriteLock
 from restante.topology.app import Topology
 from restante.topology.validation import validate
 
@@ -63,5 +70,19 @@ def prepare(site: Site) -> None:
     install_capture(site.app)
 
 
+@contextmanager
+def _excused(slot: Slot) -> Iterator[None]:
+    """A worker that waits for another process's write lock does not hang. A call of users' code keeps its timeout."""
+    if slot.is_in_call or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    slot.beat(math.inf)
+    try:
+        yield
+    finally:
+        slot.beat()
+
+
 def build_stage(site: Site, worker: Worker, slot: Slot) -> Stage:
+    WriteLock.waiting = partial(_excused, slot)
     return _STAGES[worker.stage](site, worker, slot)

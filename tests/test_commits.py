@@ -36,7 +36,8 @@ def test_a_publisher_whose_sync_fails_does_not_claim_that_nothing_was_published(
 
 def test_a_batch_is_on_disk_before_a_worker_can_see_it(tmp_path):
     for file in (local_pool.open_pool(tmp_path / "pool"), local_pool.open_desk(tmp_path / "desk")):
-        assert file._connected().flags().items() >= {"sync": True, "metasync": True}.items()
+        with file.write():
+            assert file._env.flags().items() >= {"sync": True, "metasync": True}.items()
 
 
 @pytest.mark.parametrize("undone", [pool.SENDING, pool.ROUTING, pool.RECEIVING])

@@ -178,8 +178,8 @@ def test_a_store_of_a_newer_format_is_refused():
     file, _ = app_file(pages)
     restante("status", file)
     with lmdb.open("data/store/node.lmdb", subdir=False, max_dbs=64) as env, env.begin(write=True) as txn:
-        txn.put(b"version", b"2", db=env.open_db(b"format", txn=txn))
-    assert "has format 2" in restante("run", file, code=1)
+        txn.put(b"version", b"3", db=env.open_db(b"format", txn=txn))
+    assert "has format 3" in restante("run", file, code=1)
 
 
 def publish_and_run(file, app, keys, code=0):

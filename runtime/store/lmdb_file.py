@@ -1,20 +1,24 @@
 """One LMDB file, shared by all who use it in a process, with Restante's errors in place of LMDB's."""
 
+import ctypes
 import enum
 import errno
 import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
 import lmdb
 
+from restante.runtime.store.file_locks import WriteLock
 from restante.topology.errors import CommitInDoubt, StoreError, StoreFull
 
-FORMAT = 1
+FORMAT = 2
+HEADER, VERSION, PROGRESS = b"format", b"version", b"migration"  # a table of every file, and its keys
+_FORK_SECONDS = 10.0  # for which a fork waits for the transactions of other threads
 _MAP_BYTES = 2**38  # address space only. One size everywhere, because growing it upsets other processes.
 _DISK_RESERVE = 64 * 2**20
 _PAGE_KINDS = ("branch_pages", "leaf_pages", "overflow_pages")
@@ -38,38 +42,68 @@ class Txn:
 
 
 class LmdbFile:
+    """It is opened read-only until the first write, since py-lmdb takes the write lock to open a writable table."""
+
     _shared: ClassVar["weakref.WeakValueDictionary[Path, LmdbFile]"] = weakref.WeakValueDictionary()
-    _opening: ClassVar[threading.RLock] = threading.RLock()
+    _state: ClassVar[threading.Condition] = threading.Condition()  # guards opening, closing and `_users`, of all files
+    _forks: ClassVar[int] = 0  # that wait for transactions to end
 
     def __init__(self, path: Path, tables: Sequence[str], max_bytes: int, sync: Sync) -> None:
         self.path = path
+        self.write_lock = WriteLock(path)
         self._tables = tables
         self._map_bytes = max(_MAP_BYTES, 4 * max_bytes)
         self._sync = sync
         self._env: Any = None
         self._dbs: dict[str, Any] = {}
+        self._is_writable = False
+        self._is_inherited = False
+        self._users: list[int] = []  # the thread of each transaction
         self._inode = 0
 
     @classmethod
     def open(cls, path: Path, tables: Sequence[str], max_bytes: int, sync: Sync) -> "LmdbFile":
         """LMDB allows one handle for each file and process. It closes when its last user lets go of it."""
         path = path.resolve()
-        with cls._opening:
+        with cls._state:
             shared = cls._shared.get(path)
             if shared is None or shared._is_replaced():
                 shared = cls._shared[path] = cls(path, tables, max_bytes, sync)
             return shared
 
     @classmethod
-    def after_fork(cls) -> None:
-        """An inherited handle must not be used, and blocks a new one until it is closed."""
-        cls._opening = threading.RLock()
+    def _threads(cls) -> set[int]:
+        return {thread for shared in cls._shared.values() for thread in shared._users}
+
+    @classmethod
+    def before_fork(cls) -> None:
+        """A child can neither use an inherited handle, nor open another beside it, nor close it: that may hang, or
+        free the parent's locks. So the parent closes its handles, between transactions, and both open new ones."""
+        cls._state.acquire()
+        cls._forks += 1
+        cls._state.wait_for(lambda: cls._threads() <= {threading.get_ident()}, _FORK_SECONDS)
         for shared in list(cls._shared.values()):
-            shared.close()
+            if not shared._users:
+                shared._disconnect()
+
+    @classmethod
+    def after_fork_in_parent(cls) -> None:
+        cls._forks -= 1
+        cls._state.notify_all()
+        cls._state.release()
+
+    @classmethod
+    def after_fork_in_child(cls) -> None:
+        cls._state, cls._forks = threading.Condition(), 0
+        for shared in list(cls._shared.values()):
+            shared.write_lock.reset()
+            if shared._env is not None:
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(shared._env))  # so that not even the exit closes it
+                shared._env, shared._is_writable, shared._is_inherited, shared._users = None, False, True, []
 
     def _is_replaced(self) -> bool:
         try:
-            return self._env is not None and os.stat(self.path).st_ino != self._inode
+            return bool(self._inode) and os.stat(self.path).st_ino != self._inode
         except FileNotFoundError:
             return True
 
@@ -79,48 +113,115 @@ class LmdbFile:
             raise StoreError(f"{self.path} was removed or replaced while in use; restart this program.")
 
     def close(self) -> None:
-        env, self._env = self._env, None
+        self._disconnect()
+        self._inode = 0
+
+    def _disconnect(self) -> None:
+        env, self._env, self._is_writable = self._env, None, False
         if env is not None:
             env.close()
 
-    def _connected(self) -> Any:
-        with self._opening:
-            if self._env is None:
-                is_new = not self.path.exists()
-                env = lmdb.open(
-                    str(self.path),
-                    subdir=False,
-                    mode=0o600,
-                    map_size=self._map_bytes,
-                    max_dbs=64,
-                    max_readers=2048,
-                    sync=self._sync is not Sync.NEVER,
-                    metasync=self._sync is Sync.BEFORE_VISIBLE,
-                    readahead=False,
-                )
-                try:
-                    env.reader_check()
-                    self._dbs = self._open_tables(env)
-                    self._sync_header(env)  # a predecessor may have died before it did
-                except BaseException:
-                    env.close()
-                    raise
-                if is_new and self._sync is not Sync.NEVER:
-                    _sync_folders(self.path)
-                self._env, self._inode = env, os.stat(self.path).st_ino
-            return self._env
+    def _enter(self, *, write: bool) -> Any:
+        """The handle, which stays open until `_leave`. A writer holds the write lock already."""
+        thread = threading.get_ident()
+        with self._state:
+            while self._forks and thread not in self._threads():
+                self._state.wait()
+            if write and not self._is_writable:
+                if thread in self._users:
+                    raise RuntimeError(f"The first write to {self.path.name} must not be inside a read of it.")
+                self._state.wait_for(lambda: not self._users)
+                self._connect_to_write()
+            if self._env is not None or self._connect_to_read():
+                self._users.append(thread)
+                return self._env
+        # The file has yet to be made or upgraded, which another process may be doing.
+        while self.write_lock.is_held_elsewhere:
+            if blockage := self.write_lock.blockage():
+                raise StoreError(blockage)
+        self.write_lock.acquire()
+        try:
+            return self._enter(write=True)
+        finally:
+            self.write_lock.release()
 
-    def _open_tables(self, env: Any) -> dict[str, Any]:
-        with env.begin(write=True) as raw:
-            header = env.open_db(b"format", txn=raw)
-            if (found := raw.get(b"version", db=header)) is None:
-                raw.put(b"version", b"%d" % FORMAT, db=header)
-            elif found != b"%d" % FORMAT:
-                raise StoreError(
-                    f"{self.path} has format {found.decode(errors='replace')}, and this release reads {FORMAT}; "
-                    "upgrade Restante."
-                )
-            return {name: env.open_db(name.encode(), txn=raw) for name in self._tables}
+    def _leave(self, thread: int) -> None:
+        with self._state:
+            if not self._is_inherited:
+                self._users.remove(thread)
+            self._state.notify_all()
+
+    def _open_env(self, *, readonly: bool) -> Any:
+        if self._is_inherited:
+            raise StoreError(f"This process was forked inside a transaction on {self.path}; spawn it instead.")
+        self.check_in_place()
+        return lmdb.open(
+            str(self.path),
+            subdir=False,
+            readonly=readonly,
+            mode=0o600,
+            map_size=self._map_bytes,
+            max_dbs=64,
+            max_readers=2048,
+            sync=self._sync is not Sync.NEVER,
+            metasync=self._sync is Sync.BEFORE_VISIBLE,
+            readahead=False,
+        )
+
+    def _connect_to_read(self) -> bool:
+        """Returns False if the file must be written first."""
+        if not self.path.exists() or not self.path.stat().st_size:
+            return False
+        with ExitStack() as closing:
+            env = closing.enter_context(self._open_env(readonly=True))
+            if self._is_outdated(env):
+                return False
+            try:
+                self._dbs = {name: env.open_db(name.encode(), create=False) for name in self._tables}
+            except lmdb.NotFoundError:
+                return False
+            closing.pop_all()
+        self._env, self._inode = env, os.stat(self.path).st_ino
+        return True
+
+    def _connect_to_write(self) -> None:
+        self._disconnect()
+        is_new = not self.path.exists()
+        with ExitStack() as closing:
+            if self._is_outdated(env := closing.enter_context(self._open_env(readonly=False))):
+                self._migrate(env)
+                env = closing.enter_context(self._open_env(readonly=False))
+            env.reader_check()
+            with env.begin(write=True) as raw:
+                raw.put(VERSION, b"%d" % FORMAT, db=env.open_db(HEADER, txn=raw), overwrite=False)
+                self._dbs = {name: env.open_db(name.encode(), txn=raw) for name in self._tables}
+            self._sync_header(env)  # a predecessor may have died before it did
+            if is_new and self._sync is not Sync.NEVER:
+                _sync_folders(self.path)
+            closing.pop_all()
+        self._env, self._inode, self._is_writable = env, os.stat(self.path).st_ino, True
+
+    def _is_outdated(self, env: Any) -> bool:
+        """Refuses a format that this release does not know."""
+        with env.begin() as raw:
+            if raw.get(HEADER) is None:
+                return False
+            header = env.open_db(HEADER, txn=raw, create=False)
+            found, is_midway = raw.get(VERSION, b"", db=header), raw.get(PROGRESS, db=header) is not None
+        if found not in (b"1", b"%d" % FORMAT):
+            raise StoreError(
+                f"{self.path} has format {found.decode(errors='replace')}, and this release reads {FORMAT}; "
+                "upgrade Restante."
+            )
+        return is_midway or found == b"1"
+
+    def _migrate(self, env: Any) -> None:
+        """Closes `env`, since closing any descriptor of the lock file ends all of this process's locks on it."""
+        from restante.runtime.migrations import runner  # its steps use the tables, which use this module
+
+        with open(f"{self.path}-lock", "rb") as lock_file, env:
+            for _ in runner.slices(env, self.path, self._tables, lock_file.fileno()):
+                self.write_lock.renew()
 
     def _sync_header(self, env: Any) -> None:
         try:
@@ -134,17 +235,32 @@ class LmdbFile:
 
     @contextmanager
     def _transaction(self, *, write: bool, buffers: bool = False, syncs: bool = False) -> Iterator[Txn]:
+        env, thread = None, threading.get_ident()
         try:
-            with (env := self._env or self._connected()).begin(write=write, buffers=buffers) as raw:
-                yield Txn(raw, self._dbs, self.path.name)
+            with ExitStack() as locked:
+                try:
+                    if write:
+                        self.write_lock.acquire()
+                        locked.callback(self.write_lock.release)
+                    env = self._enter(write=write)
+                except OSError as error:
+                    raise self._unusable(error) from None
+                with env.begin(write=write, buffers=buffers) as raw:
+                    yield Txn(raw, self._dbs, self.path.name)
             if syncs:
                 self._sync_header(env)
         except lmdb.Error as error:
-            # A write that is cut short by a full disk is reported as EIO.
-            full = isinstance(error, lmdb.MapFullError | lmdb.DiskError) or os.strerror(errno.EDQUOT) in str(error)
-            if full or (self.path.parent.is_dir() and self._disk()[0] < 2**20):
-                raise self._full() from None
-            raise StoreError(f"{self.path} cannot be used: {error}. Check the disk, or restore a backup.") from None
+            raise self._unusable(error) from None
+        finally:
+            if env is not None:
+                self._leave(thread)
+
+    def _unusable(self, error: Exception) -> StoreError:
+        # A write that is cut short by a full disk is reported as EIO.
+        full = isinstance(error, lmdb.MapFullError | lmdb.DiskError) or os.strerror(errno.EDQUOT) in str(error)
+        if full or (self.path.parent.is_dir() and self._disk()[0] < 2**20):
+            return self._full()
+        return StoreError(f"{self.path} cannot be used: {error}. Check the disk, or restore a backup.")
 
     def read(self, *, buffers: bool = False) -> Any:
         """A snapshot. With `buffers`, values are views that last only as long as it does."""
@@ -159,7 +275,8 @@ class LmdbFile:
 
     def clear_dead_readers(self) -> None:
         """A reader that was killed keeps every later page from being used again."""
-        self._connected().reader_check()
+        with self.read():
+            self._env.reader_check()
 
     def _disk(self) -> tuple[int, int]:
         disk = os.statvfs(self.path.parent)
@@ -198,4 +315,8 @@ def _sync_folders(path: Path) -> None:
             os.close(descriptor)
 
 
-os.register_at_fork(after_in_child=LmdbFile.after_fork)
+os.register_at_fork(
+    before=LmdbFile.before_fork,
+    after_in_parent=LmdbFile.after_fork_in_parent,
+    after_in_child=LmdbFile.after_fork_in_child,
+)

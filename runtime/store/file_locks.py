@@ -1,0 +1,120 @@
+"""Who holds a store: the lock that its writers take, and the one that LMDB takes for each process that has it open.
+
+LMDB's own write lock is a mutex that names no holder and cannot be interrupted. So writers first take a POSIX lock on
+an empty file beside the store, and never wait for the mutex. No promise depends on this lock: the mutex still stands.
+"""
+
+import errno
+import fcntl
+import os
+import struct
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+BLOCKING_SECONDS = 5.0  # no healthy transaction takes this long
+POLL_SECONDS = 0.01
+
+if sys.platform == "linux":
+    _FLOCK, _FLOCK_FIELDS = struct.Struct("hhqqi4x"), ("type", "whence", "start", "length", "pid")
+else:
+    _FLOCK, _FLOCK_FIELDS = struct.Struct("qqihh"), ("start", "length", "pid", "type", "whence")
+
+
+class Holder(NamedTuple):
+    pid: int  # 0 if it is in another container
+    length: int  # of the locked range
+
+    def __str__(self) -> str:
+        return f"process {self.pid}" if self.pid else "a process in another container"
+
+
+def holder_of(descriptor: int) -> Holder | None:
+    """One other process that has a lock on the file's first byte."""
+    question = {"type": fcntl.F_WRLCK, "whence": os.SEEK_SET, "start": 0, "length": 1, "pid": 0}
+    packed = fcntl.fcntl(descriptor, fcntl.F_GETLK, _FLOCK.pack(*map(question.get, _FLOCK_FIELDS)))
+    answer = dict(zip(_FLOCK_FIELDS, _FLOCK.unpack(packed)))
+    return None if answer["type"] == fcntl.F_UNLCK else Holder(answer["pid"], answer["length"])
+
+
+def _now_ms() -> int:
+    return time.monotonic_ns() // 10**6 + 1
+
+
+class WriteLock:
+    """The locked range is as long as the monotonic clock reads, so whoever asks also learns since when it is held."""
+
+    waiting: ClassVar[Callable[[], AbstractContextManager[object]]] = nullcontext  # surrounds each wait for a process
+
+    def __init__(self, store: Path) -> None:
+        self._store = store
+        self._descriptor = -1
+        self.reset()
+
+    def reset(self) -> None:
+        """A forked child holds nothing that its parent held."""
+        self._threads = threading.RLock()
+        self._depth = 0
+
+    def _opened(self) -> int:
+        if self._descriptor < 0:
+            self._descriptor = os.open(f"{self._store}-writer", os.O_RDWR | os.O_CREAT, 0o600)
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+        return self._descriptor
+
+    def acquire(self) -> None:
+        self._threads.acquire()
+        self._depth += 1
+        try:
+            if not self._try(fcntl.LOCK_NB):
+                with WriteLock.waiting():
+                    while not self._try(0):
+                        time.sleep(POLL_SECONDS)
+                self.renew()
+        except BaseException:
+            self.release()
+            raise
+
+    def _try(self, flags: int) -> bool:
+        try:
+            fcntl.lockf(self._opened(), fcntl.LOCK_EX | flags, _now_ms())
+        except OSError as error:
+            # The kernel knows nothing of threads, and so may see a deadlock where there is none.
+            if self._descriptor < 0 or error.errno not in (errno.EAGAIN, errno.EACCES, errno.EDEADLK):
+                raise
+            return False
+        return True
+
+    def renew(self) -> None:
+        """Shows that the holder is at work."""
+        self._try(fcntl.LOCK_NB)
+
+    def release(self) -> None:
+        self._depth -= 1
+        try:
+            if not self._depth and self._descriptor >= 0:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
+        finally:
+            self._threads.release()
+
+    def blockage(self) -> str:
+        """Names a process that holds the lock and does not go on. It watches the present transaction to its end."""
+        first = holder = holder_of(self._opened())
+        while holder and holder == first:
+            if (seconds := (_now_ms() - holder.length) / 1000) > BLOCKING_SECONDS:
+                return (
+                    f"Nothing can be written to {self._store.name}: {holder} has held its write lock for "
+                    f"{seconds:,.0f} s. If that process is suspended, resume it or end it; nothing accepted is lost."
+                )
+            time.sleep(POLL_SECONDS)
+            holder = holder_of(self._descriptor)
+        return ""
+
+    @property
+    def is_held_elsewhere(self) -> bool:
+        return holder_of(self._opened()) is not None
