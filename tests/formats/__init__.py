@@ -1,0 +1,1 @@
+"""What earlier releases stored, and the tests that open and finish it."""
