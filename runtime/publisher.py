@@ -12,6 +12,8 @@ from restante.runtime.drafts import Draft, Drafter
 from restante.runtime.folder import Folder
 from restante.runtime.keys import MAX_KEY_BYTES
 from restante.runtime.planning import Layout
+from restante.runtime.sql_connections import connection_of
+from restante.runtime.sql_writer import OutboxWriter
 from restante.runtime.store import node as node_store
 from restante.runtime.store import registry
 from restante.runtime.trace_marks import current_origin
@@ -52,11 +54,11 @@ class Publisher:
         self._clock = clock
         self._layout = Layout(app)
         self._outbox: node_store.Outbox | None = None
-        self._writer: sql_outbox.OutboxWriter | None = None
+        self._writer: OutboxWriter | None = None
         self._is_closed = False
         self.drafter = Drafter(Codecs(app), source)
         if self._source.database:  # such a program may run where there is no data folder
-            self._writer = sql_outbox.OutboxWriter(self._source.database, sql_outbox.reader_name(app.name, source))
+            self._writer = OutboxWriter(self._source.database, sql_outbox.reader_name(app.name, source))
         else:
             self._opened()
 
@@ -153,7 +155,7 @@ class Publisher:
             raise UsageError(
                 f"db= needs a source with a database; write app.source({self._source.name!r}, database=URL)."
             )
-        self._writer.write(db, body)
+        self._writer.write(connection_of(db, self._writer.database), sql_outbox.new_nonce(), body)
 
     def _opened(self) -> node_store.Outbox:
         if self._is_closed:
