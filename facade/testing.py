@@ -1,18 +1,19 @@
 """Runs a topology inside a test: one process, no waiting, and the product's own rules, encoding and stores."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from restante.actors.driven import DrivenExchange
 from restante.runtime.calling import Abort
-from restante.runtime.frames import FrameView
+from restante.runtime.frames import FILTERED, PUT, FrameView
 from restante.runtime.operations.drain import Drain
 from restante.runtime.operations.review import Failure, Review, Selection
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.operations.why import Why
 from restante.runtime.publisher import Publisher
+from restante.runtime.rules.lifecycle import APPLIED, LEFT_OUT, OP, Head, Obj
 from restante.runtime.rules.pool import PROCESSING, RECEIVING, Worker
 from restante.runtime.stages import receiving
 from restante.runtime.stages.base import Turn
@@ -26,6 +27,26 @@ __all__ = ["Harness"]
 
 class _Crash(Abort):
     pass
+
+
+class _Outcomes:
+    """Hears what a ledger settles. The ledger itself keeps only the keys that a rule asks about."""
+
+    def __init__(self) -> None:
+        self.states: dict[tuple[Any, ...], str | None] = {}  # by class and key
+
+    def admitted(self, first: int, objs: Sequence[Obj], frame: FrameView) -> None:
+        pass
+
+    def looked_at(self, objs: Sequence[Obj]) -> None:
+        pass
+
+    def settled(self, objs: Sequence[Obj], heads: Sequence[Head], state: int) -> None:
+        for obj, head in zip(objs, heads):
+            if state == APPLIED:
+                self.states[obj[:2]] = {PUT: "applied", FILTERED: "filtered"}.get(head[OP])
+            elif state == LEFT_OUT:
+                self.states[obj[:2]] = self.states.get(obj[:2]) or "filtered"
 
 
 class Harness:
@@ -42,6 +63,8 @@ class Harness:
         self._raises = raises
         self._errors: list[BaseException] = []
         self._site.on_error = self._errors.append
+        self._outcomes = {name: _Outcomes() for name in app.whole.receivers}
+        self._site.observers.update(self._outcomes)
         self._reported: set[tuple[Any, ...]] = set()
         self._shipped: list[tuple[str, receiving.Shipment]] = []
         self._crashes = 0
@@ -107,9 +130,11 @@ class Harness:
     def state(self, cls: type | str, key: Any, *, receiver: str | None = None) -> str | None:
         """That of the object's oldest unsettled message; else "applied" or "filtered"; None if it is not there."""
         codec, name = self._site.codecs[cls], _one("receiver", receiver, self._site.app.receivers)
-        findings = Why(self._site).about(codec.name, codec.keys([key]), [name])
+        findings = Why(self._site).about(codec.name, keys := codec.keys([key]), [name])
         state = findings[0].state if findings else "unknown"
-        return None if state in ("unknown", "missing") else state
+        if state == "unknown":
+            return self._outcomes[name].states.get((codec.name, keys[0]))
+        return None if state == "missing" else state
 
     def counts(self, receiver: str | None = None) -> dict[str, int]:
         """Messages by state, for the states that have any."""

@@ -1,5 +1,6 @@
 """Derives from a topology what the stages run by: pools, ranks and each receiver's plan."""
 
+from collections.abc import Collection
 from functools import cached_property
 from itertools import pairwise
 
@@ -20,8 +21,6 @@ _HANDOVERS = [
 
 
 class Layout:
-    remembers_all = False  # whether the ledger records even the rows that no rule asks about
-
     def __init__(self, app: Topology) -> None:
         self.app = app
         self.lineage = Lineage(app)
@@ -133,12 +132,30 @@ class Layout:
             self._plans[receiver.name] = Plan(receiver.workers, classes, shares, receiver.rate)
         return self._plans[receiver.name]
 
+    def _skips_freely(self, receiver: Receiver, name: str, routed: Collection[str]) -> bool:
+        return all(other in receiver.tables for other in {name, *self.lineage.ancestors(name)} if other in routed)
+
+    def _holds_parents(self, receiver: Receiver, name: str, routed: Collection[str]) -> bool:
+        """Among tables alone, the target's rows tell who still refers to a parent, and the ledger need not."""
+        parents = [up for up in self.lineage.parents[name] if up in routed]
+        are_deleted = any(up in receiver.tables or (up, "delete") in receiver.handlers for up in parents)
+        return are_deleted and not self._skips_freely(receiver, name, routed)
+
     def _class_plan(self, receiver: Receiver, name: str, levels: dict[str, int]) -> ClassPlan:
         declared, lineage = self.app.classes[name], self.lineage
         is_table, handler = name in receiver.tables, receiver.handlers.get((name, "put"))
         policies = [receiver.policy_for(name, on) for on in ("put", "delete")]
-        has_children = any(child in levels for child in lineage.children(name))
-        is_filtered = any(route.where for route in self.app.routes if route.receiver is receiver)
+        children = [child for child in lineage.children(name) if child in levels]
+        holds_parents = self._holds_parents(receiver, name, levels)
+        by_handler = [up for up in lineage.parents[name] if up in levels and (up, "delete") in receiver.handlers]
+        # Only a second message of an object needs its parents, and a foreign key guards those that are rows.
+        needs_parents = holds_parents and (
+            is_table or (name, "delete") in receiver.handlers or bool(by_handler and not declared.once)
+        )
+        is_asked_about = bool(receiver.handlers) and self.app.retention is None  # by `why` and by MissingParent
+        is_filtered = any(
+            route.where for route in self.app.routes if route.receiver is receiver and name in route.classes
+        )
         latest_wins = is_table or declared.latest_wins
         # Such a call commits on its own, or a crash would undo calls that were acknowledged before it.
         commits_alone = receiver.database and any(policy.delivery is Delivery.AT_MOST_ONCE for policy in policies)
@@ -155,11 +172,15 @@ class Layout:
             latest_wins=latest_wins,
             per_source=declared.scope == "source",
             cyclic=lineage.is_cyclic(name),
-            has_children=has_children,
-            remembered=has_children or is_filtered or bool(receiver.handlers) or self.remembers_all,
+            has_children=bool(children),
+            remembered=bool(children) or needs_parents or (is_table and is_filtered) or is_asked_about,
             findable=is_table or name in receiver.finders,
-            holds_parents=not is_table
-            and any(up in receiver.tables or (up, "delete") in receiver.handlers for up in lineage.parents[name]),
+            holds_parents=holds_parents,
+            may_be_strange=not is_table and not declared.once and any(up in receiver.finders for up in by_handler),
+            holding_children=tuple(child for child in children if self._holds_parents(receiver, child, levels)),
+            guards_children=is_table and any(child not in receiver.tables for child in children),
+            is_filtered=is_filtered,
+            skips_freely=self._skips_freely(receiver, name, levels),
             riders=bool(handler and not (handler.batch or handler.is_concurrent or latest_wins or may_rewind)),
             largest_batch=1 if commits_alone and handler and not handler.batch else largest,
             batch_seconds=seconds,

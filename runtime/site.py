@@ -10,6 +10,7 @@ from restante.runtime.bus import Bus
 from restante.runtime.codec import Codecs
 from restante.runtime.folder import Folder
 from restante.runtime.planning import Layout
+from restante.runtime.rules.ledger import Observer
 from restante.runtime.source import SourceDriver
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import LmdbFile
@@ -35,6 +36,7 @@ class Site:
     is_driven: bool = False  # one thread calls every stage's steps, no stage starts another, and nothing is synced
     on_error: Callable[[BaseException], None] = lambda error: None  # hears what users' code raises
     recorder: "Recorder | None" = None  # of spans and metrics, if the environment asks for either
+    observers: dict[str, Observer] = field(default_factory=dict)  # by receiver, for the testing kit
     threads: Threads = field(default_factory=Threads)
     files: dict[Any, LmdbFile] = field(default_factory=dict)
 

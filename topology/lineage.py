@@ -20,6 +20,9 @@ class Lineage:
     def children(self, name: str) -> list[str]:
         return [child for child, parents in self.parents.items() if name in parents]
 
+    def ancestors(self, name: str) -> set[str]:
+        return self._ancestors[name]
+
     def is_cyclic(self, name: str) -> bool:
         return name in self._ancestors[name]
 

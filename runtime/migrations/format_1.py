@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Any
 
 from restante.runtime.packing import pack, pack_plain, seal, unpack, unseal
+from restante.runtime.rules.lifecycle import APPLIED
 from restante.runtime.store import ids, local_pool, node
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.records import Lanes, Records
@@ -96,10 +97,22 @@ def _shorten_losses(lane: Any, command: Any) -> Any:
 
 
 def _update_summary(txn: Txn, start: bytes | None) -> None:
-    """Pauses were bare times, which may lie in a wrong clock's future. They end here."""
+    """Pauses were bare times, which may lie in a wrong clock's future. They end here.
+
+    Nothing said which tables' rows were applied without being recorded; such a class has no record at all.
+    """
     if summary := local_pool.META.get(txn, "summary"):
         del summary["paused_until"], summary["next_call_at"]
+        journal = (unpack(record) for _, record in local_pool.JOURNAL.items(txn))
+        recent = {obj[0] for tables in journal for table, objs, _ in tables if table == "present" for obj in objs}
+        applied = [name for name, counts in summary["counts"].items() if counts[APPLIED] and name not in recent]
+        summary["unrecorded"] = {name: True for name in applied if not _has_present(txn, name)}
         local_pool.META.put(txn, "summary", summary)
+
+
+def _has_present(txn: Txn, name: str) -> bool:
+    entries, _ = local_pool.LEDGER["present"].page(txn, pack_plain((name, 0))[:-1], 1)
+    return any(obj[0] == name for obj, _ in entries)
 
 
 NODE: list[Step] = [

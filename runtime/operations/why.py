@@ -9,6 +9,7 @@ from restante.runtime.operations.reading import LedgerView, key_text, view
 from restante.runtime.rules.causes import Tracer
 from restante.runtime.rules.ledger import FOUND
 from restante.runtime.rules.lifecycle import CHAIN, NOTE, OP, ORPHANED, STATE, WORDS, Obj, title
+from restante.runtime.rules.timers import may_be_left_out
 from restante.runtime.site import Site
 from restante.runtime.store import node
 
@@ -131,14 +132,14 @@ class Why:
             elif ledger.waiters.get(obj):
                 finding.state = "missing"
                 finding.text = "has never arrived" if known is None else "was applied, and has not changed since"
+                if known is None and may_be_left_out(ledger, obj):
+                    finding.text += ", or was left out by the route's filter long ago"
                 finding.remedy = self._publishing(place, obj)
             elif known is not None:
                 finding.state, finding.text = "applied", "was in the target already" if known is FOUND else "is applied"
             elif plan and not plan.remembered:
-                finding.state, finding.text = (
-                    "unknown",
-                    "has no unsettled message: it is in the table, or was never sent",
-                )
+                settled = "is in the table" if plan.is_table else "was applied"
+                finding.state, finding.text = "unknown", f"has no unsettled message: it {settled}, or was never sent"
             else:
                 finding.state, finding.text = "unknown", "was never sent, or has been deleted or discarded"
             return finding
@@ -152,6 +153,8 @@ class Why:
         elif blocker := tracer.blocker(obj):
             waits = "has failed by waiting too long for" if head[STATE] == ORPHANED else "waits for"
             reason = f" ({note['error']})" if note.get("kind") == "Blocked" else ""
+            if note.get("stranger") == blocker:
+                reason = ", which may have referred to it since before Restante"
             finding.text = f"{waits} {title(blocker)}{reason}"
         elif finding.state == "failed":
             finding.text, finding.remedy = f"has failed: {note['error']}", self._command("retry", obj, place)

@@ -5,11 +5,23 @@ from itertools import repeat
 from typing import Any
 
 from restante.runtime.frames import DELETE, FILTERED, PUT, FrameView, Key, ParentColumn
-from restante.runtime.rules import deletes
-from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import BEHIND, CHAIN, POSITION_BITS, READY, REFS, Head, Note, Obj, Refs
+from restante.runtime.rules import deletes, strangers
+from restante.runtime.rules.ledger import FOUND, Ledger
+from restante.runtime.rules.lifecycle import (
+    BEHIND,
+    CHAIN,
+    MID,
+    POSITION_BITS,
+    READY,
+    REFS,
+    Head,
+    Note,
+    Obj,
+    Refs,
+    noted,
+)
 from restante.runtime.rules.plan import Plan
-from restante.runtime.rules.readiness import place, skip_versions
+from restante.runtime.rules.readiness import place, suspect
 
 
 def objects(plan: Plan, name: str, keys: Iterable[Key], source: str) -> Iterable[Obj]:
@@ -53,6 +65,8 @@ def admit(ledger: Ledger, place_in_pool: int, frame: FrameView) -> None:
     first = summary.turn << POSITION_BITS
     if ledger.observer:
         ledger.observer.admitted(first, objs, frame)
+    if plan.may_be_strange:
+        strangers.admit(ledger, zip(objs, range(first, first + frame.count), ops))
     get, put, unplaced = ledger.heads.get, ledger.heads.put, ledger.unplaced
     ledger.counts(name)[READY] += frame.count
     plain = not summary.tracked and not plan.holds_parents
@@ -63,14 +77,25 @@ def admit(ledger: Ledger, place_in_pool: int, frame: FrameView) -> None:
         else:
             _admit_one(ledger, obj, head, mid, op, () if op == FILTERED else own)
             unplaced = ledger.unplaced
-    if frame.label.only:  # the target may have lost what the ledger knows it to have, so children wait for this
-        resent = (obj for obj, op in zip(objs, ops) if op == PUT)
-        ledger.present.put_all({obj: None for obj in resent if ledger.present.get(obj) is not None})
+    if frame.label.only:
+        _doubt(ledger, name, {obj: first + at for at, obj in enumerate(objs) if ops[at] == PUT})
     place(ledger)
 
 
+def _doubt(ledger: Ledger, name: str, resent: dict[Obj, int]) -> None:
+    """The target may have lost what the ledger knows it to have, so children wait for the resend."""
+    plan, known = ledger.plan.classes[name], {obj: ledger.present.get(obj) for obj in resent}
+    ledger.present.put_all({obj: None for obj, refs in known.items() if refs is not None})
+    if plan.is_table and plan.is_filtered:  # a marker may take the resend's place
+        for obj, refs in known.items():
+            if refs is not None and refs is not FOUND:
+                ledger.annotate(obj, resent[obj], had_row=True)
+
+
 def _admit_one(ledger: Ledger, obj: Obj, head: Head | None, mid: int, op: int, refs: Refs) -> None:
-    note = _holding_previous_parents(ledger, obj, head, refs) if ledger.plan.classes[obj[0]].holds_parents else None
+    note = (
+        _holding_previous_parents(ledger, obj, head, mid, refs) if ledger.plan.classes[obj[0]].holds_parents else None
+    )
     deletes.hold(ledger, mid, refs, note)
     if op == DELETE:
         deletes.doom(ledger, obj, mid)
@@ -85,14 +110,21 @@ def _admit_one(ledger: Ledger, obj: Obj, head: Head | None, mid: int, op: int, r
     if chain := head[CHAIN]:
         ledger.later.put(chain[1], (*ledger.later.get(chain[1])[:3], mid))  # type: ignore[index, arg-type]
     ledger.heads.put(obj, (*head[:5], (chain[0], mid, chain[2] + 1) if chain else (mid, mid, 1)))
-    skip_versions(ledger, obj)
+    ledger.outdated[obj] = None
+    if note and "frees" in note:
+        suspect(ledger, obj[0], [obj])
 
 
-def _holding_previous_parents(ledger: Ledger, obj: Obj, head: Head | None, refs: Refs) -> Note | None:
+def _holding_previous_parents(ledger: Ledger, obj: Obj, head: Head | None, mid: int, refs: Refs) -> Note | None:
     """Until this message is applied, the target's object still refers to the parents of an earlier version."""
-    previous = [*(ledger.present.get(obj) or ())]
+    standing = last = ledger.present.get(obj) or ()
+    last_mid = 0
     if head:
-        last = ledger.later.get(head[CHAIN][1]) if head[CHAIN] else None
-        previous += [*head[REFS], *(last[1] if last else ())]
-    held = tuple(ref for ref in dict.fromkeys(previous) if ref not in refs)
-    return {"held": held} if held else None
+        last_mid = head[CHAIN][1] if head[CHAIN] else head[MID]
+        last = later[1] if (later := ledger.later.get(last_mid)) else head[REFS]
+    held = tuple(ref for ref in dict.fromkeys((*standing, *last)) if ref not in refs)
+    if not held:
+        return None
+    return noted(
+        {"held": held}, frees=deletes.between(ledger, [ref for ref in last if ref in held], last_mid, mid) or None
+    )

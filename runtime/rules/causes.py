@@ -3,18 +3,16 @@
 from collections import Counter
 from typing import NamedTuple
 
-from restante.runtime.frames import DELETE
-from restante.runtime.rules import deletes
+from restante.runtime.frames import PUT
+from restante.runtime.rules import deletes, waiters
 from restante.runtime.rules.ledger import Ledger
 from restante.runtime.rules.lifecycle import (
     BEHIND,
     CHAIN,
     FAILED,
-    MID,
     NOTE,
     OP,
     ORPHANED,
-    REFS,
     RETRYING,
     STATE,
     WAITING,
@@ -22,7 +20,7 @@ from restante.runtime.rules.lifecycle import (
     Head,
     Obj,
 )
-from restante.runtime.rules.readiness import unmet
+from restante.runtime.rules.parents import unmet
 
 SAMPLE = 3_000  # heads that are followed; more are sampled, so that the answer takes no longer
 _RECOUNTED = 10_000  # waiters that may be read to put an exact count in place of an estimate
@@ -52,23 +50,17 @@ class Tracer:
             return None
         if lacking := unmet(self._ledger, head):
             return lacking[0]
-        if head[OP] == DELETE and deletes.referrers_of(self._ledger, obj, head[MID]):
+        if head[OP] != PUT and deletes.must_wait(self._ledger, obj, head):
             return self._referrer(obj)
-        return note.get("needs")
+        awaited = note.get("stranger") or note.get("needs")
+        return None if awaited == obj else awaited
 
     def _referrer(self, parent: Obj) -> Obj | None:
         """Referrers are counted and not listed, so finding one takes a pass over the heads."""
         ledger = self._ledger
         if self._referrers is None:
             self._referrers = {
-                held: obj
-                for obj, head in ledger.heads.items()
-                for mid, refs, note in [
-                    (head[MID], head[REFS], head[NOTE]),
-                    *((mid, *later[1:3]) for mid, later in ledger.behind(head)),
-                ]
-                for held in deletes.held_by(refs, note)
-                if held[0] in ledger.summary.tracked and (pending := ledger.doomed.get(held)) and mid < pending[0][0]
+                held: obj for obj, head in ledger.heads.items() for held in deletes.held_up_by(ledger, head)
             }
         return self._referrers.get(parent)
 
@@ -122,7 +114,7 @@ class Tracer:
         todo, seen, holds = [cause.obj], {cause.obj}, _behind(ledger.heads.get(cause.obj))
         while todo:
             parent = todo.pop()
-            for child in ledger.waiters_of(parent):
+            for child in waiters.of(ledger, parent):
                 if (budget := self._budget - 1) < 0:
                     return cause
                 self._budget = budget

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from restante.runtime.rules import timers
+from restante.runtime.rules import timers, waiters
 from restante.runtime.rules.ledger import Ledger
 from restante.runtime.rules.lifecycle import DISCARDED, MID, NOTE, READY, RETRYING, STATE, WORDS, Head, Obj, Refs, noted
 from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.readiness import RETRY as RETRY_TIMER
-from restante.runtime.rules.readiness import arm, place, relink, settle, skip_versions
+from restante.runtime.rules.readiness import arm, place, relink, settle
 
 HALT, ACCEPT, SWEEP, PAUSE, RESUME = "halt", "accept", "sweep", "pause", "resume"
 RETRY, DISCARD, EDIT, LOSE, PRUNE = "retry", "discard", "edit", "lose", "prune"
@@ -58,7 +58,8 @@ def _retry(ledger: Ledger, named: Named, delay: float = 0, interval: float = 0, 
     for count, (obj, head) in enumerate(_stuck(ledger, named)):
         due = ledger.now + round(delay + count * interval, 1) if interval else None
         budgets = dict.fromkeys(("attempts", "crashes", "waits", "needs", "locks"))
-        note = noted(head[NOTE], (ledger.now, "retried by an operator"), due=due, **budgets)
+        note = noted(head[NOTE], (ledger.now, "retried by an operator"), due=due, watching=None, **budgets)
+        waiters.leave(ledger, obj, waiters.awaitable(head))
         ledger.move(obj, head, READY if due is None else RETRYING, note)
         (ledger.unplaced if due is None else timed[due, obj[0]]).append(obj)
     for (due, name), objs in timed.items():
@@ -68,7 +69,6 @@ def _retry(ledger: Ledger, named: Named, delay: float = 0, interval: float = 0, 
 def _discard(ledger: Ledger, named: Named) -> None:
     for obj, _ in _stuck(ledger, named):
         settle(ledger, [obj], DISCARDED)
-        skip_versions(ledger, obj)
 
 
 def _edit(ledger: Ledger, obj: Obj, mid: int, frame: bytes, refs: Refs) -> None:

@@ -1,53 +1,141 @@
-"""Finds objects that wait for each other. Rows of tables are applied together; any other cycle is failed by name."""
+"""Finds objects that wait for each other, through any kind of wait.
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+A wait that runs against the order of acceptance gives way. Rows of tables are applied together. Any other cycle is
+failed by name.
+"""
 
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+
+from restante.runtime.frames import PUT
+from restante.runtime.rules import deletes, timers, waiters
+from restante.runtime.rules.components import Edges, components
 from restante.runtime.rules.failures import fail
 from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import GROUPED, MID, NOTE, ORPHANED, STATE, WAITING, Head, Obj, title
-from restante.runtime.rules.readiness import priority_of, unmet
+from restante.runtime.rules.lifecycle import CHAIN, GROUPED, MID, NOTE, OP, ORPHANED, STATE, WAITING, Head, Obj, title
+from restante.runtime.rules.parents import unmet
+from restante.runtime.rules.readiness import place, priority_of, suspect
 
-Edges = Callable[[Obj], list[Obj]]
 TOGETHER_OP = -1  # in the name of a ready queue whose pages are whole cycles
 _SHOWN = 12
+_SECOND_LOOK = 1.0  # seconds
 
 
 def awaited_by(ledger: Ledger, head: Head) -> list[Obj]:
-    """All that a waiting head lacks: its parents, and what its last call asked for."""
+    """All that a waiting head lacks, and can name: its parents, and what its last call asked for."""
     note = head[NOTE]
+    if note and "stranger" in note:
+        return [note["stranger"]]
     if note and "needs" in note and ("due" in note or head[STATE] == ORPHANED):
         return [*unmet(ledger, head), note["needs"], *filter(ledger.heads.get, note.get("also", ()))]
     return unmet(ledger, head)
 
 
+def _waiting(ledger: Ledger, obj: Obj) -> Head | None:
+    """One that has waited too long counts too: its parent may come at last, and wait for it in turn."""
+    head = ledger.heads.get(obj)
+    return head if head and head[STATE] in (WAITING, ORPHANED) and obj not in ledger.running else None
+
+
+class Search:
+    """Looks for cycles through the suspects in a queue of timers, a slice at a time, while other work goes on.
+
+    It follows the waits forwards and backwards in turn, and ends when either way does, so a long chain is not walked
+    again for each link that joins it. What it finds is only a hint, since the ledger changes meanwhile. A cycle that
+    such a change closes has a suspect of its own.
+    """
+
+    def __init__(self, ledger: Ledger, queue: timers.Queue) -> None:
+        self._ledger = ledger
+        self._queue = queue
+        self._pages = ledger.timers.length(queue)
+        self._is_forwards_whole = True  # a delete counts its referrers, and cannot name them
+        self._ways = components(self._suspects(), self._forwards), components(self._suspects(), self._backwards)
+        self._found: dict[Obj, None] = {}
+
+    def _suspects(self) -> Iterator[Obj]:
+        for at in range(self._pages):
+            yield from self._ledger.timers.peek(self._queue, at)[4]
+
+    def _forwards(self, obj: Obj) -> Iterable[Obj]:
+        if not (head := _waiting(self._ledger, obj)):
+            return ()
+        self._is_forwards_whole &= head[OP] == PUT or not deletes.must_wait(self._ledger, obj, head)
+        return awaited_by(self._ledger, head)
+
+    def _backwards(self, obj: Obj) -> Iterator[Obj]:
+        """The lists hold hints, so this may find a cycle that is none."""
+        if head := _waiting(self._ledger, obj):
+            yield from list(deletes.held_up_by(self._ledger, head))
+            yield from waiters.of(self._ledger, obj)
+
+    def advance(self, steps: int) -> bool:
+        """Returns whether the search has ended, and its cycles are resolved."""
+        forwards, backwards = self._ways
+        for _ in range(steps):
+            one, other = next(forwards, None), next(backwards, None)
+            self._found.update(dict.fromkeys((*(one or ()), *(other or ()))))
+            if other is None or (one is None and self._is_forwards_whole):
+                for _ in range(self._pages):
+                    timers.pop(self._ledger, self._queue)
+                resolve(self._ledger, self._found)
+                return True
+        return False
+
+
 def resolve(ledger: Ledger, suspects: Iterable[Obj]) -> None:
-    def waiting(obj: Obj) -> Head | None:
-        """One that has waited too long counts too: its parent may come at last, and wait for it in turn."""
-        head = ledger.heads.get(obj)
-        return head if head and head[STATE] in (WAITING, ORPHANED) and obj not in ledger.running else None
+    referrers: dict[Obj, list[Obj]] = defaultdict(list)
+    for obj in suspects:
+        for parent in deletes.held_up_by(ledger, head) if (head := _waiting(ledger, obj)) else ():
+            referrers[parent].append(obj)
 
     def edges(obj: Obj) -> list[Obj]:
-        return [other for other in awaited_by(ledger, head) if waiting(other)] if (head := waiting(obj)) else []
+        awaited = [*awaited_by(ledger, head), *referrers.get(obj, ())] if (head := _waiting(ledger, obj)) else []
+        return [other for other in awaited if other != obj and _waiting(ledger, other)]
 
-    for members in list(_components(suspects, edges)):
-        heads: dict[Obj, Head] = {obj: waiting(obj) for obj in members}  # type: ignore[misc]
-        if all(head[STATE] == ORPHANED for head in heads.values()):
+    for members in list(filter(None, components(suspects, edges))):
+        heads: dict[Obj, Head] = {obj: _waiting(ledger, obj) for obj in members}  # type: ignore[misc]
+        held = [obj for obj in members if any(child in heads for child in referrers.get(obj, ()))]
+        plans = [ledger.plan.classes.get(obj[0]) for obj in members]
+        if _give_way(ledger, heads, referrers) or all(head[STATE] == ORPHANED for head in heads.values()):
             continue
-        if all((plan := ledger.plan.classes.get(obj[0])) and plan.is_table for obj in members):
+        if not held and all(plan and plan.is_table for plan in plans):
             _group(ledger, heads)
+        elif any(
+            plan and plan.latest_wins and obj[0] in ledger.coming for obj, plan in zip(members, plans) if obj in held
+        ):
+            suspect(ledger, held[0][0], held[:1], _SECOND_LOOK)  # a re-creation may be about to supersede the delete
         else:
-            path = describe(members, edges)
+            way_out = "Discard or edit one of them" if held else "Send one of them without its reference first"
+            text = f"These objects wait for each other: {describe(members, edges)}. {way_out}."
             for obj, head in heads.items():
-                text = f"These objects wait for each other: {path}. Send one of them without its reference first."
                 fail(ledger, obj, head, ORPHANED, error=text, kind="Cycle")
+    place(ledger)
+
+
+def _give_way(ledger: Ledger, heads: dict[Obj, Head], referrers: dict[Obj, list[Obj]]) -> bool:
+    """Lets one delete cease to wait for members that it follows only out of caution. Returns whether there was one.
+
+    That is a delete with a re-creation behind it if there is any, since the others are most likely waiting for that.
+    """
+    for obj, head in sorted(heads.items(), key=lambda pair: (not pair[1][CHAIN], pair[1][MID])):
+        note, inside = head[NOTE] or {}, [child for child in referrers.get(obj, ()) if child in heads]
+        if note.get("stranger") in heads:
+            ledger.annotate(obj, head[MID], despite=(*note.get("despite", ()), note["stranger"]))
+        elif not [child for child in inside if deletes.release_late(ledger, child, heads[child], obj)]:
+            continue
+        ledger.unplaced.append(obj)
+        for member in heads:  # the rest may still be a cycle
+            suspect(ledger, member[0], [member])
+        return True
+    return False
 
 
 def _group(ledger: Ledger, heads: dict[Obj, Head]) -> None:
     outside = ((other, obj) for obj, head in heads.items() for other in awaited_by(ledger, head) if other not in heads)
     if lacking := next(outside, None):
         # The member may be parked on another member. This wakes it, and so the search, when the outsider comes.
-        ledger.add_waiters({lacking[0]: [lacking[1]]})
+        waiters.add(ledger, {lacking[0]: [lacking[1]]})
         return
     for obj, head in heads.items():
         ledger.move(obj, head, GROUPED, head[NOTE])
@@ -73,36 +161,3 @@ def describe(members: list[Obj], edges: Edges) -> str:
     if len(names) > _SHOWN:
         names[_SHOWN - 2 : -1] = [f"({len(names) - _SHOWN + 1} more)"]
     return " -> ".join(names)
-
-
-def _components(starts: Iterable[Obj], edges: Edges) -> Iterator[list[Obj]]:
-    """Tarjan's strongly connected components of two or more, without recursion: chains can be very deep."""
-    order: dict[Obj, int] = {}
-    low: dict[Obj, int] = {}  # only while the object is on the stack
-    stack: list[Obj] = []
-    path: list[tuple[Obj, Iterator[Obj], int]] = []
-
-    def enter(obj: Obj) -> None:
-        order[obj] = low[obj] = len(order)
-        path.append((obj, iter(edges(obj)), len(stack)))
-        stack.append(obj)
-
-    for start in starts:
-        if start not in order:
-            enter(start)
-        while path:
-            obj, others, height = path[-1]
-            if (other := next(others, None)) is None:
-                path.pop()
-                if low[obj] < order[obj]:
-                    low[path[-1][0]] = min(low[path[-1][0]], low[obj])
-                    continue
-                members, stack[height:] = stack[height:], []
-                for member in members:
-                    del low[member]
-                if len(members) > 1:
-                    yield members
-            elif other not in order:
-                enter(other)
-            elif other in low:
-                low[obj] = min(low[obj], order[other])

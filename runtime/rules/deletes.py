@@ -3,21 +3,25 @@
 Frames are admitted so that message ids follow the source's order between a delete and its object's children. Each
 unsettled message is counted on its parents. When a delete is admitted it takes over its object's count: exactly the
 earlier referrers. Counting starts with a class's first delete, so an exchange without deletes pays nothing.
+
+A source may name a parent's delete before it deletes or moves the children. Such a late message is counted on that
+delete too. This wait runs against the order of acceptance, so it gives way if it closes a cycle.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from restante.runtime.frames import DELETE
+from restante.runtime.frames import DELETE, FILTERED
 from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import NOTE, OP, REFS, STATE, WAITING, Note, Obj, Refs, noted
+from restante.runtime.rules.lifecycle import MID, NOTE, OP, ORPHANED, REFS, STATE, WAITING, Head, Note, Obj, Refs
 
 
 def held_by(refs: Refs, note: Note | None) -> Iterable[Obj]:
     return dict.fromkeys((*refs, *note["held"]) if note and "held" in note else refs)
 
 
-def _count(ledger: Ledger, parent: Obj, change: int) -> None:
-    ledger.referrers.put(parent, (ledger.referrers.get(parent) or 0) + change or None)
+def _count(ledger: Ledger, parent: Obj, change: int) -> int:
+    ledger.referrers.put(parent, (count := (ledger.referrers.get(parent) or 0) + change) or None)
+    return count
 
 
 def track(ledger: Ledger, name: str) -> None:
@@ -33,6 +37,8 @@ def track(ledger: Ledger, name: str) -> None:
 
 def hold(ledger: Ledger, mid: int, refs: Refs, note: Note | None) -> None:
     _recount(ledger, mid, held_by(refs, note), 1)
+    if note:
+        _recount_late(ledger, note.get("frees", ()), 1)
 
 
 def doom(ledger: Ledger, obj: Obj, mid: int) -> None:
@@ -43,7 +49,34 @@ def doom(ledger: Ledger, obj: Obj, mid: int) -> None:
 
 def let_go(ledger: Ledger, mid: int, refs: Refs, note: Note | None) -> list[Obj]:
     """Uncounts a settled message. Returns the parents whose delete it was the last to hold."""
-    return _recount(ledger, mid, held_by(refs, note), -1)
+    freed = _recount(ledger, mid, held_by(refs, note), -1)
+    return freed + _recount_late(ledger, note.get("frees", ()), -1) if note else freed
+
+
+def _recount_late(ledger: Ledger, deletes: Iterable[tuple[Obj, int]], change: int) -> list[Obj]:
+    freed = []
+    for parent, delete in deletes:
+        ledger.late.put(delete, (count := (ledger.late.get(delete) or 0) + change) or None)
+        freed += [parent] * (not count)
+    return freed
+
+
+def between(ledger: Ledger, parents: Iterable[Obj], after: int, before: int) -> tuple[tuple[Obj, int], ...]:
+    """The unsettled deletes of these objects whose ids lie between two others."""
+    pending = ((parent, ledger.doomed.get(parent)) for parent in parents if parent[0] in ledger.summary.tracked)
+    return tuple((parent, delete) for parent, own in pending for delete, _ in own or () if after < delete < before)
+
+
+def release_late(ledger: Ledger, child: Obj, head: Head, parent: Obj) -> bool:
+    """Lets a parent's deletes go ahead of a child's late messages. Returns whether there were any."""
+    has_any = False
+    for mid, _, _, note in list(ledger.messages(head)):
+        frees = note.get("frees", ()) if note else ()
+        if dropped := [each for each in frees if each[0] == parent]:
+            ledger.annotate(child, mid, frees=tuple(each for each in frees if each[0] != parent) or None)
+            _recount_late(ledger, dropped, -1)
+            has_any = True
+    return has_any
 
 
 def _recount(ledger: Ledger, mid: int, parents: Iterable[Obj], change: int) -> list[Obj]:
@@ -54,7 +87,7 @@ def _recount(ledger: Ledger, mid: int, parents: Iterable[Obj], change: int) -> l
         pending = list(ledger.doomed.get(parent) or ())
         at = next((at for at, (delete, _) in enumerate(pending) if delete > mid), None)
         if at is None:
-            _count(ledger, parent, change)
+            freed += [parent] * (not _count(ledger, parent, change))
         else:
             pending[at] = (pending[at][0], pending[at][1] + change)
             ledger.doomed.put(parent, tuple(pending))
@@ -77,19 +110,23 @@ def forget(ledger: Ledger, obj: Obj, mid: int) -> bool:
     return True
 
 
-def hand_on(ledger: Ledger, obj: Obj, skipped: int, following: int) -> bool:
-    """Makes the next message hold the parents that the target's object still refers to.
-
-    False if a delete of one lies between the two. Only the earlier message can then free it, and must not be skipped.
-    """
-    standing = ledger.present.get(obj) or ()
-    if any(skipped < delete < following for parent in standing for delete, _ in ledger.doomed.get(parent) or ()):
-        return False
-    op, refs, note, after = ledger.later.get(following)  # type: ignore[misc]
-    if more := tuple(parent for parent in standing if parent not in held_by(refs, note)):
-        ledger.later.put(following, (op, refs, noted(note, held=(*(note or {}).get("held", ()), *more)), after))
-        hold(ledger, following, more, None)
-    return True
+def hand_on(ledger: Ledger, obj: Obj, head: Head, following: int) -> None:
+    """For a message that ends unapplied: the next takes over the parents that the target's object still refers to."""
+    _, refs, note, _ = ledger.later.get(following)  # type: ignore[misc]
+    own, theirs = head[NOTE] or {}, note or {}
+    standing = own.get("held", ())
+    held = tuple(parent for parent in standing if parent not in theirs.get("held", ()))
+    frees = (*own.get("frees", ()), *between(ledger, standing, head[MID], following))
+    frees = tuple(each for each in frees if each not in theirs.get("frees", ()))
+    _recount(ledger, following, [parent for parent in held if parent not in refs], 1)
+    _recount_late(ledger, frees, 1)
+    ledger.annotate(
+        obj,
+        following,
+        held=(*theirs.get("held", ()), *held) or None,
+        frees=(*theirs.get("frees", ()), *frees) or None,
+        had_row=own.get("had_row") or theirs.get("had_row"),
+    )
 
 
 def precedes(ledger: Ledger, parent: Obj, mid: int) -> bool:
@@ -102,10 +139,36 @@ def referrers_of(ledger: Ledger, obj: Obj, mid: int) -> int:
 
 
 def is_held(ledger: Ledger, obj: Obj) -> bool:
-    return any(left for _, left in ledger.doomed.get(obj) or ())
+    """Whether any delete of the object has to wait."""
+    return any(left or ledger.late.get(delete) for delete, left in ledger.doomed.get(obj) or ())
+
+
+def must_wait(ledger: Ledger, obj: Obj, head: Head) -> bool:
+    """For a head that is a delete, or a marker that removes a row. Children do not wait for a marker, so it waits for
+    all of theirs."""
+    if head[OP] == DELETE:
+        return bool(referrers_of(ledger, obj, head[MID]) or ledger.late.get(head[MID]))
+    plan = ledger.plan.classes.get(obj[0])
+    if head[OP] != FILTERED or not (plan and plan.guards_children) or ledger.present.get(obj) is None:
+        return False
+    if obj[0] not in ledger.summary.tracked:
+        track(ledger, obj[0])
+    pending = ledger.doomed.get(obj)
+    return bool(pending[0][1] if pending else ledger.referrers.get(obj))
 
 
 def is_next(ledger: Ledger, obj: Obj) -> bool:
-    """Whether the object's oldest message is a delete that waits."""
+    """Whether the object's oldest message is a delete or a marker that waits."""
     head = ledger.heads.get(obj)
-    return bool(head and head[OP] == DELETE and head[STATE] == WAITING)
+    return bool(head and head[OP] in (DELETE, FILTERED) and head[STATE] in (WAITING, ORPHANED))
+
+
+def held_up_by(ledger: Ledger, head: Head) -> Iterator[Obj]:
+    """The objects whose oldest message is a delete or a marker that waits for one of this object's messages."""
+    for mid, _, refs, note in ledger.messages(head) if ledger.summary.tracked else ():
+        for parent in held_by(refs, note):
+            if parent[0] in ledger.summary.tracked and is_next(ledger, parent):
+                waiting: Head = ledger.heads.get(parent)  # type: ignore[assignment]
+                is_late = bool(note and (parent, waiting[MID]) in note.get("frees", ()))
+                if (is_late or not precedes(ledger, parent, mid)) and must_wait(ledger, parent, waiting):
+                    yield parent

@@ -4,47 +4,29 @@ Frames are admitted only when their class has the turn, so a backlog stays in th
 parents that are queued there usually go in before their children have to be parked.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from restante.runtime.frames import DELETE, FILTERED, PUT, FrameView
-from restante.runtime.rules import batches, timers
+from restante.runtime.frames import DELETE, FILTERED, PUT
+from restante.runtime.rules import batches, deletes, strangers, timers
 from restante.runtime.rules.admission import admit
+from restante.runtime.rules.arrivals import Arrival, Arrivals, Fence
 from restante.runtime.rules.batches import Batch, Report
-from restante.runtime.rules.cycles import TOGETHER_OP
+from restante.runtime.rules.cycles import TOGETHER_OP, Search
 from restante.runtime.rules.ledger import PAGE, Ledger
 from restante.runtime.rules.lifecycle import GROUPED, MID, NOTE, OP, POSITION_BITS, READY, STATE, WAITING, Head, Obj
 from restante.runtime.rules.mailbox import Mailbox, Rank
+from restante.runtime.rules.parents import is_met
 from restante.runtime.rules.pauses import Pause
-from restante.runtime.rules.readiness import RETRY, WAKING, enqueue, is_met, place, wake_page
+from restante.runtime.rules.readiness import CHECK, RETRY, WAKING, enqueue, place, wake_page
 from restante.runtime.rules.streams import Stream
 
 WORK_A_STEP = 8192  # messages admitted or woken before the step commits
 _FIRST_BATCH = 16
+_SEARCH_STEPS = 512  # in one turn
 _PACED_SECONDS = 0.02  # under a rate, a batch holds the calls of this long
 _LAST = -(2**30)
-
-
-class Arrival(NamedTuple):
-    place: int  # in the local pool
-    epoch: int
-    after: Mapping[Stream, int]  # for other streams of its node, a number that must be admitted first
-    revision: int
-
-
-class Arrivals(Protocol):
-    """The frames that the local pool holds and the ledger has not admitted."""
-
-    firsts: dict[Stream, Arrival]
-
-    def __contains__(self, name: object) -> bool:
-        """Whether a class has messages here or on their way here."""
-
-    def lacks(self, stream: Stream, epoch: int, number: int, place: int) -> bool:
-        """Whether a message up to this number has yet to be admitted, as seen from a place in the pool."""
-
-    def take(self, stream: Stream) -> FrameView | None:
-        """The stream's first frame, or None if it cannot be read."""
 
 
 class Dispatcher:
@@ -53,6 +35,8 @@ class Dispatcher:
         self._mailbox: Mailbox[Any] = Mailbox()
         self._passing: Mailbox[Any] = Mailbox()  # for turns that only urgent lanes can have, which use up no fair one
         self._sizes: dict[tuple[str, int], int] = {}
+        self._searches: dict[timers.Queue, Search] = {}
+        self._fences: dict[Any, Fence] = {}  # by lane of deletes
         self._work = 0
         self._stalled: tuple[int, int] = (0, 0)  # a batch in hand, and the priority up to which turns wait for its end
 
@@ -127,6 +111,9 @@ class Dispatcher:
         ledger, self._work = self._ledger, 0
         summary = ledger.summary
         summary.demand = {name: level for name, level in summary.demand.items() if name in arrivals}
+        if summary.halt or summary.outage_since:  # by the time that deletes can run, more may have been accepted
+            self._fences = {}
+        self._fences = {lane: fence for lane, fence in self._fences.items() if ledger.is_active(lane[0])}
         while WAKING in ledger.chores.ends and self._work < WORK_A_STEP // 2:
             wake_page(ledger)
             self._work += PAGE
@@ -135,7 +122,7 @@ class Dispatcher:
             kind, lane = chosen = (self._mailbox if self._free_slots() else self._passing).choose(lanes)
             slots = self._free_slots(lanes[chosen][0])
             if kind == "timer":
-                self._fire(lane, slots[0], arrivals)
+                self._search(lane) if lane[2] == CHECK else self._fire(lane, slots[0])
             elif kind == "search":
                 self._admit_one(lane, arrivals)
             elif lane[1] == TOGETHER_OP:
@@ -163,11 +150,13 @@ class Dispatcher:
         ledger = self._ledger
         classes = ledger.plan.classes
         lanes: dict[Any, Rank] = {}
+        searched = dict(ledger.summary.demand)
         for lane in ledger.ready.ends:
-            if ledger.is_active(lane[0]):
+            if lane in self._fences and (lacking := self._fences[lane].lacking(arrivals)):
+                searched.update({name: max(searched.get(name, 0), lane[2]) for name in lacking})
+            elif ledger.is_active(lane[0]):
                 plan = classes[lane[0]]
                 lanes["ready", lane] = (lane[2], plan.depth if lane[1] == DELETE else -plan.depth)
-        searched = dict(ledger.summary.demand)
         for (_, name), arrival in arrivals.firsts.items():
             if ledger.is_active(name):
                 for other in self._unadmitted(arrival, arrivals):
@@ -210,10 +199,16 @@ class Dispatcher:
             self._work += frame.count + 16
         return True
 
-    def _fire(self, queue: timers.Queue, slot: int, arrivals: Arrivals) -> None:
+    def _search(self, queue: timers.Queue) -> None:
+        search = self._searches.pop(queue, None) or Search(self._ledger, queue)
+        if not search.advance(_SEARCH_STEPS):
+            self._searches[queue] = search
+        self._work += 4 * _SEARCH_STEPS if queue in self._searches else PAGE
+
+    def _fire(self, queue: timers.Queue, slot: int) -> None:
         ledger = self._ledger
         before = ledger.timers.length(queue)
-        objs, extra = timers.fire(ledger, queue, arrivals)
+        objs, extra = timers.fire(ledger, queue)
         self._work += PAGE * max(1, before - ledger.timers.length(queue)) // 2
         if objs:
             priority = ledger.plan.classes[queue[0]].priority
@@ -230,17 +225,31 @@ class Dispatcher:
         size = 1 if ledger.summary.outage_since else min(self._size(name, op), cap or plan.largest_batch)
         fed_by_frames = lane == (name, PUT, plan.priority, 0)
         taken: dict[Obj, Head] = {}
-        while len(taken) < size * len(slots):
+        pages = math.inf
+        if op == DELETE and plan.holding_children:
+            fence = self._fences.pop(lane, None) or Fence(
+                arrivals.accepted(plan.holding_children), ledger.ready.length(lane)
+            )
+            if fence.lacking(arrivals):
+                self._fences[lane] = fence
+                return True
+            pages = fence.pages
+        while len(taken) < size * len(slots) and pages:
             if lane in ledger.ready.ends:
+                before = ledger.ready.length(lane)
                 self._take(lane, size * len(slots), taken)
+                pages -= before - ledger.ready.length(lane)
             elif not (fed_by_frames and self._work < WORK_A_STEP and self._admit_one(name, arrivals)):
                 break
+        if 0 < pages < math.inf and lane in ledger.ready.ends:
+            self._fences[lane] = fence._replace(pages=int(pages))
         ledger.running.difference_update(taken)
         objs = list(taken)
         share = -(-len(objs) // len(slots))
         for slot, start in zip(slots, range(0, len(objs), share or 1)):
             own = objs[start : start + share]
             self._open(batches.APPLY, lane, slot, own, [taken[obj] for obj in own], size)
+        place(ledger)
         return bool(objs)
 
     def _take(self, lane: Any, wanted: int, taken: dict[Obj, Head]) -> None:
@@ -256,6 +265,14 @@ class Dispatcher:
             for obj, head in zip(page, map(ledger.heads.get, page))
             if head and head[STATE] == READY and head[OP] in ops and obj not in running
         }
+        if (
+            lane[1] == DELETE and ledger.plan.classes[lane[0]].has_children
+        ):  # messages may have come that it must follow
+            awaited = strangers.Awaited(ledger, lane[0])
+            held = [obj for obj, head in valid.items() if deletes.must_wait(ledger, obj, head) or awaited.by(obj, head)]
+            ledger.unplaced += held
+            for obj in held:
+                del valid[obj]
         taken.update(valid)
         running.update(valid)
         self._work += (len(page) - len(valid)) // 4

@@ -4,7 +4,6 @@ from typing import Any
 
 from restante.runtime.rules.ledger import Ledger
 from restante.runtime.rules.lifecycle import MID, NOTE, Head, Obj, noted
-from restante.runtime.rules.readiness import skip_versions
 
 
 def fail(ledger: Ledger, obj: Obj, head: Head, state: int, **changes: Any) -> None:
@@ -12,4 +11,4 @@ def fail(ledger: Ledger, obj: Obj, head: Head, state: int, **changes: Any) -> No
     note = noted(head[NOTE], (ledger.now, f"failed: {changes['error']}"), due=None, **changes)
     ledger.move(obj, head, state, note)
     ledger.failures.append((obj, head[MID], note))
-    skip_versions(ledger, obj)
+    ledger.outdated[obj] = None

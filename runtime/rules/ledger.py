@@ -6,23 +6,37 @@ Invariants:
 - Heads are the truth. Ready queues, waiter lists and timers hold hints, and each use checks the head.
 - A head that is not running is in a ready queue, or on the waiter list of the object it waits for, or has a timer, or
   is failed, or is a delete with children to wait for.
+- Heads that wait for each other, in whatever way, are found by `cycles` and set free or failed.
 - One actor changes the ledger, and each step commits whole. A parent cannot land unseen while its child is parked.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from restante.runtime.frames import FrameView
 from restante.runtime.rules.batches import Batch
-from restante.runtime.rules.lifecycle import CHAIN, POSITION_BITS, WORDS, Head, Later, Note, Obj, Refs
+from restante.runtime.rules.lifecycle import (
+    CHAIN,
+    MID,
+    NOTE,
+    OP,
+    POSITION_BITS,
+    REFS,
+    WORDS,
+    Head,
+    Later,
+    Note,
+    Obj,
+    Refs,
+    noted,
+)
 from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.plan import Plan
 from restante.runtime.rules.tables import Queues, Table
 
 PAGE = 256
-WAITERS_PAGE = 64
 FOUND: Any = False  # in `present`: the object is in the target, but did not come by this receiver
 
 
@@ -37,6 +51,8 @@ class Summary:
     chores: dict[Any, tuple[int, int]] = field(default_factory=dict)
     awaited: dict[str, bool] = field(default_factory=dict)  # classes that ever had a waiter
     tracked: dict[str, bool] = field(default_factory=dict)  # classes whose referrers are counted
+    unrecorded: dict[str, bool] = field(default_factory=dict)  # tables with delivered rows that `present` lacks
+    left_out: int = 0  # entries in the queue by which that table is trimmed
     demand: dict[str, int] = field(default_factory=dict)  # the priority at which a class's frames are searched
     serials: dict[int, int] = field(default_factory=dict)  # the last receipt of each slot
     last_id: int = 0  # of a batch or a page of waiters
@@ -64,6 +80,7 @@ class Observer(Protocol):
 
     def admitted(self, first: int, objs: Sequence[Obj], frame: FrameView) -> None: ...
     def looked_at(self, objs: Sequence[Obj]) -> None: ...
+    def settled(self, objs: Sequence[Obj], heads: Sequence[Head], state: int) -> None: ...
 
 
 class Ledger:
@@ -73,13 +90,15 @@ class Ledger:
         self.heads: Table[Obj, Head] = table("heads")
         self.later: Table[int, Later] = table("later")
         self.present: Table[Obj, Refs] = table("present")
-        self.left_out: Table[Obj, bool] = table("left_out")
+        self.left_out: Table[Obj, int] = table("left_out")  # recently filtered parents, each with its marker's id
         self.failed: Table[int, Obj] = table("failed")
         # How many wait, the id of an older page or 0, then the waiters.
         self.waiters: Table[Obj, tuple[Any, ...]] = table("waiters")
         self.wanted: Table[Obj, int] = table("wanted")  # a priority inherited from a child
         self.referrers: Table[Obj, int] = table("referrers")
         self.doomed: Table[Obj, tuple[tuple[int, int], ...]] = table("doomed")  # each delete, and its referrers
+        self.late: Table[int, int] = table("late")  # by delete: how many later messages it waits for
+        self.strangers: Table[int, tuple[tuple[Obj, int, int], ...]] = table("strangers")  # by turn: object, id, op
         # By turn: the place in the pool, how many messages are unsettled, the source and the class.
         self.frames: Table[int, tuple[int, int, str, str]] = table("frames")
         self.pages: Table[Any, Any] = table("pages")
@@ -87,12 +106,15 @@ class Ledger:
         self.timers = Queues(self.pages, summary.timers)
         self.chores = Queues(self.pages, summary.chores)
         self.now = 0.0
+        self.coming: Container[str] = ()  # the classes that have messages on their way to the ledger
         self.batches: dict[int, Batch] = {}
         self.running: set[Obj] = set()
         self.unplaced: list[Obj] = []  # heads to look at before the step ends
+        self.outdated: dict[Obj, None] = {}  # heads that a later version may supersede, to look at before those
         # What the step did, for the store to commit and the actor to tell.
         self.changed_batches: set[int] = set()
         self.freed_frames: list[tuple[int, str, str]] = []
+        self.thinned_frames: set[int] = set()  # the turns of those with fewer unsettled messages than before
         self.failures: list[tuple[Obj, int, Note]] = []
         self.memos: dict[Obj, bytes | None] = {}
         self.follow_ups: list[Any] = []
@@ -126,12 +148,26 @@ class Ledger:
             yield mid, later
             mid = later[3]
 
+    def messages(self, head: Head) -> Iterator[tuple[int, int, Refs, Note | None]]:
+        """The id, op, parents and note of each of an object's unsettled messages."""
+        yield head[MID], head[OP], head[REFS], head[NOTE]
+        yield from ((mid, *later[:3]) for mid, later in self.behind(head))
+
+    def annotate(self, obj: Obj, mid: int, **changes: Any) -> None:
+        """Changes the note of an unsettled message, be it a head or behind one."""
+        if later := self.later.get(mid):
+            self.later.put(mid, (*later[:2], noted(later[2], **changes) or None, later[3]))
+        elif (head := self.heads.get(obj)) and head[MID] == mid:
+            self.heads.put(obj, (*head[:4], noted(head[NOTE], **changes) or None, head[CHAIN]))
+
     def release_frames(self, mids: Iterable[int]) -> None:
         for turn, settled in Counter([mid >> POSITION_BITS for mid in mids]).items():
             place, unsettled, source, name = self.frames.get(turn)  # type: ignore[misc]
             self.frames.put(turn, (place, unsettled - settled, source, name) if unsettled > settled else None)
             if unsettled == settled:
                 self.freed_frames.append((place, source, name))
+            else:
+                self.thinned_frames.add(turn)
 
     def open_batch(self, batch: Batch) -> None:
         self.batches[batch.id] = batch
@@ -144,28 +180,3 @@ class Ledger:
         self.changed_batches.add(batch.id)
         if batch.mids:
             self.running.difference_update(batch.objs)
-
-    def add_waiters(self, waiting: dict[Obj, list[Obj]]) -> None:
-        get, put = self.waiters.get, self.waiters.put
-        for parent, children in waiting.items():
-            record = get(parent)
-            record = (record[0] + len(children), *record[1:], *children) if record else (len(children), 0, *children)
-            if len(record) > WAITERS_PAGE:
-                record = self._paged(record)
-            put(parent, record)
-        self.summary.awaited.update({parent[0]: True for parent in waiting})
-
-    def _paged(self, record: tuple[Any, ...]) -> tuple[Any, ...]:
-        count, older, *children = record
-        for start in range(0, len(children), PAGE):
-            page = self.new_id()
-            self.pages.put(page, (older, *children[start : start + PAGE]))
-            older = page
-        return count, older
-
-    def waiters_of(self, parent: Obj) -> Iterator[Obj]:
-        _, older, *children = self.waiters.get(parent) or (0, 0)
-        yield from children
-        while older:
-            older, *children = self.pages.get(older) or (0,)
-            yield from children

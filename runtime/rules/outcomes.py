@@ -1,7 +1,7 @@
 """Takes a worker's report into the ledger. Taking the same report twice changes nothing."""
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from restante.runtime.frames import FILTERED, PUT
@@ -11,11 +11,12 @@ from restante.runtime.rules.failures import fail
 from restante.runtime.rules.ledger import Ledger
 from restante.runtime.rules.lifecycle import (
     APPLIED,
-    CHAIN,
     FAILED,
+    LEFT_OUT,
     LOST,
     MID,
     NOTE,
+    OP,
     ORPHANED,
     RETRYING,
     STATE,
@@ -26,14 +27,14 @@ from restante.runtime.rules.lifecycle import (
     title,
 )
 from restante.runtime.rules.pauses import Pause
-from restante.runtime.rules.readiness import RETRY, arm, place, relink, settle, skip_versions
+from restante.runtime.rules.readiness import RETRY, arm, place, relink, settle, wake
 
 MAX_CRASHES = 3
 _LOCK_PAUSES = (0.25, 1, 2, 5)
 _JITTER = (0.85, 0.95, 1.05, 1.15)  # few values, because each pause has a timer queue of its own
 
 
-def conclude(ledger: Ledger, report: Report, coming: Container[str]) -> None:
+def conclude(ledger: Ledger, report: Report) -> None:
     batch, summary = ledger.batches[report.batch], ledger.summary
     if report.serial:
         summary.serials[batch.slot] = max(report.serial, summary.serials.get(batch.slot, 0))
@@ -49,7 +50,7 @@ def conclude(ledger: Ledger, report: Report, coming: Container[str]) -> None:
         if report.is_final:
             ledger.close_batch(batch)
             _keep_results(ledger, report, dict(enumerate(batch.objs)))
-            timers.after_lookup(ledger, batch, report.found, coming)
+            timers.after_lookup(ledger, batch, report.found)
         return
     troubles = report.troubles
     if report.memos or report.follow_ups:
@@ -80,12 +81,15 @@ def _keep_results(ledger: Ledger, report: Report, applied: dict[int, Obj]) -> No
 
 
 def _settle_applied(ledger: Ledger, objs: Sequence[Obj]) -> None:
-    waited = len(ledger.unplaced)
-    settle(ledger, objs, APPLIED)
-    if (plan := ledger.plan.classes.get(objs[0][0])) and plan.latest_wins:
-        heads = ledger.heads.get
-        for obj in [obj for obj in ledger.unplaced[waited:] if (head := heads(obj)) and head[CHAIN]]:
-            skip_versions(ledger, obj)
+    """A marker for a row that may not have been there counts as filtered."""
+    name = objs[0][0]
+    if name in ledger.summary.unrecorded and (plan := ledger.plan.classes.get(name)) and plan.is_filtered:
+        markers = {obj for obj in objs if (head := ledger.heads.get(obj)) and head[OP] == FILTERED}
+        if unknown := [obj for obj in objs if obj in markers and ledger.present.get(obj) is None]:
+            settle(ledger, unknown, LEFT_OUT)
+            objs = [obj for obj in objs if obj not in markers or ledger.present.get(obj) is not None]
+    if objs:
+        settle(ledger, objs, APPLIED)
 
 
 def _conclude_each(ledger: Ledger, batch: Batch, report: Report) -> None:
@@ -104,8 +108,7 @@ def _conclude_each(ledger: Ledger, batch: Batch, report: Report) -> None:
             trouble = report.troubles.get(mid)
             if trouble and trouble.outcome != batches.RUNNING and _take_trouble(ledger, obj, mid, trouble):
                 returned.append(obj)
-    for obj in returned:
-        skip_versions(ledger, obj)
+    ledger.outdated.update(dict.fromkeys(returned))
     others, ledger.unplaced = ledger.unplaced, returned
     place(ledger, front=True)  # they had their turn once already
     ledger.unplaced = others
@@ -120,6 +123,8 @@ def _take_trouble(ledger: Ledger, obj: Obj, mid: int, trouble: Trouble) -> bool:
             cap = 1 if outcome in (batches.CRASHED, batches.ERROR) else None
             ledger.later.put(mid, (*later[:2], noted(later[2], redelivered=True, cap=cap), later[3]))
         return False
+    if head[OP] == FILTERED:  # children waited while the row was about to go
+        wake(ledger, [obj])
     if outcome == batches.MAYBE:
         ledger.move(obj, head, head[STATE], noted(head[NOTE], redelivered=True))
     elif outcome in (batches.PASSED, batches.REFUSED):
@@ -169,7 +174,7 @@ def _retry_after(ledger: Ledger, obj: Obj, head: Head, pause: float, note: Note)
     due = ledger.now + pause
     ledger.move(obj, head, RETRYING, noted(note, due=due))
     arm(ledger, obj[0], pause, (due, RETRY, 0, 0), [obj])
-    skip_versions(ledger, obj)
+    ledger.outdated[obj] = None
 
 
 def _crashed(ledger: Ledger, obj: Obj, head: Head, trouble: Trouble) -> bool:
@@ -202,5 +207,5 @@ def _needs(ledger: Ledger, obj: Obj, head: Head, trouble: Trouble) -> bool:
             ledger.move(obj, head, head[STATE], note)
             return True
     timers.wait_for(ledger, obj, head, note)
-    skip_versions(ledger, obj)
+    ledger.outdated[obj] = None
     return False

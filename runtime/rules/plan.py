@@ -17,6 +17,11 @@ class ClassPlan(NamedTuple):
     remembered: bool  # whether `present` records its objects; nobody asks about some
     findable: bool  # the target can be asked whether one exists
     holds_parents: bool  # an update or delete holds back the delete of the previous version's parents
+    may_be_strange: bool  # the target may have had one, with parents that the ledger does not know
+    holding_children: tuple[str, ...]  # the classes whose messages hold back its deletes
+    guards_children: bool  # a handler writes its children, so a row that leaves the filter waits for their messages
+    is_filtered: bool
+    skips_freely: bool  # it and its ancestors are tables, whose cycles are applied together
     riders: bool  # several messages of one object may share a batch
     largest_batch: int
     batch_seconds: float

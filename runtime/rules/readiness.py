@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from restante.runtime.frames import DELETE, FILTERED, PUT
-from restante.runtime.rules import deletes
+from restante.runtime.rules import deletes, strangers, versions, waiters
 from restante.runtime.rules.ledger import FOUND, PAGE, Ledger
 from restante.runtime.rules.lifecycle import (
     APPLIED,
@@ -19,6 +19,7 @@ from restante.runtime.rules.lifecycle import (
     ORPHANED,
     READY,
     REFS,
+    RETRYING,
     STATE,
     SUPERSEDED,
     WAITING,
@@ -26,11 +27,16 @@ from restante.runtime.rules.lifecycle import (
     Note,
     Obj,
     Refs,
+    noted,
 )
+from restante.runtime.rules.parents import is_met, unmet
 
-LOOK, CHECK, RERUN, RETRY = range(4)
-"""Timers: look parents up; look for a cycle; call again a handler that waited; call again one that raised."""
-WAKING = "waking"
+LOOK, CHECK, RERUN, RETRY, SKIP = range(5)
+"""Timers: look parents up; look for a cycle; call again a handler that waited; call again one that raised; see whether
+a later version may supersede a stuck one by now."""
+WAKING, FORGETTING = "waking", "forgetting"
+MOST_LEFT_OUT = 50_000  # filtered parents that are remembered, beside those that a child waits for
+_SKIP_PAUSE = 1.0
 
 
 def lane_of(ledger: Ledger, obj: Obj, head: Head) -> tuple[str, int, int, int]:
@@ -42,17 +48,6 @@ def lane_of(ledger: Ledger, obj: Obj, head: Head) -> tuple[str, int, int, int]:
 def priority_of(ledger: Ledger, obj: Obj) -> int:
     plan = ledger.plan.classes.get(obj[0])
     return max(plan.priority if plan else 1, ledger.wanted.get(obj) or 0)
-
-
-def is_met(ledger: Ledger, parent: Obj, mid: int) -> bool:
-    """Whether a message may count on this parent. One whose class is not routed here is not waited for."""
-    if parent[0] not in ledger.plan.classes:
-        return True
-    return ledger.present.get(parent) is not None and not deletes.precedes(ledger, parent, mid)
-
-
-def unmet(ledger: Ledger, head: Head) -> list[Obj]:
-    return [parent for parent in head[REFS] if not is_met(ledger, parent, head[MID])] if head[OP] == PUT else []
 
 
 def arm(ledger: Ledger, name: str, pause: float, timer: tuple[Any, ...], objs: Sequence[Obj]) -> None:
@@ -70,9 +65,24 @@ def enqueue(ledger: Ledger, lane: Any, objs: Sequence[Obj], *, front: bool = Fal
         ledger.ready.push(lane, tuple(objs[start : start + PAGE]), front=front)
 
 
+def suspect(ledger: Ledger, name: str, objs: Iterable[Obj], pause: float = 0) -> None:
+    """Has these waiting heads searched for a cycle. One that nobody waits for is in none."""
+    summary, plan = ledger.summary, ledger.plan.classes.get(name)
+    if plan and (plan.cyclic or summary.has_needs or summary.tracked):
+        heads = ((obj, ledger.heads.get(obj)) for obj in objs)
+        awaited = [
+            obj for obj, head in heads if head and (ledger.waiters.get(obj) or any(deletes.held_up_by(ledger, head)))
+        ]
+        arm(ledger, name, pause, (ledger.now + pause, CHECK, 0, 0), awaited)
+
+
 def place(ledger: Ledger, *, front: bool = False) -> None:
     """Makes each unplaced head ready, or parks it on the first parent that it lacks."""
-    while ledger.unplaced:
+    while ledger.unplaced or ledger.outdated:
+        while ledger.outdated:
+            outdated, ledger.outdated = ledger.outdated, {}
+            for obj in outdated:
+                _skip_versions(ledger, obj)
         by_class: dict[str, list[Obj]] = defaultdict(list)
         for obj in dict.fromkeys(ledger.unplaced):
             by_class[obj[0]].append(obj)
@@ -92,35 +102,45 @@ def _place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool) -> Non
     special: list[Obj] = []
     newly_parked: list[Obj] = []
     left_out: list[Obj] = []
+    held: list[Obj] = []
+    awaited = strangers.Awaited(ledger, name)
     parked: dict[Obj, list[Obj]] = defaultdict(list)
     for obj, head in zip(objs, heads):
         if head is None or obj in running:
             continue
         mid, op, refs, was, note, chain = head
         state = READY
+        if note:
+            note = _without_wait(ledger, obj, head)
         if op != PUT:
-            if op == FILTERED and not _has_delivered_row(ledger, obj):
+            if op == FILTERED and not _has_delivered_row(ledger, obj, note):
                 left_out.append(obj)
                 continue
-            if op == DELETE and deletes.referrers_of(ledger, obj, mid):
+            if deletes.must_wait(ledger, obj, head):
                 state = WAITING
+            elif stranger := awaited.by(obj, head):
+                state, note = WAITING, noted(note, stranger=stranger)
+                waiters.add(ledger, {stranger: [obj]})
+            held += [obj] * (state == WAITING)
         else:
             for parent in refs:
                 # The first test spares the common case a call.
                 if (tracked or present(parent) is None) and not is_met(ledger, parent, mid):
                     state = WAITING
                     parked[parent].append(obj)
-                    if was != WAITING or note:
+                    if was != WAITING or head[NOTE]:
                         newly_parked.append(obj)
                     break
-        if note or was >= FAILED:
-            ledger.move(obj, head, state, _without_wait(note))
+        if note or head[NOTE] or was >= FAILED:
+            ledger.move(obj, head, state, note)
         elif state != was:
             counts[was] -= 1
             counts[state] += 1
             put(obj, (mid, op, refs, state, note, chain))
         if state == READY:
             (special if note or op != PUT else ready).append(obj)
+        elif chain:
+            ledger.outdated[obj] = None
 
     urgency = ledger.plan.urgency
     if name not in classes or classes[name].priority < urgency:
@@ -133,26 +153,37 @@ def _place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool) -> Non
     for lane, members in lanes.items():
         enqueue(ledger, lane, members, front=front)
     if parked:
-        ledger.add_waiters(parked)
+        waiters.add(ledger, parked)
         arm(ledger, name, 0, (ledger.now, LOOK, 0, 0), newly_parked)
         everyone = [obj for children in parked.values() for obj in children]
-        if name in classes and classes[name].cyclic:
-            arm(ledger, name, 0, (ledger.now, CHECK, 0, 0), list(set(everyone).difference(newly_parked)))
+        if len(newly_parked) < len(everyone):  # the others are suspected after their first look
+            first_time = set(newly_parked)
+            suspect(ledger, name, [obj for obj in everyone if obj not in first_time])
         if ledger.plan.has_priorities:
             for obj in everyone:
                 promote(ledger, unmet(ledger, get(obj)), priority_of(ledger, obj))  # type: ignore[arg-type]
+    if held:
+        suspect(ledger, name, held)
     if left_out:  # last, since it may change other heads
         settle(ledger, left_out, LEFT_OUT)
 
 
-def _without_wait(note: Note | None) -> Note | None:
-    return note and {name: value for name, value in note.items() if name != "due"}  # type: ignore[return-value]
+def _without_wait(ledger: Ledger, obj: Obj, head: Head) -> Note | None:
+    note = head[NOTE] or {}
+    if lists := waiters.beside_parents(note):
+        waiters.leave(ledger, obj, [other for other in lists if other not in head[REFS]])
+    return noted(note, due=None, stranger=None, watching=None) or None
 
 
-def _has_delivered_row(ledger: Ledger, obj: Obj) -> bool:
+def _has_delivered_row(ledger: Ledger, obj: Obj, note: Note | None) -> bool:
+    """Or may have: a table's rows are recorded only while a rule asks about them, as a filter does."""
     plan = ledger.plan.classes.get(obj[0])
+    if not (plan and plan.is_table):
+        return False
     known = ledger.present.get(obj)
-    return bool(plan and plan.is_table) and known is not None and known is not FOUND
+    return (
+        (known is not None and known is not FOUND) or obj[0] in ledger.summary.unrecorded or "had_row" in (note or {})
+    )
 
 
 def promote(ledger: Ledger, parents: Iterable[Obj], priority: int) -> None:
@@ -162,6 +193,7 @@ def promote(ledger: Ledger, parents: Iterable[Obj], priority: int) -> None:
         if priority_of(ledger, obj := todo.pop()) >= priority:
             continue
         ledger.wanted.put(obj, priority)
+        ledger.summary.awaited[obj[0]] = True  # so that its arrival clears the entry
         head = ledger.heads.get(obj)
         if head is None:
             ledger.summary.demand[obj[0]] = max(priority, ledger.summary.demand.get(obj[0], 0))
@@ -177,66 +209,109 @@ def settle(ledger: Ledger, objs: Sequence[Obj], state: int) -> None:
     plan, counts = ledger.plan.classes.get(name), ledger.counts(name)
     heads: list[Head] = list(map(ledger.heads.get, objs))  # type: ignore[arg-type]
     if ledger.observer:
-        ledger.observer.looked_at(objs)
+        ledger.observer.settled(objs, heads, state)
     ledger.heads.remove_all(objs)
     ledger.release_frames([head[MID] for head in heads])
     counts[state] += len(objs)
-    remembered = state == APPLIED and (plan is None or plan.remembered)
-    if remembered:
-        keeps_refs = plan is None or not plan.is_table
+    if state == APPLIED and (plan is None or plan.remembered):
+        keeps_refs = plan is None or not plan.skips_freely
         ledger.present.put_all({obj: head[REFS] if keeps_refs else () for obj, head in zip(objs, heads)})
+    elif state == APPLIED and plan and plan.is_table:
+        ledger.summary.unrecorded[name] = True
     tracked = ledger.summary.tracked
     for obj, head in zip(objs, heads):
         counts[head[STATE]] -= 1
-        if head[OP] != PUT or head[STATE] != READY or head[CHAIN] or tracked:
+        if head[OP] != PUT or head[STATE] != READY or head[CHAIN] or head[NOTE] or tracked:
             _after_unusual(ledger, obj, head, state)
-    if state == APPLIED and name in ledger.summary.awaited:
-        wake(ledger, objs)
+    if state != SUPERSEDED and plan and plan.has_children and plan.is_filtered:
+        _note_left_out(ledger, {obj: head[MID] for obj, head in zip(objs, heads) if head[OP] == FILTERED})
+    if name in ledger.summary.awaited:
+        if state == APPLIED:
+            wake(ledger, objs)
+        elif plan and plan.may_be_strange:
+            _wake_deletes(ledger, objs)
+
+
+def _wake_deletes(ledger: Ledger, strange: Iterable[Obj]) -> None:
+    """Only those: a child that has given up on such an object has no reason to look again."""
+    ledger.unplaced += [obj for each in strange for obj in waiters.of(ledger, each) if deletes.is_next(ledger, obj)]
+
+
+def _note_left_out(ledger: Ledger, markers: dict[Obj, int]) -> None:
+    """The entries only explain a child's wait, so the oldest make room."""
+    ledger.left_out.put_all(markers)
+    pairs, summary = list(markers.items()), ledger.summary
+    room = 2 * len(pairs)
+    while room > 0 and summary.left_out > MOST_LEFT_OUT:
+        page = ledger.chores.pop(FORGETTING)
+        summary.left_out, room = summary.left_out - len(page), room - len(page)
+        for obj, mid in page:
+            if ledger.left_out.get(obj) == mid:
+                pairs.append((obj, mid)) if ledger.waiters.get(obj) else ledger.left_out.put(obj, None)
+    for start in range(0, len(pairs), PAGE):
+        ledger.chores.push(FORGETTING, tuple(pairs[start : start + PAGE]))
+    summary.left_out += len(pairs)
 
 
 def _after_unusual(ledger: Ledger, obj: Obj, head: Head, state: int) -> None:
     mid, op, refs, was, note, chain = head
     if was in (FAILED, ORPHANED):
         ledger.failed.put(mid, None)
+    if state != APPLIED and was in (WAITING, ORPHANED):
+        waiters.leave(ledger, obj, waiters.awaitable(head))
+    elif note and "watching" in note:
+        waiters.leave(ledger, obj, note["watching"])
     if op != PUT and state == APPLIED:
         ledger.present.put(obj, None)
         ledger.summary.deletes += 1
         if ledger.summary.has_memos:
             ledger.memos[obj] = None
-    plan = ledger.plan.classes.get(obj[0])
-    if op == FILTERED and state != SUPERSEDED and plan and plan.has_children:
-        ledger.left_out.put(obj, True)
     if chain:
         following, last, length = chain
+        if note and state != APPLIED:
+            deletes.hand_on(ledger, obj, head, following)
         next_op, next_refs, next_note, after = ledger.later.get(following)  # type: ignore[misc]
         ledger.later.put(following, None)
         rest = (after, last, length - 1) if after else None
         ledger.heads.put(obj, (following, next_op, next_refs, BEHIND, next_note, rest))
         ledger.unplaced.append(obj)
+        if rest:
+            ledger.outdated[obj] = None
     if op == DELETE and deletes.forget(ledger, obj, mid):
         wake(ledger, [obj])  # later children waited for this delete
-    for parent in deletes.let_go(ledger, mid, refs, note):
-        skip_versions(ledger, parent)
-        if deletes.is_next(ledger, parent):
+    freed = deletes.let_go(ledger, mid, refs, note)
+    if note and state == APPLIED:  # the target may have refused a parent's delete for this object's row
+        freed += [up for up in note.get("held", ()) if (own := ledger.heads.get(up)) and "needs" in (own[NOTE] or ())]
+    _look_at_freed(ledger, freed)
+
+
+def _look_at_freed(ledger: Ledger, parents: Iterable[Obj]) -> None:
+    for parent in parents:
+        if (head := ledger.heads.get(parent)) and head[CHAIN]:
+            ledger.outdated[parent] = None
+        if head and deletes.is_next(ledger, parent):
             ledger.unplaced.append(parent)
 
 
 def relink(ledger: Ledger, obj: Obj, head: Head, refs: Refs, note: Note) -> None:
     """Gives a head other parents."""
     mid, refs = head[MID], tuple(ref for ref in refs if ref != obj)
+    waiters.leave(ledger, obj, head[REFS])
+    if (plan := ledger.plan.classes.get(obj[0])) and plan.holds_parents:
+        standing = (*note.get("held", ()), *(ledger.present.get(obj) or ()))
+        note = noted(note, held=tuple(parent for parent in dict.fromkeys(standing) if parent not in refs) or None)
     ledger.heads.put(obj, (mid, head[OP], refs, head[STATE], note, head[CHAIN]))
     deletes.hold(ledger, mid, refs, note)
-    freed = deletes.let_go(ledger, mid, head[REFS], head[NOTE])
-    ledger.unplaced += [parent for parent in freed if deletes.is_next(ledger, parent)]
+    _look_at_freed(ledger, deletes.let_go(ledger, mid, head[REFS], head[NOTE]))
 
 
 def wake(ledger: Ledger, parents: Iterable[Obj]) -> None:
     """Looks again at those that wait for these objects. A long list is left to `wake_page`, a page at a time."""
-    waiters, wanted = ledger.waiters, ledger.wanted
+    lists, wanted = ledger.waiters, ledger.wanted
     woken: list[Obj] = []
     for parent in parents:
-        if record := waiters.get(parent):
-            waiters.put(parent, None)
+        if record := lists.get(parent):
+            lists.put(parent, None)
             woken += record[2:]
             if record[1]:
                 ledger.chores.push(WAKING, record[1])
@@ -255,38 +330,38 @@ def wake_page(ledger: Ledger) -> None:
 
 
 def _wake_waiting(ledger: Ledger, objs: list[Obj]) -> None:
-    heads = map(ledger.heads.get, objs)
-    ledger.unplaced += [obj for obj, head in zip(objs, heads) if head and head[STATE] in (WAITING, ORPHANED)]
+    for obj, head in zip(objs, map(ledger.heads.get, objs)):
+        if head and head[STATE] in (WAITING, ORPHANED):
+            ledger.unplaced.append(obj)
+        if head and head[CHAIN]:
+            skip_again(ledger, obj, head)
 
 
-def skip_versions(ledger: Ledger, obj: Obj) -> None:
+def _skip_versions(ledger: Ledger, obj: Obj) -> None:
     """Under latest_wins, lets an object's later messages supersede its head."""
-    plan = ledger.plan.classes.get(obj[0])
-    while plan and plan.latest_wins and obj not in ledger.running and (head := ledger.heads.get(obj)) and head[CHAIN]:
-        newest = head[CHAIN][1]
-        op, refs, _, _ = ledger.later.get(newest)  # type: ignore[misc]
-        if head[OP] == PUT and ledger.present.get(obj) is None:
-            # This version would create the object. Earlier children need that, and so might a cycle to come.
-            if op == DELETE and deletes.is_held(ledger, obj):
-                return
-            if op == PUT and plan.cyclic and not plan.is_table and _may_close_cycle(ledger, head, refs, newest):
-                return
-        if not plan.is_transactional and _is_unfinished(head):
-            return
-        if plan.holds_parents and not deletes.hand_on(ledger, obj, head[MID], head[CHAIN][0]):
-            return
+    plan, head = ledger.plan.classes.get(obj[0]), ledger.heads.get(obj)
+    if not (plan and plan.latest_wins and head and head[CHAIN]) or obj in ledger.running:
+        return
+    choice = versions.choose(ledger, obj, head)
+    while (head := ledger.heads.get(obj)) and head[MID] < choice.mid:
         settle(ledger, [obj], SUPERSEDED)
+    if head and choice.lacking and head[STATE] in (WAITING, RETRYING, FAILED, ORPHANED):
+        is_new = choice.lacking != (head[NOTE] or {}).get("watching")
+        _watch(ledger, obj, head, choice.lacking)
+        if is_new and any(not ledger.heads.get(parent) and parent[0] in ledger.coming for parent in choice.lacking):
+            arm(ledger, obj[0], _SKIP_PAUSE, (ledger.now + _SKIP_PAUSE, SKIP, 0, 0), [obj])
 
 
-def _is_unfinished(head: Head) -> bool:
-    """A call that a crash cut short may have had its effect. Only its repeat brings the memo and the follow-ups."""
-    return bool(
-        head[STATE] in (READY, BEHIND) and head[NOTE] and "redelivered" in head[NOTE] and "attempts" not in head[NOTE]
-    )
+def _watch(ledger: Ledger, obj: Obj, head: Head, parents: Refs) -> None:
+    """Puts a stuck head on the lists of just these parents of its later versions."""
+    note = head[NOTE] or {}
+    if (before := note.get("watching", ())) != parents:
+        own = (*head[REFS], note.get("needs"), note.get("stranger"))
+        waiters.leave(ledger, obj, [parent for parent in before if parent not in parents and parent not in own])
+        waiters.add(ledger, {parent: [obj] for parent in parents if parent not in before})
+        ledger.annotate(obj, head[MID], watching=parents or None)
 
 
-def _may_close_cycle(ledger: Ledger, head: Head, refs: Refs, mid: int) -> bool:
-    if head[STATE] in (FAILED, ORPHANED):
-        return False
-    classes = ledger.plan.classes
-    return any(ref not in head[REFS] and not is_met(ledger, ref, mid) and classes[ref[0]].cyclic for ref in refs)
+def skip_again(ledger: Ledger, obj: Obj, head: Head) -> None:
+    _watch(ledger, obj, head, ())
+    ledger.outdated[obj] = None

@@ -128,8 +128,8 @@ class Queues:
         self._pages.put((name, first - 1 if front else end), page)
         self.ends[name] = (first - 1, end) if front else (first, end + 1)
 
-    def peek(self, name: Any) -> Any:
-        return self._pages.get((name, self.ends[name][0]))
+    def peek(self, name: Any, at: int = 0) -> Any:
+        return self._pages.get((name, self.ends[name][0] + at))
 
     def pop(self, name: Any) -> Any:
         page = self.peek(name)

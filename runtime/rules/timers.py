@@ -2,11 +2,11 @@
 that is waited for is not known to be on its way."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from restante.runtime.frames import PUT
-from restante.runtime.rules import cycles, deletes
+from restante.runtime.rules import deletes, waiters
 from restante.runtime.rules.batches import Batch
 from restante.runtime.rules.failures import fail
 from restante.runtime.rules.ledger import FOUND, Ledger
@@ -26,8 +26,22 @@ from restante.runtime.rules.lifecycle import (
     noted,
     title,
 )
+from restante.runtime.rules.parents import unmet
 from restante.runtime.rules.pauses import Pause
-from restante.runtime.rules.readiness import CHECK, LOOK, RERUN, RETRY, arm, place, priority_of, promote, unmet, wake
+from restante.runtime.rules.readiness import (
+    LOOK,
+    MOST_LEFT_OUT,
+    RERUN,
+    RETRY,
+    SKIP,
+    arm,
+    place,
+    priority_of,
+    promote,
+    skip_again,
+    suspect,
+    wake,
+)
 
 Page = tuple[Any, ...]  # due, kind, round, attempts used, objects, their messages' ids
 Queue = tuple[str, float, int]  # class, pause, kind
@@ -56,34 +70,41 @@ def _live(ledger: Ledger, page: Page) -> Iterator[tuple[Obj, Head]]:
     state, own_due = RETRYING if kind == RETRY else WAITING, due if kind in (RETRY, RERUN) else None
     for obj, mid, head in zip(objs, mids, map(ledger.heads.get, objs)):
         if head and head[MID] == mid and head[STATE] == state and obj not in ledger.running:
-            if kind == CHECK or (head[NOTE].get("due") if head[NOTE] else None) == own_due:
+            if (head[NOTE].get("due") if head[NOTE] else None) == own_due:
                 yield obj, head
 
 
-def fire(ledger: Ledger, queue: Queue, coming: Container[str]) -> tuple[list[Obj], Any]:
+def pop(ledger: Ledger, queue: Queue) -> Page:
+    sweep = ledger.summary.sweep
+    if queue in sweep and (left := sweep.pop(queue) - 1):
+        sweep[queue] = left
+    return ledger.timers.pop(queue)  # type: ignore[no-any-return]
+
+
+def fire(ledger: Ledger, queue: Queue) -> tuple[list[Obj], Any]:
     """Fires a queue's due timers. Returns objects to look up in the target, and what `after_lookup` needs."""
     pages: list[Page] = []
-    size, sweep = 0, ledger.summary.sweep
+    size = 0
     while size < HEADS_A_TURN and queue in ledger.timers.ends and due_at(ledger, queue) <= ledger.now:
-        pages.append(ledger.timers.pop(queue))
+        pages.append(pop(ledger, queue))
         size += len(pages[-1][4])
-        if queue in sweep and (left := sweep.pop(queue) - 1):
-            sweep[queue] = left
     if queue[2] == LOOK:
-        return _to_look_up(ledger, queue, pages, coming)
-    if queue[2] == CHECK:
-        cycles.resolve(ledger, [obj for page in pages for obj, _ in _live(ledger, page)])
+        return _to_look_up(ledger, queue, pages)
+    if queue[2] == SKIP:
+        for obj in (obj for page in pages for obj in page[4]):
+            if head := ledger.heads.get(obj):
+                skip_again(ledger, obj, head)
     elif queue[2] == RETRY:
         ledger.unplaced += [obj for page in pages for obj, _ in _live(ledger, page)]
     else:
         for page in pages:
             for obj, head in list(_live(ledger, page)):
-                _rerun(ledger, obj, head, page, coming)
+                _rerun(ledger, obj, head, page)
     place(ledger)
     return [], None
 
 
-def _to_look_up(ledger: Ledger, queue: Queue, pages: list[Page], coming: Container[str]) -> tuple[list[Obj], Any]:
+def _to_look_up(ledger: Ledger, queue: Queue, pages: list[Page]) -> tuple[list[Obj], Any]:
     wanted: dict[Obj, None] = {}
     left = []
     for page in pages:
@@ -92,7 +113,7 @@ def _to_look_up(ledger: Ledger, queue: Queue, pages: list[Page], coming: Contain
             wanted.update({parent: None for _, head in live for parent in unmet(ledger, head)})
     objs = [parent for parent in wanted if _worth_looking_up(ledger, parent)]
     if not objs:
-        _count_attempts(ledger, queue, left, coming)
+        _count_attempts(ledger, queue, left)
     return objs, (queue, left, ledger.summary.deletes)
 
 
@@ -103,7 +124,7 @@ def _worth_looking_up(ledger: Ledger, parent: Obj) -> bool:
     return not deletes.precedes(ledger, parent, 2**63)
 
 
-def after_lookup(ledger: Ledger, batch: Batch, found: Sequence[int], coming: Container[str]) -> None:
+def after_lookup(ledger: Ledger, batch: Batch, found: Sequence[int]) -> None:
     queue, pages, deletes_before = batch.extra
     objs = [obj for obj in (batch.objs[at] for at in found) if ledger.present.get(obj) is None]
     if objs and ledger.summary.deletes != deletes_before:
@@ -116,11 +137,11 @@ def after_lookup(ledger: Ledger, batch: Batch, found: Sequence[int], coming: Con
     ledger.present.put_all(dict.fromkeys(objs, FOUND))
     wake(ledger, objs)
     place(ledger)
-    _count_attempts(ledger, queue, pages, coming)
+    _count_attempts(ledger, queue, pages)
 
 
-def _is_coming(ledger: Ledger, obj: Obj, coming: Container[str]) -> bool:
-    return obj[0] in coming or ledger.heads.get(obj) is not None
+def _is_coming(ledger: Ledger, obj: Obj) -> bool:
+    return obj[0] in ledger.coming or ledger.heads.get(obj) is not None
 
 
 def _defer(ledger: Ledger, name: str, op: int) -> tuple[int, tuple[float, ...]]:
@@ -128,16 +149,15 @@ def _defer(ledger: Ledger, name: str, op: int) -> tuple[int, tuple[float, ...]]:
     return plan.defer[op != PUT] if plan else (2**31, (1,))  # its route was removed while it ran
 
 
-def _count_attempts(ledger: Ledger, queue: Queue, pages: Sequence[Page], coming: Container[str]) -> None:
+def _count_attempts(ledger: Ledger, queue: Queue, pages: Sequence[Page]) -> None:
     name = queue[0]
     if name not in ledger.plan.classes:
         for page in pages:
             ledger.timers.push(queue, page)
         return
     attempts, pauses = _defer(ledger, name, PUT)
-    if ledger.plan.classes[name].cyclic or ledger.summary.has_needs:
-        first_looks = (obj for page in pages if page[2] == 0 for obj, _ in _live(ledger, page))
-        cycles.resolve(ledger, [obj for obj in first_looks if ledger.waiters.get(obj)])
+    # Only now: a parent that was in the target already closes no cycle.
+    suspect(ledger, name, (obj for page in pages if page[2] == 0 for obj, _ in _live(ledger, page)))
     again: dict[tuple[float, tuple[Any, ...]], list[Obj]] = defaultdict(list)
     for page in pages:
         due, _, round_, used = page[:4]
@@ -145,7 +165,7 @@ def _count_attempts(ledger: Ledger, queue: Queue, pages: Sequence[Page], coming:
             if Pause(due, queue[1]).holds(ledger.now):  # a drain's look, ahead of time
                 again[queue[1], page[:4]].append(obj)
                 continue
-            absent = [parent for parent in unmet(ledger, head) if not _is_coming(ledger, parent, coming)]
+            absent = [parent for parent in unmet(ledger, head) if not _is_coming(ledger, parent)]
             now_used = used + bool(absent and round_)
             if now_used >= attempts:
                 _give_up(ledger, obj, head, absent[0], attempts)
@@ -157,8 +177,18 @@ def _count_attempts(ledger: Ledger, queue: Queue, pages: Sequence[Page], coming:
     place(ledger)
 
 
+def may_be_left_out(ledger: Ledger, obj: Obj) -> bool:
+    """For an object that `left_out` lacks, which has forgotten the oldest by now."""
+    plan = ledger.plan.classes.get(obj[0])
+    return bool(plan and plan.is_filtered) and ledger.summary.left_out > MOST_LEFT_OUT // 2
+
+
 def _give_up(ledger: Ledger, obj: Obj, head: Head, absent: Obj, attempts: int) -> None:
-    cause = "is left out by the route's filter" if ledger.left_out.get(absent) else "has not arrived"
+    cause = "has not arrived"
+    if ledger.left_out.get(absent):
+        cause = "is left out by the route's filter"
+    elif may_be_left_out(ledger, absent):
+        cause += ", or was left out by the route's filter long ago"
     text = f"Its parent {title(absent)} {cause} (looked for {attempts} times). It applies by itself if that comes."
     fail(ledger, obj, head, ORPHANED, error=text, kind="MissingParent")
 
@@ -171,8 +201,9 @@ def wait_for(ledger: Ledger, obj: Obj, head: Head, note: Note, round_: int | Non
         ledger.observer.looked_at([obj])
     if round_ is None:
         ledger.summary.has_needs = True
-        ledger.add_waiters({note["needs"]: [obj]})
-        promote(ledger, [note["needs"]], priority_of(ledger, obj))
+        if note["needs"] != obj:  # which stands for a row of a table that no class has
+            waiters.add(ledger, {note["needs"]: [obj]})
+            promote(ledger, [note["needs"]], priority_of(ledger, obj))
         if waits >= attempts:
             text = f"{note['error']} (tried {attempts} times). It applies by itself if that changes."
             fail(ledger, obj, (*head[:4], note, head[CHAIN]), ORPHANED, error=text, waits=None)
@@ -181,14 +212,14 @@ def wait_for(ledger: Ledger, obj: Obj, head: Head, note: Note, round_: int | Non
     ledger.move(obj, head, WAITING, noted(note, due=ledger.now + pause))
     arm(ledger, obj[0], pause, (ledger.now + pause, RERUN, round_ or waits, 0), [obj])
     if ledger.heads.get(note["needs"]):
-        arm(ledger, obj[0], 0, (ledger.now, CHECK, 0, 0), [obj])
+        suspect(ledger, obj[0], [obj])
 
 
-def _rerun(ledger: Ledger, obj: Obj, head: Head, page: Page, coming: Container[str]) -> None:
+def _rerun(ledger: Ledger, obj: Obj, head: Head, page: Page) -> None:
     note: Note = head[NOTE]  # type: ignore[assignment]
     if ledger.heads.get(note["needs"]) and note["needs"] != obj:
         wait_for(ledger, obj, head, note, page[2] + 1)
         return
-    if page[0] <= ledger.now and note["needs"][0] not in coming:
+    if page[0] <= ledger.now and note["needs"][0] not in ledger.coming:
         ledger.move(obj, head, WAITING, noted(note, waits=note.get("waits", 0) + 1))
     ledger.unplaced.append(obj)

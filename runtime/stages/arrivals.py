@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from restante.runtime.frames import FrameView
-from restante.runtime.rules.dispatch import Arrival
+from restante.runtime.rules.arrivals import Arrival
 from restante.runtime.rules.streams import Cursor, Stream
 from restante.runtime.site import Site
 from restante.runtime.stages.receiving import damaged_frame
@@ -50,13 +50,14 @@ class PoolArrivals:
         self._advance(stream)
         return frame
 
-    def lacks(self, stream: Stream, epoch: int, number: int, place: int) -> bool:
+    def lacks(self, stream: Stream, epoch: int, number: int, place: int | None = None) -> bool:
         if (key := (stream[0], epoch, stream[1])) not in self._cursors:
             self._cursors[key] = local_pool.read_cursor(self._txn, key)
         cursor, entry = self._cursors[key], self._entries.get(stream)
         if cursor.complete < number:
             return True
-        if entry is None or place < cursor.forked_at <= entry.number:  # numbers from after a restore do not compare
+        # Numbers from before and after a restore do not compare.
+        if entry is None or (place is not None and place < cursor.forked_at <= entry.number):
             return False
         arrived = Arrived(*entry.value)
         return arrived.epoch == epoch and arrived.first <= number

@@ -11,7 +11,7 @@ from restante.runtime.logs import log
 from restante.runtime.rules import commands, outcomes
 from restante.runtime.rules.batches import Report
 from restante.runtime.rules.dispatch import Dispatcher
-from restante.runtime.rules.lifecycle import title
+from restante.runtime.rules.lifecycle import APPLIED, title
 from restante.runtime.rules.pool import FORMATION, Worker
 from restante.runtime.site import Site
 from restante.runtime.slot import Slot
@@ -21,6 +21,7 @@ from restante.runtime.store import local_pool
 from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import ADMITTED, ARRIVALS, COMMANDS, META, REPORTS
+from restante.runtime.store.shedding import Shedding
 
 if TYPE_CHECKING:
     from restante.runtime.telemetry.waits import Waits
@@ -34,7 +35,7 @@ class Deferral(Stage):
         super().__init__(site, worker, slot)
         self._receiver = worker.owner
         self._plan = site.layout.plan(site.app.receivers[worker.owner])
-        self._loaded: tuple[Journal, Dispatcher] | None = None
+        self._loaded: tuple[Journal, Dispatcher, Shedding] | None = None
         self._last_change = 0.0
         self._owes_slice = self._gave_way = False
         self._waits: Waits | None = None
@@ -46,21 +47,23 @@ class Deferral(Stage):
         if loaded and self._owes_slice:  # only now, when the workers have heard of their batches and are busy
             self._checkpoint(loaded[0])
         with pool.read(buffers=True) as txn:
-            journal, dispatcher = loaded = loaded or self._load(txn)
+            journal, dispatcher, shedding = loaded = loaded or self._load(txn)
             journal.txn, journal.ledger.now = txn, now
             ledger, before = journal.ledger, (journal.ledger.summary.halt, journal.ledger.summary.outage)
             resumes, self._last_change = ledger.summary.resumes, min(self._last_change, now)
-            arrivals = PoolArrivals(self.site, self._receiver, txn)
+            ledger.coming = arrivals = PoolArrivals(self.site, self._receiver, txn)
             orders = COMMANDS.first(txn, "", 64)
             for order in orders:
                 commands.obey(ledger, order.value)
             for report in self._reports(list(ledger.batches)):
                 dispatcher.observe(report)
-                outcomes.conclude(ledger, report, arrivals)
+                outcomes.conclude(ledger, report)
             again = not dispatch or dispatcher.run(arrivals) or len(orders) == 64
             ledger.summary.busy |= again
             ledger.summary.seen_place = META.get(txn, "place", 0)
             wake_at = dispatcher.next_timer()
+            is_idle = now >= self._last_change + _IDLE_CHECKPOINT
+            shedding.review(txn, is_idle=is_idle)
             if self._waits:
                 self._waits.review()
         tell = [ledger.batches[batch].slot for batch in ledger.changed_batches if batch in ledger.batches]
@@ -70,20 +73,22 @@ class Deferral(Stage):
         if ledger.follow_ups and self._receiver in self.site.app.sources:
             told.add(Worker(FORMATION, self._receiver, 0))
         record = journal.changes()
-        if record is not None or orders:
+        if record is not None or orders or shedding.rewritten:
             with pool.write() as txn:
                 for stream, entries in arrivals.taken.items():
                     ARRIVALS.remove(txn, stream, entries)
                     ADMITTED.append(txn, stream, [entry._replace(messages=1) for entry in entries])
                 journal.commit(txn, record or b"")
+                shedding.commit(txn)
                 if orders:
                     COMMANDS.remove(txn, "", orders)
                 if self._waits:
                     self._waits.commit(txn)
-            self._last_change = now
-        fullness, is_idle = journal.fullness(), now >= self._last_change + _IDLE_CHECKPOINT
+        if record is not None or orders:
+            self._last_change, is_idle = now, False
+        fullness = journal.fullness()
         self._owes_slice = journal.is_checkpointing or fullness >= 1 or (fullness > _SIZEABLE and is_idle)
-        if fullness > _SIZEABLE:
+        if fullness > _SIZEABLE or shedding.has_work:
             wake_at = min(wake_at or math.inf, self._last_change + _IDLE_CHECKPOINT)
         self._loaded = loaded
         self._announce(journal, *before)
@@ -109,15 +114,19 @@ class Deferral(Stage):
             if not journal.is_behind:
                 return
 
-    def _load(self, txn: Txn) -> tuple[Journal, Dispatcher]:
+    def _load(self, txn: Txn) -> tuple[Journal, Dispatcher, Shedding]:
         journal = Journal(txn, self._plan)
         summary = journal.ledger.summary
         summary.pool_id = summary.pool_id or local_pool.new_pool_id()
         # A ledger that was restored from a backup must not use an id again, and take an old receipt for its own.
         summary.last_id += secrets.randbits(32)
+        for name, plan in self._plan.classes.items():
+            if plan.is_table and not plan.remembered and name in summary.counts and summary.counts[name][APPLIED]:
+                summary.unrecorded[name] = True
+        journal.ledger.observer = self.site.observers.get(self._receiver)
         if self.site.recorder and self.site.recorder.is_tracing:
             journal.ledger.observer = self._waits = self.site.recorder.waits(self._receiver, journal.ledger, txn)
-        return journal, Dispatcher(journal.ledger)
+        return journal, Dispatcher(journal.ledger), Shedding(journal.ledger)
 
     def _reports(self, batches: list[int]) -> list[Report]:
         if not batches:

@@ -19,7 +19,7 @@ from restante.runtime.store.records import Blobs, Entry, Lanes, Records, table_n
 
 META = Records("meta")
 FRAMES = Blobs("frames")  # by place
-KEPT = Records("kept")  # by place, for a frame that has shed its settled messages: the first positions of the others
+KEPT = Records("kept")  # by place, if a frame has shed its settled messages: the first positions of the others
 ARRIVALS = Lanes("arrivals")  # by source and class: Arrived, numbered by place
 ADMITTED = Lanes("admitted")  # the same, for frames that the ledger has taken in and not yet settled
 CURSORS = Records("cursors")  # by source, epoch and class: Cursor
@@ -34,7 +34,7 @@ TRACED = Records("traced")  # by message: the trace of one that is unsettled, an
 JOURNAL = Records("journal")
 LEDGER = {
     name: Records(f"ledger.{name}")
-    for name in "heads later present left_out failed waiters wanted referrers doomed frames pages".split()  # noqa: SIM905
+    for name in "heads later present left_out failed waiters wanted referrers doomed late strangers frames pages".split()  # noqa: SIM905
 }
 
 REPORTS = Records("reports")  # by batch

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from restante.runtime.frames import FrameView
 from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import MID, NOTE, ORPHANED, STATE, WAITING, Obj, title
-from restante.runtime.rules.readiness import unmet
+from restante.runtime.rules.lifecycle import MID, NOTE, ORPHANED, STATE, WAITING, Head, Obj, title
+from restante.runtime.rules.parents import unmet
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import TRACED
 from restante.runtime.telemetry.spans import CREATE, PROCESS, WAIT, Traced, mark_failed
@@ -49,6 +49,9 @@ class Waits:
     def looked_at(self, objs: Sequence[Obj]) -> None:
         if self._mids:
             self._touched.update(filter(self._mids.__contains__, objs))
+
+    def settled(self, objs: Sequence[Obj], heads: Sequence[Head], state: int) -> None:
+        self.looked_at(objs)
 
     def review(self) -> None:
         """At the end of a step."""
