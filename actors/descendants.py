@@ -15,6 +15,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from restante.actors.activity import activity_of
 from restante.runtime.logs import log
 
 _LOOK_SECONDS = 0.002
@@ -56,13 +57,7 @@ def _marked(marks: Collection[int]) -> list[int]:
     found = []
     if sys.platform == "linux":
         for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-            with suppress(ProcessLookupError, FileNotFoundError, PermissionError):  # gone, or another user's
-                if resource.prlimit(pid, resource.RLIMIT_RSS)[0] in marks and _is_running(pid):
+            with suppress(ProcessLookupError, PermissionError):  # gone, or another user's
+                if resource.prlimit(pid, resource.RLIMIT_RSS)[0] in marks and activity_of(pid).is_alive:
                     found.append(pid)
     return found
-
-
-def _is_running(pid: int) -> bool:
-    """A process shows as a zombie as soon as its first thread has ended, while others may still run."""
-    state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
-    return state != b"Z" or len(os.listdir(f"/proc/{pid}/task")) > 1

@@ -25,9 +25,19 @@ from restante.topology.errors import RestanteError
 _WATCH_SECONDS = 0.5
 _START_LOOKS = START_SECONDS / _WATCH_SECONDS  # looks are counted, since time also passes while a machine is suspended
 _OVERDUE_LOOKS = 6
-_END_SECONDS = 60.0  # for killed processes to go, which each needs a turn on a core for
+_END_SECONDS = 60.0  # for killed processes to go; each needs a turn on a core for that
 _LOCK_SECONDS = 2.0  # the processes of a cluster that was just killed take a moment to go
 _RESTART_PAUSES = (0, 0.02, 0.05, 0.1, 0.25, 0.5)  # after that many failed starts in a row it gives up
+_private: set[int] = set()  # descriptors with which a fork of the program would keep a cluster, or its lock, alive
+
+
+def _close(*descriptors: int) -> None:
+    for descriptor in descriptors:
+        _private.remove(descriptor)
+        os.close(descriptor)
+
+
+os.register_at_fork(after_in_child=lambda: _close(*_private))
 
 
 def lock_folder(folder: Folder) -> int:
@@ -48,6 +58,7 @@ class Launcher:
         self._node = node
         self._workers = workers
         self._lock = lock_folder(folder)
+        _private.add(self._lock)
         for worker in workers:
             Slot(folder.slot(worker)).forget_starts()
         self._supervisor = Slot(folder.slot(SUPERVISOR))
@@ -77,7 +88,7 @@ class Launcher:
                 _kill_group(self._keeper)
 
     def release(self) -> None:
-        os.close(self._lock)
+        _close(self._lock)
 
     def _run(self) -> None:
         # They are for the main thread. The keeper inherits this mask, which shields it until it has its own handlers.
@@ -109,6 +120,7 @@ class Launcher:
             Slot(self._folder.slot(worker)).vacate()
         their_lifeline, lifeline = os.pipe()
         answers, their_answers = os.pipe()
+        _private.update((their_lifeline, lifeline, answers, their_answers))
         passed = (their_lifeline, their_answers, self._lock)
         with self._changing:
             # A session of its own: Ctrl-C reaches the launcher alone, and one signal to the group ends all the rest.
@@ -119,8 +131,7 @@ class Launcher:
             if self._is_stopping:
                 _kill_group(keeper)
         _tie_group(keeper, their_lifeline)
-        os.close(their_lifeline)
-        os.close(their_answers)
+        _close(their_lifeline, their_answers)
         try:
             assert keeper.stdin
             with suppress(BrokenPipeError), keeper.stdin:
@@ -134,13 +145,12 @@ class Launcher:
                 self._keeper, self.is_up = None, False
             keeper.wait()
             with suppress(BrokenPipeError):
-                os.write(lifeline, b"!")  # ends the sweeper; closing would not, if the program has forked
+                os.write(lifeline, b"!")  # for the sweeper
             descendants.end(self._folder.worker_locks())  # the sweeper may be the one that died
             with anyio.move_on_after(_END_SECONDS):  # the pipe ends when the last of them is gone
                 while await _read(answers):
                     pass
-            os.close(lifeline)
-            os.close(answers)
+            _close(lifeline, answers)
 
     async def _watch(self, keeper: subprocess.Popen[bytes], answers: int) -> None:
         supervisor = self._supervisor

@@ -15,6 +15,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from restante.actors import descendants, inheritance, signals
+from restante.actors.activity import Lateness, activity_of
 from restante.actors.hardening import forget_dead_children, newest_child, reclaim_process, thespian
 from restante.actors.inheritance import START_SECONDS
 from restante.actors.notes import Start, Started, Stop
@@ -38,12 +39,19 @@ class Child:
     process: BaseProcess
     started_at: float | None = None  # when it said so
     looks: int = 0  # that the supervisor has taken since the fork
+    lateness: Lateness | None = None
     is_hung: bool = False
     is_told_to_stop: bool = False
 
     @property
     def is_young(self) -> bool:
         return self.started_at is None or time.monotonic() - self.started_at < _SOON
+
+    def is_starved(self) -> bool:
+        """One look at a child that is overdue."""
+        activity = activity_of(self.process.pid or 0)
+        self.lateness = self.lateness or Lateness(activity.cpu_seconds)
+        return not self.lateness.is_hang(activity)
 
 
 class Supervisor(thespian.Actor):  # type: ignore[misc]
@@ -145,14 +153,21 @@ class Supervisor(thespian.Actor):  # type: ignore[misc]
             child.looks += 1
             if was_suspended:
                 slot.extend()
-            elif slot.is_overdue if slot.pid == child.process.pid else child.looks > _START_LOOKS:
-                self._end(worker, child)
+            else:
+                self._end_if_hung(worker, child, slot)
 
-    def _end(self, worker: Worker, child: Child) -> None:
-        slot = self._slots[worker]
-        log.error("The worker %s %s; ending it.", worker, "ran past its timeout" if slot.is_in_call else "hangs")
-        if slot.pid == child.process.pid:
+    def _end_if_hung(self, worker: Worker, child: Child, slot: Slot) -> None:
+        is_in_place = slot.pid == child.process.pid
+        if not (slot.is_overdue if is_in_place else child.looks > _START_LOOKS):
+            child.lateness = None
+            return
+        if is_in_place and slot.is_in_call:
+            log.error("The worker %s ran past its timeout; ending it.", worker)
             slot.mark_timed_out()
+        elif child.is_starved():
+            return
+        else:
+            log.error("The worker %s hangs; ending it.", worker)
         child.is_hung = True
         child.process.kill()
 

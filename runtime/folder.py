@@ -19,8 +19,7 @@ from restante.runtime.rules.pool import Worker
 from restante.topology.errors import StoreError, UsageError
 
 _OWN_FILE = re.compile(
-    r"(node|.*-[0-9a-f]{12}\.(pool|desk))\.lmdb(-lock|-writer)?|.*-[0-9a-f]{12}\.(slot|bell|turn|lock)|lock|stalls(\.new)?"
-    r"|thespian\.log(\.old)?"
+    r"(node|.*-[0-9a-f]{12}\.(pool|desk))\.lmdb(-lock|-writer)?|.*-[0-9a-f]{12}\.(slot|bell|turn|lock)|lock|thespian\.log(\.old)?"
 )
 
 

@@ -55,12 +55,13 @@ class Slot:
         other._at = _CALLS_AT[1]
         return other
 
-    def _calls(self) -> list[tuple[Any, ...]]:
+    def calls(self) -> list[tuple[Any, ...]]:
+        """For each thread: its deadline, and the batch, first and last message of the call in flight."""
         return [_CALL.unpack_from(self._page, at) for at in _CALLS_AT]
 
     def occupy(self) -> None:
         """Takes the slot over, keeping the predecessor's unfinished call in `interrupted`."""
-        _, batch, first, end = max(self._calls(), key=lambda call: bool(call[1]))
+        _, batch, first, end = max(self.calls(), key=lambda call: bool(call[1]))
         _, starts, timed_out = _PROCESS.unpack_from(self._page, _PROCESS_AT)
         self.interrupted = Call(batch, first, end, bool(timed_out)) if batch else None
         self.beat()
@@ -83,7 +84,7 @@ class Slot:
         _CALL.pack_into(self._page, self._at, time.monotonic() + timeout, batch, first, end)
 
     def extend(self, patience: float = PATIENCE) -> None:
-        for at, (deadline, *_) in zip(_CALLS_AT, self._calls()):
+        for at, (deadline, *_) in zip(_CALLS_AT, self.calls()):
             struct.pack_into("<d", self._page, at, max(deadline, time.monotonic() + patience))
 
     def mark_timed_out(self) -> None:
@@ -104,9 +105,9 @@ class Slot:
     def is_overdue(self) -> bool:
         # A write first clears the record and then fills it byte by byte, so a deadline counts only if it stands still.
         now = time.monotonic()
-        deadlines = [call[0] for call in self._calls()]
+        deadlines = [call[0] for call in self.calls()]
         return bool(self.pid) and any(
-            _HALF_WRITTEN < deadline < now and deadline == again[0] for deadline, again in zip(deadlines, self._calls())
+            _HALF_WRITTEN < deadline < now and deadline == again[0] for deadline, again in zip(deadlines, self.calls())
         )
 
     @property
@@ -115,7 +116,7 @@ class Slot:
 
     @property
     def is_in_call(self) -> bool:
-        return any(call[1] for call in self._calls())
+        return any(call[1] for call in self.calls())
 
     @property
     def pid(self) -> int:
