@@ -2,7 +2,6 @@
 
 import logging
 import os
-import random
 import signal
 import stat
 import sys
@@ -27,6 +26,8 @@ from tests.support import (
     wait_for_count,
     worker_pids,
 )
+
+LOGGERS = ("own", "own.part", "library", "picky", "bare", "restante")
 
 
 def noting(folder="data"):
@@ -142,11 +143,11 @@ def test_whichever_process_is_killed_the_exchange_goes_on(start):
     assert count > len(workers) + 2
 
 
-def test_a_cluster_under_random_kills_applies_each_message_once():
+def test_a_cluster_under_random_kills_and_delays_applies_each_message_once():
     from bench import chaos
 
-    result = chaos.run(Path.cwd(), payments=20_000, kills=12, seed=random.Random(1).random())
-    assert (result.charged, result.kills) == (20_000, 12)
+    result = chaos.run(Path.cwd(), chaos.Size(payments=20_000, kills=9, delays=3, loops=1, longest=0.3), seed=1)
+    assert (result.charged, len(result.costs)) == (20_000, len(set(chaos.KILLS)))
 
 
 def doomed():
@@ -168,3 +169,25 @@ def test_a_file_that_starts_a_cluster_when_imported_is_refused():
     file, _ = app_file(noting)
     Path(file).write_text(Path(file).read_text() + "import restante\nrestante.Cluster(app).start()\n")
     assert '__name__ == "__main__"' in restante("run", file, code=2)
+
+
+def with_loggers():
+    logging.getLogger("own").addHandler(logging.StreamHandler())
+    logging.getLogger("library").addHandler(logging.NullHandler())
+    logging.getLogger("picky").addHandler(errors_only := logging.StreamHandler())
+    errors_only.setLevel(logging.ERROR)
+
+    def speak(message):
+        for name in LOGGERS:
+            logging.getLogger(name).warning("<%s>", name)
+
+    into_list(app := shop(), before=speak)
+    return app
+
+
+def test_each_record_is_printed_once_whichever_handlers_the_topology_has():
+    file, app = app_file(with_loggers)
+    with Publisher(app, "erp") as out:
+        out.publish(Customer(1))
+    output = restante("run", file, "--drain")
+    assert {name: output.count(f"<{name}>") for name in LOGGERS} == dict.fromkeys(LOGGERS, 1)
