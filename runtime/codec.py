@@ -1,15 +1,18 @@
 """Between users' objects and frames. A payload is the msgpack array of an object's field values."""
 
-import inspect
 from collections.abc import Iterable, Sequence
-from itertools import starmap
+from contextlib import suppress
 from operator import attrgetter
+from types import NoneType
 from typing import Any
 from zlib import crc32
 
+from restante.runtime.documents import InvalidField, refusal
 from restante.runtime.frames import DELETE, PUT, Frame, Key, Label, ParentColumn
-from restante.runtime.keys import keys_of, normal_values
-from restante.runtime.packing import pack, packer
+from restante.runtime.keys import MAX_KEY_BYTES, keys_of, normal_values
+from restante.runtime.packing import Buffer, pack_plain_rows, packer, unpack_rows
+from restante.runtime.shapes import Misfit, each
+from restante.runtime.shaping import message_shape
 from restante.runtime.values import FieldCodec
 from restante.topology.app import Topology
 from restante.topology.classes import Link, MessageClass
@@ -17,6 +20,8 @@ from restante.topology.errors import InvalidMessage, MessageTooLarge, TopologyEr
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_PARENTS = 10_000
+_PLAIN = frozenset({NoneType, bool, int, float, str, bytes})
+_PLAIN_KEYS = frozenset({int, str, bytes})
 
 
 class Codecs:
@@ -37,26 +42,54 @@ class Codec:
         self.declared = declared
         self.name = declared.name
         self._codecs = codecs
-        self.fields = {attribute: FieldCodec(self.name, field) for attribute, field in declared.fields.items()}
+        self.record = message_shape(declared)
+        self.fields = {
+            attribute: FieldCodec(self.name, field, self.record.shapes[field.name])
+            for attribute, field in declared.fields.items()
+        }
         self.field_names = tuple(field.name for field in declared.fields.values())
         links = [(link.fields, codecs.app.message_class(link.parent).name) for link in declared.links]
         shape = f"{crc32(repr((declared.key, links, bool(declared.find_parents))).encode()):x}"
         self.label = Label("", 0, self.name, declared.revision, self.field_names, shape)  # the outbox adds the source
         self._keyed = {*declared.key, *(attribute for link in declared.links for attribute in link.fields)}
-        parameters = inspect.signature(declared.cls).parameters.values()
-        self._positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD] == [
-            *declared.fields
-        ]
 
     def frame(self, messages: Sequence[Any]) -> Frame:
         """Checks and packs messages. Raises InvalidMessage with the position of one that does not fit."""
-        columns = {}
+        columns, kinds = {}, {}
         for attribute, codec in self.fields.items():
-            column = codec.to_wire(list(map(attrgetter(attribute), messages)))
-            columns[attribute] = normal_values(column) if attribute in self._keyed else column
-        payloads = self._payloads(columns)
-        keys = keys_of(f"The key of {self.name}", [columns[attribute] for attribute in self.declared.key])
-        parents = [self._link_column(link, columns) for link in self.declared.links]
+            column = self._column(codec, messages)
+            kinds[attribute] = set(map(type, column))
+            if not kinds[attribute] <= codec.shape.as_is & _PLAIN:
+                column = codec.to_wire(column)
+                column = normal_values(codec.title, column) if attribute in self._keyed else column
+            columns[attribute] = column
+        if self.record.maker.has_code:
+            try:
+                each(self.record.check_attributes, messages, 0)
+            except Misfit as misfit:
+                raise refusal(self.name, misfit) from None
+        is_plain = all(kinds[name] <= codec.shape.as_is & _PLAIN for name, codec in self.fields.items())
+        payloads = self._payloads(columns, is_plain=is_plain)
+        if (size := max(map(len, payloads))) > MAX_MESSAGE_BYTES:
+            text = f"A {self.name} has {size:,} bytes, and the limit is 16 MiB; send a link to large content instead."
+            raise MessageTooLarge(text, list(map(len, payloads)).index(size))
+
+        def keys_in(what: str, attributes: Sequence[str], *, optional: bool) -> list[Key]:
+            first = attributes[0]
+            if len(attributes) == 1 and size <= MAX_KEY_BYTES and kinds[first] <= _PLAIN_KEYS:
+                if kinds[first] <= self.fields[first].shape.as_is:
+                    return columns[first]
+            return keys_of(what, [columns[attribute] for attribute in attributes], optional=optional)
+
+        keys = keys_in(f"The key of {self.name}", self.declared.key, optional=False)
+        parents: list[ParentColumn] = []
+        for link in self.declared.links:
+            parent = self._codecs[link.parent]
+            if self.declared.fields[link.fields[0]].is_collection:
+                parents.append((None, self._listed_parents(link, columns[link.fields[0]])))
+            else:
+                what = f"The reference from {self.name} to {parent.name}"
+                parents.append((parent.name, keys_in(what, link.fields, optional=True)))
         if self.declared.find_parents:
             parents = [(None, [self._found_parents(message, at) for at, message in enumerate(messages)])]
         for name, refs in parents:
@@ -69,36 +102,34 @@ class Codec:
         count = len(given)
         return Frame(self.label, bytes([DELETE]) * count, self.keys(given), [], [b""] * count, [0] * count)
 
-    def _payloads(self, columns: dict[str, list[Any]]) -> list[bytes]:
+    def _column(self, codec: FieldCodec, messages: Sequence[Any]) -> list[Any]:
+        attribute = codec.field.attribute
         try:
-            payloads = list(map(packer(), zip(*columns.values())))
+            return list(map(attrgetter(attribute), messages))
+        except AttributeError:
+            position = next(at for at, message in enumerate(messages) if not hasattr(message, attribute))
+            raise InvalidField(f"{codec.title} has no value; set it.", position, codec.field.name) from None
+
+    def _payloads(self, columns: dict[str, list[Any]], *, is_plain: bool) -> list[bytes]:
+        if is_plain:
+            with suppress(OverflowError, ValueError):
+                return pack_plain_rows(zip(*columns.values()))
+        try:
+            return list(map(packer(), zip(*columns.values())))
         except (TypeError, ValueError):
             for attribute, column in columns.items():
-                for position, value in enumerate(column):
-                    try:
-                        pack(value)
-                    except (TypeError, ValueError) as error:
-                        text = f"{self.name}.{attribute} is {brief(value)}: {error}. Correct the value."
-                        raise InvalidMessage(text, position) from None
+                self.fields[attribute].check_packing(column)
             raise
-        if (size := max(map(len, payloads))) > MAX_MESSAGE_BYTES:
-            text = f"A {self.name} has {size:,} bytes, and the limit is 16 MiB; send a link to large content instead."
-            raise MessageTooLarge(text, list(map(len, payloads)).index(size))
-        return payloads
 
-    def _link_column(self, link: Link, columns: dict[str, list[Any]]) -> ParentColumn:
-        parent = self._codecs[link.parent]
-        if not self.declared.fields[link.fields[0]].is_collection:
-            what = f"The reference from {self.name} to {parent.name}"
-            return parent.name, keys_of(what, [columns[attribute] for attribute in link.fields], optional=True)
-        refs = []
-        for position, listed in enumerate(columns[link.fields[0]]):
+    def _listed_parents(self, link: Link, column: list[Any]) -> list[list[tuple[str, Key]]]:
+        parent, refs = self._codecs[link.parent], []
+        for position, listed in enumerate(unpack_rows(map(packer(), column), len(column), is_plain=True)):
             try:
                 keys = parent.keys([key for key in listed or () if key is not None], check=False)
             except InvalidMessage as error:
                 raise InvalidMessage(f"In {self.name}.{link.fields[0]}: {error}", position) from None
             refs.append([(parent.name, key) for key in dict.fromkeys(keys)])
-        return None, refs
+        return refs
 
     def _found_parents(self, message: Any, position: int) -> list[tuple[str, Key]]:
         try:
@@ -144,11 +175,12 @@ class Codec:
         """Whether a frame was made from the class as it is now."""
         return label[3:6] == self.label[3:6]
 
-    def current_rows(self, label: Label, rows: list[Any]) -> list[Any]:
+    def rows(self, label: Label, payloads: Sequence[Buffer], *, is_plain: bool) -> list[Any]:
         """Stored rows as today's class has them. A field that is new takes its default; none is dropped."""
-        if self.is_current(label):
-            return rows
-        return [self._current_row(self._upgraded(label.revision, dict(zip(label.fields, row)))) for row in rows]
+        if not self.is_current(label):
+            stored = (dict(zip(label.fields, row)) for row in unpack_rows(payloads, len(payloads)))
+            payloads = list(map(packer(), (self._current_row(self._upgraded(label.revision, row)) for row in stored)))
+        return unpack_rows(payloads, len(payloads), is_plain=is_plain)
 
     def _upgraded(self, stored: int, fields: dict[str, Any]) -> dict[str, Any]:
         name, declared = self.name, self.declared
@@ -177,21 +209,14 @@ class Codec:
                     f"The stored {self.name} lacks the field {field.name!r}. "
                     "Give it a default, or raise revision= and add it in an upgrade."
                 )
-            row += codec.to_wire([stored[field.name] if field.name in stored else field.default()])  # type: ignore[misc]
+            row += codec.to_wire(codec.from_wire([stored[field.name]]) if field.name in stored else [field.default()])  # type: ignore[misc]
         return row
 
     def objects(self, rows: list[Any]) -> list[Any]:
+        """Messages as they were published. Their classes' code does not run again."""
         values = zip(*(codec.from_wire(list(column)) for codec, column in zip(self.fields.values(), zip(*rows))))
-        return self.build(values)
+        return self.record.maker.restore_all(values)
 
     def build(self, rows: Iterable[Sequence[Any]]) -> list[Any]:
-        """Objects from values that have their fields' types."""
-        return list(starmap(self.declared.cls, rows) if self._positional else map(self._by_keyword, rows))
-
-    def _by_keyword(self, row: Sequence[Any]) -> Any:
-        pairs = list(zip(self.declared.fields.values(), row))
-        made = self.declared.cls(**{field.attribute: value for field, value in pairs if field.in_init})
-        for field, value in pairs:
-            if not field.in_init:
-                object.__setattr__(made, field.attribute, value)
-        return made
+        """New messages, as their class makes them, from values that have their fields' types."""
+        return self.record.maker.make_all(rows)

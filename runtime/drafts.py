@@ -1,17 +1,22 @@
 """Cuts a stream of messages into frames that wait only for their numbers."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, islice
+from itertools import accumulate, groupby, islice
+from operator import add
 from typing import Any, NamedTuple
+
+import msgspec
 
 from restante.runtime.codec import Codec, Codecs
 from restante.runtime.frames import DELETE, FULL_BYTES, MAX_MESSAGES, Frame, FrameView, join
+from restante.runtime.packing import pack_plain
 from restante.runtime.trace_marks import current_origin
 from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, TopologyError, brief
 
-_FIRST_CHUNK = 64  # small, because the size of the messages is not known yet
+_STEP = 16  # messages that are taken from a stream before they are weighed
 _FRAMES_A_CHUNK = 4  # where classes are mixed, so that each one's frames are still large
 
 
@@ -52,8 +57,8 @@ class Drafter:
 
     def chunks(self, messages: Iterable[Any], identify: Callable[[Any], Any] | None = None) -> Iterator[list[Draft]]:
         """Drafts of about a frame's size at a time, so that memory does not grow with the stream."""
-        stream, size, done = iter(messages), _FIRST_CHUNK, 0
-        while chunk := list(islice(stream, size)):
+        done = 0
+        for chunk in _bounded(iter(messages)):
             try:
                 drafts = self.drafts(chunk, identify and list(map(identify, chunk)))
             except InvalidMessage as error:
@@ -61,12 +66,9 @@ class Drafter:
                 raise
             yield drafts
             done += len(chunk)
-            weight = sum(sum(map(len, draft.frame.payloads)) for draft in drafts)
-            frames = min(_FRAMES_A_CHUNK, len({draft.frame.label.name for draft in drafts}))
-            size = max(1, min(8 * size, frames * min(MAX_MESSAGES, len(chunk) * FULL_BYTES // max(weight, 1))))
 
     def drafts(self, messages: Sequence[Any], ids: Sequence[Any] | None = None) -> list[Draft]:
-        """One draft for each class. A delete keeps its place among the others, since its order matters."""
+        """Drafts of one class each, of a frame's size at most. A delete keeps its place among the others."""
         kinds = list(map(type, messages))
         distinct = dict.fromkeys(kinds)
         groups: list[Sequence[int]] = []
@@ -77,7 +79,7 @@ class Drafter:
         else:
             groups += [range(len(kinds))] if len(distinct) == 1 else _by_class(kinds, range(len(kinds)))
         parts = (group[at : at + MAX_MESSAGES] for group in groups for at in range(0, len(group), MAX_MESSAGES))
-        drafts = [self._draft(messages, positions, ids) for positions in parts]
+        drafts = [part for positions in parts for part in _cut(self._draft(messages, positions, ids))]
         if origin := current_origin():
             for draft in drafts:
                 marked = range(min(len(draft.frame), self._codecs.app.traces_per_second))
@@ -102,6 +104,60 @@ class Drafter:
         return Draft(frame, positions, None if ids is None else [ids[at] for at in positions])
 
 
+_encode = msgspec.msgpack.Encoder(enc_hook=str).encode
+
+
+def _bounded(stream: Iterator[Any]) -> Iterator[list[Any]]:
+    """Lists that fill about one frame for each of their classes."""
+    chunk: list[Any] = []
+    kinds: set[type] = set()
+    size = 0
+    while step := list(islice(stream, _STEP)):
+        chunk += step
+        kinds.add(type(step[-1]))
+        try:
+            size += len(_encode(step))
+        except Exception:  # the codec says whether they fit
+            size += FULL_BYTES // _STEP
+        if size >= FULL_BYTES or len(chunk) >= MAX_MESSAGES:
+            frames = min(_FRAMES_A_CHUNK, len(kinds))
+            if size >= frames * FULL_BYTES or len(chunk) >= frames * MAX_MESSAGES:
+                yield chunk
+                chunk, kinds, size = [], set(), 0
+    if chunk:
+        yield chunk
+
+
+def _weights(frame: Frame) -> Iterable[int]:
+    """The bytes of each message. A key or a reference that is in a payload does not count again."""
+    weights: Iterable[int] = map(len, map(pack_plain, frame.keys) if frame.ops[0] == DELETE else frame.payloads)
+    for name, refs in frame.parents:
+        if name is None:
+            weights = map(add, weights, map(len, map(pack_plain, refs)))
+    return weights
+
+
+def weight_of(frame: Frame) -> int:
+    return sum(_weights(frame))
+
+
+def _cut(draft: Draft) -> Iterator[Draft]:
+    """A frame that is only a little too large stays whole: its last few messages need no frame of their own."""
+    frame, positions, ids = draft
+    if len(frame) == 1 or weight_of(frame) <= FULL_BYTES + FULL_BYTES // 4:
+        yield draft
+        return
+    for part in runs(list(accumulate(_weights(frame), initial=0)), FULL_BYTES):
+        yield Draft(frame.select(part), positions[part.start : part.stop], ids and ids[part.start : part.stop])
+
+
+def runs(offsets: Sequence[int], size: int) -> Iterator[range]:
+    """Runs of items that each close with the item that brings them to `size`. Item n lies from offset n to n + 1."""
+    start, count = 0, len(offsets) - 1
+    while start < count:
+        yield range(start, start := min(count, bisect_left(offsets, offsets[start] + size)))
+
+
 def _by_class(kinds: list[type], positions: Iterable[int]) -> list[Sequence[int]]:
     groups: dict[type, list[int]] = {}
     for at in positions:
@@ -117,14 +173,22 @@ def regrouped(drafts: list[Draft]) -> list[Draft]:
     joined: list[Draft] = []
     for _, run in groupby(drafts, lambda draft: draft.frame.ops[0] == DELETE and draft.frame.label.name):
         groups: dict[str, list[list[Draft]]] = {}
-        sizes: dict[str, int] = {}
+        counts: dict[str, int] = {}
+        weights: dict[str, int] = {}
         for draft in run:
             own = groups.setdefault(name := draft.frame.label.name, [])
-            if not own or own[-1][0].frame.shape != draft.frame.shape or sizes[name] + len(draft.frame) > MAX_MESSAGES:
+            count, weight = len(draft.frame), weight_of(draft.frame)
+            if (
+                not own
+                or own[-1][0].frame.shape != draft.frame.shape
+                or counts[name] + count > MAX_MESSAGES
+                or weights[name] + weight > FULL_BYTES
+            ):
                 own.append([])
-                sizes[name] = 0
+                counts[name] = weights[name] = 0
             own[-1].append(draft)
-            sizes[name] += len(draft.frame)
+            counts[name] += count
+            weights[name] += weight
         for group in (group for own in groups.values() for group in own):
             ids = [id_ for draft in group for id_ in draft.ids or [None] * len(draft.frame)]
             joined.append(Draft(join([draft.frame for draft in group]), range(len(ids)), ids))

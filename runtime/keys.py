@@ -4,35 +4,55 @@ import datetime
 import decimal
 import enum
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
 from restante.runtime.frames import Key
-from restante.runtime.packing import pack
-from restante.topology.errors import InvalidMessage, brief
+from restante.runtime.packing import pack, pack_plain_rows
+from restante.runtime.shapes import Misfit, base_value, shown
+from restante.topology.errors import InvalidMessage
 
 MAX_KEY_BYTES = 4096
 _PLAIN = frozenset({int, str, bytes, type(None)})
-_EXACT = decimal.Context(prec=decimal.MAX_PREC)
+_EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
 
 
 def _normal(value: Any) -> Any:
-    if isinstance(value, Decimal) and value.is_finite() and abs(value.adjusted()) < MAX_KEY_BYTES:
-        return Decimal(format(value.normalize(_EXACT), "f")) if value else Decimal(0)
-    if isinstance(value, datetime.datetime) and value.utcoffset() is not None:
-        return value.astimezone(datetime.UTC)
+    if isinstance(value, Decimal) and value.is_finite():
+        least = value.normalize(_EXACT) if value else Decimal(0)
+        return Decimal(format(least, "f")) if abs(least.adjusted()) < MAX_KEY_BYTES else least
+    if isinstance(value, datetime.datetime | datetime.time):
+        if isinstance(value, datetime.datetime) and value.utcoffset() is not None:
+            try:
+                return value.astimezone(datetime.UTC)
+            except OverflowError:
+                raise ValueError(value) from None
+        return value.replace(fold=0) if value.fold else value
     return value
 
 
-def normal_values(column: list[Any]) -> list[Any]:
+def _converted(what: str, convert: Callable[[Any], Any], column: list[Any]) -> list[Any]:
+    if _PLAIN.issuperset(map(type, column)):
+        return column
+    done: list[Any] = []
+    try:
+        done.extend(map(convert, column))
+    except (ValueError, Misfit):
+        text = f"{what} holds {shown(column[len(done)])}, which cannot be a key; give another."
+        raise InvalidMessage(text, len(done)) from None
+    return done
+
+
+def normal_values(what: str, column: list[Any]) -> list[Any]:
     """The values of a key field in one spelling each: decimals without trailing zeros, and instants in UTC."""
-    return column if set(map(type, column)) <= _PLAIN else list(map(_normal, column))
+    return _converted(what, _normal, column)
 
 
-def _part(value: Any) -> Key:
-    if type(value) in _PLAIN:
+def _part(given: Any) -> Key:
+    if type(value := base_value(given)) in _PLAIN:
         return value
     if isinstance(value, UUID):
         return str(value)
@@ -53,21 +73,23 @@ def keys_of(what: str, columns: Sequence[list[Any]], *, optional: bool = False) 
     """A key for each row of the columns. In an `optional` key, which is a reference, a None part refers to nothing."""
     parts = []
     for column in columns:
-        try:
-            parts.append(column if set(map(type, column)) <= _PLAIN else list(map(_part, column)))
-        except ValueError as error:
-            bad = error.args[0]
-            position = next(at for at, value in enumerate(column) if value is bad)
-            raise InvalidMessage(f"{what} holds {brief(bad)}, which cannot be a key; give another.", position) from None
-        if not optional and None in column:
-            raise InvalidMessage(f"{what} is None; give every message a key.", column.index(None))
+        parts.append(_converted(what, _part, column))
+        if not optional and None in parts[-1]:
+            raise InvalidMessage(f"{what} is None; give every message a key.", parts[-1].index(None))
     keys: list[Key] = parts[0] if len(parts) == 1 else list(zip(*parts))
     if optional and len(parts) > 1 and any(None in part for part in parts):
         keys = [None if None in key else key for key in keys]
-    if 4 * sum(map(_longest, parts)) > MAX_KEY_BYTES - 64:  # only then is it worth measuring each
-        for position, key in enumerate(keys):
-            if (size := len(pack(key)) - 3) > MAX_KEY_BYTES:
-                raise InvalidMessage(f"{what} has {size:,} bytes, and the limit is 4 KiB; use a shorter key.", position)
+    with suppress(ValueError, OverflowError):
+        pack_plain_rows(parts)  # it raises for half a surrogate pair, and for a number that may be very long
+        if 4 * sum(map(_longest, parts)) <= MAX_KEY_BYTES - 64:
+            return keys
+    for position, key in enumerate(keys):
+        try:
+            size = len(pack(key)) - 3
+        except ValueError as error:
+            raise InvalidMessage(f"{what} is {shown(key)}: {error}. Give another.", position) from None
+        if size > MAX_KEY_BYTES:
+            raise InvalidMessage(f"{what} has {size:,} bytes, and the limit is 4 KiB; use a shorter key.", position)
     return keys
 
 

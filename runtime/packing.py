@@ -2,10 +2,12 @@
 
 import datetime
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
 from zlib import crc32
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import msgpack
 import msgspec
@@ -14,8 +16,9 @@ from restante.topology.errors import DamagedRecord
 
 Buffer = bytes | memoryview
 _encode = msgspec.msgpack.encode
+MAX_NESTING = 100
 
-# The position is the msgpack extension code, so it is part of the stored format. datetime must precede date.
+# Extension codes are part of the stored format. The first are the positions in this list.
 _EXTENSIONS: list[tuple[type, Callable[[Any], str], Callable[[str], Any]]] = [
     (Decimal, str, Decimal),
     (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
@@ -29,18 +32,58 @@ _EXTENSIONS: list[tuple[type, Callable[[Any], str], Callable[[str], Any]]] = [
     ),
     (int, hex, lambda text: int(text, 16)),  # only those beyond 64 bits get here
 ]
+_LOCAL_TIMES: dict[int, Any] = {7: datetime.datetime, 8: datetime.time}  # with a fold, or a zone that has a name
+_COLLECTIONS: dict[int, Any] = {9: tuple, 10: set, 11: frozenset}
+
 EXTENDED_TYPES = tuple(kind for kind, _, _ in _EXTENSIONS if kind is not int)
+_WRITERS = {kind: (code, write) for code, (kind, write, _) in enumerate(_EXTENSIONS)}
+_CODES = {kind: code for code, kind in (_LOCAL_TIMES | _COLLECTIONS).items()}
 
 
-def _extend(value: object) -> Any:
-    for code, (kind, write, _) in enumerate(_EXTENSIONS):
-        if isinstance(value, kind):
-            return tuple.__new__(msgpack.ExtType, (code, write(value).encode()))  # skips ExtType's slow checks
-    raise TypeError(f"a {type(value).__name__} cannot be stored")
+def _extend(value: Any) -> Any:
+    kind = type(value)
+    if kind not in _WRITERS and (kind := next(filter(_WRITERS.__contains__, kind.__mro__), object)) is object:
+        raise TypeError(f"a {type(value).__name__} cannot be stored")
+    code, write = _WRITERS[kind]
+    text = write(value)
+    if kind in _CODES and (value.fold or isinstance(value.tzinfo, ZoneInfo)):
+        zone = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
+        code, text = _CODES[kind], f"{text} {value.fold} {zone or ''}"
+    return tuple.__new__(msgpack.ExtType, (code, text.encode()))  # skips ExtType's slow checks
 
 
-def _restore(code: int, data: bytes) -> Any:
-    return _EXTENSIONS[code][2](data.decode())
+def collection(kind: type, items: list[Any]) -> Any:
+    """What to pack for a tuple, set or frozenset whose kind no annotation tells."""
+    return msgpack.ExtType(_CODES[kind], pack(items))
+
+
+def _local_time(kind: Any, text: str) -> Any:
+    stamp, fold, zone = text.split(" ", 2)
+    fixed = kind.fromisoformat(stamp).replace(fold=int(fold))
+    # Where this machine lacks the zone, or has other rules for it, the instant counts.
+    with suppress(ZoneInfoNotFoundError):
+        if zone and (zoned := fixed.replace(tzinfo=ZoneInfo(zone))).utcoffset() == fixed.utcoffset():
+            return zoned
+    return fixed
+
+
+def _restorer(*, is_plain: bool, depth: int = 0) -> Callable[[int, bytes], Any]:
+    def restore(code: int, data: bytes) -> Any:
+        if 0 <= code < len(_EXTENSIONS):
+            return _EXTENSIONS[code][2](data.decode())
+        if code in _LOCAL_TIMES:
+            kind, text = _LOCAL_TIMES[code], data.decode()
+            return kind.fromisoformat(text.partition(" ")[0]) if is_plain else _local_time(kind, text)
+        if depth >= MAX_NESTING:  # each level takes 40 KB of the C stack
+            raise ValueError("collections are nested too deeply")
+        kind = _COLLECTIONS[code]
+        items = msgpack.unpackb(data, strict_map_key=False, ext_hook=_restorer(is_plain=is_plain, depth=depth + 1))
+        return items if is_plain else kind(items)
+
+    return restore
+
+
+_restore, _restore_plain = _restorer(is_plain=False), _restorer(is_plain=True)
 
 
 def packer() -> Callable[[Any], bytes]:
@@ -60,6 +103,11 @@ def pack_plain(value: Any) -> bytes:
         return pack(value)
 
 
+def pack_plain_rows(rows: Iterable[Any]) -> list[bytes]:
+    """As `pack_plain` for each, but raises OverflowError for an integer beyond 64 bits."""
+    return list(map(_encode, rows))
+
+
 def unpack(data: Buffer) -> Any:
     """Arrays come back as tuples, so that keys and records are hashable and never changed in place."""
     return msgpack.unpackb(data, use_list=False, strict_map_key=False, ext_hook=_restore)
@@ -70,9 +118,10 @@ def unpack_values(data: Buffer) -> Any:
     return msgpack.unpackb(data, strict_map_key=False, ext_hook=_restore)
 
 
-def unpack_rows(payloads: Iterable[Buffer], count: int) -> list[Any]:
-    """Many packed values in one call, as the items of one array."""
-    return unpack_values(b"".join([b"\xdd" + count.to_bytes(4), *payloads]))  # type: ignore[no-any-return]
+def unpack_rows(payloads: Iterable[Buffer], count: int, *, is_plain: bool = False) -> list[Any]:
+    """Many packed values in one call. Plain ones are for tables: every collection is a list, every zone an offset."""
+    data = b"".join([b"\xdd" + count.to_bytes(4), *payloads])
+    return msgpack.unpackb(data, strict_map_key=False, ext_hook=_restore_plain if is_plain else _restore)  # type: ignore[no-any-return]
 
 
 def seal(data: bytes) -> bytes:

@@ -21,10 +21,9 @@ def read_messages(codec: Codec | None, frame: FrameView, positions: Sequence[int
         payloads = frame.payloads(positions)
         if list(map(crc32, payloads)) != list(map(frame.checks.__getitem__, positions)) or not all(payloads):
             raise DamagedRecord(f"The stored {frame.label.name} is damaged. Publish it again, and discard this one.")
-        rows = unpack_rows(payloads, len(positions))
         if codec is None:
-            return rows
-        rows = codec.current_rows(frame.label, rows)
+            return unpack_rows(payloads, len(positions))
+        rows = codec.rows(frame.label, payloads, is_plain=not as_objects)
         return codec.objects(rows) if as_objects else rows
     except Exception as error:
         if len(positions) == 1:

@@ -2,15 +2,16 @@
 
 import dataclasses
 import enum
-import types
+import sys
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import msgspec
 
+from restante.topology.annotations import alternatives, hints_of
 from restante.topology.errors import TopologyError, brief, choices
 
 Names = str | tuple[str, ...]
@@ -47,12 +48,12 @@ class Field:
     name: str  # in frames, files and tables; a Struct may rename its attributes
     annotation: Any
     default: Callable[[], Any] | None
-    in_init: bool = True
+    parameter: str | None  # of the class's __init__, if that takes the field
 
     @cached_property
     def kinds(self) -> tuple[Any, ...]:
         """The alternatives of the annotation other than None."""
-        return _alternatives(self.annotation)
+        return alternatives(self.annotation)
 
     @cached_property
     def is_collection(self) -> bool:
@@ -63,23 +64,10 @@ class Field:
         """What the field holds, or for a collection what each item holds."""
         if not self.is_collection:
             return self.kinds
-        return _alternatives(next(iter(typing.get_args(self.kinds[0])), Any))
+        return alternatives(next(iter(typing.get_args(self.kinds[0])), Any))
 
 
 _COLLECTIONS = (list, set, frozenset, tuple, typing.get_origin(typing.Sequence))
-
-
-def _alternatives(annotation: Any) -> tuple[Any, ...]:
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is typing.Annotated:
-        return _alternatives(arguments[0])
-    if origin in (typing.Union, types.UnionType):
-        return tuple(kind for argument in arguments for kind in _alternatives(argument))
-    if origin is typing.Literal:
-        return tuple({type(value) for value in arguments if value is not None})
-    if isinstance(annotation, typing.NewType):
-        return _alternatives(annotation.__supertype__)
-    return () if annotation is types.NoneType else (annotation,)
 
 
 @dataclass(frozen=True)
@@ -120,24 +108,31 @@ class MessageClass:
         return self.fields[attribute]
 
 
-@cache
-def read_fields(cls: type) -> list[Field]:
-    return list(_fields_of(cls))
+def has_fields(cls: type) -> bool:
+    """Whether `read_fields` knows this kind of class."""
+    return dataclasses.is_dataclass(cls) or issubclass(cls, msgspec.Struct) or hasattr(cls, "__attrs_attrs__")
 
 
-def _fields_of(cls: type) -> Iterable[Field]:
+def read_fields(annotation: Any) -> Iterator[Field]:
+    """The fields of a class, or of `Class[arguments]`."""
+
     def maker(value: Any, factory: Any, absent: Any) -> Callable[[], Any] | None:
         return (lambda: value) if value is not absent else None if factory is absent else factory
 
+    cls, hints = typing.get_origin(annotation) or annotation, hints_of(annotation)
     if issubclass(cls, msgspec.Struct):
         for each in msgspec.structs.fields(cls):
             default = maker(each.default, each.default_factory, msgspec.NODEFAULT)
-            yield Field(each.name, each.encode_name, each.type, default)
-    else:
-        hints = typing.get_type_hints(cls, include_extras=True)
-        for one in dataclasses.fields(cls):  # type: ignore[arg-type]
+            yield Field(each.name, each.encode_name, hints[each.name], default, each.name)
+    elif dataclasses.is_dataclass(cls):
+        for one in dataclasses.fields(cls):
             default = maker(one.default, one.default_factory, dataclasses.MISSING)
-            yield Field(one.name, one.name, hints[one.name], default, one.init)
+            yield Field(one.name, one.name, hints[one.name], default, one.name if one.init else None)
+    else:
+        absent = sys.modules["attr"].NOTHING
+        for own in cls.__attrs_attrs__:
+            default = getattr(own.default, "factory", None) or maker(own.default, absent, absent)
+            yield Field(own.name, own.name, hints.get(own.name, Any), default, own.alias if own.init else None)
 
 
 def checked_name(what: str, name: Any) -> str:

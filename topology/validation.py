@@ -9,6 +9,7 @@ from uuid import UUID
 
 import msgspec
 
+from restante.topology.annotations import DERIVABLE
 from restante.topology.app import Topology
 from restante.topology.classes import Field, MessageClass
 from restante.topology.endpoints import Receiver, Source
@@ -38,6 +39,10 @@ def _shown(kinds: tuple[Any, ...]) -> str:
     return " | ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
 
 
+def _is_derived(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, DERIVABLE)
+
+
 def _can_be_key(field: Field) -> bool:
     return all(kind is Any or (isinstance(kind, type) and issubclass(kind, _KEY_KINDS)) for kind in field.kinds)
 
@@ -46,10 +51,10 @@ def _class_faults(app: Topology, each: MessageClass) -> Iterator[str]:
     for field in each.fields.values():
         try:
             custom = isinstance(msgspec.inspect.type_info(field.annotation), msgspec.inspect.CustomType)
-        except TypeError as error:
+        except (TypeError, NameError) as error:
             yield f"{each.name}.{field.attribute} has a type that cannot be read back: {error}."
         else:
-            if custom and field.annotation is not object:
+            if custom and not all(kind is object or _is_derived(kind) for kind in field.kinds):
                 yield f"{each.name}.{field.attribute} is a {_shown(field.kinds)}; use a plain type or a dataclass."
     if each.upgrades and (gaps := set(range(min(each.upgrades), each.revision)) - each.upgrades.keys()):
         yield f"{each.name} has no upgrade from revision {min(gaps)}; add @app.upgrade({each.name}, {min(gaps)})."

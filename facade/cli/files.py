@@ -1,61 +1,67 @@
 """Reads the files that users give to commands."""
 
-import pickle
+import io
 import sys
-import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from restante.runtime.json_messages import JsonReader, split_values
+from restante.runtime.documents import Malformed, not_utf8
+from restante.runtime.json_messages import JsonReader
 from restante.runtime.publisher import Publisher
+from restante.runtime.splitting import JsonStream
+from restante.runtime.spool import Spool
 from restante.topology.app import Topology
 from restante.topology.errors import InvalidMessage, UsageError
 
 
-def read_text(file: Path) -> str:
+class _Lines:
+    """The bytes of a file, with each kind of line end as a line feed."""
+
+    def __init__(self, text: io.TextIOBase) -> None:
+        self._text = text
+
+    def read(self, size: int) -> bytes:
+        return self._text.read(size).encode("latin-1")
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[_Lines]:
+    is_input = str(file) == "-"
     try:
-        data = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
-        text = data.decode("utf-8-sig")
+        # Latin-1 passes each byte on as it is, so that the parser can say where one is not UTF-8.
+        with open(sys.stdin.fileno() if is_input else file, encoding="latin-1", closefd=not is_input) as text:
+            yield _Lines(text)
     except OSError as error:
         raise UsageError(f"{file} cannot be read: {error.strerror}.") from None
+
+
+def read_text(file: Path) -> str:
+    try:
+        with _opened(file) as stream:
+            return stream.read(-1).decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"{file}, line {line}: the byte {error.object[error.start]:#04x} is not UTF-8; save the file as UTF-8."
-        ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        fault = not_utf8(error)
+        raise UsageError(f"{file}, line {fault.line}: {fault}") from None
 
 
 def publish_file(app: Topology, source: str, name: str, file: Path) -> tuple[int, int]:
     """Returns how many messages the file had, and how many of them were duplicates."""
-    text, lines = read_text(file), []
 
-    def refusal(reason: str) -> UsageError:
-        return UsageError(f"{file}, {reason} Nothing was published.")
+    def refusal(line: int, error: InvalidMessage) -> UsageError:
+        return UsageError(f"{file}, line {line}: {error} Nothing was published.")
 
-    def items() -> Iterator[str]:
+    # Everything is read and checked before the store is locked, and then committed at once.
+    with Publisher(app, source) as out, Spool(out.scratch_folder) as spool:
+        reader = JsonReader(out.drafter.codec(name))
         try:
-            for line, item in split_values(text):
-                lines.append(line)
-                yield item
-        except InvalidMessage as error:  # it names its line
-            raise refusal(str(error)) from None
-
-    def message(reader: JsonReader, item: str) -> Any:
-        try:
-            return reader.message(item)
-        except InvalidMessage as error:
-            raise refusal(f"line {lines[-1]}: {error}") from None
-
-    # Everything is checked before the store is locked, and then committed at once.
-    with Publisher(app, source) as out, tempfile.TemporaryFile(dir=out.scratch_folder()) as spool:
-        reader, chunks = JsonReader(out.drafter.codec(name)), 0
-        try:
-            for drafts in out.drafter.chunks(message(reader, item) for item in items()):
-                pickle.dump(drafts, spool)
-                chunks += 1
-        except InvalidMessage as error:
-            raise refusal(f"line {lines[error.position]}: {error}") from None
-        spool.seek(0)
-        return len(lines), len(out.accept(pickle.load(spool) for _ in range(chunks)))
+            with _opened(file) as stream:
+                for lines, texts in JsonStream(stream).numbered():
+                    try:
+                        spool.add(out.drafter.drafts(reader.messages(texts)))
+                    except InvalidMessage as error:
+                        further = error.line - 1 if isinstance(error, Malformed) else 0
+                        raise refusal(lines[error.position] + further, error) from None
+        except Malformed as error:
+            raise refusal(error.line, error) from None
+        return spool.count, len(out.accept(spool))

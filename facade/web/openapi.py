@@ -14,7 +14,7 @@ _REFUSALS = {
     "400": "The request is malformed.",
     "401": "The source's token is missing or wrong.",
     "413": "The body, or one message, is too large.",
-    "415": "The content type is not supported.",
+    "415": "The content type or encoding is not supported.",
     "422": "An item does not fit its class, or the Idempotency-Key was used for another request.",
     "429": "There is no room now. Try again after Retry-After seconds.",
 }

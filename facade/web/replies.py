@@ -1,6 +1,9 @@
 """What all endpoints do alike: check the token, read a bounded body, and answer in JSON."""
 
+import gzip
+import io
 import json
+import zlib
 from typing import Any
 
 import anyio
@@ -9,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from restante.runtime.text import safe
+from restante.topology.errors import brief
 from restante.web.tokens import Tokens
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -43,17 +47,38 @@ def require(tokens: Tokens, request: Request, *owners: str | None) -> None:
         raise Refusal(401, "Send `Authorization: Bearer TOKEN`; `restante token APP [SOURCE]` prints it.")
 
 
+def _too_large(when: str = "") -> Refusal:
+    return Refusal(413, f"The body has more than {MAX_BODY_BYTES:,} bytes{when}; send fewer messages at a time.")
+
+
+def decoded(request: Request, body: bytes) -> bytes:
+    """The body without its Content-Encoding. The limit on its size holds for that too."""
+    encoding = ", ".join(request.headers.getlist("Content-Encoding")).strip().lower()
+    if encoding in ("", "identity"):
+        if body.startswith(b"\x1f\x8b"):  # no JSON starts so, and no msgpack message
+            raise Refusal(415, "The body is compressed with gzip; say so with `Content-Encoding: gzip`.")
+        return body
+    if encoding not in ("gzip", "x-gzip"):
+        raise Refusal(415, f"Content-Encoding is {brief(encoding)}; give gzip, or send the body as it is.")
+    try:
+        plain = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BODY_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise Refusal(400, f"The body is not the gzip that Content-Encoding says: {error}.") from None
+    if len(plain) > MAX_BODY_BYTES:
+        raise _too_large(" once it is decompressed")
+    return plain
+
+
 async def body_of(request: Request) -> bytes:
-    too_large = Refusal(413, f"The body has more than {MAX_BODY_BYTES:,} bytes; send fewer messages at a time.")
     if int(request.headers.get("Content-Length", 0)) > MAX_BODY_BYTES:
-        raise too_large
+        raise _too_large()
     body = bytearray()
     with anyio.move_on_after(_PATIENCE) as scope:
         async for chunk in request.stream():
             body += chunk
             scope.deadline = anyio.current_time() + _PATIENCE
             if len(body) > MAX_BODY_BYTES:
-                raise too_large
+                raise _too_large()
     if scope.cancelled_caught:
         raise Refusal(408, f"The body stood still for {_PATIENCE:g} s. Nothing was published; send it again.")
     return bytes(body)

@@ -1,0 +1,84 @@
+"""Reads annotations as type checkers do: aliases are followed, and a generic base gets its subclass's arguments."""
+
+import datetime
+import functools
+import operator
+import types
+import typing
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Annotated, Any, TypeVar, get_args, get_origin
+
+DERIVABLE = (str, int, float, bytes, Decimal, datetime.datetime)  # a field may be declared as a subclass of these
+UNIONS = (typing.Union, types.UnionType)
+_QUALIFIERS = (typing.Final, typing.Required, typing.NotRequired)
+Bindings = Mapping[Any, Any]  # by type variable
+
+
+def unwrapped(annotation: Any) -> Any:
+    """The type that an alias, a NewType, a qualifier or a free type variable stands for."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    alias = origin or annotation
+    if type(alias).__name__ == "TypeAliasType":  # typing_extensions has one of its own
+        return unwrapped(_bound(alias.__value__, dict(zip(alias.__type_params__, arguments))))
+    if isinstance(annotation, typing.NewType):
+        return unwrapped(annotation.__supertype__)
+    if isinstance(annotation, TypeVar):
+        return unwrapped(annotation.__bound__ or Any)
+    if origin in _QUALIFIERS:
+        return unwrapped(arguments[0])
+    return {None: types.NoneType, typing.Final: Any}[annotation] if annotation in (None, typing.Final) else annotation
+
+
+def options(annotation: Any) -> list[Any]:
+    """The members of a union, through any aliases; or the one type."""
+    annotation = unwrapped(annotation)
+    if get_origin(annotation) in UNIONS:
+        return [option for member in get_args(annotation) for option in options(member)]
+    return [annotation]
+
+
+def alternatives(annotation: Any) -> tuple[Any, ...]:
+    """The types that a value may have, other than None."""
+    kinds: list[Any] = []
+    for option in options(annotation):
+        if get_origin(option) is Annotated:
+            kinds += alternatives(get_args(option)[0])
+        else:
+            kinds += dict.fromkeys(map(type, get_args(option))) if get_origin(option) is typing.Literal else [option]
+    return tuple(kind for kind in kinds if kind is not types.NoneType)
+
+
+def _bound(annotation: Any, bindings: Bindings) -> Any:
+    if isinstance(annotation, TypeVar):
+        return bindings.get(annotation, annotation)
+    if get_origin(annotation) is types.UnionType:
+        return functools.reduce(operator.or_, (_bound(member, bindings) for member in get_args(annotation)))
+    if get_origin(annotation) and (variables := getattr(annotation, "__parameters__", ())):
+        return annotation[tuple(bindings.get(variable, variable) for variable in variables)]
+    return annotation
+
+
+def _bindings_by_class(annotation: Any) -> dict[type, Bindings]:
+    cls = get_origin(annotation) or annotation
+    own = dict(zip(getattr(cls, "__parameters__", ()), get_args(annotation)))
+    found: dict[type, Bindings] = {cls: own}
+    for base in vars(cls).get("__orig_bases__", cls.__bases__):
+        if isinstance(origin := get_origin(base) or base, type) and origin is not typing.Generic:
+            for ancestor, bindings in _bindings_by_class(_bound(base, own)).items():
+                found[ancestor] = found.get(ancestor) or bindings
+    return found
+
+
+def hints_of(annotation: Any) -> dict[str, Any]:
+    """The annotations of a class, or of `Class[arguments]`. Raises NameError for one that cannot be resolved."""
+    cls = get_origin(annotation) or annotation
+    by_class = _bindings_by_class(annotation)
+    variables = {each.__name__: each for owner in by_class for each in getattr(owner, "__type_params__", ())}
+    hints = typing.get_type_hints(cls, localns=variables or None, include_extras=True)
+    # A TypedDict has its bases' annotations as its own, and does not have those bases in its MRO.
+    owners = list(reversed(by_class)) if issubclass(cls, dict) else cls.__mro__
+    for name, hint in hints.items():
+        owner = next(each for each in owners if name in getattr(each, "__annotations__", ()))
+        hints[name] = _bound(hint, by_class.get(owner, {}))
+    return hints
