@@ -141,7 +141,8 @@ def _take_trouble(ledger: Ledger, obj: Obj, mid: int, trouble: Trouble) -> bool:
         locks = (head[NOTE] or {}).get("locks", 0) + 1
         pause = _LOCK_PAUSES[min(locks, len(_LOCK_PAUSES)) - 1]
         event = (ledger.now, trouble.error) if locks == 1 else None
-        _retry_after(ledger, obj, head, pause, noted(head[NOTE], event, locks=locks, cap=1, **_described(trouble)))
+        note = noted(head[NOTE], event, locks=locks, cap=1, redelivered=True, **_described(trouble))
+        _retry_after(ledger, obj, head, pause, note)
         return False
     elif outcome == batches.KNOTTED:
         fail(ledger, obj, head, ORPHANED, **_described(trouble))

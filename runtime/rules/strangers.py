@@ -23,12 +23,13 @@ def _is_unknown(ledger: Ledger, obj: Obj) -> bool:
 def admit(ledger: Ledger, messages: Iterable[Stranger]) -> None:
     if not ledger.summary.turn % _TURNS_A_TRIM:
         _unsettled(ledger)
-    ledger.strangers.put(ledger.summary.turn, tuple(each for each in messages if _is_unknown(ledger, each[0])) or None)
+    unknown = tuple(each for each in messages if _is_unknown(ledger, each[0]))
+    ledger.strangers.put(ledger.summary.turn, unknown or None)
 
 
 def _unsettled(ledger: Ledger) -> list[Stranger]:
     """A message that was superseded counts until the one in its place is applied."""
-    found = []
+    found: list[Stranger] = []
     for turn, listed in list(ledger.strangers.items()):
         left = tuple(each for each in listed if ledger.heads.get(each[0]) and _is_unknown(ledger, each[0]))
         if 2 * len(left) <= len(listed):

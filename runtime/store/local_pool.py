@@ -32,10 +32,8 @@ MEMOS = Records("memos")  # by object: what a handler remembered. Workers read i
 FOLLOW_UPS = Lanes("follow_ups")  # stored drafts, until formation has moved them to the outbox
 TRACED = Records("traced")  # by message: the trace of one that is unsettled, and its present wait
 JOURNAL = Records("journal")
-LEDGER = {
-    name: Records(f"ledger.{name}")
-    for name in "heads later present left_out failed waiters wanted referrers doomed late strangers frames pages".split()  # noqa: SIM905
-}
+_LEDGER_TABLES = "heads later present left_out failed waiters wanted referrers doomed late strangers frames pages"
+LEDGER = {name: Records(f"ledger.{name}") for name in _LEDGER_TABLES.split()}
 
 REPORTS = Records("reports")  # by batch
 WILLS = Records("wills")  # by batch: the report that stands if the worker dies
