@@ -269,7 +269,11 @@ class Dispatcher:
             lane[1] == DELETE and ledger.plan.classes[lane[0]].has_children
         ):  # messages may have come that it must follow
             awaited = strangers.Awaited(ledger, lane[0])
-            held = [obj for obj, head in valid.items() if deletes.must_wait(ledger, obj, head) or awaited.by(obj, head)]
+            held = [
+                obj
+                for obj, head in valid.items()
+                if deletes.must_wait(ledger, obj, head) or awaited.at_its_turn(obj, head)
+            ]
             ledger.unplaced += held
             for obj in held:
                 del valid[obj]

@@ -46,6 +46,7 @@ class Note(TypedDict, total=False):
     held: Refs  # parents of the version that it replaces, which must not be deleted yet
     frees: tuple[tuple[Obj, int], ...]  # earlier deletes of those parents, by id, that wait for it
     stranger: Obj  # for a delete: the object of unknown parents that it waits for
+    horizon: int  # the last message of such an object that it waits for
     despite: Refs  # such objects that it has ceased to wait for, since they wait for it
     watching: Refs  # parents that a later version lacks, and on whose lists it stands
     had_row: bool  # a resend has made the ledger doubt a row that this route delivered

@@ -1,15 +1,15 @@
 """Messages of objects that the target may have had before Restante, with parents that the ledger does not know.
 
 Any of them may be the move or the delete that a parent's delete has to follow. A table's foreign keys tell; for a
-delete handler nothing does, so it waits for the earlier ones, and for all their deletes. Only a receiver that has
-`exists` for the parent has said that there are such objects.
+delete handler nothing does, so it waits for all that had been accepted when it first had its turn. Only a receiver that
+has `exists` for the parent has said that there are such objects.
 """
 
 from collections.abc import Iterable
 
 from restante.runtime.frames import DELETE
 from restante.runtime.rules.ledger import FOUND, Ledger
-from restante.runtime.rules.lifecycle import MID, NOTE, OP, Head, Obj
+from restante.runtime.rules.lifecycle import CHAIN, MID, NOTE, OP, POSITION_BITS, REFS, Head, Obj, noted
 
 _TURNS_A_TRIM = 16
 Stranger = tuple[Obj, int, int]  # the object, and its message's id and op
@@ -53,16 +53,29 @@ class Awaited:
             return []
         children = {child for child in plan.holding_children if classes[child].may_be_strange}
         own = (each for each in _unsettled(self._ledger) if each[0][0] in children)
-        return sorted(own, key=lambda each: (each[2] != DELETE, each[1]))
+        return sorted(own, key=lambda each: each[1])
 
     def by(self, obj: Obj, head: Head) -> Obj | None:
         if self._strangers is None:
             self._strangers = self._sorted()
-        despite = (head[NOTE] or {}).get("despite", ())
+        note = head[NOTE] or {}
         for stranger, mid, op in self._strangers if head[OP] == DELETE else ():
-            if op != DELETE and mid > head[MID]:
+            if mid > note.get("horizon", head[MID]):
                 break
-            # Deletes of one class keep their order, or each would wait for all the others.
-            if stranger != obj and stranger not in despite and (stranger[0] != obj[0] or mid < head[MID]):
-                return stranger
+            if stranger != obj and stranger not in note.get("despite", ()):
+                if mid < head[MID] or self._may_go_first(obj, stranger, op):
+                    return stranger
         return None
+
+    def _may_go_first(self, obj: Obj, later: Obj, op: int) -> bool:
+        """Deletes of one class keep their order, and a child of the object's re-creation is no move away from it."""
+        head = self._ledger.heads.get(later)
+        return later[0] != obj[0] if op == DELETE else bool(head and obj not in head[REFS])
+
+    def at_its_turn(self, obj: Obj, head: Head) -> Obj | None:
+        """What is accepted after a delete's first turn does not hold it, or it might never run."""
+        horizon = ((self._ledger.summary.turn + 1) << POSITION_BITS) - 1
+        note = noted({"horizon": horizon}, **head[NOTE] or {})
+        if stranger := self.by(obj, (*head[:4], note, head[CHAIN])):
+            self._ledger.annotate(obj, head[MID], horizon=note["horizon"])
+        return stranger

@@ -1,0 +1,220 @@
+"""A parent goes after its children, whichever of them are tables or handlers, and whatever order the source names."""
+
+import itertools
+from dataclasses import astuple, dataclass
+
+import pytest
+
+from restante import Deletion, Delivery, Reject, Retry, Topology
+from tests.support import TABLES, Customer, Invoice, Line, into_list, shop, shop_schema
+
+MIXES = list(itertools.product(["table", "handler"], repeat=3))
+BEFORE = [Customer(1), Invoice(10, 1), Line(100, 10), Line(101, 10)]
+
+
+def mixed(db, mix, *, priorities=(9, 1, 1), where=None, before=lambda message: None, finds=False, **options):
+    app = shop(priorities, **options)
+    receiver = app.receiver("warehouse", database=db.url, retry=Retry(pauses=(30,)))
+    for (cls, table), way in zip(TABLES.items(), mix):
+        if way == "table":
+            receiver.table(cls, table)
+            continue
+
+        def save(message, ctx, table=table):
+            before(message)
+            row, names = astuple(message), list(vars(message))
+            changes = ", ".join(f"{name} = excluded.{name}" for name in names)
+            sql = f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))}) ON CONFLICT (id) DO UPDATE SET {changes}"
+            ctx.db.execute(db.marked(sql), row)
+
+        receiver.handler(cls)(save)
+        receiver.handler(cls, on="delete")(
+            lambda key, ctx, table=table: ctx.db.execute(db.marked(f"DELETE FROM {table} WHERE id = ?"), (key,))
+        )
+        if finds:
+            receiver.exists(cls)(
+                lambda key, ctx, table=table: ctx.db.execute(f"SELECT 1 FROM {table} WHERE id = {key}").fetchone()
+            )
+    app.route(app.sources["erp"], receiver, where=where)
+    return app
+
+
+def fails_once(unlucky):
+    left = [unlucky]
+
+    def before(message):
+        if message in left:
+            left.clear()
+            raise OSError("once")
+
+    return before
+
+
+@pytest.mark.parametrize("mix", MIXES, ids="-".join)
+@pytest.mark.parametrize("parent_first", [False, True])
+@pytest.mark.parametrize("was_there", [False, True])
+def test_a_cascade_never_overtakes_a_move(harness, new_db, mix, parent_first, was_there):
+    db = new_db("sqlite", shop_schema("CASCADE"))
+    exchange = harness(mixed(db, mix, before=fails_once(Invoice(10, 2)), finds=was_there))
+    if was_there:
+        db.script("INSERT INTO customers VALUES (1, NULL); INSERT INTO invoices VALUES (10, 1, 0);")
+        db.script("INSERT INTO lines VALUES (100, 10), (101, 10);")
+    else:
+        exchange.publisher().publish_many(BEFORE)
+        exchange.drain()
+    changes = [Invoice(10, 2), Deletion(Customer, 1)]
+    exchange.publish(Customer(2), *(reversed(changes) if parent_first else changes))
+    assert not exchange.drain().unsettled
+    assert (db.column("SELECT id FROM customers"), db.count("lines")) == ([2], 2)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations([Customer, Invoice, Line])))
+@pytest.mark.parametrize("was_there", [False, True])
+def test_handlers_delete_children_first_in_whatever_order_they_are_named(harness, order, was_there):
+    seen = into_list(app := shop((9, 5, 1)))
+    for cls in TABLES if was_there else ():
+        app.receivers["warehouse"].exists(cls)(lambda key, ctx: True)
+    exchange = harness(app)
+    exchange.publish(*[] if was_there else [Customer(1), Invoice(1, 1), Line(1, 1)])
+    exchange.drain()
+    exchange.publisher().publish_many(Deletion(cls, 1) for cls in order)
+    exchange.drain()
+    assert seen[-3:] == [(Line, 1), (Invoice, 1), (Customer, 1)]
+
+
+def test_a_delete_waits_for_a_child_of_another_source(harness):
+    app, seen = shop((9, 1, 1)), []
+    receiver = app.receiver("warehouse", delivery=Delivery.AT_LEAST_ONCE)
+    for cls in (Customer, Invoice):
+        receiver.handler(cls)(lambda message, ctx: seen.append(message))
+        receiver.handler(cls, on="delete")(lambda key, ctx, cls=cls: seen.append(Deletion(cls, key)))
+    app.route(app.sources["erp"], receiver, classes=[Invoice])
+    app.route(app.source("crm"), receiver, classes=[Customer])
+    exchange = harness(app)
+    history = [Customer(1), Invoice(1, 1), Deletion(Invoice, 1), Deletion(Customer, 1), Customer(1), Invoice(2, 1)]
+    for message in history:
+        exchange.publish(message, source="crm" if Customer in (type(message), getattr(message, "cls", 0)) else "erp")
+    exchange.drain()
+    assert seen == history
+
+
+@dataclass
+class Person:
+    id: int
+    partner: int | None
+
+
+def test_deletes_that_wait_for_each_other_give_way(harness):
+    app, deleted = Topology("couples"), []
+    app.message(key="id", parents={"partner": "Person"})(Person)
+    receiver = app.receiver("registry", delivery=Delivery.AT_LEAST_ONCE)
+    receiver.handler(Person)(lambda person, ctx: None)
+    receiver.handler(Person, on="delete")(lambda key, ctx: deleted.append(key))
+    app.route(app.source("office"), receiver)
+    exchange = harness(app)
+    exchange.publish(Person(1, None), Person(2, 1), Person(1, 2))
+    exchange.drain()
+    exchange.publisher().publish_many([Deletion(Person, 1), Deletion(Person, 2)])
+    assert not exchange.drain().unsettled and deleted == [1, 2]
+
+
+def test_a_cycle_through_a_delete_is_failed_by_name(harness):
+    """The first line wants an invoice that comes only after the delete which that line holds up."""
+    app = Topology("shop")
+
+    @dataclass
+    class Note:
+        id: int
+        customer_id: int
+        invoice_id: int
+
+    app.message(key="id")(Customer)
+    app.message(key="id", parents={"customer_id": Customer})(Invoice)
+    app.message(key="id", parents={"customer_id": Customer, "invoice_id": Invoice})(Note)
+    app.source("erp")
+    into_list(app, classes=(Customer, Invoice, Note))
+    exchange = harness(app)
+    exchange.publish(Customer(1), Note(1, 1, 5), Deletion(Customer, 1), Customer(1), Invoice(5, 1))
+    exchange.drain()
+    failures = exchange.failures()
+    assert {failure.title for failure in failures} == {"Customer 1", "Invoice 5", "Note 1"}
+    assert all("wait for each other" in failure.error for failure in failures)
+
+
+@pytest.mark.parametrize("child", ["table", "handler"])
+def test_a_row_that_leaves_the_filter_goes_after_its_children(harness, new_db, child):
+    db = new_db("sqlite", shop_schema("CASCADE"))
+    exchange = harness(mixed(db, ("table", child, child), where=lambda message: message != Customer(1, "gone")))
+    exchange.publish(Customer(1), Invoice(10, 1))
+    exchange.drain()
+    exchange.publish(Customer(1, "gone"))
+    exchange.advance(3600)
+    assert db.count("invoices") == 1 and exchange.state(Customer, 1) == "failed"
+    exchange.publish(Deletion(Invoice, 10))
+    assert not exchange.drain().unsettled and not db.count("customers")
+
+
+def test_a_filtered_version_does_not_supersede_a_move_that_a_handler_has_yet_to_make(harness, new_db):
+    db, mix = new_db("sqlite", shop_schema("CASCADE")), ("handler",) * 3
+    passes, before = lambda message: getattr(message, "total", 0) < 100, fails_once(Invoice(10, 2))
+    exchange = harness(mixed(db, mix, where=passes, before=before, latest_wins=True))
+    exchange.publisher().publish_many(BEFORE)
+    exchange.drain()
+    exchange.publish(Customer(2), Invoice(10, 2), Invoice(10, 2, total=500), Deletion(Customer, 1))
+    assert not exchange.drain().unsettled
+    assert (db("SELECT * FROM invoices"), db.count("lines")) == ([(10, 2, 0)], 2)
+
+
+@dataclass
+class Team:
+    id: int
+
+
+@dataclass
+class User:
+    id: int
+    team: int | None
+
+
+@dataclass
+class Invite:
+    id: int
+    user: int
+    team: int
+
+
+def teams(before):
+    app = Topology("teams")
+    app.message(key="id")(Team)
+    app.message(key="id", parents={"team": Team}, latest_wins=True)(User)
+    app.message(key="id", parents={"user": User, "team": Team})(Invite)
+    app.source("erp")
+    return app, into_list(app, classes=(Team, User, Invite), before=before)
+
+
+def test_skipping_a_version_makes_no_cycle_of_a_valid_history(harness):
+    app, seen = teams(fails_once(User(7, None)))
+    exchange = harness(app)
+    exchange.publish(
+        Team(1), User(7, None), Invite(3, 7, 1), Deletion(Invite, 3), Deletion(Team, 1), Team(1), User(7, 1)
+    )
+    assert not exchange.drain().unsettled
+    assert seen[-3:] == [(Team, 1), Team(1), User(7, 1)]
+
+
+def refuses_the_teamless(message):
+    if message == User(7, None):
+        raise Reject("no team")
+
+
+@pytest.mark.parametrize("way", ["comes later", "comes with it", "was there"])
+def test_a_failed_version_is_superseded_once_a_newer_one_has_its_parent(harness, way):
+    app, seen = teams(refuses_the_teamless)
+    app.receivers["warehouse"].exists(Team)(lambda key, ctx: way == "was there")
+    exchange = harness(app)
+    exchange.publish(User(7, None))
+    exchange.drain()
+    exchange.publish(User(7, 1), Team(1 if way == "comes with it" else 2))
+    exchange.advance(2)
+    exchange.publish(*[Team(1)] * (way == "comes later"))
+    assert not exchange.drain().unsettled and seen[-1] == User(7, 1)
