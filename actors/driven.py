@@ -6,10 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from restante.actors import wiring
+from restante.runtime.bus import Bus
 from restante.runtime.publisher import Publisher
 from restante.runtime.rules.pool import Worker
 from restante.runtime.slot import Slot
 from restante.runtime.stages.base import Stage, Turn
+from restante.runtime.threads import DrivenThreads
 from restante.topology.app import Topology
 from restante.topology.databases import parse_database
 
@@ -17,12 +19,23 @@ _START = 1_800_000_000.0
 
 
 class DrivenExchange:
-    def __init__(self, app: Topology, folder: Path, databases: Mapping[str, str] | None = None) -> None:
-        app = _relocated(app, folder, databases or {})
+    """All the topology's nodes run as one. With `open_bus`, `app` is one node's part, and its link uses that bus."""
+
+    def __init__(
+        self,
+        app: Topology,
+        folder: Path,
+        databases: Mapping[str, str] | None = None,
+        *,
+        open_bus: Callable[[Topology], Bus] | None = None,
+    ) -> None:
+        app = copy.copy(app) if open_bus else _as_one_node(app, databases or {})
+        app.data_dir = folder
         wiring.check(app)
         self.now = _START
         self.site = site = wiring.site_of(app)
         site.clock, site.is_driven = lambda: self.now, True
+        site.threads, site.open_bus = DrivenThreads(), open_bus or site.open_bus
         site.folder.prepare()
         wiring.prepare(site)
         self.publishers = {name: Publisher.within(app, site.folder, name, site.clock) for name in app.sources}
@@ -59,10 +72,10 @@ class DrivenExchange:
             file.close()
 
 
-def _relocated(app: Topology, folder: Path, databases: Mapping[str, str]) -> Topology:
-    """All its nodes run as one, and no broker is listened to."""
+def _as_one_node(app: Topology, databases: Mapping[str, str]) -> Topology:
+    """It needs no bus, and listens to no broker."""
     moved = copy.copy(app := app.whole)
-    moved.data_dir, moved.whole, moved.bus = folder, moved, None
+    moved.whole, moved.bus = moved, None
     moved.sources = {name: replace(source, listeners={}) for name, source in app.sources.items()}
     moved.receivers = {name: copy.copy(receiver) for name, receiver in app.receivers.items()}
     for name, url in databases.items():

@@ -1,87 +1,87 @@
-"""What a source does in one run: random changes that keep its own references valid."""
+"""What the application does in one run: random changes that keep its own references valid."""
 
-from dataclasses import dataclass
-
-from restante import Deletion
-
-
-@dataclass
-class Customer:
-    id: int
-    version: int
-    parent: int | None  # another customer
-
-
-@dataclass
-class Order:
-    id: int
-    version: int
-    parent: int | None
-
-
-@dataclass
-class Line:
-    id: int
-    version: int
-    parent: int | None
-
-
-@dataclass
-class Notice:
-    """The follow-up of a version."""
-
-    version: int
-
-
-PARENT = {Customer: Customer, Order: Customer, Line: Order}
-CLASSES = {cls.__name__: cls for cls in PARENT}
-
-
-def family(key):
-    """References stay inside a family, so trouble in one must leave the other alone."""
-    return key % 2
+from tests.simulation.model import CLASSES, Change, Obj, Row, children_in, parents_of
 
 
 class History:
-    def __init__(self, random, length, *, deletes):
-        self.random = random
-        self.messages = []
-        self.rows = {}  # by class and key: the message that stands
-        while len(self.messages) < length:
-            cls, key = random.choice(list(PARENT)), random.randrange(random.choice((4, 12)))
-            if deletes and (cls, key) in self.rows and random.random() < 0.35:
-                self._delete(cls, key)
+    """`bursts` are lists of changes that are published with no worker's step between them."""
+
+    def __init__(self, random, config):
+        self._random = random
+        self._config = config
+        self._keys = random.choice((1, 1, 2, 3))  # of each class and family; few, so that changes meet
+        self._families = random.choice(((0,), (0, 1), (0, 1))) if "poison" not in config else (0, 1)
+        self._rows = {}
+        self.old_rows = {}
+        if "old_rows" in config:
+            self._make_old_rows()
+        self.bursts = []
+        length = random.randrange(6, 40)
+        while sum(map(len, self.bursts)) < length:
+            changes = self._next_changes()
+            self.bursts += [changes] if "parent_first" in config else [[change] for change in changes]
+        if "children_first" in config:
+            self._shuffle()
+
+    def _any_object(self):
+        random = self._random
+        return Obj(random.choice(list(CLASSES)), 2 * random.randrange(self._keys) + random.choice(self._families))
+
+    def _make_old_rows(self):
+        """Only a table's old row has parents: a receiver cannot know those of what a handler has never been given."""
+        for obj in [self._any_object() for _ in range(5)]:
+            if obj not in self._rows:
+                self._rows[obj] = self._new_row(obj) if obj.name in self._config.tables else Row()
+        self.old_rows = dict(self._rows)
+
+    def _next_changes(self):
+        obj, luck = self._any_object(), self._random.random()
+        if obj in self._rows and "deletes" in self._config and luck < 0.4:
+            return self._delete(obj, ())
+        if obj.name in self._config.filtered and obj not in self.old_rows and luck > 0.7:
+            released = self._release_children(obj, (obj,)) if luck < 0.93 else []
+            return [*released, self._put(obj, self._new_row(obj)._replace(is_shown=False))]
+        return [self._put(obj, self._new_row(obj))]
+
+    def _new_row(self, obj, going=()):
+        references = {}
+        for field, name in self._config.references(obj.name).items():
+            candidates = [
+                other.id
+                for other, row in self._rows.items()
+                if other.name == name and other.family == obj.family and other not in going and row.is_shown
+            ]
+            if candidates and self._random.random() < 0.75:
+                references[field] = self._random.choice(candidates)
+        return Row(**references)
+
+    def _put(self, obj, row):
+        self._rows[obj] = row
+        return Change(obj, row)
+
+    def _release_children(self, parent, going):
+        changes = []
+        while children := children_in(self._rows, parent):
+            child = children[0]
+            if child not in going and "deletes" in self._config and self._random.random() < 0.6:
+                changes += self._delete(child, going)
             else:
-                self._put(cls, key)
-        if not deletes and random.random() < 0.7:
-            self._send_children_early()
+                changes.append(self._put(child, self._new_row(child, going)))
+        return changes
 
-    def _put(self, cls, key):
-        parents = [
-            other
-            for kind, other in self.rows
-            if kind is PARENT[cls] and family(other) == family(key) and (cls is not Customer or other <= key)
-        ]
-        parent = self.random.choice(parents) if parents and self.random.random() < 0.85 else None
-        self.rows[cls, key] = message = cls(key, len(self.messages) + 1, parent)
-        self.messages.append(message)
+    def _delete(self, obj, going):
+        released = self._release_children(obj, (*going, obj))
+        del self._rows[obj]
+        is_mentioned = any(obj == change.obj or obj in parents_of(*change) for change in released)
+        if "parent_first" in self._config and not is_mentioned and self._random.random() < 0.7:
+            return [Change(obj, None), *released]
+        return [*released, Change(obj, None)]
 
-    def _delete(self, cls, key):
-        for (kind, child), message in list(self.rows.items()):
-            if PARENT[kind] is cls and message.parent == key and (kind, child) in self.rows.keys() - {(cls, key)}:
-                self._delete(kind, child)
-        del self.rows[cls, key]
-        self.messages.append(Deletion(cls, key))
-
-    def _send_children_early(self):
-        """Shuffles, keeping the order of each object's versions."""
+    def _shuffle(self):
+        """Keeps the order of each object's versions."""
         queues = {}
-        for message in self.messages:
-            queues.setdefault((type(message), message.id), []).append(message)
-        turns = [(type(message), message.id) for message in self.messages]
-        self.random.shuffle(turns)
-        self.messages = [queues[turn].pop(0) for turn in turns]
-
-
-def object_of(message):
-    return (message.cls, message.key) if isinstance(message, Deletion) else (type(message), message.id)
+        for (change,) in self.bursts:
+            queues.setdefault(change.obj, []).append(change)
+        turns = [change.obj for (change,) in self.bursts]
+        self._random.shuffle(turns)
+        self.bursts = [[queues[obj].pop(0)] for obj in turns]

@@ -1,107 +1,139 @@
-"""Promises 1 to 6, as checks on a world. Promise 2 is also checked inside each handler, and by foreign keys."""
+"""Promises 2, 3, 4 and 9, checked at each call and each effect. It knows what was accepted and what the target saw."""
 
-from collections import Counter
-
-from restante import Deletion, Delivery
-from restante.runtime.operations.status import StatusReader
-from restante.runtime.rules.lifecycle import STATE, WAITING
-from restante.runtime.rules.pool import RECEIVING
-from restante.runtime.rules.readiness import priority_of, unmet
-from tests.simulation.history import CLASSES, family, object_of
-from tests.simulation.targets import require
+from tests.simulation.interrupts import require
+from tests.simulation.model import children_in, parents_of
 
 
 class Promises:
-    def __init__(self, world):
-        self.world = world
-        self.reader = StatusReader(world.site.app)
+    def __init__(self, world, old_rows):
+        self._world = world
+        self._config = world.config
+        self._accepted = world.accepted
+        self._rows = dict(old_rows)  # the target, as its effects tell it
+        self._keys = {}
+        self._key_of = {}
+        self.reached = {}  # by object: the position of its last message that is known to have had its effect
         self.effects = []
-        self.newest = {}
-        self.passed_over = {}
+        self.spoiled = set()  # families in which the source deleted a parent from under its children
+        self.first_new = 0  # after a restore: the position of the first message that the restore cannot have touched
+        self.is_restored = False
 
-    def after_step(self):
-        self.status = self.reader.read()
-        self._nothing_is_lost()
-        self._in_order_and_once()
+    def note_restore(self, rows):
+        self._rows, self.is_restored, self.first_new = rows, True, len(self._accepted.entries)
 
-    def _nothing_is_lost(self):
-        sent = Counter(object_of(message)[0].__name__ for message in self.world.sent)
-        for receiver in self.world.receivers:
-            for name in CLASSES:
-                counts = self.status.receivers[receiver].classes[name]
-                held = counts.total() - counts["duplicate"]
-                # A frame that is stored and not yet acknowledged shows on both sides.
-                twice = self.status.depths[RECEIVING, name]
-                require(
-                    sent[name] <= held <= sent[name] + twice, 1, f"{sent[name]} {name} sent, {receiver} has {counts}"
-                )
-                require(min(counts.values(), default=0) >= 0, 1, f"{receiver} has {counts}")
-                require(not counts["lost"] or self.world.delivery.may_lose, 1, f"{receiver} lost a {name}")
+    def _is_exact(self, family):
+        """Whether the receiver can know what the target holds."""
+        return not (self.is_restored or family in self.spoiled or self._config.delivery.may_lose)
 
-    def _in_order_and_once(self):
-        may_repeat = self.world.delivery is Delivery.AT_LEAST_ONCE
-        for obj, version in self.world.target.effects(len(self.effects)):
-            self.effects.append((obj, version))
-            if version:
-                newest = self.newest.get(obj, 0)
-                require(version >= newest, 3, f"{obj} went back from version {newest} to {version}")
-                require(version > newest or may_repeat, 4, f"version {version} of {obj} took effect twice")
-                self.newest[obj] = version
-            elif self.world.target.is_rows:
-                sent = any(message == Deletion(*obj) for message in self.world.sent)
-                require(sent, 2, f"{obj} was erased by a cascade")
+    def _to_come(self, obj):
+        reached = self.reached.get(obj, -1)
+        return [entry for entry in self._accepted.of_object[obj] if entry.position > reached and entry.has_effect]
 
-    def urgency_is_inherited(self, ledger):
-        for obj, head in ledger.heads.items():
-            if head[STATE] == WAITING:
-                for parent in unmet(ledger, head)[:1]:
-                    require(
-                        priority_of(ledger, parent) >= priority_of(ledger, obj), 6, f"{parent} is slower than {obj}"
-                    )
+    def _may_repeat_a_delete(self, obj):
+        reached = self.reached.get(obj, -1)
+        if reached < self.first_new and self.is_restored:
+            return any(entry.removes and entry.position < self.first_new for entry in self._accepted.of_object[obj])
+        return self._config.may_repeat(obj.name) and reached >= 0 and self._accepted.entries[reached].removes
 
-    def turn_is_fair(self, mailbox, lanes, chosen):
-        missed, urgent_missed, most = self.passed_over.get(mailbox, ({}, 0, 0))
-        missed = {lane: missed.get(lane, 0) + 1 for lane in lanes if lane != chosen}
-        urgent_missed = urgent_missed + 1 if lanes[chosen] < max(lanes.values()) else 0
-        most = max(most, len(lanes))
-        require(urgent_missed <= 1, 6, f"the most urgent of {lanes} missed two turns")
-        require(max(missed.values(), default=0) <= 8 * most, 6, f"a lane starves: {missed}")
-        self.passed_over[mailbox] = missed, urgent_missed, most
+    def key_given(self, key, subject, content):
+        """`content` is None for a delete, of which an object may have many."""
+        message = subject, content
+        require(self._keys.setdefault(key, message) == message, 4, "{} got the key of {}", message, self._keys[key])
+        if content and not (self.is_restored and isinstance(content, int)):
+            require(self._key_of.setdefault(message, key) == key, 4, "{} came under a second key", message)
 
-    def trouble_is_local(self):
-        """While one family is poisoned and one receiver is down."""
-        world = self.world
-        if not world.delivery.may_lose:
-            wanted = {obj: message for obj, message in world.history.rows.items() if family(obj[1]) == 0}
-            require(world.target.rows(only=0) == wanted, 5, f"the healthy family is held up: {world.stuck()}")
+    def came_again(self, obj, is_announced):
+        require(is_announced or self.is_restored, 4, "{} came again unannounced", obj)
 
-    def at_the_end(self):
-        world = self.world
-        require(world.sent == world.history.messages, 1, "not all was sent")
-        notices = Counter(world.notices)
-        require(set(notices.values()) <= {1}, 4, f"follow-ups came twice: {notices}")
-        require(notices.keys() <= {version for _, version in self.effects}, 4, "a follow-up came with no effect")
-        if world.delivery.may_lose:
-            counts = self.status.counts("main")
-            require(not counts["queued"] and not counts["retrying"], 5, f"main is stuck: {counts}")
-            require(len(self.effects) >= counts["applied"], 1, f"{len(self.effects)} effects for {counts}")
+    def put_called(self, obj, row, missing):
+        self._entry_of(obj, row)
+        if self._is_exact(obj.family) or not {"deletes", "restore", "filter"} & set(self._config.features):
+            require(not missing, 2, "{} {} came before {}", obj, row, missing)
+
+    def parent_looked_up(self, obj, parent, found):
+        if self._is_exact(obj.family):
+            require(found == repr(parent), 2, "{} found {} remembered as {}", obj, parent, found)
+
+    def _entry_of(self, obj, row):
+        entry = self._accepted.of_version.get(row.version)
+        require(entry and (entry.obj, entry.row) == (obj, row), 9, "{} {} was never sent here", obj, row)
+        return entry
+
+    def delete_began(self, obj, rows):
+        """`rows` are those of the target just before."""
+        tables, children = self._config.tables, children_in(rows, obj)
+        for child in children:
+            is_guarded = obj.name in tables or child.name in tables
+            require(not is_guarded, 2, "{} was deleted while {} {} refers to it", obj, child, rows[child])
+        removals = [entry for entry in self._to_come(obj) if entry.removes]
+        if not removals or any(entry.is_leaving for entry in removals) or not self._is_exact(obj.family):
             return
-        left = {
-            state: count
-            for state in ("queued", "waiting", "retrying", "failed")
-            if (count := self.status.counts("main")[state])
-        }
-        require(not left, 1, f"{left} never settled: {world.stuck()}")
-        require(world.target.rows() == world.history.rows, 1, "the target differs from the source")
-        if not world.target.is_rows:
-            # With no receipt, a version whose repeats raise or crash may be superseded after it had an effect.
-            once = world.delivery is Delivery.EFFECTIVELY_ONCE
-            stuck = world.target.raised | {version for version, calls in world.target.calls.items() if calls >= 3}
-            excused = stuck if world.may_skip and not (world.target.is_transactional and once) else set()
-            require(
-                notices.keys() | excused | {0} >= {version for _, version in self.effects}, 4, "a follow-up is missing"
-            )
-        if not world.may_skip:
-            sent = [(object_of(message), getattr(message, "version", 0)) for message in world.sent]
-            same = set if world.delivery is Delivery.AT_LEAST_ONCE else Counter
-            require(same(self.effects) == same(sent), 4, "the effects are not those of the messages")
+        if self._may_repeat_a_delete(obj):
+            require(not children or obj not in rows, 2, "{} was deleted again under {}", obj, children)
+            return
+        delete = removals[0]  # it may be a later one, of which even more could be asked
+        for child in children:
+            release = self._release(child, delete)
+            require(not release, 2, "{} was deleted before {}, while {} refers to it", obj, release, child)
+        for entry in self._accepted.entries[: delete.position]:
+            if obj in parents_of(entry.obj, entry.row) and entry.position > self.reached.get(entry.obj, -1):
+                may_be_skipped = self._config.may_skip(entry.obj.name)
+                is_superseded = may_be_skipped and entry != self._accepted.of_object[entry.obj][-1]
+                require(is_superseded, 2, "{} was deleted before the earlier {}", obj, entry)
+
+    def _release(self, child, delete):
+        """The child's delete or move that the receiver knew of, and that the delete of its parent has to wait for."""
+        parent = delete.obj
+        made_again = [entry.position for entry in self._accepted.of_object[parent] if entry.row]
+        for entry in self._to_come(child):
+            is_overtaken = any(delete.position < position < entry.position for position in made_again)
+            if entry.burst <= delete.burst and not is_overtaken and parent not in parents_of(child, entry.row):
+                return entry
+        return None
+
+    def look(self):
+        """Takes in the effects of one transaction."""
+        effects = self._world.target.new_effects()
+        if effects:
+            self._world.note("the target takes {}", effects)
+        for at, (obj, row) in enumerate(effects):
+            # The rows of a cycle go together, in any order.
+            going = {other for other, new in effects[at + 1 :] if not new and other.name in self._config.tables}
+            if obj.family in self.spoiled or (row and obj in going and row.version == self._version(obj)):
+                pass
+            elif row:
+                self._put(obj, row)
+            else:
+                self._delete(obj, going)
+            self._rows[obj] = row
+        self.effects += effects
+
+    def _version(self, obj):
+        return (row := self._rows.get(obj)) and row.version
+
+    def _put(self, obj, row):
+        entry, reached = self._entry_of(obj, row), self.reached.get(obj, -1)
+        if not (self.is_restored and reached < self.first_new):
+            require(entry.position >= reached, 3, "{} took effect after #{}", entry, reached)
+            require(entry.position > reached or self._config.may_repeat(obj.name), 4, "{} took effect twice", entry)
+        self._reach(entry)
+
+    def _delete(self, obj, going):
+        if obj.name in self._config.tables:
+            self.delete_began(obj, {other: row for other, row in self._rows.items() if other not in going})
+        elif "database" in self._config and children_in(self._rows, obj):
+            self._world.note("nothing had to hold that delete, so what its foreign keys do is the source's doing")
+            self.spoiled.add(obj.family)
+        if not self._may_repeat_a_delete(obj):
+            removal = next((entry for entry in self._to_come(obj) if entry.removes), None)
+            require(removal, 4, "{} was deleted, and no message asks for that", obj)
+            self._reach(removal)
+
+    def _reach(self, entry):
+        obj, config = entry.obj, self._config
+        if not (config.may_skip(obj.name) or config.may_lose(obj.name)):
+            for earlier in self._to_come(obj):
+                is_idle = earlier.removes and not self._rows.get(obj)
+                is_skipped = self.first_new <= earlier.position < entry.position
+                require(is_idle or not is_skipped, 3, "{} took effect before {}", entry, earlier)
+        self.reached[obj] = max(entry.position, self.reached.get(obj, -1))
