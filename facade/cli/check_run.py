@@ -7,9 +7,9 @@ from restante.cli import apps
 from restante.cli.output import FAILURE, complain, counted, say
 from restante.connectors.opening import check_brokers, check_databases
 from restante.runtime.folder import Folder
-from restante.runtime.operations import backlog, prune
+from restante.runtime.operations import audit, backlog, prune
 from restante.topology.app import Topology
-from restante.topology.errors import TopologyError
+from restante.topology.errors import StoreError, TopologyError
 
 
 def run(spec: str, node: str | None) -> int:
@@ -33,6 +33,8 @@ def _try_backlog(app: Topology) -> list[str]:
     if not Folder(app.data_dir).node.exists():
         return []
     site = prepared_site(app)
+    if damage := audit.damage(site):
+        raise StoreError("\n".join(damage))
     tried, errors = backlog.unreadable(site)
     if errors:
         lines = [f"{counted(count, 'message')}: {text}" for text, count in errors.most_common()]

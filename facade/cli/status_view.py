@@ -52,7 +52,7 @@ def _ago(now: float, then: float | None) -> str:
 def show(site: Site, app: str, *, as_json: bool, check: bool, max_age: float | None) -> int:
     status = StatusReader(site.app).inspect()
     stuck = list(site.app.receivers) if status.total("waiting", "failed") else []
-    causes = Why(site, app).causes(stuck, _CAUSES)
+    causes = why_view.readable_causes(site, status, lambda at: Why(site, app).causes(at, _CAUSES), stuck)
     if as_json:
         say_json({**status.as_json(), "causes": [cause.as_json() for cause in causes.largest]})
     else:

@@ -1,10 +1,14 @@
 """`restante why`."""
 
+from collections.abc import Callable
+from functools import partial
+
 from restante.cli.output import counted, say, say_json
 from restante.runtime.operations.reading import parse_key
-from restante.runtime.operations.status import StatusReader
+from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.operations.why import Causes, Finding, Why
 from restante.runtime.site import Site
+from restante.runtime.store.damage import DamagedStore, naming_damage
 from restante.topology.errors import UsageError
 
 
@@ -20,9 +24,20 @@ def causes_text(found: Causes) -> str:
     return "\n".join(lines + [f"  ... and {total - len(causes):,} more."] * (total > len(causes)))
 
 
+def readable_causes(site: Site, status: Status, find: Callable[[list[str]], Causes], receivers: list[str]) -> Causes:
+    """Those of the receivers whose pools can be read. Damage goes to the status's problems."""
+    try:
+        with naming_damage(site.node.path):
+            return find(receivers)
+    except DamagedStore as error:
+        status.note_damage(error)
+        others = [name for name in receivers if site.pool(name).path != error.path]
+        return readable_causes(site, status, find, others) if others != receivers else Causes([], 0, False)
+
+
 def show_causes(site: Site, app: str, receivers: list[str], *, exact: bool, as_json: bool) -> None:
     status = StatusReader(site.app).inspect()
-    causes, total, _ = found = Why(site, app).causes(receivers, exact=exact)
+    causes, total, _ = found = readable_causes(site, status, partial(Why(site, app).causes, exact=exact), receivers)
     if as_json:
         say_json({"causes": [cause.as_json() for cause in causes], "total": total, "problems": status.problems})
         return
@@ -43,7 +58,9 @@ def show_causes(site: Site, app: str, receivers: list[str], *, exact: bool, as_j
 def show_object(site: Site, app: str, receivers: list[str], name: str, key: str | None, *, as_json: bool) -> None:
     if key is None:
         raise UsageError(f"Give the key of the {name} too, as in `restante why {app} {name} 42`.")
-    findings = Why(site, app).about(name, parse_key(site.codecs[name], key), receivers)
+    keys = parse_key(site.codecs[name], key)
+    with naming_damage(site.node.path):
+        findings = Why(site, app).about(name, keys, receivers)
     if as_json:
         say_json({"findings": [finding.as_json() for finding in findings]})
         return

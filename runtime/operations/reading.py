@@ -17,8 +17,10 @@ from restante.runtime.rules.ledger import Ledger
 from restante.runtime.rules.lifecycle import MID, NOTE, POSITION_BITS, Head
 from restante.runtime.site import Site
 from restante.runtime.store import local_pool, node
+from restante.runtime.store.damage import naming_damage
 from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import Txn
+from restante.runtime.store.records import Blobs
 from restante.topology.errors import DamagedRecord, InvalidMessage, UsageError, brief
 
 
@@ -53,20 +55,20 @@ class LedgerView:
     def queued_sources(self, name: str, key: Key) -> list[str]:
         """The source of each of an object's messages that the ledger has not admitted yet."""
         txn, found = self._txn, []
-        with self._site.node.read(buffers=True) as upstream:
+        with naming_damage(self._site.node.path), self._site.node.read(buffers=True) as upstream:
             for each in node.backlogs(upstream, self._site.layout.routes):
                 for entry in each.entries if (each.receiver, each.name) == (self.receiver, name) else ():
-                    found += [each.source] * _count(node.FRAMES.get(upstream, (each.source, name, entry.number)), key)
+                    found += [each.source] * _count(upstream, node.FRAMES, (each.source, name, entry.number), key)
         for lane in local_pool.ARRIVALS.totals(txn):
             if lane[1] == name:
                 for entry in local_pool.ARRIVALS.entries(txn, lane):
-                    found += [lane[0]] * _count(local_pool.FRAMES.get(txn, entry.number), key)
+                    found += [lane[0]] * _count(txn, local_pool.FRAMES, entry.number, key)
         return found
 
 
-def _count(data: Any, key: Key) -> int:
+def _count(txn: Txn, frames: Blobs, place: Any, key: Key) -> int:
     try:
-        frame = FrameView(data)
+        frame = FrameView(frames.get(txn, place))
         return frame.index[0].count(key) if pack(key) in frame.packed_index else 0
     except DamagedRecord:
         return 0
@@ -74,7 +76,7 @@ def _count(data: Any, key: Key) -> int:
 
 @contextmanager
 def view(site: Site, receiver: str) -> Iterator[LedgerView]:
-    with site.pool(receiver).read(buffers=True) as txn:
+    with naming_damage((pool := site.pool(receiver)).path), pool.read(buffers=True) as txn:
         yield LedgerView(site, receiver, txn)
 
 

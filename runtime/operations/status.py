@@ -3,7 +3,9 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from restante.runtime.folder import Folder
@@ -12,9 +14,10 @@ from restante.runtime.rules.commands import HALT_ADVICE
 from restante.runtime.rules.ledger import Summary
 from restante.runtime.rules.lifecycle import VISIBLE, WORDS
 from restante.runtime.rules.link import SILENT_SECONDS
-from restante.runtime.rules.pool import DEFERRAL, FORMATION, PROCESSING, RECEIVING, ROUTING, SENDING
+from restante.runtime.rules.pool import DEFERRAL, FORMATION, PROCESSING, RECEIVING, ROUTING, SENDING, SUPERVISOR, Worker
 from restante.runtime.slot import Slot
 from restante.runtime.store import local_pool, node, registry
+from restante.runtime.store.damage import DamagedStore, naming_damage
 from restante.runtime.store.lmdb_file import LmdbFile, Txn
 from restante.runtime.store.local_pool import Arrived
 from restante.runtime.store.node import FeedState
@@ -23,6 +26,8 @@ from restante.topology.app import Topology
 Counts = dict[str, Counter[str]]  # by class, then state
 UNSETTLED = ("queued", "waiting", "retrying", "failed")
 FOLLOW_UPS = "(follow-ups)"  # stands for their classes, which are not known until they are in the outbox
+WATCHDOG = Worker("watchdog", "", 0)  # names its slot
+_RESTART = "See the log, or restart the cluster; nothing accepted is lost."
 _STAGE_OF = {"queued": PROCESSING, "waiting": DEFERRAL}
 _PRUNE = "Put the route back, or discard them with `restante prune APP`."
 
@@ -67,6 +72,12 @@ class Status:
     is_running: bool = False
     depths: Counter[tuple[str, str]] = field(default_factory=Counter)  # messages that wait for a stage, by class
     peers: dict[str, PeerStatus] = field(default_factory=dict)  # other nodes
+    damage: list[DamagedStore] = field(default_factory=list)  # each is among the problems too
+
+    def note_damage(self, error: DamagedStore) -> None:
+        if all(known.path != error.path for known in self.damage):
+            self.damage.append(error)
+            self.problems.append(str(error))
 
     def total(self, *states: str) -> int:
         """Over all receivers and sources."""
@@ -106,6 +117,15 @@ def _note_unrouted(status: Status, source: str, name: str, count: int) -> None:
     status.problems.append(f"{count:,} {name} of {source!r} are kept, with no route. {_PRUNE}")
 
 
+@contextmanager
+def _noting_damage(status: Status, file: LmdbFile) -> Iterator[None]:
+    try:
+        with naming_damage(file.path):
+            yield
+    except DamagedStore as error:
+        status.note_damage(error)
+
+
 class StatusReader:
     def __init__(self, app: Topology) -> None:
         self._app = app
@@ -115,6 +135,12 @@ class StatusReader:
 
     def read(self) -> Status:
         """Reading downstream misses no message but a follow-up as it leaves its pool. One may be seen twice."""
+        status = self._read()
+        if status.damage:
+            raise status.damage[0]
+        return status
+
+    def _read(self) -> Status:
         status = Status(
             defaultdict(SourceStatus, {name: SourceStatus() for name in self._app.sources}),
             defaultdict(ReceiverStatus, {name: ReceiverStatus() for name in self._app.receivers}),
@@ -122,13 +148,23 @@ class StatusReader:
             [],
             peers={name: PeerStatus() for name in self._layout.other_nodes},
         )
-        queues: dict[Any, int] = {}
         if self._folder.node.exists():
             store = self._files["node"] = self._files.get("node") or node.open_node(self._folder)
-            with store.read() as txn:
-                queues = node.QUEUES.totals(txn)
+            with _noting_damage(status, store), store.read() as txn:
                 self._read_node(txn, status)
-        for (receiver, source, name), count in queues.items():
+                self._read_queues(txn, status)
+        for path in self._folder.pools():
+            pool = self._files[path] = self._files.get(path) or local_pool.open_pool(path)
+            with _noting_damage(status, pool), pool.read() as txn:
+                if name := local_pool.META.get(txn, "receiver"):
+                    self._read_pool(txn, name, status)
+        for name, kind, held in self.stranded(status):
+            status.problems.append(f"{held:,} {kind} are kept for {name!r}, which has no route for them. {_PRUNE}")
+        status.sources, status.receivers = dict(status.sources), dict(status.receivers)
+        return status
+
+    def _read_queues(self, txn: Txn, status: Status) -> None:
+        for (receiver, source, name), count in node.QUEUES.totals(txn).items():
             if receiver in self._layout.remote and not self._layout.is_carried((receiver, source, name)):
                 _note_unrouted(status, source, name, count)
                 continue
@@ -137,15 +173,6 @@ class StatusReader:
             if receiver in self._layout.remote:
                 status.peers[self._layout.remote[receiver]].outgoing += count
             status.depths[RECEIVING, name] += count
-        for path in self._folder.pools():
-            pool = self._files[path] = self._files.get(path) or local_pool.open_pool(path)
-            with pool.read() as txn:
-                if name := local_pool.META.get(txn, "receiver"):
-                    self._read_pool(txn, name, status)
-        for name, kind, held in self.stranded(status):
-            status.problems.append(f"{held:,} {kind} are kept for {name!r}, which has no route for them. {_PRUNE}")
-        status.sources, status.receivers = dict(status.sources), dict(status.receivers)
-        return status
 
     def stranded(self, status: Status) -> Iterator[tuple[str, str, int]]:
         """Each receiver and class that has unsettled messages and no route any more, and how many."""
@@ -155,15 +182,19 @@ class StatusReader:
                     yield name, kind, held
 
     def inspect(self) -> Status:
-        """`read`, and what costs more to find out: ages, and whether the processes are up and well."""
-        status = self.read()
+        """`read`, and what costs more to find out: ages, and whether the processes are up and well.
+
+        A damaged file is one of the problems, and the others are still counted.
+        """
+        status = self._read()
         status.is_running = self._folder.is_running()
-        for worker in self._layout.workers if status.is_running else ():
-            if text := Slot(self._folder.slot(worker)).trouble[1]:
-                status.problems.append(f"{worker}: {text}")
+        desks = [local_pool.open_desk(path) for path in map(self._folder.desk, self._app.receivers) if path.exists()]
+        status.problems += filter(None, (file.write_lock.blockage() for file in [*self._files.values(), *desks]))
+        if status.is_running:
+            status.problems += self._troubles()
         now = time.time()
-        for receiver, name, number in self._oldest():
-            ages = status.receivers[receiver].ages
+        for receiver, name, number in self._oldest(status):
+            ages = status.receivers.setdefault(receiver, ReceiverStatus()).ages
             ages[name] = max(ages.get(name, 0.0), now - number / 1e9)
             if peer := status.peers.get(self._layout.remote.get(receiver, "")):
                 peer.lag_seconds = max(peer.lag_seconds, ages[name])
@@ -174,17 +205,30 @@ class StatusReader:
                 )
         return status
 
-    def _oldest(self) -> Iterator[tuple[str, str, int]]:
+    def _troubles(self) -> Iterator[str]:
+        for worker in self._layout.workers:
+            if text := Slot(self._folder.slot(worker)).trouble[1]:
+                yield f"{worker}: {text}"
+        watchdog = Slot(self._folder.slot(WATCHDOG))
+        if stalls := watchdog.trouble[1].splitlines():
+            yield from stalls[:-1]
+            yield f"{stalls[-1]} {_RESTART}"
+        supervisor = Slot(self._folder.slot(SUPERVISOR))
+        if watchdog.is_overdue and supervisor.pid and not supervisor.is_overdue:  # else both are an earlier run's
+            yield f"The launcher, process {watchdog.pid}, has not looked for stalls for a minute. Is it suspended?"
+
+    def _oldest(self, status: Status) -> Iterator[tuple[str, str, int]]:
         """The first number in each place where a receiver's messages of a class can be."""
         for key, file in self._files.items():
-            with file.read() as txn:
+            with _noting_damage(status, file), file.read() as txn:
                 if key == "node":
                     for each in node.backlogs(txn, self._layout.routes):
-                        yield each.receiver, each.name, next(each.entries).number
+                        (first,) = islice(each.entries, 1)
+                        yield each.receiver, each.name, first.number
                 elif receiver := local_pool.META.get(txn, "receiver"):
                     for table in (local_pool.ARRIVALS, local_pool.ADMITTED):
                         for lane in table.totals(txn):
-                            yield receiver, lane[1], Arrived(*next(table.entries(txn, lane)).value).first
+                            yield receiver, lane[1], Arrived(*table.head(txn, lane).value).first
 
     def _read_node(self, txn: Txn, status: Status) -> None:
         for (source, name, _, failures, _), count in registry.lanes(txn).items():
@@ -216,11 +260,13 @@ class StatusReader:
         receiver.summary = summary = local_pool.read_summary(txn)
         for kind, counts in summary.counts.items():
             for word, count in zip(WORDS, counts):
+                if count < 0:
+                    raise ValueError(f"{count} {kind} are {word}")
                 receiver.classes[kind][word] += count
                 if word in _STAGE_OF:
                     status.depths[_STAGE_OF[word], kind] += count
         for (source, kind), count in local_pool.ARRIVALS.totals(txn).items():
-            revision = Arrived(*next(local_pool.ARRIVALS.entries(txn, (source, kind))).value).revision
+            revision = Arrived(*local_pool.ARRIVALS.head(txn, (source, kind)).value).revision
             is_too_new = kind in self._app.classes and revision > self._app.classes[kind].revision
             receiver.classes[kind]["waiting" if is_too_new else "queued"] += count
             status.depths[PROCESSING, kind] += count

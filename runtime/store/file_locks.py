@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 BLOCKING_SECONDS = 5.0  # no healthy transaction takes this long
+_HALTED_SECONDS = 1.0  # a profiler suspends a process too, for less than this
 POLL_SECONDS = 0.01
 
 if sys.platform == "linux":
@@ -40,6 +41,14 @@ def holder_of(descriptor: int) -> Holder | None:
     packed = fcntl.fcntl(descriptor, fcntl.F_GETLK, _FLOCK.pack(*map(question.get, _FLOCK_FIELDS)))
     answer = dict(zip(_FLOCK_FIELDS, _FLOCK.unpack(packed)))
     return None if answer["type"] == fcntl.F_UNLCK else Holder(answer["pid"], answer["length"])
+
+
+def is_suspended(pid: int) -> bool:
+    """By a signal or a debugger, as far as the system tells."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in (b"T", b"t")
+    except OSError:
+        return False
 
 
 def _now_ms() -> int:
@@ -106,7 +115,8 @@ class WriteLock:
         """Names a process that holds the lock and does not go on. It watches the present transaction to its end."""
         first = holder = holder_of(self._opened())
         while holder and holder == first:
-            if (seconds := (_now_ms() - holder.length) / 1000) > BLOCKING_SECONDS:
+            seconds = (_now_ms() - holder.length) / 1000
+            if seconds > BLOCKING_SECONDS or (seconds > _HALTED_SECONDS and is_suspended(holder.pid)):
                 return (
                     f"Nothing can be written to {self._store.name}: {holder} has held its write lock for "
                     f"{seconds:,.0f} s. If that process is suspended, resume it or end it; nothing accepted is lost."

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 import lmdb
 
+from restante.runtime.store.damage import DamagedStore, require_whole
 from restante.runtime.store.file_locks import WriteLock
 from restante.topology.errors import CommitInDoubt, StoreError, StoreFull
 
@@ -21,6 +22,7 @@ HEADER, VERSION, PROGRESS = b"format", b"version", b"migration"  # a table of ev
 _FORK_SECONDS = 10.0  # for which a fork waits for the transactions of other threads
 _MAP_BYTES = 2**38  # address space only. One size everywhere, because growing it upsets other processes.
 _DISK_RESERVE = 64 * 2**20
+_DAMAGE = (lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.InvalidError, lmdb.IncompatibleError, lmdb.BadTxnError)
 _PAGE_KINDS = ("branch_pages", "leaf_pages", "overflow_pages")
 
 
@@ -202,16 +204,18 @@ class LmdbFile:
         self._env, self._inode, self._is_writable = env, os.stat(self.path).st_ino, True
 
     def _is_outdated(self, env: Any) -> bool:
-        """Refuses a format that this release does not know."""
+        """Refuses a file that is cut short, or whose format this release does not know."""
+        require_whole(env, self.path)
         with env.begin() as raw:
             if raw.get(HEADER) is None:
                 return False
             header = env.open_db(HEADER, txn=raw, create=False)
             found, is_midway = raw.get(VERSION, b"", db=header), raw.get(PROGRESS, db=header) is not None
+        if not found.isdigit():
+            raise DamagedStore(self.path, "it does not say which format it has")
         if found not in (b"1", b"%d" % FORMAT):
             raise StoreError(
-                f"{self.path} has format {found.decode(errors='replace')}, and this release reads {FORMAT}; "
-                "upgrade Restante."
+                f"{self.path} has format {found.decode()}, and this release reads {FORMAT}; upgrade Restante."
             )
         return is_midway or found == b"1"
 
@@ -256,6 +260,8 @@ class LmdbFile:
                 self._leave(thread)
 
     def _unusable(self, error: Exception) -> StoreError:
+        if isinstance(error, _DAMAGE):
+            return DamagedStore(self.path, f"pages of it are missing or unreadable ({error})")
         # A write that is cut short by a full disk is reported as EIO.
         full = isinstance(error, lmdb.MapFullError | lmdb.DiskError) or os.strerror(errno.EDQUOT) in str(error)
         if full or (self.path.parent.is_dir() and self._disk()[0] < 2**20):

@@ -165,6 +165,12 @@ class Lanes:
                     return
                 yield Entry(int.from_bytes(key[-8:]), *unpack(unseal(data, txn.name)))
 
+    def head(self, txn: Txn, lane: Any) -> Entry:
+        """The oldest entry of a lane that has a total."""
+        for entry in self.entries(txn, lane):
+            return entry
+        raise LookupError(f"{self.name} counts messages of {lane!r}, and holds none")
+
     def clear(self, txn: Txn, lane: Any) -> None:
         while entries := self.first(txn, lane, 2**20):
             self.remove(txn, lane, entries)
