@@ -10,6 +10,7 @@ from restante.actors import wiring
 from restante.actors.launcher import Launcher
 from restante.actors.signals import reprieve
 from restante.runtime import loading
+from restante.runtime.operations import watchdog
 from restante.runtime.operations.drain import Drain
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.slot import Slot
@@ -53,6 +54,7 @@ class Cluster:
             launcher.release()
             raise
         self._launcher = launcher
+        watchdog.start(site, launcher.settled, launcher.ended)
         launcher.start()
         atexit.register(self.stop)
         try:

@@ -1,0 +1,144 @@
+"""The places where messages are ready to move, each with a mark that changes whenever they do.
+
+What has a reason to stand still is left out: a pause, a halt, an outage, a class with no route, a wait for a parent.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from restante.runtime.frames import DELETE
+from restante.runtime.operations.reading import view
+from restante.runtime.rules.causes import Tracer
+from restante.runtime.rules.ledger import Summary
+from restante.runtime.rules.lifecycle import BEHIND, GROUPED, NOTE, OP, READY, STATE, WAITING
+from restante.runtime.rules.pool import DEFERRAL, FORMATION, PROCESSING, Worker
+from restante.runtime.site import Site
+from restante.runtime.store import local_pool, node, registry
+from restante.runtime.store.lmdb_file import Txn
+from restante.runtime.store.local_pool import Arrived
+from restante.runtime.store.records import Lanes
+
+_LATE_SECONDS = 30.0  # of a timer
+
+
+class Place(NamedTuple):
+    stage: str
+    what: str  # names the messages, and where they are
+    lane: Any = None  # tells places apart that have one name
+
+
+class Ready(NamedTuple):
+    mark: Any
+    workers: list[Worker]  # any of them could move it
+    is_paced: bool = False  # by a rate, at this moment
+    confirm: Callable[[], bool] = lambda: True  # a costly look, for what the mark alone cannot tell
+
+
+def _head(txn: Txn, table: Lanes, lane: Any) -> int:
+    return table.head(txn, lane).number
+
+
+def upstream(site: Site) -> Iterator[tuple[Place, Ready]]:
+    layout, sources = site.layout, site.app.sources
+    with site.node.read() as txn:
+        for lane in registry.lanes(txn):
+            if lane.source in sources and lane.name in sources[lane.source].formed:
+                place = Place(FORMATION, f"the registered keys of {lane.name} at {lane.source!r}", lane)
+                yield place, Ready(_head(txn, node.REGISTERED, lane), [layout.former(lane)])
+        for table, pool, where in (
+            (node.OUTBOX, layout.sending, "in the outbox"),
+            (node.BUS, layout.routing, "on the bus"),
+        ):
+            for source, name in table.totals(txn).keys() & layout.routes.keys():
+                ready = Ready(_head(txn, table, (source, name)), [pool.worker_for((source, name))])
+                yield Place(pool.stage, f"{name} of {source!r} {where}"), ready
+        for queue in filter(layout.is_carried, node.QUEUES.totals(txn)):
+            receiver, source, name = queue
+            place = Place(layout.taker(receiver).stage, f"{name} of {source!r} in the queue of {receiver!r}")
+            yield place, Ready(_head(txn, node.QUEUES, queue), [layout.taker(receiver)])
+
+
+class AtReceiver:
+    def __init__(self, site: Site, receiver: str) -> None:
+        self._site = site
+        self._name = receiver
+        self._classes = site.layout.plan(site.app.receivers[receiver]).classes
+        self._pool = site.layout.processing(receiver)
+        self._explained: dict[str, Any] = {}  # by class: the counts at which all its deletes had a reason to wait
+
+    def __call__(self) -> Iterator[tuple[Place, Ready]]:
+        site, at = self._site, self._name
+        with site.pool(at).read() as txn:
+            if local_pool.FOLLOW_UPS.totals(txn) and at in site.app.sources and site.app.sources[at].has_follow_ups:
+                ready = Ready(_head(txn, local_pool.FOLLOW_UPS, ""), [Worker(FORMATION, at, 0)])
+                yield Place(FORMATION, f"the follow-ups of {at!r}"), ready
+            if local_pool.COMMANDS.totals(txn):
+                ready = Ready(_head(txn, local_pool.COMMANDS, ""), [site.layout.deferral(at)])
+                yield Place(DEFERRAL, f"an operator's order to {at!r}"), ready
+            summary = local_pool.read_summary(txn)
+            if summary.halt or summary.outage:
+                return
+            for key in local_pool.BATCHES.keys(txn):
+                place = Place(PROCESSING, f"a batch of {local_pool.read_batch(txn, key).name} at {at!r}", key)
+                yield place, Ready(key, [self._pool.worker_for(key[1])])
+            is_paced = summary.rate_pause.holds(site.clock())
+            for place, ready in [*self._arrivals(txn, summary), *self._ledger(summary)]:
+                yield place, ready._replace(is_paced=is_paced)
+
+    def _is_active(self, summary: Summary, name: str) -> bool:
+        return name in self._classes and not summary.is_paused(name)
+
+    def _arrivals(self, txn: Txn, summary: Summary) -> Iterator[tuple[Place, Ready]]:
+        heads = {stream: local_pool.ARRIVALS.head(txn, stream) for stream in local_pool.ARRIVALS.totals(txn)}
+        arrived = {stream: Arrived(*entry.value) for stream, entry in heads.items()}
+        for (source, name), entry in heads.items():
+            if self._is_active(summary, name) and arrived[source, name].revision <= self._classes[name].revision:
+                counts = [summary.counts.get(other) for _, other in _awaited(arrived, (source, name))]
+                place = Place(DEFERRAL, f"{name} of {source!r} in the local pool of {self._name!r}")
+                yield place, Ready((entry.number, counts), self._pool.workers)
+
+    def _ledger(self, summary: Summary) -> Iterator[tuple[Place, Ready]]:
+        at, workers = self._name, self._pool.workers
+        for name, counts in summary.counts.items():
+            if not self._is_active(summary, name):
+                continue
+            mark = [count for state, count in enumerate(counts) if state not in (READY, GROUPED, BEHIND)]
+            if counts[READY] or counts[GROUPED]:
+                yield Place(PROCESSING, f"the queued {name} at {at!r}"), Ready(mark, workers)
+            if counts[WAITING] and name in summary.tracked:
+                ready = Ready(mark, workers, confirm=partial(self._has_free_delete, name, summary.counts))
+                yield Place(DEFERRAL, f"a delete of {name} at {at!r} that waits for nothing"), ready
+            for queue, (first, _) in summary.timers.items():
+                if queue[0] == name:
+                    ready = Ready((mark, first), workers, confirm=partial(self._is_late, queue))
+                    yield Place(DEFERRAL, f"an overdue retry of {name} at {at!r}", queue), ready
+
+    def _is_late(self, queue: Any) -> bool:
+        """A timer that is further off than its pause allows was set before the clock went back, and is due too."""
+        with view(self._site, self._name) as seen:
+            if queue not in seen.ledger.timers.ends:
+                return False
+            left: float = seen.ledger.timers.peek(queue)[0] - self._site.clock()
+        return not -_LATE_SECONDS < left < 2 * queue[1] + _LATE_SECONDS
+
+    def _has_free_delete(self, name: str, counts: Any) -> bool:
+        if self._explained.get(name) == counts:
+            return False
+        with view(self._site, self._name) as seen:
+            ledger, tracer = seen.ledger, Tracer(seen.ledger)
+            for obj, _ in ledger.doomed.items():
+                head = ledger.heads.get(obj)
+                if obj[0] == name and head and (head[OP], head[STATE]) == (DELETE, WAITING):
+                    if obj not in ledger.running and "due" not in (head[NOTE] or {}) and not tracer.blocker(obj):
+                        return True
+        self._explained[name] = counts
+        return False
+
+
+def _awaited(arrived: Mapping[Any, Arrived], stream: Any) -> list[Any]:
+    """A stream, and all whose frames may have to be admitted before its first."""
+    found = [stream]
+    for each in found:
+        found += [other for other in (arrived[each].after if each in arrived else ()) if other not in found]
+    return found

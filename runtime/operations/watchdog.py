@@ -1,0 +1,122 @@
+"""The last resort: notices messages that are ready and do not move, whatever the cause, and tells `status`.
+
+It is a thread of the launcher, so no worker can hold it up. It counts time on the monotonic clock, and leaves its
+findings in a slot of its own.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from restante.runtime.operations import stalls
+from restante.runtime.operations.stalls import Place, Ready
+from restante.runtime.operations.status import WATCHDOG
+from restante.runtime.rules.pool import PROCESSING, Worker
+from restante.runtime.site import Site
+from restante.runtime.slot import PATIENCE, Slot
+from restante.runtime.store.damage import naming_damage
+from restante.runtime.store.file_locks import is_suspended
+from restante.topology.databases import SQLITE
+from restante.topology.errors import StoreError
+
+STALL_SECONDS = 60.0
+LOOK_SECONDS = 5.0
+_GLANCE_SECONDS = 0.25  # a call that lasts through it is a long one
+_SILENT_SECONDS = 60.0  # after which `status` reports the watchdog itself
+_MOST_SHOWN = 5
+
+
+class _Standstill(NamedTuple):
+    mark: Any
+    seconds: float
+
+
+class Watchdog:
+    def __init__(self, site: Site, slot_of: Callable[[Worker], Slot], glance: Callable[[], object]) -> None:
+        """`glance` lets a moment pass."""
+        self._site = site
+        self._slot_of = slot_of
+        self._glance = glance
+        self._lookers: list[Callable[[], Iterator[tuple[Place, Ready]]]] = [partial(stalls.upstream, site)]
+        self._lookers += [stalls.AtReceiver(site, receiver) for receiver in site.app.receivers]
+        self._still: dict[Place, _Standstill] = {}
+
+    def look(self, seconds: float) -> list[str]:
+        """`seconds` have passed since the last look. Returns a sentence for each place that has stalled."""
+        places: dict[Place, Ready] = {}
+        for looker in self._lookers:
+            with suppress(StoreError), naming_damage(self._site.folder.store):  # `status` names that by itself
+                places.update(looker())
+        unmoved = {
+            place: ready
+            for place, ready in places.items()
+            if place in self._still and self._still[place].mark == ready.mark
+        }
+        excused = self._excused({worker for ready in unmoved.values() for worker in ready.workers})
+        before, found = self._still, []
+        self._still = {place: _Standstill(ready.mark, 0.0) for place, ready in places.items()}
+        for place, ready in unmoved.items():
+            has_reason = ready.is_paced or excused.issuperset(ready.workers)
+            stood = before[place].seconds + (0 if has_reason else seconds)
+            with suppress(StoreError):
+                if stood < STALL_SECONDS or ready.confirm():
+                    self._still[place] = _Standstill(ready.mark, stood)
+                    if stood >= STALL_SECONDS:
+                        found.append(f"Stalled at {place.stage}, with no move for over a minute: {place.what}.")
+        return list(dict.fromkeys(found))
+
+    def _excused(self, workers: set[Worker]) -> set[Worker]:
+        """Those in a long call, or behind one on their SQLite file, and those whose trouble `status` shows already."""
+        if not workers:
+            return set()
+        slots = {worker: self._slot_of(worker) for worker in self._site.layout.workers}
+        earlier = {worker: slot.calls() for worker, slot in slots.items()}
+        self._glance()
+        busy = {worker for worker, slot in slots.items() if _is_at_work(slot, earlier[worker])}
+        files = set(map(self._sqlite_file, busy)) - {None}
+        return {each for each in workers if each in busy or self._sqlite_file(each) in files or slots[each].trouble[1]}
+
+    def _sqlite_file(self, worker: Worker) -> str | None:
+        database = self._site.app.receivers[worker.owner].database if worker.stage == PROCESSING else None
+        return database.location if database and database.dialect == SQLITE else None
+
+
+def _is_at_work(slot: Slot, earlier: list[tuple[Any, ...]]) -> bool:
+    """In the same call as a moment ago, or further on in the same batch, and within its timeout."""
+    now = time.monotonic()
+    for call, before in zip(slot.calls(), earlier):
+        deadline, batch, first, _ = call
+        is_in_call = now < deadline < math.inf and (batch or deadline > now + PATIENCE)  # a lifespan has no batch
+        if is_in_call and (call == before or (batch == before[1] and first > before[2])):
+            return not is_suspended(slot.pid)
+    return False
+
+
+def start(site: Site, started: threading.Event, ended: threading.Event) -> None:
+    """Watches from when the cluster has started until it has ended."""
+    own = Slot(site.folder.slot(WATCHDOG))
+    own.occupy()
+    own.beat(_SILENT_SECONDS)
+    thread = threading.Thread(target=_watch, args=(replace(site, files={}), own, started, ended), daemon=True)
+    thread.name = "restante watchdog"
+    thread.start()
+
+
+def _watch(site: Site, own: Slot, started: threading.Event, ended: threading.Event) -> None:
+    watchdog = Watchdog(
+        site, cache(lambda worker: Slot(site.folder.slot(worker))), partial(ended.wait, _GLANCE_SECONDS)
+    )
+    then = time.monotonic()
+    while not ended.wait(LOOK_SECONDS):
+        now = time.monotonic()
+        # If this thread was held up, then perhaps all were.
+        found, then = watchdog.look(min(now - then, 2 * LOOK_SECONDS)) if started.is_set() else [], now
+        if len(found) > _MOST_SHOWN:
+            found[_MOST_SHOWN:] = [f"{len(found) - _MOST_SHOWN:,} more places have stalled."]
+        own.complain("\n".join(found))
+        own.beat(_SILENT_SECONDS)
