@@ -16,12 +16,12 @@ Taken = Sequence[Sequence[int]]  # ids, each with its nonce: a restored database
 
 class ChangeLog:
     def __init__(self, reader: SqlReader, table: str, name: str) -> None:
-        self._reader = reader
+        self.reader = reader
         self._table = table
         self._name = name
 
     def position(self) -> int:
-        return self._reader.position(self._name) or 0
+        return self.reader.position(self._name) or 0
 
     def check(self, serial: int) -> None:
         if self.position() != serial:
@@ -29,22 +29,26 @@ class ChangeLog:
 
     def confirm(self, serial: int, taken: Taken) -> None:
         """Deletes the rows of round `serial`, unless that is done."""
-        reader = self._reader
+        reader = self.reader
         if self.position() == serial:
             return
         with reader.writing():
             self.check(serial - 1)
-            gone: list[Any] = []
-            for start in range(0, len(taken), 900):
-                ids = ", ".join(str(int(id_)) for id_, _ in taken[start : start + 900])
-                gone += reader.run(f"DELETE FROM {self._table} WHERE id IN ({ids}) RETURNING id, nonce")
-            if sorted(map(tuple, gone)) != sorted(map(tuple, taken)):
+            if sorted(map(tuple, self.delete(taken))) != sorted(map(tuple, taken)):
                 raise self.forked()
             reader.set_position(self._name, serial)
 
+    def delete(self, taken: Taken) -> list[Any]:
+        """Returns the id and nonce of each row that was there."""
+        gone: list[Any] = []
+        for start in range(0, len(taken), 900):
+            ids = ", ".join(str(int(id_)) for id_, _ in taken[start : start + 900])
+            gone += self.reader.run(f"DELETE FROM {self._table} WHERE id IN ({ids}) RETURNING id, nonce")
+        return gone
+
     def forked(self) -> Forked:
         return Forked(
-            f"{self._reader.database} has forgotten changes that were read from it: it was restored from a backup, or "
+            f"{self.reader.database} has forgotten changes that were read from it: it was restored from a backup, or "
             "another data folder reads it too. To go on from its present state, run `restante resume APP --accept`; "
             "then `restante verify --repair` removes the rows that it no longer has."
         )

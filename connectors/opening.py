@@ -74,7 +74,7 @@ class Inlets:
             self.snapshots = {name: partial(tables.keys, name) for name in source.tables}
         if source.database and source.has_outbox:
             self._inlets[OUTBOX_FEED] = reader = open_reader(source.database, writable=True)
-            outbox = OutboxFeed(reader, reader_name(codecs.app.name, source.name))
+            outbox = OutboxFeed(reader, codecs.app, source.name)
             self.feeds[OUTBOX_FEED] = Feed(outbox.pull, reader.poll_seconds)
         for name, listener in source.listeners.items():
             from restante.connectors.brokers.listening import Listening

@@ -1,56 +1,98 @@
-"""Moves committed rows of the SQL outbox into the exchange."""
+"""Moves committed rows of the SQL outbox into the exchange. A row that cannot be read is kept as failed."""
 
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from restante.connectors.change_log import ChangeLog
+from restante.connectors.change_log import ChangeLog, Taken
 from restante.connectors.sql_reader import SqlReader
 from restante.runtime import sql_outbox
 from restante.runtime.drafts import regrouped
+from restante.runtime.folder import Folder
 from restante.runtime.frames import FULL_BYTES
-from restante.runtime.source import Pulled
-from restante.runtime.sql_outbox import OUTBOX
+from restante.runtime.source import Pulled, States, Undecodable
+from restante.runtime.sql_outbox import OUTBOX, POSITIONS, Contents, Cursor
+from restante.runtime.store.ids import own_id_seconds
+from restante.topology.app import Topology
+from restante.topology.endpoints import OUTBOX_FEED
+from restante.topology.errors import InvalidMessage
 
 _ROWS_A_ROUND = 1024
+_TRUSTED_SHARE = 0.99  # of the time for which an id is kept; the rest allows for clocks that differ
+_MAY_BE_A_REPEAT = (
+    f"This row of {OUTBOX} came back with a restored database, and may have been applied too long ago to tell."
+)
+
+
+class _OutboxLog(ChangeLog):
+    def delete(self, taken: Taken) -> list[Any]:
+        """The ids that were noted for a row go with it."""
+        if nonces := ", ".join(str(int(nonce)) for _, nonce in taken if nonce < 0):
+            self.reader.run(f"DELETE FROM {POSITIONS} WHERE value IN ({nonces})")
+        return super().delete(taken)
 
 
 class OutboxFeed:
-    def __init__(self, reader: SqlReader, name: str) -> None:
+    def __init__(self, reader: SqlReader, app: Topology, source: str) -> None:
         self._reader = reader
-        self._name = name
-        self._log = ChangeLog(reader, OUTBOX, f"{OUTBOX}/{name}")
+        self._app = app
+        self._folder = Folder(app.data_dir)
+        self._name = sql_outbox.reader_name(app.name, source)
+        self._log = _OutboxLog(reader, OUTBOX, f"{OUTBOX}/{self._name}")
 
-    def pull(self, cursor: Sequence[Any] | None) -> Iterator[tuple[Pulled, Any]]:
-        reader = self._reader
-        reader.listen()
-        if not reader.has_table(OUTBOX):  # the first publisher makes it
-            if cursor:
-                raise self._log.forked()
-            return
-        serial, taken = cursor or (self._log.position(), [])
-        self._log.confirm(serial, taken)
-        while True:
-            with reader.reading():
-                self._log.check(serial)
-                rows = self._oldest()
-            if not rows:
-                return
-            decoded = [sql_outbox.decode(body) for _, _, body in rows]
-            drafts = regrouped([draft for drafts, _ in decoded for draft in drafts])
-            serial, taken = serial + 1, [row[:2] for row in rows]
-            yield Pulled(drafts=drafts, registered=[pair for _, pairs in decoded for pair in pairs]), (serial, taken)
-            self._log.confirm(serial, taken)
+    def pull(self, stored: Sequence[Any] | None) -> Iterator[tuple[Pulled, Cursor]]:
+        cursor = Cursor(*stored or ())
+        self._reader.listen()
+        if self._reader.has_table(OUTBOX):  # the first publisher makes it
+            serial = self._log.position() if cursor.serial is None else cursor.serial
+            self._log.confirm(serial, cursor.taken)
+            while rows := self._oldest(serial):
+                pulled, count = self._read(rows, cursor.is_restored)
+                serial += 1
+                cursor = cursor._replace(serial=serial, taken=[row[:2] for row in rows[:count]])
+                yield pulled, cursor
+                self._log.confirm(serial, cursor.taken)
+        elif cursor.serial is not None:
+            raise self._log.forked()
+        if (ended := cursor._replace(read_into=sql_outbox.identity_of(self._folder), is_restored=False)) != cursor:
+            yield Pulled(), ended
 
-    def _oldest(self) -> list[Any]:
-        own = f"FROM {OUTBOX} WHERE reader = $1"
-        last, room = 0, FULL_BYTES
-        sizes = f"SELECT id, length(body) {own} ORDER BY id LIMIT {_ROWS_A_ROUND}"
-        for id_, size in self._reader.run(sizes, [self._name]):
-            last = id_
-            if (room := room - size) < 0:
+    def _read(self, rows: Sequence[Any], is_restored: bool) -> tuple[Pulled, int]:
+        """Good rows and then failed ones, which is the order in which they get their numbers; and how many."""
+        good: list[Contents] = []
+        failed: States = {}
+        for id_, nonce, stored in rows:
+            body = stored if isinstance(stored, bytes) else str(stored).encode(errors="surrogateescape")
+            if isinstance(contents := self._contents(body, is_restored), Undecodable):
+                failed[f"{id_}/{nonce}"] = contents
+            elif failed:
                 break
-        return (
-            self._reader.run(f"SELECT id, nonce, body {own} AND id <= $2 ORDER BY id", [self._name, last])
-            if last
-            else []
-        )
+            else:
+                good.append(contents)
+        drafts = regrouped([draft for contents in good for draft in contents.drafts])
+        registered = [pair for contents in good for pair in contents.registered]
+        return Pulled([(OUTBOX, failed)] if failed else (), drafts, registered), len(good) + len(failed)
+
+    def _contents(self, body: bytes, is_restored: bool) -> Contents | Undecodable:
+        try:
+            contents = sql_outbox.decode(body, self._app.classes)
+        except InvalidMessage as error:
+            return Undecodable(str(error), OUTBOX_FEED, body, None, doubt=_MAY_BE_A_REPEAT if is_restored else "")
+        if is_restored and contents.written_before(time.time() - _TRUSTED_SHARE * own_id_seconds(self._app.retention)):
+            return Undecodable(_MAY_BE_A_REPEAT, OUTBOX_FEED, body, None, doubt=_MAY_BE_A_REPEAT)
+        return contents
+
+    def _oldest(self, serial: int) -> list[Any]:
+        reader, own = self._reader, f"FROM {OUTBOX} WHERE reader = $1"
+        last, room = None, FULL_BYTES
+        with reader.reading():
+            self._log.check(serial)
+            for id_, size in reader.run(
+                f"SELECT id, length(body) {own} ORDER BY id LIMIT {_ROWS_A_ROUND}", [self._name]
+            ):
+                last = id_
+                if (room := room - size) < 0:
+                    break
+            if last is None:
+                return []
+            return reader.run(f"SELECT id, nonce, body {own} AND id <= $2 ORDER BY id", [self._name, last])

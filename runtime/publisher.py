@@ -1,10 +1,13 @@
 """Publishing, from any process. It appends to the outbox and rings a bell; it needs no running cluster."""
 
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
+from uuid import UUID
 
 from restante.runtime import loading, sql_outbox
 from restante.runtime.codec import Codecs
@@ -13,6 +16,7 @@ from restante.runtime.folder import Folder
 from restante.runtime.keys import MAX_KEY_BYTES
 from restante.runtime.planning import Layout
 from restante.runtime.sql_connections import connection_of
+from restante.runtime.sql_detour import Detour
 from restante.runtime.sql_writer import OutboxWriter
 from restante.runtime.store import node as node_store
 from restante.runtime.store import registry
@@ -30,6 +34,8 @@ class Publisher:
     not fit its class, and `StoreFull` when there is no room for it.
     """
 
+    _detour: Detour | None = None
+
     def __init__(self, app: Topology, source: str) -> None:
         loading.refuse_while_importing("Publisher")
         validate(app)
@@ -37,10 +43,12 @@ class Publisher:
         if app.bus and source in app.whole.sources:
             app = app.at(app.whole.sources[source].node)
         self._open(app, Folder(app.data_dir), source, time.time)
+        if self._writer and self._source.has_outbox:
+            self._detour = Detour(app, source, self._folder, self._writer)
 
     @classmethod
     def within(cls, app: Topology, folder: Folder, source: str, clock: Callable[[], float]) -> Self:
-        """For Restante's own use, on a topology that is known to be valid."""
+        """For Restante's own use, on a topology that is known to be valid and a folder that its cluster reads."""
         publisher = cls.__new__(cls)
         publisher._open(app, folder, source, clock)
         return publisher
@@ -71,11 +79,12 @@ class Publisher:
     def close(self) -> None:
         self._outbox, self._is_closed = None, True
 
-    def publish(self, message: Any, *, id: str | int | None = None, db: Any = None) -> bool:
+    def publish(self, message: Any, *, id: str | int | UUID | None = None, db: Any = None) -> bool:
         """Returns False, and publishes nothing, if the source has accepted this `id` (or `once` key) before.
 
         With `db`, a connection or session on the source's database, the message commits or rolls back with that
-        transaction. Duplicates are then recognised later, and the result is always True.
+        transaction. Duplicates are then recognised later, and the result is always True. Without `db`, such a source's
+        message goes through its database as well until a cluster has read the data folder here.
         """
         return not self._deliver(self.drafter.drafts([message], _checked_ids(id)), db)
 
@@ -99,7 +108,7 @@ class Publisher:
             raise
         return new
 
-    def delete(self, cls: type | str, key: Any, *, id: str | int | None = None, db: Any = None) -> bool:
+    def delete(self, cls: type | str, key: Any, *, id: str | int | UUID | None = None, db: Any = None) -> bool:
         """Publishes the delete of an object. A composite key is a tuple."""
         return not self._deliver(self.drafter.drafts([Deletion(cls, key)], _checked_ids(id)), db)
 
@@ -114,6 +123,9 @@ class Publisher:
         if db is not None:
             self._write(db, sql_outbox.encode([], [(codec.name, checked)]))
             return
+        if detour := self._needed_detour():
+            detour.register(codec.name, checked)
+            return
         outbox = self._opened()
         with outbox.node.write() as txn:
             outbox.require_room(txn, 64 * len(checked))
@@ -127,6 +139,8 @@ class Publisher:
 
         `request` is a key and a digest. If that key was accepted before, all the drafts are duplicates.
         """
+        if not request and (detour := self._needed_detour()):
+            return detour.accept(chunks)
         outbox, duplicates, done = self._opened(), [], 0
         names: set[str] = set()
         with outbox.node.write() as txn:
@@ -141,8 +155,16 @@ class Publisher:
         return duplicates
 
     def scratch_folder(self) -> Path:
-        """A private place, on the store's disk, for what a front end has to put aside."""
-        return self._folder.prepare().run
+        """A place for a front end's temporary files: on the store's disk, if the messages go there."""
+        return Path(tempfile.gettempdir()) if self._needed_detour() else self._folder.prepare().run
+
+    def _needed_detour(self) -> Detour | None:
+        self._check_open()
+        return self._detour if self._detour and self._detour.is_needed() else None
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise UsageError("This Publisher is closed; make a new one.")
 
     def _deliver(self, drafts: Sequence[Draft], db: Any) -> list[int]:
         if db is None:
@@ -158,8 +180,7 @@ class Publisher:
         self._writer.write(connection_of(db, self._writer.database), sql_outbox.new_nonce(), body)
 
     def _opened(self) -> node_store.Outbox:
-        if self._is_closed:
-            raise UsageError("This Publisher is closed; make a new one.")
+        self._check_open()
         if self._outbox is None:
             app = self._app
             node = node_store.open_node(self._folder.prepare(), app.max_bytes)
@@ -170,6 +191,13 @@ class Publisher:
 def _checked_ids(id_: Any) -> list[Any] | None:
     if id_ is None:
         return None
-    if type(id_) not in (str, int) or not 0 < len(str(id_).encode(errors="replace")) <= MAX_KEY_BYTES:
-        raise InvalidMessage(f"id= is {brief(id_)}; give a whole number, or text of 1 byte to 4 KiB.")
-    return [str(id_)]
+    if isinstance(id_, UUID):
+        text = str(id_)
+    elif isinstance(id_, int) and not isinstance(id_, bool):
+        text = int.__repr__(id_)  # an enum's own text may be its name
+    else:
+        text = str.__str__(id_) if isinstance(id_, str) else ""
+    with suppress(UnicodeEncodeError):
+        if 0 < len(text.encode()) <= MAX_KEY_BYTES:
+            return [text]
+    raise InvalidMessage(f"id= is {brief(id_)}; give a whole number, a UUID, or text of 1 byte to 4 KiB in UTF-8.")

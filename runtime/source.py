@@ -13,7 +13,7 @@ States = dict[Key, Any]
 
 
 class Pulled(NamedTuple):
-    """What one of Restante's own feeds yields in place of a list of messages."""
+    """What one of Restante's own feeds yields in place of a list of messages. `states` count as after `drafts`."""
 
     states: Sequence[tuple[str, States]] = ()
     drafts: Sequence[Draft] = ()
@@ -25,11 +25,14 @@ class Forked(RestanteError):
 
 
 class Undecodable(InvalidMessage):
-    """What a listener received is no message. It is kept as failed, with its bytes."""
+    """What a listener or the SQL outbox gave is no message. It is kept as failed, with its bytes.
 
-    def __init__(self, text: str, listener: str, body: bytes, id_: Any) -> None:
+    With a `doubt`, which says why it may be unsafe to apply, a retry has to be forced.
+    """
+
+    def __init__(self, text: str, listener: str, body: bytes, id_: Any, *, doubt: str = "") -> None:
         super().__init__(text)
-        self.received = {"listener": listener, "body": body, "id": id_}
+        self.received = {"listener": listener, "body": body, "id": id_, "doubt": doubt}
 
 
 def id_of(name: str, value: Any) -> Any:

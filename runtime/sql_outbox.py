@@ -1,14 +1,21 @@
-"""The outbox table in a source's own database, where a message commits or rolls back with the business data."""
+"""The outbox table in a source's own database, where a message commits or rolls back with the business data.
 
+A row with a negative nonce was committed on its own, for a call without `db=`. Until it is taken, its messages' ids are
+noted in the table of positions, with that nonce as their value.
+"""
+
+import os
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
 
 from restante.runtime.drafts import Draft
+from restante.runtime.folder import Folder
 from restante.runtime.frames import Key
 from restante.runtime.packing import pack, unpack
 from restante.topology.databases import POSTGRES, SQLITE, Database, quote
-from restante.topology.errors import UsageError
+from restante.topology.errors import InvalidMessage, RestanteError, brief
 
 OUTBOX, POSITIONS = "restante_outbox", "restante_positions"
 CHANNEL = "restante"
@@ -17,6 +24,41 @@ _TYPES = {
     SQLITE: ("INTEGER PRIMARY KEY", "BLOB"),
     POSTGRES: ("bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY", "bytea"),
 }
+
+
+class Cursor(NamedTuple):
+    """How far a cluster has read."""
+
+    serial: int | None = None  # of the last round, if there was one
+    taken: Sequence[Sequence[int]] = ()  # that round's rows
+    read_into: int | None = None  # the identity of the data folder, once the table has been read to its end
+    is_restored: bool = False  # the rows that came back with a restored database have yet to be read
+
+    @classmethod
+    def stored(cls, data: bytes | None) -> "Cursor":
+        return cls(*unpack(data)) if data else cls()
+
+
+class Contents(NamedTuple):
+    """Of one row."""
+
+    drafts: Sequence[Draft]
+    registered: Sequence[tuple[str, Sequence[Key]]]
+
+    def written_before(self, instant: float) -> bool:
+        """Only the ids that `encode` makes tell the time."""
+        firsts = (draft.ids[0] for draft in self.drafts if draft.ids)
+        return any(type(id_) is bytes and int.from_bytes(id_[:8]) < instant * 1e9 for id_ in firsts)
+
+
+def identity_of(folder: Folder) -> int:
+    """Tells a data folder from a copy of it, such as one that went into a container's image."""
+    return os.stat(folder.node).st_ino
+
+
+def cursor_after_restore(data: bytes | None) -> bytes:
+    """For a feed that an operator lets go on from the database's present state."""
+    return pack(Cursor(read_into=Cursor.stored(data).read_into, is_restored=True))
 
 
 def positions_ddl(prefix: str = "") -> str:
@@ -47,8 +89,30 @@ def encode(drafts: Sequence[Draft], registered: Sequence[tuple[str, Sequence[Key
     return pack((FORMAT, parts, registered))
 
 
-def decode(body: bytes) -> tuple[list[Draft], list[tuple[str, Sequence[Key]]]]:
-    version, parts, registered = unpack(body)
-    if version != FORMAT:
-        raise UsageError(f"A row of {OUTBOX} has format {version}, and this release reads {FORMAT}; upgrade Restante.")
-    return [Draft.restored(*part) for part in parts], list(registered)
+def decode(body: bytes, classes: Container[str]) -> Contents:
+    """Any program can write to the table, so a row that could trip a later stage is refused here."""
+    try:
+        version, *fields = unpack(body)
+        contents = _contents(*fields) if version == FORMAT else None
+    except Exception as error:  # neither msgpack nor struct has one class for bytes that are not theirs
+        reason = error if isinstance(error, RestanteError) else "It is damaged, or Restante did not write it."
+        raise InvalidMessage(f"This row of {OUTBOX} cannot be read. {reason}") from None
+    if contents is None:
+        raise InvalidMessage(
+            f"This row of {OUTBOX} has format {brief(version)}, and this release reads {FORMAT}; "
+            "upgrade Restante, and retry."
+        )
+    for name in [*(draft.frame.label.name for draft in contents.drafts), *(name for name, _ in contents.registered)]:
+        if name not in classes:
+            raise InvalidMessage(
+                f"This row of {OUTBOX} holds the class {brief(name)}, which the topology lacks; declare it, and retry."
+            )
+    return contents
+
+
+def _contents(parts: Any, registered: Any) -> Contents:
+    contents = Contents([Draft.restored(*part) for part in parts], [(name, tuple(keys)) for name, keys in registered])
+    hash((parts, registered))  # ids and keys have to be hashable
+    if any(len(draft.ids or ()) != len(draft.frame) for draft in contents.drafts):
+        raise ValueError("Each message has an id.")
+    return contents

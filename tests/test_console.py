@@ -13,7 +13,7 @@ from restante import Publisher
 from tests.conftest import lacking
 from tests.servers import wait_until
 from tests.support import Customer, app_file, restante, shop_schema, status_of, table_shop, wait_for_count
-from tests.test_operating import MARKUP, one_failed_customer
+from tests.test_operating import MARKUP, one_failed_customer, picky
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
@@ -71,6 +71,31 @@ def test_a_syncs_console_shows_markup_in_a_key_as_text_and_discards(start, page,
     assert restante("errors", "sync", "log", "--json")["actions"][0]["by"] == "the console"
 
 
+def test_a_question_that_is_answered_late_acts_on_what_was_shown(start, page):
+    file, app = app_file(picky)
+    out = Publisher(app, "erp")
+    out.publish_many([Customer(1, "first"), Customer(1, "second"), Customer(2, "other")])
+    page.goto(link_of(start("run", file, "--http", 0)))
+    expect(page.locator("summary")).to_have_count(2)
+
+    def after_another_operator(dialog):
+        restante("errors", file, "discard", "Customer", 1)
+        wait_for_count(app, 2, "failed")
+        dialog.accept()
+
+    def after_another_failure(dialog):
+        out.publish(Customer(3, "late"))
+        wait_for_count(app, 3, "failed")
+        dialog.accept()
+
+    page.once("dialog", after_another_operator)
+    page.locator("summary", has_text="Customer 1").get_by_text("Discard").click()
+    expect(page.locator("#notice")).to_have_text("Discarded 0 messages.")
+    page.once("dialog", after_another_failure)
+    page.click("#retry-all")
+    expect(page.locator("#notice")).to_have_text("Retrying 2 messages.")
+
+
 def test_nothing_is_told_or_done_without_the_token(start):
     file, app = one_failed_customer()
     run = start("run", file, "--http", 0)
@@ -81,7 +106,7 @@ def test_nothing_is_told_or_done_without_the_token(start):
     with httpx.Client(base_url=address, trust_env=False) as client:
         for headers in ({}, {"Authorization": "Bearer"}, {"Cookie": f"token={token}"}, sources):
             assert client.get("/api/errors", headers=headers, params={"token": token}).status_code == 401
-            assert client.post("/api/discard", headers=headers, json={"every": True}).status_code == 401
+            assert client.post("/api/discard", headers=headers, json={"ids": []}).status_code == 401
         preflight = client.options(
             "/api/discard", headers={"Origin": "http://example.com", "Access-Control-Request-Method": "POST"}
         )

@@ -1,6 +1,7 @@
 """`restante errors`."""
 
 import datetime
+from collections import Counter
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -8,25 +9,29 @@ from typing import Any
 import msgspec
 
 from restante.cli import files
-from restante.cli.output import columns, counted, say, say_json
+from restante.cli.output import UNSETTLED, columns, counted, say, say_json
 from restante.runtime.json_messages import JsonReader
-from restante.runtime.operations.review import Failure, Review, selection_of
+from restante.runtime.operations.at_source import DONE, FAILED, SUPERSEDED
+from restante.runtime.operations.review import Failure, Review, Selection, listed
 from restante.runtime.site import Site
-from restante.topology.errors import InvalidMessage, UsageError, choices
+from restante.runtime.sql_outbox import OUTBOX
+from restante.topology.errors import InvalidMessage, UsageError, brief, choices
 
 
 def _when(seconds: float) -> str:
     return datetime.datetime.fromtimestamp(seconds).astimezone().isoformat(" ", "seconds")
 
 
+def _key(failure: Failure) -> str:
+    return failure.key if failure.source in (None, failure.place) else f"{failure.key} of {failure.source}"
+
+
 class Errors:
-    def __init__(
-        self, site: Site, name: str | None, key: str | None, at: str | None, error: str | None, *, as_json: bool
-    ) -> None:
+    def __init__(self, site: Site, selection: Selection, *, as_json: bool) -> None:
         self._site = site
         self._review = Review(site)
         self._as_json = as_json
-        self._selection = selection_of(site, at, name, key, error)
+        self._selection = selection
 
     def _some(self, limit: int, *, payloads: bool) -> list[Failure]:
         return list(islice(self._review.failures(self._selection, payloads=payloads), limit))
@@ -36,9 +41,11 @@ class Errors:
         if self._as_json:
             say_json({"errors": [failure.as_json() for failure in found[:limit]], "more": len(found) > limit})
         elif found:
-            rows = [(each.place, each.name, each.key, each.attempts, each.error[:200]) for each in found[:limit]]
+            rows = [
+                (each.id, each.place, each.name, _key(each), each.attempts, each.error[:200]) for each in found[:limit]
+            ]
             say(
-                columns(["at", "class", "key", "attempts", "error"], rows)
+                columns(["id", "at", "class", "key", "attempts", "error"], rows)
                 + "\n... and more; raise --limit." * (len(found) > limit)
             )
         else:
@@ -52,7 +59,7 @@ class Errors:
             return
         for failure in found:
             subject = "The delete of " * failure.is_delete + failure.title
-            say(f"{subject} at {failure.place}: {failure.state}. {failure.error}")
+            say(f"{subject} at {failure.place}: {failure.state}. {failure.error}\nId: {failure.id}")
             if failure.body is not None:
                 say(f"Received:\n{failure.body}")
             if failure.payload is not None:
@@ -63,30 +70,49 @@ class Errors:
                 )
             )
 
-    def decide(self, verb: str, *, every: bool, rate: float | None) -> None:
-        if self._selection.is_everything and not every:
-            raise UsageError(f"Say what to {verb}: CLASS KEY, CLASS, --error TEXT, or --all.")
-        count = self._review.retry(self._selection, rate) if verb == "retry" else self._review.discard(self._selection)
-        if not count and self._selection.keys is not None:
-            raise UsageError("That object has no failed message; `restante why APP CLASS KEY` says where it is.")
-        later = "" if verb != "retry" or self._site.folder.is_running() else " They run when the cluster does."
-        done = f"{'Retrying' if verb == 'retry' else 'Discarded'} {counted(count, 'message')}.{later * bool(count)}"
-        say_json({verb: count}) if self._as_json else say(done)
-
-    def edit(self, changes: list[str], file: Path | None) -> None:
-        if self._selection.keys is None or bool(changes) == bool(file):
-            raise UsageError("Give CLASS KEY, and either --set FIELD=VALUE or --file MESSAGE.json.")
-        if len(found := self._some(2, payloads=True)) != 1:
+    def _chosen(self, *, payloads: bool = False) -> list[Failure]:
+        found = self._review.chosen(self._selection, payloads=payloads)
+        if gone := sorted(set(self._selection.ids or ()) - {each.id for each in found}):
             raise UsageError(
-                "It has failed at several receivers; choose with --at."
-                if found
-                else "That object has no failed message."
+                f"No failed message that matches has the id {brief(gone[0])}, so nothing was changed; "
+                "`restante errors APP list` shows those that are failed now."
             )
+        if not found and self._selection.keys is not None:
+            raise UsageError("That object has no failed message; `restante why APP CLASS KEY` says where it is.")
+        return found
+
+    def decide(self, verb: str, *, every: bool, rate: float | None, force: bool) -> int:
+        """Returns the exit code."""
+        if self._selection.is_everything and not every:
+            raise UsageError(f"Say what to {verb}: --id ID, CLASS KEY, CLASS, --error TEXT, or --all.")
+        outcomes = self._review.decide(verb, self._chosen(), rate=rate, force=force)
+        done = f"{'Retrying' if verb == 'retry' else 'Discarded'} {counted(outcomes[DONE], 'message')}."
+        if verb == "retry" and outcomes[DONE] and not self._site.folder.is_running():
+            done += " They run when the cluster does."
+        if outcomes[SUPERSEDED]:
+            done += f" Superseded by a later message of the same object: {outcomes[SUPERSEDED]:,}."
+        if outcomes[FAILED]:
+            done += f" Still failed: {outcomes[FAILED]:,}; `restante errors APP list` says why."
+        self._report(verb, outcomes, done)
+        return UNSETTLED if outcomes[FAILED] else 0
+
+    def _report(self, verb: str, outcomes: Counter[str], text: str) -> None:
+        others = {outcome: count for outcome, count in outcomes.items() if outcome != DONE}
+        say_json({verb: outcomes[DONE], **others}) if self._as_json else say(text)
+
+    def edit(self, changes: list[str], file: Path | None, *, force: bool) -> None:
+        if (self._selection.keys is None and self._selection.ids is None) or bool(changes) == bool(file):
+            raise UsageError("Give --id ID or CLASS KEY, and either --set FIELD=VALUE or --file MESSAGE.json.")
+        if len(found := self._chosen(payloads=True)) > 1:
+            raise UsageError(f"That names several messages; choose with --at or --id: {listed(found)}.")
         (failure,) = found
+        if failure.name == OUTBOX:
+            raise UsageError(f"A row of {OUTBOX} cannot be edited; retry it, or discard it and publish again.")
         reader = JsonReader(self._site.codecs[failure.name])
         text = files.read_text(file) if file else msgspec.json.encode(self._changed(failure, changes))
-        self._review.edit(failure, reader.message(text))
-        say_json({"edit": 1}) if self._as_json else say(f"Edited {failure.title}, and retrying it.")
+        outcomes = self._review.edit(failure, reader.message(text), force=force)
+        then = "but a later message of its object supersedes it" if outcomes[SUPERSEDED] else "and retrying it"
+        self._report("edit", outcomes, f"Edited {failure.title}, {then}.")
 
     def _changed(self, failure: Failure, changes: list[str]) -> dict[str, Any]:
         codec = self._site.codecs[failure.name]

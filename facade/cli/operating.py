@@ -69,13 +69,13 @@ class Verb(enum.StrEnum):
     LOG = "log"
 
 
-_SELECTING = {"CLASS", "--at", "--error", "--all"}
+_SELECTING = {"CLASS", "--at", "--error", "--source", "--id", "--all"}
 _READ_BY = {
     Verb.LIST: {*_SELECTING, "--limit"},
     Verb.SHOW: {*_SELECTING, "--limit"},
-    Verb.RETRY: {*_SELECTING, "--rate"},
+    Verb.RETRY: {*_SELECTING, "--rate", "--force"},
     Verb.DISCARD: _SELECTING,
-    Verb.EDIT: {"CLASS", "--at", "--error", "--set", "--file"},
+    Verb.EDIT: {*_SELECTING, "--set", "--file", "--force"} - {"--all"},
     Verb.LOG: {"--limit"},
 }
 
@@ -87,8 +87,15 @@ def errors(
     key: Key = None,
     at: At = None,
     error: Annotated[str | None, typer.Option(metavar="TEXT", help="Only those whose error contains this.")] = None,
+    source: Annotated[str | None, typer.Option(metavar="NAME", help="Only those that came from this source.")] = None,
+    ids: Annotated[
+        list[str] | None, typer.Option("--id", metavar="ID", help="Exactly this message, as `list` shows it.")
+    ] = None,
     every: Annotated[bool, typer.Option("--all", help="Retry or discard every failed message.")] = False,
     rate: Annotated[float | None, typer.Option(min=0.001, metavar="N", help="Retry this many a second.")] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Also let in an undecoded message that may be a repeat or out of date.")
+    ] = False,
     changes: Annotated[list[str] | None, typer.Option("--set", metavar="FIELD=VALUE", help="Edit one field.")] = None,
     file: Annotated[Path | None, typer.Option(help="Edit: the whole new message, as JSON.", allow_dash=True)] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="How many to list; by default 100.")] = None,
@@ -98,15 +105,17 @@ def errors(
     """Review failed messages: list, show, retry, edit or discard them. `log` shows what was done."""
     from restante.cli import apps
     from restante.cli.errors_view import Errors
+    from restante.runtime.operations.review import selection_of
 
     given: dict[str, object] = {"--limit": limit, "--rate": rate, "--set": changes, "--file": file, "--all": every}
-    given |= {"CLASS": message_class, "--at": at, "--error": error}
+    given |= {"CLASS": message_class, "--at": at, "--error": error, "--source": source, "--id": ids, "--force": force}
     refuse_options(f"`errors {verb}`", {name: value for name, value in given.items() if name not in _READ_BY[verb]})
-    view = Errors(apps.open_site(app, node), message_class, key, at, error, as_json=as_json)
+    site = apps.open_site(app, node)
+    view = Errors(site, selection_of(site, at, message_class, key, error, source, ids or None), as_json=as_json)
     if verb in (Verb.RETRY, Verb.DISCARD):
-        view.decide(verb.value, every=every, rate=rate)
-    elif verb is Verb.EDIT:
-        view.edit(changes or [], file)
+        raise typer.Exit(view.decide(verb.value, every=every, rate=rate, force=force))
+    if verb is Verb.EDIT:
+        view.edit(changes or [], file, force=force)
     else:
         {Verb.LIST: view.list_, Verb.SHOW: view.show, Verb.LOG: view.log}[verb](limit or 100)
 

@@ -11,10 +11,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from restante.runtime.operations import control
+from restante.runtime.operations.at_source import DONE, FAILED, SUPERSEDED
 from restante.runtime.operations.outline import outline_of
 from restante.runtime.operations.review import Review, Selection, selection_of
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.operations.why import Why
+from restante.runtime.rules import commands
 from restante.runtime.site import Site
 from restante.web.replies import Refusal, answer, body_of, require
 from restante.web.tokens import Tokens
@@ -27,7 +29,7 @@ class Asked(msgspec.Struct, forbid_unknown_fields=True):
     name: str | None = None
     key: str | None = None
     error: str | None = None
-    every: bool = False
+    ids: list[str] | None = None
 
 
 class Console:
@@ -36,7 +38,7 @@ class Console:
         self._tokens = tokens
         self._why = Why(site, app_name)
         self._review = Review(site, "the console")
-        looks = (self.overview, self.causes, self.why, self.errors)
+        looks = (self.overview, self.causes, self.why, self.errors, self.failed)
         actions = (self.retry, self.discard, self.pause, self.resume)
         self.routes = [self._route(each, "GET") for each in looks] + [self._route(each, "POST") for each in actions]
 
@@ -53,7 +55,7 @@ class Console:
         return Route(f"/api/{operation.__name__}", handle, methods=[method])
 
     def _selection(self, asked: Asked) -> Selection:
-        return selection_of(self._site, asked.place, asked.name, asked.key, asked.error)
+        return selection_of(self._site, asked.place, asked.name, asked.key, asked.error, ids=asked.ids)
 
     def _receivers(self, asked: Asked) -> list[str]:
         return [name for name in self._site.app.places(asked.place) if name in self._site.app.receivers]
@@ -86,16 +88,20 @@ class Console:
         listed = [each.as_json() | {"payload": each.payload_text()[:4000]} for each in found[:_SHOWN]]
         return {"errors": listed, "more": len(found) > _SHOWN}
 
-    def _decided(self, asked: Asked) -> Selection:
-        if (selection := self._selection(asked)).is_everything and not asked.every:
-            raise Refusal(400, "Say which messages: by name, by error, or every one.")
-        return selection
+    def failed(self, asked: Asked) -> Any:
+        return {"ids": [each.id for each in self._review.failures(self._selection(asked))]}
+
+    def _decide(self, verb: str, asked: Asked) -> Any:
+        if asked.ids is None:
+            raise Refusal(400, "Say which messages, by their ids.")
+        outcomes = self._review.decide(verb, self._review.chosen(self._selection(asked)))
+        return {"count": outcomes[DONE], "superseded": outcomes[SUPERSEDED], "failed": outcomes[FAILED]}
 
     def retry(self, asked: Asked) -> Any:
-        return {"count": self._review.retry(self._decided(asked))}
+        return self._decide(commands.RETRY, asked)
 
     def discard(self, asked: Asked) -> Any:
-        return {"count": self._review.discard(self._decided(asked))}
+        return self._decide(commands.DISCARD, asked)
 
     def pause(self, asked: Asked) -> Any:
         control.pause(self._site, self._review, self._receivers(asked), self._selection(asked).name)

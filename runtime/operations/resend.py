@@ -1,8 +1,8 @@
 """Sends the current state of a source's objects to one receiver, which is new or was restored."""
 
-from collections.abc import Iterator
 from itertools import islice
 
+from restante.runtime import calling
 from restante.runtime.operations.review import Review
 from restante.runtime.site import Site
 from restante.runtime.store import node, registry
@@ -25,7 +25,7 @@ def resend(site: Site, receiver: str, only: str | None = None) -> tuple[dict[str
         raise UsageError(f"No class that goes to {receiver!r} has a snapshot; declare @source.snapshot(CLASS).")
     counts: dict[str, int] = {}
     for source, name in sorted(listed, key=lambda pair: site.layout.lineage.depth(pair[1])):
-        counts[name] = counts.get(name, 0) + sum(_register(site, source, name, receiver))
+        counts[name] = counts.get(name, 0) + _register(site, source, name, receiver)
     Review(site).record("resend", [receiver], count=sum(counts.values()), objects=list(counts))
     return counts, [name for source, name in wanted if (source, name) not in listed]
 
@@ -34,18 +34,21 @@ def _can_list(source: Source, name: str) -> bool:
     return name in source.snapshots or (name in source.tables and not source.tables[name].is_bag)
 
 
-def _register(site: Site, source: Source, name: str, receiver: str) -> Iterator[int]:
+def _register(site: Site, source: Source, name: str, receiver: str) -> int:
+    count = 0
     driver, outbox = site.open_source(source, site.codecs), node.Outbox(site.node, site.app, source.name)
     try:
-        keys = iter({**driver.snapshots, **source.snapshots}[name]())
+        keys = calling.iterate({**driver.snapshots, **source.snapshots}[name])
         while page := site.codecs[name].keys(list(islice(keys, _KEYS_A_COMMIT))):
             with site.node.write() as txn:
                 outbox.require_room(txn, 64 * len(page))
                 lanes = registry.register(txn, registry.Lane(source.name, name, receiver), page, site.clock())
             for worker in set(map(site.layout.former, lanes)):
                 site.folder.ring(worker)
-            yield len(page)
-    except Exception as error:
+            count += len(page)
+        return count
+    except BaseException as raised:
+        error = calling.failure(raised)
         raise RestanteError(
             f"The snapshot of {name} failed, so the resend is incomplete: {error_line(error)}"
         ) from error

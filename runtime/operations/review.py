@@ -1,29 +1,35 @@
-"""Lists failed messages, and carries out what an operator decides. Every action is recorded."""
+"""Lists failed messages, and carries out what an operator decides. Every action is recorded.
 
+An action is on messages, each known by its id, and not on objects: by then an object's next message may have failed.
+"""
+
+import hashlib
 import os
 import pwd
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import msgspec
 
-from restante.runtime.drafts import Drafter
 from restante.runtime.frames import DELETE, FILTERED, Key
-from restante.runtime.json_messages import JsonReader
+from restante.runtime.operations.at_source import DONE, AtSource, Shown
 from restante.runtime.operations.reading import LedgerView, key_text, parse_key, view
+from restante.runtime.packing import pack
 from restante.runtime.rules import admission, commands
-from restante.runtime.rules.lifecycle import MID, NOTE, OP, STATE, WORDS, Head, Obj, title
+from restante.runtime.rules.lifecycle import MID, NOTE, OP, POSITION_BITS, STATE, WORDS, Head, Obj, title
 from restante.runtime.site import Site
 from restante.runtime.slot import Slot
-from restante.runtime.source import id_of
+from restante.runtime.sql_outbox import OUTBOX
 from restante.runtime.stages.deferral import Deferral
-from restante.runtime.store import local_pool, node, registry
+from restante.runtime.store import local_pool, node
 from restante.runtime.store.records import Entry
-from restante.topology.errors import DamagedRecord, InvalidMessage, RestanteError, UsageError
+from restante.runtime.store.unformed import number_of
+from restante.topology.errors import DamagedRecord, RestanteError, UsageError, brief, choices
 
 _A_COMMAND = 128
 _PATIENCE = 30.0
@@ -35,31 +41,51 @@ class Selection:
     name: str | None = None
     keys: Sequence[Key] | None = None
     error: str | None = None  # part of the error's text
+    source: str | None = None
+    ids: Collection[str] | None = None
 
     @property
     def is_everything(self) -> bool:
-        return not (self.name or self.error)
+        return not (self.name or self.error) and self.ids is None
 
-    def admits(self, obj: Obj, note: Any) -> bool:
+    def admits(self, place: str, obj: Obj, number: int, note: Any) -> bool:
         return (
             self.name in (None, obj[0])
             and (self.keys is None or obj[1] in self.keys)
             and (self.error or "").casefold() in note.get("error", "").casefold()
+            and (self.ids is None or _id(place, obj, number) in self.ids)
         )
 
 
-def selection_of(site: Site, at: str | None, name: str | None, key: str | None, error: str | None) -> Selection:
+def selection_of(
+    site: Site,
+    at: str | None,
+    name: str | None,
+    key: str | None,
+    error: str | None,
+    source: str | None = None,
+    ids: Iterable[str] | None = None,
+) -> Selection:
     """From what an operator typed."""
-    name, keys = name and site.app.message_class(name).name, None
+    if source is not None and source not in (sources := site.app.whole.sources):
+        raise UsageError(f"{brief(source)} is not a source of {site.app.name!r}. {choices(source, sources)}")
+    keys = None
+    if name and name != OUTBOX:
+        name = site.app.message_class(name).name
     if name and key is not None:
         with site.node.read() as txn:  # what could not be decoded stands under a name that need not be a key
-            is_name = any(node.UNFORMED.get(txn, (source, name, key)) for source in site.app.sources)
+            is_name = name == OUTBOX or any(node.UNFORMED.get(txn, (each, name, key)) for each in site.app.sources)
         keys = [key] if is_name else parse_key(site.codecs[name], key)
-    return Selection(site.app.places(at), name, keys, error)
+    return Selection(site.app.places(at), name, keys, error, source, None if ids is None else set(ids))
+
+
+def _id(place: str, obj: Obj, number: int) -> str:
+    return hashlib.blake2b(pack((place, obj, number)), digest_size=8).hexdigest()
 
 
 @dataclass
 class Failure:
+    id: str
     place: str
     name: str
     key: str
@@ -72,22 +98,29 @@ class Failure:
     traceback: str
     is_delete: bool = False
     payload: dict[str, Any] | None = None
-    body: str | None = None  # what a listener could not decode; bytes that are not UTF-8 are spelled \xNN
+    source: str | None = None  # if the key alone does not name the object
+    body: str | None = None  # what could not be decoded; bytes that are not UTF-8 are spelled \xNN
     obj: Obj = field(default=(), repr=False)
-    mid: int = 0  # none at a source
+    number: int = 0  # in the receiver's ledger, or at the source
+    is_at_source: bool = False
+
+    @property
+    def shown(self) -> Shown:
+        return Shown(self.number, (self.place, self.name, self.obj[1]))
 
     def payload_text(self) -> str:
         return "" if self.payload is None else msgspec.json.format(msgspec.json.encode(self.payload).decode())
 
     def as_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("obj", "mid")}
+        return {name: value for name, value in vars(self).items() if name not in ("obj", "number", "is_at_source")}
 
 
-def _failure(place: str, obj: Obj, note: Any, state: str = "failed") -> Failure:
+def _failure(place: str, obj: Obj, number: int, note: Any, state: str = "failed") -> Failure:
     attempts = note.get("attempts", 0) + note.get("crashes", 0)
     texts = note.get("error", ""), note.get("kind", "")
     history = list(note.get("history", ()))
     return Failure(
+        _id(place, obj, number),
         place,
         obj[0],
         key_text(obj[1]),
@@ -98,7 +131,9 @@ def _failure(place: str, obj: Obj, note: Any, state: str = "failed") -> Failure:
         history,
         note.get("traceback", ""),
         body=note["received"]["body"].decode(errors="backslashreplace") if "received" in note else None,
+        source=obj[2] if obj[2:] else None,
         obj=obj,
+        number=number,
     )
 
 
@@ -109,118 +144,105 @@ class Review:
 
     def failures(self, selection: Selection, *, payloads: bool = False) -> Iterator[Failure]:
         """Failed messages. One that is named by its key is found even if it is only waiting or retrying."""
-        with self._site.node.read() as txn:
-            unformed = [(key[0], key[1:], note) for key, note in node.UNFORMED.items(txn) if key[0] in selection.places]
-        yield from (_failure(source, obj, note) for source, obj, note in unformed if selection.admits(obj, note))
+        yield from self._at_sources(selection)
         for receiver in selection.places:
             if receiver in self._site.app.receivers:
                 with view(self._site, receiver) as seen:
                     for obj, head in self._stuck(seen, selection):
-                        failure = _failure(receiver, obj, head[NOTE] or {}, WORDS[head[STATE]])
-                        failure.mid, failure.is_delete = head[MID], head[OP] in (DELETE, FILTERED)
+                        failure = _failure(receiver, obj, head[MID], head[NOTE] or {}, WORDS[head[STATE]])
+                        failure.is_delete = head[OP] in (DELETE, FILTERED)
                         failure.payload = seen.payload(obj[0], head) if payloads else None
                         yield failure
+
+    def _at_sources(self, selection: Selection) -> Iterator[Failure]:
+        per_source = {name for name, each in self._site.app.classes.items() if each.scope == "source"}
+        with self._site.node.read() as txn:
+            for (source, name, key), note in node.UNFORMED.items(txn):
+                is_here, number = source in selection.places and selection.source in (None, source), number_of(note)
+                if is_here and selection.admits(source, (name, key), number, note):
+                    failure = _failure(source, (name, key), number, note)
+                    failure.source = source if name in per_source or "received" in note else None
+                    failure.is_at_source = True
+                    yield failure
 
     def _stuck(self, seen: LedgerView, selection: Selection) -> Iterator[tuple[Obj, Head]]:
         objs: Any = (obj for _, obj in seen.ledger.failed.items())
         if selection.keys is not None:
-            scopes = [(), *((source,) for source in self._site.app.sources)]
+            scopes = [(), *((source,) for source in self._site.app.whole.sources)]
             objs = [(selection.name, key, *scope) for key in selection.keys for scope in scopes]
         for obj in objs:
             head = seen.ledger.heads.get(obj)
-            if head and WORDS[head[STATE]] != "queued" and selection.admits(obj, head[NOTE] or {}):
+            if (
+                head
+                and WORDS[head[STATE]] != "queued"
+                and selection.admits(seen.receiver, obj, head[MID], head[NOTE] or {})
+                and (selection.source is None or selection.source == _source_of(seen, obj, head))
+            ):
                 yield obj, head
 
+    def chosen(self, selection: Selection, *, payloads: bool = False) -> list[Failure]:
+        """The messages to act on. A class and a key that name several objects are refused."""
+        found = list(self.failures(selection, payloads=payloads))
+        is_by_key = selection.keys is not None and selection.ids is None
+        if is_by_key and len({(each.obj[1], each.source) for each in found}) > 1:
+            raise UsageError(f"That names several objects; choose with --source or --id: {listed(found)}.")
+        return found
+
     def retry(self, selection: Selection, rate: float | None = None) -> int:
-        """Returns how many messages it named. With a `rate`, that many a second are let go."""
-        return self._decide(commands.RETRY, selection, rate)
+        """Returns how many messages it named."""
+        return self.decide(commands.RETRY, self.chosen(selection), rate=rate).total()
 
     def discard(self, selection: Selection) -> int:
-        return self._decide(commands.DISCARD, selection, None)
+        return self.decide(commands.DISCARD, self.chosen(selection)).total()
 
-    def _decide(self, verb: str, selection: Selection, rate: float | None) -> int:
+    def decide(
+        self, verb: str, failures: Sequence[Failure], *, rate: float | None = None, force: bool = False
+    ) -> Counter[str]:
+        """Retries or discards those that have not moved on, `rate` a second. Counts them by what became of them."""
         named: dict[str, list[tuple[Obj, int]]] = defaultdict(list)
-        unformed = []
-        for failure in self.failures(selection):
-            if failure.mid:
-                named[failure.place].append((failure.obj, failure.mid))
-            else:
-                unformed.append((failure.place, failure.name, failure.obj[1]))
-        objs = [*(key[1:] for key in unformed), *(obj for own in named.values() for obj, _ in own)]
-        if objs:
-            self.record(verb, selection.places, count=len(objs), objects=[title(obj) for obj in objs[:100]])
-        self._decide_unformed(verb, unformed)
+        for failure in failures:
+            if not failure.is_at_source:
+                named[failure.place].append((failure.obj, failure.number))
+        if failures:
+            self._record_on(verb, failures)
+        at_source, shown = AtSource(self._site, force=force), [each.shown for each in failures if each.is_at_source]
+        outcomes = at_source.retry(shown) if verb == commands.RETRY else at_source.discard(shown)
         for receiver, own in named.items():
             starts = range(0, len(own), _A_COMMAND)
             paces = [(start / rate, 1 / rate, len(own) / rate) if rate else () for start in starts]
             self.order(receiver, [(verb, own[start : start + _A_COMMAND], *pace) for start, pace in zip(starts, paces)])
-        return len(objs)
+            outcomes[DONE] += len(own)
+        return outcomes
 
-    def _decide_unformed(self, verb: str, unformed: list[tuple[str, str, Key]]) -> None:
-        for start in range(0, len(unformed), 4096):
-            keys = unformed[start : start + 4096]
-            with self._site.node.read() as txn:
-                received = {key: own for key in keys if (own := node.UNFORMED.get(txn, key, {}).get("received"))}
-            for key in received if verb == commands.RETRY else ():
-                self._decode_again(key, received[key])
-            with self._site.node.write() as txn:
-                for key in keys:
-                    if (note := node.UNFORMED.get(txn, key)) and (verb != commands.RETRY or key not in received):
-                        node.UNFORMED.put(txn, key, None)
-                        if verb == commands.RETRY:
-                            registry.register(txn, registry.Lane(*key[:2], note["only"]), [key[2]], self._site.clock())
-        for source in {source for source, _, _ in unformed}:
-            for worker in self._site.layout.formation(source).workers:
-                self._site.folder.ring(worker)
+    def _record_on(self, verb: str, failures: Sequence[Failure], **details: Any) -> None:
+        places, first = list(dict.fromkeys(each.place for each in failures)), failures[:100]
+        titles, ids = [each.title for each in first], [each.id for each in first]
+        self.record(verb, places, count=len(failures), objects=titles, ids=ids, **details)
 
-    def _decode_again(self, key: tuple[str, str, Key], received: dict[str, Any]) -> None:
-        """What a listener could not decode may fit today's class. If not, it stays failed."""
-        listener = self._site.app.sources[key[0]].listeners.get(received["listener"])
-        reader = JsonReader(self._site.codecs[key[1]], ignore_unknown=bool(listener and listener.ignore_unknown))
-        try:
-            self._publish_instead(key, reader.message(received["body"]), received["id"])
-        except InvalidMessage as error:
-            with self._site.node.write() as txn:
-                if note := node.UNFORMED.get(txn, key):
-                    node.UNFORMED.put(txn, key, {**note, "error": str(error), "attempts": note["attempts"] + 1})
-
-    def _publish_instead(self, key: tuple[str, str, Key], message: Any, id_: Any) -> None:
-        site, source = self._site, key[0]
-        listeners = [each for each in site.app.sources[source].listeners.values() if each.name == key[1]]
-        if listeners and listeners[0].id_field:
-            id_ = id_of(key[1], getattr(message, listeners[0].id_field))
-        drafts, outbox = Drafter(site.codecs, source).drafts([message], [id_]), node.Outbox(site.node, site.app, source)
-        with site.node.write() as txn:
-            if node.UNFORMED.get(txn, key):
-                node.UNFORMED.put(txn, key, None)
-                outbox.append(txn, drafts, site.clock())
-        site.folder.ring(site.layout.sending.worker_for(key[:2]))
-
-    def edit(self, failure: Failure, message: Any) -> None:
+    def edit(self, failure: Failure, message: Any, *, force: bool = False) -> Counter[str]:
         """Puts another message of the same object in a failed one's place, and retries it."""
         site, receiver = self._site, failure.place
         if failure.body is not None:
-            key = (failure.place, failure.name, failure.obj[1])
-            with site.node.read() as txn:
-                id_ = node.UNFORMED.get(txn, key, {}).get("received", {}).get("id")
-            self._publish_instead(key, message, id_)
-            self.record(commands.EDIT, [failure.place], count=1, objects=[failure.title], before=failure.body)
-            return
-        if not failure.mid or failure.is_delete:
+            if not (outcomes := AtSource(site, force=force).edit(failure.shown, message)):
+                raise UsageError(f"{failure.title} has been settled meanwhile.")
+            self._record_on(commands.EDIT, [failure], before=failure.body)
+            return outcomes
+        if failure.is_at_source or failure.is_delete:
             raise UsageError(f"{failure.title} has no stored fields to edit; retry or discard it.")
         frame = site.codecs[failure.name].frame([message])
         if frame.keys[0] != failure.obj[1]:
             raise UsageError(f"An edit cannot change the key of {failure.title}; discard it and publish a new message.")
         with view(site, receiver) as seen:
             try:
-                frame.label = frame.label._replace(source=seen.frame_of(failure.mid)[0].label.source)
+                frame.label = frame.label._replace(source=seen.frame_of(failure.number)[0].label.source)
             except DamagedRecord:
                 raise UsageError(f"{failure.title} has been settled meanwhile.") from None
             frame.numbers = [0]
             (refs,) = admission.parents(seen.ledger.plan, frame.parents, frame.label.source, 1)
-        self.record(commands.EDIT, [receiver], count=1, objects=[failure.title], before=failure.payload)
+        self._record_on(commands.EDIT, [failure], before=failure.payload)
         refs = tuple(ref for ref in refs if ref != failure.obj)
-        self.order(receiver, [(commands.EDIT, failure.obj, failure.mid, frame.encode(), refs)])
+        self.order(receiver, [(commands.EDIT, failure.obj, failure.number, frame.encode(), refs)])
+        return Counter([DONE])
 
     def order(self, receiver: str, orders: Sequence[Sequence[Any]]) -> None:
         """Returns when the ledger has obeyed. If no cluster is running, this process stands in for its actor."""
@@ -261,6 +283,19 @@ class Review:
         with self._site.node.read() as txn:
             skipped = max(0, node.ACTIONS.totals(txn).get("", 0) - most)
             return [entry.value for entry in islice(node.ACTIONS.entries(txn, ""), skipped, None)]
+
+
+def listed(failures: Sequence[Failure]) -> str:
+    """For an operator who has to pick one."""
+    return "; ".join(f"{each.title} at {each.place} is {each.id}" for each in failures)
+
+
+def _source_of(seen: LedgerView, obj: Obj, head: Head) -> str | None:
+    if obj[2:]:
+        return str(obj[2])
+    with suppress(DamagedRecord):
+        return seen.pooled(head[MID] >> POSITION_BITS).view.label.source
+    return None
 
 
 def _user() -> str:

@@ -7,6 +7,7 @@ was read before such a message came is dropped: the message goes to every receiv
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from restante.runtime import calling
 from restante.runtime.drafts import Draft, Drafter
 from restante.runtime.frames import Key
 from restante.runtime.logs import log
@@ -16,7 +17,7 @@ from restante.runtime.rules.pool import Worker
 from restante.runtime.site import Site
 from restante.runtime.slot import Call, Slot
 from restante.runtime.source import States, Undecodable
-from restante.runtime.store import node, registry
+from restante.runtime.store import node, registry, unformed
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import REGISTERED, RESENDS, TOUCHED, UNFORMED
 from restante.runtime.store.records import Entry
@@ -109,14 +110,14 @@ class Formers:
                     continue
                 self._slot.enter(entry.number, at, at, TIMEOUT)
                 try:
-                    made = former(typed := typed_keys[at] if typed_keys else codec.typed_keys([key])[0])
+                    made = calling.call(former, typed := typed_keys[at] if typed_keys else codec.typed_keys([key])[0])
                     if made is not DELETED and type(made) is not codec.declared.cls:
                         raise InvalidMessage(f"The former returned {brief(made)}; return a {name} or DELETED.")
                     states[key] = Deletion(name, typed) if made is DELETED else made
-                except Unavailable as outage:
-                    self.pauses[name] = Pause.asked(outage, 1, clock())
-                    return states
-                except (Exception, SystemExit) as error:
+                except BaseException as raised:
+                    if isinstance(error := calling.failure(raised), Unavailable):
+                        self.pauses[name] = Pause.asked(error, 1, clock())
+                        return states
                     states[key] = error
                 if not spell.holds(clock()):
                     return states
@@ -166,7 +167,7 @@ class Formers:
             is_covered = not earlier or lane.only in ("", earlier["only"])
             if not isinstance(error, BaseException):
                 if earlier and is_covered:
-                    UNFORMED.put(txn, (source, name, key), None)
+                    unformed.remove(txn, (source, name, key), earlier)
                 continue
             self._site.on_error(error)
             count, hopeless = lane.failures + 1, isinstance(error, Reject | InvalidMessage)
@@ -181,7 +182,8 @@ class Formers:
             }
             if isinstance(error, Undecodable):
                 note["received"] = error.received
-            UNFORMED.put(txn, (source, name, key), note)
+                self.outbox.require_room(txn, 0)
+            unformed.put(txn, (source, name, key), note, now)
             log.error("%s could not be formed at %r: %s", title((name, key)), source, trace.rstrip() or line)
             if self._site.recorder:
                 self._site.recorder.failed("create", (name, key), source, type(error).__name__)

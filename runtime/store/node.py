@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 from restante.runtime import trace_marks
 from restante.runtime.drafts import Draft
 from restante.runtime.folder import Folder
-from restante.runtime.frames import DELETE, Frame
+from restante.runtime.frames import DELETE, Frame, Key
 from restante.runtime.precedence import Precedence
 from restante.runtime.rules.streams import Stream
+from restante.runtime.store import latest
 from restante.runtime.store.ids import IDS, OWN_IDS, REQUESTS, Ids
 from restante.runtime.store.lmdb_file import LmdbFile, Sync, Txn
 from restante.runtime.store.records import Blobs, Entry, Lanes, Records, table_names
@@ -34,13 +35,14 @@ HOLDS = Records("holds")  # by frame: how many queues point to it, if more than 
 REGISTERED = Lanes("registered")  # by registry.Lane: when due, keys, and the mark of a trace
 RESENDS = Records("resends")  # by source and class, while keys are registered for a resend
 TOUCHED = Lanes("touched")  # the keys that were published meanwhile
-UNFORMED = Records("unformed")  # by source, class and key: why its former failed
+UNFORMED = Records("unformed")  # by source, class and key: why its former failed, or what could not be decoded
+SETTLED = Records("settled")  # by source, class and state: how many of those were superseded or discarded
 FEEDS = Records("feeds")  # by source and feed: FeedState
 PEERS = Records("peers")  # by node: when it was last heard, and what it had for this one, by receiver and class
 ACTIONS = Lanes("actions")  # what operators did
 _TABLES = table_names(
     *(META, MARKS, DUPLICATES, IDS, OWN_IDS, REQUESTS, FRAMES, OUTBOX, BUS, QUEUES, ROUTED, HOLDS),
-    *(REGISTERED, RESENDS, TOUCHED, UNFORMED, FEEDS, PEERS, ACTIONS),
+    *(REGISTERED, RESENDS, TOUCHED, UNFORMED, SETTLED, latest.WATCHED, latest.LATEST, FEEDS, PEERS, ACTIONS),
 )
 
 
@@ -192,6 +194,19 @@ class Outbox:
                 self._store(txn, frame, now)
         return duplicates
 
+    def append_late(self, txn: Txn, draft: Draft, number: int, now: float) -> tuple[int, list[Key]]:
+        """For messages that came at `number` and were undecodable. Leaves out those whose object has moved on.
+
+        Returns how many those are, and the keys of the ones that have moved on by a resend to one receiver.
+        """
+        frame, stream = draft.frame, (self.source, draft.frame.label.name)
+        new = range(len(frame)) if draft.ids is None else self._remember(txn, frame, draft.ids, now)
+        versions = {at: latest.version_of(txn, stream, frame.keys[at]) for at in new}
+        if current := [at for at in new if versions[at].number <= number]:
+            self._store(txn, frame.select(current), now, number)
+        resent = [frame.keys[at] for at in new if versions[at].number > number and versions[at].is_resent]
+        return len(new) - len(current), resent
+
     def remember_request(self, txn: Txn, key: str, digest: bytes, now: float) -> bool:
         """Returns whether it is new."""
         return self._ids.remember_request(txn, key, digest, now)
@@ -203,7 +218,7 @@ class Outbox:
             DUPLICATES.put(txn, lane, DUPLICATES.get(txn, lane, 0) + len(ids) - len(new))
         return new
 
-    def _store(self, txn: Txn, frame: Frame, now: float) -> None:
+    def _store(self, txn: Txn, frame: Frame, now: float, came_at: int | None = None) -> None:
         lane = source, name = self.source, frame.label.name
         frame.label = frame.label._replace(source=source, epoch=self._epoch)
         frame.numbers = numbers = next_numbers(txn, len(frame), now)
@@ -215,6 +230,8 @@ class Outbox:
         OUTBOX.append(txn, lane, [Entry(last, len(frame), Parcel(len(data), self._after(txn, frame), only))])
         if not only and RESENDS.get(txn, lane):
             TOUCHED.append(txn, lane, [Entry(last, len(frame), list(frame.keys))])
+        if latest.WATCHED.count(txn):
+            latest.note(txn, [lane, *self._precedence[name].siblings], frame, came_at or last)
 
     def _after(self, txn: Txn, frame: Frame) -> dict[Stream, int]:
         """A delete follows the earlier messages of its children, and any other message the earlier deletes of its

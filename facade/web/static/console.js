@@ -43,11 +43,13 @@ function draw(id, data, build) {
 }
 
 async function act(operation, asked, question) {
-  if (question && !confirm(question)) return;
   try {
-    const { count } = await ask(operation, asked, "POST");
+    asked = await asked;
+    if (question && !confirm(question)) return;
+    const { count, superseded, failed } = await ask(operation, asked, "POST");
+    const others = (superseded ? ` Superseded: ${number(superseded)}.` : "") + (failed ? ` Still failed: ${number(failed)}.` : "");
     const done = { retry: "Retrying", discard: "Discarded" }[operation];
-    byId("notice").textContent = done ? `${done} ${number(count)} message${count === 1 ? "" : "s"}.` : "";
+    byId("notice").textContent = done ? `${done} ${number(count)} message${count === 1 ? "" : "s"}.${others}` : "";
   } catch (error) {
     byId("notice").textContent = error.message;
   }
@@ -139,12 +141,12 @@ function findings(list, otherwise) {
   });
 }
 
-function failure({ place, name, key, title, error, payload, body, history, traceback }) {
+function failure({ id, place, title, error, payload, body, history, traceback }) {
   const events = history.map(([at, event]) => `${new Date(1000 * at).toLocaleString()}  ${event}`).join("\n");
   return make("details", {},
     make("summary", {},
-      button("Discard", "discard", { place, name, key }, `Discard ${title} for good?`),
-      button("Retry", "retry", { place, name, key }),
+      button("Discard", "discard", { place, ids: [id] }, `Discard ${title} for good?`),
+      button("Retry", "retry", { place, ids: [id] }),
       make("b", {}, title), ` at ${place}: `, make("span", { class: "failed" }, error)),
     [traceback, payload, body, events].filter(Boolean).map((text) => make("pre", {}, text)));
 }
@@ -186,7 +188,8 @@ byId("search").addEventListener("submit", (event) => {
   searched = { name: byId("search-class").value, key: byId("search-key").value };
   search();
 });
-byId("retry-all").addEventListener("click", () => act("retry", { every: true }, "Retry every failed message?"));
+// The ids are read before the question, so that what fails while it is open is left alone.
+byId("retry-all").addEventListener("click", () => act("retry", ask("failed"), "Retry every failed message?"));
 addEventListener("hashchange", takeToken);
 takeToken();
 keep(showOverview, 1000);

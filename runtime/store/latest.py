@@ -1,0 +1,40 @@
+"""While a message cannot be decoded, the number of each object's latest message.
+
+Nobody knows which object such a message is of. When it is retried, this tells whether that object has moved on.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from restante.runtime.frames import Frame, Key
+from restante.runtime.rules.streams import Stream
+from restante.runtime.store.lmdb_file import Txn
+from restante.runtime.store.records import Records
+
+WATCHED = Records("watched")  # by source and class: how many messages are undecodable
+LATEST = Records("latest")  # by source, class and key: Version
+ANY_CLASS = ""
+
+
+class Version(NamedTuple):
+    number: int = 0
+    is_resent: bool = False  # it went to one receiver only
+
+
+def watch(txn: Txn, stream: Stream, change: int) -> None:
+    """Counts undecodable messages. With the last of them, all versions are forgotten."""
+    WATCHED.put(txn, stream, WATCHED.get(txn, stream, 0) + change or None)
+    if not WATCHED.count(txn):
+        txn.raw.drop(txn.dbs[LATEST.name], delete=False)
+
+
+def note(txn: Txn, streams: Iterable[Stream], frame: Frame, number: int) -> None:
+    """`streams` are all that share the frame's keys."""
+    for source, name in streams:
+        if WATCHED.get(txn, (source, name)) or WATCHED.get(txn, (source, ANY_CLASS)):
+            version = Version(number, bool(frame.label.only))
+            LATEST.put_all(txn, (((source, name, key), version) for key in frame.keys))
+
+
+def version_of(txn: Txn, stream: Stream, key: Key) -> Version:
+    return Version(*LATEST.get(txn, (*stream, key), ()))

@@ -1,0 +1,111 @@
+"""A call without `db=`, on a source with a database, reaches the cluster from anywhere or is refused."""
+
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+from restante import Publisher, RestanteError
+from restante.runtime.rules.pool import FORMATION, Worker
+from tests.support import Customer, app_file, restante
+from tests.test_outbox import only_app, with_outbox
+
+FORMER = Worker(FORMATION, "erp", 0)
+
+
+def publisher_at(folder, url):
+    (app := only_app(url)).data_dir = Path(folder).absolute()
+    return Publisher(app, "erp")
+
+
+def leftovers(db):
+    return db.count("restante_outbox") + db.count("restante_positions WHERE value < 0")
+
+
+@pytest.fixture
+def source(harness, new_db, kind):
+    """A database, an exchange that has not run yet, and what reaches its receiver."""
+    app, seen = with_outbox((db := new_db(kind)).url)
+    return db, harness(app), seen
+
+
+def test_a_container_with_no_data_folder_reaches_the_cluster_in_order(source):
+    db, exchange, seen = source
+    exchange.drain()
+    with publisher_at("container", db.url) as out:
+        out.publish(Customer(1, "a"))
+        out.publish(Customer(1, "b"), db=db.connection)
+        assert out.publish_many([Customer(1, "c"), Customer(2)]) == 2
+        out.delete(Customer, 2, id="gone")
+        out.register(Customer, 3)
+    exchange.drain()
+    assert [each.email for each in seen if getattr(each, "id", None) == 1] == ["a", "b", "c"]
+    assert len(seen) == 6 and (Customer, 2) in seen and Customer(3, "formed") in seen
+    assert not Path("container").exists() and not leftovers(db)
+    with pytest.raises(RestanteError, match="closed"):
+        out.publish(Customer(1))
+
+
+def test_a_copy_of_the_data_folder_is_not_taken_for_the_clusters(source):
+    db, exchange, seen = source
+    exchange.drain()
+    shutil.copytree(exchange._site.folder.store, "image/store")
+    publisher_at("image", db.url).publish(Customer(1))
+    exchange.drain()
+    assert seen == [Customer(1)]
+
+
+def test_an_id_is_known_before_during_and_after_the_first_start(source):
+    db, exchange, seen = source
+    exchange._exchange.now = time.time()
+
+    def publish():
+        return publisher_at(exchange._site.folder.path, db.url).publish(Customer(1), id="once")
+
+    assert [publish(), publish()] == [True, False]
+    exchange._exchange.step(FORMER)
+    db("DELETE FROM restante_positions")  # as the next round does
+    assert not publish()
+    exchange.drain()
+    assert not publish()
+    assert exchange.drain().total("duplicate") == 3 and seen == [Customer(1)] and not leftovers(db)
+
+
+def test_a_program_turns_to_the_folder_only_when_its_rows_have_been_taken(source):
+    db, exchange, seen = source
+    folder = exchange._site.folder.path
+    exchange.drain()
+    publisher_at("elsewhere", db.url).publish(Customer(1, "a"))  # as one does that looked just before the start
+    out = publisher_at(folder, db.url)
+    out.publish(Customer(1, "b"))
+    assert db.count("restante_outbox") == 2
+    exchange.drain()
+    out.publish(Customer(1, "c"))
+    assert db.count("restante_outbox") == 0
+    exchange.drain()
+    assert [message.email for message in seen] == ["a", "b", "c"]
+
+
+def test_where_the_cluster_has_run_a_call_needs_no_database(harness, new_db):
+    app, seen = with_outbox((db := new_db()).url)
+    (exchange := harness(app)).drain()
+    db("BEGIN IMMEDIATE")
+    assert publisher_at(exchange._site.folder.path, db.url).publish(Customer(1))
+    db("ROLLBACK")
+    exchange.drain()
+    assert seen == [Customer(1)] and not db.count("sqlite_master")
+
+
+def test_with_neither_folder_nor_database_the_call_is_refused(new_db, kind):
+    url = new_db(kind).url + "-absent"
+    with pytest.raises(RestanteError, match=r"without db=.*-absent.*Give db=") as refusal:
+        publisher_at("container", url).publish(Customer(1))
+    assert not Path("container").exists() and not list(Path().glob("*-absent")) and "hunter2" not in str(refusal.value)
+
+
+def test_a_file_is_published_the_same_way(new_db):
+    file, _ = app_file(only_app, new_db().url)
+    restante("publish", file, "erp", "Customer", "-", input='{"id": 1}\n{"id": 2}')
+    assert not Path("data").exists()
+    assert "Applied 2 messages" in restante("run", file, "--drain")
