@@ -1,10 +1,10 @@
 """`restante errors`."""
 
 import datetime
+import json
 from collections import Counter
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -109,25 +109,29 @@ class Errors:
         if failure.name == OUTBOX:
             raise UsageError(f"A row of {OUTBOX} cannot be edited; retry it, or discard it and publish again.")
         reader = JsonReader(self._site.codecs[failure.name])
-        text = files.read_text(file) if file else msgspec.json.encode(self._changed(failure, changes))
-        outcomes = self._review.edit(failure, reader.message(text), force=force)
+        if file:  # stored fields have been through __post_init__ already
+            message = reader.message(files.read_text(file), is_new=failure.body is not None)
+        else:
+            message = reader.edited(failure.payload or {}, self._changed(failure, changes))
+        outcomes = self._review.edit(failure, message, force=force)
         then = "but a later message of its object supersedes it" if outcomes[SUPERSEDED] else "and retrying it"
         self._report("edit", outcomes, f"Edited {failure.title}, {then}.")
 
-    def _changed(self, failure: Failure, changes: list[str]) -> dict[str, Any]:
+    def _changed(self, failure: Failure, changes: list[str]) -> dict[str, bytes]:
+        """The new values, as JSON."""
         codec = self._site.codecs[failure.name]
         fields = {field.field.name: field for field in codec.fields.values()}
-        values = {name: value for name, value in (failure.payload or {}).items() if name in fields}
+        values = {}
         for name, equals, text in (change.partition("=") for change in changes):
             if name not in fields or not equals:
                 raise UsageError(
                     f"--set {name} must be FIELD=VALUE, for a field of {codec.name}. {choices(name, fields)}"
                 )
-            values[name] = text
+            values[name] = json.dumps(text).encode()
             if text == "null" or text.startswith('"') or fields[name].field.kinds != (str,):
                 try:  # JSON if it is JSON, so that a number is one; otherwise text
                     msgspec.json.decode(text)
-                    values[name] = msgspec.Raw(text)
+                    values[name] = text.encode()
                 except msgspec.DecodeError:
                     continue
         if failure.payload is None and values.keys() != fields.keys():

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from restante.runtime.documents import parse_json
 from restante.runtime.operations import control
 from restante.runtime.operations.at_source import DONE, FAILED, SUPERSEDED
 from restante.runtime.operations.outline import outline_of
@@ -18,6 +19,7 @@ from restante.runtime.operations.status import StatusReader
 from restante.runtime.operations.why import Why
 from restante.runtime.rules import commands
 from restante.runtime.site import Site
+from restante.topology.errors import InvalidMessage
 from restante.web.replies import Refusal, answer, body_of, require
 from restante.web.tokens import Tokens
 
@@ -46,10 +48,14 @@ class Console:
         async def handle(request: Request) -> Response:
             require(self._tokens, request, None)
             try:
-                given = msgspec.json.decode(await body_of(request)) if method == "POST" else dict(request.query_params)
+                given = (
+                    parse_json(await body_of(request), "The request")
+                    if method == "POST"
+                    else dict(request.query_params)
+                )
                 asked = msgspec.convert(given, Asked, strict=False)
-            except msgspec.DecodeError as error:
-                raise Refusal(400, f"{error}.") from None
+            except (InvalidMessage, msgspec.ValidationError) as error:
+                raise Refusal(400, f"{str(error).rstrip('.')}.") from None
             return answer(await run_sync(operation, asked))
 
         return Route(f"/api/{operation.__name__}", handle, methods=[method])
