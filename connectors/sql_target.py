@@ -6,12 +6,14 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from restante.connectors.schema import BoundTable, Column, Table, listed
+from restante.runtime.calling import leaves
 from restante.runtime.target import Fault, Obstacle, Row, UnfitValue
 from restante.topology.databases import quote
 from restante.topology.endpoints import Receiver
 from restante.topology.errors import Reject, TopologyError
 from restante.topology.tables import TableMapping
 
+_NOT_THE_CALLS = (Fault.OUTAGE, Fault.CONFLICT, Fault.LOCKED)  # these mean the same however they are wrapped
 _REFERS = "still refers to it"
 
 
@@ -97,6 +99,15 @@ class SqlTarget:
     def lock_for_delete(self, bound: BoundTable, keys: Sequence[Row]) -> None:
         """Waits for transactions that are adding a reference to these rows, and keeps later ones out."""
 
+    def limit_waits(self, seconds: float) -> None:
+        """These three are for a database that locks single rows."""
+
+    def is_table_locked(self) -> bool:
+        return True
+
+    def locked(self, mapping: TableMapping, keys: Sequence[Row], *, to_delete: bool) -> list[int]:
+        return []
+
     def key_terms(self, bound: BoundTable, prefix: str) -> str:
         """How to select a row's key, so that it is what the source's message has."""
         raise NotImplementedError
@@ -111,12 +122,14 @@ class SqlTarget:
     def fault(self, error: BaseException) -> Fault:
         if isinstance(error, UnfitValue | TopologyError):
             return Fault.REFUSED
+        if isinstance(error, BaseExceptionGroup):
+            return next((fault for fault in map(self.fault, leaves(error)) if fault in _NOT_THE_CALLS), Fault.OTHER)
         seen: BaseException | None = error
         for _ in range(10):  # a handler or its library may have wrapped the driver's error
             if seen is None:
                 break
             if fault := Fault.OUTAGE if seen is self._connect_error else self.own_fault(seen):
-                return fault if seen is error or fault in (Fault.OUTAGE, Fault.CONFLICT) else Fault.OTHER
+                return fault if seen is error or fault in _NOT_THE_CALLS else Fault.OTHER
             seen = seen.__cause__ or seen.__context__
         return Fault.OTHER
 

@@ -11,7 +11,7 @@ import traceback
 import types
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from functools import lru_cache
 from typing import Any, NoReturn
 
@@ -36,7 +36,19 @@ os.register_at_fork(after_in_child=_count_fork)
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """For a plain function that has to have done its work when it returns."""
-    result = confined(copy_context().run, function, *arguments)
+    return call_within(copy_context(), function, arguments)
+
+
+def call_within(context: Context, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """The same for a call in several parts, which share their context variables."""
+    forks = _forks
+    try:
+        result = context.run(function, *arguments)
+    except BaseException as error:
+        _end_if_forked(forks, error)
+        raise
+    if forks != _forks:  # which spares every handler's call one of ours
+        _end_if_forked(forks, None)
     if result is not None and _is_lazy(result.__class__):
         _refuse(result, "make the function `async def` if it may be, and await that")
     return result
@@ -48,11 +60,9 @@ async def call_async(function: Callable[..., Awaitable[Any]], *arguments: Any) -
     try:
         result = await function(*arguments)
     except BaseException as error:
-        if forks != _forks:
-            _end_child(error)
+        _end_if_forked(forks, error)
         raise
-    if forks != _forks:
-        _end_child(None)
+    _end_if_forked(forks, None)
     if _is_lazy(result.__class__):
         _refuse(result, "add the missing `await`")
     return result
@@ -76,16 +86,16 @@ def confined(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         result = function(*arguments)
     except BaseException as error:
-        if forks != _forks:
-            _end_child(error)
+        _end_if_forked(forks, error)
         raise
-    if forks != _forks:
-        _end_child(None)
+    _end_if_forked(forks, None)
     return result
 
 
-def _end_child(error: BaseException | None) -> NoReturn:
+def _end_if_forked(forks: int, error: BaseException | None) -> None:
     """With the code that Python would give, but with no clean-up: all that is open belongs to the parent."""
+    if forks == _forks:
+        return
     code = 1
     try:
         if error is None:

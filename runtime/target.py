@@ -14,6 +14,7 @@ ReceiptKey = tuple[str, str, int]  # the ledger, the receiver and the slot
 class Fault(enum.Enum):
     OUTAGE = enum.auto()  # nobody's message is to blame
     CONFLICT = enum.auto()  # with another transaction; running again is enough
+    LOCKED = enum.auto()  # another transaction held a lock for longer than this one would wait
     REFERENCE = enum.auto()  # a foreign key
     UNIQUE = enum.auto()
     REFUSED = enum.auto()  # the row does not fit, and never will
@@ -53,7 +54,9 @@ class Target(Protocol):
         """Never raises, and may be called outside a transaction."""
 
     def savepoint(self) -> None: ...
-    def release(self) -> None: ...
+    def release(self) -> None:
+        """Keeps a call's writes. What it has set on the connection reaches no later statement."""
+
     def undo(self) -> None:
         """Goes back to the savepoint, and releases it."""
 
@@ -61,7 +64,16 @@ class Target(Protocol):
         """Whether the transaction that `begin` started is still open."""
 
     def is_full(self) -> bool:
-        """Whether the transaction should take no more savepoints."""
+        """Whether the transaction should take no more calls."""
+
+    def limit_waits(self, seconds: float) -> None:
+        """How long the later calls of this transaction, and its commit, wait for a lock."""
+
+    def is_table_locked(self) -> bool:
+        """Whether the last LOCKED was for a whole table, as far as that can be told."""
+
+    def locked(self, mapping: TableMapping, keys: Sequence[Row], *, to_delete: bool) -> list[int]:
+        """The positions of the keys whose rows another transaction has locked. It does not wait."""
 
     def fault(self, error: BaseException) -> Fault:
         """An error that did not come from this target is OTHER."""

@@ -138,3 +138,13 @@ def test_a_child_that_is_committed_during_the_delete_is_not_erased(harness, new_
     play(exchange, Deletion(Customer, 1))
     thread.join()
     assert db.count("invoices") == 1
+
+
+def test_a_delete_is_refused_while_row_security_could_hide_what_it_would_erase(harness, new_db):
+    hiding = """INSERT INTO customers VALUES (1); INSERT INTO invoices VALUES (10, 1);
+        ALTER TABLE invoices ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY"""
+    db = new_db("postgres", shop_schema("CASCADE") + hiding)
+    exchange = harness(mixed(db, Invoice))
+    play(exchange, Deletion(Customer, 1))
+    (failure,) = exchange.failures()
+    assert "Row security may hide rows of invoices" in failure.error and db.count("customers") == 1

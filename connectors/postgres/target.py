@@ -1,5 +1,6 @@
 """PostgreSQL as a receiver's database."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -11,7 +12,7 @@ from psycopg.pq import TransactionStatus
 from restante.connectors.guard import TransactionGone
 from restante.connectors.postgres import guard, values
 from restante.connectors.postgres.connection import connect, first_line, is_outage, run
-from restante.connectors.postgres.guard import SAVEPOINT, GuardedConnection, GuardedCursor
+from restante.connectors.postgres.guard import SAVEPOINT, GuardedConnection
 from restante.connectors.postgres.reader import exactly, folded, whole_row
 from restante.connectors.postgres.reflection import IN_SCHEMA, REFERENCES, reflect
 from restante.connectors.schema import RECEIPTS, BoundTable, Column, Table, listed
@@ -26,6 +27,7 @@ from restante.topology.tables import TableMapping
 _FAULTS = {
     "40001": Fault.CONFLICT,
     "40P01": Fault.CONFLICT,
+    "55P03": Fault.LOCKED,
     "23503": Fault.REFERENCE,
     "23001": Fault.REFERENCE,
     "23505": Fault.UNIQUE,
@@ -33,6 +35,11 @@ _FAULTS = {
 }
 _SAVEPOINTS = 60  # more than 64 subtransactions slow the whole server
 _WORTH_COPYING = 64  # rows
+_LOCKED_TABLES = """
+SELECT FROM pg_locks JOIN pg_class ON oid = relation
+WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND pid <> pg_backend_pid()
+AND relkind IN ('r', 'p') AND relpersistence <> 't'
+AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock') LIMIT 1"""
 Statement = tuple[str, list[str]]
 
 
@@ -42,7 +49,9 @@ class PostgresTarget(SqlTarget):
         self._schema = ""
         self._has_receipts = False
         self._savepoints = 0
-        self._release = ""  # goes with the next savepoint, to save a round trip
+        # These two go with the next statement of Restante's own, to save round trips.
+        self._after_call = ""
+        self._wait_limit = ""
         self._copy_rests: dict[str, tuple[int, int]] = {}  # by table: batches until COPY is tried, and the last rest
 
     def _run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
@@ -54,12 +63,15 @@ class PostgresTarget(SqlTarget):
                 self._disconnect()
                 self.db = connect(self.database, GuardedConnection, default_transaction_read_only="on")
                 self._schema = self.database.schema or self._run("SELECT current_schema()")[0][0]
+                self.db.keep_as_is()
             if for_writing and not self._has_receipts:
                 self._create_receipts()
         except psycopg.Error as error:
+            self._disconnect()
             self._connect_error = error
             raise
-        self.db.cursor_factory, self.db.row_factory = GuardedCursor, psycopg.rows.tuple_row  # whatever a handler set
+        self._savepoints, self._after_call, self._wait_limit = 0, "", ""
+        self.db.is_spent, self.db.closing_statements = False, frozenset()
 
     def _create_receipts(self) -> None:
         found = f"SELECT FROM pg_class WHERE relnamespace = {IN_SCHEMA} AND relname = '{RECEIPTS}'"
@@ -86,7 +98,6 @@ class PostgresTarget(SqlTarget):
 
     def begin(self, waiting: Callable[[], AbstractContextManager[Any]]) -> None:
         self._connect(for_writing=True)
-        self._savepoints, self._release = 0, ""
         self._run(guard.BEGIN)
 
     def begin_reading(self) -> None:
@@ -94,34 +105,62 @@ class PostgresTarget(SqlTarget):
         self._run("BEGIN")
 
     def commit(self) -> None:
-        self._run(guard.COMMIT)
+        self._end_call()
+        self._run(guard.COMMIT)  # deferred checks may take long, and only this way hears signals meanwhile
 
     def rollback(self) -> None:
         try:
+            if self.db is not None:
+                self.db.wipe_traces()
             if self.is_intact():
                 self._run("ROLLBACK")
         except psycopg.Error:
             psycopg.Connection.close(self.db)
 
+    def limit_waits(self, seconds: float) -> None:
+        self._wait_limit = f"SET LOCAL lock_timeout = {math.ceil(seconds * 1000)}; "
+
+    def _end_call(self, following: str = "") -> None:
+        if self._after_call or following:
+            statements, self._after_call = self._after_call + self._wait_limit + following, ""
+            self.db.control(statements)
+
     def savepoint(self) -> None:
-        self._run(f"{self._release}SAVEPOINT {SAVEPOINT}")
-        self._savepoints, self._release = self._savepoints + 1, f"RELEASE {SAVEPOINT}; "
+        self._end_call(f"SAVEPOINT {SAVEPOINT}")
+        # Any function or trigger may change a setting, so all are reset after every call, whatever its text.
+        self._savepoints, self._after_call = self._savepoints + 1, f"RELEASE {SAVEPOINT}; {self.db.resetting}"
 
     def release(self) -> None:
         if not self.is_intact():
             raise TransactionGone
         if self.db.pgconn.transaction_status == TransactionStatus.INERROR:
             raise self.db.last_error  # the handler caught it, but PostgreSQL has dropped the call's writes
+        self.db.wipe_traces()
+        if self.db.closing_statements:
+            self._run("; ".join(sorted(self.db.closing_statements, reverse=True)))  # triggers, then their tables
+            self.db.closing_statements = frozenset()
 
     def undo(self) -> None:
+        self.db.wipe_traces()
         self._run(f"ROLLBACK TO {SAVEPOINT}")
+        self.db.is_spent, self.db.closing_statements = False, frozenset()
 
     def is_intact(self) -> bool:
         open_states = (TransactionStatus.INTRANS, TransactionStatus.INERROR)
         return self.db is not None and self.db.pgconn.transaction_status in open_states
 
     def is_full(self) -> bool:
-        return self._savepoints >= _SAVEPOINTS
+        return self._savepoints >= _SAVEPOINTS or self.db.is_spent
+
+    def is_table_locked(self) -> bool:
+        # The error names no lock. But one that comes from a wait for a row has a context, which a table's lacks.
+        return not self.db.last_error.diag.context and bool(self._run(_LOCKED_TABLES))
+
+    def locked(self, mapping: TableMapping, keys: Sequence[Row], *, to_delete: bool) -> list[int]:
+        bound, mode = self.bound(mapping), "UPDATE" if to_delete else "NO KEY UPDATE"
+        there = self.find(mapping, keys)
+        free = {at for at, _ in self.select_by(bound, bound.key, keys, "1", f"FOR {mode} OF t SKIP LOCKED")}
+        return [at for at in there if at not in free]
 
     def own_fault(self, error: BaseException) -> Fault | None:
         if self.db is None or not isinstance(error, psycopg.Error):
@@ -131,9 +170,8 @@ class PostgresTarget(SqlTarget):
         if error is not self.db.last_error:
             return None
         # Outside the transaction the session is read-only by design, which is no sign of a standby.
-        if is_outage(error) and (self.is_intact() or error.sqlstate != "25006"):
-            return Fault.OUTAGE
-        return _FAULTS.get(error.sqlstate or "", Fault.REFUSED)
+        is_away = is_outage(error) and (self.is_intact() or error.sqlstate != "25006")
+        return _FAULTS.get(error.sqlstate or "", Fault.OUTAGE if is_away else Fault.REFUSED)
 
     def lock_receipt(self, key: ReceiptKey) -> tuple[int, bytes]:
         self._has_receipts = False  # should this fail, the table may have been dropped
@@ -146,6 +184,7 @@ class PostgresTarget(SqlTarget):
         return receipt  # type: ignore[no-any-return]
 
     def write_receipt(self, key: ReceiptKey, serial: int, reports: bytes) -> None:
+        self._end_call()
         update = f"UPDATE {self._receipts} SET serial = $4, reports = $5 WHERE (ledger, receiver, slot) = ($1, $2, $3)"
         self._run(update, [*key, serial, reports])
 
@@ -216,7 +255,7 @@ class PostgresTarget(SqlTarget):
             self._copy(bound, rows)
             self._run("SET CONSTRAINTS ALL IMMEDIATE")
         except psycopg.Error as error:
-            if self.own_fault(error) in (Fault.OUTAGE, Fault.CONFLICT):
+            if self.own_fault(error) in (Fault.OUTAGE, Fault.CONFLICT, Fault.LOCKED):
                 raise
             self.undo()
             self._copy_rests[name] = (min(4096, 2 * rest + 8),) * 2

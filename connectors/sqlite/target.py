@@ -51,10 +51,12 @@ class SqliteTarget(SqlTarget):
             if self.db is None or inode != self._inode:  # a file that was replaced would take writes and lose them
                 self._disconnect()
                 self.db, self._inode = connect(self.database, "rw", GuardedConnection, *self._settings), inode
+                self.db.keep_as_is()
         except (OSError, sqlite3.Error) as error:
+            self._disconnect()
             self._connect_error = error
             raise
-        self.db.row_factory, self.db.text_factory = None, str  # whatever a handler has set
+        self.db.is_spent = False
         return self.db  # type: ignore[no-any-return]
 
     def _disconnect(self) -> None:
@@ -81,6 +83,8 @@ class SqliteTarget(SqlTarget):
 
     def rollback(self) -> None:
         try:
+            if self.db is not None:
+                self.db.wipe_traces()
             if self.is_intact():
                 self.db.control("ROLLBACK")
         except sqlite3.Error:
@@ -91,19 +95,28 @@ class SqliteTarget(SqlTarget):
         self.db.run("SAVEPOINT restante_call")
 
     def release(self) -> None:
-        if not self.db.in_transaction:
+        db = self.db
+        if not db.in_transaction:
             raise TransactionGone
-        self.db.run("RELEASE restante_call")
+        if db.traces:
+            db.wipe_traces()
+        if db.has_temporary_objects:
+            db.drop_temporary_objects()
+        db.run("RELEASE restante_call")
 
     def undo(self) -> None:
+        self.db.wipe_traces()
         self.db.run("ROLLBACK TO restante_call")
+        if self.db.is_spent:  # by this call, whose violations have gone with its writes
+            self.db.control("PRAGMA defer_foreign_keys = OFF")
+            self.db.is_spent = False
         self.release()
 
     def is_intact(self) -> bool:
         return self.db is not None and self.db.in_transaction
 
     def is_full(self) -> bool:
-        return False
+        return self.db.is_spent  # type: ignore[no-any-return]
 
     def own_fault(self, error: BaseException) -> Fault | None:
         if self.db is None or error is not self.db.last_error:

@@ -10,10 +10,12 @@ import time
 import types
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
+from contextvars import copy_context
 from typing import Any
 
 import anyio
 
+from restante.runtime import calling
 from restante.runtime.applying.handlers import HandlerJob
 from restante.runtime.applying.tally import DROPPED, MAYBE, Tally
 from restante.runtime.applying.workplace import Workplace
@@ -49,6 +51,7 @@ class Flights:
         self._mailbox: Mailbox[int] = Mailbox()
         self._waiting: dict[int, deque[Flight]] = {}  # by priority: those with calls to start
         self._runners = 0
+        self._abort: BaseException | None = None  # for the actor's thread to raise
         self.flights: dict[int, Flight] = {}
 
     def start(self, job: HandlerJob, policy: Policy) -> None:
@@ -68,6 +71,8 @@ class Flights:
         """What there is to file, each with the error that asks for a pause. Landed flights are forgotten."""
         now, due = time.perf_counter(), []
         with self._changed:
+            if self._abort:
+                raise self._abort
             for flight in list(self.flights.values()):
                 ended = flight.started - len(flight.open)
                 is_slow = ended > flight.reported and now > flight.reported_at + INTERIM_SECONDS
@@ -146,11 +151,11 @@ class Flights:
     ) -> Generator[Any, Any, None]:
         """Marks the slot between two awaits, so that a call that kills or blocks the process is told from the rest."""
         resume: Any = call.send
-        value = None
+        value, context = None, copy_context()  # a runner's calls would share its variables
         while True:
             self._slot.enter(batch, mid, mid, timeout)
             try:
-                awaited = resume(value)
+                awaited = calling.confined(context.run, resume, value)
             except StopIteration:
                 return
             finally:
@@ -160,7 +165,13 @@ class Flights:
             except BaseException as error:
                 resume, value = call.throw, error
 
-    def _raised(self, flight: Flight, at: int, error: BaseException) -> None:
+    def _raised(self, flight: Flight, at: int, raised: BaseException) -> None:
+        try:
+            error = calling.failure(raised)
+        except BaseException as abort:
+            self._abort = abort
+            self.ground()
+            return
         if isinstance(error, Unavailable):
             self.ground()
         trouble = MAYBE if isinstance(error, Unavailable) else flight.job.explain(error, at) or flight.error(error, at)

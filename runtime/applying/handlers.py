@@ -1,7 +1,10 @@
 """Gives the messages of a batch to users' code: a handler, or the route's filter."""
 
+from contextvars import copy_context
+from itertools import filterfalse
 from typing import Any
 
+from restante.runtime import calling
 from restante.runtime.applying.context import CallContext
 from restante.runtime.applying.job import Job, Span
 from restante.runtime.applying.referrers import blocked_by, mapped_referrers
@@ -45,19 +48,19 @@ class HandlerJob(Job):
 
     def call(self, span: Span, repeated: bool) -> dict[int, Trouble] | None:
         blocked = self._blocked_among(span) if self._may_be_blocked else None
-        if blocked and not (span := [at for at in span if at not in blocked]):
+        if blocked and not (span := list(filterfalse(blocked.__contains__, span))):
             return blocked
-        values, ctx = self.values, CallContext(self, span, repeated)
-        given = [values[at] for at in span] if self.in_bulk else values[span[0]]
+        if repeated:
+            self.read_again(span)
+        values, ctx, context = self.values, CallContext(self, span, repeated), copy_context()
+        given = list(map(values.__getitem__, span)) if self.in_bulk else values[span[0]]
         try:
             if self._is_async:
                 self.place.wait_for(self._function, given, ctx, timeout=self._timeout)
-            elif hasattr(self._function(given, ctx), "__await__"):
-                raise Reject(
-                    "The handler returned something to await, so it has not done its work; make it `async def`."
-                )
+            else:
+                calling.call_within(context, self._function, (given, ctx))
             if ctx.open_session is not None:
-                ctx.open_session.flush()
+                calling.call_within(context, ctx.open_session.flush, ())  # its listeners belong to the call
         finally:
             if ctx.open_session is not None:
                 ctx.open_session.close()
@@ -74,7 +77,7 @@ class HandlerJob(Job):
 
     async def call_concurrently(self, at: int) -> None:
         ctx = CallContext(self, (at,), False)
-        await self._function(self.values[at], ctx)
+        await calling.call_async(self._function, self.values[at], ctx)
         self._keep((at,), ctx)
 
     def _keep(self, span: Span, ctx: CallContext) -> None:
@@ -85,6 +88,12 @@ class HandlerJob(Job):
 
     def forget_calls(self) -> None:
         self.memos, self.follow_ups, self.remembered, self._blocked = {}, {}, {}, None
+
+    def forget_call(self, span: Span) -> None:
+        for at in span:
+            self.follow_ups.pop(at, None)
+        if [self.memos.pop(at) for at in span if at in self.memos]:
+            self.remembered = {self.batch.objs[at]: memo for at, memo in self.memos.items()}
 
     def explain(self, error: BaseException, position: int) -> Trouble | None:
         if self._blocked and position in self._blocked:  # it had no part in the call
@@ -112,4 +121,7 @@ class FilterJob(Job):
         (at,) = span
         routes = self.place.site.layout.routes.get((self.label(at).source, self.batch.name), ())
         filters = [route.where for route in routes if route.receiver is self.place.receiver and route.where]
-        return {at: Trouble(batches.PASSED if all(where(self.values[at]) for where in filters) else batches.REFUSED)}
+        if repeated:
+            self.read_again(span)
+        passes = all(calling.call(where, self.values[at]) for where in filters)
+        return {at: Trouble(batches.PASSED if passes else batches.REFUSED)}

@@ -46,7 +46,7 @@ class Job:
         self.follow_ups: dict[int, list[Any]] = {}
         self.origins: dict[int, Origin] = {}  # by turn
         self._marks: dict[int, Any] = {}  # by message id
-        loaded = self._load(as_objects)
+        loaded = self._load(range(len(batch.mids)), as_objects)
         is_recorded = bool(place.site.recorder and self._marks)
         self.traced = {at for at, mid in enumerate(batch.mids) if mid in self._marks} if is_recorded else set()
         self.runnable = sorted(set(loaded).difference(self.unfit) if self.unfit else loaded)
@@ -67,10 +67,23 @@ class Job:
     def forget_calls(self) -> None:
         """Their transaction is undone."""
 
-    def _load(self, as_objects: bool) -> list[int]:
-        batch, by_turn = self.batch, defaultdict(list)
-        for at, mid in enumerate(batch.mids):
-            by_turn[mid >> POSITION_BITS].append(at)
+    def forget_call(self, span: Span) -> None:
+        """It has failed, perhaps only after it returned."""
+
+    def locked(self, span: Span) -> list[int]:
+        """Those that are known to need a row which another transaction has locked."""
+        return []
+
+    def read_again(self, span: Span) -> None:
+        """New objects, since an earlier call may have changed those that it got."""
+        self._load(span, as_objects=True)
+        for why in filter(None, map(self.unfit.get, span)):
+            raise why if isinstance(why, Exception) else InvalidMessage("Its parents differ each time that it is read.")
+
+    def _load(self, span: Span, as_objects: bool) -> list[int]:
+        batch, mids, by_turn = self.batch, self.batch.mids, defaultdict(list)
+        for at in span:
+            by_turn[mids[at] >> POSITION_BITS].append(at)
         loaded, room = [], _BYTES_A_BATCH
         with self.place.site.pool(self.place.receiver.name).read(buffers=True) as txn:
             for turn, positions in by_turn.items():

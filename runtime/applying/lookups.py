@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 
+from restante.runtime import calling
 from restante.runtime.applying.context import LookupContext
 from restante.runtime.applying.workplace import Workplace
 from restante.runtime.logs import log
@@ -40,31 +41,37 @@ def look_up(place: Workplace, batch: Batch) -> Report:
 def _exists(place: Workplace, batch: Batch, at: int, memos: dict[int, bytes]) -> bool:
     name, key = (obj := batch.objs[at])[:2]
     finder, ctx, receiver = place.receiver.finders[name], LookupContext(place, obj), place.receiver
-    if at and receiver.rate and not place.site.is_driven:
+    if at and receiver.rate:
         with place.waiting():
-            time.sleep(1 / receiver.rate)
+            place.site.threads.sleep(1 / receiver.rate)
     place.slot.enter(batch.id, 0, 0, receiver.policy.timeout)
     try:
         (typed,) = place.site.codecs[name].typed_keys([key])
-        if is_async(finder):
-            is_there = place.wait_for(finder, typed, ctx, timeout=receiver.policy.timeout)
-        else:
-            is_there = finder(typed, ctx)
-    except (Exception, SystemExit) as error:
-        _forgive(place, name, error)
+        if place.target:
+            place.target.savepoint()
+        try:
+            if is_async(finder):
+                is_there = bool(place.wait_for(finder, typed, ctx, timeout=receiver.policy.timeout))
+            else:
+                is_there = bool(calling.call(finder, typed, ctx))
+        finally:
+            if ctx.open_session is not None:
+                ctx.open_session.close()
+        if place.target:
+            place.target.undo()  # whatever it has set
+    except BaseException as error:
+        _forgive(place, name, calling.failure(error))
         return False
     finally:
         place.slot.beat()
-        if ctx.open_session is not None:
-            ctx.open_session.close()
     if is_there and ctx.memos:
         memos[at] = ctx.memos[0]
-    return bool(is_there)
+    return is_there
 
 
 def _forgive(place: Workplace, name: str, error: BaseException) -> None:
     """A lookup that raises has found nothing, unless the target is away."""
-    if isinstance(error, Unavailable) or (place.target and place.target.fault(error) is Fault.OUTAGE):
+    if isinstance(error, Unavailable) or (place.target and place.target.fault(error) in (Fault.OUTAGE, Fault.LOCKED)):
         raise error
     place.site.on_error(error)
     log.error("The lookup of a %s at %r raised:\n%s", name, place.receiver.name, error_trace(error).rstrip())

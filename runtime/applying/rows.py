@@ -63,6 +63,13 @@ class TableJob(Job):
         target.delete_together([Change(self._mapping(at), self.values[at]) for at in sorted(deletes)])
         return blocked
 
+    def locked(self, span: Span) -> list[int]:
+        batch, mapping = self.batch, self._tables[self.batch.name]
+        if batch.ordered or mapping.is_bag:
+            return []
+        keys = self.place.site.codecs[batch.name].key_rows([batch.objs[at][1] for at in span])
+        return [span[index] for index in self._target.locked(mapping, keys, to_delete=batch.op != PUT)]
+
     def _holders(self, at: int) -> Obstacles:
         holders = [] if self.is_delete(at) else self._target.holders(self._mapping(at), self.values[at])
         return {object_of(self, holder, at): holder.reason for holder in holders}

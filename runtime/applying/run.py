@@ -1,7 +1,8 @@
 """Runs one batch under its delivery promise, in such a way that a handler cannot tell that there is a batch.
 
 Every call has a savepoint, so one that raises leaves no writes and its neighbours are not called again. A call for
-many messages that raises is halved until the culprit is alone. Only a culprit uses an attempt.
+many messages that raises is halved until the culprit is alone. Only a culprit uses an attempt, and not for a row
+that another transaction has locked.
 """
 
 import threading
@@ -12,10 +13,12 @@ from typing import Any
 from restante.runtime.applying.job import Job, Span
 from restante.runtime.applying.receipts import Receipts
 from restante.runtime.applying.tally import DROPPED, MAYBE, Tally
+from restante.runtime.calling import failure
 from restante.runtime.rules import batches
-from restante.runtime.rules.batches import Report
+from restante.runtime.rules.batches import Report, Trouble
 from restante.runtime.rules.lifecycle import Obj
 from restante.runtime.target import Fault
+from restante.runtime.text import error_line
 from restante.topology.errors import Unavailable
 from restante.topology.policies import Policy
 
@@ -33,12 +36,22 @@ class _Undone(Exception):
         self.span = span
 
 
+def _halves(span: Span) -> list[Span]:
+    return [span[: len(span) // 2], span[len(span) // 2 :]]
+
+
+def _busy(error: BaseException) -> Trouble:
+    text = f"Another transaction has locked a row that it needs; it applies when that ends. {error_line(error)}"
+    return Trouble(batches.BUSY, text, "Locked")
+
+
 class Run(Tally):
     def __init__(self, job: Job, policy: Policy, receipts: Receipts | None) -> None:
         super().__init__(job, policy)
         self._target = self.place.target
         self._receipts = receipts
         self._lock = threading.Lock()
+        self._may_repeat = job.divisible or not self.lossy
         self.position: int | None = None  # of the single call in flight
 
     def execute(self) -> Report:
@@ -85,6 +98,11 @@ class Run(Tally):
         self._guarded((), self._target.begin, self.place.waiting)
         if self._receipts:
             self._guarded((), self._receipts.lock)
+        self._limit_waits()
+
+    def _limit_waits(self) -> None:
+        if self._target and self._may_repeat:  # a call that has only one chance waits as long as the target lets it
+            self._target.limit_waits(self.place.patience.seconds(time.monotonic()))
 
     def _guarded(self, span: Span, action: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -103,32 +121,36 @@ class Run(Tally):
         deadline, lock, ordered = self.began + LONGEST_BATCH, self._lock, self.batch.ordered
         may_rewind = ordered and not self._target and not self.lossy
         unacknowledged: set[Obj] = set()
-        is_full, clock = self._target.is_full if self._target else bool, time.perf_counter
+        target, clock = self._target, time.perf_counter
         while not (self.pause or (ordered and self.troubles)):
-            with lock:
+            lock.acquire()  # in half the time of `with`
+            try:
                 if self.started == len(self.todo):
                     return
                 self.position = at = self.todo[self.started]
                 self.started += 1
+            finally:
+                lock.release()
             if may_rewind:  # after a crash an object's older message must not run again once its next one has
                 if self.batch.objs[at] in unacknowledged:
                     self.place.leave_wills(self.report(self.todo, self.todo[self.started - 1 :], MAYBE))
                     unacknowledged.clear()
                 unacknowledged.add(self.batch.objs[at])
             self._call((at,), at in self.called)
-            if clock() > deadline or is_full():
+            if clock() > deadline or (target and target.is_full()):
                 return
 
     def _call(self, span: Span, repeated: bool) -> None:
         target, mids = self._target, self.batch.mids
         if self.acknowledges_each:
             self.place.leave_wills(self.report(self.todo[: self.started], span, DROPPED))
-        first = last = mids[span[0]]
-        if len(span) > 1:
-            first, last = min(own := [mids[at] for at in span]), max(own)
+        if len(span) == 1:
+            first = last = mids[span[0]]
+            is_whole = False  # an error that is to be explained needs the savepoint: without it its cause could go
+        else:
+            first, last = min(own := list(map(mids.__getitem__, span))), max(own)
+            is_whole = self.job.spares_savepoint and span is self.todo and self.job.divisible
         self.place.slot.enter(self.batch.id, first, last, self.policy.timeout)
-        # An error that is to be explained needs the savepoint: between two transactions its cause could go.
-        is_whole = self.job.spares_savepoint and span is self.todo and len(span) > 1 and self.job.divisible
         try:
             if target and not is_whole:
                 target.savepoint()
@@ -139,35 +161,63 @@ class Run(Tally):
                 troubles = self.job.call(span, repeated)
             if target and not is_whole:
                 target.release()
-        except (Exception, SystemExit) as error:
+        except BaseException as raised:
+            error = failure(raised)
             self.place.slot.beat()
+            self.job.forget_call(span)
+            fault = target and target.fault(error)
             if target:
-                if target.fault(error) in (Fault.OUTAGE, Fault.CONFLICT) or not target.is_intact():
+                if fault in (Fault.OUTAGE, Fault.CONFLICT) or not target.is_intact():
                     raise _Undone(span) from error
                 if is_whole:
                     target.rollback()
                     self._begin()
                 else:
                     self._guarded(span, target.undo)
-            self._after_raising(span, error)
+            if fault is Fault.LOCKED and self._may_repeat:
+                self._after_waiting(span, error)
+            else:
+                self._after_raising(span, error)
         else:
             if troubles:
                 self.troubles.update(troubles)
 
     def _after_raising(self, span: Span, error: BaseException) -> None:
         if isinstance(error, Unavailable):
-            self.pause = error
-            self.troubles.update(dict.fromkeys(span, MAYBE))
+            self._pause_for(span, error)
         elif len(span) == 1 or not self.job.divisible:
             for at in span:
                 self.troubles[at] = self._guarded(span, self.job.explain, error, at) or self.error(error, at)
         else:
-            for half in (span[: len(span) // 2], span[len(span) // 2 :]):
-                is_spent = time.perf_counter() > self.began + LONGEST_BATCH or (self._target and self._target.is_full())
-                if self.pause or (self.troubles and (is_spent or self.batch.ordered)):
-                    self.troubles.update(dict.fromkeys(half, MAYBE))
-                else:
-                    self._call(half, repeated=True)
+            self._call_parts(_halves(span))
+
+    def _after_waiting(self, span: Span, error: BaseException) -> None:
+        assert self._target
+        if self._guarded(span, self._target.is_table_locked):
+            self._pause_for(span, error)
+            return
+        self.place.patience.ran_out()
+        self._limit_waits()
+        if len(span) == 1 or not self.job.divisible:
+            self.troubles.update(dict.fromkeys(span, _busy(error)))
+        elif locked := self._guarded(span, self.job.locked, span):
+            self.troubles.update(dict.fromkeys(locked, _busy(error)))
+            self._call_parts([[at for at in span if at not in self.troubles]])
+        else:
+            self._call_parts(_halves(span))
+
+    def _pause_for(self, span: Span, error: BaseException) -> None:
+        self.pause = error
+        self.troubles.update(dict.fromkeys(span, MAYBE))
+
+    def _call_parts(self, parts: list[Span]) -> None:
+        """Of a call that has failed. They go back if the batch has run long and has something to report."""
+        for part in filter(None, parts):
+            is_over = self.batch.ordered or time.perf_counter() > self.began + LONGEST_BATCH
+            if self.pause or (self.troubles and is_over) or (self._target and self._target.is_full()):
+                self.troubles.update(dict.fromkeys(part, MAYBE))
+            else:
+                self._call(part, repeated=True)
 
     def _after_undoing(self, span: Span, error: BaseException) -> Report | None:
         """Narrows what the next transaction tries, or gives the report if there is to be none."""
@@ -178,15 +228,17 @@ class Run(Tally):
         self.called.update(started)
         if fault is Fault.OUTAGE or (not span and fault is not Fault.CONFLICT):
             self.pause = error
-        if self.lossy and not self.job.divisible:
+        elif fault is Fault.LOCKED:
+            self.place.patience.ran_out()
+        if not self._may_repeat:
             self.final.update({at: self.error(error, at) for at in started})  # they may not be called again
         elif self.pause or fault is Fault.CONFLICT:
             pass
         elif len(span) == 1 or self.batch.kind == batches.TOGETHER:
-            self.final.update({at: self.error(error, at) for at in span})
+            self.final.update({at: _busy(error) if fault is Fault.LOCKED else self.error(error, at) for at in span})
         else:
             with self._lock:
-                self.todo = list(span[: len(span) // 2])
+                self.todo = list(_halves(span)[0])
             return None
         self.troubles = {}
         return self.report(())

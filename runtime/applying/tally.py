@@ -4,13 +4,14 @@ import time
 from collections.abc import Iterable
 
 from restante.runtime.applying.job import Job, Span
+from restante.runtime.calling import faults, leaves
 from restante.runtime.logs import log
 from restante.runtime.rules import batches
 from restante.runtime.rules.batches import Report, Trouble
 from restante.runtime.rules.lifecycle import title
 from restante.runtime.text import error_line, error_trace
 from restante.topology.errors import DamagedRecord, InvalidMessage, Reject
-from restante.topology.policies import Delivery, Policy
+from restante.topology.policies import Delivery, Policy, Retry
 
 RETURNED, MAYBE, RUNNING, DROPPED = map(Trouble, (batches.RETURNED, batches.MAYBE, batches.RUNNING, batches.DROPPED))
 
@@ -35,13 +36,20 @@ class Tally:
     def error(self, error: BaseException, at: int) -> Trouble:
         self.place.site.on_error(error)
         hopeless = isinstance(error, Reject | InvalidMessage | DamagedRecord)
-        retry = None if hopeless else self.policy.retry_for(error)
-        line, kind = error_line(error), type(error).__name__
+        retry = None if hopeless else self._retry_for(error)
+        line, kind = error_line(error), type((faults(error) or leaves(error))[0]).__name__
         if retry and retry.attempts > 1:
             log.warning("%s raised at %r: %s", title(self.batch.objs[at]), self.place.receiver.name, line)
         self.job.trace_failure(at, kind)
         trace = error_trace(error) if error.__traceback__ and not isinstance(error, DamagedRecord) else ""
         return Trouble(batches.ERROR, line, kind, trace, retry and (retry.attempts, retry.pauses))
+
+    def _retry_for(self, error: BaseException) -> Retry | None:
+        """A group is retried as often as all its members may be, or else as a `Retry` for groups says."""
+        retries = [self.policy.retry_for(member) for member in faults(error)]
+        if retries and all(retries):
+            return min(filter(None, retries), key=lambda retry: retry.attempts)
+        return self.policy.retry_for(error)
 
     def report(self, ran: Span, open_calls: Iterable[int] = (), verdict: Trouble = RUNNING) -> Report:
         """Those that ran with no trouble count as applied, except `open_calls`, which get the verdict."""

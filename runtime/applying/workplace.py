@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from restante.runtime import calling
+from restante.runtime.applying.patience import Patience
 from restante.runtime.drafts import Drafter
 from restante.runtime.logs import log
 from restante.runtime.rules.batches import Report
@@ -29,6 +31,7 @@ class Workplace:
         self.slot = slot
         self.target = site.open_target(receiver, site) if receiver.database else None
         self.drafter = Drafter(site.codecs, receiver.name)
+        self.patience = Patience()
         self.resource: Any = None
         self._is_open = receiver.opener is None
         self._closing = ExitStack()
@@ -57,12 +60,18 @@ class Workplace:
     def wait_for(self, function: Callable[..., Awaitable[Any]], *arguments: Any, timeout: float) -> Any:
         import anyio
 
-        async def call() -> Any:
-            with anyio.fail_after(timeout):
-                return await function(*arguments)
+        async def call() -> tuple[Any, BaseException | None]:
+            try:
+                with anyio.fail_after(timeout):
+                    return await calling.call_async(function, *arguments), None
+            except BaseException as error:  # any but an Exception would end the portal, and every later call with it
+                return None, error
 
         self.slot.extend(timeout + 1)  # cancelling it is better than killing the worker
-        return self.portal.call(call)
+        result, error = self.portal.call(call)
+        if error is not None:
+            raise error
+        return result
 
     def open_resource(self) -> None:
         """Runs the lifespan up to its `yield`. One that raises is an outage: no message is to blame."""
@@ -77,10 +86,10 @@ class Workplace:
             manager: Any = opener()
             if hasattr(manager, "__aenter__"):
                 manager = self.portal.wrap_async_context_manager(manager)
-            self.resource, self._is_open = self._closing.enter_context(manager), True
-        except Unavailable:
-            raise
-        except (Exception, SystemExit) as error:
+            self.resource, self._is_open = calling.confined(self._closing.enter_context, manager), True
+        except BaseException as raised:
+            if isinstance(error := calling.failure(raised), Unavailable):
+                raise error from None
             self.site.on_error(error)
             log.error("The lifespan of %r raised:\n%s", self.receiver.name, error_trace(error).rstrip())
             raise Unavailable(f"its lifespan raised {error_line(error)}") from None
@@ -89,8 +98,9 @@ class Workplace:
 
     def close(self) -> None:
         try:
-            self._closing.close()
-        except Exception as error:
+            calling.confined(self._closing.close)
+        except BaseException as raised:
+            error = calling.failure(raised)
             log.error("The lifespan of %r raised as it ended:\n%s", self.receiver.name, error_trace(error).rstrip())
         if self.target:
             self.target.close()

@@ -57,13 +57,14 @@ class Processing(Stage):
         self._pause = Pause()  # this worker's own, which the ledger may not have heard of yet
         self._run: Run | None = None
         self._running = threading.Event()
+        self._last_seen: tuple[int, int | None] | None = None  # by `look`: a batch, and the position of its call
         self._flights: Flights | None = None
         if receiver.is_concurrent:
             from restante.runtime.applying import flights
 
             self._flights = flights.Flights(self._place, receiver.calls_at_once(worker.number), self.wake)
-        if not site.is_driven and receiver.workers > 1:
-            threading.Thread(target=self._watch, daemon=True).start()
+        if receiver.workers > 1:
+            site.threads.watch(self.look, _STUCK_SECONDS, during=self._running)
 
     def step(self) -> Turn:
         self._collect()
@@ -156,7 +157,7 @@ class Processing(Stage):
             return self._still_running(batch, doubt.__cause__ or doubt)
         except Exception as error:
             fault = self._target and self._target.fault(error)
-            if isinstance(error, Unavailable) or fault in (Fault.OUTAGE, Fault.CONFLICT, Fault.REFUSED):
+            if isinstance(error, Unavailable) or fault in (Fault.OUTAGE, Fault.CONFLICT, Fault.LOCKED, Fault.REFUSED):
                 return self._still_running(batch, error)
             raise
         finally:
@@ -172,8 +173,7 @@ class Processing(Stage):
     def _take_off(self, flights: "Flights", job: HandlerJob) -> None:
         flights.start(job, handler_of(self._receiver, job.batch).policy)
         self._taken.add(job.batch.id)
-        if self.site.is_driven:
-            flights.wait_until_landed()
+        self.site.threads.started(flights.wait_until_landed)
 
     def _resolve_doubt(self, batch: Batch, receipts: Receipts | None) -> Report | None:
         """What became of a batch that may have been started, or None if it was not."""
@@ -226,12 +226,9 @@ class Processing(Stage):
                 table.put_all(txn, ((batch, None) for batch in closed))
             REPORTS.put_all(txn, {report.batch: report for report in reports}.items())
 
-    def _watch(self) -> None:
-        """Runs in a thread. When one call is slow, the rest of its batch goes to the other workers."""
-        never = threading.Event()
-        while self._running.wait():
-            run = self._run
-            position = run.position if run else None
-            never.wait(_STUCK_SECONDS)
-            if run and run is self._run and run.give_up(position, self.file_reports):
-                self.site.folder.ring(self._deferral)
+    def look(self) -> None:
+        """From beside the steps. A call that two looks find in flight is slow: the rest of its batch goes to others."""
+        run, before = self._run, self._last_seen
+        self._last_seen = seen = (run.batch.id, run.position) if run else None
+        if run and seen and seen == before and run.give_up(seen[1], self.file_reports):
+            self.site.folder.ring(self._deferral)
