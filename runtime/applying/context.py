@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from restante.runtime.applying.job import Span
 from restante.runtime.applying.workplace import Workplace
-from restante.runtime.packing import pack, unpack_values
+from restante.runtime.packing import unpack_values
 from restante.runtime.rules.lifecycle import Obj
 from restante.runtime.store.local_pool import MEMOS
 from restante.runtime.target import Target
-from restante.topology.errors import InvalidMessage, Reject, brief
+from restante.runtime.values import pack_value
+from restante.topology.errors import InvalidMessage, Reject
 
 if TYPE_CHECKING:
     from restante.runtime.applying.handlers import HandlerJob
@@ -63,10 +64,7 @@ class LookupContext:
         return None
 
     def remember(self, value: Any, message: Any = None) -> None:
-        try:
-            packed = pack(value)
-        except (TypeError, ValueError) as error:
-            raise InvalidMessage(f"ctx.remember() got {brief(value)}: {error}. Give plain data.") from None
+        packed = pack_value("The value of ctx.remember()", value)
         if len(packed) > MAX_MEMO_BYTES:
             raise InvalidMessage(
                 f"ctx.remember() got {len(packed):,} bytes, and the limit is 64 KiB; keep just the id."
