@@ -12,7 +12,7 @@ from restante.topology.app import Topology
 
 STARTED, STOPPED = b"started\n", b"stopped\n"  # lines on the pipe to the launcher; any other is a reason for failing
 START_SECONDS = 120  # for which a start may make no progress
-_CHILD_LOOK_SECONDS = 0.5
+_CHILD_LOOK_SECONDS = 1.0
 
 
 @dataclass
