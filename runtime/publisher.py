@@ -77,7 +77,7 @@ class Publisher:
         self.close()
 
     def close(self) -> None:
-        self._outbox, self._is_closed = None, True
+        self._outbox, self._detour, self._is_closed = None, None, True
 
     def publish(self, message: Any, *, id: str | int | UUID | None = None, db: Any = None) -> bool:
         """Returns False, and publishes nothing, if the source has accepted this `id` (or `once` key) before.

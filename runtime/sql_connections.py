@@ -1,6 +1,7 @@
 """The connections that `db=` takes. Any other is refused: an async one would accept a statement and never run it."""
 
 import sqlite3
+import sys
 from collections.abc import Sequence
 from contextlib import closing
 from functools import lru_cache
@@ -53,6 +54,8 @@ class Connection:
             import psycopg
 
             return psycopg.Cursor(self._db, row_factory=psycopg.rows.tuple_row)
+        if "psycopg2.connection" in _ancestry(self._db.__class__):
+            return self._db.cursor(cursor_factory=sys.modules["psycopg2.extensions"].cursor)
         return self._db.cursor()
 
 

@@ -38,10 +38,10 @@ _HANDOVER_SECONDS = 2.0
 
 @dataclass
 class _Progress:
-    """Nonces of this process's rows."""
+    """Random tags of this process's commits."""
 
-    written: int = 0  # the last
-    taken: int = 0  # the last that is known to be in the folder
+    written: int = 0  # of the last
+    taken: int = 0  # of the last whose rows the cluster is known to have taken
 
 
 _progress: dict[tuple[Database, str], _Progress] = defaultdict(_Progress)  # a program may have several Publishers
@@ -54,19 +54,26 @@ class Detour:
         self._folder = folder
         self._writer = writer
         self._progress = _progress[writer.database, writer.reader]
-        self._is_folder_read = False
+        self._node: LmdbFile | None = None  # held, so that it stays open
+        self._is_folder_read = self._has_waited = False
 
     def is_needed(self) -> bool:
-        is_first_look = not self._is_folder_read
-        if is_first_look and not self._has_cluster_read_folder():
-            return True
-        self._is_folder_read = True
-        if (written := self._progress.written) != self._progress.taken:
-            # Without one wait, a program that publishes all the time would always find its last row there.
-            if not self._wait_taken(_HANDOVER_SECONDS if is_first_look and self._folder.is_running() else 0):
-                return True
+        if not self._is_direct() and not self._has_waited and self._store() and self._folder.is_running():
+            # A cluster that has just started is about to be ready. And without one wait, a program that publishes all
+            # the time would always find its last row still there.
+            self._has_waited, deadline = True, time.monotonic() + _HANDOVER_SECONDS
+            while not self._is_direct() and time.monotonic() < deadline:
+                time.sleep(0.02)
+        return not self._is_folder_read or self._progress.written != self._progress.taken
+
+    def _is_direct(self) -> bool:
+        """Looks at what may have changed."""
+        self._is_folder_read = self._is_folder_read or self._has_cluster_read_folder()
+        if self._is_folder_read and (written := self._progress.written) != self._progress.taken:
+            if self._are_rows_waiting():
+                return False
             self._progress.taken = written
-        return False
+        return self._is_folder_read
 
     def accept(self, chunks: Iterable[Sequence[Draft]]) -> list[int]:
         """Commits all or none. The duplicates, whose positions it returns, go along for the cluster to count."""
@@ -85,7 +92,8 @@ class Detour:
 
     def _store(self) -> LmdbFile | None:
         """Another user's folder counts as none."""
-        return node.open_node(self._folder, self._app.max_bytes) if os.path.exists(self._folder.node) else None
+        self._node = node.open_node(self._folder, self._app.max_bytes) if os.path.exists(self._folder.node) else None
+        return self._node
 
     def _has_cluster_read_folder(self) -> bool:
         if not (store := self._store()):
@@ -94,17 +102,11 @@ class Detour:
             state = node.FeedState(*node.FEEDS.get(txn, (self._source, OUTBOX_FEED), ()))
         return Cursor.stored(state.cursor).read_into == sql_outbox.identity_of(self._folder)
 
-    def _wait_taken(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while True:
-            with self._connected() as own:
-                db, table = connection_of(own, self._writer.database), self._writer.prefix() + OUTBOX
-                pending = f"SELECT 1 FROM {db.escaped(table)} WHERE reader = {db.marks(1)[0]} AND nonce < 0 LIMIT 1"
-                if not db.rows(pending, [self._writer.reader]):
-                    return True
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.02)
+    def _are_rows_waiting(self) -> bool:
+        with self._connected() as own:
+            db, table = connection_of(own, self._writer.database), self._writer.prefix() + OUTBOX
+            waiting = f"SELECT 1 FROM {db.escaped(table)} WHERE reader = {db.marks(1)[0]} AND nonce < 0 LIMIT 1"
+            return bool(db.rows(waiting, [self._writer.reader]))
 
     def _write(self, db: Connection, body: bytes) -> int:
         self._writer.write(db, nonce := ~sql_outbox.new_nonce(), body)

@@ -98,15 +98,15 @@ class OutboxWriter:
 
     def _prepare(self, db: Connection, table: str, location: Location) -> bool:
         """Returns whether this is the right database, and then the table exists."""
-        name, start, _ = marks = db.marks(3)
-        if not db.rows(f"SELECT 1 WHERE {_is_at(name, start)}", (location.database, location.server_start)):
+        named, *where = db.marks(3)
+        # A table that is younger than this transaction may be its own work, and go with a rollback.
+        state = f"SELECT (SELECT age(xmin) > 0 FROM pg_class WHERE oid = to_regclass({named})) WHERE {_is_at(*where)}"
+        if not (rows := db.rows(state, (table, location.database, location.server_start))):
             return False
-        found = f"SELECT 1 FROM to_regclass({marks[0]}) AS found WHERE found IS NOT NULL"
-        # The transaction that has made a table holds this lock on it until it ends.
-        own = "SELECT FROM pg_locks WHERE relation = found AND pid = pg_backend_pid() AND mode = 'AccessExclusiveLock'"
-        if db.rows(f"{found} AND NOT EXISTS ({own})", (table,)):
+        (is_committed,) = rows[0]
+        if is_committed:
             self._committed_at = location
-        elif not db.rows(found, (table,)):
+        elif is_committed is None:
             db.run(f"SELECT pg_advisory_xact_lock(hashtext('{OUTBOX}'))")
             self._create(db)
         return True

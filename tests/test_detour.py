@@ -1,5 +1,6 @@
 """A call without `db=`, on a source with a database, reaches the cluster from anywhere or is refused."""
 
+import itertools
 import shutil
 import time
 from pathlib import Path
@@ -8,7 +9,8 @@ import pytest
 
 from restante import Publisher, RestanteError
 from restante.runtime.rules.pool import FORMATION, Worker
-from tests.support import Customer, app_file, restante
+from tests.servers import wait_until
+from tests.support import Customer, app_file, into_list, restante, shop, wait_for_count
 from tests.test_outbox import only_app, with_outbox
 
 FORMER = Worker(FORMATION, "erp", 0)
@@ -109,3 +111,32 @@ def test_a_file_is_published_the_same_way(new_db):
     restante("publish", file, "erp", "Customer", "-", input='{"id": 1}\n{"id": 2}')
     assert not Path("data").exists()
     assert "Applied 2 messages" in restante("run", file, "--drain")
+
+
+def test_versions_stay_in_order_while_the_cluster_starts_for_the_first_time(new_db, start):
+    file, app = app_file(logging_app, (db := new_db("postgres")).url)
+    with Publisher(app, "erp") as out:
+        out.publish(Customer(1, "0"))
+        start("run", file, until=())
+        versions = itertools.count(1)
+
+        def is_published_directly():
+            before = db("SELECT last_value FROM restante_outbox_id_seq")
+            out.publish(Customer(1, str(next(versions))))
+            return db("SELECT last_value FROM restante_outbox_id_seq") == before
+
+        wait_until(is_published_directly, every=0.1)
+    wait_for_count(app, count := next(versions))
+    assert Path("log").read_text().split() == list(map(str, range(count)))
+
+
+def logging_app(url):
+    def note(message):
+        with open("log", "a") as log:
+            print(message.email, file=log)
+
+    app = shop()
+    del app.sources["erp"]
+    app.source("erp", database=url)
+    into_list(app, before=note)
+    return app
