@@ -44,7 +44,7 @@ def _totals(classes: Counts, states: tuple[str, ...]) -> dict[str, int]:
 class SourceStatus:
     classes: Counts = field(default_factory=_counts)
     feeds: dict[str, FeedState] = field(default_factory=dict)
-    STATES = ("registered", "retrying", "failed", "unrouted", "duplicate")
+    STATES = ("registered", "retrying", "failed", "unrouted", "duplicate", "superseded", "discarded")
 
 
 @dataclass
@@ -239,6 +239,8 @@ class StatusReader:
             status.sources[source].classes[name]["failed"] += 1
         for (source, name), count in node.DUPLICATES.items(txn):
             status.sources[source].classes[name]["duplicate"] += count
+        for (source, name, state), count in node.SETTLED.items(txn):
+            status.sources[source].classes[name][state] += count
         for (source, feed), record in node.FEEDS.items(txn):
             status.sources[source].feeds[feed] = state = FeedState(*record)
             if state.failures and source in self._app.sources and feed in self._app.sources[source].feed_names:

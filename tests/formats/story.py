@@ -178,7 +178,7 @@ def command(*arguments):
     return json.loads(done.stdout) if "--json" in arguments else done.stdout
 
 
-def finish(source, target, token):
+def finish(source, target, token, *retry_options):
     """Mends all that is stuck, drains a real cluster, and returns what can be seen of the result."""
     Path("app.py").write_text(
         f"import sys\nsys.path.insert(0, {str(Path(__file__).parents[2])!r})\nfrom tests.formats import story\n"
@@ -190,7 +190,7 @@ def finish(source, target, token):
         out.publish_many([Customer(50, "late"), Customer(51, "late"), Customer(52, "late"), Deletion(Order, 100)])
     seen["posted again"] = post(wiring.prepared_site(app), token)
     command("resume", "app.py")
-    command("errors", "app.py", "retry", "--all")
+    command("errors", "app.py", "retry", "--all", *retry_options)
     command("run", "app.py", "--drain")
     calls = defaultdict(list)
     for obj, *call in map(json.loads, Path("calls.jsonl").read_text().splitlines()):

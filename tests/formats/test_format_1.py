@@ -13,7 +13,9 @@ from tests.formats import story
 def test_a_data_folder_with_its_outbox_receipts_and_log_is_finished(new_db, kind):
     notes = story.unpack(f"exchange-{kind}")
     expected = notes["result"]
-    result = story.finish(*(story.restored(new_db, kind, name) for name in ("source", "target")), notes["token"])
+    source, target = (story.restored(new_db, kind, name) for name in ("source", "target"))
+    # The release did not note where an undecodable message stood among its object's versions.
+    result = story.finish(source, target, notes["token"], "--force")
     new_keys = []  # of messages that are accepted only now
     for obj, calls in expected["calls"].items():
         for theirs, ours in zip(calls, result["calls"].get(obj, ())):

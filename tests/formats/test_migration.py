@@ -10,8 +10,10 @@ from pathlib import Path
 import lmdb
 import pytest
 
+from restante.actors import wiring
 from restante.runtime.folder import Folder
 from restante.runtime.migrations import format_1, runner
+from restante.runtime.operations import audit
 from restante.runtime.store import local_pool, node
 from restante.topology.errors import StoreError
 from tests.formats import story
@@ -86,6 +88,10 @@ def test_an_upgrade_that_is_cut_short_after_each_slice_ends_the_same(path, monke
         assert contents(path)[b"format"][b"version"] == b"2", kills  # which the old release refuses
     assert kills and contents(path) == whole
     assert whole[b"format"] == {b"version": b"2"} and not whole.keys() & set(map(str.encode, format_1.DROPPED))
+
+
+def test_the_records_of_an_upgraded_folder_agree_with_each_other():
+    assert audit.damage(wiring.site_of(story.exchange("sqlite:///source", "sqlite:///target"))) == []
 
 
 HALTING = """
