@@ -82,6 +82,15 @@ def test_handlers_delete_children_first_in_whatever_order_they_are_named(harness
     assert seen[-3:] == [(Line, 1), (Invoice, 1), (Customer, 1)]
 
 
+@pytest.mark.parametrize("mix", MIXES, ids="-".join)
+def test_a_child_finds_a_parent_that_was_there_although_its_delete_follows(harness, new_db, mix):
+    db = new_db("sqlite", shop_schema() + "INSERT INTO customers VALUES (1, NULL);")
+    exchange = harness(mixed(db, mix, finds=True))
+    exchange.publisher().publish_many([Invoice(1, 1), Deletion(Invoice, 1), Deletion(Customer, 1)])
+    exchange.advance(0)
+    assert exchange.counts().keys() <= {"applied", "superseded"} and not db.count("customers")
+
+
 def test_a_delete_waits_for_a_child_of_another_source(harness):
     app, seen = shop((9, 1, 1)), []
     receiver = app.receiver("warehouse", delivery=Delivery.AT_LEAST_ONCE)

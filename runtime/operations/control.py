@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from restante.runtime import sql_outbox
 from restante.runtime.frames import FrameView
 from restante.runtime.operations.review import Review
 from restante.runtime.rules import commands
@@ -11,6 +12,7 @@ from restante.runtime.stages.receiving import acknowledge, skip_to
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.records import Blobs
+from restante.topology.endpoints import OUTBOX_FEED
 from restante.topology.errors import DamagedRecord
 
 
@@ -44,9 +46,10 @@ def accept(site: Site, review: Review, receivers: Sequence[str]) -> int:
         )
         site.folder.ring(site.layout.receiving.worker_for(receiver))
     with site.node.write() as txn:
-        for key, state in list(node.FEEDS.items(txn)):
-            if node.FeedState(*state).is_forked:
-                node.FEEDS.put(txn, key, None)
+        for (source, feed), record in list(node.FEEDS.items(txn)):
+            if (state := node.FeedState(*record)).is_forked:
+                cursor = sql_outbox.cursor_after_restore(state.cursor) if feed == OUTBOX_FEED else None
+                node.FEEDS.put(txn, (source, feed), node.FeedState(cursor))
     review.record(commands.ACCEPT, receivers, count=lost)
     return lost
 

@@ -57,7 +57,8 @@ class Why:
     def _command(self, verb: str, obj: Obj, place: str) -> str:
         words = [obj[0], key_text(obj[1])]
         dashes = "-- " if any(word.startswith("-") for word in words) else ""
-        return f"restante errors {self._app} {verb} --at {shlex.quote(place)} {dashes}{shlex.join(words)}"
+        options = ["--at", place, *(["--source", obj[2]] if obj[2:] else [])]
+        return f"restante errors {self._app} {verb} {shlex.join(options)} {dashes}{shlex.join(words)}"
 
     def about(self, name: str, keys: list[Key], receivers: list[str]) -> list[Finding]:
         """`keys` are the readings of one key. Findings at sources come first."""

@@ -96,21 +96,29 @@ def resolve(ledger: Ledger, suspects: Iterable[Obj]) -> None:
     for members in list(filter(None, components(suspects, edges))):
         heads: dict[Obj, Head] = {obj: _waiting(ledger, obj) for obj in members}  # type: ignore[misc]
         held = [obj for obj in members if any(child in heads for child in referrers.get(obj, ()))]
-        plans = [ledger.plan.classes.get(obj[0]) for obj in members]
-        if _give_way(ledger, heads, referrers) or all(head[STATE] == ORPHANED for head in heads.values()):
+        are_rows = not held and all((plan := ledger.plan.classes.get(obj[0])) and plan.is_table for obj in members)
+        if not are_rows and _may_come_apart(ledger, heads, held):
+            suspect(ledger, members[0][0], members[:1], _SECOND_LOOK)
+        elif _give_way(ledger, heads, referrers) or all(head[STATE] == ORPHANED for head in heads.values()):
             continue
-        if not held and all(plan and plan.is_table for plan in plans):
+        elif are_rows:
             _group(ledger, heads)
-        elif any(
-            plan and plan.latest_wins and obj[0] in ledger.coming for obj, plan in zip(members, plans) if obj in held
-        ):
-            suspect(ledger, held[0][0], held[:1], _SECOND_LOOK)  # a re-creation may be about to supersede the delete
         else:
             way_out = "Discard or edit one of them" if held else "Send one of them without its reference first"
             text = f"These objects wait for each other: {describe(members, edges)}. {way_out}."
             for obj, head in heads.items():
                 fail(ledger, obj, head, ORPHANED, error=text, kind="Cycle")
     place(ledger)
+
+
+def _may_come_apart(ledger: Ledger, heads: dict[Obj, Head], held: list[Obj]) -> bool:
+    """A member may be about to find its parent in the target, or a re-creation to supersede a delete that is held."""
+    classes = ledger.plan.classes
+    seekers = {obj[0] for obj, head in heads.items() if any(classes[up[0]].findable for up in unmet(ledger, head))}
+    deleted = {obj[0] for obj in held if obj[0] in classes and classes[obj[0]].latest_wins}
+    return any(timers.has_first_look_pending(ledger, name) for name in seekers) or any(
+        name in ledger.coming for name in deleted
+    )
 
 
 def _give_way(ledger: Ledger, heads: dict[Obj, Head], referrers: dict[Obj, list[Obj]]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from restante.runtime.frames import PUT
 from restante.runtime.rules import deletes, waiters
-from restante.runtime.rules.batches import Batch
+from restante.runtime.rules.batches import LOOKUP, Batch
 from restante.runtime.rules.failures import fail
 from restante.runtime.rules.ledger import FOUND, Ledger
 from restante.runtime.rules.lifecycle import (
@@ -110,7 +110,9 @@ def _to_look_up(ledger: Ledger, queue: Queue, pages: list[Page]) -> tuple[list[O
     for page in pages:
         if live := list(_live(ledger, page)):
             left.append((*page[:4], [obj for obj, _ in live], [head[MID] for _, head in live]))
-            wanted.update({parent: None for _, head in live for parent in unmet(ledger, head)})
+            # A delete that comes after the child waits for it, and so cannot outdate the answer.
+            lacking = ((parent, head[MID]) for _, head in live for parent in unmet(ledger, head))
+            wanted.update({parent: None for parent, mid in lacking if not deletes.precedes(ledger, parent, mid)})
     objs = [parent for parent in wanted if _worth_looking_up(ledger, parent)]
     if not objs:
         _count_attempts(ledger, queue, left)
@@ -119,9 +121,12 @@ def _to_look_up(ledger: Ledger, queue: Queue, pages: list[Page]) -> tuple[list[O
 
 def _worth_looking_up(ledger: Ledger, parent: Obj) -> bool:
     head = ledger.heads.get(parent)
-    if not ledger.plan.classes[parent[0]].findable or (head and head[STATE] == READY):
-        return False
-    return not deletes.precedes(ledger, parent, 2**63)
+    return ledger.plan.classes[parent[0]].findable and not (head and head[STATE] == READY)
+
+
+def has_first_look_pending(ledger: Ledger, name: str) -> bool:
+    in_hand = (batch.name for batch in ledger.batches.values() if batch.kind == LOOKUP)
+    return (name, 0, LOOK) in ledger.timers.ends or name in in_hand
 
 
 def after_lookup(ledger: Ledger, batch: Batch, found: Sequence[int]) -> None:
