@@ -2,10 +2,54 @@
 
 import pytest
 
-from tests.simulation.world import simulate
+from restante.runtime.applying.receipts import Receipts
+from restante.runtime.rules import deletes, mailbox, readiness, versions
+from restante.runtime.stages import receiving
+from tests.simulation.config import FEATURES
+from tests.simulation.world import Failure, simulate
 
 
-@pytest.mark.parametrize("seeds", [range(40)])
-def test_every_promise_holds(seeds):
-    for seed in seeds:
+@pytest.mark.parametrize("first", range(0, 160, 40))
+def test_every_promise_holds(first):
+    for seed in range(first, first + 40):
         simulate(seed)
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_every_promise_holds_with_each_feature(feature):
+    for seed in range(1000, 1003):
+        assert feature in simulate(seed, wanted=[feature]).config
+
+
+@pytest.mark.parametrize("feature", ["async", "link", "restore"])
+def test_a_seed_tells_the_same_story_again(feature):
+    assert simulate(7, wanted=[feature]).story() == simulate(7, wanted=[feature]).story()
+
+
+def _forgetful(lock=Receipts.lock):
+    return lambda receipts: lock(receipts) and {}
+
+
+BROKEN = {
+    "children first": (readiness, "is_met", lambda *_: True, ["children_first"], "promise 2"),
+    "early deletes": (deletes, "must_wait", lambda *_: False, ["deletes"], "promise 2"),
+    "any version is skipped to": (
+        versions,
+        "_obstacles",
+        lambda *_: [],
+        ["latest_wins", "loop", "errors"],
+        "promise 5",
+    ),
+    "repeats kept": (receiving, "repeated", lambda *_: 0, ["link"], "promise [14]"),
+    "receipts ignored": (Receipts, "lock", _forgetful(), ["database", "kills"], "promise [34]"),
+    "no inheritance": (readiness, "promote", lambda *_: None, ["rush"], "promise 6"),
+    "no priority": (mailbox, "FAIR_TURN", 1, ["rush"], "promise 6"),
+}
+
+
+@pytest.mark.parametrize(("owner", "name", "broken", "features", "promise"), BROKEN.values(), ids=BROKEN)
+def test_a_broken_rule_is_caught(monkeypatch, owner, name, broken, features, promise):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(Failure, match=rf"seed \d+: {promise}"):
+        for seed in range(200):
+            simulate(seed, wanted=features)

@@ -124,6 +124,10 @@ class Config:
         return name in self.handled and self.delivery is Delivery.AT_LEAST_ONCE
 
     @property
+    def has_receipts(self):
+        return "database" in self and self.delivery is Delivery.EFFECTIVELY_ONCE
+
+    @property
     def sources(self):
         return SOURCES if {"split_sources", "shared_scope", "source_scope"} & set(self.features) else SOURCES[:1]
 

@@ -28,10 +28,9 @@ class History:
         return Obj(random.choice(list(CLASSES)), 2 * random.randrange(self._keys) + random.choice(self._families))
 
     def _make_old_rows(self):
-        """Only a table's old row has parents: a receiver cannot know those of what a handler has never been given."""
         for obj in [self._any_object() for _ in range(5)]:
             if obj not in self._rows:
-                self._rows[obj] = self._new_row(obj) if obj.name in self._config.tables else Row()
+                self._rows[obj] = self._new_row(obj)
         self.old_rows = dict(self._rows)
 
     def _next_changes(self):

@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from restante import Delivery
 from tests.simulation.interrupts import require
 from tests.simulation.model import CLASSES, is_poison, parents_of
 from tests.simulation.target import read_rows
@@ -50,8 +49,10 @@ def the_target_is_right(world, stuck):
                 _holds_its_last_message(world, entries, rows.get(obj))
     if promises.is_restored or config.delivery.may_lose:
         return
-    for family in (0,) if world.is_poisoned else (0, 1):
-        if world.accepted.can_be_applied(family):
+    healthy = [family for family in ((0,) if world.is_poisoned else (0, 1)) if world.accepted.can_be_applied(family)]
+    # A delete waits for every object that may be a child from before, in whatever family.
+    if not ("old_rows" in config and "deletes" in config and any(obj.family not in healthy for obj in stuck)):
+        for family in healthy:
             held = [finding.sentence for obj, finding in stuck.items() if obj.family == family]
             require(not held, 5, "a valid history is held up: {}", held)
             own, wanted = (
@@ -63,9 +64,9 @@ def the_target_is_right(world, stuck):
 
 def _is_not_stuck_in_vain(world, last, finding):
     obj, row = last.obj, last.row
-    can_run = row and not parents_of(obj, row) and not (world.is_poisoned and is_poison(obj, row))
-    if can_run and world.config.may_skip(obj.name) and not world.promises.is_restored:
-        require(world.accepted.can_be_applied(obj.family) is False, 5, "{} could run, but {}", last, finding.sentence)
+    if world.config.may_skip(obj.name) and last.position >= world.promises.first_new:
+        can_run = row and not parents_of(obj, row) and not (world.is_poisoned and is_poison(obj, row))
+        require(not can_run, 5, "{} could run, but {}", last, finding.sentence)
 
 
 def _holds_its_last_message(world, entries, row):
@@ -93,9 +94,8 @@ def follow_ups_came_once(world):
     notices = Counter(world.handlers.notices)
     require(notices.keys() <= applied, 4, "the follow-ups of {} came with no effect", notices.keys() - applied)
     # With no receipt, a version that had its effect before a crash may be superseded before it runs again.
-    has_receipts = "database" in config and config.delivery is Delivery.EFFECTIVELY_ONCE
     for entry in (entries[version] for version in sorted(applied) if version in entries):
         if entry.position >= promises.first_new and entry.obj.family not in promises.spoiled:
             count = notices[entry.row.version]
-            is_excused = config.delivery.may_lose or (config.may_skip(entry.obj.name) and not has_receipts)
+            is_excused = config.delivery.may_lose or (config.may_skip(entry.obj.name) and not config.has_receipts)
             require(count == 1 or (is_excused and not count), 4, "the follow-up of {} came {} times", entry, count)

@@ -29,6 +29,12 @@ class Promises:
         reached = self.reached.get(obj, -1)
         return [entry for entry in self._accepted.of_object[obj] if entry.position > reached and entry.has_effect]
 
+    def _may_be_replayed(self):
+        """After a restore, a receiver with receipts halts before it repeats anything. Another cannot know."""
+        config = self._config
+        is_announced = self._world.operator.has_seen_a_halt or not config.has_receipts or config.restored == "target"
+        return self.is_restored and is_announced
+
     def _may_repeat_a_delete(self, obj):
         reached = self.reached.get(obj, -1)
         if reached < self.first_new and self.is_restored:
@@ -113,7 +119,7 @@ class Promises:
 
     def _put(self, obj, row):
         entry, reached = self._entry_of(obj, row), self.reached.get(obj, -1)
-        if not (self.is_restored and reached < self.first_new):
+        if not (reached < self.first_new and self._may_be_replayed()):
             require(entry.position >= reached, 3, "{} took effect after #{}", entry, reached)
             require(entry.position > reached or self._config.may_repeat(obj.name), 4, "{} took effect twice", entry)
         self._reach(entry)
