@@ -15,6 +15,7 @@ from tests.simulation.interrupts import Killed, require
 from tests.simulation.topology import FAR, MAIN, NEAR
 
 _MOST_STEPS = 8_000
+_MOST_NESTED = 3
 _START = 1_800_000_000.0
 _TICK = 0.001
 
@@ -164,19 +165,37 @@ class Cluster:
 
     def instant(self):
         """A point inside a step at which anything may happen."""
-        if not (self._stepping and self.is_rough and threading.current_thread() is threading.main_thread()):
+        if not self._may_be_disturbed():
             return
         luck = self._random.random()
         if luck < self._config.kill_odds:
             raise Killed
-        if self._open_writes or len(self._stepping) >= 3:
+        if self._open_writes:
             return
         if luck > 0.985:
             self._world.application.publish(1)
         elif luck > 0.88:
-            is_target_locked = "database" in self._config and any(each.applies for each in self._stepping)
-            idle = [each for each in self.processes if each not in self._stepping]
-            self.step(self._random.choice([each for each in idle if not (is_target_locked and each.applies)]))
+            self._step_another(self.processes)
+
+    def dawdle(self):
+        """A point inside a call at which its worker may find it slow, while the receiver goes on."""
+        if "slow_calls" in self._config and self._may_be_disturbed() and self._random.random() < 0.4:
+            node, worker = process = self._stepping[-1]
+            self._world.note("the call at {} is slow", process)
+            with self.undisturbed():
+                for _ in range(2):  # the first look only notes the call
+                    self.exchanges[node].stages[worker].look()
+            for _ in range(self._random.randrange(8)):
+                self._step_another([each for each in self.processes if each.worker.owner == MAIN])
+
+    def _may_be_disturbed(self):
+        return self._stepping and self.is_rough and threading.current_thread() is threading.main_thread()
+
+    def _step_another(self, candidates):
+        is_target_locked = "database" in self._config and any(each.applies for each in self._stepping)
+        idle = [each for each in candidates if each not in self._stepping and not (is_target_locked and each.applies)]
+        if idle and len(self._stepping) < _MOST_NESTED:
+            self.step(self._random.choice(idle))
 
     @contextmanager
     def interrupted(self, transaction):

@@ -45,6 +45,7 @@ FEATURES = {
     "dead_receiver": Feature(0.08, "another receiver is away for good"),
     "clock_steps": Feature(0.25, "clocks are set back and forward"),
     "restore": Feature(0.15, "a backup is restored", excludes=("late_filter",)),
+    "slow_calls": Feature(0.25, "a call takes so long that the rest of its batch goes to other workers"),
     "rush": Feature(
         0.2,
         "at the end, urgent messages meet a backlog",
@@ -94,7 +95,7 @@ class Config:
         self.on_delete = {link: random.choice(_ACTIONS) for link in links}
         self.priority = {name: random.choice((2, 5, 9)) if "priorities" in self else 5 for name in CLASSES}
         self.delivery = random.choice(_WEAK) if "weak_promise" in self and self.handled else Delivery.EFFECTIVELY_ONCE
-        self.workers = random.choice((1, 1, 2, 3))
+        self.workers = random.choice((2, 3) if "slow_calls" in self else (1, 1, 1, 2, 3))
         self.first_batch = random.choice((1, 3, 16))
         self.looks = random.choice((1, 3))
         self.kill_odds = random.choice((0.01, 0.05)) if "kills" in self else 0

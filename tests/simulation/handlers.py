@@ -18,12 +18,13 @@ class Handlers:
 
     def handler(self, name):
         """For both the messages and the deletes of a class."""
-        instant, is_batched = self._world.cluster.instant, name in self._config.batched
+        cluster, is_batched = self._world.cluster, name in self._config.batched
 
         def handle(given, ctx):
-            instant()
+            cluster.instant()
+            cluster.dawdle()
             self._call(name, given if is_batched else [given], ctx)
-            instant()
+            cluster.instant()
 
         async def handle_async(given, ctx):
             for _ in range(self._world.random.randrange(3)):
