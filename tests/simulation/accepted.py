@@ -67,8 +67,6 @@ class Accepted:
         if not config.handled:  # tables skip to the end, whatever came before
             final = self.final_rows(family)
             return all(parent in final for obj, row in final.items() for parent in parents_of(obj, row))
-        if any(entry.obj.family == family and self.may_hide_a_version(entry) for entry in self.entries):
-            return False
         # Nothing orders a parent's leaving the filter after the earlier messages of its children.
         parents = {parent for entry in entries for parent in parents_of(entry.obj, entry.row)}
         if any(entry.is_leaving and entry.obj in parents for entry in entries):
@@ -76,10 +74,6 @@ class Accepted:
         if any(entry.removes for entry in entries):
             return all(_applies_in_order(rows, burst) for _, burst in groupby(entries, lambda entry: entry.burst))
         return _applies_in_some_order(rows, entries)
-
-    def may_hide_a_version(self, entry):
-        """A message that is filtered out may supersede an earlier version, which the handler then never gets."""
-        return not entry.has_effect and self._config.may_skip(entry.obj.name)
 
 
 def _has_parents(rows, entry):

@@ -73,8 +73,6 @@ def _holds_its_last_message(world, entries, row):
     last = next((entry for entry in reversed(entries) if entry.has_effect), None)
     if last is None or last.position < world.promises.first_new:
         return
-    if last.row and world.accepted.may_hide_a_version(entries[-1]):
-        return
     if not (last.is_leaving and world.promises.is_restored):  # the route may have forgotten that it brought the row
         require(row == last.row, 1, "nothing is left of {}, and the target has {}", last, row)
 

@@ -84,7 +84,7 @@ class Promises:
         for entry in self._accepted.entries[: delete.position]:
             if obj in parents_of(entry.obj, entry.row) and entry.position > self.reached.get(entry.obj, -1):
                 may_be_skipped = self._config.may_skip(entry.obj.name)
-                is_superseded = may_be_skipped and entry != self._accepted.of_object[entry.obj][-1]
+                is_superseded = may_be_skipped and entry != self._to_come(entry.obj)[-1]
                 require(is_superseded, 2, "{} was deleted before the earlier {}", obj, entry)
 
     def _release(self, child, delete):
