@@ -1,6 +1,7 @@
 """A whole exchange in one thread, on a clock that moves only when told. The stages and stores are the real ones."""
 
 import copy
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -34,9 +35,9 @@ class DrivenExchange:
         wiring.check(app)
         self.now = _START
         self.site = site = wiring.site_of(app)
-        site.clock, site.is_driven = lambda: self.now, True
+        site.clock, site.is_durable, site.wait_for = lambda: self.now, False, self._step_and_ring
         site.threads, site.open_bus = DrivenThreads(), open_bus or site.open_bus
-        site.folder.prepare()
+        self._lock = site.folder.prepare().try_lock()  # so that operators' commands find the exchange running
         wiring.prepare(site)
         self.publishers = {name: Publisher.within(app, site.folder, name, site.clock) for name in app.sources}
         self.slots = {worker: Slot() for worker in site.layout.workers}
@@ -57,6 +58,10 @@ class DrivenExchange:
         self.wake_at[worker] = turn.wake_at
         return turn
 
+    def _step_and_ring(self, worker: Worker) -> None:
+        for each in (worker, *self.step(worker).tell):
+            self.site.folder.ring(each)
+
     def run(self, step: Callable[[Worker], Turn] | None = None) -> None:
         """Steps every worker in turn until none has anything to do at this time."""
         while any([(turn := (step or self.step)(worker)).again or bool(turn.tell) for worker in self.slots]):  # noqa: C419
@@ -70,6 +75,9 @@ class DrivenExchange:
             stage.close()
         for file in self.site.files.values():
             file.close()
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
 
 
 def _as_one_node(app: Topology, databases: Mapping[str, str]) -> Topology:

@@ -11,6 +11,7 @@ from restante.runtime.codec import Codecs
 from restante.runtime.folder import Folder
 from restante.runtime.planning import Layout
 from restante.runtime.rules.ledger import Observer
+from restante.runtime.rules.pool import Worker
 from restante.runtime.source import SourceDriver
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import LmdbFile
@@ -33,7 +34,8 @@ class Site:
     open_source: Callable[[Source, Codecs], SourceDriver]
     open_bus: Callable[[Topology], Bus]
     clock: Callable[[], float] = time.time
-    is_driven: bool = False  # one thread calls every stage's steps, no stage starts another, and nothing is synced
+    is_durable: bool = True  # whether commits wait for the disk
+    wait_for: Callable[[Worker], object] = lambda worker: time.sleep(0.005)  # gives it a moment to take a step
     on_error: Callable[[BaseException], None] = lambda error: None  # hears what users' code raises
     recorder: "Recorder | None" = None  # of spans and metrics, if the environment asks for either
     observers: dict[str, Observer] = field(default_factory=dict)  # by receiver, for the testing kit
@@ -50,17 +52,17 @@ class Site:
 
     @property
     def node(self) -> LmdbFile:
-        return self._file("node", lambda: node.open_node(self.folder, self.app.max_bytes, durable=not self.is_driven))
+        return self._file("node", lambda: node.open_node(self.folder, self.app.max_bytes, durable=self.is_durable))
 
     def pool(self, receiver: str) -> LmdbFile:
         return self._file(
             ("pool", receiver),
-            lambda: local_pool.open_pool(self.folder.pool(receiver), self.app.max_bytes, durable=not self.is_driven),
+            lambda: local_pool.open_pool(self.folder.pool(receiver), self.app.max_bytes, durable=self.is_durable),
         )
 
     def desk(self, receiver: str) -> LmdbFile:
         return self._file(
-            ("desk", receiver), lambda: local_pool.open_desk(self.folder.desk(receiver), durable=not self.is_driven)
+            ("desk", receiver), lambda: local_pool.open_desk(self.folder.desk(receiver), durable=self.is_durable)
         )
 
     def _file(self, key: Any, open_file: Callable[[], LmdbFile]) -> LmdbFile:

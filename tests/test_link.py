@@ -7,6 +7,7 @@ import pytest
 from restante import Publisher
 from restante.actors import wiring
 from restante.runtime.slot import Slot
+from restante.runtime.threads import DrivenThreads
 from tests.support import status_of
 from tests.test_nodes import SCHEMA, Payment, chain
 
@@ -49,7 +50,7 @@ class World:
         self.queues, self.stages = {node: [] for node in app.nodes}, {}
         for node in app.nodes:
             site = wiring.site_of(app.at(node))
-            site.clock, site.is_driven = lambda: self.now, True
+            site.clock, site.is_durable, site.threads = lambda: self.now, False, DrivenThreads()
             site.open_bus = lambda part: LossyBus(self, part.node)
             site.folder.prepare()
             wiring.prepare(site)

@@ -83,7 +83,7 @@ class Drain:
             for feed in source.feed_names:
                 state = status.sources[name].feeds.get(feed, node.FeedState())
                 failures = state.failures - self._failures_before.get((name, feed), 0)
-                waited = self._site.clock() - self._feed_well_at.setdefault((name, feed), self._site.clock())
+                waited = abs(self._site.clock() - self._feed_well_at.setdefault((name, feed), self._site.clock()))
                 if not state.failures:
                     self._feed_well_at[name, feed] = self._site.clock()
                     self._failures_before[name, feed] = 0
@@ -102,6 +102,8 @@ class Drain:
                 raise RestanteError(f"Receiver {name!r} is halted. {summary.halt} {commands.HALT_ADVICE}")
             if summary.outage_since and status.receivers[name].is_moving:
                 troubles.append((summary.outage_since, f"Receiver {name!r} cannot reach its target: {summary.outage}."))
+        now = self._site.clock()
+        self._began = min(self._began, now)  # the clock may have been set back
         for since, text in troubles:
-            if is_quiet or self._site.clock() - max(since, self._began) > PATIENCE:
+            if is_quiet or now - max(since if since <= now + 1 else 0, self._began) > PATIENCE:
                 raise RestanteError(f"{text} The drain gave up; nothing is lost, and the next run goes on from here.")

@@ -256,7 +256,7 @@ class Review:
             while True:
                 with pool.read() as txn:
                     pending = local_pool.COMMANDS.first(txn, "", 1)
-                if not pending or pending[0].number > last or site.is_driven:
+                if not pending or pending[0].number > last:
                     return
                 if lock is not None:
                     stand_in = stand_in or Deferral(site, worker, Slot())
@@ -266,7 +266,7 @@ class Review:
                         f"Receiver {receiver!r} has not answered. The order is stored, and it will obey."
                     )
                 else:
-                    time.sleep(0.005)
+                    site.wait_for(worker)
                     lock = site.folder.try_lock()
         finally:
             if lock is not None:

@@ -193,9 +193,9 @@ class StatusReader:
         if status.is_running:
             status.problems += self._troubles()
         now = time.time()
-        for receiver, name, number in self._oldest(status):
+        for receiver, name, accepted_at in self._oldest(status):
             ages = status.receivers.setdefault(receiver, ReceiverStatus()).ages
-            ages[name] = max(ages.get(name, 0.0), now - number / 1e9)
+            ages[name] = max(ages.get(name, 0.0), now - accepted_at)
             if peer := status.peers.get(self._layout.remote.get(receiver, "")):
                 peer.lag_seconds = max(peer.lag_seconds, ages[name])
         for name, peer in status.peers.items():
@@ -217,18 +217,18 @@ class StatusReader:
         if watchdog.is_overdue and supervisor.pid and not supervisor.is_overdue:  # else both are an earlier run's
             yield f"The launcher, process {watchdog.pid}, has not looked for stalls for a minute. Is it suspended?"
 
-    def _oldest(self, status: Status) -> Iterator[tuple[str, str, int]]:
-        """The first number in each place where a receiver's messages of a class can be."""
+    def _oldest(self, status: Status) -> Iterator[tuple[str, str, float]]:
+        """When the first was accepted, in each place where a receiver's messages of a class can be."""
         for key, file in self._files.items():
             with _noting_damage(status, file), file.read() as txn:
                 if key == "node":
                     for each in node.backlogs(txn, self._layout.routes):
                         (first,) = islice(each.entries, 1)
-                        yield each.receiver, each.name, first.number
+                        yield each.receiver, each.name, first.number / 1e9
                 elif receiver := local_pool.META.get(txn, "receiver"):
                     for table in (local_pool.ARRIVALS, local_pool.ADMITTED):
                         for lane in table.totals(txn):
-                            yield receiver, lane[1], Arrived(*table.head(txn, lane).value).first
+                            yield receiver, lane[1], Arrived(*table.head(txn, lane).value).accepted_at
 
     def _read_node(self, txn: Txn, status: Status) -> None:
         for (source, name, _, failures, _), count in registry.lanes(txn).items():

@@ -176,7 +176,7 @@ class Why:
             return ", but paused"
         if summary.outage:
             return f", but the target is away: {summary.outage}"
-        if not self._site.is_driven and not self._site.folder.is_running():
+        if not self._site.folder.is_running():
             finding.remedy = f"restante run {self._app}"
             return ", but the cluster is not running"
         return ""

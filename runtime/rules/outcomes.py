@@ -30,6 +30,7 @@ from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.readiness import RETRY, arm, place, relink, settle, wake
 
 MAX_CRASHES = 3
+_LOCKED_ROWS = 512
 _LOCK_PAUSES = (0.25, 1, 2, 5)
 _JITTER = (0.85, 0.95, 1.05, 1.15)  # few values, because each pause has a timer queue of its own
 
@@ -141,7 +142,9 @@ def _take_trouble(ledger: Ledger, obj: Obj, mid: int, trouble: Trouble) -> bool:
         locks = (head[NOTE] or {}).get("locks", 0) + 1
         pause = _LOCK_PAUSES[min(locks, len(_LOCK_PAUSES)) - 1]
         event = (ledger.now, trouble.error) if locks == 1 else None
-        note = noted(head[NOTE], event, locks=locks, cap=1, redelivered=True, **_described(trouble))
+        # A table's locked rows are found in one query, while each of a handler's calls has to wait for its lock.
+        cap = _LOCKED_ROWS if (plan := ledger.plan.classes.get(obj[0])) and plan.is_table else 1
+        note = noted(head[NOTE], event, locks=locks, cap=cap, redelivered=True, **_described(trouble))
         _retry_after(ledger, obj, head, pause, note)
         return False
     elif outcome == batches.KNOTTED:

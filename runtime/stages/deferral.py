@@ -62,8 +62,7 @@ class Deferral(Stage):
             ledger.summary.busy |= again
             ledger.summary.seen_place = META.get(txn, "place", 0)
             wake_at = dispatcher.next_timer()
-            is_idle = now >= self._last_change + _IDLE_CHECKPOINT
-            shedding.review(txn, is_idle=is_idle)
+            shedding.review(txn)
             if self._waits:
                 self._waits.review()
         tell = [ledger.batches[batch].slot for batch in ledger.changed_batches if batch in ledger.batches]
@@ -84,11 +83,12 @@ class Deferral(Stage):
                     COMMANDS.remove(txn, "", orders)
                 if self._waits:
                     self._waits.commit(txn)
-        if record is not None or orders:
-            self._last_change, is_idle = now, False
-        fullness = journal.fullness()
+            self._last_change = now
+        fullness, is_idle = journal.fullness(), now >= self._last_change + _IDLE_CHECKPOINT
         self._owes_slice = journal.is_checkpointing or fullness >= 1 or (fullness > _SIZEABLE and is_idle)
-        if fullness > _SIZEABLE or shedding.has_work:
+        if review_at := shedding.next_review():
+            wake_at = min(wake_at or math.inf, review_at)
+        if fullness > _SIZEABLE:
             wake_at = min(wake_at or math.inf, self._last_change + _IDLE_CHECKPOINT)
         self._loaded = loaded
         self._announce(journal, *before)

@@ -80,7 +80,7 @@ def store(
         pool.require_room(txn, sum(len(shipment.frame.data) for shipment in shipments), limit, reserves=1)
         before = local_pool.read_cursor(txn, stream)
         for shipment in shipments:
-            if (new := _store_one(txn, shipment)) and passage:
+            if (new := _store_one(txn, shipment, site.clock())) and passage:
                 passage.add(new)
         for (source, name), number in (accepted or {}).items():
             ANNOUNCED.put(txn, key := (source, stream[1], name), max(number, ANNOUNCED.get(txn, key, 0)))
@@ -94,7 +94,7 @@ def last_of(txn: Txn, stream: tuple[str, int, str], writer: int) -> int:
     return int(WRITERS.get(txn, (*stream, writer), (0, 0))[0])
 
 
-def _store_one(txn: Txn, shipment: Shipment) -> FrameView | None:
+def _store_one(txn: Txn, shipment: Shipment, now: float) -> FrameView | None:
     """Returns the part that was new."""
     frame, previous = shipment.frame, shipment.previous
     source, epoch, name = stream = frame.label[:3]
@@ -111,7 +111,7 @@ def _store_one(txn: Txn, shipment: Shipment) -> FrameView | None:
     if verdict is Fit.FORK:
         cursor = cursor._replace(forked_at=place)
     FRAMES.put(txn, place, frame.data)
-    arrived = Arrived(epoch, shipment.after, frame.label.revision, frame.numbers[0], frame.numbers[-1])
+    arrived = Arrived(epoch, shipment.after, frame.label.revision, frame.numbers[0], last, now)
     ARRIVALS.append(txn, (source, name), [Entry(place, frame.count, arrived)])
     CURSORS.put(txn, stream, cursor._replace(last=last, complete=max(last, cursor.complete)))
     _note_writers(txn, frame, place)

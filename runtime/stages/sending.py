@@ -66,8 +66,7 @@ class Sending(LaneStage):
                 passage.add_stored(txn, lane, entries)
         if passage:
             passage.end()
-        if not self.site.is_driven:
-            self._gathering.note_turn(lane, accepted, began, self.site.clock())
+        self._gathering.note_turn(lane, accepted, began, self.site.clock())
         return [self.site.layout.routing.worker_for(lane)]
 
     def _needs_sweep(self, txn: Txn, table: Records) -> bool:

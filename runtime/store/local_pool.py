@@ -3,6 +3,7 @@
 The desk is a file of its own so that a worker never waits for the lock of the deferral actor.
 """
 
+import math
 import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -45,6 +46,12 @@ class Arrived(NamedTuple):
     revision: int
     first: int  # of its messages' numbers
     last: int
+    stored_at: float = math.inf
+
+    @property
+    def accepted_at(self) -> float:
+        """Numbers stay ahead of the time after a clock that ran ahead."""
+        return min(self.first / 1e9, self.stored_at)
 
 
 class PooledFrame(NamedTuple):

@@ -3,11 +3,13 @@
 from restante.runtime.rules import admission
 from restante.runtime.rules.ledger import Ledger
 from restante.runtime.rules.lifecycle import MID, POSITION_BITS
+from restante.runtime.rules.pauses import Pause
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import FRAMES, KEPT, PooledFrame, read_frame
 from restante.topology.errors import DamagedRecord
 
 _IN_FLOW = 8  # frames that may be partly settled merely because they are being applied
+_RESTING_SECONDS = 2.0  # without a change, after which a frame is no longer in that flow
 _SMALL = 2048  # bytes that are not worth a rewrite
 _FEW = 64  # messages, among which one may outweigh the rest
 _MESSAGES_A_STEP = 4096
@@ -18,21 +20,21 @@ class Shedding:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._turns = {turn: None for turn, _ in ledger.frames.items()}  # that may have shrunk, oldest change first
+        self._turns = {turn: Pause() for turn, _ in ledger.frames.items()}  # that may have shrunk, oldest change first
         self.rewritten: dict[int, tuple[bytes, list[int]]] = {}  # by place: the frame, and its first positions
 
-    @property
-    def has_work(self) -> bool:
-        return bool(self._turns)
+    def next_review(self) -> float | None:
+        now = self._ledger.now
+        return next((rest.ends(now) or now for rest in self._turns.values()), None)
 
-    def review(self, txn: Txn, *, is_idle: bool) -> None:
+    def review(self, txn: Txn) -> None:
         """At the end of a step, whose commit must include `commit`."""
         ledger, room = self._ledger, _MESSAGES_A_STEP
         for turn in ledger.thinned_frames:
             self._turns.pop(turn, None)
-            self._turns[turn] = None
+            self._turns[turn] = Pause.of(_RESTING_SECONDS, ledger.now)
         ledger.thinned_frames.clear()
-        while room > 0 and len(self._turns) > (0 if is_idle else _IN_FLOW):
+        while room > 0 and (len(self._turns) > _IN_FLOW or self.next_review() == ledger.now):
             del self._turns[turn := next(iter(self._turns))]
             room -= _FEW + self._shed(txn, turn)
 
