@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from restante import Cluster, Publisher, Retry, Unavailable
+from restante import Cluster, Deletion, Publisher, Retry, Unavailable
 from restante.runtime.folder import Folder
 from restante.runtime.loading import from_factory
 from restante.runtime.operations import control, watchdog
@@ -13,6 +13,7 @@ from restante.runtime.operations.review import Review
 from restante.runtime.operations.watchdog import Watchdog
 from restante.runtime.rules.pool import DEFERRAL, FORMATION, PROCESSING, RECEIVING, ROUTING, SENDING, Worker
 from restante.runtime.slot import Slot
+from restante.runtime.stages import sending
 from restante.runtime.stages.base import Turn
 from restante.runtime.stages.sending import Sending
 from tests.servers import wait_until
@@ -65,6 +66,16 @@ def test_a_stall_is_named_after_a_minute_and_until_it_ends(harness, stage, where
     assert f"Stalled at {stage}" in said and where in said
     watched.stuck.clear()
     assert not watched.watch(5)
+
+
+def test_a_delete_that_lets_a_long_backlog_of_children_go_first_is_no_stall(harness, monkeypatch):
+    seen, lanes, turns = into_list(app := shop()), Sending.lanes, []
+    monkeypatch.setattr(sending, "MESSAGES_A_STEP", 1)
+    monkeypatch.setattr(Sending, "lanes", lambda self: lanes(self) if turns and turns.pop() else {})
+    watched = Watched(harness(app))
+    watched.exchange.publish(Deletion(Customer, 1), *(Invoice(key, None) for key in range(40)))
+    assert not watched.watch(150, meanwhile=lambda: turns.append(True))
+    assert 20 < len(seen) < 40 and (Customer, 1) not in seen
 
 
 def test_other_classes_and_receivers_that_move_hide_nothing(harness, monkeypatch):

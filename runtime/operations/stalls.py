@@ -105,7 +105,10 @@ class AtReceiver:
                 continue
             mark = [count for state, count in enumerate(counts) if state not in (READY, GROUPED, BEHIND)]
             if counts[READY] or counts[GROUPED]:
-                yield Place(PROCESSING, f"the queued {name} at {at!r}"), Ready(mark, workers)
+                # Deletes first let in the backlog of their children, which may take long.
+                has_deletes = any(lane[:2] == (name, DELETE) for lane in summary.ready)
+                children = [summary.counts.get(child) for child in self._classes[name].holding_children * has_deletes]
+                yield Place(PROCESSING, f"the queued {name} at {at!r}"), Ready((mark, children), workers)
             if counts[WAITING] and name in summary.tracked:
                 ready = Ready(mark, workers, confirm=partial(self._has_free_delete, name, summary.counts))
                 yield Place(DEFERRAL, f"a delete of {name} at {at!r} that waits for nothing"), ready
