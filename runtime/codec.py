@@ -59,9 +59,10 @@ class Codec:
         for attribute, codec in self.fields.items():
             column = self._column(codec, messages)
             kinds[attribute] = set(map(type, column))
-            if not kinds[attribute] <= codec.shape.as_is & _PLAIN:
+            if not kinds[attribute] <= codec.shape.as_is:
                 column = codec.to_wire(column)
-                column = normal_values(codec.title, column) if attribute in self._keyed else column
+            if attribute in self._keyed and not kinds[attribute] <= codec.shape.as_is & _PLAIN:
+                column = normal_values(codec.title, column)
             columns[attribute] = column
         if self.record.maker.has_code:
             try:

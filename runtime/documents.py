@@ -3,15 +3,15 @@
 import io
 import json
 import re
+from contextlib import suppress
 from decimal import InvalidOperation
 from itertools import islice
 from typing import Any, NamedTuple
 
 import msgpack
 
-from restante.runtime.nested_shapes import TooDeep, WrongField
 from restante.runtime.packing import MAX_NESTING
-from restante.runtime.shapes import Misfit, Numeral, each
+from restante.runtime.shapes import Misfit, Numeral, TooDeep, WrongField, each
 from restante.topology.errors import InvalidMessage, MessageTooLarge
 
 MAX_VALUES = 1_000_000  # in one text: parsed, each may take a hundred times its bytes
@@ -53,9 +53,12 @@ class _Flaw(NamedTuple):
 
 
 def _number(text: str) -> Any:
+    if text.lstrip("-").isdigit():
+        with suppress(ValueError):  # Python reads no integer of thousands of digits
+            return int(text)
     try:
-        return int(text) if text.lstrip("-").isdigit() else Numeral(text)
-    except (ValueError, InvalidOperation):
+        return Numeral(text)
+    except InvalidOperation:
         return _Flaw(text, "that number is too large. Correct the value")
 
 

@@ -70,11 +70,11 @@ class Drafter:
     def drafts(self, messages: Sequence[Any], ids: Sequence[Any] | None = None) -> list[Draft]:
         """Drafts of one class each, of a frame's size at most. A delete keeps its place among the others."""
         kinds = list(map(type, messages))
-        distinct = dict.fromkeys(kinds)
+        distinct = set(kinds)
         groups: list[Sequence[int]] = []
         if Deletion in distinct:
-            runs = groupby(range(len(kinds)), lambda at: messages[at].cls if kinds[at] is Deletion else None)
-            for deleted, run in runs:
+            by_delete = groupby(range(len(kinds)), lambda at: messages[at].cls if kinds[at] is Deletion else None)
+            for deleted, run in by_delete:
                 groups += [list(run)] if deleted else _by_class(kinds, run)
         else:
             groups += [range(len(kinds))] if len(distinct) == 1 else _by_class(kinds, range(len(kinds)))
@@ -104,19 +104,20 @@ class Drafter:
         return Draft(frame, positions, None if ids is None else [ids[at] for at in positions])
 
 
-_encode = msgspec.msgpack.Encoder(enc_hook=str).encode
+_encode = msgspec.msgpack.Encoder(enc_hook=str).encode_into
 
 
 def _bounded(stream: Iterator[Any]) -> Iterator[list[Any]]:
     """Lists that fill about one frame for each of their classes."""
     chunk: list[Any] = []
     kinds: set[type] = set()
-    size = 0
+    size, scale = 0, bytearray()
     while step := list(islice(stream, _STEP)):
         chunk += step
         kinds.add(type(step[-1]))
         try:
-            size += len(_encode(step))
+            _encode(step, scale)
+            size += len(scale)
         except Exception:  # the codec says whether they fit
             size += FULL_BYTES // _STEP
         if size >= FULL_BYTES or len(chunk) >= MAX_MESSAGES:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from zlib import crc32
 
 from restante.runtime.migrations.frames import from_format_1
-from restante.runtime.packing import Buffer, pack, pack_plain, seal, unpack, unseal
+from restante.runtime.packing import Buffer, pack, pack_plain, seal, unpack_as, unseal
 from restante.topology.errors import DamagedRecord
 
 FORMAT = 2
@@ -48,6 +48,10 @@ class Label(NamedTuple):
     fields: tuple[str, ...]
     links: str  # how the keys and parents were taken from the fields
     only: str = ""  # the one receiver that a resend is for
+
+
+_Envelope = tuple[Label, int, int, int, dict[int, Any]]  # count, length and checksum of the columns, and traces
+_Index = tuple[tuple[Any, ...], tuple[tuple[str | None, tuple[Any, ...]], ...]]
 
 
 @dataclass
@@ -135,13 +139,14 @@ class FrameView:
         if version != FORMAT:
             raise DamagedRecord(f"A frame has format {version}, and this release reads {FORMAT}; upgrade Restante.")
         start = _PREFIX.size + size
-        label, count, length, self._check, self.traces = unpack(unseal(whole[_PREFIX.size : start], "a frame"))
+        envelope = unseal(whole[_PREFIX.size : start], "a frame")
+        label, count, length, self._check, self.traces = unpack_as(_Envelope, envelope, "A frame")
         self.data = data
-        self.label = Label(*label)
+        self.label: Label = label
         self.count: int = count
         self._columns = columns = whole[start : start + length]
         self._payloads = whole[start + length :]
-        if len(columns) != length:
+        if not len(columns) == length >= 21 * count >= 0:
             raise self._damaged()
         self.numbers = columns[: 8 * count].cast("Q")
         self.ops = columns[8 * count : 9 * count]
@@ -160,7 +165,10 @@ class FrameView:
     @cached_property
     def index(self) -> tuple[Sequence[Key], Sequence[ParentColumn]]:
         """The keys and the parents."""
-        return unpack(self.verified()._columns[21 * self.count :])  # type: ignore[no-any-return]
+        keys, parents = unpack_as(_Index, self.verified()._columns[21 * self.count :], "A frame's index")
+        if any(len(column) != self.count for column in (keys, *(column for _, column in parents))):
+            raise self._damaged()
+        return keys, parents
 
     @property
     def packed_index(self) -> bytes:

@@ -18,8 +18,9 @@ import msgspec
 from restante.runtime.codec import Codec
 from restante.runtime.documents import MAX_VALUES, parse_json, parse_msgpack, refusal
 from restante.runtime.instances import ABSENT
-from restante.runtime.nested_shapes import Nullable
-from restante.runtime.shapes import Misfit, Numeral, Reading, Scalar, Shape, shown
+from restante.runtime.scalar_shapes import Scalar
+from restante.runtime.shapes import Misfit, Numeral, Reading, Shape, shown
+from restante.runtime.union_shapes import Nullable
 from restante.topology.classes import Field
 from restante.topology.errors import InvalidMessage
 

@@ -37,18 +37,21 @@ _COLLECTIONS: dict[int, Any] = {9: tuple, 10: set, 11: frozenset}
 
 EXTENDED_TYPES = tuple(kind for kind, _, _ in _EXTENSIONS if kind is not int)
 _WRITERS = {kind: (code, write) for code, (kind, write, _) in enumerate(_EXTENSIONS)}
+_READERS = {code: read for code, (_, _, read) in enumerate(_EXTENSIONS)}
 _CODES = {kind: code for code, kind in (_LOCAL_TIMES | _COLLECTIONS).items()}
 
 
 def _extend(value: Any) -> Any:
-    kind = type(value)
-    if kind not in _WRITERS and (kind := next(filter(_WRITERS.__contains__, kind.__mro__), object)) is object:
-        raise TypeError(f"a {type(value).__name__} cannot be stored")
-    code, write = _WRITERS[kind]
+    try:
+        code, write = _WRITERS[kind := type(value)]
+    except KeyError:
+        if not (bases := [base for base in kind.__mro__ if base in _WRITERS]):
+            raise TypeError(f"a {kind.__name__} cannot be stored") from None
+        code, write = _WRITERS[kind := bases[0]]
     text = write(value)
-    if kind in _CODES and (value.fold or isinstance(value.tzinfo, ZoneInfo)):
-        zone = value.tzinfo.key if isinstance(value.tzinfo, ZoneInfo) else None
-        code, text = _CODES[kind], f"{text} {value.fold} {zone or ''}"
+    if kind in _CODES and (isinstance(zone := value.tzinfo, ZoneInfo) or value.fold):
+        name = zone.key if isinstance(zone, ZoneInfo) else None
+        code, text = _CODES[kind], f"{text} {value.fold} {name or ''}"
     return tuple.__new__(msgpack.ExtType, (code, text.encode()))  # skips ExtType's slow checks
 
 
@@ -69,8 +72,8 @@ def _local_time(kind: Any, text: str) -> Any:
 
 def _restorer(*, is_plain: bool, depth: int = 0) -> Callable[[int, bytes], Any]:
     def restore(code: int, data: bytes) -> Any:
-        if 0 <= code < len(_EXTENSIONS):
-            return _EXTENSIONS[code][2](data.decode())
+        if code in _READERS:
+            return _READERS[code](data.decode())
         if code in _LOCAL_TIMES:
             kind, text = _LOCAL_TIMES[code], data.decode()
             return kind.fromisoformat(text.partition(" ")[0]) if is_plain else _local_time(kind, text)
@@ -121,7 +124,18 @@ def unpack_values(data: Buffer) -> Any:
 def unpack_rows(payloads: Iterable[Buffer], count: int, *, is_plain: bool = False) -> list[Any]:
     """Many packed values in one call. Plain ones are for tables: every collection is a list, every zone an offset."""
     data = b"".join([b"\xdd" + count.to_bytes(4), *payloads])
-    return msgpack.unpackb(data, strict_map_key=False, ext_hook=_restore_plain if is_plain else _restore)  # type: ignore[no-any-return]
+    try:
+        return msgpack.unpackb(data, strict_map_key=False, ext_hook=_restore_plain if is_plain else _restore)  # type: ignore[no-any-return]
+    except (ValueError, TypeError, LookupError, ArithmeticError, OSError) as error:
+        raise DamagedRecord(f"The stored message cannot be read ({error!r:.80}); publish it again.") from None
+
+
+def unpack_as(kind: Any, data: Buffer, what: str) -> Any:
+    """A checksum shows only that these are the bytes that were written. This shows that they are what is expected."""
+    try:
+        return msgspec.convert(unpack(data), kind)
+    except Exception:
+        raise DamagedRecord(f"{what} is not in a form that Restante writes; restore it from a backup.") from None
 
 
 def seal(data: bytes) -> bytes:

@@ -9,18 +9,11 @@ from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
 
-from restante.runtime.nested_shapes import Anything, Either, Items, Keyed, Nullable, Pairs, Record, Row, TypedPairs
-from restante.runtime.shapes import (
-    SCALAR_SHAPES,
-    SCALARS,
-    Choice,
-    Constrained,
-    Derived,
-    Member,
-    Scalar,
-    Shape,
-    Unsupported,
-)
+from restante.runtime.collection_shapes import Anything, Items, Pairs, Row
+from restante.runtime.record_shapes import Keyed, Record, TypedPairs
+from restante.runtime.scalar_shapes import SCALAR_SHAPES, Choice, Constrained, Derived, Member, Unsupported
+from restante.runtime.shapes import SCALARS, Shape
+from restante.runtime.union_shapes import Either, Nullable
 from restante.topology.annotations import DERIVABLE, hints_of, options
 from restante.topology.classes import MessageClass, has_fields, read_fields
 
@@ -140,7 +133,7 @@ def _either(shapes: Sequence[Shape]) -> Shape:
     def clashes(one: Shape, other: Shape) -> bool:
         if isinstance(one, Record) and isinstance(other, Record) and None not in (one.tag, other.tag):
             return bool(one.tag == other.tag)
-        return bool(one.forms & other.forms) and not isinstance(one, Scalar | Choice)
+        return bool(one.forms & other.forms) and not one.is_plain
 
     shapes = list(dict.fromkeys(shapes))
     unusable = [one for one in shapes if any(clashes(one, other) for other in shapes if other is not one)]

@@ -20,7 +20,7 @@ MAX_TEXT_BYTES = 128 * 2**20  # JSON may take six bytes for each that is stored
 _WINDOW = FULL_BYTES // 2
 _MOST = 16_384  # texts of one batch, however small they are
 _BLANK = re.compile(rb"[ \t\r\n]*")
-_NEXT_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|' + STRING + rb")*+(?:([\[{])|([\]}]))?")
+_NEXT_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|' + STRING + rb")*+(?:([\[{])|([\]}])(?![ \t\r\n]*+[\[{]))?")
 _SINGLE = re.compile(STRING + rb"|.[^ \t\r\n,\[\]{}]*", re.DOTALL)
 _raw_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
@@ -38,7 +38,8 @@ def _end_of_value(text: bytes, start: int) -> int:
         depth += 1 if bracket.lastindex == 1 else -1
         if not (bracket.lastindex and 0 < depth <= 20 * MAX_NESTING and count <= 2 * MAX_VALUES + 4):
             break
-    return bracket.end()
+    # No value has one bracket that closes just before one that opens. It is the next message's, or this one is broken.
+    return min(len(text), bracket.end() + (bracket.lastindex is None))
 
 
 class JsonStream:

@@ -1,6 +1,7 @@
 """Publishing over HTTP."""
 
 import asyncio
+import gzip
 import json
 from dataclasses import dataclass
 from decimal import Decimal
@@ -129,6 +130,33 @@ def test_a_refusal_names_its_cause_and_publishes_nothing(serve):
     ]:
         assert refusal.status_code == code and refusal.json()["error"]
     assert status_of(app).total("queued", "applied") == 0
+
+
+def test_a_repeated_field_is_refused_in_each_format(serve):
+    app, _, client = serve()
+    for kind, body, field in [
+        ("application/json", '[{"id": 1}, {"id": 1, "amount": 5, "id": 2}]', "id"),
+        ("application/x-ndjson", '{"id": 1}\n{"id": 2, "extra": [{"a": 1, "a": 2}]}', "extra"),
+        ("application/msgpack", b"\x92\x81\xa2id\x01\x82\xa2id\x01\xa2id\x02", "id"),
+    ]:
+        refusal = post(client, body, kind)
+        assert (refusal.status_code, refusal.json()["item"], refusal.json()["field"]) == (422, 1, field)
+        assert "given twice" in refusal.json()["error"]
+    assert status_of(app).total("queued", "applied") == 0
+
+
+def test_a_compressed_body_is_taken_within_the_limit_or_refused_by_name(serve):
+    client, body = serve()[2], gzip.compress(b'[{"id": 1}, {"id": 2}]')
+    assert post(client, body, **{"Content-Encoding": "gzip"}).json()["accepted"] == 2
+    for code, content, encoding, says in [
+        (413, gzip.compress(b" " * 2**20) * 33, "gzip", "decompressed"),
+        (400, body[:-3], "gzip", "gzip"),
+        (400, b"[]", "gzip", "gzip"),
+        (415, body, "identity", "Content-Encoding: gzip"),
+        (415, body, "br", "'br'"),
+    ]:
+        refusal = post(client, content, **{"Content-Encoding": encoding})
+        assert refusal.status_code == code and says in refusal.json()["error"]
 
 
 def test_a_full_store_answers_429(serve):

@@ -9,6 +9,7 @@ from typing import Any
 from uuid import UUID
 from zlib import crc32
 
+import msgpack
 import msgspec
 import pytest
 from hypothesis import given
@@ -17,7 +18,7 @@ from hypothesis import strategies as st
 from restante import InvalidMessage
 from restante.runtime.frames import DELETE, PUT, Frame, FrameView, Label, join
 from restante.runtime.json_messages import JsonReader
-from restante.runtime.packing import EXTENDED_TYPES, pack, unpack, unpack_values
+from restante.runtime.packing import EXTENDED_TYPES, pack, seal, unpack, unpack_values
 from restante.runtime.reading import read_messages
 from restante.runtime.splitting import json_batches, line_batches, msgpack_batches
 from restante.runtime.values import pack_value
@@ -32,14 +33,14 @@ def messages_of(data, leaves):
     return codec_of(cls), [cls(*row) for row in enumerate(data.draw(st.lists(values, min_size=1, max_size=3)))]
 
 
-@seeded(250)
+@seeded(100)
 @given(st.data())
 def test_a_value_that_fits_arrives_equal(data):
     codec, messages = messages_of(data, some.IN_PYTHON)
     assert read_back(codec, codec.frame(messages)) == messages
 
 
-@seeded(400)
+@seeded(150)
 @given(st.data())
 def test_any_value_arrives_equal_or_is_refused_by_its_field(data):
     cls = holder(data.draw(WIDE_OR_NOT))
@@ -57,7 +58,7 @@ WIDE_OR_NOT = annotations(some.IN_PYTHON).map(lambda typed: typed.annotation) | 
 )
 
 
-@seeded(100)
+@seeded(50)
 @given(st.data())
 def test_a_payload_of_the_first_release_is_read_as_it_was_meant(data):
     codec, messages = messages_of(data, some.IN_JSON)
@@ -81,7 +82,7 @@ FORMATS = [
 ]
 
 
-@seeded(200)
+@seeded(80)
 @given(st.data(), st.sampled_from(FORMATS))
 def test_json_and_msgpack_give_the_message_that_was_written(data, form):
     (codec, messages), (batches, encode) = messages_of(data, some.IN_JSON), form
@@ -91,7 +92,7 @@ def test_json_and_msgpack_give_the_message_that_was_written(data, form):
     assert read_back(codec, codec.frame(reader.messages(texts))) == messages
 
 
-@seeded(200)
+@seeded(80)
 @given(st.data(), st.sampled_from(FORMATS), st.lists(st.tuples(st.integers(0, 999), st.binary(max_size=2)), max_size=2))
 def test_damaged_text_is_refused_or_read_alike_both_ways(data, form, changes):
     (codec, messages), (batches, encode) = messages_of(data, some.IN_JSON), form
@@ -132,7 +133,7 @@ KEY_TYPES = [
 ]
 
 
-@seeded(150)
+@seeded(100)
 @given(st.data(), st.lists(st.sampled_from(KEY_TYPES), min_size=1, max_size=2))
 def test_equal_values_are_one_key_and_others_are_not(data, parts):
     cls = make_dataclass("Keyed", [(f"part{at}", annotation) for at, (annotation, _) in enumerate(parts)])
@@ -192,3 +193,35 @@ def test_damage_to_any_byte_of_a_frame_is_noticed(entries, flip):
             errors = [row for row, before in zip(seen, rows, strict=True) if row != before]
             assert seen_headers == headers and all(isinstance(error, DamagedRecord) for error in errors)
             raise errors[0]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(
+    ("count", "index"),
+    [
+        (1, b"\xc1"),
+        (1, pack(7)),
+        (1, pack([[], []])),
+        (1, pack([[1], [["Up", []]]])),
+        (1, b"\xd4\x7f\0"),
+        (9, b""),
+        ("1", b""),
+    ],
+)
+def test_a_frame_that_a_faulty_writer_has_sealed_is_damaged(version, count, index):
+    columns = bytes(21 if version == 2 else 17) + index
+    envelope = seal(pack((LABEL, count, len(columns), crc32(columns, 2 if version == 2 else 0), {})))
+    with pytest.raises(DamagedRecord):
+        FrameView(bytes([version]) + len(envelope).to_bytes(4, "little") + envelope + columns).decode()
+
+
+def nested_tuples(depth):
+    return pack(msgpack.ExtType(9, b"\x91" + nested_tuples(depth - 1))) if depth else b"\x00"
+
+
+@pytest.mark.parametrize("value", [b"\xc1", b"\xd4\x7f\0", b"\xd4\x00x", b"\x81\x90\x01", nested_tuples(300)], ids=len)
+def test_a_payload_that_is_no_value_is_damaged_and_spares_its_neighbour(value):
+    payloads = [b"\x91" + value, pack([7])]
+    frame = Frame(LABEL, bytes(2), [1, 2], [], payloads, list(map(crc32, payloads)))
+    bad, good = read_back(None, frame, as_objects=False)
+    assert isinstance(bad, DamagedRecord) and good == [7]

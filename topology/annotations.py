@@ -74,8 +74,7 @@ def hints_of(annotation: Any) -> dict[str, Any]:
     """The annotations of a class, or of `Class[arguments]`. Raises NameError for one that cannot be resolved."""
     cls = get_origin(annotation) or annotation
     by_class = _bindings_by_class(annotation)
-    variables = {each.__name__: each for owner in by_class for each in getattr(owner, "__type_params__", ())}
-    hints = typing.get_type_hints(cls, localns=variables or None, include_extras=True)
+    hints = typing.get_type_hints(cls, include_extras=True)
     # A TypedDict has its bases' annotations as its own, and does not have those bases in its MRO.
     owners = list(reversed(by_class)) if issubclass(cls, dict) else cls.__mro__
     for name, hint in hints.items():

@@ -8,6 +8,7 @@ import msgspec
 
 from restante.runtime.json_messages import JsonReader
 from restante.runtime.site import Site
+from restante.topology.annotations import DERIVABLE
 from restante.web.publishing import JSON, LINES, MSGPACK
 
 _REFUSALS = {
@@ -45,12 +46,18 @@ def _parameter(name: str, place: str, description: str) -> dict[str, Any]:
     }
 
 
+def _schema_of_base(cls: type) -> dict[str, Any]:
+    """For a class that msgspec does not know, such as a subclass of str."""
+    base = next((kind for kind in DERIVABLE if issubclass(cls, kind)), None)
+    return msgspec.json.schema(base) if base else {"title": cls.__name__}
+
+
 def document(site: Site, sources: list[str]) -> dict[str, Any]:
     lanes = [lane for lane in site.layout.routes if lane[0] in sources]
     names = list(dict.fromkeys(name for _, name in lanes))
     shapes = [Accepted, Refused, *(JsonReader(site.codecs[name]).shape for name in names)]
     (accepted, refused, *own), schemas = msgspec.json.schema_components(
-        shapes, ref_template="#/components/schemas/{name}"
+        shapes, ref_template="#/components/schemas/{name}", schema_hook=_schema_of_base
     )
     responses = {
         "200": {"description": "The messages are on disk.", "content": {JSON: {"schema": accepted}}},
