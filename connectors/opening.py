@@ -17,7 +17,7 @@ from restante.runtime.site import Site
 from restante.runtime.sql_outbox import reader_name
 from restante.runtime.target import Target
 from restante.topology.app import Topology
-from restante.topology.brokers import Broker
+from restante.topology.brokers import RABBITMQ, Broker
 from restante.topology.databases import SQLITE, Database
 from restante.topology.endpoints import OUTBOX_FEED, TABLES_FEED, Feed, Receiver, Source
 from restante.topology.errors import Unavailable, UsageError
@@ -81,7 +81,8 @@ class Inlets:
 
             consumer = broker_connector(listener.broker).Consumer(listener, f"{codecs.app.name}/{source.name}")
             listening = Listening(consumer, name, listener, Drafter(codecs, source.name))
-            self._inlets[name], self.feeds[name] = consumer, Feed(listening.pull, 1, consumer.has_caught_up)
+            self._inlets[name] = consumer
+            self.feeds[name] = Feed(listening.pull, 1, consumer.has_caught_up, listener.broker.kind == RABBITMQ)
 
     def watched(self) -> list[int]:
         return [descriptor for inlet in self._inlets.values() for descriptor in inlet.watched()]

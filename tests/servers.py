@@ -175,7 +175,7 @@ class Postgres(Server):
 
 
 class RabbitMq(Server):
-    def __init__(self):
+    def __init__(self, *settings):
         self.program = program("rabbitmq-server", "/usr/lib/rabbitmq/bin")
         self.epmd = program("epmd")
         super().__init__()
@@ -183,6 +183,7 @@ class RabbitMq(Server):
         self.mapper_port, self.node_port = free_port(), free_port()
         self.url = f"amqp://guest:guest@127.0.0.1:{self.port}/"
         (self.folder / "plugins").write_text("[].")
+        (self.folder / "advanced.config").write_text(f"[{{rabbit, [{', '.join(settings)}]}}].")
 
     def start(self):
         # Erlang would otherwise leave a port mapper behind, listening on every interface.
@@ -209,6 +210,7 @@ class RabbitMq(Server):
             "LOG_BASE": self.folder,
             "ENABLED_PLUGINS_FILE": self.folder / "plugins",
             "CONFIG_FILE": self.folder / "none",
+            "ADVANCED_CONFIG_FILE": self.folder / "advanced.config",
             "CONF_ENV_FILE": self.folder / "none",
             "SERVER_ADDITIONAL_ERL_ARGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
         }

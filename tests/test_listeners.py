@@ -1,108 +1,14 @@
 """Other people's JSON on RabbitMQ, NATS and Kafka."""
 
-import asyncio
-import json
-import os
 import shutil
-import uuid
-from contextlib import closing
-from dataclasses import dataclass
-from decimal import Decimal
-from pathlib import Path
 
-import aio_pika
-import confluent_kafka
-import nats as nats_client
 import pytest
 
-from restante import Topology
-from restante.connectors.brokers.listening import Consumer, Listening, Received
-from restante.runtime.codec import Codecs
-from restante.runtime.drafts import Drafter
 from tests import servers
+from tests.brokers import Rabbit, Reader, Stream, Topic, WorkQueue, listening
 from tests.conftest import serving
 from tests.servers import wait_until
 from tests.support import app_file, kill, restante, status_of, wait_for_count, worker_pids
-
-
-@dataclass
-class Payment:
-    id: int
-    after: int | None = None
-    amount: Decimal = Decimal(0)
-
-
-def listening(url, queue, database, options, max_bytes=2**30):
-    app = Topology("listening", data_dir=Path("data").absolute(), max_bytes=max_bytes)
-    app.message(key="id", parents={"after": "Payment"})(Payment)
-    (erp := app.source("erp")).listen(url, queue, Payment, **options)
-    app.route(erp, bank := app.receiver("bank", database=database))
-    bank.handler(Payment)(
-        lambda payment, ctx: ctx.db.execute("INSERT INTO charges VALUES (?, ?)", (payment.id, str(payment.amount)))
-    )
-    return app
-
-
-class Broker:
-    """`send` takes bodies, or (body, id) pairs."""
-
-    def __init__(self, server):
-        self.server, self.url, self.queue = server, server.url, f"payments-{uuid.uuid4().hex}"
-        self.send([])
-
-    def send(self, items, **headers):
-        pairs = [item if isinstance(item, tuple) else (item, uuid.uuid4().hex) for item in items]
-        asyncio.run(
-            self._send(
-                [(body if isinstance(body, bytes) else json.dumps(body).encode(), id_) for body, id_ in pairs], headers
-            )
-        )
-
-
-class Rabbit(Broker):
-    async def _send(self, pairs, headers):
-        async with await aio_pika.connect(self.url) as connection:
-            channel = await connection.channel()
-            self.left = (await channel.declare_queue(self.queue, durable=True)).declaration_result.message_count
-            for body, id_ in pairs:
-                message = aio_pika.Message(body, headers=headers, message_id=id_, delivery_mode=2)
-                await channel.default_exchange.publish(message, self.queue)
-
-
-class Stream(Broker):
-    retention = "limits"
-
-    async def _send(self, pairs, headers):
-        client = await nats_client.connect(self.url)
-        jetstream = client.jetstream()
-        await jetstream.add_stream(name="theirs", subjects=[self.queue], duplicate_window=0.1, retention=self.retention)
-        for body, id_ in pairs:
-            await jetstream.publish(
-                self.queue, body, headers={**headers, **({"Nats-Msg-Id": id_} if id_ else {})} or None
-            )
-        await client.close()
-
-
-class WorkQueue(Stream):
-    retention = "workqueue"
-
-
-class Topic(Broker):
-    """librdkafka's own mock cluster, unless $TEST_KAFKA_SERVERS names a real one."""
-
-    def __init__(self):
-        real = os.environ.get("TEST_KAFKA_SERVERS")
-        self._producer = confluent_kafka.Producer(
-            {"bootstrap.servers": real} if real else {"test.mock.num.brokers": 1, "log_level": 0}
-        )
-        self.queue = f"payments-{uuid.uuid4().hex}"
-        (broker, *_) = self._producer.list_topics(self.queue, timeout=10).brokers.values()
-        self.url = f"kafka://{broker.host}:{broker.port}?session.timeout.ms=6000&heartbeat.interval.ms=500"
-
-    async def _send(self, pairs, headers):
-        for body, _ in pairs:
-            self._producer.produce(self.queue, body, key="one partition", headers=headers)
-        self._producer.flush()
 
 
 @pytest.fixture(scope="session")
@@ -215,30 +121,50 @@ def test_a_connection_heals(broker, deploy, start):
 
 
 @only("nats")
-def test_26_a_streams_numbers_that_are_used_again_are_no_duplicates(broker, deploy):
-    file, _, db = deploy()
-    for keys in (range(10), range(10, 15)):
-        broker.send([({"id": key}, None) for key in keys])
-        restante("run", file, "--drain")
-        with broker.server.down():
-            shutil.rmtree(broker.server.folder / "data")
-    assert db.count("charges") == 15
+def test_a_stream_that_is_made_anew_halts_until_accepted_and_its_numbers_are_no_duplicates(broker, deploy, start):
+    file, app, db = deploy()
+    broker.send([({"id": key}, None) for key in range(10)])
+    restante("run", file, "--drain")
+    with broker.server.down():
+        shutil.rmtree(broker.server.folder / "data")
+    broker.send([({"id": key}, None) for key in range(10, 25)])
+    assert "'theirs' was made anew" in restante("run", file, "--drain", code=1)
+    start("run", file)
+    assert "resume APP --accept" in status_of(app).problems[0] and db.count("charges") == 10
+    restante("resume", file, "--accept")
+    wait_for_count(app, 25)
+    wait_until(lambda: not status_of(app).problems)
 
 
-def pulled_without_ids(count, options):
-    app = listening("amqp://unused", "payments", "sqlite:///unused.db", options)
-    ((name, listener),) = app.sources["erp"].listeners.items()
-    with closing(consumer := Consumer(listener, "group")):
-        consumer.inbox += [Received(b'{"id": 1}', None, None, None)] * count
-        return next(Listening(consumer, name, listener, Drafter(Codecs(app), "erp")).pull(None))[0]
+@only("rabbitmq")
+@pytest.mark.parametrize(("options", "failed"), [({}, 2), ({"at_least_once": True}, 0), ({"id": "id"}, 0)])
+def test_a_message_with_no_id_needs_the_users_word_and_equal_ones_fail_apart(broker, options, failed):
+    broker.send([({"id": 1}, "")] * 2)
+    with Reader(broker, **options) as reader:
+        reader.catch_up()
+    assert len(reader.failed) == failed == 2 - len(reader.ids)
+    assert all("at_least_once=True" in str(error) for error in reader.failed)
 
 
-@pytest.mark.parametrize(("options", "failed"), [({}, 1), ({"at_least_once": True}, 0), ({"id": "id"}, 0)])
-def test_a_message_with_no_id_needs_the_users_word(options, failed):
-    pulled = pulled_without_ids(1, options)
-    errors = [str(error) for _, states in pulled.states for error in states.values()]
-    assert len(errors) == failed == 1 - len(pulled.drafts) and all("at_least_once=True" in text for text in errors)
+@only("nats")
+def test_what_cannot_be_decoded_is_never_stored_with_a_later_message(broker):
+    broker.send([{"id": 1}, b"a", b"b", {"id": 2}, {"id": 3}, b"c", {"id": 4}])
+    with Reader(broker) as reader:
+        reader.fill(7)
+        reader.catch_up()
+    assert reader.commits == [[1, b"a", b"b"], [2, 3, b"c"], [4]]
 
 
-def test_equal_messages_with_no_id_fail_apart():
-    assert len(pulled_without_ids(2, {}).states[0][1]) == 2
+@only("rabbitmq", "nats", "kafka")
+def test_large_messages_are_held_by_their_bytes(broker, monkeypatch):
+    for module in ("rabbitmq", "nats", "kafka"):
+        monkeypatch.setattr(f"restante.connectors.brokers.{module}.ROOM_BYTES", 2**18)
+    broker.url += "&queued.max.messages.kbytes=256&message.max.bytes=262144" * isinstance(broker, Topic)
+    broker.send([{"id": n} for n in range(20)])
+    for n in range(20, 50):  # each in a batch of its own, and some larger than all the room
+        broker.send([b'{"id": %d}' % n + b" " * (300_000 if n % 10 == 0 else 100_000)])
+    with Reader(broker) as reader:
+        reader.fill(21)
+        held = []
+        wait_until(lambda: held.append(reader.consumer.bytes_in_hand) or (reader.pull(1) and len(reader.keys) == 50))
+    assert reader.keys == list(range(50)) and max(held) < 1_500_000

@@ -53,6 +53,7 @@ class Feed:
     pull: Callable[[Any], Any]
     every: float
     has_caught_up: Callable[[], bool] = lambda: True  # for a drain, once a pull has ended with nothing new
+    needs_room: bool = False  # its first pull waits for room in the store, since a broker counts each delivery
 
 
 @dataclass(eq=False)
@@ -135,7 +136,8 @@ class Source:
 
         A redelivery is recognised by the broker's own id for the message, or by the field named `id`. A RabbitMQ
         message with neither is failed, unless `at_least_once`. So is one with a field that the class lacks, unless
-        `ignore_unknown`.
+        `ignore_unknown`. A Kafka tombstone deletes the object that its key names. If a topic or a stream has dropped
+        messages before they were read, the listener halts until `restante resume --accept`.
         """
         name = self.resolve(cls).name
         role = f"The listener for {name} at source {self.name!r}"

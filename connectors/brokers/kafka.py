@@ -1,10 +1,14 @@
-"""Consumes a Kafka topic. Options in the URL's query go to librdkafka: kafka://HOST:PORT?security.protocol=SSL."""
+"""Consumes a Kafka topic. Options in the URL's query go to librdkafka: kafka://HOST:PORT?security.protocol=SSL.
+
+Reading starts at the stored offsets, and Kafka is told to report an offset that it no longer has. A hole among the
+offsets proves nothing: compaction and the markers of transactions leave those.
+"""
 
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 import anyio
@@ -12,46 +16,66 @@ import confluent_kafka
 from anyio.to_thread import run_sync
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
-from restante.connectors.brokers import listening
+from restante.connectors.brokers import consumer
 from restante.connectors.brokers.background import CALL_SECONDS
-from restante.connectors.brokers.listening import PREFETCH, Received
+from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Loss, Place, Received
 from restante.runtime.logs import log
 from restante.topology.brokers import Listener
 
 # An offset is committed in the background, but only once `acknowledge` has stored it.
-_FIXED = {"enable.auto.offset.store": False, "enable.auto.commit": True, "enable.partition.eof": True}
-_DEFAULTS = {
-    "auto.offset.reset": "earliest",
-    "auto.commit.interval.ms": 1000,
-    "session.timeout.ms": 10_000,  # for so long a worker that was killed keeps its partitions
-    "queued.max.messages.kbytes": 16_384,
-    "log_level": 0,
+_FIXED = {
+    "enable.auto.offset.store": False,
+    "enable.auto.commit": True,
+    "enable.partition.eof": True,
+    "auto.offset.reset": "error",
 }
+_DEFAULTS = {"auto.commit.interval.ms": 1000, "queued.max.messages.kbytes": ROOM_BYTES // 1024, "log_level": 0}
+_SESSION_MS = 10_000  # for so long a worker that was killed keeps its partitions
+_FROM_THE_END = ("latest", "largest", "end")
 
 
-class Consumer(listening.Consumer):
+class Offsets(NamedTuple):
+    """By partition."""
+
+    next: dict[int, int]
+    last: dict[int, Sequence[int]]  # the offset and the timestamp of the last record
+
+
+class Consumer(consumer.Consumer):
     """The client is called by one thread at a time: two at once can block each other for good."""
 
     def __init__(self, listener: Listener, group: str) -> None:
         super().__init__(listener, group)
+        servers, _, query = self.broker.location.partition("?")
+        own = {"bootstrap.servers": servers.replace("kafka://", ""), "group.id": f"restante/{group}"}
+        self._options: dict[str, Any] = {**_DEFAULTS, **own, **dict(parse_qsl(query))}
+        is_classic = self._options.get("group.protocol", "classic") == "classic"
+        if is_classic:  # the newer protocol leaves this to the broker, and refuses it
+            self._options.setdefault("session.timeout.ms", _SESSION_MS)
+        strategy = self._options.get("partition.assignment.strategy", "")
+        self._is_incremental = not is_classic or "cooperative" in strategy
         self._client: Any = None
         self._turn = anyio.Lock()
+        self._read = Offsets({}, {})  # as far as records have been handed over
         self._behind: set[int] | None = None  # the partitions whose end has not been seen; None until they are assigned
         self._stored: deque[dict[int, int]] = deque()  # for each acknowledgement, the next offset by partition
         self._is_paused = False
+        self._cause: Any = None  # the last error of a single broker
 
-    async def serve(self) -> None:
-        servers, _, query = self.broker.location.partition("?")
-        own = {"bootstrap.servers": servers.replace("kafka://", ""), "group.id": f"restante/{self.group}"}
-        settings = {**_DEFAULTS, **own, **dict(parse_qsl(query)), **_FIXED, "error_cb": self._on_error}
-        self._client, self._behind = (client := confluent_kafka.Consumer(settings)), None
+    async def consume(self, place: Place | None) -> None:
+        self._behind, self._cause, self._is_paused = None, None, False
+        self._stored.clear()
+        self._client = client = confluent_kafka.Consumer({**self._options, **_FIXED, "error_cb": self._on_error})
         try:
-            await self._call(lambda: client.list_topics(self.queue, timeout=CALL_SECONDS))
+            await self._call(lambda: self._begin(place))
             client.subscribe([self.queue], on_assign=self._on_assign)
-            self.connected()
             while True:
                 await self._call(self._poll)
+        except Exception:
+            await self.wait_stored()  # the group's offsets are where reading goes on, if a loss is accepted
+            raise
         finally:
+            self._behind = None
             with anyio.CancelScope(shield=True):
                 await self._call(self._store_offsets)
                 await self._call(client.close)
@@ -60,14 +84,78 @@ class Consumer(listening.Consumer):
         async with self._turn:
             return await run_sync(function)
 
+    def _begin(self, place: Place | None) -> None:
+        try:
+            topic = self._client.list_topics(self.queue, timeout=CALL_SECONDS).topics[self.queue]
+        except KafkaException:
+            self._client.poll(0)  # which reports why the brokers could not be reached
+            raise
+        if topic.error:
+            raise KafkaException(topic.error)
+        if place:
+            stored = Offsets(*place)  # a partition that it lacks is new, and is read whole
+            self._read = Offsets(dict.fromkeys(topic.partitions, 0) | stored.next, dict(stored.last))
+        else:
+            committed = self._committed(list(topic.partitions)).items()
+            self._read = Offsets({each: self._first_offset(each, at, place is None) for each, at in committed}, {})
+        if gone := self._read.next.keys() - topic.partitions.keys():
+            raise self._made_anew(min(gone))
+        self._mark()
+
+    def _first_offset(self, partition: int, committed: int, may_skip: bool) -> int:
+        low, high = self._ends(partition)
+        if committed < 0:
+            return high if self._options.get("auto.offset.reset") in _FROM_THE_END else low
+        return low if may_skip and not low <= committed <= high else committed
+
+    def _committed(self, partitions: Sequence[int]) -> dict[int, int]:
+        found = self._client.committed([TopicPartition(self.queue, each) for each in partitions], CALL_SECONDS)
+        if error := next((each.error for each in found if each.error), None):
+            raise KafkaException(error)
+        return {each.partition: each.offset for each in found}
+
+    def _ends(self, partition: int) -> tuple[int, int]:
+        return self._client.get_watermark_offsets(TopicPartition(self.queue, partition), CALL_SECONDS)  # type: ignore[no-any-return]
+
+    def _mark(self) -> None:
+        self.mark(Cursor(Offsets(dict(self._read.next), dict(self._read.last))))
+
+    def _start(self, partition: int) -> Any:
+        """At the last record that was read, if it is still there: in a topic made anew it has another timestamp."""
+        wanted, (low, high) = self._read.next.setdefault(partition, 0), self._ends(partition)
+        if wanted < low:
+            raise Loss(f"Offsets {wanted:,} to {low - 1:,} of {self._named(partition)} were dropped, never read.")
+        if wanted > high:
+            raise self._made_anew(partition)
+        last, _ = self._read.last.get(partition, (-1, 0))
+        return TopicPartition(self.queue, partition, last if last >= low else wanted)
+
+    def _made_anew(self, partition: int) -> Loss:
+        return Loss(f"What was read of {self._named(partition)} is no longer there: it was made anew, or cut back.")
+
     def _on_assign(self, client: Any, partitions: list[Any]) -> None:
-        self._behind, self._is_paused = {each.partition for each in partitions}, False
-        client.assign(partitions)
-        client.resume(partitions)
+        numbers = [each.partition for each in partitions]
+        starts = list(map(self._start, numbers))
+        for partition, committed in self._committed(numbers).items() if numbers else ():
+            if self._read.next[partition] < committed <= self._ends(partition)[1]:
+                raise Loss(
+                    f"The group {self._options['group.id']!r} is at offset {committed:,} of {self._named(partition)}, "
+                    f"and this data folder at {self._read.next[partition]:,}: it was restored, or another reads too."
+                )
+        (client.incremental_assign if self._is_incremental else client.assign)(starts)
+        (client.pause if self._is_paused else client.resume)(starts)
+        self._behind = {*(self._behind or ()), *numbers} & {each.partition for each in client.assignment()}
+        self.connected()
+
+    def _named(self, partition: int) -> str:
+        return f"partition {partition} of the topic {self.queue!r}"
 
     def _on_error(self, error: Any) -> None:
+        if error.code() == KafkaError._ALL_BROKERS_DOWN and self._cause:
+            raise ConnectionError(f"{error.str()}: {self._cause.str()}")
         if error.code() in (KafkaError._ALL_BROKERS_DOWN, KafkaError._AUTHENTICATION) or error.fatal():
             raise KafkaException(error)
+        self._cause = error
 
     def _store_offsets(self) -> None:
         while self._stored:
@@ -75,45 +163,72 @@ class Consumer(listening.Consumer):
                 ends = self._stored.popleft().items()
                 self._client.store_offsets(offsets=[TopicPartition(self.queue, *end) for end in ends])
 
+    def _is_full(self) -> bool:
+        return self.in_hand >= 2 * PREFETCH or self.bytes_in_hand >= ROOM_BYTES
+
     def _poll(self) -> None:
         """A consumer that stops polling loses its partitions, so one that has no room pauses them instead."""
         self._store_offsets()
         client, deadline = self._client, time.monotonic() + 1
-        while not self._is_paused and len(self.inbox) >= PREFETCH and time.monotonic() < deadline:
+        while not self._is_paused and self._is_full() and time.monotonic() < deadline:
             time.sleep(0.005)  # a pause throws away what was fetched, so it is only for a long wait
-        if (is_full := len(self.inbox) >= PREFETCH) != self._is_paused:
+        if (is_full := self._is_full()) != self._is_paused:
+            # Much may have happened to the topic during a pause.
+            starts = [] if is_full else [self._start(each.partition) for each in client.assignment()]
             (client.pause if is_full else client.resume)(client.assignment())
             self._is_paused = is_full
+            for start in starts:
+                client.seek(start)
         if (first := client.poll(0.25)) is not None:
             for record in (first, *client.consume(PREFETCH, 0)):
                 self._take(record)
 
     def _take(self, record: Any) -> None:
         behind = self._behind if self._behind is not None else set()
+        partition, offset = record.partition(), record.offset()
         if not (error := record.error()):
-            behind.add(record.partition())
+            behind.add(partition)
+            receipt, value = (partition, (offset, timestamp := record.timestamp()[1])), record.value()
+            if offset < self._read.next[partition]:
+                last_offset, last_timestamp = self._read.last[partition]
+                if offset == last_offset and timestamp != last_timestamp:
+                    raise self._made_anew(partition)
+                return
+            self._read.next[partition], self._read.last[partition] = offset + 1, receipt[1]
             # A topic that is made anew uses its offsets again, but not with the same timestamps.
-            id_ = f"{record.partition()}/{record.offset()}/{record.timestamp()[1]}"
-            self.deliver(Received(record.value() or b"", id_, dict(record.headers() or ()).get("traceparent"), record))
+            id_, body = f"{partition}/{offset}/{timestamp}", (record.key() or b"") if value is None else value
+            self.hand_over(Received(body, id_, _traceparent(record), receipt, value is None))
         elif error.code() == KafkaError._PARTITION_EOF:
-            behind.discard(record.partition())
-        elif error.retriable():
+            behind.discard(partition)
+            if offset > self._read.next[partition]:  # past a transaction's marker, whose expiry is then no loss
+                self._read.next[partition] = offset
+                self._mark()
+        elif error.retriable() and error.code() != KafkaError._AUTO_OFFSET_RESET:
             log.warning("%s: %s", self.broker, error.str())
         else:
-            raise KafkaException(error)
+            raise KafkaException(error)  # if an offset is gone, the next connection says which
+
+    def advance(self, place: Place, received: Sequence[Received]) -> Place:
+        before = Offsets(*place)
+        return Offsets(before.next | _next_offsets(received), before.last | dict(one.receipt for one in received))
 
     async def acknowledge(self, received: Sequence[Received]) -> None:
-        self._stored.append({one.receipt.partition(): one.receipt.offset() + 1 for one in received})
+        self._stored.append(_next_offsets(received))
 
     async def is_empty(self) -> bool:
         return self._behind == set() and await self._call(self._is_at_the_end)
 
     def _is_at_the_end(self) -> bool:
-        client = self._client
-        for place in client.position(client.assignment()):
-            low, high = client.get_watermark_offsets(place, CALL_SECONDS)
-            if place.offset < 0:  # nothing has been read since it was assigned
-                (place,) = client.committed([place], CALL_SECONDS)
-            if max(place.offset, low) < high:
-                return False
-        return True
+        assigned = (each.partition for each in self._client.assignment())
+        return all(self._read.next[partition] >= self._ends(partition)[1] for partition in assigned)
+
+
+def _next_offsets(received: Sequence[Received]) -> dict[int, int]:
+    return {partition: offset + 1 for partition, (offset, _) in dict(one.receipt for one in received).items()}
+
+
+def _traceparent(record: Any) -> Any:
+    try:
+        return dict(record.headers() or ()).get("traceparent")
+    except (UnicodeDecodeError, SystemError):  # the client's two ways to say that a header's name is not UTF-8
+        return None

@@ -4,49 +4,34 @@ import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import anyio
-
-from restante.connectors.brokers.background import Background
+from restante.connectors.brokers.consumer import PREFETCH, Consumer, Cursor, Received
+from restante.connectors.brokers.tombstones import deletion_of
 from restante.runtime.drafts import Draft, Drafter
 from restante.runtime.frames import FULL_BYTES
 from restante.runtime.json_messages import JsonReader
-from restante.runtime.source import Pulled, States, Undecodable, id_of
+from restante.runtime.source import Forked, Pulled, States, Undecodable, id_of
 from restante.runtime.trace_marks import origin_of
 from restante.topology.brokers import Listener
 from restante.topology.errors import InvalidMessage, Unavailable
 
-PREFETCH = 1000  # messages that a broker may hand over before it is acknowledged
 _NO_ID = (
     "The message has no message_id, so a redelivery could not be recognised. "
     "Give listen() id='FIELD' or at_least_once=True, and retry."
 )
 
 
-class Received(NamedTuple):
-    body: bytes
-    id: str | None  # the broker's, which a redelivery has too
-    traceparent: Any
-    receipt: Any  # what acknowledges it
+class Halted(Forked):
+    """A broker has dropped messages that were never read."""
+
+    retry_after = 1.0  # so that an operator's word is soon noticed
 
 
-class Consumer(Background):
-    def __init__(self, listener: Listener, group: str) -> None:
-        super().__init__(listener.broker)
-        self.queue = listener.queue
-        self.group = group
+class _Decoded(NamedTuple):
+    """Neighbours in a broker: some that are messages, and then some that are not."""
 
-    async def acknowledge(self, received: Sequence[Received]) -> None:
-        raise NotImplementedError
-
-    async def is_empty(self) -> bool:
-        raise NotImplementedError
-
-    def has_caught_up(self) -> bool:
-        if not self.trouble and self.attempt(self.is_empty) and not self.inbox:
-            return True
-        if not self.inbox:
-            self.start().call(anyio.sleep, 0.05)  # a drain asks again at once
-        return False
+    size: int
+    drafts: list[Draft]
+    failed: States
 
 
 class Listening:
@@ -55,49 +40,111 @@ class Listening:
         self._name = name
         self._listener = listener
         self._drafter = drafter
-        self._reader = JsonReader(drafter.codec(listener.name), ignore_unknown=listener.ignore_unknown)
+        self._codec = drafter.codec(listener.name)
+        self._reader = JsonReader(self._codec, ignore_unknown=listener.ignore_unknown)
         self._held: list[Received] = []  # until it is stored, however often that fails
+        self._offered: tuple[Cursor, int] | None = None  # the last cursor that was yielded, and how many it covers
 
-    def pull(self, cursor: object) -> Iterator[tuple[Pulled, int]]:
+    def pull(self, stored: Any) -> Iterator[tuple[Pulled, Cursor]]:
         consumer = self._consumer
+        cursor = None if stored is None else Cursor(*stored or ())  # 0 stands for a cursor with no place
+        if self._offered:
+            offered, size = self._offered
+            if cursor and cursor.place and _plain(cursor) == _plain(offered) != _plain(consumer.cursor):
+                self._confirm(offered, size)  # its commit was in doubt, and has lasted
+            else:
+                consumer.is_stalled = True
+        consumer.cursor = cursor
         consumer.start()
-        while held := self._held or self._take():
-            self._held, failed = held, {}  # type: ignore[var-annotated]
-            drafts = self._drafts(held, failed)
-            yield Pulled([(self._listener.name, failed)] if failed else (), drafts), 0
-            self._held = []
-            consumer.attempt(consumer.acknowledge, held)  # if this is lost they come again, and are recognised
+        while self._held or consumer.inbox:
+            for pulled, cursor, size in self._offers():
+                self._offered = cursor, size
+                yield pulled, cursor
+                self._confirm(cursor, size)
+        if consumer.cursor and consumer.cursor.loss:
+            raise Halted(
+                f"{consumer.broker}: {consumer.cursor.loss} To go on with what the broker has now, "
+                "run `restante resume APP --accept`; then have the sender publish what is missing again."
+            )
         if consumer.has_failed:
             raise Unavailable(consumer.trouble, retry_after=0.5)
 
+    def _offers(self) -> Iterator[tuple[Pulled, Cursor, int]]:
+        consumer = self._consumer
+        self._held = self._held or self._take()
+        if not self._held:
+            yield Pulled(), consumer.inbox[0], 0
+            return
+        for size, drafts, failed in _joined(self._decode(self._held)):
+            place = consumer.advance(consumer.cursor.place if consumer.cursor else (), self._held[:size])
+            yield Pulled([(self._listener.name, failed)] if failed else (), drafts), Cursor(place), size
+
+    def _confirm(self, cursor: Cursor, size: int) -> None:
+        if not size:
+            self._consumer.inbox.popleft()
+        received, self._held, self._offered = self._held[:size], self._held[size:], None
+        self._consumer.stored(cursor, received)
+
     def _take(self) -> list[Received]:
         inbox, taken, room = self._consumer.inbox, [], FULL_BYTES  # type: ignore[var-annotated]
-        while inbox and room > 0 and len(taken) < PREFETCH:
+        while inbox and room > 0 and len(taken) < PREFETCH and type(inbox[0]) is Received:
             taken.append(inbox.popleft())
             room -= len(taken[-1].body)
         return taken
 
-    def _drafts(self, received: Sequence[Received], failed: States) -> list[Draft]:
+    def _decode(self, received: Sequence[Received]) -> Iterator[_Decoded]:
         """One that is no message fails alone."""
         try:
-            messages = self._reader.messages([one.body for one in received])
-            drafts = self._drafter.drafts(messages, list(map(self._id, received, messages)))
+            drafts = self._drafts(received)
         except InvalidMessage as error:
-            if len(received) > 1:
-                half = len(received) // 2
-                return self._drafts(received[:half], failed) + self._drafts(received[half:], failed)
-            body, id_ = received[0][:2]
-            key = f"{self._listener.queue}/{id_ or secrets.token_hex(8)}"
-            failed[key] = Undecodable(str(error), self._name, body, id_ and (self._name, id_))
-            return []
-        origins = ((at, origin_of(one.traceparent)) for at, one in enumerate(received) if one.traceparent)
-        drafts[0].frame.traces = {at: origin for at, origin in origins if origin}
+            if len(received) == 1:
+                yield _Decoded(1, [], self._failure(received[0], error))
+                return
+        else:
+            yield _Decoded(len(received), drafts, {})
+            return
+        yield from self._decode(received[: len(received) // 2])
+        yield from self._decode(received[len(received) // 2 :])
+
+    def _drafts(self, received: Sequence[Received]) -> list[Draft]:
+        messages = self._reader.messages(bodies := [one.body for one in received if not one.is_tombstone])
+        if len(bodies) < len(received):
+            puts = iter(messages)
+            messages = [deletion_of(self._codec, one.body) if one.is_tombstone else next(puts) for one in received]
+        drafts = self._drafter.drafts(messages, list(map(self._id, received, messages)))
+        for frame, positions, _ in drafts:
+            marked = ((at, text) for at, own in enumerate(positions) if (text := received[own].traceparent))
+            frame.traces = {at: origin for at, text in marked if (origin := origin_of(text))}
         return drafts
+
+    def _failure(self, received: Received, error: InvalidMessage) -> States:
+        # A tombstone's key may be JSON that fits the class, and a retry must not take it for a message.
+        body, id_ = b"tombstone " + received.body if received.is_tombstone else received.body, received.id
+        key = f"{self._listener.queue}/{id_.hex() if isinstance(id_, bytes) else id_ or secrets.token_hex(8)}"
+        return {key: Undecodable(str(error), self._name, body, id_ and (self._name, id_))}
 
     def _id(self, received: Received, message: Any) -> Any:
         listener = self._listener
-        if listener.id_field:
+        if listener.id_field and not received.is_tombstone:
             return id_of(listener.name, getattr(message, listener.id_field))
-        if not (received.id or listener.at_least_once or self._drafter.codec(listener.name).declared.once):
+        if not (received.id or received.comes_once or listener.at_least_once or self._codec.declared.once):
             raise InvalidMessage(_NO_ID)
         return (self._name, received.id) if received.id else None
+
+
+def _plain(cursor: Cursor | None) -> list[Any]:
+    """A place comes back from the store as a list."""
+    return list(cursor.place) if cursor else []
+
+
+def _joined(parts: Iterator[_Decoded]) -> Iterator[_Decoded]:
+    """What fails is placed after the messages that are stored with it, so a later message starts a new commit."""
+    run = _Decoded(0, [], {})
+    for part in parts:
+        if run.failed and (part.drafts or not run.failed.keys().isdisjoint(part.failed)):
+            yield run
+            run = _Decoded(0, [], {})
+        run.drafts.extend(part.drafts)
+        run.failed.update(part.failed)
+        run = run._replace(size=run.size + part.size)
+    yield run

@@ -1,75 +1,264 @@
-"""Consumes a subject of somebody's JetStream stream."""
+"""Consumes a subject of somebody's JetStream stream, through a durable pull consumer."""
 
+import json
+import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 from nats.aio.client import Client
 from nats.js import api
-from nats.js.errors import NotFoundError
+from nats.js.errors import APIError, NotFoundError
 
-from restante.connectors.brokers import listening
+from restante.connectors.brokers import consumer
 from restante.connectors.brokers.background import CALL_SECONDS
-from restante.connectors.brokers.listening import PREFETCH, Received
+from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Loss, Place, Received
 from restante.connectors.brokers.nats_connection import Connection, acknowledge_all, token
+from restante.connectors.brokers.nats_gaps import Position, Stream
+from restante.topology.brokers import Listener
+
+_REQUEST_SECONDS = 1.0
+_FIRST_REQUEST_SECONDS = 0.1  # a drain waits for its end
+_LATE_SECONDS = 1.0
+_EXPIRED, _CONFLICT = "408", "409"
+_TOO_MANY_CONSUMERS = 10026
 
 
-class Consumer(listening.Consumer):
-    """A durable consumer, named after the topology, the source and the subject."""
+class Receipt(NamedTuple):
+    reply: str
+    sequence: int
+    published: float
 
-    _info: Any = None
 
-    async def serve(self) -> None:
+class Consumer(consumer.Consumer):
+    """The durable consumer is named after the topology, the source and the subject."""
+
+    def __init__(self, listener: Listener, group: str) -> None:
+        super().__init__(listener, group)
+        self.durable = f"restante_{token(f'{group}/{self.queue}')}"
+        self._session: _Session | None = None
+
+    async def consume(self, place: Place | None) -> None:
         connection = Connection()
         async with connection.opened(self.broker, "_INBOX") as client:
-            jetstream = client.jetstream(timeout=CALL_SECONDS)
+            self._session = session = _Session(self, connection)
             try:
-                stream = await jetstream.find_stream_name_by_subject(self.queue)
-            except NotFoundError:
-                raise LookupError(f"no stream has the subject {self.queue!r}; create one") from None
-            name = await self._take_over(client, stream, f"restante_{token(f'{self.group}/{self.queue}')}")
-            self._info = lambda: jetstream.consumer_info(stream, name)
-            self.connected()
-            while True:
-                await connection.rest()
-                await self._info()
+                await session.take_over(place)
+                self.connected()
+                await session.read()
+            except Loss:
+                await self.wait_stored()  # the consumer is where reading goes on, once the loss is accepted
+                await client.flush()
+                raise
+            finally:
+                self._session = None
 
-    async def _take_over(self, client: Client, stream: str, name: str) -> str:
-        """Starts a new consumer just after the last acknowledged message, and returns its name.
+    def advance(self, place: Place, received: Sequence[Received]) -> Position:
+        before, last = Position(*place), received[-1].receipt
+        if last.sequence < before.next:  # a work queue delivers again what was stored and not acknowledged
+            return before
+        return before._replace(next=last.sequence + 1, last=last.sequence, since=last.published)
+
+    async def acknowledge(self, received: Sequence[Received]) -> None:
+        if self._session:
+            await acknowledge_all(self._session.client, [one.receipt.reply for one in received])
+
+    async def is_empty(self) -> bool:
+        if not (session := self._session) or not session.has_seen_end:
+            return False
+        info = await session.info()
+        return not info.num_pending and not info.num_ack_pending
+
+
+class _Session:
+    """The reading on one connection."""
+
+    def __init__(self, owner: Consumer, connection: Connection) -> None:
+        self._owner = owner
+        self._connection = connection
+        self.client: Client = connection.client
+        self._jetstream = self.client.jetstream(timeout=CALL_SECONDS)
+        self._inbox = self.client.new_inbox()
+        self._stream: Stream
+        self._position: Position  # as far as messages have been handed over
+        self._name = ""
+        self._arrived: list[Any] = []
+        self._delivered = 0
+        self._is_level = False  # nothing is pending and a request is open, so a message of the subject comes at once
+        self._asked_until = time.monotonic()  # when the last request ended at the server
+        self.has_seen_end = False
+
+    async def _ask(self, call: str, **request: Any) -> Any:
+        """nats-py's own calls leave out a stream's holes, and all but the first stream that has a subject."""
+        reply = await self.client.request(f"$JS.API.{call}", json.dumps(request).encode(), CALL_SECONDS)
+        if "error" in (answer := json.loads(reply.data)):
+            APIError.from_error(answer["error"])
+        return answer
+
+    async def _find_stream(self) -> str:
+        subject = self._owner.queue
+        names: list[str] = (await self._ask("STREAM.NAMES", subject=subject))["streams"] or []
+        if not names:
+            raise LookupError(f"no stream has the subject {subject!r}; create one")
+        if len(names) > 1:
+            raise LookupError(f"{subject!r} spans the streams {', '.join(names)}; call listen() for a subject of each")
+        return names[0]
+
+    async def _look_at(self, stream: str, **details: Any) -> Stream:
+        return Stream(await self._ask(f"STREAM.INFO.{stream}", **details), self._owner.queue)
+
+    async def info(self) -> Any:
+        return await self._jetstream.consumer_info(self._stream.name, self._name)
+
+    async def take_over(self, place: Place | None) -> None:
+        """Starts a new consumer at the stored place.
 
         On the old one, what a dead worker had been handed would come again only after newer messages.
         """
-        jetstream, olds = client.jetstream(timeout=CALL_SECONDS), {}
-        for own in (names := [f"{name}_a", f"{name}_b"]):
+        self._stream = stream = await self._look_at(await self._find_stream())
+        olds = {}
+        for name in (names := [f"{self._owner.durable}_a", f"{self._owner.durable}_b"]):
             with suppress(NotFoundError):
-                info = await jetstream.consumer_info(stream, own)
-                olds[own] = max(info.config.opt_start_seq or 1, info.ack_floor.stream_seq + 1)
-        config = api.ConsumerConfig(filter_subject=self.queue, max_ack_pending=PREFETCH, ack_wait=3600)
-        config.durable_name = min(names, key=lambda own: olds.get(own, 0))
-        config.deliver_subject = client.new_inbox()
-        # A work queue allows one consumer. Any other stream may drop messages while it has none.
-        is_queue = (await jetstream.stream_info(stream)).config.retention == api.RetentionPolicy.WORK_QUEUE
-        if olds and not is_queue:
-            config.deliver_policy, config.opt_start_seq = api.DeliverPolicy.BY_START_SEQUENCE, max(olds.values())
-        for own in [own for own in olds if is_queue or own == config.durable_name]:
-            await jetstream.delete_consumer(stream, own)
-            del olds[own]
-        self.inbox.clear()
-        await client.subscribe(config.deliver_subject, cb=self._receive, pending_bytes_limit=0)
-        await jetstream.add_consumer(stream, config)
-        for own in olds:
-            await jetstream.delete_consumer(stream, own)
-        return config.durable_name
+                info: Any = await self._jetstream.consumer_info(stream.name, name)
+                olds[name] = max(info.config.opt_start_seq or 1, info.ack_floor.stream_seq + 1)
+        if place:
+            stream.check_identity(Position(*place), bool(olds))
+            self._move_to(Position(*place)._replace(created=stream.created))
+        else:
+            start = max(olds.values(), default=stream.first)
+            if place is None or stream.is_shared:
+                start = max(start, stream.first) if start <= stream.last + 1 else stream.first
+            self._move_to(Position(stream.created, start, since=time.time(), excused=stream.last))
+        await self._owner.wait_stored()
+        await self._check_holes()
+        self._name = min(names, key=lambda name: olds.get(name, 0))
+        await self._replace(list(olds))
+        await self.client.subscribe(f"{self._inbox}.*", cb=self._receive, pending_bytes_limit=0)
+
+    async def _replace(self, olds: list[str]) -> None:
+        """A work queue allows one consumer, and a stream that keeps messages by interest drops them if it has none."""
+        jetstream, stream = self._jetstream, self._stream
+        config = api.ConsumerConfig(
+            durable_name=self._name, filter_subject=self._owner.queue, max_ack_pending=PREFETCH, ack_wait=3600
+        )
+        if stream.retention != api.RetentionPolicy.WORK_QUEUE:
+            config.deliver_policy, config.opt_start_seq = api.DeliverPolicy.BY_START_SEQUENCE, self._position.next
+        spared = [name for name in olds if name != self._name and stream.retention == api.RetentionPolicy.INTEREST]
+        for name in {*olds} - {*spared}:
+            await jetstream.delete_consumer(stream.name, name)
+        try:
+            await jetstream.add_consumer(stream.name, config)
+        except APIError as error:
+            if spared and error.err_code == _TOO_MANY_CONSUMERS:
+                raise LookupError(
+                    f"the stream {stream.name!r} keeps messages by interest, so a restart needs room for one more "
+                    "consumer; raise its max_consumers"
+                ) from None
+            raise
+        for name in spared:
+            await jetstream.delete_consumer(stream.name, name)
+
+    def _move_to(self, position: Position) -> None:
+        self._position = position
+        self._owner.mark(Cursor(position))
 
     async def _receive(self, message: Any) -> None:
-        headers, known = message.headers or {}, message.metadata
-        # A stream that lost its data uses its numbers again, but not with the same timestamps.
-        id_ = headers.get(api.Header.MSG_ID) or f"{known.sequence.stream}/{known.timestamp.timestamp():.6f}"
-        self.deliver(Received(message.data, id_, headers.get("traceparent"), message))
+        self._arrived.append(message)
+        if len(self._arrived) == 1:
+            self._owner.notify()
 
-    async def acknowledge(self, received: Sequence[Received]) -> None:
-        await acknowledge_all([one.receipt for one in received])
+    def _has_room(self) -> bool:
+        return self._owner.in_hand < PREFETCH and self._owner.bytes_in_hand < ROOM_BYTES
 
-    async def is_empty(self) -> bool:
-        info = await self._info()
-        return not info.num_pending and not info.num_ack_pending
+    def _was_away(self) -> bool:
+        return time.monotonic() > self._asked_until + _LATE_SECONDS
+
+    async def read(self) -> None:
+        is_large = False
+        for serial in count():
+            self._is_level &= self._has_room()
+            await self._owner.wait_until(self._has_room)
+            if self._was_away():
+                self._is_level = False
+                await self._check_holes()
+            delivered = self._delivered
+            limits = {"batch": 1} if is_large else {"batch": PREFETCH, "max_bytes": ROOM_BYTES // 2}
+            status = await self._fetch(f"{self._inbox}.{serial}", limits)
+            code = status.get(api.Header.STATUS)
+            if code == _CONFLICT and not is_large:  # as when the next message has more bytes than were asked for
+                is_large = self._delivered == delivered
+            elif code in (None, _EXPIRED):
+                is_large = False
+                if code or self._delivered == delivered:
+                    await self._check_end(has_expired=bool(code))
+            else:
+                raise ConnectionError(f"the server answered {code} {status.get(api.Header.DESCRIPTION, '')}")
+
+    async def _fetch(self, reply: str, limits: dict[str, int]) -> dict[str, str]:
+        """Hands over the answers to one request. Returns the headers of the status that ended it, if one did."""
+        seconds = _REQUEST_SECONDS if self.has_seen_end else _FIRST_REQUEST_SECONDS
+        request = json.dumps({**limits, "expires": int(seconds * 1e9)}).encode()
+        await self.client.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self._stream.name}.{self._name}", request, reply)
+        expiry, full_at = time.monotonic() + seconds, self._delivered + limits["batch"]
+        ends: list[Any] = []
+        while not ends and self._delivered < full_at:
+            if not await self._owner.wait_until(lambda: self._arrived, expiry + _LATE_SECONDS - time.monotonic()):
+                break
+            arrived, self._arrived = self._arrived, []
+            await self._hand_over([message for message in arrived if message.reply])
+            ends = [message.headers for message in arrived if not message.reply and message.subject == reply]
+        self._asked_until = min(expiry, time.monotonic())
+        self._connection.check()
+        return ends[0] if ends else {}
+
+    async def _hand_over(self, messages: list[Any]) -> None:
+        stream, following, received = None, self._position.next, None
+        for message in messages:
+            known, headers = message.metadata, message.headers or {}
+            sequence, published = known.sequence.stream, known.timestamp.timestamp()
+            if known.num_delivered > 1 or known.sequence.consumer != self._delivered + 1:
+                raise ConnectionError("messages were lost on their way or delivered again, so reading starts over")
+            if sequence > following and not (self._is_level and self._stream.is_shared):
+                stream = stream or await self._look_at(self._stream.name)
+                self._passed(received)
+                stream.check_skip(self._position, sequence, time.time())
+            self._delivered += 1
+            following, self._is_level = max(following, sequence + 1), not known.num_pending
+            # nats-py spells all bytes that are not UTF-8 alike, which would make different ids one.
+            if not (id_ := headers.get(api.Header.MSG_ID)) or "\ufffd" in id_:
+                id_ = f"{sequence}/{published:.6f}"  # a new stream uses the numbers again, but not the timestamps
+            receipt = Receipt(message.reply, sequence, published)
+            self._owner.hand_over(received := Received(message.data, id_, headers.get("traceparent"), receipt))
+        self._passed(received)
+
+    def _passed(self, received: Received | None) -> None:
+        if received:
+            self._position = self._owner.advance(self._position, [received])
+
+    async def _check_holes(self) -> None:
+        """After a time without asking. The list of holes may be long, so it is not fetched more often."""
+        if (stream := await self._look_at(self._stream.name)).may_hide_holes:
+            stream = await self._look_at(stream.name, deleted_details=True, subjects_filter=stream.subject)
+            stream.check_holes(self._position)
+
+    async def _check_end(self, *, has_expired: bool) -> None:
+        """Notices a loss that no later message shows, and moves past the messages of other subjects.
+
+        A consumer's count lags behind its stream. So only what the stream had before the request counts as passed.
+        """
+        before, self._stream = self._stream, await self._look_at(await self._find_stream())
+        stream, position, now = self._stream, self._position, time.time()
+        info = await self.info()  # a stream that was made anew fails this, and the next connection says why
+        if info.delivered.consumer_seq != self._delivered:
+            raise ConnectionError("messages were lost on their way, so reading starts over")
+        if info.num_pending or not has_expired or not self._has_room():
+            self._is_level = False
+            return
+        reached = max(position.next, stream.first, before.last + 1 if stream.is_shared or stream.has_holes else 0)
+        if not (self._is_level and stream.is_shared) or self._was_away():
+            stream.check_skip(position, reached, now)
+        is_stale = 0 < stream.max_age < 4 * (now - position.since)
+        if reached > position.next or is_stale:
+            self._move_to(position._replace(next=reached, since=now))
+        self._is_level = self.has_seen_end = True

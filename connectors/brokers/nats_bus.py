@@ -12,6 +12,7 @@ from restante.topology.brokers import Broker
 
 _LARGEST = 2**20
 _IN_FLIGHT = 32  # packets; a server drops a client that has 64 MiB waiting
+_INBOX_BYTES, _INBOX_PACKETS = (_IN_FLIGHT + 1) * _LARGEST, 10_000
 _STREAM_SECONDS = 86_400.0  # an older packet is sent again by its node when it is needed
 
 
@@ -28,7 +29,8 @@ class Bus(Background):
         self._node = node
         self._stream = f"restante_{token(topology)}_to_{node}"
         self._client = Client()
-        self._taken: list[Any] = []
+        self._unacknowledged: list[str] = []
+        self._bytes_in = self._bytes_out = 0  # two counts, so that each has one thread that writes it
         self.start()
 
     async def serve(self) -> None:
@@ -71,7 +73,9 @@ class Bus(Background):
         await jetstream.add_consumer(self._stream, consumer)
 
     async def _receive(self, message: Any) -> None:
-        if message.data:
+        """While the link is busy, redeliveries and heartbeats keep coming. What is dropped here is sent again."""
+        if message.data and self._bytes_in - self._bytes_out < _INBOX_BYTES and len(self.inbox) < _INBOX_PACKETS:
+            self._bytes_in += len(message.data)
             self.deliver(message)
 
     @property
@@ -85,11 +89,13 @@ class Bus(Background):
 
     def take(self) -> list[tuple[str, bytes]]:
         self.has_news()
-        self._taken = [self.inbox.popleft() for _ in range(len(self.inbox))]
-        return [(message.subject.rpartition(".")[2], message.data) for message in self._taken]
+        taken = [self.inbox.popleft() for _ in range(len(self.inbox))]
+        self._bytes_out += sum(len(message.data) for message in taken)
+        self._unacknowledged = [message.reply for message in taken if ".kept." in message.subject]
+        return [(message.subject.rpartition(".")[2], message.data) for message in taken]
 
     def acknowledge(self) -> None:
-        self.attempt(acknowledge_all, [message for message in self._taken if ".kept." in message.subject])
+        self.attempt(acknowledge_all, self._client, self._unacknowledged)
 
     def is_empty(self) -> bool:
         info = None if self.trouble else self.attempt(self._client.jetstream().consumer_info, self._stream, "link")

@@ -8,7 +8,7 @@ import hashlib
 import os
 import re
 import ssl
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -68,13 +68,17 @@ class Connection:
     async def _on_close(self) -> None:
         self._ended.set()
 
+    def check(self) -> None:
+        if self._ended.is_set():
+            raise ConnectionError("the connection was closed")
+
     async def rest(self) -> None:
         """Raises if the connection fails meanwhile."""
         with anyio.move_on_after(_CHECK_SECONDS):
             await self._ended.wait()
-            raise ConnectionError("the connection was closed")
+        self.check()
 
 
-async def acknowledge_all(messages: Sequence[Any]) -> None:
-    for message in messages:
-        await message.ack()
+async def acknowledge_all(client: Client, replies: Iterable[str]) -> None:
+    for reply in replies:
+        await client.publish(reply)

@@ -1,54 +1,174 @@
-"""Consumes a RabbitMQ queue, which its owner declares."""
+"""Consumes a RabbitMQ queue or stream, which its owner declares.
 
-import logging
-from collections.abc import Sequence
-from typing import Any
+A quorum queue counts each delivery, and drops a message at its limit. So nothing is given back for lack of room: the
+consumer is cancelled, and what it had been sent stays in hand, even if the broker tires of waiting for it.
+"""
 
-import aio_pika
+import time
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import aiormq
 import anyio
 
-from restante.connectors.brokers import listening
+from restante.connectors.brokers import consumer
+from restante.connectors.brokers.amqp_connection import opened
+from restante.connectors.brokers.amqp_streams import BEFORE_ALL, Anchor, StreamReading
 from restante.connectors.brokers.background import CALL_SECONDS
-from restante.connectors.brokers.listening import PREFETCH, Received
+from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Loss, Place, Received
+from restante.topology.brokers import Listener
 
-for _library in ("aio_pika", "aiormq"):  # they log each failed connection with a traceback, and `status` says it once
-    logging.getLogger(_library).setLevel(logging.CRITICAL)
+_OFFSET = "x-stream-offset"
+_QUIET_SECONDS = 0.5  # without a delivery; a stream has no other way to say that it has been read to its end
+_MISFIT = 4  # by this factor the prefetch may be off before the consumer is made again
 
 
-class Consumer(listening.Consumer):
-    _queue: Any = None
+class Receipt(NamedTuple):
+    channel: Any
+    tag: int
+    offset: int | None  # in a stream
 
-    async def serve(self) -> None:
-        connection = await aio_pika.connect(self.broker.location, timeout=CALL_SECONDS)
-        try:
-            channel = await connection.channel()
-            await channel.set_qos(prefetch_count=PREFETCH)
-            self._queue = queue = await channel.get_queue(self.queue)
-            await queue.consume(self._receive)
-            self.connected()
-            while not channel.is_closed:
-                await anyio.sleep(1)
-                with anyio.fail_after(CALL_SECONDS):
-                    if not (await self._count()).consumer_count:
-                        raise ConnectionError("the queue was deleted and made again")
+
+class Consumer(consumer.Consumer):
+    def __init__(self, listener: Listener, group: str) -> None:
+        super().__init__(listener, group)
+        self._channel: Any = None  # while it consumes
+        self._stream: StreamReading | None = None
+        self._may_be_stream = True
+        self._ending: Exception | None = None
+        self._heard_at = 0.0
+        self._prefetch = PREFETCH
+        self._size = 1.0  # the mean of recent messages
+
+    async def consume(self, place: Place | None) -> None:
+        async with opened(self.broker, self._gate) as connection:
+            self._ending, self._prefetch = None, self._fitting_prefetch()
+            channel, tag = await self._subscribe(connection, place)
+            try:
+                self._channel = channel
+                await self._watch(channel, place)
+            finally:
+                self._channel = None
+            await channel.basic_cancel(tag)
+            await anyio.sleep(0)  # deliveries that came ahead of the answer need a turn
+            await self.wait_stored()
+            await self._count(channel)  # its answer says that the acknowledgements have arrived
+            if self._ending:
+                raise self._ending
+
+    def _gate(self) -> Awaitable[Any] | None:
+        return self.wait_until(lambda: self.bytes_in_hand < ROOM_BYTES) if self.bytes_in_hand >= ROOM_BYTES else None
+
+    def _fitting_prefetch(self) -> int:
+        """What is left in the socket counts as delivered, so the broker should send little more than fits here."""
+        return max(2, min(PREFETCH, int(ROOM_BYTES / self._size)))
+
+    async def _subscribe(self, connection: Any, place: Place | None) -> tuple[Any, str]:
+        """Only a stream takes an offset, and nothing else tells a client what kind a queue is."""
+        anchor = Anchor(*place) if place else None
+        if self._may_be_stream:
+            self._stream = StreamReading(self.queue, anchor)
+            if place is not None and not place:
+                self._ending = Loss(
+                    f"No offset is stored for the stream {self.queue!r}, so what was published while Restante was away "
+                    "may have been missed. Going on reads it from its start, and skips the ids that are remembered."
+                )
+            with suppress(aiormq.ChannelPreconditionFailed):
+                return await self._consume(connection, {_OFFSET: self._stream.start})
+        if anchor not in (None, BEFORE_ALL):
+            raise StreamReading(self.queue, anchor).made_anew()
+        self._stream = self._ending = None
+        return await self._consume(connection, {})
+
+    async def _consume(self, connection: Any, arguments: dict[str, Any]) -> tuple[Any, str]:
+        channel = await connection.channel(publisher_confirms=False)
+        channel.on_consumer_cancel_callbacks.add(self._on_cancel)
+        await channel.basic_qos(prefetch_count=self._prefetch)
+        answer = await channel.basic_consume(self.queue, self._receive, arguments=arguments)
+        self._heard_at = time.monotonic()
+        return channel, answer.consumer_tag
+
+    async def _watch(self, channel: Any, place: Place | None) -> None:
+        """Returns when the consumer is to be cancelled."""
+        stream = self._stream
+        await self._count(channel)
+        while not await self.wait_until(lambda: self._must_end() or channel.is_closed, _QUIET_SECONDS / 5):
+            if self.trouble:
+                self.connected()
+            if stream and stream.awaits_anchor and await self._is_quiet(channel, CALL_SECONDS):
+                self._ending = stream.made_anew()
+            elif stream and place is None and self.cursor is None and await self._is_quiet(channel, _QUIET_SECONDS):
+                self.mark(Cursor(place := BEFORE_ALL))
+        if channel.is_closed:
+            await channel.closing  # which raises the broker's reason
             raise ConnectionError("the connection was closed")
-        finally:
-            self.inbox.clear()  # the broker hands out again what this channel has not acknowledged
-            with anyio.move_on_after(1, shield=True):
-                await connection.close()
 
-    async def _count(self) -> Any:
-        channel = await self._queue.channel.get_underlay_channel()
-        return await channel.queue_declare(self.queue, passive=True)
+    def _must_end(self) -> bool:
+        is_misfit = not self._prefetch / _MISFIT <= self._fitting_prefetch() <= self._prefetch * _MISFIT
+        return bool(self._ending or self.is_stalled or is_misfit or (self._stream and self._stream.is_in_doubt))
+
+    async def _on_cancel(self, _: Any) -> None:
+        self._ending = ConnectionError(f"the queue {self.queue!r} was deleted, or has lost its server")
 
     async def _receive(self, message: Any) -> None:
-        self.deliver(Received(message.body, message.message_id, message.headers.get("traceparent"), message))
+        properties, body, offset = message.header.properties, message.body, None
+        headers = properties.headers or {}
+        self._heard_at = time.monotonic()
+        self._size += (len(body) + 1 - self._size) / (2 * self._prefetch)
+        if self._stream:
+            if not self._is_new_in_stream(self._stream, offset := headers.get(_OFFSET), body):
+                return
+        receipt = Receipt(message.channel, message.delivery.delivery_tag, offset)
+        id_ = _exact(properties.message_id)
+        self.hand_over(Received(body, id_, headers.get("traceparent"), receipt, False, offset is not None))
+
+    def _is_new_in_stream(self, stream: StreamReading, offset: Any, body: bytes) -> bool:
+        if not isinstance(offset, int):  # a broker that is not RabbitMQ may ignore the argument
+            self._may_be_stream, stream.is_in_doubt = False, True
+            return False
+        try:
+            return not self._ending and stream.is_new(offset, body)
+        except Loss as loss:
+            self._ending = loss
+            return False
+
+    def advance(self, place: Place, received: Sequence[Received]) -> Place:
+        last = received[-1]
+        return () if last.receipt.offset is None else Anchor.of(last.receipt.offset, last.body)
 
     async def acknowledge(self, received: Sequence[Received]) -> None:
-        await received[-1].receipt.ack(multiple=True)
+        await received[-1].receipt.channel.basic_ack(received[-1].receipt.tag, multiple=True)
+
+    async def _count(self, channel: Any) -> int:
+        """The answer comes behind the deliveries that were on their way, whose tasks then need a turn."""
+        count: int = (await channel.queue_declare(self.queue, passive=True)).message_count
+        await anyio.sleep(0.01)
+        return count
+
+    async def _is_quiet(self, channel: Any, seconds: float) -> bool:
+        if self.in_hand or time.monotonic() < (heard_at := self._heard_at) + seconds:
+            return False
+        await self._count(channel)
+        return self._heard_at == heard_at
 
     async def is_empty(self) -> bool:
-        # The answer comes behind the deliveries that were on their way, whose tasks then need a turn.
-        count = (await self._count()).message_count
-        await anyio.sleep(0.01)
-        return not count
+        if not (channel := self._channel) or self._must_end():
+            return False
+        if self._stream:
+            return (
+                bool(self.cursor) and not self._stream.awaits_anchor and await self._is_quiet(channel, _QUIET_SECONDS)
+            )
+        return not await self._count(channel)
+
+    def stored(self, cursor: Cursor, received: Sequence[Received]) -> None:
+        self._heard_at = time.monotonic()  # an acknowledgement lets a stream send more
+        super().stored(cursor, received)
+
+
+def _exact(id_: str | None) -> str | bytes | None:
+    """An id that is not UTF-8 stays bytes."""
+    try:
+        return id_ and id_.encode().decode()
+    except UnicodeEncodeError:
+        return str(id_).encode(errors="surrogateescape")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from restante.runtime import calling
+from restante.runtime.frames import FULL_BYTES
 from restante.runtime.logs import log
 from restante.runtime.packing import pack, unpack_values
 from restante.runtime.rules.pauses import Pause
@@ -45,6 +46,7 @@ class Feeds:
         self._pulls: dict[str, _Pull] = {}
         self.pauses: dict[str, Pause] = {}
         self._hurried: set[str] = set()
+        self._begun: set[str] = set()
 
     def _state(self, txn: Txn, name: str) -> FeedState:
         return FeedState(*FEEDS.get(txn, (self._source, name), ()))
@@ -69,6 +71,9 @@ class Feeds:
         site, feed = self._site, self._feeds[name]
         with site.node.read() as txn:
             state, drain = self._state(txn, name), META.get(txn, "drain", 0)
+            if feed.needs_room and name not in self._begun:
+                self._formers.outbox.require_room(txn, min(FULL_BYTES, site.app.max_bytes // 2))
+                self._begun.add(name)
         pull = self._pulls.pop(name, None)  # put back only when its pair is stored
         self._slot.enter(_IN_A_FEED, self._names.index(name), 0, TIMEOUT)
         try:

@@ -1,0 +1,37 @@
+"""Reads the key of a Kafka record that has no value as the key of an object to delete."""
+
+import json
+from typing import Any
+
+from restante.runtime.codec import Codec
+from restante.runtime.operations.reading import parse_key
+from restante.topology.classes import Deletion
+from restante.topology.errors import InvalidMessage, UsageError, brief
+
+
+def deletion_of(codec: Codec, key: bytes) -> Deletion:
+    """The key is text, as an operator would write it, or JSON: a string, an array, or an object of the key's fields."""
+    names = [codec.declared.fields[attribute].name for attribute in codec.declared.key]
+    try:
+        return Deletion(codec.name, codec.typed_keys(parse_key(codec, _spelled(key.decode(), names))[:1])[0])
+    except (ValueError, RecursionError, UsageError):
+        raise InvalidMessage(
+            f"A tombstone has the key {brief(key)}, which names no {codec.name}; its key must hold {','.join(names)}, "
+            "as text or JSON. Delete the object another way, and discard this."
+        ) from None
+
+
+def _spelled(text: str, names: list[str]) -> str:
+    # Control characters are the mark of a binary serializer, whose bytes would name an object that never was.
+    if not text or min(text) < "\t":
+        raise ValueError(text)
+    if text[0] not in '{["':
+        return text
+    parts: Any = json.loads(text, parse_int=str, parse_float=str)
+    if isinstance(parts, dict):
+        parts = [parts.get(name) for name in names] if len(parts) == len(names) else []
+    elif isinstance(parts, str):
+        parts = [parts]
+    if len(parts) != len(names) or not all(isinstance(part, str) for part in parts):
+        raise ValueError(text)
+    return parts[0] if len(parts) == 1 else json.dumps(parts)
