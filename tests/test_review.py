@@ -30,6 +30,7 @@ def test_one_of_two_objects_with_one_key_is_picked_by_its_source_or_id():
         return {(each["key"], each["source"]): each["id"] for each in restante("errors", file, "--json")["errors"]}
 
     ids = failed()
+    assert "retry --at warehouse --source web Customer 1" in restante("why", file, "Customer", 1)
     refusal = restante("errors", file, "discard", "Customer", 1, code=2)
     assert all(f"Customer 1 of {source} at warehouse is {ids['1', source]}" in refusal for source in app.sources)
     assert restante("errors", file, "discard", "Customer", 1, "--source", "web", "--json") == {"discard": 1}

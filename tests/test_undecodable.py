@@ -1,12 +1,14 @@
 """What a source could not decode blocks nothing, and keeps its place when it is retried."""
 
 import json
+import time
 from itertools import permutations
 
 import pytest
 
 from restante import DELETED, Delivery, Publisher, RestanteError, Topology
 from restante.runtime import sql_outbox
+from restante.runtime.operations import control
 from restante.runtime.operations.review import Review, Selection
 from restante.runtime.packing import pack
 from restante.runtime.source import Pulled, Undecodable
@@ -61,7 +63,7 @@ def test_a_retry_is_superseded_by_a_later_version_or_delete_and_by_nothing_else(
     queue.seen.clear()
     assert queue.retry() == {"superseded": 2, "done": 1}
     assert queue.seen == [Customer(3, "old 3")] and not queue.exchange.failures()
-    assert queue.stored(node.SETTLED) == {("erp", "Customer", "superseded"): 2}
+    assert queue.exchange.drain().as_json()["sources"]["erp"]["superseded"] == 2
     assert not queue.out.publish(Customer(1, "old 1"), id="old 1")
 
 
@@ -110,7 +112,7 @@ def test_keys_are_noted_only_while_something_is_undecodable(queue):
     queue.review.discard(Selection(["erp"]))
     queue.out.publish(Customer(3))
     assert not queue.stored(latest.LATEST) and not queue.stored(latest.WATCHED)
-    assert queue.stored(node.SETTLED) == {("erp", "Customer", "discarded"): 1}
+    assert queue.exchange.drain().as_json()["sources"]["erp"]["discarded"] == 1
 
 
 @pytest.mark.parametrize(("scope", "outcome"), [("shared", "superseded"), ("source", "done")])
@@ -200,3 +202,34 @@ def test_the_command_line_shows_retries_and_discards_a_row(new_db):
     assert "\\xffjunk" in restante("errors", file, "show", "restante_outbox", "2/7")
     assert "Still failed: 1" in restante("errors", file, "retry", "--all", code=3)
     assert restante("errors", file, "discard", "restante_outbox", "2/7", "--json") == {"discard": 1}
+
+
+def test_after_a_restore_a_row_whose_id_may_be_forgotten_is_set_aside(harness, new_db, monkeypatch):
+    app, seen = with_outbox((db := new_db()).url)
+    out = (exchange := harness(app)).publisher()
+    long_ago, review = time.time_ns() - 8 * 86400 * 10**9, Review(exchange._site)
+
+    def publish_long_ago(key):
+        with monkeypatch.context() as past:
+            past.setattr(time, "time_ns", lambda: long_ago)
+            out.publish(Customer(key), db=db.connection)
+
+    publish_long_ago(1)
+    backup = db("SELECT * FROM restante_outbox")
+    exchange.drain()
+    exchange._exchange.now += 8 * 86400
+    out.publish(Customer(2), db=db.connection)
+    backup += [(2, *row[1:]) for row in db("SELECT * FROM restante_outbox")]
+    exchange.drain()
+    db("DELETE FROM restante_positions")
+    db.connection.executemany("INSERT INTO restante_outbox VALUES (?, ?, ?, ?)", backup)
+    with pytest.raises(RestanteError, match="restored"):
+        exchange.drain()
+    control.accept(exchange._site, review, ["warehouse"])
+    exchange.drain()
+    publish_long_ago(3)
+    exchange.retry()
+    assert exchange.drain().total("duplicate") == 1 and [message.id for message in seen] == [1, 2, 3]
+    (failure,) = exchange.failures()
+    assert "restored database" in failure.error
+    assert review.decide("retry", [failure], force=True) == {"done": 1}
