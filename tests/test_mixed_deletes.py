@@ -127,6 +127,21 @@ def test_deletes_that_wait_for_each_other_give_way(harness):
     assert not exchange.drain().unsettled and deleted == [1, 2]
 
 
+def test_a_known_child_goes_first_although_its_parent_might_be_its_child(harness):
+    app, deleted = Topology("couples"), []
+    app.message(key="id", parents={"partner": "Person"})(Person)
+    receiver = app.receiver("registry", delivery=Delivery.AT_LEAST_ONCE)
+    receiver.exists(Person)(lambda key, ctx: True)
+    receiver.handler(Person)(lambda person, ctx: None)
+    receiver.handler(Person, on="delete")(lambda key, ctx: deleted.append(key))
+    app.route(app.source("office"), receiver)
+    exchange = harness(app)
+    exchange.publish(Person(3, 5))
+    exchange.drain()
+    exchange.publisher().publish_many([Deletion(Person, 5), Deletion(Person, 3)])
+    assert not exchange.drain().unsettled and deleted == [3, 5]
+
+
 def test_a_cycle_through_a_delete_is_failed_by_name(harness):
     """The first line wants an invoice that comes only after the delete which that line holds up."""
     app = Topology("shop")

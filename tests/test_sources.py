@@ -54,6 +54,14 @@ def test_a_feed_goes_on_from_the_cursor_that_was_stored(harness):
     assert sorted(map(repr, seen[4:])) == sorted(map(repr, [Customer(4), (Customer, 0)]))
 
 
+def test_a_feed_gets_back_the_cursor_that_it_yielded(harness):
+    cursors = []
+    into_list(app := shop())
+    app.sources["erp"].feed(name="pull")(lambda cursor: cursors.append(cursor) or [([], ("2026-01-01", 7))])
+    harness(app).advance(6)
+    assert cursors == [None, ("2026-01-01", 7)]
+
+
 def test_a_drain_ends_with_the_error_of_a_feed_that_keeps_failing(harness):
     into_list(app := shop())
     app.sources["erp"].feed(name="pages")(lambda cursor: [[Customer(1)]])

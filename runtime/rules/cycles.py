@@ -124,9 +124,16 @@ def _may_come_apart(ledger: Ledger, heads: dict[Obj, Head], held: list[Obj]) -> 
 def _give_way(ledger: Ledger, heads: dict[Obj, Head], referrers: dict[Obj, list[Obj]]) -> bool:
     """Lets one delete cease to wait for members that it follows only out of caution. Returns whether there was one.
 
-    That is a delete with a re-creation behind it if there is any, since the others are most likely waiting for that.
+    A wait for an object of unknown parents is a guess, and goes first. Next is a delete with a re-creation behind it,
+    since the others are most likely waiting for that.
     """
-    for obj, head in sorted(heads.items(), key=lambda pair: (not pair[1][CHAIN], pair[1][MID])):
+
+    def certainty(obj: Obj) -> tuple[bool, bool, int]:
+        head = heads[obj]
+        return (head[NOTE] or {}).get("stranger") not in heads, not head[CHAIN], head[MID]
+
+    for obj in sorted(heads, key=certainty):
+        head = heads[obj]
         note, inside = head[NOTE] or {}, [child for child in referrers.get(obj, ()) if child in heads]
         if note.get("stranger") in heads:
             ledger.annotate(obj, head[MID], despite=(*note.get("despite", ()), note["stranger"]))

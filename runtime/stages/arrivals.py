@@ -57,7 +57,8 @@ class PoolArrivals:
         if cursor.complete < number:
             return True
         # Numbers from before and after a restore do not compare.
-        if entry is None or (place is not None and place < cursor.forked_at <= entry.number):
+        is_from_before = place is not None and place < cursor.forked_at and number <= cursor.forked_from
+        if entry is None or (is_from_before and cursor.forked_at <= entry.number):
             return False
         arrived = Arrived(*entry.value)
         return arrived.epoch == epoch and arrived.first <= number

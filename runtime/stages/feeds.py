@@ -18,6 +18,7 @@ from restante.runtime.store import registry
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import FEEDS, META, FeedState
 from restante.runtime.text import error_line, error_trace, safe
+from restante.runtime.values import pack_value
 from restante.topology.endpoints import Feed
 from restante.topology.errors import InvalidMessage, RestanteError, Unavailable, brief
 
@@ -136,7 +137,7 @@ class Feeds:
             if isinstance(pair[0], Pulled):
                 return pair[0], pack(pair[1])
             drafts = [draft for chunk in self._formers.drafter.chunks(pair[0]) for draft in chunk]
-            return Pulled(drafts=drafts), pack(pair[1])
+            return Pulled(drafts=drafts), pack_value("The feed's cursor", pair[1])
         return Pulled(), None
 
     def blame(self, call: Call) -> None:

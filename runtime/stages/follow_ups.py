@@ -3,12 +3,25 @@
 They are in two files, so the outbox commits first, together with the number of the last entry that it has taken.
 """
 
+from collections.abc import Iterable
+
 from restante.runtime.drafts import Draft, regrouped
-from restante.runtime.frames import MAX_MESSAGES
+from restante.runtime.frames import FULL_BYTES, MAX_MESSAGES
 from restante.runtime.site import Site
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import FOLLOW_UPS
 from restante.runtime.store.node import META, Outbox
+from restante.runtime.store.records import Entry
+
+
+def _within_a_frame(entries: Iterable[Entry]) -> list[Entry]:
+    taken, messages, size = [], 0, 0
+    for entry in entries:
+        taken.append(entry)
+        messages, size = messages + entry.messages, size + sum(len(data) for data, _ in entry.value)
+        if messages >= MAX_MESSAGES or size >= FULL_BYTES:
+            break
+    return taken
 
 
 class FollowUps:
@@ -23,17 +36,19 @@ class FollowUps:
 
     def run(self, lane: str) -> set[str]:
         cursor = ("follow-ups", self._outbox.source)
-        with self._pool.read() as txn:
-            entries = FOLLOW_UPS.first(txn, lane, MAX_MESSAGES)
-        with self._site.node.write() as txn:
-            # Only the last move can have been cut short, so a number that is not here says nothing of these.
+        with self._site.node.read() as txn:
             taken = META.get(txn, cursor, 0)
-            taken = taken if any(entry.number == taken for entry in entries) else 0
+        with self._pool.read() as txn:
+            entries = _within_a_frame(FOLLOW_UPS.entries(txn, lane))
+            # A move that was cut short has left its last entry here. Any other number may be from before a restore.
+            last = next(FOLLOW_UPS.entries(txn, lane, taken - 1), None)
+            taken = taken if last and last.number == taken else 0
+        with self._site.node.write() as txn:
             drafts = regrouped(
                 [Draft.restored(*one) for entry in entries if entry.number > taken for one in entry.value]
             )
             self._outbox.append(txn, drafts, self._site.clock())
-            META.put(txn, cursor, entries[-1].number)
+            META.put(txn, cursor, max(taken, entries[-1].number))
         with self._pool.write() as txn:
             FOLLOW_UPS.remove(txn, lane, entries)
         return {draft.frame.label.name for draft in drafts}

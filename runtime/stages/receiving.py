@@ -109,7 +109,7 @@ def _store_one(txn: Txn, shipment: Shipment, now: float) -> FrameView | None:
         _halt(txn, verdict, source, name)
     place = local_pool.next_place(txn)
     if verdict is Fit.FORK:
-        cursor = cursor._replace(forked_at=place)
+        cursor = cursor._replace(forked_at=place, forked_from=cursor.complete)
     FRAMES.put(txn, place, frame.data)
     arrived = Arrived(epoch, shipment.after, frame.label.revision, frame.numbers[0], last, now)
     ARRIVALS.append(txn, (source, name), [Entry(place, frame.count, arrived)])

@@ -92,7 +92,7 @@ def read_cursor(txn: Txn, stream: tuple[str, int, str]) -> Cursor:
 
 def read_frame(txn: Txn, place: int) -> PooledFrame:
     """For a frame that the ledger has admitted."""
-    view, kept = FrameView(FRAMES.get(txn, place)), KEPT.get(txn, place)
+    view, kept = FrameView(FRAMES.get(txn, place)).verified(), KEPT.get(txn, place)
     return PooledFrame(view, {first: at for at, first in enumerate(kept)} if kept else range(view.count))
 
 
