@@ -183,6 +183,10 @@ class PostgresTarget(SqlTarget):
         self._has_receipts = True
         return receipt  # type: ignore[no-any-return]
 
+    def read_receipts(self, ledger: str, receiver: str) -> dict[int, tuple[int, bytes]]:
+        query = f"SELECT slot, serial, reports FROM {self._receipts} WHERE (ledger, receiver) = ($1, $2)"
+        return {slot: (serial, reports) for slot, serial, reports in self._run(query, [ledger, receiver])}
+
     def write_receipt(self, key: ReceiptKey, serial: int, reports: bytes) -> None:
         self._end_call()
         update = f"UPDATE {self._receipts} SET serial = $4, reports = $5 WHERE (ledger, receiver, slot) = ($1, $2, $3)"

@@ -136,6 +136,10 @@ class SqliteTarget(SqlTarget):
         query = f"SELECT serial, reports FROM {RECEIPTS} WHERE (ledger, receiver, slot) = (?, ?, ?)"
         return self._execute(query, key).fetchone() or (0, b"")
 
+    def read_receipts(self, ledger: str, receiver: str) -> dict[int, tuple[int, bytes]]:
+        query = f"SELECT slot, serial, reports FROM {RECEIPTS} WHERE (ledger, receiver) = (?, ?)"
+        return {slot: (serial, reports) for slot, serial, reports in self._execute(query, (ledger, receiver))}
+
     def write_receipt(self, key: ReceiptKey, serial: int, reports: bytes) -> None:
         self._execute(f"INSERT OR REPLACE INTO {RECEIPTS} VALUES (?, ?, ?, ?, ?)", (*key, serial, reports))
 

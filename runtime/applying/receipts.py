@@ -10,6 +10,8 @@ from restante.runtime.packing import pack, unpack
 from restante.runtime.rules.batches import Report
 from restante.runtime.rules.ledger import Summary
 from restante.runtime.rules.streams import receipt_mismatch
+from restante.runtime.site import Site
+from restante.runtime.store import local_pool
 from restante.runtime.target import Target
 
 
@@ -22,12 +24,46 @@ def ledger_name(summary: Summary) -> str:
     return f"{summary.pool_id:016x}"
 
 
+def _reports_in(data: bytes) -> dict[int, Report]:
+    return {record[0]: Report.read(record) for record in (unpack(data) if data else ())}
+
+
+class Audit:
+    """Compares all of a receiver's receipts with its ledger, when a worker starts and after an outage.
+
+    A worker's own receipt shows a restore only if that worker committed after the backup. Otherwise it would repeat
+    or build on the others' work until one of them had a batch and noticed.
+    """
+
+    def __init__(self, site: Site, receiver: str) -> None:
+        self._site = site
+        self.receiver = receiver
+        self.is_due = True
+
+    def run(self, target: Target, before: Summary) -> None:
+        """The others go on committing. So a receipt may lag only behind what the ledger knew before it was read, and
+        be ahead only of what the ledger knows afterwards."""
+        receipts = target.read_receipts(ledger_name(before), self.receiver)
+        with self._site.pool(self.receiver).read() as txn:
+            after, open_batches = local_pool.read_summary(txn), {key[0] for key in local_pool.BATCHES.keys(txn)}
+        if after.pool_id != before.pool_id:  # an operator has just accepted whatever there was to find
+            return
+        for slot in sorted(receipts.keys() | before.serials.keys()):
+            serial, data = receipts.get(slot, (0, b""))
+            known = max(before.serials.get(slot, 0), min(serial, after.serials.get(slot, 0)))
+            if problem := receipt_mismatch(serial, _reports_in(data), known, open_batches):
+                raise Mismatch(problem)
+        self.is_due = False
+
+
 class Receipts:
     def __init__(
-        self, target: Target, receiver: str, slot: int, summary: Summary, open_batches: Collection[int]
+        self, target: Target, audit: Audit, slot: int, summary: Summary, open_batches: Collection[int]
     ) -> None:
         self._target = target
-        self._key = (ledger_name(summary), receiver, slot)
+        self._audit = audit
+        self._summary = summary
+        self._key = (ledger_name(summary), audit.receiver, slot)
         self._known = summary.serials.get(slot, 0)
         self._open = open_batches
         self._serial = 0
@@ -36,9 +72,11 @@ class Receipts:
     def lock(self) -> dict[int, Report]:
         """The first statement of a transaction. Returns the reports of committed batches that are still open."""
         self._serial, data = self._target.lock_receipt(self._key)
-        reports = {record[0]: Report.read(record) for record in (unpack(data) if data else ())}
+        reports = _reports_in(data)
         if problem := receipt_mismatch(self._serial, reports, self._known, self._open):
             raise Mismatch(problem)
+        if self._audit.is_due:
+            self._audit.run(self._target, self._summary)
         self._reports = {batch: report for batch, report in reports.items() if batch in self._open}
         return self._reports
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from restante.runtime.applying.handlers import FilterJob, HandlerJob, handler_of
 from restante.runtime.applying.job import Job
 from restante.runtime.applying.lookups import look_up
-from restante.runtime.applying.receipts import Mismatch, Receipts
+from restante.runtime.applying.receipts import Audit, Mismatch, Receipts
 from restante.runtime.applying.rows import TableJob
 from restante.runtime.applying.run import InDoubt, Run
 from restante.runtime.applying.tally import MAYBE, RETURNED, RUNNING
@@ -47,6 +47,7 @@ class Processing(Stage):
         self._deferral = site.layout.deferral(receiver.name)
         self._place = Workplace(site, receiver, slot)
         self._target = self._place.target
+        self._audit = Audit(site, receiver.name)
         self._mailbox: Mailbox[tuple[str, int]] = Mailbox()
         self._batches: dict[int, Batch] = {}
         self._open: set[int] = set()  # every worker's
@@ -132,7 +133,7 @@ class Processing(Stage):
         policy, receipts = handler_of(self._receiver, batch).policy, None
         is_doubted = batch.id in (self._in_doubt or ())
         if self._target and (policy.delivery is Delivery.EFFECTIVELY_ONCE or batch.name not in self._routed):
-            receipts = Receipts(self._target, self._receiver.name, batch.slot, summary, self._open)
+            receipts = Receipts(self._target, self._audit, batch.slot, summary, self._open)
         try:
             if batch.mids and is_doubted and (report := self._resolve_doubt(batch, receipts)):
                 return report
@@ -203,7 +204,7 @@ class Processing(Stage):
         return Report(batch.id, dict.fromkeys(batch.mids or [0], RUNNING), outage=self._outage(error))
 
     def _outage(self, error: BaseException) -> Outage:
-        now = self.site.clock()
+        now, self._audit.is_due = self.site.clock(), True
         asked = Pause.asked(error, _PROBE_PAUSES[min(self._outages, len(_PROBE_PAUSES) - 1)], now)
         self._pause = max(asked, self._pause, key=lambda pause: pause.ends(now))
         return Outage(self._pause.until, error_line(error), self._pause.seconds, self._resumes)

@@ -12,6 +12,7 @@ def urgent_messages_overtake(world):
     ids = range(_FIRST_ID, _FIRST_ID + 2 * _EACH, 2)
     teams = [Change(Obj("Team", id_), Row()) for id_ in ids]
     users = [Change(Obj("User", id_), Row(team=id_ if id_ == ids[-1] else None)) for id_ in ids]
+    world.cluster.run_for(1)  # so that sending has stopped gathering
     before = len(world.promises.effects)
     world.application.unpublished.append([*teams, *users])
     world.application.publish(1)
