@@ -198,6 +198,16 @@ def test_a_push_consumer_with_the_cursor_0_is_taken_over_where_it_stood(nats):
     assert len(on(nats, lambda jetstream: jetstream.consumers_info("theirs"))) == 1
 
 
+def test_a_message_with_no_id_is_known_by_its_sequence_and_timestamp(nats):
+    async def ids(jetstream):
+        messages = await (await jetstream.pull_subscribe(stream.queue)).fetch(50)
+        return [f"{each.metadata.sequence.stream}/{each.metadata.timestamp.timestamp():.6f}" for each in messages]
+
+    (stream := Stream(nats)).send([(body, None) for body in payments(*range(50))])
+    (reader := Reader(stream)).run()
+    assert [id_ for _, id_ in reader.ids] == on(nats, ids)
+
+
 def test_ids_that_are_not_utf_8_stay_different(nats):
     async def act(jetstream):
         for key, id_ in enumerate([b"\xfe", b"\xff"]):

@@ -9,8 +9,9 @@ import pytest
 from restante import Deletion, InvalidMessage, Topology
 from restante.connectors.brokers.tombstones import deletion_of
 from restante.runtime.codec import Codecs
-from tests.brokers import Reader, Topic, payments
+from tests.brokers import Payment, Reader, Topic, payments
 from tests.servers import wait_until
+from tests.support import app_file, restante
 
 ID = UUID(int=7)
 
@@ -44,6 +45,22 @@ def test_a_tombstone_deletes_in_order_and_one_with_a_wrong_key_fails_alone(topic
     produce(topic, *records, (b"2", b""), (b'{"id": 2}', None))
     assert (reader := Reader(topic)).run() == [1, ("delete", 1), 1, ("delete", 2)]
     assert ["names no Payment" in str(error) for error in reader.failed] == [True, True, False]
+
+
+def test_a_tombstone_removes_a_tables_row(topic, new_db):
+    db = new_db("sqlite", "CREATE TABLE payments (id int PRIMARY KEY, after int, amount text)")
+    produce(topic, (b"1", b'{"id": 1}'), (b"2", b'{"id": 2}'), (b"1", None), (b"2", None), (b"2", b'{"id": 2}'))
+    restante("run", app_file(into_a_table, topic.url, topic.queue, db.url)[0], "--drain")
+    assert db.column("SELECT id FROM payments") == [2]
+
+
+def into_a_table(url, queue, database):
+    app = Topology("listening", data_dir="data")
+    app.message(key="id")(Payment)
+    (erp := app.source("erp")).listen(url, queue, Payment)
+    (bank := app.receiver("bank", database=database)).table(Payment, "payments")
+    app.route(erp, bank)
+    return app
 
 
 def codec_with(**fields):

@@ -22,7 +22,7 @@ from tests.servers import free_port, wait_until
 
 @pytest.fixture(scope="module")
 def rabbitmq():
-    yield from serving(servers.RabbitMq, "{consumer_timeout, 1500}", "{channel_tick_interval, 100}")
+    yield from serving(servers.RabbitMq, "{consumer_timeout, 3000}", "{channel_tick_interval, 100}")
 
 
 def on(queue, act):
@@ -46,6 +46,17 @@ def test_a_full_store_uses_up_no_deliveries_of_a_quorum_queue(rabbitmq):
         queue.send(payments(20, 21))
         wait_until(lambda: reader.pull(commits=0) and "timed out" in log_of(rabbitmq))
         assert reader.catch_up() == list(range(22))
+
+
+def test_a_change_of_size_uses_up_no_deliveries_and_keeps_the_order(rabbitmq, monkeypatch):
+    monkeypatch.setattr("restante.connectors.brokers.rabbitmq.ROOM_BYTES", 2**16)
+    monkeypatch.setattr("restante.connectors.brokers.rabbitmq.PREFETCH", 100)
+    queue = Rabbit(rabbitmq, queue_type="quorum", delivery_limit=0)
+    queue.send([b'{"id": %d}' % key + b" " * 20_000 * (key % 500 < 100) for key in range(1000)])
+    with Reader(queue) as reader:
+        prefetches = set()
+        wait_until(lambda: prefetches.add(reader.consumer._prefetch) or (reader.pull() and 999 in reader.keys))
+    assert reader.keys == list(range(1000)) and min(prefetches) < 25
 
 
 def log_of(server):

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import count
 from typing import Any, NamedTuple
@@ -29,6 +29,12 @@ class Receipt(NamedTuple):
     reply: str
     sequence: int
     published: float
+
+
+def _numbers_of(reply: str) -> Iterator[int]:
+    """What `Msg.metadata` has, in a fraction of its time. Newer servers put a domain and an account in front."""
+    parts = reply.split(".")
+    return map(int, parts[4:] if len(parts) == 9 else parts[6:11])
 
 
 class Consumer(consumer.Consumer):
@@ -215,16 +221,16 @@ class _Session:
     async def _hand_over(self, messages: list[Any]) -> None:
         stream, following, received = None, self._position.next, None
         for message in messages:
-            known, headers = message.metadata, message.headers or {}
-            sequence, published = known.sequence.stream, known.timestamp.timestamp()
-            if known.num_delivered > 1 or known.sequence.consumer != self._delivered + 1:
+            deliveries, sequence, serial, nanoseconds, pending = _numbers_of(message.reply)
+            headers, published = message.headers or {}, nanoseconds / 1e9
+            if deliveries > 1 or serial != self._delivered + 1:
                 raise ConnectionError("messages were lost on their way or delivered again, so reading starts over")
             if sequence > following and not (self._is_level and self._stream.is_shared):
                 stream = stream or await self._look_at(self._stream.name)
                 self._passed(received)
                 stream.check_skip(self._position, sequence, time.time())
             self._delivered += 1
-            following, self._is_level = max(following, sequence + 1), not known.num_pending
+            following, self._is_level = max(following, sequence + 1), not pending
             # nats-py spells all bytes that are not UTF-8 alike, which would make different ids one.
             if not (id_ := headers.get(api.Header.MSG_ID)) or "\ufffd" in id_:
                 id_ = f"{sequence}/{published:.6f}"  # a new stream uses the numbers again, but not the timestamps

@@ -7,6 +7,7 @@ consumer is cancelled, and what it had been sent stays in hand, even if the brok
 import time
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import aiormq
@@ -37,25 +38,46 @@ class Consumer(consumer.Consumer):
         self._stream: StreamReading | None = None
         self._may_be_stream = True
         self._ending: Exception | None = None
+        self._is_cancelling = False
+        self._delivered = self._stored = self._acknowledged = 0  # the channel's last tags
         self._heard_at = 0.0
         self._prefetch = PREFETCH
         self._size = 1.0  # the mean of recent messages
 
     async def consume(self, place: Place | None) -> None:
         async with opened(self.broker, self._gate) as connection:
-            self._ending, self._prefetch = None, self._fitting_prefetch()
+            self._ending, self._is_cancelling, self._prefetch = None, False, self._fitting_prefetch()
+            self._delivered = self._stored = self._acknowledged = 0
             channel, tag = await self._subscribe(connection, place)
             try:
                 self._channel = channel
                 await self._watch(channel, place)
             finally:
                 self._channel = None
-            await channel.basic_cancel(tag)
-            await anyio.sleep(0)  # deliveries that came ahead of the answer need a turn
-            await self.wait_stored()
-            await self._count(channel)  # its answer says that the acknowledgements have arrived
+            await self._cancel(channel, tag)
             if self._ending:
                 raise self._ending
+
+    async def _cancel(self, channel: Any, tag: str) -> None:
+        """A quorum queue counts what is on its way at a cancel as delivered, and never hands it over.
+
+        So acknowledgements are withheld until the broker has nothing more that it may send.
+        """
+        self._is_cancelling = True
+        while not (self._stream or self._ending) and self._delivered - self._acknowledged < self._prefetch:
+            delivered, ready = self._delivered, await self._count(channel)
+            has_more = await self.wait_until(partial(self._is_past, delivered), CALL_SECONDS if ready else 0.1)
+            if not has_more:
+                break
+        await channel.basic_cancel(tag)
+        await anyio.sleep(0)  # deliveries that came ahead of the answer need a turn
+        await self.wait_stored()
+        if self._stored > self._acknowledged:
+            await channel.basic_ack(self._stored, multiple=True)
+        await self._count(channel)  # its answer says that the acknowledgements have arrived
+
+    def _is_past(self, tag: int) -> bool:
+        return self._delivered > tag
 
     def _gate(self) -> Awaitable[Any] | None:
         return self.wait_until(lambda: self.bytes_in_hand < ROOM_BYTES) if self.bytes_in_hand >= ROOM_BYTES else None
@@ -114,12 +136,12 @@ class Consumer(consumer.Consumer):
     async def _receive(self, message: Any) -> None:
         properties, body, offset = message.header.properties, message.body, None
         headers = properties.headers or {}
-        self._heard_at = time.monotonic()
+        self._heard_at, self._delivered = time.monotonic(), message.delivery.delivery_tag
         self._size += (len(body) + 1 - self._size) / (2 * self._prefetch)
         if self._stream:
             if not self._is_new_in_stream(self._stream, offset := headers.get(_OFFSET), body):
                 return
-        receipt = Receipt(message.channel, message.delivery.delivery_tag, offset)
+        receipt = Receipt(message.channel, self._delivered, offset)
         id_ = _exact(properties.message_id)
         self.hand_over(Received(body, id_, headers.get("traceparent"), receipt, False, offset is not None))
 
@@ -138,7 +160,10 @@ class Consumer(consumer.Consumer):
         return () if last.receipt.offset is None else Anchor.of(last.receipt.offset, last.body)
 
     async def acknowledge(self, received: Sequence[Received]) -> None:
-        await received[-1].receipt.channel.basic_ack(received[-1].receipt.tag, multiple=True)
+        channel, self._stored, _ = received[-1].receipt
+        if not self._is_cancelling:
+            self._acknowledged = self._stored
+            await channel.basic_ack(self._stored, multiple=True)
 
     async def _count(self, channel: Any) -> int:
         """The answer comes behind the deliveries that were on their way, whose tasks then need a turn."""
