@@ -34,14 +34,18 @@ class DrivenExchange:
         app.data_dir = folder
         wiring.check(app)
         self.now = _START
+        self.stages: dict[Worker, Stage] = {}
         self.site = site = wiring.site_of(app)
         site.clock, site.is_durable, site.wait_for = lambda: self.now, False, self._step_and_ring
         site.threads, site.open_bus = DrivenThreads(), open_bus or site.open_bus
         self._lock = site.folder.prepare().try_lock()  # so that operators' commands find the exchange running
-        wiring.prepare(site)
+        try:
+            wiring.prepare(site)
+        except BaseException:
+            self.close()
+            raise
         self.publishers = {name: Publisher.within(app, site.folder, name, site.clock) for name in app.sources}
         self.slots = {worker: Slot() for worker in site.layout.workers}
-        self.stages: dict[Worker, Stage] = {}
         self.wake_at: dict[Worker, float | None] = {}
         for worker in self.slots:
             self.restart(worker)

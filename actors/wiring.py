@@ -20,7 +20,7 @@ from restante.runtime.rules.pool import Worker
 from restante.runtime.site import Site
 from restante.runtime.slot import Slot
 from restante.runtime.stages.base import Stage
-from restante.runtime.stages.deferral import Deferral, name_pool
+from restante.runtime.stages.deferral import Deferral, check_scopes, name_pool
 from restante.runtime.stages.formation import Formation
 from restante.runtime.stages.link import Link
 from restante.runtime.stages.processing import Processing
@@ -65,6 +65,7 @@ def prepared_site(app: Topology) -> Site:
 def prepare(site: Site) -> None:
     node.claim(site.node, site.app.name)
     for receiver in site.app.receivers:
+        check_scopes(site, receiver)
         name_pool(site, receiver)
         site.desk(receiver).clear_dead_readers()  # made now: on a full disk, a new lock file would fault its worker
     install_capture(site.app)

@@ -148,6 +148,10 @@ class Layout:
         children = [child for child in lineage.children(name) if child in levels]
         holds_parents = self._holds_parents(receiver, name, levels)
         by_handler = [up for up in lineage.parents[name] if up in levels and (up, "delete") in receiver.handlers]
+        skips_freely = self._skips_freely(receiver, name, levels)
+        has_lists = any(declared.fields[link.fields[0]].is_collection for link in declared.links)
+        is_in_columns = is_table and not (declared.find_parents or has_lists)  # where a worker can look its parents up
+        deleted_parents = () if is_in_columns or declared.once else tuple(sorted(by_handler))
         # Only a second message of an object needs its parents, and a foreign key guards those that are rows.
         needs_parents = holds_parents and (
             is_table or (name, "delete") in receiver.handlers or bool(by_handler and not declared.once)
@@ -176,11 +180,13 @@ class Layout:
             remembered=bool(children) or needs_parents or (is_table and is_filtered) or is_asked_about,
             findable=is_table or name in receiver.finders,
             holds_parents=holds_parents,
-            may_be_strange=not is_table and not declared.once and any(up in receiver.finders for up in by_handler),
+            recorded_parents=() if skips_freely else tuple(sorted(lineage.parents[name] & levels.keys())),
+            deleted_parents=deleted_parents,
+            has_found_parents=any(up in receiver.finders for up in deleted_parents),
             holding_children=tuple(child for child in children if self._holds_parents(receiver, child, levels)),
             guards_children=is_table and any(child not in receiver.tables for child in children),
             is_filtered=is_filtered,
-            skips_freely=self._skips_freely(receiver, name, levels),
+            skips_freely=skips_freely,
             riders=bool(handler and not (handler.batch or handler.is_concurrent or latest_wins or may_rewind)),
             largest_batch=1 if commits_alone and handler and not handler.batch else largest,
             batch_seconds=seconds,

@@ -8,7 +8,8 @@ import pytest
 from restante import Deletion, Delivery, Reject, Topology
 from restante.runtime.operations.reading import view
 from restante.runtime.operations.review import Review, Selection
-from restante.runtime.rules import cycles, readiness
+from restante.runtime.rules import cycles, readiness, strangers
+from restante.runtime.rules.lifecycle import NOTE
 from restante.runtime.store import ids, local_pool
 from tests.support import Customer, Invoice, Line, into_list, shop
 
@@ -132,6 +133,27 @@ def test_parking_a_chain_takes_steps_in_proportion(harness, monkeypatch, order, 
         exchange.publisher().publish_many(entries[start : start + at_a_time])
         exchange.advance(0.1)
     assert exchange.counts() == {"waiting": 6000} and next(steps) < 6 * 6000
+
+
+def test_deletes_among_objects_of_unknown_parents_take_steps_in_proportion(harness, monkeypatch):
+    steps, is_pending = itertools.count(), strangers._is_pending
+    monkeypatch.setattr(strangers, "_is_pending", lambda ledger, obj: (next(steps), is_pending(ledger, obj))[1])
+    app = chain()
+    app.receivers["warehouse"].exists(Entry)(lambda key, ctx: True)
+    exchange = harness(app)
+    exchange.publisher().publish_many(Deletion(Entry, key) for key in range(1000))
+    assert not exchange.drain().unsettled and next(steps) < 10 * 1000
+
+
+def test_a_skipped_version_passes_on_only_the_parents_that_the_target_has(harness):
+    into_list(app := shop(latest_wins=True), before=lambda message: message == Invoice(1, 499) and 1 / 0)
+    exchange = harness(app)
+    exchange.publisher().publish_many([*map(Customer, range(500)), Invoice(1, 0)])
+    exchange.drain()
+    exchange.publisher().publish_many(Invoice(1, key) for key in range(1, 500))
+    exchange.drain()
+    with view(exchange._site, "warehouse") as seen:
+        assert set(seen.ledger.heads.get(("Invoice", 1))[NOTE]["held"]) == {("Customer", 0), ("Customer", 498)}
 
 
 def test_a_cycle_that_is_longer_than_one_slice_of_the_search_is_found(harness):

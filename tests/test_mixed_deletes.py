@@ -6,6 +6,8 @@ from dataclasses import astuple, dataclass
 import pytest
 
 from restante import Deletion, Delivery, Reject, Retry, Topology
+from restante.runtime.operations import control
+from restante.runtime.operations.review import Review
 from tests.support import TABLES, Customer, Invoice, Line, into_list, shop, shop_schema
 
 MIXES = list(itertools.product(["table", "handler"], repeat=3))
@@ -89,6 +91,60 @@ def test_a_child_finds_a_parent_that_was_there_although_its_delete_follows(harne
     exchange.publisher().publish_many([Invoice(1, 1), Deletion(Invoice, 1), Deletion(Customer, 1)])
     exchange.advance(0)
     assert exchange.counts().keys() <= {"applied", "superseded"} and not db.count("customers")
+
+
+def test_an_edit_that_moves_a_child_holds_its_new_parent(harness, new_db):
+    db, later = new_db("sqlite", shop_schema("CASCADE")), fails_once(Invoice(10, 1, total=2))
+
+    def before(message):
+        later(message)
+        if message == Invoice(10, 1, total=1):
+            raise Reject("wrong customer")
+
+    exchange = harness(mixed(db, ["handler"] * 3, before=before))
+    exchange.publish(*BEFORE, Customer(2), Invoice(10, 1, total=1), Invoice(10, 1, total=2))
+    exchange.drain()
+    Review(exchange._site).edit(*exchange.failures(), Invoice(10, 2, total=1))
+    exchange.advance(1)
+    exchange.publish(Deletion(Customer, 2))
+    assert not exchange.drain().unsettled and db.count("lines") == 2
+
+
+@pytest.mark.parametrize(("answer", "is_held"), [(False, False), (True, True), (OSError(), True)])
+def test_a_failed_child_holds_other_parents_only_if_it_may_be_in_the_target(harness, answer, is_held):
+    def before(message):
+        if isinstance(message, Invoice):
+            raise Reject("no")
+
+    def exists(key, ctx):
+        if isinstance(answer, OSError):
+            raise answer
+        return answer
+
+    seen = into_list(app := shop(), before=before)
+    app.receivers["warehouse"].exists(Customer)(lambda key, ctx: True)
+    app.receivers["warehouse"].exists(Invoice)(exists)
+    exchange = harness(app)
+    exchange.publish(Invoice(1, 1), Deletion(Customer, 2))
+    exchange.advance(60)
+    assert seen == [(Customer, 2)] * (not is_held)
+
+
+def test_deletes_that_fill_the_pool_leave_room_for_the_child_that_they_wait_for(harness):
+    seen = into_list(app := shop(max_bytes=2**20), classes=[Invoice, Line])
+    app.receivers["warehouse"].handlers.clear()
+    for cls in (Invoice, Line):
+        app.receivers["warehouse"].handler(cls, on="delete", batch=True)(lambda keys, ctx: seen.extend(keys))
+    exchange = harness(app)
+    control.pause(exchange._site, Review(exchange._site), ["warehouse"], None)
+    for start in range(0, 3000, 300):
+        exchange.publisher().publish_many(Deletion(Invoice, key << 2000) for key in range(start, start + 300))
+        exchange.advance(1)
+    exchange.publish(Deletion(Line, -1))
+    exchange.advance(1)
+    control.resume(exchange._site, Review(exchange._site), ["warehouse"], None)
+    exchange.advance(5)
+    assert len(seen) == 3001 and seen[0] == -1
 
 
 def test_a_delete_waits_for_a_child_of_another_source(harness):

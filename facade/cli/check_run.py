@@ -8,6 +8,7 @@ from restante.cli.output import FAILURE, complain, counted, say
 from restante.connectors.opening import check_brokers, check_databases
 from restante.runtime.folder import Folder
 from restante.runtime.operations import audit, backlog, prune
+from restante.runtime.stages.deferral import check_scopes
 from restante.topology.app import Topology
 from restante.topology.errors import StoreError, TopologyError
 
@@ -35,6 +36,8 @@ def _try_backlog(app: Topology) -> list[str]:
     site = prepared_site(app)
     if damage := audit.damage(site):
         raise StoreError("\n".join(damage))
+    for receiver in app.receivers:
+        check_scopes(site, receiver)
     tried, errors = backlog.unreadable(site)
     if errors:
         lines = [f"{counted(count, 'message')}: {text}" for text, count in errors.most_common()]

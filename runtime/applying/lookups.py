@@ -16,7 +16,7 @@ from restante.topology.errors import Unavailable
 
 def look_up(place: Workplace, batch: Batch) -> Report:
     began, receiver = time.perf_counter(), place.receiver
-    found: list[int] = []
+    answers: dict[int, bool | None] = {}
     memos: dict[int, bytes] = {}
     by_class: dict[str, list[int]] = defaultdict(list)
     for at, obj in enumerate(batch.objs):
@@ -28,17 +28,20 @@ def look_up(place: Workplace, batch: Batch) -> Report:
         place.target.begin_reading()
     for name, positions in by_class.items():
         if name in receiver.finders:
-            found += [at for at in positions if _exists(place, batch, at, memos)]
+            answers |= {at: _exists(place, batch, at, memos) for at in positions}
         elif place.target and name in receiver.tables:
             try:
                 keys = place.site.codecs[name].key_rows([batch.objs[at][1] for at in positions])
-                found += [positions[at] for at in place.target.find(receiver.tables[name], keys)]
+                rows = set(place.target.find(receiver.tables[name], keys))
+                answers |= {position: at in rows for at, position in enumerate(positions)}
             except Exception as error:
                 _forgive(place, name, error)
-    return Report(batch.id, {}, time.perf_counter() - began, found=found, memos=memos)
+    found = [at for at, is_there in answers.items() if is_there]
+    unanswered = [at for at in range(len(batch.objs)) if answers.get(at) is None]
+    return Report(batch.id, {}, time.perf_counter() - began, found=found, memos=memos, unanswered=unanswered)
 
 
-def _exists(place: Workplace, batch: Batch, at: int, memos: dict[int, bytes]) -> bool:
+def _exists(place: Workplace, batch: Batch, at: int, memos: dict[int, bytes]) -> bool | None:
     name, key = (obj := batch.objs[at])[:2]
     finder, ctx, receiver = place.receiver.finders[name], LookupContext(place, obj), place.receiver
     if at and receiver.rate:
@@ -61,7 +64,7 @@ def _exists(place: Workplace, batch: Batch, at: int, memos: dict[int, bytes]) ->
             place.target.undo()  # whatever it has set
     except BaseException as error:
         _forgive(place, name, calling.failure(error))
-        return False
+        return None
     finally:
         place.slot.beat()
     if is_there and ctx.memos:

@@ -12,7 +12,6 @@ from itertools import islice
 from typing import Any
 
 from restante.runtime.packing import pack, pack_plain, seal, unpack, unseal
-from restante.runtime.rules import commands
 from restante.runtime.rules.lifecycle import APPLIED
 from restante.runtime.store import ids, local_pool, node
 from restante.runtime.store.lmdb_file import Txn
@@ -116,11 +115,6 @@ def _has_present(txn: Txn, name: str) -> bool:
     return any(obj[0] == name for obj, _ in entries)
 
 
-def _search_for_cycles(txn: Txn, start: bytes | None) -> None:
-    """A cycle through a delete went unnoticed, and no new wait would lead to it."""
-    local_pool.post_command(txn, (commands.SEARCH,))
-
-
 NODE: list[Step] = [
     _share_counter,
     _date_ids,
@@ -132,6 +126,5 @@ POOL: list[Step] = [
     _update_summary,
     partial(_rewrite, local_pool.COMMANDS, _shorten_losses),
     *(partial(_rewrite, table, _name_sources) for table in (local_pool.ARRIVALS, local_pool.ADMITTED)),
-    _search_for_cycles,
 ]
 DESK: list[Step] = []

@@ -155,7 +155,7 @@ class Why:
             waits = "has failed by waiting too long for" if head[STATE] == ORPHANED else "waits for"
             reason = f" ({note['error']})" if note.get("kind") == "Blocked" else ""
             if note.get("stranger") == blocker:
-                reason = ", which may have referred to it since before Restante"
+                reason = ", whose present parents this receiver does not know"
             finding.text = f"{waits} {title(blocker)}{reason}"
         elif finding.state == "failed":
             finding.text, finding.remedy = f"has failed: {note['error']}", self._command("retry", obj, place)

@@ -11,6 +11,7 @@ from restante.runtime.rules.lifecycle import (
     BEHIND,
     CHAIN,
     MID,
+    NOTE,
     POSITION_BITS,
     READY,
     REFS,
@@ -65,8 +66,8 @@ def admit(ledger: Ledger, place_in_pool: int, frame: FrameView) -> None:
     first = summary.turn << POSITION_BITS
     if ledger.observer:
         ledger.observer.admitted(first, objs, frame)
-    if plan.may_be_strange:
-        strangers.admit(ledger, zip(objs, range(first, first + frame.count), ops))
+    if strangers.may_exist(ledger, name):
+        strangers.admit(ledger, name, zip(objs, range(first, first + frame.count), ops))
     get, put, unplaced = ledger.heads.get, ledger.heads.put, ledger.unplaced
     ledger.counts(name)[READY] += frame.count
     plain = not summary.tracked and not plan.holds_parents
@@ -78,18 +79,20 @@ def admit(ledger: Ledger, place_in_pool: int, frame: FrameView) -> None:
             _admit_one(ledger, obj, head, mid, op, () if op == FILTERED else own)
             unplaced = ledger.unplaced
     if frame.label.only:
-        _doubt(ledger, name, {obj: first + at for at, obj in enumerate(objs) if ops[at] == PUT})
+        _doubt(ledger, name, [obj for obj, op in zip(objs, ops) if op == PUT])
     place(ledger)
 
 
-def _doubt(ledger: Ledger, name: str, resent: dict[Obj, int]) -> None:
+def _doubt(ledger: Ledger, name: str, resent: list[Obj]) -> None:
     """The target may have lost what the ledger knows it to have, so children wait for the resend."""
     plan, known = ledger.plan.classes[name], {obj: ledger.present.get(obj) for obj in resent}
     ledger.present.put_all({obj: None for obj, refs in known.items() if refs is not None})
-    if plan.is_table and plan.is_filtered:  # a marker may take the resend's place
+    if plan.holds_parents or (plan.is_table and plan.is_filtered):  # a later version may take the resend's place
         for obj, refs in known.items():
-            if refs is not None and refs is not FOUND:
-                ledger.annotate(obj, resent[obj], had_row=True)
+            if refs is not None and refs is not FOUND and (head := ledger.heads.get(obj)):
+                ledger.annotate(
+                    obj, head[MID], had_row=True, maybe=(*refs, *(head[NOTE] or {}).get("maybe", ())) or None
+                )
 
 
 def _admit_one(ledger: Ledger, obj: Obj, head: Head | None, mid: int, op: int, refs: Refs) -> None:
@@ -122,9 +125,8 @@ def _holding_previous_parents(ledger: Ledger, obj: Obj, head: Head | None, mid: 
     if head:
         last_mid = head[CHAIN][1] if head[CHAIN] else head[MID]
         last = later[1] if (later := ledger.later.get(last_mid)) else head[REFS]
-    held = tuple(ref for ref in dict.fromkeys((*standing, *last)) if ref not in refs)
-    if not held:
+    own = set(refs)
+    if not (held := tuple(ref for ref in dict.fromkeys((*standing, *last)) if ref not in own)):
         return None
-    return noted(
-        {"held": held}, frees=deletes.between(ledger, [ref for ref in last if ref in held], last_mid, mid) or None
-    )
+    frees = deletes.between(ledger, (ref for ref in last if ref not in own), last_mid, mid)
+    return noted({"held": held}, frees=frees or None)

@@ -65,6 +65,7 @@ class Report(NamedTuple):
     found: Sequence[int] = ()  # LOOKUP: the positions of the objects that exist
     memos: Mapping[int, bytes] | None = None  # what was remembered: by message id, or for a LOOKUP by position
     follow_ups: Mapping[int, Sequence[Any]] | None = None  # stored drafts, by message id
+    unanswered: Sequence[int] = ()  # LOOKUP: the positions of those for which it raised or died
 
     @property
     def is_final(self) -> bool:

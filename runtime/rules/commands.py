@@ -9,10 +9,10 @@ from restante.runtime.rules.ledger import Ledger
 from restante.runtime.rules.lifecycle import DISCARDED, MID, NOTE, READY, RETRYING, STATE, WORDS, Head, Obj, Refs, noted
 from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.readiness import RETRY as RETRY_TIMER
-from restante.runtime.rules.readiness import arm, place, relink, settle, suspect
+from restante.runtime.rules.readiness import arm, place, relink, settle
 
 HALT, ACCEPT, SWEEP, PAUSE, RESUME = "halt", "accept", "sweep", "pause", "resume"
-RETRY, DISCARD, EDIT, LOSE, PRUNE, SEARCH = "retry", "discard", "edit", "lose", "prune", "search"
+RETRY, DISCARD, EDIT, LOSE, PRUNE = "retry", "discard", "edit", "lose", "prune"
 HALT_ADVICE = "Restore the matching backup, or go on from here with `restante resume APP --accept`."
 Named = Sequence[tuple[Obj, int]]  # objects, each with the id of the message that the operator saw
 
@@ -90,12 +90,6 @@ def _prune(ledger: Ledger, objs: Sequence[Obj]) -> None:
             settle(ledger, [obj], DISCARDED)
 
 
-def _search(ledger: Ledger) -> None:
-    """Suspects every delete that waits of being in a cycle."""
-    for name in ledger.summary.tracked:
-        suspect(ledger, name, [obj for obj, _ in ledger.doomed.items() if obj[0] == name])
-
-
 _VERBS: dict[str, Any] = {
     HALT: _halt,
     ACCEPT: _accept,
@@ -107,5 +101,4 @@ _VERBS: dict[str, Any] = {
     EDIT: _edit,
     LOSE: _lose,
     PRUNE: _prune,
-    SEARCH: _search,
 }

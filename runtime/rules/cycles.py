@@ -19,6 +19,7 @@ from restante.runtime.rules.readiness import place, priority_of, suspect
 TOGETHER_OP = -1  # in the name of a ready queue whose pages are whole cycles
 _SHOWN = 12
 _SECOND_LOOK = 1.0  # seconds
+_MOST_POSTPONED = 30  # steady traffic must not put a verdict off for ever
 
 
 def awaited_by(ledger: Ledger, head: Head) -> list[Obj]:
@@ -97,7 +98,9 @@ def resolve(ledger: Ledger, suspects: Iterable[Obj]) -> None:
         heads: dict[Obj, Head] = {obj: _waiting(ledger, obj) for obj in members}  # type: ignore[misc]
         held = [obj for obj in members if any(child in heads for child in referrers.get(obj, ()))]
         are_rows = not held and all((plan := ledger.plan.classes.get(obj[0])) and plan.is_table for obj in members)
-        if not are_rows and _may_come_apart(ledger, heads, held):
+        postponed = max((head[NOTE] or {}).get("postponed", 0) for head in heads.values())
+        if not are_rows and postponed < _MOST_POSTPONED and _may_come_apart(ledger, heads, held):
+            ledger.annotate(members[0], heads[members[0]][MID], postponed=postponed + 1)
             suspect(ledger, members[0][0], members[:1], _SECOND_LOOK)
         elif _give_way(ledger, heads, referrers) or all(head[STATE] == ORPHANED for head in heads.values()):
             continue

@@ -112,21 +112,24 @@ def forget(ledger: Ledger, obj: Obj, mid: int) -> bool:
 
 def hand_on(ledger: Ledger, obj: Obj, head: Head, following: int) -> None:
     """For a message that ends unapplied: the next takes over the parents that the target's object still refers to."""
-    _, refs, note, _ = ledger.later.get(following)  # type: ignore[misc]
-    own, theirs = head[NOTE] or {}, note or {}
-    standing = own.get("held", ())
-    held = tuple(parent for parent in standing if parent not in theirs.get("held", ()))
-    frees = (*own.get("frees", ()), *between(ledger, standing, head[MID], following))
-    frees = tuple(each for each in frees if each not in theirs.get("frees", ()))
-    _recount(ledger, following, [parent for parent in held if parent not in refs], 1)
-    _recount_late(ledger, frees, 1)
-    ledger.annotate(
-        obj,
-        following,
-        held=(*theirs.get("held", ()), *held) or None,
-        frees=(*theirs.get("frees", ()), *frees) or None,
-        had_row=own.get("had_row") or theirs.get("had_row"),
-    )
+    plan, note = ledger.plan.classes.get(obj[0]), head[NOTE] or {}
+    may_have_run = "redelivered" in note and plan and plan.holds_parents and not plan.is_transactional
+    maybe = tuple(dict.fromkeys((*note.get("maybe", ()), *(head[REFS] if may_have_run else ()))))
+    standing = {*(ledger.present.get(obj) or ()), *maybe}
+    held = [parent for parent in note.get("held", ()) if parent in standing]
+    pass_on(ledger, obj, following, held, (*note.get("frees", ()), *between(ledger, held, head[MID], following)))
+    ledger.annotate(obj, following, maybe=maybe or None, had_row=note.get("had_row"))
+
+
+def pass_on(ledger: Ledger, obj: Obj, mid: int, held: Iterable[Obj], frees: Iterable[tuple[Obj, int]]) -> None:
+    """Makes a message that is behind a head hold these parents and these earlier deletes too."""
+    _, refs, note, _ = ledger.later.get(mid)  # type: ignore[misc]
+    before = note or {}
+    all_held = dict.fromkeys((*before.get("held", ()), *held))
+    all_frees = dict.fromkeys((*before.get("frees", ()), *frees))
+    _recount(ledger, mid, all_held.keys() - {*refs, *before.get("held", ())}, 1)
+    _recount_late(ledger, all_frees.keys() - set(before.get("frees", ())), 1)
+    ledger.annotate(obj, mid, held=tuple(all_held) or None, frees=tuple(all_frees) or None)
 
 
 def precedes(ledger: Ledger, parent: Obj, mid: int) -> bool:

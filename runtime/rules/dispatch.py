@@ -131,6 +131,9 @@ class Dispatcher:
                 self._stall(lane[2])
         more = self._work >= WORK_A_STEP or WAKING in ledger.chores.ends
         pending = any(queue[2] == RETRY or queue[1] == 0 or queue in summary.sweep for queue in timers.queues(ledger))
+        awaited = [name for fence in self._fences.values() for name in fence.lacking(arrivals)]
+        awaited += [name for arrival in arrivals.firsts.values() for name in self._unadmitted(arrival, arrivals)]
+        summary.lacking = tuple(sorted(set(awaited) - {name for _, name in arrivals.firsts}))
         summary.busy = bool(more or pending or ledger.batches or self._lanes(arrivals))
         return more
 
@@ -268,11 +271,10 @@ class Dispatcher:
         if (
             lane[1] == DELETE and ledger.plan.classes[lane[0]].has_children
         ):  # messages may have come that it must follow
-            awaited = strangers.Awaited(ledger, lane[0])
             held = [
                 obj
                 for obj, head in valid.items()
-                if deletes.must_wait(ledger, obj, head) or awaited.at_its_turn(obj, head)
+                if deletes.must_wait(ledger, obj, head) or strangers.awaited_at_its_turn(ledger, obj, head)
             ]
             ledger.unplaced += held
             for obj in held:

@@ -38,6 +38,7 @@ from restante.runtime.rules.tables import Queues, Table
 
 PAGE = 256
 FOUND: Any = False  # in `present`: the object is in the target, but did not come by this receiver
+StrangersPage = tuple[str, bool, int]  # a class, whether these are deletes, and the high bits of their ids
 
 
 @dataclass
@@ -51,7 +52,10 @@ class Summary:
     chores: dict[Any, tuple[int, int]] = field(default_factory=dict)
     awaited: dict[str, bool] = field(default_factory=dict)  # classes that ever had a waiter
     tracked: dict[str, bool] = field(default_factory=dict)  # classes whose referrers are counted
-    unrecorded: dict[str, bool] = field(default_factory=dict)  # tables with delivered rows that `present` lacks
+    unrecorded: dict[str, bool] = field(default_factory=dict)  # classes with applied objects that `present` lacks
+    unlinked: dict[str, bool] = field(default_factory=dict)  # classes with some whose parents it lacks
+    shapes: dict[str, Any] = field(default_factory=dict)  # by class, as `replanning` last saw the plan
+    lacking: tuple[str, ...] = ()  # classes that have to arrive before others can go on
     left_out: int = 0  # entries in the queue by which that table is trimmed
     demand: dict[str, int] = field(default_factory=dict)  # the priority at which a class's frames are searched
     serials: dict[int, int] = field(default_factory=dict)  # the last receipt of each slot
@@ -98,7 +102,9 @@ class Ledger:
         self.referrers: Table[Obj, int] = table("referrers")
         self.doomed: Table[Obj, tuple[tuple[int, int], ...]] = table("doomed")  # each delete, and its referrers
         self.late: Table[int, int] = table("late")  # by delete: how many later messages it waits for
-        self.strangers: Table[int, tuple[tuple[Obj, int, int], ...]] = table("strangers")  # by turn: object, id, op
+        self.strangers: Table[StrangersPage, tuple[tuple[Obj, int], ...]] = table("strangers")
+        self.strangers_pages: list[StrangersPage] | None = None  # its keys in order, once they are needed
+        self.strangers_turn = 0
         # By turn: the place in the pool, how many messages are unsettled, the source and the class.
         self.frames: Table[int, tuple[int, int, str, str]] = table("frames")
         self.pages: Table[Any, Any] = table("pages")

@@ -49,6 +49,9 @@ class Note(TypedDict, total=False):
     horizon: int  # the last message of such an object that it waits for
     despite: Refs  # such objects that it has ceased to wait for, since they wait for it
     watching: Refs  # parents that a later version lacks, and on whose lists it stands
+    is_new: bool  # the target has said that it lacks the object
+    postponed: int  # verdicts on the cycle that it is in
+    maybe: Refs  # parents that the target's object may have, although `present` does not say so
     had_row: bool  # a resend has made the ledger doubt a row that this route delivered
     edited: bytes  # a frame of one message that an operator or an upgrade put in its place
     error: str

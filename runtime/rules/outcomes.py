@@ -18,6 +18,7 @@ from restante.runtime.rules.lifecycle import (
     NOTE,
     OP,
     ORPHANED,
+    REFS,
     RETRYING,
     STATE,
     Head,
@@ -51,7 +52,7 @@ def conclude(ledger: Ledger, report: Report) -> None:
         if report.is_final:
             ledger.close_batch(batch)
             _keep_results(ledger, report, dict(enumerate(batch.objs)))
-            timers.after_lookup(ledger, batch, report.found)
+            timers.after_lookup(ledger, batch, report)
         return
     troubles = report.troubles
     if report.memos or report.follow_ups:
@@ -132,6 +133,8 @@ def _take_trouble(ledger: Ledger, obj: Obj, mid: int, trouble: Trouble) -> bool:
         ledger.heads.put(obj, (mid, PUT if outcome == batches.PASSED else FILTERED, *head[2:]))
     elif outcome == batches.ABSENT:
         ledger.present.put(trouble.detail, None)
+        if trouble.detail not in head[REFS]:  # its class was not routed here when the message was admitted
+            relink(ledger, obj, head, (*head[REFS], trouble.detail), head[NOTE] or {})
     elif outcome == batches.RELINKED:
         relink(ledger, obj, head, trouble.detail[1], noted(head[NOTE], edited=trouble.detail[0]))
     elif outcome == batches.CRASHED:

@@ -17,7 +17,9 @@ class ClassPlan(NamedTuple):
     remembered: bool  # whether `present` records its objects; nobody asks about some
     findable: bool  # the target can be asked whether one exists
     holds_parents: bool  # an update or delete holds back the delete of the previous version's parents
-    may_be_strange: bool  # the target may have had one, with parents that the ledger does not know
+    recorded_parents: tuple[str, ...]  # the classes of those parents that `present` keeps with an object
+    deleted_parents: tuple[str, ...]  # those with a delete handler, which only the ledger can keep after this class
+    has_found_parents: bool  # one of those has `exists`, so the target may have had objects of this class too
     holding_children: tuple[str, ...]  # the classes whose messages hold back its deletes
     guards_children: bool  # a handler writes its children, so a row that leaves the filter waits for their messages
     is_filtered: bool

@@ -36,7 +36,7 @@ LOOK, CHECK, RERUN, RETRY, SKIP = range(5)
 a later version may supersede a stuck one by now."""
 WAKING, FORGETTING = "waking", "forgetting"
 MOST_LEFT_OUT = 50_000  # filtered parents that are remembered, beside those that a child waits for
-_SKIP_PAUSE = 1.0
+_SECOND_THOUGHT = 1.0  # seconds, by which most waits have ended by themselves
 
 
 def lane_of(ledger: Ledger, obj: Obj, head: Head) -> tuple[str, int, int, int]:
@@ -103,7 +103,7 @@ def _place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool) -> Non
     newly_parked: list[Obj] = []
     left_out: list[Obj] = []
     held: list[Obj] = []
-    awaited = strangers.Awaited(ledger, name)
+    seeking: list[Obj] = []
     parked: dict[Obj, list[Obj]] = defaultdict(list)
     for obj, head in zip(objs, heads):
         if head is None or obj in running:
@@ -118,9 +118,10 @@ def _place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool) -> Non
                 continue
             if deletes.must_wait(ledger, obj, head):
                 state = WAITING
-            elif stranger := awaited.by(obj, head):
+            elif stranger := strangers.awaited(ledger, obj, head):
                 state, note = WAITING, noted(note, stranger=stranger)
                 waiters.add(ledger, {stranger: [obj]})
+                seeking += [obj] * classes[stranger[0]].findable
             held += [obj] * (state == WAITING)
         else:
             for parent in refs:
@@ -164,6 +165,7 @@ def _place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool) -> Non
                 promote(ledger, unmet(ledger, get(obj)), priority_of(ledger, obj))  # type: ignore[arg-type]
     if held:
         suspect(ledger, name, held)
+        arm(ledger, name, _SECOND_THOUGHT, (ledger.now + _SECOND_THOUGHT, LOOK, 1, 0), seeking)
     if left_out:  # last, since it may change other heads
         settle(ledger, left_out, LEFT_OUT)
 
@@ -172,7 +174,7 @@ def _without_wait(ledger: Ledger, obj: Obj, head: Head) -> Note | None:
     note = head[NOTE] or {}
     if lists := waiters.beside_parents(note):
         waiters.leave(ledger, obj, [other for other in lists if other not in head[REFS]])
-    return noted(note, due=None, stranger=None, watching=None) or None
+    return noted(note, due=None, stranger=None, watching=None, postponed=None) or None
 
 
 def _has_delivered_row(ledger: Ledger, obj: Obj, note: Note | None) -> bool:
@@ -214,7 +216,7 @@ def settle(ledger: Ledger, objs: Sequence[Obj], state: int) -> None:
     ledger.release_frames([head[MID] for head in heads])
     counts[state] += len(objs)
     if state == APPLIED and (plan is None or plan.remembered):
-        keeps_refs = plan is None or not plan.skips_freely
+        keeps_refs = plan is None or bool(plan.recorded_parents)
         ledger.present.put_all({obj: head[REFS] if keeps_refs else () for obj, head in zip(objs, heads)})
     elif state == APPLIED and plan and plan.is_table:
         ledger.summary.unrecorded[name] = True
@@ -228,11 +230,11 @@ def settle(ledger: Ledger, objs: Sequence[Obj], state: int) -> None:
     if name in ledger.summary.awaited:
         if state == APPLIED:
             wake(ledger, objs)
-        elif plan and plan.may_be_strange:
-            _wake_deletes(ledger, objs)
+        elif state != SUPERSEDED and strangers.may_exist(ledger, name):
+            wake_deletes(ledger, objs)
 
 
-def _wake_deletes(ledger: Ledger, strange: Iterable[Obj]) -> None:
+def wake_deletes(ledger: Ledger, strange: Iterable[Obj]) -> None:
     """Only those: a child that has given up on such an object has no reason to look again."""
     ledger.unplaced += [obj for each in strange for obj in waiters.of(ledger, each) if deletes.is_next(ledger, obj)]
 
@@ -300,6 +302,8 @@ def relink(ledger: Ledger, obj: Obj, head: Head, refs: Refs, note: Note) -> None
     if (plan := ledger.plan.classes.get(obj[0])) and plan.holds_parents:
         standing = (*note.get("held", ()), *(ledger.present.get(obj) or ()))
         note = noted(note, held=tuple(parent for parent in dict.fromkeys(standing) if parent not in refs) or None)
+        if chain := head[CHAIN]:
+            deletes.pass_on(ledger, obj, chain[0], refs, ())
     ledger.heads.put(obj, (mid, head[OP], refs, head[STATE], note, head[CHAIN]))
     deletes.hold(ledger, mid, refs, note)
     _look_at_freed(ledger, deletes.let_go(ledger, mid, head[REFS], head[NOTE]))
@@ -349,7 +353,7 @@ def _skip_versions(ledger: Ledger, obj: Obj) -> None:
         is_new = choice.lacking != (head[NOTE] or {}).get("watching")
         _watch(ledger, obj, head, choice.lacking)
         if is_new and any(not ledger.heads.get(parent) and parent[0] in ledger.coming for parent in choice.lacking):
-            arm(ledger, obj[0], _SKIP_PAUSE, (ledger.now + _SKIP_PAUSE, SKIP, 0, 0), [obj])
+            arm(ledger, obj[0], _SECOND_THOUGHT, (ledger.now + _SECOND_THOUGHT, SKIP, 0, 0), [obj])
 
 
 def _watch(ledger: Ledger, obj: Obj, head: Head, parents: Refs) -> None:

@@ -1,81 +1,109 @@
-"""Messages of objects that the target may have had before Restante, with parents that the ledger does not know.
+"""Messages of objects that may be in the target with parents that the ledger does not know.
 
-Any of them may be the move or the delete that a parent's delete has to follow. A table's foreign keys tell; for a
-delete handler nothing does, so it waits for all that had been accepted when it first had its turn. Only a receiver that
-has `exists` for the parent has said that there are such objects.
+Any of them may be the move or the delete that a parent's delete has to follow. A table's rows tell; for a delete
+handler nothing does, so it waits for all that had been accepted when it first had its turn. There are such objects only
+if the receiver has `exists` for the parent, or if an earlier topology had no reason to record their parents.
+
+They are listed in pages, in order. A delete waits for the last, since the others have usually settled by then.
 """
 
-from collections.abc import Iterable
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 
 from restante.runtime.frames import DELETE
-from restante.runtime.rules.ledger import FOUND, Ledger
+from restante.runtime.rules.ledger import FOUND, Ledger, StrangersPage
 from restante.runtime.rules.lifecycle import CHAIN, MID, NOTE, OP, POSITION_BITS, REFS, Head, Obj, noted
 
-_TURNS_A_TRIM = 16
-Stranger = tuple[Obj, int, int]  # the object, and its message's id and op
+_PAGE_BITS = 8
 
 
-def _is_unknown(ledger: Ledger, obj: Obj) -> bool:
-    known = ledger.present.get(obj)
-    return known is None or known is FOUND
+def may_exist(ledger: Ledger, name: str) -> bool:
+    plan, summary = ledger.plan.classes.get(name), ledger.summary
+    if not (plan and plan.deleted_parents):
+        return False
+    return plan.has_found_parents or name in summary.unrecorded or name in summary.unlinked
 
 
-def admit(ledger: Ledger, messages: Iterable[Stranger]) -> None:
-    if not ledger.summary.turn % _TURNS_A_TRIM:
-        _unsettled(ledger)
-    unknown = tuple(each for each in messages if _is_unknown(ledger, each[0]))
-    ledger.strangers.put(ledger.summary.turn, unknown or None)
+def _is_strange(ledger: Ledger, obj: Obj) -> bool:
+    plan, known = ledger.plan.classes[obj[0]], ledger.present.get(obj)
+    if known is None or known is FOUND:
+        return known is FOUND or plan.has_found_parents or obj[0] in ledger.summary.unrecorded
+    return obj[0] in ledger.summary.unlinked and not {parent[0] for parent in known} >= set(plan.deleted_parents)
 
 
-def _unsettled(ledger: Ledger) -> list[Stranger]:
+def _is_pending(ledger: Ledger, obj: Obj) -> bool:
     """A message that was superseded counts until the one in its place is applied."""
-    found: list[Stranger] = []
-    for turn, listed in list(ledger.strangers.items()):
-        left = tuple(each for each in listed if ledger.heads.get(each[0]) and _is_unknown(ledger, each[0]))
-        if 2 * len(left) <= len(listed):
-            ledger.strangers.put(turn, left or None)
-        found += left
-    return found
+    head = ledger.heads.get(obj)
+    return bool(head and "is_new" not in (head[NOTE] or ()) and may_exist(ledger, obj[0]) and _is_strange(ledger, obj))
 
 
-class Awaited:
-    """For the deletes of one class, as the ledger is now."""
+def _pages(ledger: Ledger) -> list[StrangersPage]:
+    if ledger.strangers_pages is None:
+        ledger.strangers_pages = sorted(page for page, _ in ledger.strangers.items())
+    return ledger.strangers_pages
 
-    def __init__(self, ledger: Ledger, name: str) -> None:
-        self._ledger = ledger
-        self._name = name
-        self._strangers: list[Stranger] | None = None
 
-    def _sorted(self) -> list[Stranger]:
-        classes = self._ledger.plan.classes
-        plan = classes.get(self._name)
-        if not plan or plan.is_table or not plan.findable:
-            return []
-        children = {child for child in plan.holding_children if classes[child].may_be_strange}
-        own = (each for each in _unsettled(self._ledger) if each[0][0] in children)
-        return sorted(own, key=lambda each: each[1])
+def admit(ledger: Ledger, name: str, messages: Iterable[tuple[Obj, int, int]]) -> None:
+    """Each message is an object, an id and an op. Twice as many old pages are trimmed, in turn, as are added."""
+    pages, added = _pages(ledger), {}
+    strange = [
+        ((name, op == DELETE, mid >> _PAGE_BITS), obj, mid) for obj, mid, op in messages if _is_strange(ledger, obj)
+    ]
+    for page, entries in groupby(sorted(strange, key=lambda each: each[0]), lambda each: each[0]):
+        added[page] = tuple((obj, mid) for _, obj, mid in entries)
+    for _ in range(min(len(pages), 2 * len(added))):
+        ledger.strangers_turn += 1
+        _trimmed(ledger, pages[ledger.strangers_turn % len(pages)])
+    for page, listed in added.items():
+        ledger.strangers.put(page, listed)
+        insort(pages, page)
 
-    def by(self, obj: Obj, head: Head) -> Obj | None:
-        if self._strangers is None:
-            self._strangers = self._sorted()
-        note = head[NOTE] or {}
-        for stranger, mid, op in self._strangers if head[OP] == DELETE else ():
-            if mid > note.get("horizon", head[MID]):
-                break
-            if stranger != obj and stranger not in note.get("despite", ()):
-                if mid < head[MID] or self._may_go_first(obj, stranger, op):
-                    return stranger
+
+def _trimmed(ledger: Ledger, page: StrangersPage, end: int = 2**_PAGE_BITS) -> tuple[tuple[Obj, int], ...]:
+    """Drops the settled ones among a page's first entries, and returns the rest of those."""
+    listed = ledger.strangers.get(page) or ()
+    if len(left := tuple(each for each in listed[:end] if _is_pending(ledger, each[0]))) < len(listed[:end]):
+        ledger.strangers.put(page, left + listed[end:] or None)
+        if not left and not listed[end:]:
+            del _pages(ledger)[bisect_left(_pages(ledger), page)]
+    return left
+
+
+def _newest_first(ledger: Ledger, name: str, is_delete: bool, last: int) -> Iterator[tuple[Obj, int]]:
+    pages = _pages(ledger)
+    for at in reversed(range(bisect_right(pages, (name, is_delete, last >> _PAGE_BITS)))):
+        if (page := pages[at])[:2] != (name, is_delete):
+            return
+        listed = ledger.strangers.get(page) or ()
+        end = bisect_right(listed, last, key=lambda each: each[1])
+        while end and _is_pending(ledger, listed[end - 1][0]):
+            yield listed[end := end - 1]
+        if end:
+            yield from reversed(_trimmed(ledger, page, end))
+
+
+def awaited(ledger: Ledger, obj: Obj, head: Head) -> Obj | None:
+    """The object that a delete has to wait for, if any."""
+    classes, note = ledger.plan.classes, head[NOTE] or {}
+    if head[OP] != DELETE or obj[0] not in classes:
         return None
+    horizon = note.get("horizon", head[MID])
+    for name in classes[obj[0]].holding_children:
+        for is_delete in (False, True) if obj[0] in classes[name].deleted_parents and may_exist(ledger, name) else ():
+            last = head[MID] if is_delete and name == obj[0] else horizon  # deletes of one class keep their order
+            for other, mid in _newest_first(ledger, name, is_delete, last):
+                is_child_of_the_next = mid > head[MID] and obj in (ledger.heads.get(other) or head)[REFS]
+                if other != obj and other not in note.get("despite", ()) and not is_child_of_the_next:
+                    return other
+    return None
 
-    def _may_go_first(self, obj: Obj, later: Obj, op: int) -> bool:
-        """Deletes of one class keep their order, and a child of the object's re-creation is no move away from it."""
-        head = self._ledger.heads.get(later)
-        return later[0] != obj[0] if op == DELETE else bool(head and obj not in head[REFS])
 
-    def at_its_turn(self, obj: Obj, head: Head) -> Obj | None:
-        """What is accepted after a delete's first turn does not hold it, or it might never run."""
-        horizon = ((self._ledger.summary.turn + 1) << POSITION_BITS) - 1
-        note = noted({"horizon": horizon}, **head[NOTE] or {})
-        if stranger := self.by(obj, (*head[:4], note, head[CHAIN])):
-            self._ledger.annotate(obj, head[MID], horizon=note["horizon"])
-        return stranger
+def awaited_at_its_turn(ledger: Ledger, obj: Obj, head: Head) -> Obj | None:
+    """What is accepted after a delete's first turn does not hold it, or it might never run."""
+    if not _pages(ledger):
+        return None
+    note = noted({"horizon": ((ledger.summary.turn + 1) << POSITION_BITS) - 1}, **head[NOTE] or {})
+    if stranger := awaited(ledger, obj, (*head[:4], note, head[CHAIN])):
+        ledger.annotate(obj, head[MID], horizon=note["horizon"])
+    return stranger

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from restante.runtime.frames import PUT
-from restante.runtime.rules import deletes, waiters
-from restante.runtime.rules.batches import LOOKUP, Batch
+from restante.runtime.rules import deletes, strangers, waiters
+from restante.runtime.rules.batches import LOOKUP, Batch, Report
 from restante.runtime.rules.failures import fail
 from restante.runtime.rules.ledger import FOUND, Ledger
 from restante.runtime.rules.lifecycle import (
@@ -41,6 +41,7 @@ from restante.runtime.rules.readiness import (
     skip_again,
     suspect,
     wake,
+    wake_deletes,
 )
 
 Page = tuple[Any, ...]  # due, kind, round, attempts used, objects, their messages' ids
@@ -110,6 +111,10 @@ def _to_look_up(ledger: Ledger, queue: Queue, pages: list[Page]) -> tuple[list[O
     for page in pages:
         if live := list(_live(ledger, page)):
             left.append((*page[:4], [obj for obj, _ in live], [head[MID] for _, head in live]))
+            strange = (head[NOTE]["stranger"] for _, head in live if head[NOTE] and "stranger" in head[NOTE])
+            wanted.update(
+                {obj: None for obj in strange if obj[0] in ledger.plan.classes and ledger.present.get(obj) is None}
+            )
             # A delete that comes after the child waits for it, and so cannot outdate the answer.
             lacking = ((parent, head[MID]) for _, head in live for parent in unmet(ledger, head))
             wanted.update({parent: None for parent, mid in lacking if not deletes.precedes(ledger, parent, mid)})
@@ -129,8 +134,13 @@ def has_first_look_pending(ledger: Ledger, name: str) -> bool:
     return (name, 0, LOOK) in ledger.timers.ends or name in in_hand
 
 
-def after_lookup(ledger: Ledger, batch: Batch, found: Sequence[int]) -> None:
+def after_lookup(ledger: Ledger, batch: Batch, report: Report) -> None:
     queue, pages, deletes_before = batch.extra
+    found, unsure = report.found, {*report.found, *report.unanswered}
+    for obj in (obj for at, obj in enumerate(batch.objs) if at not in unsure and strangers.may_exist(ledger, obj[0])):
+        if (head := ledger.heads.get(obj)) and ledger.present.get(obj) is None:
+            ledger.annotate(obj, head[MID], is_new=True)
+            wake_deletes(ledger, [obj])
     objs = [obj for obj in (batch.objs[at] for at in found) if ledger.present.get(obj) is None]
     if objs and ledger.summary.deletes != deletes_before:
         # The answer may be older than a delete. Only what a delete cannot have touched is believed.

@@ -25,6 +25,7 @@ class PoolArrivals:
         }
         self._entries: dict[Stream, Entry] = {}  # the first of each, damaged or not
         self._cursors: dict[tuple[str, int, str], Cursor] = {}
+        self._upstream_holds: dict[tuple[Stream, int, int], bool] = {}
         self.firsts: dict[Stream, Arrival] = {}
         self.taken: dict[Stream, list[Entry]] = {}
         self.damage = ""
@@ -51,17 +52,39 @@ class PoolArrivals:
         return frame
 
     def lacks(self, stream: Stream, epoch: int, number: int, place: int | None = None) -> bool:
-        if (key := (stream[0], epoch, stream[1])) not in self._cursors:
-            self._cursors[key] = local_pool.read_cursor(self._txn, key)
-        cursor, entry = self._cursors[key], self._entries.get(stream)
-        if cursor.complete < number:
+        if (key := (stream, epoch, number)) not in self._upstream_holds:
+            self._upstream_holds[key] = self._is_to_come(stream, epoch, number)
+        if self._upstream_holds[key]:
             return True
+        cursor, entry = self._cursor((stream[0], epoch, stream[1])), self._entries.get(stream)
         # Numbers from before and after a restore do not compare.
         is_from_before = place is not None and place < cursor.forked_at and number <= cursor.forked_from
         if entry is None or (is_from_before and cursor.forked_at <= entry.number):
             return False
         arrived = Arrived(*entry.value)
         return arrived.epoch == epoch and arrived.first <= number
+
+    def _cursor(self, stream: tuple[str, int, str]) -> Cursor:
+        if stream not in self._cursors:
+            self._cursors[stream] = local_pool.read_cursor(self._txn, stream)
+        return self._cursors[stream]
+
+    def _is_to_come(self, stream: Stream, epoch: int, number: int) -> bool:
+        """Whether a message up to this number has yet to reach the pool. One that a restore has taken never will."""
+        site, (source, name) = self._site, stream
+        cursor = self._cursor((source, epoch, name))
+        if source not in site.layout.sources_of(self._receiver, name):
+            return False
+        if source not in site.app.sources:
+            return cursor.complete < number and epoch not in local_pool.epochs_of(self._txn, source)[:-1]
+        if epoch != node.claim(site.node, site.app):
+            return False
+        with site.node.read() as txn:
+            if node.holds(txn, self._receiver, stream, number):
+                return True
+        with site.pool(self._receiver).read() as txn:  # it may have been stored since this step began
+            fresh = local_pool.read_cursor(txn, (source, epoch, name))
+        return fresh != cursor and (cursor.last < number or fresh.forked_at != cursor.forked_at)
 
     def accepted(self, names: Collection[str]) -> dict[tuple[str, int, str], int]:
         site, receiver = self._site, self._receiver

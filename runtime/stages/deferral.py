@@ -8,20 +8,21 @@ import secrets
 from typing import TYPE_CHECKING
 
 from restante.runtime.logs import log
-from restante.runtime.rules import commands, outcomes
+from restante.runtime.rules import commands, outcomes, replanning
 from restante.runtime.rules.batches import Report
 from restante.runtime.rules.dispatch import Dispatcher
-from restante.runtime.rules.lifecycle import APPLIED, title
+from restante.runtime.rules.lifecycle import title
 from restante.runtime.rules.pool import FORMATION, Worker
 from restante.runtime.site import Site
 from restante.runtime.slot import Slot
 from restante.runtime.stages.arrivals import PoolArrivals
 from restante.runtime.stages.base import STORE_PAUSE, Stage, Turn
-from restante.runtime.store import local_pool
+from restante.runtime.store import local_pool, node
 from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import ADMITTED, ARRIVALS, COMMANDS, META, REPORTS
 from restante.runtime.store.shedding import Shedding
+from restante.topology.errors import TopologyError
 
 if TYPE_CHECKING:
     from restante.runtime.telemetry.waits import Waits
@@ -47,11 +48,14 @@ class Deferral(Stage):
         if loaded and self._owes_slice:  # only now, when the workers have heard of their batches and are busy
             self._checkpoint(loaded[0])
         with pool.read(buffers=True) as txn:
+            is_new = loaded is None
             journal, dispatcher, shedding = loaded = loaded or self._load(txn)
             journal.txn, journal.ledger.now = txn, now
             ledger, before = journal.ledger, (journal.ledger.summary.halt, journal.ledger.summary.outage)
             resumes, self._last_change = ledger.summary.resumes, min(self._last_change, now)
             ledger.coming = arrivals = PoolArrivals(self.site, self._receiver, txn)
+            if is_new:
+                replanning.replan(ledger)
             orders = COMMANDS.first(txn, "", 64)
             for order in orders:
                 commands.obey(ledger, order.value)
@@ -117,12 +121,10 @@ class Deferral(Stage):
     def _load(self, txn: Txn) -> tuple[Journal, Dispatcher, Shedding]:
         journal = Journal(txn, self._plan)
         summary = journal.ledger.summary
-        summary.pool_id = summary.pool_id or local_pool.new_pool_id()
+        # The first is the store's epoch, so that a backup from before this step finds the same receipts.
+        summary.pool_id = summary.pool_id or node.claim(self.site.node, self.site.app)
         # A ledger that was restored from a backup must not use an id again, and take an old receipt for its own.
         summary.last_id += secrets.randbits(32)
-        for name, plan in self._plan.classes.items():
-            if plan.is_table and not plan.remembered and name in summary.counts and summary.counts[name][APPLIED]:
-                summary.unrecorded[name] = True
         journal.ledger.observer = self.site.observers.get(self._receiver)
         if self.site.recorder and self.site.recorder.is_tracing:
             journal.ledger.observer = self._waits = self.site.recorder.waits(self._receiver, journal.ledger, txn)
@@ -146,6 +148,17 @@ class Deferral(Stage):
             log.warning("Receiver %r pauses, and will probe its target: %s", self._receiver, summary.outage)
         elif outage and not summary.outage:
             log.info("Receiver %r has its target back.", self._receiver)
+
+
+def check_scopes(site: Site, receiver: str) -> None:
+    """Under another scope an object would be a second one, with no order between the two."""
+    with site.pool(receiver).read() as txn:
+        summary = local_pool.read_summary(txn)
+    for name in replanning.rescoped(site.layout.plan(site.app.receivers[receiver]), summary):
+        raise TopologyError(
+            f"{name} has gained or lost scope='source', and receiver {receiver!r} knows its objects the other way. "
+            "Put it back; or let the backlog drain, give the class a new name=, and resend it."
+        )
 
 
 def name_pool(site: Site, receiver: str) -> None:

@@ -1,5 +1,6 @@
 """Receiving, the receiver's first phase: store in the local pool, drop duplicates, acknowledge the bus."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from restante.runtime.packing import Buffer
 from restante.runtime.rules import commands
 from restante.runtime.rules.mailbox import Rank
 from restante.runtime.rules.pool import Worker
-from restante.runtime.rules.streams import Fit, Stream, fit, repeated
+from restante.runtime.rules.streams import Cursor, Fit, Stream, fit, repeated
 from restante.runtime.site import Site
 from restante.runtime.slot import Slot
 from restante.runtime.stages.base import LaneStage
@@ -77,7 +78,14 @@ def store(
     passage = site.recorder and site.recorder.passage("receive", shipments[0].frame.label.name, receiver)
     with pool.write() as txn:
         pool.check_in_place()
-        pool.require_room(txn, sum(len(shipment.frame.data) for shipment in shipments), limit, reserves=1)
+        size = sum(len(shipment.frame.data) for shipment in shipments)
+        try:
+            pool.require_room(txn, size, limit, reserves=1)
+        except StoreFull:
+            if stream[2] not in local_pool.read_summary(txn).lacking:  # or what fills the pool is waiting for this
+                raise
+            pool.require_room(txn, size, sys.maxsize, reserves=1)
+        local_pool.note_epoch(txn, *stream[:2])
         before = local_pool.read_cursor(txn, stream)
         for shipment in shipments:
             if (new := _store_one(txn, shipment, site.clock())) and passage:
@@ -149,6 +157,7 @@ def align(site: Site, receiver: str, epoch: int, finished: Mapping[Stream, int],
             return
     with pool.write() as txn:
         for stream, last in streams.items():
+            local_pool.note_epoch(txn, stream[0], epoch)
             if local_pool.read_cursor(txn, stream).complete < last:
                 _halt(txn, Fit.GAP, stream[0], stream[2])
                 skip_to(txn, stream, last)
@@ -170,9 +179,24 @@ class Receiving(LaneStage):
         for receiver in own:
             with site.node.read() as txn:
                 finished, number = node.finished_streams(txn, receiver, routes), node.last_number(txn)
-            align(site, receiver, node.claim(site.node, site.app), finished, number)
+            self._notice_forks(receiver, epoch := node.claim(site.node, site.app), finished)
+            align(site, receiver, epoch, finished, number)
             site.folder.ring(layout.deferral(receiver))
         self._is_aligned = True
+
+    def _notice_forks(self, receiver: str, epoch: int, finished: Mapping[Stream, int]) -> None:
+        """On one node nothing is in flight, so a pool that is ahead of a finished stream shows a restored store."""
+        pool = self.site.pool(receiver)
+        with pool.read() as txn:
+            cursors = {stream: local_pool.read_cursor(txn, (stream[0], epoch, stream[1])) for stream in finished}
+        for (source, name), cursor in cursors.items():
+            if cursor.last > (last := finished[source, name]):
+                with self.site.node.write() as txn:
+                    node.skip_numbers(txn, cursor.complete)
+                with pool.write() as txn:
+                    _halt(txn, Fit.FORK, source, name)
+                    forked = Cursor(last, cursor.complete, local_pool.next_place(txn), cursor.complete)
+                    CURSORS.put(txn, (source, epoch, name), forked)
 
     def lanes(self) -> Mapping[Any, Rank]:
         if not self._is_aligned:

@@ -19,6 +19,8 @@ from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import ADMITTED, BATCHES, FOLLOW_UPS, FRAMES, JOURNAL, KEPT, LEDGER, MEMOS, META
 from restante.runtime.store.records import Entry, Records, encoded
 
+_PAGED = ("pages", "strangers")  # their entries are large
+
 
 class _StoredTable:
     def __init__(self, journal: "Journal", records: Records) -> None:
@@ -39,7 +41,7 @@ class _StoredTable:
 
 
 def _weight(table: str) -> int:
-    return 64 if table == "pages" else 1
+    return 64 if table in _PAGED else 1
 
 
 class Journal:
@@ -55,7 +57,7 @@ class Journal:
     def __init__(self, txn: Txn, plan: Plan) -> None:
         self.txn = txn  # the ledger reads through it, so its user sets it at the start of each step
         self._tables: dict[str, Table[Any, Any]] = {
-            name: Table(_StoredTable(self, records), self.RESIDENT_PAGES if name == "pages" else self.RESIDENT)
+            name: Table(_StoredTable(self, records), self.RESIDENT_PAGES if name in _PAGED else self.RESIDENT)
             for name, records in LEDGER.items()
         }
         self.ledger = Ledger(plan, local_pool.read_summary(txn), self._tables.__getitem__)

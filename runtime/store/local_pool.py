@@ -90,6 +90,16 @@ def read_cursor(txn: Txn, stream: tuple[str, int, str]) -> Cursor:
     return Cursor(*CURSORS.get(txn, stream, ()))
 
 
+def epochs_of(txn: Txn, source: str) -> tuple[int, ...]:
+    """In the order in which they were first seen. Each but the last is a store that its node has lost."""
+    return tuple(META.get(txn, ("epochs", source), ()))
+
+
+def note_epoch(txn: Txn, source: str, epoch: int) -> None:
+    if epoch not in (known := epochs_of(txn, source)):
+        META.put(txn, ("epochs", source), (*known, epoch))
+
+
 def read_frame(txn: Txn, place: int) -> PooledFrame:
     """For a frame that the ledger has admitted."""
     view, kept = FrameView(FRAMES.get(txn, place)).verified(), KEPT.get(txn, place)

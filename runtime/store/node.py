@@ -123,6 +123,15 @@ def last_for(txn: Txn, receiver: str, stream: Stream, number: int | None = None)
     return int(queued if queued < number <= ROUTED.get(txn, stream, 0) else number)
 
 
+def holds(txn: Txn, receiver: str, stream: Stream, number: int) -> bool:
+    """Whether a message up to this number may be on its way to a receiver."""
+    if (first := next(QUEUES.entries(txn, (receiver, *stream)), None)) and Queued(*first.value).previous < number:
+        return True
+    return ROUTED.get(txn, stream, 0) < number and any(
+        next(table.entries(txn, stream), None) for table in (BUS, OUTBOX)
+    )
+
+
 def finished_streams(txn: Txn, receiver: str, routes: Mapping[Stream, Sequence[Route]]) -> dict[Stream, int]:
     """The streams of which a receiver has acknowledged all that there is, each with its last number."""
     going = {(each.source, each.name) for each in backlogs(txn, routes) if each.receiver == receiver}
