@@ -153,7 +153,7 @@ def test_a_skipped_version_passes_on_only_the_parents_that_the_target_has(harnes
     exchange.publisher().publish_many(Invoice(1, key) for key in range(1, 500))
     exchange.drain()
     with view(exchange._site, "warehouse") as seen:
-        assert set(seen.ledger.heads.get(("Invoice", 1))[NOTE]["held"]) == {("Customer", 0), ("Customer", 498)}
+        assert set(seen.ledger.heads.get(("Invoice", 1))[NOTE]["held"]) == {("Customer", 0)}
 
 
 def test_a_cycle_that_is_longer_than_one_slice_of_the_search_is_found(harness):

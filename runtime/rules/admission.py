@@ -119,14 +119,13 @@ def _admit_one(ledger: Ledger, obj: Obj, head: Head | None, mid: int, op: int, r
 
 
 def _holding_previous_parents(ledger: Ledger, obj: Obj, head: Head | None, mid: int, refs: Refs) -> Note | None:
-    """Until this message is applied, the target's object still refers to the parents of an earlier version."""
-    standing = last = ledger.present.get(obj) or ()
-    last_mid = 0
+    """Until this message is applied, the target's object still refers to the parents of the one before."""
+    last, last_mid = ledger.present.get(obj) or (), 0
     if head:
         last_mid = head[CHAIN][1] if head[CHAIN] else head[MID]
         last = later[1] if (later := ledger.later.get(last_mid)) else head[REFS]
     own = set(refs)
-    if not (held := tuple(ref for ref in dict.fromkeys((*standing, *last)) if ref not in own)):
+    if not (held := tuple(ref for ref in dict.fromkeys(last) if ref not in own)):
         return None
     frees = deletes.between(ledger, (ref for ref in last if ref not in own), last_mid, mid)
     return noted({"held": held}, frees=frees or None)

@@ -127,13 +127,14 @@ def _may_come_apart(ledger: Ledger, heads: dict[Obj, Head], held: list[Obj]) -> 
 def _give_way(ledger: Ledger, heads: dict[Obj, Head], referrers: dict[Obj, list[Obj]]) -> bool:
     """Lets one delete cease to wait for members that it follows only out of caution. Returns whether there was one.
 
-    A wait for an object of unknown parents is a guess, and goes first. Next is a delete with a re-creation behind it,
-    since the others are most likely waiting for that.
+    A wait for an object of unknown parents is a guess, and goes first, beginning with the one for the latest message.
+    Next is a delete with a re-creation behind it, since the others are most likely waiting for that.
     """
 
-    def certainty(obj: Obj) -> tuple[bool, bool, int]:
+    def certainty(obj: Obj) -> tuple[int, bool, int]:
         head = heads[obj]
-        return (head[NOTE] or {}).get("stranger") not in heads, not head[CHAIN], head[MID]
+        stranger = heads.get((head[NOTE] or {}).get("stranger", ()))
+        return -stranger[MID] if stranger else 0, not head[CHAIN], head[MID]
 
     for obj in sorted(heads, key=certainty):
         head = heads[obj]

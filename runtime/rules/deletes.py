@@ -110,26 +110,29 @@ def forget(ledger: Ledger, obj: Obj, mid: int) -> bool:
     return True
 
 
-def hand_on(ledger: Ledger, obj: Obj, head: Head, following: int) -> None:
-    """For a message that ends unapplied: the next takes over the parents that the target's object still refers to."""
+def hand_on(ledger: Ledger, obj: Obj, head: Head, following: int) -> list[Obj]:
+    """For a message that ends unapplied: the next holds the parents that the target's object has, in place of this
+    one's. Returns the parents whose delete that frees."""
     plan, note = ledger.plan.classes.get(obj[0]), head[NOTE] or {}
     may_have_run = "redelivered" in note and plan and plan.holds_parents and not plan.is_transactional
     maybe = tuple(dict.fromkeys((*note.get("maybe", ()), *(head[REFS] if may_have_run else ()))))
     standing = {*(ledger.present.get(obj) or ()), *maybe}
+    theirs = ledger.later.get(following)[2] or {}  # type: ignore[index]
     held = [parent for parent in note.get("held", ()) if parent in standing]
-    pass_on(ledger, obj, following, held, (*note.get("frees", ()), *between(ledger, held, head[MID], following)))
+    frees = (*theirs.get("frees", ()), *note.get("frees", ()), *between(ledger, held, head[MID], following))
+    held += [parent for parent in theirs.get("held", ()) if parent in standing]
     ledger.annotate(obj, following, maybe=maybe or None, had_row=note.get("had_row"))
+    return hold_instead(ledger, obj, following, held, [each for each in frees if each[0] in standing])
 
 
-def pass_on(ledger: Ledger, obj: Obj, mid: int, held: Iterable[Obj], frees: Iterable[tuple[Obj, int]]) -> None:
-    """Makes a message that is behind a head hold these parents and these earlier deletes too."""
-    _, refs, note, _ = ledger.later.get(mid)  # type: ignore[misc]
-    before = note or {}
-    all_held = dict.fromkeys((*before.get("held", ()), *held))
-    all_frees = dict.fromkeys((*before.get("frees", ()), *frees))
-    _recount(ledger, mid, all_held.keys() - {*refs, *before.get("held", ())}, 1)
-    _recount_late(ledger, all_frees.keys() - set(before.get("frees", ())), 1)
-    ledger.annotate(obj, mid, held=tuple(all_held) or None, frees=tuple(all_frees) or None)
+def hold_instead(
+    ledger: Ledger, obj: Obj, mid: int, held: Iterable[Obj], frees: Iterable[tuple[Obj, int]]
+) -> list[Obj]:
+    """Changes what a message behind a head holds. Returns the parents whose delete that frees."""
+    _, refs, before, _ = ledger.later.get(mid)  # type: ignore[misc]
+    ledger.annotate(obj, mid, held=tuple(dict.fromkeys(held)) or None, frees=tuple(dict.fromkeys(frees)) or None)
+    hold(ledger, mid, refs, ledger.later.get(mid)[2])  # type: ignore[index]
+    return let_go(ledger, mid, refs, before)
 
 
 def precedes(ledger: Ledger, parent: Obj, mid: int) -> bool:

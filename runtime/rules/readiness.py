@@ -268,10 +268,11 @@ def _after_unusual(ledger: Ledger, obj: Obj, head: Head, state: int) -> None:
         ledger.summary.deletes += 1
         if ledger.summary.has_memos:
             ledger.memos[obj] = None
+    freed = []
     if chain:
         following, last, length = chain
-        if note and state != APPLIED:
-            deletes.hand_on(ledger, obj, head, following)
+        if state != APPLIED and (note or ledger.later.get(following)[2]):  # type: ignore[index]
+            freed = deletes.hand_on(ledger, obj, head, following)
         next_op, next_refs, next_note, after = ledger.later.get(following)  # type: ignore[misc]
         ledger.later.put(following, None)
         rest = (after, last, length - 1) if after else None
@@ -281,7 +282,7 @@ def _after_unusual(ledger: Ledger, obj: Obj, head: Head, state: int) -> None:
             ledger.outdated[obj] = None
     if op == DELETE and deletes.forget(ledger, obj, mid):
         wake(ledger, [obj])  # later children waited for this delete
-    freed = deletes.let_go(ledger, mid, refs, note)
+    freed += deletes.let_go(ledger, mid, refs, note)
     if note and state == APPLIED:  # the target may have refused a parent's delete for this object's row
         freed += [up for up in note.get("held", ()) if (own := ledger.heads.get(up)) and "needs" in (own[NOTE] or ())]
     _look_at_freed(ledger, freed)
@@ -303,7 +304,8 @@ def relink(ledger: Ledger, obj: Obj, head: Head, refs: Refs, note: Note) -> None
         standing = (*note.get("held", ()), *(ledger.present.get(obj) or ()))
         note = noted(note, held=tuple(parent for parent in dict.fromkeys(standing) if parent not in refs) or None)
         if chain := head[CHAIN]:
-            deletes.pass_on(ledger, obj, chain[0], refs, ())
+            theirs = ledger.later.get(chain[0])[2] or {}  # type: ignore[index]
+            deletes.hold_instead(ledger, obj, chain[0], (*theirs.get("held", ()), *refs), theirs.get("frees", ()))
     ledger.heads.put(obj, (mid, head[OP], refs, head[STATE], note, head[CHAIN]))
     deletes.hold(ledger, mid, refs, note)
     _look_at_freed(ledger, deletes.let_go(ledger, mid, head[REFS], head[NOTE]))
