@@ -48,7 +48,7 @@ class ChangeLog:
 
     def forked(self) -> Forked:
         return Forked(
-            f"{self.reader.database} has forgotten changes that were read from it: it was restored from a backup, or "
-            "another data folder reads it too. To go on from its present state, run `restante resume APP --accept`; "
-            "then `restante verify --repair` removes the rows that it no longer has."
+            f"{self.reader.database} has forgotten changes that were read from it: it or the data folder was "
+            "restored from a backup, or another data folder reads it too. To go on from its present state, run "
+            "`restante resume APP --accept`; then `restante verify --repair` removes the rows that it no longer has."
         )

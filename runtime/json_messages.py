@@ -135,7 +135,7 @@ class JsonReader:
         try:
             return record.maker.make(row) if is_new else record.maker.restore(row)
         except Exception as error:
-            raise InvalidMessage(f"{name} refuses these values: {error}") from None
+            raise InvalidMessage(f"{name} refuses these values: {str(error).rstrip('.')}.") from None
 
     def edited(self, stored: Mapping[str, Any], changes: Mapping[str, bytes]) -> Any:
         """A stored message with new values, each in JSON, for some fields. The others stay exactly as they are."""

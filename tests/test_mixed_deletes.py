@@ -8,6 +8,7 @@ import pytest
 from restante import Deletion, Delivery, Reject, Retry, Topology
 from restante.runtime.operations import control
 from restante.runtime.operations.review import Review
+from restante.runtime.operations.why import Why
 from tests.support import TABLES, Customer, Invoice, Line, into_list, shop, shop_schema
 
 MIXES = list(itertools.product(["table", "handler"], repeat=3))
@@ -230,6 +231,10 @@ def test_a_row_that_leaves_the_filter_goes_after_its_children(harness, new_db, c
     exchange.publish(Customer(1, "gone"))
     exchange.advance(3600)
     assert db.count("invoices") == 1 and exchange.state(Customer, 1) == "failed"
+    (found,) = Why(exchange._site).about("Customer", [1], ["warehouse"])
+    assert found.sentence.startswith("Customer 1 has left the filter, and its removal has failed")
+    if child == "table":
+        assert found.chain[0].sentence.startswith("Invoice 10 is in the way of the delete of Customer 1")
     exchange.publish(Deletion(Invoice, 10))
     assert not exchange.drain().unsettled and not db.count("customers")
 

@@ -51,7 +51,7 @@ def show_causes(site: Site, app: str, receivers: list[str], *, exact: bool, as_j
                 f"{name} is paused and holds {counted(held, 'message')}. To clear it: restante resume {app} --at {name}"
             )
     if not status.is_running and (queued := status.total("queued", "registered")):
-        notes.append(f"The cluster is not running, and {counted(queued, 'message')} wait for it.")
+        notes.append(f"The cluster is not running, and holds {counted(queued, 'queued message')}.")
     say("\n".join([*notes, *[causes_text(found)] * bool(causes)]) or "Nothing is stuck.")
 
 
@@ -64,7 +64,12 @@ def show_object(site: Site, app: str, receivers: list[str], name: str, key: str 
     if as_json:
         say_json({"findings": [finding.as_json() for finding in findings]})
         return
-    lines = [] if findings else [f"No route carries {name} to {', '.join(receivers)}."]
+    nodes = {site.layout.remote.get(route.receiver.name) for route in site.app.routes if name in route.classes} - {None}
+    lines = [
+        f"{name} goes to the node {node!r}; ask there too, with --node {node}." for node in sorted(map(str, nodes))
+    ]
+    if not findings and not lines:
+        lines = [f"No route carries {name} to {', '.join(receivers) or 'this node'}."]
     for finding in findings:
         lines.append(f"{finding.place}: {finding.sentence}")
         lines += [f"  {link.sentence}" for link in finding.chain]

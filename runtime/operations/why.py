@@ -2,12 +2,14 @@
 
 import shlex
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
-from restante.runtime.frames import PUT, UNDECIDED, Key
+from restante.runtime.frames import DELETE, FILTERED, PUT, Key
 from restante.runtime.operations.reading import LedgerView, key_text, view
+from restante.runtime.rules import waiters
 from restante.runtime.rules.causes import Tracer
-from restante.runtime.rules.ledger import FOUND
+from restante.runtime.rules.ledger import FOUND, Ledger
 from restante.runtime.rules.lifecycle import CHAIN, NOTE, OP, ORPHANED, STATE, WORDS, Obj, title
 from restante.runtime.rules.timers import may_be_left_out
 from restante.runtime.site import Site
@@ -47,6 +49,14 @@ class Causes(NamedTuple):
     largest: list[Finding]
     total: int  # that were seen
     is_sampled: bool
+
+
+def _blocked_by(ledger: Ledger, row: Obj) -> str:
+    """Names a message that the target refuses for this row: by a reference, or by a unique value."""
+    for obj in islice(waiters.of(ledger, row), _LONGEST_CHAIN):
+        if (head := ledger.heads.get(obj)) and (note := head[NOTE]) and note.get("kind") == "Blocked":
+            return f"{'' if head[OP] == PUT else 'the delete of '}{title(obj)}"
+    return ""
 
 
 class Why:
@@ -130,9 +140,15 @@ class Why:
             elif ledger.left_out.get(obj) and known is None:
                 finding.state, finding.text = "filtered", "is left out by the route's filter"
                 finding.remedy = "let it through where= and publish it again, or leave its children out too"
+            elif blocked := _blocked_by(ledger, obj):
+                finding.state, finding.text = "applied", f"is in the way of {blocked}, with no message that changes it"
+                retry = f"restante errors {self._app} retry --all"
+                finding.remedy = f"change or delete it at its source; or do so in the target, and then {retry}"
             elif ledger.waiters.get(obj):
                 finding.state = "missing"
                 finding.text = "has never arrived" if known is None else "was applied, and has not changed since"
+                if known is None and obj[0] in ledger.summary.tracked:
+                    finding.text += ", or has been deleted"
                 if known is None and may_be_left_out(ledger, obj):
                     finding.text += ", or was left out by the route's filter long ago"
                 finding.remedy = self._publishing(place, obj)
@@ -146,7 +162,7 @@ class Why:
             return finding
 
         note, finding.state = head[NOTE] or {}, WORDS[head[STATE]]
-        subject = "" if head[OP] in (PUT, UNDECIDED) else "has a delete that "
+        subject = {DELETE: "has a delete that ", FILTERED: "has left the filter, and its removal "}.get(head[OP], "")
         if obj in ledger.running:
             finding.state, finding.text = "queued", "is being applied" + self._standstill(seen, finding)
         elif finding.state == "queued":

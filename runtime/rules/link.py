@@ -56,6 +56,11 @@ class Window:
         patience = _PATIENCE[min(self._resends, len(_PATIENCE) - 1)]
         return bool(self._packets) and now > max(self._since, up_since) + patience
 
+    @property
+    def is_ignored(self) -> bool:
+        """Whether it has been sent again and again, with no answer."""
+        return bool(self._packets) and self._resends > 2
+
     def forgive(self) -> None:
         """The other node is back, so the last resends say nothing about the line."""
         self._resends = 0

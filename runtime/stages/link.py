@@ -276,7 +276,12 @@ class Link(LaneStage):
             self._fed_at = now
         self._refused = {peer: each for peer, each in self._refused.items() if now < each[0] + 2 * _STARVED_SECONDS}
         away = [peer for peer in owed if not self._is_up(peer, now) and now > self._connected_at + SILENT_SECONDS]
-        self._silent = f"Node {away[0]!r} is not heard on the bus, so its messages wait here." if away else ""
+        ignored = [self.site.layout.remote[queue[0]] for queue, window in self._windows.items() if window.is_ignored]
+        self._silent = ""
+        if away:
+            self._silent = f"Node {away[0]!r} is not heard on the bus, so its messages wait here."
+        elif ignored:
+            self._silent = f"Node {ignored[0]!r} takes nothing, so its messages wait here. See `restante status` there."
 
     def _is_drained(self, drain: int, now: float) -> bool:
         """Whether nothing more is to come from the broker, or from any node that is up."""
