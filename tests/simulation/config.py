@@ -79,7 +79,7 @@ class Config:
         self.features = _features(random, wanted, unwanted)
 
         def some_classes(feature, among=CLASSES):
-            drawn = random.sample(list(CLASSES), random.randint(1, len(CLASSES)))
+            drawn = random.sample(list(CLASSES), random.choice((1, 1, 2, 3)))
             return [name for name in among if name in drawn and feature in self]
 
         self.tables = some_classes("tables")
@@ -100,6 +100,7 @@ class Config:
         self.looks = random.choice((1, 3))
         self.kill_odds = random.choice((0.01, 0.05)) if "kills" in self else 0
         self.error_odds = random.choice((0.05, 0.25)) if "errors" in self else 0
+        self.troublesome = some_classes("errors", self.handled)[:1]
         parts = ("folder", "node store", "pool", *(["target"] if "database" in self else []))
         self.restored = random.choice(parts) if "restore" in self else None
         if "rush" in self:

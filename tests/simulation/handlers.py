@@ -84,12 +84,13 @@ class Handlers:
             ctx.publish(Notice(row.version))
 
     def _misbehave(self, changes):
-        world, odds = self._world, self._config.error_odds
+        world, config = self._world, self._config
+        odds = 0.7 if changes[0][0].name in config.troublesome else config.error_odds
         if world.is_poisoned and any(row and is_poison(obj, row) for obj, row in changes):
             raise Reject(POISON)
-        if world.cluster.is_rough and not self._config.delivery.may_lose and (luck := world.random.random()) < odds:
+        if world.cluster.is_rough and not config.delivery.may_lose and (luck := world.random.random()) < odds:
             world.note("the call for {} raises", [obj for obj, _ in changes])
-            raise Unavailable if luck < odds / 5 else OSError(PASSING_FAULT)
+            raise Unavailable if luck < config.error_odds / 5 else OSError(PASSING_FAULT)
 
     def finder(self, name):
         def exists(key, ctx):

@@ -11,7 +11,9 @@ class History:
         self._config = config
         self._keys = random.choice((1, 1, 2, 3))  # of each class and family; few, so that changes meet
         self._families = random.choice(((0,), (0, 1), (0, 1))) if "poison" not in config else (0, 1)
+        self._delete_odds = random.choice((0.4, 0.7))
         self._rows = {}
+        self._agenda = []  # objects that are to be written next
         self.old_rows = {}
         if "old_rows" in config:
             self._make_old_rows()
@@ -34,8 +36,16 @@ class History:
         self.old_rows = dict(self._rows)
 
     def _next_changes(self):
+        if self._agenda:
+            obj = self._agenda.pop(0)
+            return [self._put(obj, self._new_row(obj))]
         obj, luck = self._any_object(), self._random.random()
-        if obj in self._rows and "deletes" in self._config and luck < 0.4:
+        is_deleted = obj in self._rows and "deletes" in self._config and luck < self._delete_odds
+        if (is_deleted or obj not in self._rows) and self._random.random() < 0.5:
+            # An object is made, or made again, together with its dependants.
+            names = list(CLASSES)
+            self._agenda = [Obj(name, obj.id) for name in names[names.index(obj.name) + (not is_deleted) :]]
+        if is_deleted:
             return self._delete(obj, ())
         if obj.name in self._config.filtered and obj not in self.old_rows and luck > 0.7:
             released = self._release_children(obj, (obj,)) if luck < 0.93 else []
