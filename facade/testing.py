@@ -14,7 +14,7 @@ from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.operations.why import Why
 from restante.runtime.publisher import Publisher
 from restante.runtime.rules.lifecycle import APPLIED, LEFT_OUT, OP, Head, Obj
-from restante.runtime.rules.pool import PROCESSING, RECEIVING, Worker
+from restante.runtime.rules.pool import PROCESSING, RECEIVING, SENDING, Worker
 from restante.runtime.stages import receiving
 from restante.runtime.stages.base import Turn
 from restante.runtime.store import node
@@ -110,11 +110,17 @@ class Harness:
         return drain.status
 
     def advance(self, seconds: float) -> None:
-        """Moves the clock, and runs all that is due on the way."""
+        """Moves the clock, and runs all that is due on the way.
+
+        Sending gathers a quick stream of single messages for 20 ms. The clock moves that much further if it must.
+        """
         exchange, end = self._exchange, self.now + seconds
         exchange.run(self._step)
         while exchange.now < end:
             exchange.now = max(exchange.now + 1e-6, min(end, exchange.next_timer() or end))
+            exchange.run(self._step)
+        if rests := [due for worker, due in exchange.wake_at.items() if due and worker.stage == SENDING]:
+            exchange.now = max(rests)
             exchange.run(self._step)
         self._raise_failure()
 

@@ -1,8 +1,10 @@
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
 
+from restante.runtime.logs import Throttle, log
 from restante.testing import Harness
 from tests import servers
 from tests.collector import Collector
@@ -27,6 +29,14 @@ def _private_place(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith(("RESTANTE_", "OTEL_", "NATS_"))]:
         monkeypatch.delenv(name)
+    monkeypatch.setattr(log, "filters", [Throttle()])  # or what earlier tests logged could silence this one
+
+
+def pytest_configure():
+    # Under nohup, or in the background, these are ignored, and the programs that tests signal would inherit that.
+    for number, default in ((signal.SIGHUP, signal.SIG_DFL), (signal.SIGINT, signal.default_int_handler)):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, default)
 
 
 @pytest.fixture(scope="session")

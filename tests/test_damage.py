@@ -15,6 +15,7 @@ from restante.actors.driven import DrivenExchange
 from restante.cli import check_run, status_view, why_view
 from restante.cli.errors_view import Errors
 from restante.runtime.operations import audit
+from restante.runtime.operations.review import Selection
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import LmdbFile
@@ -82,7 +83,7 @@ def answers(site, capsys):
         lambda: status_view.show(site, "app.py", as_json=False, check=True, max_age=None),
         lambda: why_view.show_causes(site, "app.py", ["one", "two"], exact=True, as_json=False),
         lambda: why_view.show_object(site, "app.py", ["one"], "Line", "1", as_json=False),
-        lambda: Errors(site, None, None, None, None, as_json=False).show(100),
+        lambda: Errors(site, Selection(site.app.places()), as_json=False).show(100),
         lambda: print(console(site)),
         lambda: check_run._try_backlog(site.app),
     ]

@@ -3,6 +3,8 @@
 import shutil
 import sqlite3
 import subprocess
+import sys
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -125,6 +127,25 @@ def test_18_failing_writes_to_the_local_pool_lose_and_fail_nothing(harness, monk
         assert not seen and exchange.counts() == {"queued": 100} and len(caplog.records) == 1
     exchange.advance(1)
     assert exchange.counts() == {"applied": 100}
+
+
+KILLED_WRITER = """
+import os, sqlite3
+db = sqlite3.connect("target.db", isolation_level=None)
+db.executescript({schema!r} + "PRAGMA cache_size = 1; BEGIN")
+db.executemany("INSERT INTO customers VALUES (?, ?)", ((key, f"{{key:0999}}") for key in range(2000)))
+os._exit(0)
+"""
+
+
+def test_a_target_whose_writer_was_killed_with_a_journal_open_is_used_again(harness):
+    subprocess.run([sys.executable, "-c", KILLED_WRITER.format(schema=shop_schema())], check=True)
+    assert Path("target.db-journal").stat().st_size
+    exchange = harness(table_shop("sqlite:///target.db"))
+    exchange.publish(Customer(1))
+    assert not exchange.drain().unsettled
+    with closing(sqlite3.connect("target.db")) as db:
+        assert db.execute("SELECT * FROM customers").fetchall() == [(1, None)]
 
 
 def test_settled_frames_are_reclaimed(harness):

@@ -28,9 +28,13 @@ def connect(database: Database, mode: Literal["ro", "rw", "rwc"], factory: type[
         # A rollback journal commits by being deleted, and only EXTRA syncs that. Under WAL it is the same as FULL.
         for setting in ("foreign_keys = ON", "synchronous = EXTRA", "cache_size = -24000", *settings):
             sqlite3.Cursor(connection).execute(f"PRAGMA {setting}")
-    except BaseException:
+    except BaseException as error:
         sqlite3.Connection.close(connection)
-        raise
+        if mode != "ro" or getattr(error, "sqlite_errorcode", 0) != sqlite3.SQLITE_READONLY_ROLLBACK:
+            raise
+        # A writer was killed in a transaction, and only a connection that may write can roll its journal back.
+        connect(database, "rw", sqlite3.Connection).close()
+        return connect(database, mode, factory, *settings)
     return connection
 
 
