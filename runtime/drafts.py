@@ -16,6 +16,7 @@ from restante.runtime.trace_marks import current_origin
 from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, TopologyError, brief
 
+_FIRST_CHUNK = 1024  # small, so that the later stages start soon
 _STEP = 16  # messages that are taken from a stream before they are weighed
 _FRAMES_A_CHUNK = 4  # where classes are mixed, so that each one's frames are still large
 
@@ -111,7 +112,7 @@ def _bounded(stream: Iterator[Any]) -> Iterator[list[Any]]:
     """Lists that fill about one frame for each of their classes."""
     chunk: list[Any] = []
     kinds: set[type] = set()
-    size, scale = 0, bytearray()
+    size, scale, most = 0, bytearray(), _FIRST_CHUNK
     while step := list(islice(stream, _STEP)):
         chunk += step
         kinds.add(type(step[-1]))
@@ -120,11 +121,11 @@ def _bounded(stream: Iterator[Any]) -> Iterator[list[Any]]:
             size += len(scale)
         except Exception:  # the codec says whether they fit
             size += FULL_BYTES // _STEP
-        if size >= FULL_BYTES or len(chunk) >= MAX_MESSAGES:
+        if size >= FULL_BYTES or len(chunk) >= most:
             frames = min(_FRAMES_A_CHUNK, len(kinds))
-            if size >= frames * FULL_BYTES or len(chunk) >= frames * MAX_MESSAGES:
+            if size >= frames * FULL_BYTES or len(chunk) >= frames * most:
                 yield chunk
-                chunk, kinds, size = [], set(), 0
+                chunk, kinds, size, most = [], set(), 0, MAX_MESSAGES
     if chunk:
         yield chunk
 

@@ -54,7 +54,7 @@ def admit(ledger: Ledger, place_in_pool: int, frame: FrameView) -> None:
     keys, columns = frame.index
     plan, summary = ledger.plan.classes[name], ledger.summary
     objs = list(objects(ledger.plan, name, keys, source))
-    refs = parents(ledger.plan, columns, source, frame.count)
+    refs = list(parents(ledger.plan, columns, source, frame.count))
     if plan.cyclic:  # an object that is its own parent does not wait for itself
         refs = [tuple([ref for ref in own if ref != obj]) if obj in own else own for obj, own in zip(objs, refs)]
     ops = bytes(frame.ops)
@@ -68,16 +68,16 @@ def admit(ledger: Ledger, place_in_pool: int, frame: FrameView) -> None:
         ledger.observer.admitted(first, objs, frame)
     if strangers.may_exist(ledger, name):
         strangers.admit(ledger, name, zip(objs, range(first, first + frame.count), ops))
-    get, put, unplaced = ledger.heads.get, ledger.heads.put, ledger.unplaced
     ledger.counts(name)[READY] += frame.count
-    plain = not summary.tracked and not plan.holds_parents
-    for mid, obj, op, own in zip(range(first, first + frame.count), objs, ops, refs):
-        if (head := get(obj)) is None and plain and op == PUT:
-            put(obj, (mid, op, own, READY, None, None))
-            unplaced.append(obj)
-        else:
-            _admit_one(ledger, obj, head, mid, op, () if op == FILTERED else own)
-            unplaced = ledger.unplaced
+    mids, get = range(first, first + frame.count), ledger.heads.get
+    is_plain = not (summary.tracked or plan.holds_parents) and ops.count(PUT) == frame.count
+    heads = dict(zip(objs, zip(mids, ops, refs, repeat(READY), repeat(None), repeat(None)))) if is_plain else {}
+    if len(heads) == frame.count and not any(map(get, objs)):  # each is the only message of its object
+        ledger.heads.put_all(heads)
+        ledger.unplaced += objs
+    else:
+        for mid, obj, op, own in zip(mids, objs, ops, refs):
+            _admit_one(ledger, obj, get(obj), mid, op, () if op == FILTERED else own)
     if frame.label.only:
         _doubt(ledger, name, [obj for obj, op in zip(objs, ops) if op == PUT])
     place(ledger)
@@ -99,7 +99,8 @@ def _admit_one(ledger: Ledger, obj: Obj, head: Head | None, mid: int, op: int, r
     note = (
         _holding_previous_parents(ledger, obj, head, mid, refs) if ledger.plan.classes[obj[0]].holds_parents else None
     )
-    deletes.hold(ledger, mid, refs, note)
+    if ledger.summary.tracked:
+        deletes.hold(ledger, mid, refs, note)
     if op == DELETE:
         deletes.doom(ledger, obj, mid)
     if head is None:

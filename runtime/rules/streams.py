@@ -1,7 +1,7 @@
 """Recognises repeats, gaps and restores by comparing numbers, so that no memory of them has to expire."""
 
 import enum
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from restante.runtime.rules.batches import Report
@@ -29,12 +29,11 @@ def fit(cursor: int, previous: int) -> Fit:
     return Fit.NEXT if previous == cursor else Fit.GAP if previous > cursor else Fit.FORK
 
 
-def repeated(numbers: Sequence[int], writers: Sequence[int], last_of: Callable[[int], int]) -> int:
-    """How many messages at the start of a frame the receiver has had. `last_of` gives a writer's last stored number.
+def repeated(numbers: Sequence[int], writers: Sequence[int], lasts: Mapping[int, int]) -> int:
+    """How many messages at the start of a frame the receiver has had. `lasts` has each writer's last stored number.
 
     A low number alone proves nothing: a restored source may give it to a new message, but under another writer.
     """
-    lasts = {writer: last_of(writer) for writer in set(writers)}
     if numbers[0] > max(lasts.values()):
         return 0
     return next((at + 1 for at in reversed(range(len(numbers))) if numbers[at] <= lasts[writers[at]]), 0)

@@ -106,7 +106,8 @@ def _store_one(txn: Txn, shipment: Shipment, now: float) -> FrameView | None:
     """Returns the part that was new."""
     frame, previous = shipment.frame, shipment.previous
     source, epoch, name = stream = frame.label[:3]
-    if known := repeated(frame.numbers, frame.writers, lambda writer: last_of(txn, stream, writer)):
+    lasts = {writer: last_of(txn, stream, writer) for writer in _last_numbers(frame)}
+    if known := repeated(frame.numbers, frame.writers, lasts):
         DUPLICATES.put(txn, name, DUPLICATES.get(txn, name, 0) + known)
         if known == frame.count:
             return None
@@ -130,10 +131,14 @@ def _halt(txn: Txn, verdict: Fit, source: str, name: str) -> None:
     local_pool.post_command(txn, (commands.HALT, _ALARMS[verdict].format(name=name, source=source)))
 
 
-def _note_writers(txn: Txn, frame: FrameView, place: int) -> None:
+def _last_numbers(frame: FrameView) -> dict[int, int]:
+    """By writer. Most frames have one."""
     is_one = bytes(frame.writers) == bytes(frame.writers[:1]) * frame.count
-    lasts = {frame.writers[-1]: frame.numbers[-1]} if is_one else dict(zip(frame.writers, frame.numbers))
-    for writer, number in lasts.items():
+    return {frame.writers[-1]: frame.numbers[-1]} if is_one else dict(zip(frame.writers, frame.numbers))
+
+
+def _note_writers(txn: Txn, frame: FrameView, place: int) -> None:
+    for writer, number in _last_numbers(frame).items():
         WRITERS.put(txn, (*frame.label[:3], writer), (number, place))
     if WRITERS.count(txn) > _MOST_WRITERS:
         by_age = sorted(WRITERS.items(txn), key=lambda entry: entry[1][1])
@@ -231,6 +236,7 @@ class Receiving(LaneStage):
             with self.site.node.write(is_repeatable=True) as txn:
                 acknowledge(txn, lane, entries)
             self._stored = None
+            self.site.folder.ring(self.site.layout.deferral(lane[0]))  # a frame may wait until these have left the node
 
 
 def acknowledge(txn: Txn, queue: tuple[str, str, str], entries: Sequence[Entry]) -> None:
