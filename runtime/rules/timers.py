@@ -220,7 +220,8 @@ def wait_for(ledger: Ledger, obj: Obj, head: Head, note: Note, round_: int | Non
             waiters.add(ledger, {note["needs"]: [obj]})
             promote(ledger, [note["needs"]], priority_of(ledger, obj))
         if waits >= attempts:
-            text = f"{note['error']} (tried {attempts} times). It applies by itself if a message changes that."
+            text = f"{note['error']} (tried {attempts} times)."
+            text += " It applies by itself if a message changes that." * (note["needs"] != obj)
             fail(ledger, obj, (*head[:4], note, head[CHAIN]), ORPHANED, error=text, waits=None)
             return
     pause = pauses[min(round_ or waits, len(pauses) - 1)]

@@ -20,6 +20,7 @@ from tests.simulation.config import Config
 from tests.simulation.handlers import Handlers
 from tests.simulation.history import History
 from tests.simulation.interrupts import Violation
+from tests.simulation.model import CLASSES
 from tests.simulation.operating import Operator
 from tests.simulation.promises import Promises
 from tests.simulation.target import PASSING_FAULT, POISON, Target
@@ -120,10 +121,14 @@ class World:
             self.accepted.is_filtering = True
 
     def _recover(self):
-        """The operator retries what the injected faults have failed, and nothing else."""
+        """The operator retries what the injected faults have failed, and what asks for a retry."""
         self.target.set_faults(self.is_poisoned, None)
         errors = [PASSING_FAULT, "worker died", *([] if self.is_poisoned else [POISON])]
         left = self._come_to_rest()
+        # No message says which parent a handler's row from before had, so the error asks for a retry once it has gone.
+        for _ in CLASSES if "old_rows" in self.config else ():
+            if left and sum(map(self.operator.retry, [*errors, "and then retry it"])):
+                left = self._come_to_rest()
         while left and sum(map(self.operator.retry, errors)):
             left = self._come_to_rest()
         outcome.the_target_is_right(self, outcome.all_is_settled_or_failed(self))
