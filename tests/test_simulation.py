@@ -15,6 +15,11 @@ def test_every_promise_holds(first):
         simulate(seed)
 
 
+@pytest.mark.parametrize("seed", [1894, 7691], ids=["a restore under a slow clock", "a row that moved just too late"])
+def test_every_promise_holds_in_a_rare_run(seed):
+    simulate(seed)
+
+
 @pytest.mark.parametrize("feature", FEATURES)
 def test_every_promise_holds_with_each_feature(feature):
     for seed in range(1000, 1003):

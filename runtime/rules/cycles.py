@@ -106,7 +106,7 @@ def resolve(ledger: Ledger, suspects: Iterable[Obj]) -> None:
             continue
         elif are_rows:
             _group(ledger, heads)
-        else:
+        elif not _recheck(ledger, heads):
             way_out = "Discard or edit one of them" if held else "Send one of them without its reference first"
             text = f"These objects wait for each other: {describe(members, edges)}. {way_out}."
             for obj, head in heads.items():
@@ -122,6 +122,16 @@ def _may_come_apart(ledger: Ledger, heads: dict[Obj, Head], held: list[Obj]) -> 
     return any(timers.has_first_look_pending(ledger, name) for name in seekers) or any(
         name in ledger.coming for name in deleted
     )
+
+
+def _recheck(ledger: Ledger, heads: dict[Obj, Head]) -> bool:
+    """Tries again the members that a row was in the way of, since it may have changed just after the worker looked."""
+    notes = {obj: head[NOTE] or {} for obj, head in heads.items()}
+    blocked = [obj for obj, note in notes.items() if note.get("kind") == "Blocked" and "is_rechecked" not in note]
+    for obj in blocked:
+        ledger.annotate(obj, heads[obj][MID], is_rechecked=True)
+    ledger.unplaced += blocked
+    return bool(blocked)
 
 
 def _give_way(ledger: Ledger, heads: dict[Obj, Head], referrers: dict[Obj, list[Obj]]) -> bool:

@@ -50,6 +50,7 @@ class Note(TypedDict, total=False):
     despite: Refs  # such objects that it has ceased to wait for, since they wait for it
     watching: Refs  # parents that a later version lacks, and on whose lists it stands
     is_new: bool  # the target has said that it lacks the object
+    is_rechecked: bool  # the row in its way was still there when all of its cycle stood still
     postponed: int  # verdicts on the cycle that it is in
     maybe: Refs  # parents that the target's object may have, although `present` does not say so
     had_row: bool  # a resend has made the ledger doubt a row that this route delivered

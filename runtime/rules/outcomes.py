@@ -207,7 +207,7 @@ def _needs(ledger: Ledger, obj: Obj, head: Head, trouble: Trouble) -> bool:
     event = (ledger.now, trouble.error) if is_news else None
     note = noted(head[NOTE], event, needs=needed, also=also, **_described(trouble))
     if is_news:
-        note = noted(note, waits=None)
+        note = noted(note, waits=None, is_rechecked=None)
         # The object may have been applied while the call ran, in which case nothing would wake the message.
         settled = ledger.heads.get(needed) is None
         if settled if trouble.outcome == batches.BLOCKED else ledger.present.get(needed) is not None:

@@ -165,4 +165,5 @@ def name_pool(site: Site, receiver: str) -> None:
     """Stores the receiver's name in its pool, so that a backlog still shows after the receiver is removed."""
     with site.pool(receiver).write() as txn:
         META.put(txn, "receiver", receiver)
-        local_pool.next_place(txn)  # what the ledger said of itself under the last topology no longer counts
+        # With a new place, what the ledger said of itself under the last topology no longer counts.
+        META.put(txn, "started at", local_pool.next_place(txn))

@@ -88,7 +88,7 @@ def store(
         local_pool.note_epoch(txn, *stream[:2])
         before = local_pool.read_cursor(txn, stream)
         for shipment in shipments:
-            if (new := _store_one(txn, shipment, site.clock())) and passage:
+            if (new := _store_one(txn, shipment, site.clock(), is_local=stream[0] in site.app.sources)) and passage:
                 passage.add(new)
         for (source, name), number in (accepted or {}).items():
             ANNOUNCED.put(txn, key := (source, stream[1], name), max(number, ANNOUNCED.get(txn, key, 0)))
@@ -102,7 +102,7 @@ def last_of(txn: Txn, stream: tuple[str, int, str], writer: int) -> int:
     return int(WRITERS.get(txn, (*stream, writer), (0, 0))[0])
 
 
-def _store_one(txn: Txn, shipment: Shipment, now: float) -> FrameView | None:
+def _store_one(txn: Txn, shipment: Shipment, now: float, *, is_local: bool) -> FrameView | None:
     """Returns the part that was new."""
     frame, previous = shipment.frame, shipment.previous
     source, epoch, name = stream = frame.label[:3]
@@ -118,13 +118,18 @@ def _store_one(txn: Txn, shipment: Shipment, now: float) -> FrameView | None:
         _halt(txn, verdict, source, name)
     place = local_pool.next_place(txn)
     if verdict is Fit.FORK:
-        cursor = cursor._replace(forked_at=place, forked_from=cursor.complete)
+        cursor = cursor._replace(forked_at=_started_at(txn) if is_local else place, forked_from=cursor.complete)
     FRAMES.put(txn, place, frame.data)
     arrived = Arrived(epoch, shipment.after, frame.label.revision, frame.numbers[0], last, now)
     ARRIVALS.append(txn, (source, name), [Entry(place, frame.count, arrived)])
     CURSORS.put(txn, stream, cursor._replace(last=last, complete=max(last, cursor.complete)))
     _note_writers(txn, frame, place)
     return frame
+
+
+def _started_at(txn: Txn) -> int:
+    """This node's store can only have been restored while it was stopped, so every later place is after that."""
+    return int(local_pool.META.get(txn, "started at", 1))
 
 
 def _halt(txn: Txn, verdict: Fit, source: str, name: str) -> None:
@@ -200,7 +205,7 @@ class Receiving(LaneStage):
                     node.skip_numbers(txn, cursor.complete)
                 with pool.write() as txn:
                     _halt(txn, Fit.FORK, source, name)
-                    forked = Cursor(last, cursor.complete, local_pool.next_place(txn), cursor.complete)
+                    forked = Cursor(last, cursor.complete, _started_at(txn), cursor.complete)
                     CURSORS.put(txn, (source, epoch, name), forked)
 
     def lanes(self) -> Mapping[Any, Rank]:

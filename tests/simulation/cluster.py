@@ -90,7 +90,10 @@ class Cluster:
 
     def pass_time(self, most):
         """Stops at the next timer."""
-        self.seconds = max(self.seconds + _TICK, min([self.seconds + most, *self._timers.values()]))
+        self.skip_time(max(_TICK, min([most, *(due - self.seconds for due in self._timers.values())])))
+
+    def skip_time(self, seconds):
+        self.seconds += seconds
         self._set_clocks()
         self._hints += [process for process, due in self._timers.items() if due <= self.seconds]
         self._timers = {process: due for process, due in self._timers.items() if due > self.seconds}

@@ -114,7 +114,9 @@ class World:
     def _add_filter(self):
         """What was accepted before is routed first, so that the oracle knows which messages the filter sees."""
         self.cluster.is_rough = False
-        self.cluster.run_only((FORMATION, SENDING, ROUTING))
+        for _ in range(2):  # sending may be gathering
+            self.cluster.run_only((FORMATION, SENDING, ROUTING))
+            self.cluster.skip_time(0.1)
         self.cluster.is_rough = True
         self.note("the filter is added")
         with self.stopped():
