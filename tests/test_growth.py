@@ -8,7 +8,7 @@ import pytest
 from restante import Deletion, Delivery, Reject, Topology
 from restante.runtime.operations.reading import view
 from restante.runtime.operations.review import Review, Selection
-from restante.runtime.rules import cycles, readiness, strangers
+from restante.runtime.rules import cycles, left_out, strangers
 from restante.runtime.rules.lifecycle import NOTE
 from restante.runtime.store import ids, local_pool
 from tests.support import Customer, Invoice, Line, into_list, shop
@@ -79,7 +79,7 @@ def test_nothing_is_kept_of_children_that_never_got_their_parent(harness, childr
 
 
 def test_only_the_newest_filtered_keys_are_kept_and_those_that_a_child_waits_for(harness, monkeypatch):
-    monkeypatch.setattr(readiness, "MOST_LEFT_OUT", 100)
+    monkeypatch.setattr(left_out, "MOST", 100)
     app = shop()
     receiver = app.receiver("warehouse", delivery=Delivery.AT_LEAST_ONCE)
     for cls in (Customer, Invoice):

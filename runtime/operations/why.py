@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 from restante.runtime.frames import DELETE, FILTERED, PUT, Key
 from restante.runtime.operations.reading import LedgerView, key_text, view
-from restante.runtime.rules import waiters
+from restante.runtime.rules import left_out, waiters
 from restante.runtime.rules.causes import Tracer
 from restante.runtime.rules.ledger import FOUND, Ledger
 from restante.runtime.rules.lifecycle import CHAIN, NOTE, OP, ORPHANED, STATE, WORDS, Obj, title
-from restante.runtime.rules.timers import may_be_left_out
 from restante.runtime.site import Site
 from restante.runtime.store import node
 
@@ -149,7 +148,7 @@ class Why:
                 finding.text = "has never arrived" if known is None else "was applied, and has not changed since"
                 if known is None and obj[0] in ledger.summary.tracked:
                     finding.text += ", or has been deleted"
-                if known is None and may_be_left_out(ledger, obj):
+                if known is None and left_out.may_be_forgotten(ledger, obj):
                     finding.text += ", or was left out by the route's filter long ago"
                 finding.remedy = self._publishing(place, obj)
             elif known is not None:

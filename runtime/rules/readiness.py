@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from restante.runtime.frames import DELETE, FILTERED, PUT
-from restante.runtime.rules import deletes, strangers, versions, waiters
+from restante.runtime.rules import deletes, left_out, strangers, versions, waiters
 from restante.runtime.rules.ledger import FOUND, PAGE, Ledger
 from restante.runtime.rules.lifecycle import (
     APPLIED,
@@ -34,8 +34,7 @@ from restante.runtime.rules.parents import is_met, unmet
 LOOK, CHECK, RERUN, RETRY, SKIP = range(5)
 """Timers: look parents up; look for a cycle; call again a handler that waited; call again one that raised; see whether
 a later version may supersede a stuck one by now."""
-WAKING, FORGETTING = "waking", "forgetting"
-MOST_LEFT_OUT = 50_000  # filtered parents that are remembered, beside those that a child waits for
+WAKING = "waking"
 _SECOND_THOUGHT = 1.0  # seconds, by which most waits have ended by themselves
 
 
@@ -101,7 +100,7 @@ def _place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool) -> Non
     ready: list[Obj] = []
     special: list[Obj] = []
     newly_parked: list[Obj] = []
-    left_out: list[Obj] = []
+    markers: list[Obj] = []
     held: list[Obj] = []
     seeking: list[Obj] = []
     parked: dict[Obj, list[Obj]] = defaultdict(list)
@@ -114,7 +113,7 @@ def _place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool) -> Non
             note = _without_wait(ledger, obj, head)
         if op != PUT:
             if op == FILTERED and not _has_delivered_row(ledger, obj, note):
-                left_out.append(obj)
+                markers.append(obj)
                 continue
             if deletes.must_wait(ledger, obj, head):
                 state = WAITING
@@ -166,8 +165,8 @@ def _place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool) -> Non
     if held:
         suspect(ledger, name, held)
         arm(ledger, name, _SECOND_THOUGHT, (ledger.now + _SECOND_THOUGHT, LOOK, 1, 0), seeking)
-    if left_out:  # last, since it may change other heads
-        settle(ledger, left_out, LEFT_OUT)
+    if markers:  # last, since it may change other heads
+        settle(ledger, markers, LEFT_OUT)
 
 
 def _without_wait(ledger: Ledger, obj: Obj, head: Head) -> Note | None:
@@ -226,7 +225,7 @@ def settle(ledger: Ledger, objs: Sequence[Obj], state: int) -> None:
         if head[OP] != PUT or head[STATE] != READY or head[CHAIN] or head[NOTE] or tracked:
             _after_unusual(ledger, obj, head, state)
     if state != SUPERSEDED and plan and plan.has_children and plan.is_filtered:
-        _note_left_out(ledger, {obj: head[MID] for obj, head in zip(objs, heads) if head[OP] == FILTERED})
+        left_out.note(ledger, {obj: head[MID] for obj, head in zip(objs, heads) if head[OP] == FILTERED})
     if name in ledger.summary.awaited:
         if state == APPLIED:
             wake(ledger, objs)
@@ -237,22 +236,6 @@ def settle(ledger: Ledger, objs: Sequence[Obj], state: int) -> None:
 def wake_deletes(ledger: Ledger, strange: Iterable[Obj]) -> None:
     """Only those: a child that has given up on such an object has no reason to look again."""
     ledger.unplaced += [obj for each in strange for obj in waiters.of(ledger, each) if deletes.is_next(ledger, obj)]
-
-
-def _note_left_out(ledger: Ledger, markers: dict[Obj, int]) -> None:
-    """The entries only explain a child's wait, so the oldest make room."""
-    ledger.left_out.put_all(markers)
-    pairs, summary = list(markers.items()), ledger.summary
-    room = 2 * len(pairs)
-    while room > 0 and summary.left_out > MOST_LEFT_OUT:
-        page = ledger.chores.pop(FORGETTING)
-        summary.left_out, room = summary.left_out - len(page), room - len(page)
-        for obj, mid in page:
-            if ledger.left_out.get(obj) == mid:
-                pairs.append((obj, mid)) if ledger.waiters.get(obj) else ledger.left_out.put(obj, None)
-    for start in range(0, len(pairs), PAGE):
-        ledger.chores.push(FORGETTING, tuple(pairs[start : start + PAGE]))
-    summary.left_out += len(pairs)
 
 
 def _after_unusual(ledger: Ledger, obj: Obj, head: Head, state: int) -> None:

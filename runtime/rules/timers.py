@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from restante.runtime.frames import PUT
-from restante.runtime.rules import deletes, strangers, waiters
+from restante.runtime.rules import deletes, left_out, strangers, waiters
 from restante.runtime.rules.batches import LOOKUP, Batch, Report
 from restante.runtime.rules.failures import fail
 from restante.runtime.rules.ledger import FOUND, Ledger
@@ -30,7 +30,6 @@ from restante.runtime.rules.parents import unmet
 from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.readiness import (
     LOOK,
-    MOST_LEFT_OUT,
     RERUN,
     RETRY,
     SKIP,
@@ -192,17 +191,11 @@ def _count_attempts(ledger: Ledger, queue: Queue, pages: Sequence[Page]) -> None
     place(ledger)
 
 
-def may_be_left_out(ledger: Ledger, obj: Obj) -> bool:
-    """For an object that `left_out` lacks, which has forgotten the oldest by now."""
-    plan = ledger.plan.classes.get(obj[0])
-    return bool(plan and plan.is_filtered) and ledger.summary.left_out > MOST_LEFT_OUT // 2
-
-
 def _give_up(ledger: Ledger, obj: Obj, head: Head, absent: Obj, attempts: int) -> None:
     cause = "has not arrived"
     if ledger.left_out.get(absent):
         cause = "is left out by the route's filter"
-    elif may_be_left_out(ledger, absent):
+    elif left_out.may_be_forgotten(ledger, absent):
         cause += ", or was left out by the route's filter long ago"
     text = f"Its parent {title(absent)} {cause} (looked for {attempts} times). It applies by itself if that comes."
     fail(ledger, obj, head, ORPHANED, error=text, kind="MissingParent")
