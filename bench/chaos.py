@@ -103,7 +103,11 @@ def run(folder: Path, size: Size, seed: int, url: str | None = None) -> Outcome:
             mishap(mishaps)
             # This one has to pass every stage, behind all that was in flight.
             out.publish(Payment(share[-1] % ACCOUNTS, share[-1] // ACCOUNTS))
-            wait_until(lambda share=share: reader.read().counts("bank")["applied"] >= ACCOUNTS + share.stop, PATIENCE)
+            try:
+                wait_until(lambda n=ACCOUNTS + share.stop: reader.read().counts("bank")["applied"] >= n, PATIENCE)
+            except TimeoutError:
+                state = f"{reader.inspect().as_json()}\n{cluster.output[-3000:]}"
+                raise AssertionError(f"The exchange stands still after {mishap.__name__}: {state}") from None
             if mishap in KILLS:
                 outcome.costs[mishap.__name__.replace("_", " ")].append(time.monotonic() - mishaps.killed_at)
     if doubled := births.doubled():
