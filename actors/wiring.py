@@ -86,4 +86,5 @@ def _excused(slot: Slot) -> Iterator[None]:
 
 def build_stage(site: Site, worker: Worker, slot: Slot) -> Stage:
     WriteLock.waiting = partial(_excused, slot)
+    site.is_worker = True
     return _STAGES[worker.stage](site, worker, slot)

@@ -34,6 +34,7 @@ class Site:
     open_source: Callable[[Source, Codecs], SourceDriver]
     open_bus: Callable[[Topology], Bus]
     clock: Callable[[], float] = time.time
+    is_worker: bool = False  # others open a store without its write lock, which a suspended process may hold
     is_durable: bool = True  # whether commits wait for the disk
     wait_for: Callable[[Worker], object] = lambda worker: time.sleep(0.005)  # gives it a moment to take a step
     on_error: Callable[[BaseException], None] = lambda error: None  # hears what users' code raises
@@ -67,5 +68,11 @@ class Site:
 
     def _file(self, key: Any, open_file: Callable[[], LmdbFile]) -> LmdbFile:
         if key not in self.files:
-            self.files[key] = open_file()
+            file = open_file()
+            if self.is_worker:
+                # A writer that was killed just after its commit leaves readers one commit behind until the next write.
+                # Its successor would go on from that older state.
+                with file.write(is_repeatable=True):
+                    pass
+            self.files[key] = file
         return self.files[key]

@@ -1,14 +1,18 @@
 """Which commits wait for the disk, what a power cut may undo, and how the ledger reaches its tables."""
 
 import random
+import subprocess
+import sys
 from unittest import mock
 
 import lmdb
 import pytest
 
 from restante import Publisher, RestanteError, Retry, StoreFull
+from restante.actors import wiring
 from restante.runtime.rules import pool
 from restante.runtime.rules.gathering import Gathering
+from restante.runtime.slot import Slot
 from restante.runtime.store import local_pool
 from restante.runtime.store.journal import Journal
 from tests.support import Customer, Invoice, into_list, into_tables, shop, shop_schema
@@ -97,6 +101,36 @@ def test_messages_that_pass_many_waiting_ones_leave_nothing_in_memory(harness, m
     exchange.advance(0)
     heads = exchange._exchange.stages[pool.Worker(pool.DEFERRAL, "warehouse", 0)]._loaded[0].ledger.heads
     assert exchange.counts() == {"applied": 1800, "waiting": 200} and not heads.entries
+
+
+KILLED_AFTER_ITS_COMMIT = """
+import os, sys
+from pathlib import Path
+from restante.runtime.store import local_pool
+pool = local_pool.open_pool(Path(sys.argv[1]))
+with pool.write() as txn:
+    local_pool.META.put(txn, "newest", True)
+with pool.write() as txn, open(sys.argv[1] + "-lock", "r+b", buffering=0) as lock:
+    committed = txn.raw.id() - 1  # LMDB tells readers of it in the lock file, as the last thing that a commit does
+    lock.seek(lock.read(128).rindex(committed.to_bytes(8, sys.byteorder)))
+    lock.write((committed - 1).to_bytes(8, sys.byteorder))
+    os._exit(0)
+"""
+
+
+def test_a_worker_sees_a_commit_that_its_predecessor_did_not_live_to_announce():
+    into_list(app := shop())
+    wiring.prepare(launcher := wiring.prepared_site(app))
+    for _ in range(10):  # so that no other number in the lock file equals that of the commit
+        with launcher.pool("warehouse").write() as txn:
+            local_pool.next_place(txn)
+    subprocess.run([sys.executable, "-c", KILLED_AFTER_ITS_COMMIT, launcher.folder.pool("warehouse")], check=True)
+    with launcher.pool("warehouse").read() as txn:
+        assert not local_pool.META.get(txn, "newest")
+    site = wiring.site_of(app)
+    wiring.build_stage(site, site.layout.deferral("warehouse"), Slot())
+    with site.pool("warehouse").read() as txn:
+        assert local_pool.META.get(txn, "newest")
 
 
 def test_heads_in_flight_go_through_a_checkpoint_and_a_crash_without_reaching_their_table(harness, monkeypatch):
