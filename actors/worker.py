@@ -42,6 +42,7 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
         self._timers: set[float] = set()
         self._rescan_at = 0.0
         self._turns_to_yield = 0
+        self._untold: list[Worker] = []
 
     def receiveMessage(self, message: Any, sender: Any) -> Any:
         try:
@@ -83,8 +84,9 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
         self._bell = site.folder.open_bell(worker)
         self._stage = build_stage(site, worker, slot)
         self.send(supervisor, Started(worker, os.getpid()))
-        for each in [worker, *site.layout.followers(worker)]:  # its last process may have died just after a commit
-            site.folder.ring(each)
+        # Its last process may have died just after a commit, which others see only once a step has opened the stores.
+        self._untold = site.layout.followers(worker)
+        site.folder.ring(worker)
         self._turns_to_yield = _TRANSPORT_TURNS
 
     def _work(self, stage: Stage) -> None:
@@ -112,8 +114,9 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
             stage.complain(str(error))
             turn = Turn(wake_at=stage.site.clock() + STORE_PAUSE)
         stage.slot.beat()
-        for worker in turn.tell:
+        for worker in (*turn.tell, *self._untold):
             stage.site.folder.ring(worker)
+        self._untold = []
         return turn
 
     def _wake_by(self, when: float) -> None:
