@@ -16,7 +16,7 @@ from restante.runtime.trace_marks import current_origin
 from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, TopologyError, brief
 
-_FIRST_CHUNK = 1024  # small, so that the later stages start soon
+_FIRST_CHUNK = 64  # small, so that the later stages start soon
 _STEP = 16  # messages that are taken from a stream before they are weighed
 _FRAMES_A_CHUNK = 4  # where classes are mixed, so that each one's frames are still large
 
@@ -125,7 +125,7 @@ def _bounded(stream: Iterator[Any]) -> Iterator[list[Any]]:
             frames = min(_FRAMES_A_CHUNK, len(kinds))
             if size >= frames * FULL_BYTES or len(chunk) >= frames * most:
                 yield chunk
-                chunk, kinds, size, most = [], set(), 0, MAX_MESSAGES
+                chunk, kinds, size, most = [], set(), 0, min(8 * most, MAX_MESSAGES)
     if chunk:
         yield chunk
 

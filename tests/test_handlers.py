@@ -93,7 +93,8 @@ def test_an_async_call_that_kills_the_worker_is_told_from_its_neighbours(promise
     with Cluster(app) as cluster, Publisher(app, "erp") as out:
         out.publish_many(Customer(n, "fatal" * (n == 30)) for n in range(200))
         counts = cluster.drain().counts("crm")
-    calls = Path("calls").read_text().split()[:-1]
+    # The last worker has no lifespan to close if the fatal call was the last of all.
+    calls = [call for call in Path("calls").read_text().split() if call != "closed"]
     if promise == "AT_LEAST_ONCE":
         assert (counts["applied"], counts["failed"], len(set(calls))) == (199, 1, 199)
     else:

@@ -101,6 +101,8 @@ class Job:
 
     def _read(self, turn: int, pooled: PooledFrame, positions: list[int], as_objects: bool) -> None:
         frame, stored_at = pooled
+        if as_objects:  # a row needs only its payload, which has a checksum of its own, and a call its number too
+            frame.verified()
         batch, codec = self.batch, self.place.site.codecs[frame.label.name]
         mids, values = batch.mids, self.values
         numbers, writers = memoryview(bytes(frame.numbers)).cast("Q"), memoryview(bytes(frame.writers)).cast("I")
@@ -113,7 +115,9 @@ class Job:
             for at, key in zip(deleted, codec.typed_keys(keys) if as_objects else codec.key_rows(keys)):
                 values[at] = key
             positions = [at for at in positions if not self.is_delete(at)]
-        wanted = [stored_at[mids[at] & POSITION_MASK] for at in positions]
+        wanted = [mids[at] & POSITION_MASK for at in positions]
+        if not isinstance(stored_at, range):  # the frame has shed messages
+            wanted = [stored_at[first] for first in wanted]
         read = read_messages(codec, frame, wanted, as_objects=as_objects)
         if batch.edits or not codec.is_current(frame.label):
             read = [self._revised(frame, at, value, as_objects) for at, value in zip(positions, read)]

@@ -22,7 +22,7 @@ from restante.runtime.rules.lifecycle import (
     noted,
 )
 from restante.runtime.rules.plan import Plan
-from restante.runtime.rules.readiness import place, suspect
+from restante.runtime.rules.readiness import place, place_class, suspect
 
 
 def objects(plan: Plan, name: str, keys: Iterable[Key], source: str) -> Iterable[Obj]:
@@ -72,14 +72,15 @@ def admit(ledger: Ledger, place_in_pool: int, frame: FrameView) -> None:
     mids, get = range(first, first + frame.count), ledger.heads.get
     is_plain = not (summary.tracked or plan.holds_parents) and ops.count(PUT) == frame.count
     heads = dict(zip(objs, zip(mids, ops, refs, repeat(READY), repeat(None), repeat(None)))) if is_plain else {}
-    if len(heads) == frame.count and not any(map(get, objs)):  # each is the only message of its object
+    if are_alone := len(heads) == frame.count and not any(map(get, objs)):  # each the only message of its object
         ledger.heads.put_all(heads)
-        ledger.unplaced += objs
     else:
         for mid, obj, op, own in zip(mids, objs, ops, refs):
             _admit_one(ledger, obj, get(obj), mid, op, () if op == FILTERED else own)
     if frame.label.only:
         _doubt(ledger, name, [obj for obj, op in zip(objs, ops) if op == PUT])
+    if are_alone:
+        place_class(ledger, name, objs)
     place(ledger)
 
 

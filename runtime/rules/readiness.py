@@ -87,10 +87,11 @@ def place(ledger: Ledger, *, front: bool = False) -> None:
             by_class[obj[0]].append(obj)
         ledger.unplaced = []
         for name, objs in by_class.items():
-            _place_class(ledger, name, objs, front)
+            place_class(ledger, name, objs, front)
 
 
-def _place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool) -> None:
+def place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool = False) -> None:
+    """For distinct objects. `place` has to follow."""
     get, put, running = ledger.heads.get, ledger.heads.put, ledger.running
     heads = list(map(get, objs))
     present = ledger.present.read_ahead(parent for head in heads if head for parent in head[REFS])

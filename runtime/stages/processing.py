@@ -137,9 +137,8 @@ class Processing(Stage):
         try:
             if batch.mids and is_doubted and (report := self._resolve_doubt(batch, receipts)):
                 return report
-            if batch.mids and (
-                summary.is_paused(batch.name) or not {obj[0] for obj in batch.objs} <= self._routed.keys()
-            ):
+            names = {obj[0] for obj in batch.objs} if batch.kind == batches.TOGETHER else {batch.name}
+            if batch.mids and (summary.is_paused(batch.name) or not names <= self._routed.keys()):
                 return Report(batch.id, dict.fromkeys(batch.mids, RETURNED))
             self._place.open_resource()
             if batch.kind == batches.LOOKUP:

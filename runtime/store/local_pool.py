@@ -102,7 +102,7 @@ def note_epoch(txn: Txn, source: str, epoch: int) -> None:
 
 def read_frame(txn: Txn, place: int) -> PooledFrame:
     """For a frame that the ledger has admitted."""
-    view, kept = FrameView(FRAMES.get(txn, place)).verified(), KEPT.get(txn, place)
+    view, kept = FrameView(FRAMES.get(txn, place)), KEPT.get(txn, place)
     return PooledFrame(view, {first: at for at, first in enumerate(kept)} if kept else range(view.count))
 
 
