@@ -98,7 +98,7 @@ class WorkQueue(Stream):
 class Topic(Broker):
     """librdkafka's own mock cluster, unless $TEST_KAFKA_SERVERS names a real one."""
 
-    def __init__(self, name=None, group="session.timeout.ms=6000&heartbeat.interval.ms=500"):
+    def __init__(self, name=None, group="group.protocol=classic"):
         real = os.environ.get("TEST_KAFKA_SERVERS")
         self.producer = confluent_kafka.Producer(
             {"bootstrap.servers": real} if real else {"test.mock.num.brokers": 1, "log_level": 0}

@@ -1,12 +1,16 @@
 """A listener on Kafka: tombstones, offsets that are gone, and the options of groups."""
 
+import multiprocessing
+import signal
 from dataclasses import dataclass
+from types import SimpleNamespace
 from uuid import UUID
 
 import confluent_kafka
 import pytest
 
 from restante import Deletion, InvalidMessage, Topology
+from restante.connectors.brokers import kafka
 from restante.connectors.brokers.tombstones import deletion_of
 from restante.runtime.codec import Codecs
 from tests.brokers import Payment, Reader, Topic, payments
@@ -16,10 +20,9 @@ from tests.support import app_file, restante
 ID = UUID(int=7)
 
 
-@pytest.fixture
-def topic():
-    """With the newer protocol, a group forms at once."""
-    return Topic(group="group.protocol=consumer")
+@pytest.fixture(params=["classic", "consumer"])
+def topic(request):
+    return Topic(group=f"group.protocol={request.param}")
 
 
 def produce(topic, *records, **options):
@@ -149,6 +152,36 @@ def test_a_start_from_the_latest_offset_holds_only_for_the_first(topic):
     assert (reader := Reader(topic)).run() == []
     topic.send(payments(2))
     assert reader.run() == [2]
+
+
+def test_reading_does_not_wait_for_the_session_of_a_worker_that_was_killed():
+    topic, context = Topic(group="session.timeout.ms=300000"), multiprocessing.get_context("spawn")
+    topic.send(payments(1))
+    worker = context.Process(target=read_until_killed, args=(topic.url, topic.queue, has_read := context.Event()))
+    worker.start()
+    assert has_read.wait(60)
+    worker.kill()
+    worker.join()
+    topic.send(payments(2))
+    assert Reader(topic).run()[-1] == 2
+
+
+def read_until_killed(url, queue, has_read):
+    with Reader(SimpleNamespace(url=url, queue=queue)) as reader:
+        reader.catch_up()
+        has_read.set()
+        signal.pause()
+
+
+def test_a_partition_that_is_added_is_read_from_its_start(topic, monkeypatch):
+    partitions, hidden = kafka.Consumer._partitions, {1}
+    monkeypatch.setattr(kafka.Consumer, "_partitions", lambda consumer: partitions(consumer) - hidden)
+    topic.producer.produce(topic.queue, b'{"id": 2}', partition=1)
+    produce(topic, (None, b'{"id": 1}'))
+    with Reader(topic) as reader:
+        assert reader.catch_up() == [1]
+        hidden.clear()
+        assert reader.catch_up() == [1, 2]
 
 
 def test_cooperative_rebalancing_consumes():

@@ -2,12 +2,14 @@
 
 Reading starts at the stored offsets, and Kafka is told to report an offset that it no longer has. A hole among the
 offsets proves nothing: compaction and the markers of transactions leave those.
+
+The listener takes every partition itself, and only commits its offsets to the group. As a member it would have to wait,
+after a kill, until the broker had given up on the dead worker.
 """
 
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
@@ -30,7 +32,7 @@ _FIXED = {
     "auto.offset.reset": "error",
 }
 _DEFAULTS = {"auto.commit.interval.ms": 1000, "queued.max.messages.kbytes": ROOM_BYTES // 1024, "log_level": 0}
-_SESSION_MS = 10_000  # for so long a worker that was killed keeps its partitions
+_LOOK_SECONDS = 5.0  # between two looks for new partitions
 _FROM_THE_END = ("latest", "largest", "end")
 
 
@@ -49,17 +51,13 @@ class Consumer(consumer.Consumer):
         servers, _, query = self.broker.location.partition("?")
         own = {"bootstrap.servers": servers.replace("kafka://", ""), "group.id": f"restante/{group}"}
         self._options: dict[str, Any] = {**_DEFAULTS, **own, **dict(parse_qsl(query))}
-        is_classic = self._options.get("group.protocol", "classic") == "classic"
-        if is_classic:  # the newer protocol leaves this to the broker, and refuses it
-            self._options.setdefault("session.timeout.ms", _SESSION_MS)
-        strategy = self._options.get("partition.assignment.strategy", "")
-        self._is_incremental = not is_classic or "cooperative" in strategy
         self._client: Any = None
         self._turn = anyio.Lock()
         self._read = Offsets({}, {})  # as far as records have been handed over
         self._behind: set[int] | None = None  # the partitions whose end has not been seen; None until they are assigned
         self._stored: deque[dict[int, int]] = deque()  # for each acknowledgement, the next offset by partition
         self._is_paused = False
+        self._looked_at = 0.0
         self._cause: Any = None  # the last error of a single broker
 
     async def consume(self, place: Place | None) -> None:
@@ -68,7 +66,6 @@ class Consumer(consumer.Consumer):
         self._client = client = confluent_kafka.Consumer({**self._options, **_FIXED, "error_cb": self._on_error})
         try:
             await self._call(lambda: self._begin(place))
-            client.subscribe([self.queue], on_assign=self._on_assign)
             while True:
                 await self._call(self._poll)
         except Exception:
@@ -84,7 +81,8 @@ class Consumer(consumer.Consumer):
         async with self._turn:
             return await run_sync(function)
 
-    def _begin(self, place: Place | None) -> None:
+    def _partitions(self) -> set[int]:
+        self._looked_at = time.monotonic()
         try:
             topic = self._client.list_topics(self.queue, timeout=CALL_SECONDS).topics[self.queue]
         except KafkaException:
@@ -92,15 +90,20 @@ class Consumer(consumer.Consumer):
             raise
         if topic.error:
             raise KafkaException(topic.error)
+        return set(topic.partitions)
+
+    def _begin(self, place: Place | None) -> None:
+        partitions = self._partitions()
         if place:
             stored = Offsets(*place)  # a partition that it lacks is new, and is read whole
-            self._read = Offsets(dict.fromkeys(topic.partitions, 0) | stored.next, dict(stored.last))
+            self._read = Offsets(dict.fromkeys(partitions, 0) | stored.next, dict(stored.last))
         else:
-            committed = self._committed(list(topic.partitions)).items()
+            committed = self._committed(list(partitions)).items()
             self._read = Offsets({each: self._first_offset(each, at, place is None) for each, at in committed}, {})
-        if gone := self._read.next.keys() - topic.partitions.keys():
+        if gone := self._read.next.keys() - partitions:
             raise self._made_anew(min(gone))
         self._mark()
+        self._assign(sorted(partitions))
 
     def _first_offset(self, partition: int, committed: int, may_skip: bool) -> int:
         low, high = self._ends(partition)
@@ -133,18 +136,22 @@ class Consumer(consumer.Consumer):
     def _made_anew(self, partition: int) -> Loss:
         return Loss(f"What was read of {self._named(partition)} is no longer there: it was made anew, or cut back.")
 
-    def _on_assign(self, client: Any, partitions: list[Any]) -> None:
-        numbers = [each.partition for each in partitions]
+    def _assign_new_partitions(self) -> None:
+        if new := self._partitions() - self._read.next.keys():
+            self._assign(sorted(new))
+
+    def _assign(self, numbers: list[int]) -> None:
         starts = list(map(self._start, numbers))
-        for partition, committed in self._committed(numbers).items() if numbers else ():
+        for partition, committed in self._committed(numbers).items():
             if self._read.next[partition] < committed <= self._ends(partition)[1]:
                 raise Loss(
                     f"The group {self._options['group.id']!r} is at offset {committed:,} of {self._named(partition)}, "
                     f"and this data folder at {self._read.next[partition]:,}: it was restored, or another reads too."
                 )
-        (client.incremental_assign if self._is_incremental else client.assign)(starts)
-        (client.pause if self._is_paused else client.resume)(starts)
-        self._behind = {*(self._behind or ()), *numbers} & {each.partition for each in client.assignment()}
+        self._client.incremental_assign(starts)
+        if self._is_paused:
+            self._client.pause(starts)
+        self._behind = {*(self._behind or ()), *numbers}
         self.connected()
 
     def _named(self, partition: int) -> str:
@@ -159,16 +166,17 @@ class Consumer(consumer.Consumer):
 
     def _store_offsets(self) -> None:
         while self._stored:
-            with suppress(KafkaException):  # the partition has gone to another consumer
-                ends = self._stored.popleft().items()
-                self._client.store_offsets(offsets=[TopicPartition(self.queue, *end) for end in ends])
+            ends = self._stored.popleft().items()
+            self._client.store_offsets(offsets=[TopicPartition(self.queue, *end) for end in ends])
 
     def _is_full(self) -> bool:
         return self.in_hand >= 2 * PREFETCH or self.bytes_in_hand >= ROOM_BYTES
 
     def _poll(self) -> None:
-        """A consumer that stops polling loses its partitions, so one that has no room pauses them instead."""
+        """With no room it pauses the partitions and goes on polling, which is how the client reports errors."""
         self._store_offsets()
+        if time.monotonic() > self._looked_at + _LOOK_SECONDS:
+            self._assign_new_partitions()
         client, deadline = self._client, time.monotonic() + 1
         while not self._is_paused and self._is_full() and time.monotonic() < deadline:
             time.sleep(0.005)  # a pause throws away what was fetched, so it is only for a long wait
@@ -219,8 +227,8 @@ class Consumer(consumer.Consumer):
         return self._behind == set() and await self._call(self._is_at_the_end)
 
     def _is_at_the_end(self) -> bool:
-        assigned = (each.partition for each in self._client.assignment())
-        return all(self._read.next[partition] >= self._ends(partition)[1] for partition in assigned)
+        self._assign_new_partitions()
+        return all(following >= self._ends(partition)[1] for partition, following in self._read.next.items())
 
 
 def _next_offsets(received: Sequence[Received]) -> dict[int, int]:
