@@ -138,6 +138,20 @@ def test_what_other_consumers_have_taken_is_no_loss(nats, retention):
     assert reader.run() == [1]
 
 
+@pytest.mark.parametrize("retention", ["workqueue", "interest"])
+@pytest.mark.parametrize("limit", ["max_msgs", "max_bytes", "max_msgs_per_subject"])
+def test_a_limit_whose_drops_would_look_like_other_consumers_work_is_refused(nats, retention, limit):
+    with shared(nats, retention=retention, **{limit: 1000}) as reader:
+        reader.wait_for_trouble(f"nothing shows when its {limit} drops")
+
+
+def test_a_shared_work_queue_whose_limits_refuse_new_messages_is_read(nats):
+    limits = {"max_msgs": 9, "max_msgs_per_subject": 9, "discard": "new", "discard_new_per_subject": True}
+    reader = shared(nats, retention="workqueue", **limits)
+    send(nats, "ours", [1])
+    assert reader.run() == [1]
+
+
 def test_versions_that_a_stream_of_last_values_has_replaced_are_no_loss(nats):
     reader = Reader(Stream(nats, subjects=["prices.*"], max_msgs_per_subject=1), subject="prices.*")
     reader.run()

@@ -112,7 +112,9 @@ class _Session:
         return names[0]
 
     async def _look_at(self, stream: str, **details: Any) -> Stream:
-        return Stream(await self._ask(f"STREAM.INFO.{stream}", **details), self._owner.queue)
+        facts = Stream(await self._ask(f"STREAM.INFO.{stream}", **details), self._owner.queue)
+        facts.check_limits()
+        return facts
 
     async def info(self) -> Any:
         return await self._jetstream.consumer_info(self._stream.name, self._name)

@@ -51,12 +51,31 @@ class Stream:
         self._counts: Mapping[str, int] = state.get("subjects") or {}
         self.is_shared = bool(config.get("sources")) or not all(covers(subject, own) for own in config["subjects"])
         is_compacted = config.get("allow_rollup_hdrs") or (self._per_subject == 1 and has_wildcard(subject))
+        drops_old = config.get("discard") != "new"
+        limits = {
+            "max_msgs": drops_old,
+            "max_bytes": drops_old,
+            "max_msgs_per_subject": not (is_compacted or config.get("discard_new_per_subject")),
+        }
+        has_other_takers = self.is_shared and self.retention != "limits"
         # A newer message of the same subject, or another consumer's acknowledgement, removes messages and loses none.
-        self._has_harmless_gaps = bool(is_compacted) or (self.is_shared and self.retention != "limits")
-        self._is_full = config.get("discard") != "new" and (
+        self._has_harmless_gaps = bool(is_compacted) or has_other_takers
+        self._blind_limits = [
+            name for name, drops in limits.items() if has_other_takers and drops and config.get(name, 0) > 0
+        ]
+        self._is_full = drops_old and (
             0 < config.get("max_msgs", 0) <= state["messages"]
             or 0 < config.get("max_bytes", 0) <= state["bytes"] + 2 * state["bytes"] // max(1, state["messages"])
         )
+
+    def check_limits(self) -> None:
+        """Where other consumers remove messages too, a limit's drops leave no sign once those have made room."""
+        if self._blind_limits:
+            raise LookupError(
+                f"the stream {self.name!r} has other subjects too and {self.retention} retention, so nothing shows "
+                f"when its {self._blind_limits[0]} drops unread messages; remove that limit, set discard to new (and "
+                f"discard_new_per_subject for a limit on each subject), or give {self.subject!r} a stream of its own"
+            )
 
     def check_identity(self, position: Position, has_consumer: bool) -> None:
         """A stream that is made anew has no consumers. One that is restored whole may have only a new date."""
