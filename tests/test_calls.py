@@ -160,6 +160,24 @@ def test_deferring_foreign_keys_holds_for_one_call_and_lets_no_violation_in(play
     assert db.column("SELECT id FROM notes") == [1]
 
 
+@pytest.mark.parametrize("made", ["before", "while it runs"])
+@pytest.mark.parametrize("body", ["SET CONSTRAINTS ALL DEFERRED", "CREATE TEMP TABLE staging () ON COMMIT DROP"])
+def test_what_a_stored_function_does_to_the_transaction_reaches_no_other_call(play, new_db, body, made):
+    def handle(customer, ctx):
+        if customer.id >= 10:
+            seen.append(ctx.db.execute("SELECT to_regclass('pg_temp.staging')").fetchone())
+            with pytest.raises(psycopg.errors.ForeignKeyViolation), ctx.db.transaction():
+                ctx.db.execute("INSERT INTO notes VALUES (1, '', 99)")
+            ctx.db.execute("SELECT prepare()")
+
+    function = f"CREATE FUNCTION prepare() RETURNS void LANGUAGE plpgsql AS $$ BEGIN {body}; END $$"
+    seen, db = [], new_db("postgres", IMMEDIATE + function * (made == "before"))
+    exchange = play(handled_by(handle, db, retry=Retry(attempts=1)))
+    db.script(function * (made != "before"))
+    exchange.publisher("erp").publish_many(map(Customer, range(10, 14)))
+    assert not exchange.drain().unsettled and seen == [(None,)] * 4
+
+
 def test_a_deferred_trigger_sees_the_settings_of_the_call_that_fired_it(play, new_db):
     def handle(customer, ctx):
         ctx.db.execute(f"SET LOCAL app.author = '{customer.id}'")

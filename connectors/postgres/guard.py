@@ -5,6 +5,9 @@ And the session is read-only outside Restante's transactions, so nothing is writ
 """
 
 import re
+from enum import Flag, auto
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import psycopg
@@ -14,6 +17,7 @@ from psycopg.sql import Composable
 
 from restante.connectors.guard import Guarded, TransactionGone, refuse
 from restante.connectors.postgres.connection import literal, run
+from restante.connectors.schema import OWN_PREFIX
 
 SAVEPOINT = "restante_call"
 BEGIN = "BEGIN READ WRITE; DECLARE restante_guard CURSOR WITH HOLD FOR SELECT 1 / (random() * 0)::int"
@@ -23,7 +27,35 @@ _ENDING = re.compile(r"\s*(commit|end|abort|begin|start\s+transaction|rollback(?
 _CONSTRAINTS = re.compile(r"set\s+constraints\b")
 _SETTING = re.compile(r"set_config|(?:^|;)\s*set\s|set\s+(?:local|session)\s")
 _TEMPORARY = re.compile(r"(?:create|into|local|global|replace)\s+temp(?:orary)?\s|pg_temp\.")
-_HAS_DEFERRED_TRIGGERS = "SELECT FROM pg_trigger WHERE tginitdeferred AND NOT tgisinternal LIMIT 1"
+_USERS_FUNCTIONS = "FROM pg_proc WHERE oid >= 16384"
+_CATALOGUE = f"""
+SELECT count(*), sum(xmin::text::bigint), EXISTS (SELECT FROM pg_trigger WHERE tginitdeferred AND NOT tgisinternal)
+{_USERS_FUNCTIONS}"""
+_BODIES = f"""
+SELECT lower(coalesce(pg_get_function_sqlbody(oid), prosrc)) {_USERS_FUNCTIONS}
+AND NOT starts_with(proname, '{OWN_PREFIX}')"""
+
+
+class Traces(Flag):
+    """What a statement may leave that `resetting` does not cover."""
+
+    CONSTRAINTS = auto()
+    SETTING = auto()
+    TEMPORARY = auto()
+
+
+_NO_TRACES = Traces(0)
+
+
+def _traces_of(statement: str) -> Traces:
+    found = _NO_TRACES
+    if "constraints" in statement and _CONSTRAINTS.search(statement):
+        found |= Traces.CONSTRAINTS
+    if "set" in statement and _SETTING.search(statement):
+        found |= Traces.SETTING
+    if "temp" in statement and _TEMPORARY.search(statement):
+        found |= Traces.TEMPORARY
+    return found
 
 
 class GuardedCursor(psycopg.Cursor[Any]):
@@ -49,6 +81,8 @@ class GuardedConnection(Guarded, psycopg.Connection[Any]):
     resetting = ""  # statements that bring back the role and every setting
     closing_statements: frozenset[str] = frozenset()  # to run when the call has succeeded
     _has_deferred_triggers = False
+    _catalogue: object = None
+    _function_traces = _NO_TRACES
 
     def keep_as_is(self) -> None:
         self.cursor_factory = GuardedCursor
@@ -56,17 +90,25 @@ class GuardedConnection(Guarded, psycopg.Connection[Any]):
         # A path is a list of quoted names already.
         again = [f"SET {name} = {value if name == 'search_path' else literal(value)}; " for name, value in own]
         self.resetting = f"RESET SESSION AUTHORIZATION; RESET ROLE; RESET ALL; {''.join(again)}"
-        self._has_deferred_triggers = bool(run(self, _HAS_DEFERRED_TRIGGERS))
         super().keep_as_is()
 
+    def look_at_functions(self) -> None:
+        """A statement may run any stored function, if only through a trigger, so it counts as all of them."""
+        ((*catalogue, self._has_deferred_triggers),) = run(self, _CATALOGUE)
+        if catalogue != self._catalogue:
+            self._function_traces = reduce(or_, (_traces_of(body) for (body,) in run(self, _BODIES)), _NO_TRACES)
+            self._catalogue = catalogue
+
     def notice(self, statement: str) -> None:
-        """Looks for what `resetting` does not cover."""
-        if "constraints" in statement and _CONSTRAINTS.search(statement):
+        if not self._function_traces and not _traces_of(statement):
+            return
+        traces = self._function_traces | _traces_of(statement)
+        if Traces.CONSTRAINTS in traces:
             self.is_spent = True  # no statement gives each constraint its own mode back
-        if self._has_deferred_triggers and _SETTING.search(statement):
+        if self._has_deferred_triggers and Traces.SETTING in traces:
             self.is_spent = True  # the triggers have to see this call's settings, which the commit will not have
             self.closing_statements |= {"SET CONSTRAINTS ALL IMMEDIATE"}
-        if "temp" in statement and _TEMPORARY.search(statement):
+        if Traces.TEMPORARY in traces:
             self.closing_statements |= {"DISCARD TEMP"}
 
     def control(self, statements: str) -> None:

@@ -99,6 +99,8 @@ class PostgresTarget(SqlTarget):
     def begin(self, waiting: Callable[[], AbstractContextManager[Any]]) -> None:
         self._connect(for_writing=True)
         self._run(guard.BEGIN)
+        if self.receiver.handlers:
+            self.db.look_at_functions()
 
     def begin_reading(self) -> None:
         self._connect(for_writing=False)
