@@ -56,6 +56,7 @@ class OutboxFeed:
             raise self._log.forked()
         if (ended := cursor._replace(read_into=sql_outbox.identity_of(self._folder), is_restored=False)) != cursor:
             yield Pulled(), ended
+        self._reader.check_outbox_place()
 
     def _read(self, rows: Sequence[Any], is_restored: bool) -> tuple[Pulled, int]:
         """Good rows and then failed ones, which is the order in which they get their numbers; and how many."""

@@ -61,6 +61,9 @@ class SqlReader:
     def is_in_transaction(self) -> bool:
         raise NotImplementedError
 
+    def check_outbox_place(self) -> None:
+        """Raises if the same URL may have led a publisher to another outbox."""
+
     def has_table(self, name: str) -> bool:
         raise NotImplementedError
 

@@ -9,6 +9,7 @@ import secrets
 import time
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
+from urllib.parse import parse_qs, urlsplit
 
 from restante.runtime.drafts import Draft
 from restante.runtime.folder import Folder
@@ -24,6 +25,11 @@ _TYPES = {
     SQLITE: ("INTEGER PRIMARY KEY", "BLOB"),
     POSTGRES: ("bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY", "bytea"),
 }
+PATH_ORIGIN = r"""
+SELECT source, current_schema() = current_user OR EXISTS (
+    SELECT FROM pg_namespace WHERE NOT has_schema_privilege(oid, 'USAGE')
+    AND quote_ident(nspname) = ANY (regexp_split_to_array(setting, '\s*,\s*')))
+FROM pg_settings WHERE name = 'search_path'"""
 
 
 class Cursor(NamedTuple):
@@ -49,6 +55,17 @@ class Contents(NamedTuple):
         """Only the ids that `encode` makes tell the time."""
         firsts = (draft.ids[0] for draft in self.drafts if draft.ids)
         return any(type(id_) is bytes and int.from_bytes(id_[:8]) < instant * 1e9 for id_ in firsts)
+
+
+def is_placed_by_environment(database: Database, path_source: str, depends_on_role: bool) -> bool:
+    """Takes the answer to PATH_ORIGIN. Whether the same URL may lead a program with other PG variables elsewhere."""
+    url = urlsplit(database.shown)
+    given = parse_qs(url.query)
+    if database.schema:
+        return False
+    if path_source == "client" and "options" not in given:
+        return True
+    return bool(path_source in ("user", "database user") or depends_on_role) and not (url.username or "user" in given)
 
 
 def identity_of(folder: Folder) -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from restante.runtime.sql_connections import Connection, error_code
-from restante.runtime.sql_outbox import CHANNEL, OUTBOX, ddl
+from restante.runtime.sql_outbox import CHANNEL, OUTBOX, PATH_ORIGIN, ddl, is_placed_by_environment
 from restante.topology.databases import SQLITE, Database, quote
 from restante.topology.errors import UsageError
 
@@ -134,8 +134,14 @@ def _locate(database: Database, known: Location | None) -> Location:
         with psycopg.connect(database.location, autocommit=True, connect_timeout=CONNECT_SECONDS) as own:
             query = "SELECT coalesce(current_schema(), 'public'), current_database(), "
             ((schema, name, start),) = own.execute(f"{query}pg_postmaster_start_time()", binary=True)
+            (origin,) = own.execute(PATH_ORIGIN)
     except psycopg.Error as error:
         return known or _named(database, " ".join(str(error).split()), "Make that URL work here")
+    if is_placed_by_environment(database, *origin):
+        raise UsageError(
+            f"This program's PGOPTIONS or PGUSER decides that {database} means the schema {schema!r}, and the cluster "
+            f"may read another. Name the schema in the URL, as in ?schema={schema}."
+        )
     return Location(database.schema or schema, name, start)
 
 

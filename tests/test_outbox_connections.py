@@ -87,6 +87,48 @@ def test_the_callers_search_path_does_not_move_the_outbox(source, new_db, named)
     assert arrived() == [1, 2]
 
 
+def place_by_environment(db, postgres, monkeypatch, way):
+    """Returns a URL that leads to another schema than public only under the variables that are now set."""
+    info, role = db.connection.info, f"role_{db.connection.info.dbname}"
+    db("CREATE SCHEMA own")
+    if way == "PGOPTIONS":
+        monkeypatch.setenv("PGOPTIONS", "-c search_path=own")
+        return db.url
+    with postgres.admin() as admin:
+        admin.execute(f"CREATE ROLE {role} LOGIN PASSWORD 'secret' IN ROLE {info.user}")
+        if way == "a role's path":
+            admin.execute(f"ALTER ROLE {role} SET search_path = own")
+        else:
+            db(f"CREATE SCHEMA {role}")
+    monkeypatch.setenv("PGUSER", role)
+    monkeypatch.setenv("PGPASSWORD", "secret")
+    return f"postgresql://127.0.0.1:{info.port}/{info.dbname}"
+
+
+WAYS = ["PGOPTIONS", "a role's path", "a role's schema"]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_publisher_whose_environment_decides_the_schema_has_to_name_it(source, new_db, postgres, monkeypatch, way):
+    url = place_by_environment(db := new_db("postgres"), postgres, monkeypatch, way)
+    with pytest.raises(RestanteError, match=r"PGOPTIONS or PGUSER .*\?schema="):
+        Publisher(only_app(url), "erp").publish(Customer(1), db=db.connection)
+    out, arrived = source(f"{url}?schema=own")
+    out.publish(Customer(2), db=db.connection)
+    assert arrived() == [2]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_cluster_whose_environment_decides_the_schema_names_an_outbox_elsewhere(
+    source, new_db, postgres, monkeypatch, way
+):
+    db = new_db("postgres")
+    Publisher(only_app(db.url), "erp").publish(Customer(1), db=db.connection)
+    _, arrived = source(place_by_environment(db, postgres, monkeypatch, way))
+    with pytest.raises(RestanteError, match="restante_outbox in 'public'"):
+        arrived()
+
+
 def test_sqlites_temporary_and_attached_tables_do_not_move_the_outbox(source, new_db):
     columns = "restante_outbox (id, nonce, reader, body)"
     db, attached = new_db(), new_db("sqlite", f"CREATE TABLE {columns}")

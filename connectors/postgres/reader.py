@@ -13,7 +13,7 @@ from restante.connectors.postgres.connection import connect, first_line, is_outa
 from restante.connectors.postgres.reflection import FINGERPRINT, IN_SCHEMA, reflect
 from restante.connectors.schema import OWN_PREFIX, BoundTable, Column, Table, find_name, listed
 from restante.connectors.sql_reader import SqlReader, page_size
-from restante.runtime.sql_outbox import CHANNEL
+from restante.runtime.sql_outbox import CHANNEL, OUTBOX, PATH_ORIGIN, is_placed_by_environment
 from restante.runtime.target import Row
 from restante.topology.databases import Database, quote
 from restante.topology.errors import Unavailable, UsageError
@@ -34,6 +34,7 @@ class PostgresReader(SqlReader):
         )
         self._tables: tuple[object, dict[str, Table]] = (None, {})
         self._is_listening = self._has_news = False
+        self._is_placed_by_environment: bool | None = None
 
     @contextmanager
     def _connected(self) -> Iterator[psycopg.Connection[Any]]:
@@ -85,6 +86,19 @@ class PostgresReader(SqlReader):
             UNION ALL SELECT 'trigger ' || tgname FROM pg_trigger JOIN pg_class ON pg_class.oid = tgrelid
             WHERE relnamespace = {IN_SCHEMA} AND NOT tgisinternal AND NOT starts_with(tgname, '{OWN_PREFIX}')"""
         return [name for (name,) in self.run(query, [self.schema])]
+
+    def check_outbox_place(self) -> None:
+        if self._is_placed_by_environment is None:
+            self._is_placed_by_environment = is_placed_by_environment(self.database, *self.run(PATH_ORIGIN)[0])
+        others = f"""
+            SELECT nspname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
+            WHERE relname = '{OUTBOX}' AND nspname <> $1 AND relpersistence <> 't' LIMIT 1"""
+        for (other,) in self.run(others, [self.schema]) if self._is_placed_by_environment else ():
+            raise UsageError(
+                f"The cluster's PGOPTIONS or PGUSER decides that {self.database} means the schema {self.schema!r}, and "
+                f"a publisher may have written to {OUTBOX} in {other!r}. Name the schema in the URL with ?schema=, "
+                "and move this source's rows there."
+            )
 
     def has_table(self, name: str) -> bool:
         return bool(
