@@ -9,7 +9,7 @@ from zlib import crc32
 
 from restante.runtime.documents import InvalidField, refusal
 from restante.runtime.frames import DELETE, PUT, Frame, Key, Label, ParentColumn
-from restante.runtime.keys import MAX_KEY_BYTES, keys_of, normal_values
+from restante.runtime.keys import MAX_KEY_BYTES, check_spelling, keys_of, normal_values
 from restante.runtime.packing import Buffer, pack_plain_rows, packer, unpack_rows
 from restante.runtime.shapes import Misfit, each
 from restante.runtime.shaping import message_shape
@@ -63,6 +63,7 @@ class Codec:
                 column = codec.to_wire(column)
             if attribute in self._keyed and not kinds[attribute] <= codec.shape.as_is & _PLAIN:
                 column = normal_values(codec.title, column)
+                self._check_spelling(attribute, column)
             columns[attribute] = column
         if self.record.maker.has_code:
             try:
@@ -102,6 +103,10 @@ class Codec:
     def deletes(self, given: Sequence[Any]) -> Frame:
         count = len(given)
         return Frame(self.label, bytes([DELETE]) * count, self.keys(given), [], [b""] * count, [0] * count)
+
+    def _check_spelling(self, attribute: str, column: list[Any]) -> None:
+        if attribute in self.declared.key and not self.declared.is_row:
+            check_spelling(self.fields[attribute].title, self.fields[attribute].field.kinds, column)
 
     def _column(self, codec: FieldCodec, messages: Sequence[Any]) -> list[Any]:
         attribute = codec.field.attribute
@@ -154,6 +159,8 @@ class Codec:
             columns = [[key[part] for key in given] for part in range(len(names))]
         if check:
             columns = [self.fields[name].to_wire(column) for name, column in zip(names, columns)]
+            for name, column in zip(names, columns):
+                self._check_spelling(name, column)
         return keys_of(f"The key of {self.name}", columns)
 
     def keys_from_target(self, rows: Sequence[Sequence[Any]]) -> list[Key]:

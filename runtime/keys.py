@@ -4,7 +4,7 @@ import datetime
 import decimal
 import enum
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -49,6 +49,24 @@ def _converted(what: str, convert: Callable[[Any], Any], column: list[Any]) -> l
 def normal_values(what: str, column: list[Any]) -> list[Any]:
     """The values of a key field in one spelling each: decimals without trailing zeros, and instants in UTC."""
     return _converted(what, _normal, column)
+
+
+def check_spelling(what: str, kinds: Collection[Any], column: list[Any]) -> None:
+    """For a key field with these alternatives. A key holds a decimal or a date as text, so the annotation has to say
+    what that text is, and no equal value may be held in another way."""
+    if _PLAIN.issuperset(map(type, column)):
+        return
+    has_numbers = not {int, float, bool}.isdisjoint(kinds)
+    for position, value in enumerate(column):
+        if Any in kinds and not isinstance(value, int | float | str | bytes | None):
+            way_out = f"annotate the field as {type(value).__name__}"
+        elif has_numbers and isinstance(value, Decimal):
+            way_out = "annotate the field as Decimal alone, or give an int"
+        elif isinstance(value, datetime.time) and value.utcoffset():
+            way_out = "give the time in UTC, or with no zone"
+        else:
+            continue
+        raise InvalidMessage(f"{what} holds {shown(value)}, which cannot be a key there; {way_out}.", position)
 
 
 def _part(given: Any) -> Key:

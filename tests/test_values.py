@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from restante import Topology
+from restante import InvalidMessage, Topology
 from tests.servers import wait_until
 from tests.support import Customer, Invoice, into_list, restante, shop_schema, table_shop
 from tests.test_follow import follow
@@ -162,3 +162,25 @@ def test_29_a_table_and_the_outbox_give_the_same_message_and_key(harness, new_db
     assert seen[:2] == seen[2:] and seen[0].at != seen[1].at
     (failure,) = exchange.failures()
     assert "Typed.at cannot hold 'infinity'" in failure.error
+
+
+@pytest.mark.parametrize(
+    ("annotation", "good", "bad"),
+    [
+        (Any, 1, Decimal(1)),
+        (Any, str(UUID(int=1)), UUID(int=1)),
+        (int | Decimal, 1, Decimal(1)),
+        (dt.time, dt.time(9, tzinfo=dt.UTC), dt.time(10, tzinfo=dt.timezone(dt.timedelta(hours=1)))),
+    ],
+)
+def test_a_key_that_would_be_confused_with_another_or_split_from_its_equal_is_refused(harness, annotation, good, bad):
+    (app := Topology("keys")).message(key="id")(cls := make_dataclass("Row", [("id", annotation)]))
+    app.source("erp")
+    seen = into_list(app, classes=[cls])
+    out = (exchange := harness(app)).publisher()
+    for publish in (lambda key: out.publish(cls(key)), lambda key: out.delete(cls, key)):
+        publish(good)
+        with pytest.raises(InvalidMessage, match=r"Row\.id holds .* cannot be a key there"):
+            publish(bad)
+    exchange.drain()
+    assert seen == [cls(good), (cls, good)]

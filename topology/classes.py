@@ -91,6 +91,7 @@ class MessageClass:
     scope: str | None
     revision: int
     upgrades: dict[int, Callable[[dict[str, Any]], dict[str, Any]]]  # by the revision that each one reads
+    is_row: bool = False  # made for a database's table, whose columns have types where its fields have none
 
     @cached_property
     def fields(self) -> dict[str, Field]:

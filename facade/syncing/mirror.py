@@ -37,7 +37,8 @@ class Spec(msgspec.Struct):
 
 def build(plain: Mapping[str, Any], data_dir: str) -> Topology:
     spec = msgspec.convert(plain, Spec)
-    app = Topology(spec.name, data_dir=Path(data_dir))
+    # No filter will ever ask which rows were copied, and with any retention their keys are not kept.
+    app = Topology(spec.name, data_dir=Path(data_dir), retention=86_400)
     source = app.source(SOURCE, database=spec.source)
     target = app.receiver(TARGET, database=spec.target, workers=spec.workers)
     source.has_outbox = False
@@ -115,6 +116,7 @@ class _Class:
         cls = msgspec.defstruct("Row", [(attribute, Any) for attribute in names], rename=names, gc=False)
         app.message(key=key or BAG_FIELDS[0], parents=self._parents, name=_plain_name(table.name))(cls)
         declared: MessageClass = app.message_class(cls)
+        declared.is_row = True
         is_alike = parse_database(spec.source).dialect == parse_database(spec.target).dialect
         return TableMapping(
             declared,
