@@ -195,9 +195,9 @@ class SqlTarget:
     ) -> list[Row]:
         return self.select_by(bound, columns, rows, what, f"{rest} LIMIT {limit}")
 
-    def unmapped_referrers(self, mapping: TableMapping, keys: Sequence[Row]) -> dict[int, str]:
+    def unmapped_referrers(self, mapping: TableMapping, keys: Sequence[Row], *, to_delete: bool) -> dict[int, str]:
         references, parent, found = self.unmapped_references(mapping), self.bound(mapping), {}
-        if references:
+        if references and to_delete:
             self.lock_for_delete(parent, keys)
         for reference in references:
             is_referred = f"WHERE EXISTS (SELECT 1 FROM {reference.table} AS c WHERE {reference.match})"

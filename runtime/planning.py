@@ -14,6 +14,7 @@ from restante.topology.endpoints import OUTBOX_FEED, TABLES_FEED, Receiver
 from restante.topology.lineage import Lineage
 from restante.topology.policies import Delivery
 
+KEY_LOG_BYTES = 32 * 2**20  # folding so much holds a receiver up for some seconds, once, when a filter is added
 _HANDOVERS = [
     *pairwise([FORMATION, SENDING, ROUTING, RECEIVING, DEFERRAL, PROCESSING, DEFERRAL]),
     *pairwise([ROUTING, LINK, DEFERRAL, FORMATION]),
@@ -61,6 +62,10 @@ class Layout:
         declared = self.app.sources[source]
         has_work = declared.formers or declared.feed_names or declared.has_follow_ups
         return Pool(FORMATION, source, declared.workers if has_work else 0)
+
+    def is_formed(self, lane: Lane) -> bool:
+        """Whether registered keys have a way on."""
+        return lane.source in self.app.sources and lane.name in self.app.sources[lane.source].formed
 
     def former(self, lane: Lane) -> Worker:
         """An old read must never overtake a newer change. So a table's rows are read by the worker that follows it,
@@ -156,7 +161,8 @@ class Layout:
         needs_parents = holds_parents and (
             is_table or (name, "delete") in receiver.handlers or bool(by_handler and not declared.once)
         )
-        is_asked_about = bool(receiver.handlers) and self.app.retention is None  # by `why` and by MissingParent
+        keeps_keys = self.app.retention is None
+        is_asked_about = bool(receiver.handlers) and keeps_keys  # by `why` and by MissingParent
         is_filtered = any(
             route.where for route in self.app.routes if route.receiver is receiver and name in route.classes
         )
@@ -178,6 +184,7 @@ class Layout:
             cyclic=lineage.is_cyclic(name),
             has_children=bool(children),
             remembered=bool(children) or needs_parents or (is_table and is_filtered) or is_asked_about,
+            key_log_bytes=min(KEY_LOG_BYTES, self.app.max_bytes // 16) if is_table and keeps_keys else 0,
             findable=is_table or name in receiver.finders,
             holds_parents=holds_parents,
             recorded_parents=() if skips_freely else tuple(sorted(lineage.parents[name] & levels.keys())),

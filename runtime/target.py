@@ -105,7 +105,7 @@ class Target(Protocol):
     ) -> list[tuple[int, Obstacle]]:
         """The same for objects of a class that has no table: the rows of this table that name them in `parents=`."""
 
-    def unmapped_referrers(self, mapping: TableMapping, keys: Sequence[Row]) -> dict[int, str]:
+    def unmapped_referrers(self, mapping: TableMapping, keys: Sequence[Row], *, to_delete: bool) -> dict[int, str]:
         """The same for tables that have no mapping: by position, one whose foreign key refers to that row."""
 
     def holders(self, mapping: TableMapping, row: Row) -> list[Obstacle]:

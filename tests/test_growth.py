@@ -146,7 +146,13 @@ def test_deletes_among_objects_of_unknown_parents_take_steps_in_proportion(harne
 
 
 def test_a_skipped_version_passes_on_only_the_parents_that_the_target_has(harness):
-    into_list(app := shop(latest_wins=True), before=lambda message: getattr(message, "customer_id", 0) and 1 / 0)
+    def before(message):
+        if getattr(message, "customer_id", 0):
+            raised.append(message.customer_id)
+            raise OSError
+
+    raised = []
+    into_list(app := shop(latest_wins=True), before=before)
     exchange = harness(app)
     exchange.publisher().publish_many([*map(Customer, range(500)), Invoice(1, 0)])
     exchange.drain()
@@ -154,7 +160,8 @@ def test_a_skipped_version_passes_on_only_the_parents_that_the_target_has(harnes
     exchange.drain()
     with view(exchange._site, "warehouse") as seen:
         held = seen.ledger.heads.get(("Invoice", 1))[NOTE]["held"]
-    assert ("Customer", 0) in held and len(held) <= 3  # and those of calls that raised, which may have had their effect
+    # A call that raised may have had its effect. The last is the head's own.
+    assert set(held) == {("Customer", key) for key in {0, *raised} - {499}} and len(set(raised)) < 5
 
 
 def test_a_cycle_that_is_longer_than_one_slice_of_the_search_is_found(harness):

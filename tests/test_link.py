@@ -6,6 +6,7 @@ import pytest
 
 from restante import Publisher
 from restante.actors import wiring
+from restante.runtime.rules.pool import LINK, Worker
 from restante.runtime.slot import Slot
 from restante.runtime.threads import DrivenThreads
 from tests.support import status_of
@@ -35,6 +36,9 @@ class LossyBus:
         taken, queue[:5] = queue[:5], []
         return [] if self.trouble else taken
 
+    def is_empty(self):
+        return not self.world.queues[self.node]
+
     def reset(self):
         self.world.queues[self.node].clear()
 
@@ -55,6 +59,20 @@ class World:
             site.folder.prepare()
             wiring.prepare(site)
             self.stages |= {(node, worker): wiring.build_stage(site, worker, Slot()) for worker in site.layout.workers}
+
+    def run(self, seconds, nodes=None):
+        for _ in range(round(seconds / 0.05)):
+            self.now += 0.05
+            for (node, _), stage in list(self.stages.items()) * 3:
+                if node in (nodes or self.queues):
+                    stage.step()
+
+    def link(self, node):
+        return self.stages[node, Worker(LINK, "", 0)]
+
+    def close(self):
+        for stage in self.stages.values():
+            stage.close()
 
     def restart(self, name):
         (old := self.stages[name]).close()
@@ -83,8 +101,7 @@ def test_each_payment_crosses_once_and_in_order(new_db, seed):
         world.now += 0.2
         for stage in list(world.stages.values()) * 5:
             stage.step()
-    for stage in world.stages.values():
-        stage.close()
+    world.close()
     for db in (branch, office):
         assert db.column("SELECT number FROM charges ORDER BY account, rowid") == sorted(
             range(paid), key=lambda n: n % 3

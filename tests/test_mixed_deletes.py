@@ -303,3 +303,23 @@ def test_a_failed_version_is_superseded_once_a_newer_one_has_its_parent(harness,
     exchange.advance(2)
     exchange.publish(*[Team(1)] * (way == "comes later"))
     assert not exchange.drain().unsettled and seen[-1] == User(7, 1)
+
+
+@pytest.mark.parametrize("way", ["a move", "a delete", "another program"])
+@pytest.mark.parametrize("waits", ["drain", "advance"])
+def test_a_delete_that_a_handlers_old_row_has_failed_goes_on_when_that_is_gone(harness, new_db, kind, way, waits):
+    rows = "INSERT INTO customers VALUES (1, NULL), (2, NULL); INSERT INTO invoices VALUES (10, 1, 0);"
+    db = new_db(kind, shop_schema("CASCADE") + rows)
+    exchange = harness(mixed(db, ["table", "handler", "handler"]))
+    exchange.publish(Deletion(Customer, 1))
+    exchange.advance(1000)
+    (failure,) = exchange.failures()
+    exchange.advance(100)
+    assert exchange.failures() == [failure] and db.count("invoices") == 1
+    if way == "another program":
+        db("DELETE FROM invoices")
+    else:
+        exchange.publish(Invoice(10, 2) if way == "a move" else Deletion(Invoice, 10))
+    exchange.drain() if waits == "drain" else exchange.advance(11)
+    assert not exchange.failures() and db.column("SELECT id FROM customers") == [2]
+    assert db.count("invoices") == (way == "a move")

@@ -32,7 +32,7 @@ def run(app, *messages, ahead=0, accept=False):
             exchange.publishers["erp"].publish(message)
         settle(exchange)
         if accept:
-            control.accept(exchange.site, Review(exchange.site), list(app.receivers))
+            control.accept(exchange.site, Review(exchange.site))
             settle(exchange)
         return StatusReader(exchange.site.app).read()
     finally:
@@ -116,20 +116,6 @@ def test_shared_keys_apply_in_the_order_of_acceptance(harness):
         exchange.publish(message, source="erp" if at % 3 else "web")
     exchange.drain()
     assert seen == history
-
-
-def test_a_filter_that_is_added_later_removes_rows_that_were_delivered(new_db):
-    db = new_db("sqlite", shop_schema())
-
-    def customers(where):
-        app = shop()
-        app.receiver("warehouse", database=db.url).table(Customer, "customers")
-        app.route(app.sources["erp"], app.receivers["warehouse"], where=where)
-        return app
-
-    run(customers(None), Customer(1), Customer(2))
-    status = run(customers(lambda customer: not customer.email), Customer(1, "a"), Customer(3, "b"))
-    assert db.column("SELECT id FROM customers") == [2] and status.counts("warehouse")["filtered"] == 2
 
 
 def test_a_filter_leaves_alone_the_rows_that_it_never_delivered(new_db):

@@ -4,10 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from restante import Deletion, Delivery, Reject, Topology, TopologyError
+from restante import Deletion, Delivery, Publisher, Reject, Topology, TopologyError
+from restante.actors import wiring
 from restante.actors.driven import DrivenExchange
+from restante.runtime.operations import control, prune
+from restante.runtime.operations.review import Review
 from restante.runtime.rules.pool import ROUTING, SENDING, Worker
-from tests.support import Customer, Invoice, into_list, shop, shop_schema
+from tests.support import Customer, Invoice, into_list, shop, shop_schema, table_shop
 from tests.test_mixed_deletes import BEFORE, fails_once, mixed
 from tests.test_numbering import run
 
@@ -60,7 +63,7 @@ def test_a_row_waits_for_a_parent_whose_class_was_routed_after_it_came(new_db):
 
 
 def customers(scope, sources):
-    app, seen = Topology("shop"), []
+    app, seen = Topology("shop", data_dir=Path("data").absolute()), []
     app.message(key="id", scope=scope)(Customer)
     receiver = app.receiver("warehouse", delivery=Delivery.AT_LEAST_ONCE)
     receiver.handler(Customer)(lambda customer, ctx: seen.append(customer.email.upper()))
@@ -90,3 +93,31 @@ def test_a_change_of_scope_is_refused_while_it_would_split_an_object():
     run(customers("source", ["erp"])[0], Customer(1, None))
     with pytest.raises(TopologyError, match="Customer has gained or lost scope='source'"):
         run(customers(None, ["erp"])[0])
+
+
+def test_an_operators_command_does_not_lift_that_refusal():
+    run(customers(None, ["erp"])[0], Customer(1, None))
+    site = wiring.prepared_site(customers("source", ["erp"])[0])
+    with pytest.raises(TopologyError, match="gained or lost scope"):
+        control.resume(site, Review(site), ["warehouse"], None)
+    with pytest.raises(TopologyError, match="gained or lost scope"):
+        run(customers("source", ["erp"])[0])
+
+
+def test_keys_whose_former_was_removed_are_named_and_can_be_pruned():
+    into_list(app := shop())
+    app.sources["erp"].former(Customer)(Customer)
+    with Publisher(app, "erp") as out:
+        out.register(Customer, 1)
+    into_list(app := shop())
+    assert "1 keys of Customer at 'erp' are kept, with no former" in run(app).problems[0]
+    assert prune.prune(wiring.prepared_site(app)) == 1
+    assert (status := run(app)).problems == [] and not status.unsettled
+
+
+def test_a_receiver_that_was_pruned_can_come_back(new_db):
+    db = new_db("sqlite", shop_schema())
+    run(table_shop(db.url), Customer(1), Invoice(1, 99))
+    into_list(without := shop(), name="other")
+    assert prune.prune(wiring.prepared_site(without)) == 1
+    assert run(table_shop(db.url), Customer(2)).problems == [] and db.count("customers") == 2

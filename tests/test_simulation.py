@@ -46,7 +46,7 @@ BROKEN = {
         "promise 5",
     ),
     "repeats kept": (receiving, "repeated", lambda *_: 0, ["link"], "promise of liveness: .*never settle"),
-    "receipts ignored": (Receipts, "lock", _forgetful(), ["database", "kills"], "promise of liveness: .*never settle"),
+    "receipts ignored": (Receipts, "lock", _forgetful(), ["database", "kills"], "promise of liveness: .*halted"),
     "no inheritance": (readiness, "promote", lambda *_: None, ["rush"], "promise 6"),
     "no priority": (mailbox, "FAIR_TURN", 1, ["rush"], "promise 6"),
 }

@@ -225,7 +225,7 @@ def test_after_a_restore_a_row_whose_id_may_be_forgotten_is_set_aside(harness, n
     db.connection.executemany("INSERT INTO restante_outbox VALUES (?, ?, ?, ?)", backup)
     with pytest.raises(RestanteError, match="restored"):
         exchange.drain()
-    control.accept(exchange._site, review, ["warehouse"])
+    control.accept(exchange._site, review)
     exchange.drain()
     publish_long_ago(3)
     exchange.retry()

@@ -151,8 +151,8 @@ def resume(
     site = apps.open_site(app, node)
     receivers, review = apps.receivers(site.app, at), Review(site)
     control.resume(site, review, receivers, only_class and site.app.message_class(only_class).name)
-    lost = control.accept(site, review, receivers) if accept else 0
-    done = f"Resumed {only_class or 'all classes'} at {', '.join(receivers)}."
+    lost = control.accept(site, review, receivers if at else None) if accept else 0
+    done = f"Resumed {only_class or 'all classes'} at {', '.join(receivers or site.app.sources)}."
     if as_json:
         say_json({"resumed": receivers, "class": only_class, "discarded": lost})
     else:

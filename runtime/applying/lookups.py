@@ -1,11 +1,13 @@
-"""Asks the target for parents that may have been there before Restante."""
+"""Asks the target for parents that may have been there before Restante, and whether failed deletes are free now."""
 
 import time
 from collections import defaultdict
+from collections.abc import Container
 
 from restante.runtime import calling
 from restante.runtime.applying.context import LookupContext
 from restante.runtime.applying.workplace import Workplace
+from restante.runtime.frames import DELETE
 from restante.runtime.logs import log
 from restante.runtime.rules.batches import Batch, Report
 from restante.runtime.target import Fault
@@ -27,7 +29,9 @@ def look_up(place: Workplace, batch: Batch) -> Report:
     if place.target:
         place.target.begin_reading()
     for name, positions in by_class.items():
-        if name in receiver.finders:
+        if batch.op == DELETE:
+            answers |= _free_deletes(place, batch)
+        elif name in receiver.finders:
             answers |= {at: _exists(place, batch, at, memos) for at in positions}
         elif place.target and name in receiver.tables:
             try:
@@ -39,6 +43,19 @@ def look_up(place: Workplace, batch: Batch) -> Report:
     found = [at for at, is_there in answers.items() if is_there]
     unanswered = [at for at in range(len(batch.objs)) if answers.get(at) is None]
     return Report(batch.id, {}, time.perf_counter() - began, found=found, memos=memos, unanswered=unanswered)
+
+
+def _free_deletes(place: Workplace, batch: Batch) -> dict[int, bool]:
+    """Whether each is free of rows that no class has. The delete itself looks again, under a lock."""
+    held: Container[int] = ()
+    try:
+        if place.target and (mapping := place.receiver.tables.get(batch.name)):
+            keys = place.site.codecs[batch.name].key_rows([obj[1] for obj in batch.objs])
+            held = place.target.unmapped_referrers(mapping, keys, to_delete=False)
+    except Exception as error:
+        _forgive(place, batch.name, error)
+        return {}
+    return {at: at not in held for at in range(len(batch.objs))}
 
 
 def _exists(place: Workplace, batch: Batch, at: int, memos: dict[int, bytes]) -> bool | None:

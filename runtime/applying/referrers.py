@@ -65,8 +65,8 @@ def held_by_handlers(job: Job, target: Target, span: Iterable[int]) -> dict[int,
     tables, held = job.place.receiver.tables, {}
     for name, positions, keys in _by_class(job, span):
         if any(child not in tables for child in _routed_children(job, name)):
-            for index, table in target.unmapped_referrers(tables[name], keys).items():
-                way_out = "delete those rows, or make them refer to another, and then retry it"
+            for index, table in target.unmapped_referrers(tables[name], keys, to_delete=True).items():
+                way_out = "delete those rows, or make them refer to another"
                 reason = f"is still referred to by a row of the table {table}; {way_out}"
                 held[positions[index]] = blocked_by({job.batch.objs[positions[index]]: reason})
     return held

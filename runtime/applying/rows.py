@@ -39,8 +39,20 @@ class TableJob(Job):
             return None
         blocked = {at: blocked_by(obstacles) for at, obstacles in mapped_referrers(self, target, span).items()}
         blocked |= held_by_handlers(self, target, [at for at in span if at not in blocked])
-        target.delete(self._tables[batch.name], [values[at] for at in span if at not in blocked])
+        blocked |= self._in_doubt(span)
+        # The row of a marker in doubt was not there, and one that has come since is not this route's.
+        spared = {*blocked, *(batch.extra or ())}
+        target.delete(self._tables[batch.name], [values[at] for at in span if at not in spared])
         return blocked
+
+    def _in_doubt(self, span: Span) -> dict[int, Trouble]:
+        positions, mapping = sorted({*(self.batch.extra or ())}.intersection(span)), self._tables[self.batch.name]
+        text = (
+            f"The route's filter leaves it out, and {mapping.table} has its row, but no record says whether this route "
+            "brought that. Retry it to remove the row, or discard it to keep the row."
+        )
+        found = self._target.find(mapping, [self.values[at] for at in positions])
+        return {positions[index]: Trouble(batches.IN_DOUBT, text, "RowInDoubt") for index in found}
 
     def _apply_together(self, span: Span) -> dict[int, Trouble]:
         """Rows that wait for each other. A delete that a row outside the cycle refers to is left to wait."""

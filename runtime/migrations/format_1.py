@@ -5,10 +5,10 @@ Frames are not rewritten: `frames.py` converts each where it is read. A damaged 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 from restante.runtime.packing import pack, pack_plain, seal, unpack, unseal
@@ -99,20 +99,30 @@ def _shorten_losses(lane: Any, command: Any) -> Any:
 def _update_summary(txn: Txn, start: bytes | None) -> None:
     """Pauses were bare times, which may lie in a wrong clock's future. They end here.
 
-    Nothing said which tables' rows were applied without being recorded; such a class has no record at all.
+    Nothing said which tables' rows were applied without being recorded; such a class has no record at all. Nor did
+    anything say which classes had `scope="source"`.
     """
     if summary := local_pool.META.get(txn, "summary"):
         del summary["paused_until"], summary["next_call_at"]
-        journal = (unpack(record) for _, record in local_pool.JOURNAL.items(txn))
-        recent = {obj[0] for tables in journal for table, objs, _ in tables if table == "present" for obj in objs}
-        applied = [name for name, counts in summary["counts"].items() if counts[APPLIED] and name not in recent]
-        summary["unrecorded"] = {name: True for name in applied if not _has_present(txn, name)}
+        recent: dict[str, dict[str, bool]] = {"heads": {}, "present": {}}
+        for _, record in local_pool.JOURNAL.items(txn):
+            for table, objs, _ in unpack(record):
+                if table in recent:
+                    recent[table].update({obj[0]: len(obj) == 3 for obj in objs})
+        heads, present = (_stored_scopes(txn, table, summary["counts"]) | recent[table] for table in recent)
+        applied = [name for name, counts in summary["counts"].items() if counts[APPLIED]]
+        summary["unrecorded"] = {name: True for name in applied if name not in present}
+        summary["scopes"] = present | heads
         local_pool.META.put(txn, "summary", summary)
 
 
-def _has_present(txn: Txn, name: str) -> bool:
-    entries, _ = local_pool.LEDGER["present"].page(txn, pack_plain((name, 0))[:-1], 1)
-    return any(obj[0] == name for obj, _ in entries)
+def _stored_scopes(txn: Txn, table: str, names: Iterable[str]) -> dict[str, bool]:
+    """For each class that a table has objects of, whether those are named with their source."""
+    found: dict[str, bool] = {}
+    for name, parts in product(names, ((0,), (0, 0))):
+        entries, _ = local_pool.LEDGER[table].page(txn, pack_plain((name, *parts))[: -len(parts)], 1)
+        found |= {obj[0]: len(obj) == 3 for obj, _ in entries if obj[0] == name}
+    return found
 
 
 NODE: list[Step] = [

@@ -13,11 +13,13 @@ from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.records import Blobs
 from restante.topology.endpoints import OUTBOX_FEED
-from restante.topology.errors import DamagedRecord
+from restante.topology.errors import DamagedRecord, UsageError
 
 
 def pause(site: Site, review: Review, receivers: Sequence[str], name: str | None) -> None:
     """Messages keep arriving and are stored. Calls that are in flight finish."""
+    if not receivers:
+        raise UsageError(f"Node {site.app.node!r} has no receiver to pause; name the receiver's node with --node.")
     review.record(commands.PAUSE, receivers, objects=[name or "all classes"])
     for receiver in receivers:
         review.order(receiver, [(commands.PAUSE, name or "")])
@@ -34,9 +36,11 @@ def resume(site: Site, review: Review, receivers: Sequence[str], name: str | Non
             site.folder.ring(worker)
 
 
-def accept(site: Site, review: Review, receivers: Sequence[str]) -> int:
-    """Lifts halts and gives up damaged frames. Returns how many messages that loses."""
-    lost = 0
+def accept(site: Site, review: Review, only: Sequence[str] | None = None) -> int:
+    """Lifts halts and gives up damaged frames, at some receivers or on the whole node. Returns how many messages that
+    loses."""
+    receivers = list(site.app.receivers) if only is None else only
+    lost = _accept_upstream(site) if only is None else 0
     for receiver in receivers:
         given_up = _give_up_queued(site, receiver)
         given_up += give_up_arrived(site, receiver, lambda txn, _, place: _is_damaged(txn, local_pool.FRAMES, place))
@@ -45,13 +49,18 @@ def accept(site: Site, review: Review, receivers: Sequence[str]) -> int:
             receiver, [(commands.ACCEPT, local_pool.new_pool_id()), *((commands.LOSE, *each) for each in given_up)]
         )
         site.folder.ring(site.layout.receiving.worker_for(receiver))
+    review.record(commands.ACCEPT, receivers, count=lost)
+    return lost
+
+
+def _accept_upstream(site: Site) -> int:
+    """For feeds, and frames that are bound for other nodes. Those nodes then halt at the gap."""
     with site.node.write() as txn:
         for (source, feed), record in list(node.FEEDS.items(txn)):
             if (state := node.FeedState(*record)).is_forked:
                 cursor = sql_outbox.cursor_after_restore(state.cursor) if feed == OUTBOX_FEED else None
                 node.FEEDS.put(txn, (source, feed), node.FeedState(cursor))
-    review.record(commands.ACCEPT, receivers, count=lost)
-    return lost
+    return sum(count for receiver in site.layout.remote for _, count in _give_up_queued(site, receiver))
 
 
 def _is_damaged(txn: Txn, frames: Blobs, key: Any) -> bool:
@@ -71,8 +80,9 @@ def _give_up_queued(site: Site, receiver: str) -> list[tuple[str, int]]:
                 if not _is_damaged(txn, node.FRAMES, (*queue[1:], first[0].number)):
                     break
                 stream = (queue[1], epoch, queue[2])
-                with site.pool(receiver).write() as pool:
-                    skip_to(pool, stream, first[0].number)
+                if receiver in site.app.receivers:
+                    with site.pool(receiver).write() as pool:
+                        skip_to(pool, stream, first[0].number)
                 acknowledge(txn, queue, first)
                 given_up.append((queue[2], first[0].messages))
     return given_up

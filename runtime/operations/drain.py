@@ -6,12 +6,18 @@ from collections.abc import Callable
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.rules import commands
 from restante.runtime.rules.pool import Worker
+from restante.runtime.rules.readiness import POLL
 from restante.runtime.site import Site
 from restante.runtime.store import local_pool, node
 from restante.topology.errors import RestanteError
 from restante.topology.policies import Retry
 
 PATIENCE = 30.0  # seconds without a target, or with a store that fails
+
+
+def _has_any_to_look_at(status: Status, receiver: str) -> bool:
+    timers = status.receivers[receiver].summary.timers
+    return bool(status.counts(receiver)["waiting"]) or any(kind == POLL for _, _, kind in timers)
 
 
 class Drain:
@@ -67,14 +73,14 @@ class Drain:
             return False
         self._check_patience(status, is_quiet=True)
         progress = status.total("applied", "superseded", "filtered", "failed"), status.total("waiting")
-        if progress == self._swept_at or not progress[1]:
+        looking = [name for name in self._site.app.receivers if _has_any_to_look_at(status, name)]
+        if progress == self._swept_at or not looking:
             return True
         self._swept_at, self.has_just_asked = progress, True
-        for name in self._site.app.receivers:
-            if status.counts(name)["waiting"]:
-                with self._site.pool(name).write() as txn:
-                    local_pool.post_command(txn, (commands.SWEEP,))
-                self._ring(self._site.layout.deferral(name))
+        for name in looking:
+            with self._site.pool(name).write() as txn:
+                local_pool.post_command(txn, (commands.SWEEP,))
+            self._ring(self._site.layout.deferral(name))
         return False
 
     def _feeds_behind(self, status: Status) -> bool:

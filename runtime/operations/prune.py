@@ -7,7 +7,7 @@ from restante.runtime.operations.status import StatusReader
 from restante.runtime.rules import commands
 from restante.runtime.site import Site
 from restante.runtime.stages.receiving import acknowledge
-from restante.runtime.store import node
+from restante.runtime.store import local_pool, node, registry
 from restante.runtime.store.lmdb_file import Txn
 from restante.topology.errors import RestanteError
 
@@ -25,10 +25,12 @@ def prune(site: Site) -> int:
         raise RestanteError("The cluster is running, perhaps with the old routes; stop it first.")
     found, review = stranded(site), Review(site)
     places = list(dict.fromkeys(place for place, _, _ in found))
-    gone = [place for place in places if place not in site.app.whole.receivers and site.folder.pool(place).exists()]
+    gone = [place for place in places if place not in site.app.receivers and site.folder.pool(place).exists()]
     review.record(commands.PRUNE, places, count=sum(each[2] for each in found), objects=[each[1] for each in found])
     with site.node.write() as txn:
-        _prune_node(site, txn, gone)
+        _prune_node(site, txn, [receiver for receiver in gone if receiver not in site.app.whole.receivers])
+        for receiver in gone:  # should it come back, its old receipts are not its own
+            node.META.put(txn, ("pool id", receiver), local_pool.new_pool_id())
     for receiver in gone:
         for path in (site.folder.pool(receiver), site.folder.desk(receiver)):
             path.unlink(missing_ok=True)
@@ -46,6 +48,9 @@ def _prune_node(site: Site, txn: Txn, gone: list[str]) -> None:
                 for entry in entries:
                     node.FRAMES.delete(txn, (*lane, entry.number))
                 node.ROUTED.put(txn, lane, entries[-1].number)
+    for keys in registry.lanes(txn):
+        while not site.layout.is_formed(keys) and (entries := node.REGISTERED.first(txn, keys, 2**20)):
+            node.REGISTERED.remove(txn, keys, entries)
     for queue in node.QUEUES.totals(txn):
         if not site.layout.is_carried(queue):
             # Should the route come back, its receiver must find no gap.

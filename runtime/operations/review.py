@@ -25,7 +25,7 @@ from restante.runtime.rules.lifecycle import MID, NOTE, OP, POSITION_BITS, STATE
 from restante.runtime.site import Site
 from restante.runtime.slot import Slot
 from restante.runtime.sql_outbox import OUTBOX
-from restante.runtime.stages.deferral import Deferral
+from restante.runtime.stages.deferral import Deferral, check_scopes
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.records import Entry
 from restante.runtime.store.unformed import number_of
@@ -247,6 +247,7 @@ class Review:
     def order(self, receiver: str, orders: Sequence[Sequence[Any]]) -> None:
         """Returns when the ledger has obeyed. If no cluster is running, this process stands in for its actor."""
         site, pool = self._site, self._site.pool(receiver)
+        check_scopes(site, receiver)  # a step under another scope would make the ledger forget the old one
         with pool.write() as txn:
             last = max(local_pool.post_command(txn, order) for order in orders)
         worker, deadline, stand_in = site.layout.deferral(receiver), time.monotonic() + _PATIENCE, None

@@ -12,7 +12,7 @@ from restante.runtime.folder import Folder
 from restante.runtime.planning import Layout
 from restante.runtime.rules.commands import HALT_ADVICE
 from restante.runtime.rules.ledger import Summary
-from restante.runtime.rules.lifecycle import VISIBLE, WORDS
+from restante.runtime.rules.lifecycle import APPLIED, VISIBLE, WORDS
 from restante.runtime.rules.link import SILENT_SECONDS
 from restante.runtime.rules.pool import DEFERRAL, FORMATION, PROCESSING, RECEIVING, ROUTING, SENDING, SUPERVISOR, Worker
 from restante.runtime.slot import Slot
@@ -30,6 +30,10 @@ WATCHDOG = Worker("watchdog", "", 0)  # names its slot
 _RESTART = "See the log, or restart the cluster; nothing accepted is lost."
 _STAGE_OF = {"queued": PROCESSING, "waiting": DEFERRAL}
 _PRUNE = "Put the route back, or discard them with `restante prune APP`."
+_MOVED = (
+    "has moved to another node. Put it back here until they are applied, "
+    "or discard them with `restante prune APP` and resend them."
+)
 
 
 def _counts() -> Counts:
@@ -52,6 +56,7 @@ class ReceiverStatus:
     classes: Counts = field(default_factory=_counts)
     summary: Summary = field(default_factory=Summary)
     ages: dict[str, float] = field(default_factory=dict)  # by class: seconds since its oldest unsettled was accepted
+    left_behind: dict[str, int] = field(default_factory=dict)  # by class: unsettled here, though it runs elsewhere
     is_moving: bool = False  # it has work that needs no new message and no parent's timer
 
 
@@ -159,7 +164,8 @@ class StatusReader:
                 if name := local_pool.META.get(txn, "receiver"):
                     self._read_pool(txn, name, status)
         for name, kind, held in self.stranded(status):
-            status.problems.append(f"{held:,} {kind} are kept for {name!r}, which has no route for them. {_PRUNE}")
+            why = f"has no route for them. {_PRUNE}" if kind not in status.receivers[name].left_behind else _MOVED
+            status.problems.append(f"{held:,} {kind} are kept for {name!r}, which {why}")
         status.sources, status.receivers = dict(status.sources), dict(status.receivers)
         return status
 
@@ -175,10 +181,12 @@ class StatusReader:
             status.depths[RECEIVING, name] += count
 
     def stranded(self, status: Status) -> Iterator[tuple[str, str, int]]:
-        """Each receiver and class that has unsettled messages and no route any more, and how many."""
+        """Each receiver and class that has unsettled messages and no route here any more, and how many."""
         for name, receiver in status.receivers.items():
             for kind, counts in receiver.classes.items():
-                if not self._layout.sources_of(name, kind) and (held := sum(counts[state] for state in UNSETTLED)):
+                if kind in receiver.left_behind:
+                    yield name, kind, receiver.left_behind[kind]
+                elif not self._layout.sources_of(name, kind) and (held := sum(counts[state] for state in UNSETTLED)):
                     yield name, kind, held
 
     def inspect(self) -> Status:
@@ -231,10 +239,18 @@ class StatusReader:
                             yield receiver, lane[1], Arrived(*table.head(txn, lane).value).accepted_at
 
     def _read_node(self, txn: Txn, status: Status) -> None:
-        for (source, name, _, failures, _), count in registry.lanes(txn).items():
-            status.sources[source].classes[name]["retrying" if failures else "registered"] += count
-            status.depths[FORMATION, name] += count
-            status.is_upstream_moving |= source in self._app.sources and name in self._app.sources[source].formed
+        formless = Counter[tuple[str, str]]()
+        for lane, count in registry.lanes(txn).items():
+            if self._layout.is_formed(lane):
+                status.sources[lane.source].classes[lane.name]["retrying" if lane.failures else "registered"] += count
+                status.depths[FORMATION, lane.name] += count
+                status.is_upstream_moving = True
+            else:
+                formless[lane.source, lane.name] += count
+        for (source, name), count in formless.items():
+            status.sources[source].classes[name]["unrouted"] += count
+            way_out = "Put it back, or discard them with `restante prune APP`."
+            status.problems.append(f"{count:,} keys of {name} at {source!r} are kept, with no former. {way_out}")
         for (source, name, _), _ in node.UNFORMED.items(txn):
             status.sources[source].classes[name]["failed"] += 1
         for (source, name), count in node.DUPLICATES.items(txn):
@@ -284,6 +300,11 @@ class StatusReader:
                 status.problems.append(f"{follow_ups:,} follow-ups of {name!r} are kept until a route leads from it.")
         for kind, count in local_pool.DUPLICATES.items(txn):
             receiver.classes[kind]["duplicate"] += count
+        if name not in self._app.receivers and name in self._app.whole.receivers:
+            held = Counter({kind: sum(counts[:APPLIED]) for kind, counts in summary.counts.items()})
+            for (_, kind), count in local_pool.ARRIVALS.totals(txn).items():
+                held[kind] += count
+            receiver.left_behind = dict(+held)
         if name in self._app.receivers:
             unseen = local_pool.META.get(txn, "place", 0) != summary.seen_place
             receiver.is_moving = summary.busy or unseen

@@ -87,8 +87,11 @@ def admit(ledger: Ledger, place_in_pool: int, frame: FrameView) -> None:
 def _doubt(ledger: Ledger, name: str, resent: list[Obj]) -> None:
     """The target may have lost what the ledger knows it to have, so children wait for the resend."""
     plan, known = ledger.plan.classes[name], {obj: ledger.present.get(obj) for obj in resent}
+    if plan.is_table and not plan.remembered:
+        return
     ledger.present.put_all({obj: None for obj, refs in known.items() if refs is not None})
-    if plan.holds_parents or (plan.is_table and plan.is_filtered):  # a later version may take the resend's place
+    if plan.holds_parents or plan.key_log_bytes or (plan.is_table and plan.is_filtered):
+        # A later version may take the resend's place.
         for obj, refs in known.items():
             if refs is not None and refs is not FOUND and (head := ledger.heads.get(obj)):
                 ledger.annotate(

@@ -20,12 +20,12 @@ class Batch(NamedTuple):
     frames: Mapping[int, int]  # where the local pool keeps the frame of each turn
     ordered: bool = False  # a message may depend on an earlier one, so the first trouble ends the batch
     redelivered: Sequence[int] = ()
-    extra: Any = None  # TOGETHER: each message's op. LOOKUP: the timers that asked.
+    extra: Any = None  # TOGETHER: each message's op. LOOKUP: the timers that asked. APPLY: markers in doubt.
     edits: Mapping[int, bytes] | None = None  # frames of one message, which stand in for stored ones
 
 
 RETURNED, MAYBE, RUNNING, ERROR, CRASHED, NEEDS, BLOCKED = range(7)
-ABSENT, DROPPED, PASSED, REFUSED, RELINKED, KNOTTED, BUSY = range(7, 14)
+ABSENT, DROPPED, PASSED, REFUSED, RELINKED, KNOTTED, BUSY, IN_DOUBT = range(7, 15)
 """What became of a message that was not applied:
 
 RETURNED  not started                      NEEDS    the handler raised MissingParent
@@ -36,6 +36,7 @@ CRASHED   the worker died in the call      PASSED, REFUSED  by the filter, for a
 RELINKED  its class has changed since it was stored, and it has other parents now
 KNOTTED   its cycle of rows cannot be applied even together, until one of them changes
 BUSY      another transaction holds a lock that it needs, which uses no attempt
+IN_DOUBT  it is a marker, and would remove a row that this route may not have brought
 """
 
 
@@ -62,7 +63,7 @@ class Report(NamedTuple):
     seconds: float = 0.0
     serial: int = 0  # of the receipt, if the batch committed one
     outage: Outage | None = None
-    found: Sequence[int] = ()  # LOOKUP: the positions of the objects that exist
+    found: Sequence[int] = ()  # LOOKUP: the positions of the objects that exist, or of the deletes that are free
     memos: Mapping[int, bytes] | None = None  # what was remembered: by message id, or for a LOOKUP by position
     follow_ups: Mapping[int, Sequence[Any]] | None = None  # stored drafts, by message id
     unanswered: Sequence[int] = ()  # LOOKUP: the positions of those for which it raised or died

@@ -59,6 +59,8 @@ def _retry(ledger: Ledger, named: Named, delay: float = 0, interval: float = 0, 
         due = ledger.now + round(delay + count * interval, 1) if interval else None
         budgets = dict.fromkeys(("attempts", "crashes", "waits", "needs", "locks"))
         note = noted(head[NOTE], (ledger.now, "retried by an operator"), due=due, watching=None, **budgets)
+        if "is_in_doubt" in note:
+            note = noted(note, is_in_doubt=None, had_row=True)
         waiters.leave(ledger, obj, waiters.awaitable(head))
         ledger.move(obj, head, READY if due is None else RETRYING, note)
         (ledger.unplaced if due is None else timed[due, obj[0]]).append(obj)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from restante.runtime.frames import DELETE, FILTERED, PUT
-from restante.runtime.rules import batches, deletes, strangers, timers
+from restante.runtime.rules import batches, deletes, delivered, strangers, timers
 from restante.runtime.rules.admission import admit
 from restante.runtime.rules.arrivals import Arrival, Arrivals, Fence
 from restante.runtime.rules.batches import Batch, Report
@@ -19,7 +19,7 @@ from restante.runtime.rules.lifecycle import GROUPED, MID, NOTE, OP, POSITION_BI
 from restante.runtime.rules.mailbox import Mailbox, Rank
 from restante.runtime.rules.parents import is_met
 from restante.runtime.rules.pauses import Pause
-from restante.runtime.rules.readiness import CHECK, RETRY, WAKING, enqueue, place, wake_page
+from restante.runtime.rules.readiness import CHECK, POLL, RETRY, WAKING, enqueue, place, wake_page
 from restante.runtime.rules.streams import Stream
 
 WORK_A_STEP = 8192  # messages admitted or woken before the step commits
@@ -118,7 +118,7 @@ class Dispatcher:
             wake_page(ledger)
             self._work += PAGE
         place(ledger)
-        while self._work < WORK_A_STEP and (lanes := self._servable(self._lanes(arrivals))):
+        while self._has_folded() and (lanes := self._servable(self._lanes(arrivals))):
             kind, lane = chosen = (self._mailbox if self._free_slots() else self._passing).choose(lanes)
             slots = self._free_slots(lanes[chosen][0])
             if kind == "timer":
@@ -136,6 +136,12 @@ class Dispatcher:
         summary.lacking = tuple(sorted(set(awaited) - {name for _, name in arrivals.firsts}))
         summary.busy = bool(more or pending or ledger.batches or self._lanes(arrivals))
         return more
+
+    def _has_folded(self) -> bool:
+        """Folds the key logs that are overdue. Returns whether the step has room for other work after that."""
+        while self._work < WORK_A_STEP and (name := next(delivered.overdue(self._ledger), None)):
+            self._work += delivered.fold(self._ledger, name) + 16
+        return self._work < WORK_A_STEP
 
     def next_timer(self) -> float | None:
         """When to run again if nothing else happens."""
@@ -215,9 +221,10 @@ class Dispatcher:
         self._work += PAGE * max(1, before - ledger.timers.length(queue)) // 2
         if objs:
             priority = ledger.plan.classes[queue[0]].priority
+            op = DELETE if queue[2] == POLL else PUT
             self._pace(len(objs))
             ledger.open_batch(
-                Batch(ledger.new_id(), slot, batches.LOOKUP, queue[0], PUT, priority, objs, (), {}, extra=extra)
+                Batch(ledger.new_id(), slot, batches.LOOKUP, queue[0], op, priority, objs, (), {}, extra=extra)
             )
 
     def _dispatch(self, lane: Any, slots: list[int], arrivals: Arrivals) -> bool:
@@ -268,20 +275,23 @@ class Dispatcher:
             for obj, head in zip(page, map(ledger.heads.get, page))
             if head and head[STATE] == READY and head[OP] in ops and obj not in running
         }
-        if (
-            lane[1] == DELETE and ledger.plan.classes[lane[0]].has_children
-        ):  # messages may have come that it must follow
-            held = [
-                obj
-                for obj, head in valid.items()
-                if deletes.must_wait(ledger, obj, head) or strangers.awaited_at_its_turn(ledger, obj, head)
-            ]
+        if lane[1] == DELETE:
+            held = [obj for obj, head in valid.items() if self._is_held(obj, head)]
             ledger.unplaced += held
             for obj in held:
                 del valid[obj]
         taken.update(valid)
         running.update(valid)
         self._work += (len(page) - len(valid)) // 4
+
+    def _is_held(self, obj: Obj, head: Head) -> bool:
+        """For a delete or a marker. Messages may have come that it must follow, or knowledge that it has no row."""
+        ledger = self._ledger
+        if head[OP] == FILTERED and not delivered.may_have_row(ledger, obj, head):
+            return True
+        return ledger.plan.classes[obj[0]].has_children and bool(
+            deletes.must_wait(ledger, obj, head) or strangers.awaited_at_its_turn(ledger, obj, head)
+        )
 
     def _dispatch_cycle(self, lane: Any, slot: int) -> None:
         ledger = self._ledger
@@ -309,6 +319,8 @@ class Dispatcher:
                     break
         frames = {turn: ledger.frames.get(turn)[0] for turn in {mid >> POSITION_BITS for mid in mids}}  # type: ignore[index]
         extra = [head[OP] for head in heads] if kind == batches.TOGETHER else None
+        if kind == batches.APPLY and op == DELETE:
+            extra = [at for at, head in enumerate(heads) if delivered.is_in_doubt(ledger, objs[at], head)]
         edits = {head[MID]: head[NOTE]["edited"] for head in heads if head[NOTE] and "edited" in head[NOTE]}
         ordered = len(mids) > own
         self._pace(1 if ledger.plan.classes[name].in_bulk[op == DELETE] else len(mids))

@@ -53,8 +53,11 @@ class Summary:
     awaited: dict[str, bool] = field(default_factory=dict)  # classes that ever had a waiter
     tracked: dict[str, bool] = field(default_factory=dict)  # classes whose referrers are counted
     unrecorded: dict[str, bool] = field(default_factory=dict)  # classes with applied objects that `present` lacks
-    unlinked: dict[str, bool] = field(default_factory=dict)  # classes with some whose parents it lacks
+    key_logs: dict[str, int] = field(default_factory=dict)  # by class, the bytes of keys on their way to `present`
+    marked: dict[str, bool] = field(default_factory=dict)  # classes that have had a marker, although no filter is here
+    unlinked: dict[str, bool] = field(default_factory=dict)  # classes with objects whose parents `present` lacks
     shapes: dict[str, Any] = field(default_factory=dict)  # by class, as `replanning` last saw the plan
+    scopes: dict[str, bool] = field(default_factory=dict)  # `per_source`, as an upgrade found it where no shape was
     lacking: tuple[str, ...] = ()  # classes that have to arrive before others can go on
     left_out: int = 0  # entries in the queue by which that table is trimmed
     demand: dict[str, int] = field(default_factory=dict)  # the priority at which a class's frames are searched

@@ -53,7 +53,9 @@ class Note(TypedDict, total=False):
     is_rechecked: bool  # the row in its way was still there when all of its cycle stood still
     postponed: int  # verdicts on the cycle that it is in
     maybe: Refs  # parents that the target's object may have, although `present` does not say so
-    had_row: bool  # a resend has made the ledger doubt a row that this route delivered
+    had_row: bool  # this route delivered its row, although `present` does not say so
+    is_in_doubt: bool  # it has failed for want of that knowledge, which an operator's retry supplies
+    is_polled: bool  # a timer looks whether the rows that have failed this delete are gone
     edited: bytes  # a frame of one message that an operator or an upgrade put in its place
     error: str
     kind: str  # the exception's class, or the kind of wait

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from restante.runtime.frames import FILTERED, PUT
-from restante.runtime.rules import batches, timers
+from restante.runtime.rules import batches, delivered, timers
 from restante.runtime.rules.batches import Batch, Report, Trouble
 from restante.runtime.rules.failures import fail
 from restante.runtime.rules.ledger import Ledger
@@ -83,13 +83,12 @@ def _keep_results(ledger: Ledger, report: Report, applied: dict[int, Obj]) -> No
 
 
 def _settle_applied(ledger: Ledger, objs: Sequence[Obj]) -> None:
-    """A marker for a row that may not have been there counts as filtered."""
-    name = objs[0][0]
-    if name in ledger.summary.unrecorded and (plan := ledger.plan.classes.get(name)) and plan.is_filtered:
-        markers = {obj for obj in objs if (head := ledger.heads.get(obj)) and head[OP] == FILTERED}
-        if unknown := [obj for obj in objs if obj in markers and ledger.present.get(obj) is None]:
-            settle(ledger, unknown, LEFT_OUT)
-            objs = [obj for obj in objs if obj not in markers or ledger.present.get(obj) is not None]
+    """A marker for which the target had no row counts as filtered."""
+    if objs[0][0] in ledger.summary.unrecorded and ledger.heads.get(objs[0])[OP] != PUT:  # type: ignore[index]
+        unknown = {obj: None for obj in objs if delivered.is_in_doubt(ledger, obj, ledger.heads.get(obj))}  # type: ignore[arg-type]
+        if unknown:
+            settle(ledger, list(unknown), LEFT_OUT)
+            objs = [obj for obj in objs if obj not in unknown]
     if objs:
         settle(ledger, objs, APPLIED)
 
@@ -152,6 +151,9 @@ def _take_trouble(ledger: Ledger, obj: Obj, mid: int, trouble: Trouble) -> bool:
         return False
     elif outcome == batches.KNOTTED:
         fail(ledger, obj, head, ORPHANED, **_described(trouble))
+        return False
+    elif outcome == batches.IN_DOUBT:
+        fail(ledger, obj, head, FAILED, is_in_doubt=True, **_described(trouble))
         return False
     elif outcome == batches.DROPPED:
         settle(ledger, [obj], LOST)

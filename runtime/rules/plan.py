@@ -15,6 +15,7 @@ class ClassPlan(NamedTuple):
     cyclic: bool  # its objects could form a cycle
     has_children: bool
     remembered: bool  # whether `present` records its objects; nobody asks about some
+    key_log_bytes: int  # the longest log of a table's keys while nobody asks, or 0 if they are not kept
     findable: bool  # the target can be asked whether one exists
     holds_parents: bool  # an update or delete holds back the delete of the previous version's parents
     recorded_parents: tuple[str, ...]  # the classes of those parents that `present` keeps with an object

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from restante.runtime.frames import DELETE, FILTERED, PUT
-from restante.runtime.rules import deletes, left_out, strangers, versions, waiters
-from restante.runtime.rules.ledger import FOUND, PAGE, Ledger
+from restante.runtime.rules import deletes, delivered, left_out, strangers, versions, waiters
+from restante.runtime.rules.ledger import PAGE, Ledger
 from restante.runtime.rules.lifecycle import (
     APPLIED,
     BEHIND,
@@ -31,9 +31,9 @@ from restante.runtime.rules.lifecycle import (
 )
 from restante.runtime.rules.parents import is_met, unmet
 
-LOOK, CHECK, RERUN, RETRY, SKIP = range(5)
+LOOK, CHECK, RERUN, RETRY, SKIP, POLL = range(6)
 """Timers: look parents up; look for a cycle; call again a handler that waited; call again one that raised; see whether
-a later version may supersede a stuck one by now."""
+a later version may supersede a stuck one by now; see whether the rows that have failed a delete are gone."""
 WAKING = "waking"
 _SECOND_THOUGHT = 1.0  # seconds, by which most waits have ended by themselves
 
@@ -113,7 +113,7 @@ def place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool = False)
         if note:
             note = _without_wait(ledger, obj, head)
         if op != PUT:
-            if op == FILTERED and not _has_delivered_row(ledger, obj, note):
+            if op == FILTERED and not delivered.may_have_row(ledger, obj, head):
                 markers.append(obj)
                 continue
             if deletes.must_wait(ledger, obj, head):
@@ -177,17 +177,6 @@ def _without_wait(ledger: Ledger, obj: Obj, head: Head) -> Note | None:
     return noted(note, due=None, stranger=None, watching=None, postponed=None) or None
 
 
-def _has_delivered_row(ledger: Ledger, obj: Obj, note: Note | None) -> bool:
-    """Or may have: a table's rows are recorded only while a rule asks about them, as a filter does."""
-    plan = ledger.plan.classes.get(obj[0])
-    if not (plan and plan.is_table):
-        return False
-    known = ledger.present.get(obj)
-    return (
-        (known is not None and known is not FOUND) or obj[0] in ledger.summary.unrecorded or "had_row" in (note or {})
-    )
-
-
 def promote(ledger: Ledger, parents: Iterable[Obj], priority: int) -> None:
     """Makes parents, and those that they wait for, as urgent as a child that needs them."""
     todo = list(parents)
@@ -215,11 +204,8 @@ def settle(ledger: Ledger, objs: Sequence[Obj], state: int) -> None:
     ledger.heads.remove_all(objs)
     ledger.release_frames([head[MID] for head in heads])
     counts[state] += len(objs)
-    if state == APPLIED and (plan is None or plan.remembered):
-        keeps_refs = plan is None or bool(plan.recorded_parents)
-        ledger.present.put_all({obj: head[REFS] if keeps_refs else () for obj, head in zip(objs, heads)})
-    elif state == APPLIED and plan and plan.is_table:
-        ledger.summary.unrecorded[name] = True
+    if state == APPLIED:
+        delivered.record(ledger, objs, heads)
     tracked = ledger.summary.tracked
     for obj, head in zip(objs, heads):
         counts[head[STATE]] -= 1

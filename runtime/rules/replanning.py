@@ -35,8 +35,9 @@ def _stored(summary: Summary) -> dict[str, Shape]:
 
 def rescoped(plan: Plan, summary: Summary) -> Iterator[str]:
     """The classes whose objects would get other names than those under which the ledger still needs them."""
-    for name, shape in _stored(summary).items():
-        if name in plan.classes and plan.classes[name].per_source != shape.per_source and name in summary.counts:
+    scopes = summary.scopes | {name: shape.per_source for name, shape in _stored(summary).items()}
+    for name, per_source in scopes.items():
+        if name in plan.classes and plan.classes[name].per_source != per_source and name in summary.counts:
             counts = summary.counts[name]
             if any(counts[:APPLIED]) or (counts[APPLIED] and (plan.classes[name].has_children or summary.has_memos)):
                 yield name
@@ -59,9 +60,10 @@ def _note_gaps(summary: Summary, before: Mapping[str, Shape], shapes: Mapping[st
     for name, shape in shapes.items():
         if name in summary.counts and summary.counts[name][APPLIED]:
             old = before.get(name, shape)
-            if not old.remembered and (before or shape.is_table):
+            # A table says so itself when it keeps no key, except under a release that had no shapes.
+            if not old.remembered and (not old.is_table if before else shape.is_table):
                 summary.unrecorded[name] = True
-            if not set(old.recorded_parents) >= set(shape.recorded_parents):
+            if not set(old.recorded_parents if old.remembered else ()) >= set(shape.recorded_parents):
                 summary.unlinked[name] = True
 
 

@@ -2,7 +2,7 @@
 that is waited for is not known to be on its way."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 from restante.runtime.frames import PUT
@@ -30,6 +30,7 @@ from restante.runtime.rules.parents import unmet
 from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.readiness import (
     LOOK,
+    POLL,
     RERUN,
     RETRY,
     SKIP,
@@ -46,6 +47,7 @@ from restante.runtime.rules.readiness import (
 Page = tuple[Any, ...]  # due, kind, round, attempts used, objects, their messages' ids
 Queue = tuple[str, float, int]  # class, pause, kind
 HEADS_A_TURN = 1024
+POLL_SECONDS = 10.0
 
 
 def queues(ledger: Ledger) -> list[Queue]:
@@ -90,6 +92,8 @@ def fire(ledger: Ledger, queue: Queue) -> tuple[list[Obj], Any]:
         size += len(pages[-1][4])
     if queue[2] == LOOK:
         return _to_look_up(ledger, queue, pages)
+    if queue[2] == POLL:
+        return _to_poll(ledger, queue, pages)
     if queue[2] == SKIP:
         for obj in (obj for page in pages for obj in page[4]):
             if head := ledger.heads.get(obj):
@@ -123,6 +127,34 @@ def _to_look_up(ledger: Ledger, queue: Queue, pages: list[Page]) -> tuple[list[O
     return objs, (queue, left, ledger.summary.deletes)
 
 
+def _poll_later(ledger: Ledger, name: str, objs: Sequence[Obj]) -> None:
+    """No message says which parent a handler's row from before had, so only the target can tell when it has gone."""
+    arm(ledger, name, POLL_SECONDS, (ledger.now + POLL_SECONDS, POLL, 0, 0), objs)
+
+
+def _still_failed(ledger: Ledger, pages: Sequence[Page]) -> list[Obj]:
+    failed = []
+    for obj, mid in (pair for page in pages for pair in zip(*page[4:])):
+        if (head := ledger.heads.get(obj)) and head[MID] == mid:
+            if head[STATE] == ORPHANED and (head[NOTE] or {}).get("needs") == obj:
+                failed.append(obj)
+            else:
+                ledger.annotate(obj, mid, is_polled=None)
+    return failed
+
+
+def _to_poll(ledger: Ledger, queue: Queue, pages: list[Page]) -> tuple[list[Obj], Any]:
+    objs = _still_failed(ledger, pages)
+    return objs, (queue, [(0, POLL, 0, 0, objs, [ledger.heads.get(obj)[MID] for obj in objs])], 0)  # type: ignore[index]
+
+
+def _after_poll(ledger: Ledger, name: str, pages: Sequence[Page], free: Container[Obj]) -> None:
+    failed = _still_failed(ledger, pages)
+    _poll_later(ledger, name, failed)
+    ledger.unplaced += [obj for obj in failed if obj in free]
+    place(ledger)
+
+
 def _worth_looking_up(ledger: Ledger, parent: Obj) -> bool:
     head = ledger.heads.get(parent)
     return ledger.plan.classes[parent[0]].findable and not (head and head[STATE] == READY)
@@ -135,6 +167,9 @@ def has_first_look_pending(ledger: Ledger, name: str) -> bool:
 
 def after_lookup(ledger: Ledger, batch: Batch, report: Report) -> None:
     queue, pages, deletes_before = batch.extra
+    if queue[2] == POLL:
+        _after_poll(ledger, queue[0], pages, {batch.objs[at] for at in report.found})
+        return
     found, unsure = report.found, {*report.found, *report.unanswered}
     for obj in (obj for at, obj in enumerate(batch.objs) if at not in unsure and strangers.may_exist(ledger, obj[0])):
         if (head := ledger.heads.get(obj)) and ledger.present.get(obj) is None:
@@ -214,7 +249,13 @@ def wait_for(ledger: Ledger, obj: Obj, head: Head, note: Note, round_: int | Non
             promote(ledger, [note["needs"]], priority_of(ledger, obj))
         if waits >= attempts:
             text = f"{note['error']} (tried {attempts} times)."
-            text += " It applies by itself if a message changes that." * (note["needs"] != obj)
+            if note["needs"] != obj:
+                text += " It applies by itself if a message changes that."
+            elif note["kind"] == "Blocked":
+                text += " It applies by itself when they have gone."
+                if "is_polled" not in note:
+                    _poll_later(ledger, obj[0], [obj])
+                    note = noted(note, is_polled=True)
             fail(ledger, obj, (*head[:4], note, head[CHAIN]), ORPHANED, error=text, waits=None)
             return
     pause = pauses[min(round_ or waits, len(pauses) - 1)]

@@ -104,9 +104,12 @@ class PoolArrivals:
         layout, receiver = self._site.layout, self._receiver
         with self._site.node.read() as txn:
             coming = [(each.receiver, each.name) for each in node.backlogs(txn, layout.routes)]
-            coming += [pair for _, (_, backlog) in node.PEERS.items(txn) for pair in backlog]
+            peers = (backlog for peer, (_, backlog) in node.PEERS.items(txn) if peer in layout.other_nodes)
+            coming += [pair for backlog in peers for pair in backlog]
             registered = {
-                lane.name for lane in registry.lanes(txn) if lane.source in layout.sources_of(receiver, lane.name)
+                lane.name
+                for lane in registry.lanes(txn)
+                if layout.is_formed(lane) and lane.source in layout.sources_of(receiver, lane.name)
             }
         return registered | {name for to, name in coming if to == receiver}
 

@@ -121,14 +121,19 @@ class Deferral(Stage):
     def _load(self, txn: Txn) -> tuple[Journal, Dispatcher, Shedding]:
         journal = Journal(txn, self._plan)
         summary = journal.ledger.summary
-        # The first is the store's epoch, so that a backup from before this step finds the same receipts.
-        summary.pool_id = summary.pool_id or node.claim(self.site.node, self.site.app)
+        summary.pool_id = summary.pool_id or self._first_pool_id()
         # A ledger that was restored from a backup must not use an id again, and take an old receipt for its own.
         summary.last_id += secrets.randbits(32)
         journal.ledger.observer = self.site.observers.get(self._receiver)
         if self.site.recorder and self.site.recorder.is_tracing:
             journal.ledger.observer = self._waits = self.site.recorder.waits(self._receiver, journal.ledger, txn)
         return journal, Dispatcher(journal.ledger), Shedding(journal.ledger)
+
+    def _first_pool_id(self) -> int:
+        """The node's store gives it, so that a backup from before the first step finds the same receipts."""
+        epoch = node.claim(self.site.node, self.site.app)
+        with self.site.node.read() as txn:
+            return int(node.META.get(txn, ("pool id", self._receiver), epoch))
 
     def _reports(self, batches: list[int]) -> list[Report]:
         if not batches:

@@ -48,7 +48,8 @@ class Link(LaneStage):
         self._beat_at, self._beats = 0.0, 0
         self._connected_at = self._fed_at = self._began = self._stepped_at = site.clock()
         self._drain: tuple[int, float] = (0, 0.0)
-        self._silent = ""
+        self._silent = ("", "")  # a node that messages wait for, and what is said of it
+        self._owed: list[str] = []  # the nodes that the last heartbeats told of a backlog
 
     def step(self) -> Turn:
         if (now := self.site.clock()) < self._stepped_at - HEARTBEAT_SECONDS:
@@ -75,13 +76,17 @@ class Link(LaneStage):
     def watched(self) -> list[int]:
         return self._bus.watched()
 
+    def finish(self) -> None:
+        """The last heartbeat stands until the next start, so it must not count what has been confirmed since."""
+        self._beat(self.site.clock())
+
     def close(self) -> None:
         self._bus.close()
 
     def complain(self, text: str) -> None:
         is_starting = self.site.clock() < self._began + 2 * HEARTBEAT_SECONDS
         refusals = (reason for _, reason in self._refused.values())
-        super().complain(text or ("" if is_starting else self._bus.trouble) or next(refusals, "") or self._silent)
+        super().complain(text or ("" if is_starting else self._bus.trouble) or next(refusals, "") or self._silent[1])
 
     def lanes(self) -> Mapping[Any, Rank]:
         if self._bus.trouble:
@@ -193,8 +198,13 @@ class Link(LaneStage):
         with self.site.node.read(buffers=True) as txn:
             entries = _confirmed(txn, queue, *divmod(message, 2**64))
         if entries:
+            if self._silent[0] == sender:  # first, since a drain gives up on any trouble once the queue is empty
+                self._silent = ("", "")
+                self.complain("")
             with self.site.node.write() as txn:
                 receiving.acknowledge(txn, queue, entries)
+                if sender in self._owed and queue not in QUEUES.totals(txn):
+                    self._beat_at = 0.0
             window.confirm(entries[-1].number, self.site.clock())
         if gap_in == window.round:
             window.rewind()
@@ -242,14 +252,15 @@ class Link(LaneStage):
             is_drain_open, stored = META.get(txn, "link drained", 0) != drain, dict(PEERS.items(txn))
         backlogs: dict[str, Counter[Any]] = {peer: Counter() for peer in layout.other_nodes}
         for each in waiting:
-            if each.receiver in layout.remote:
+            if each.receiver in layout.remote and layout.is_carried((each.receiver, each.source, each.name)):
                 backlogs[layout.remote[each.receiver]][each.receiver, each.name] += each.messages
         for peer, backlog in backlogs.items():
             self._send(peer, link.HEARTBEAT, dict(backlog))
         if layout.remote and not self._beats % _BEATS_A_SUMMARY:
             self._tell_finished()
         self._beats += 1
-        self._watch(now, [peer for peer, backlog in backlogs.items() if backlog])
+        self._owed = [peer for peer, backlog in backlogs.items() if backlog]
+        self._watch(now, self._owed)
         # An idle link writes to disk only now and then.
         news = {
             peer: (heard, backlog)
@@ -277,11 +288,12 @@ class Link(LaneStage):
         self._refused = {peer: each for peer, each in self._refused.items() if now < each[0] + 2 * _STARVED_SECONDS}
         away = [peer for peer in owed if not self._is_up(peer, now) and now > self._connected_at + SILENT_SECONDS]
         ignored = [self.site.layout.remote[queue[0]] for queue, window in self._windows.items() if window.is_ignored]
-        self._silent = ""
+        self._silent = ("", "")
         if away:
-            self._silent = f"Node {away[0]!r} is not heard on the bus, so its messages wait here."
+            self._silent = away[0], f"Node {away[0]!r} is not heard on the bus, so its messages wait here."
         elif ignored:
-            self._silent = f"Node {ignored[0]!r} takes nothing, so its messages wait here. See `restante status` there."
+            text = f"Node {ignored[0]!r} takes nothing, so its messages wait here. See `restante status` there."
+            self._silent = ignored[0], text
 
     def _is_drained(self, drain: int, now: float) -> bool:
         """Whether nothing more is to come from the broker, or from any node that is up."""

@@ -6,6 +6,7 @@ import sys
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import lmdb
 import pytest
@@ -14,6 +15,8 @@ from restante.actors import wiring
 from restante.runtime.folder import Folder
 from restante.runtime.migrations import format_1, runner
 from restante.runtime.operations import audit
+from restante.runtime.rules import replanning
+from restante.runtime.rules.plan import Plan
 from restante.runtime.store import local_pool, node
 from restante.topology.errors import StoreError
 from tests.formats import story
@@ -148,3 +151,12 @@ def test_a_store_that_an_older_process_has_open_is_left_alone(doing, monkeypatch
         assert contents(FOLDER.node) == before
     upgrade(FOLDER.node)
     assert contents(FOLDER.node)[b"format"] == {b"version": b"2"}
+
+
+def test_the_upgrade_notes_the_scope_of_each_class_that_has_objects():
+    file = OPENERS[FOLDER.pool("crm")]()
+    with file.read() as txn:
+        summary = local_pool.read_summary(txn)
+    file.close()
+    plan = Plan(1, {"Order": SimpleNamespace(per_source=True), "Customer": SimpleNamespace(per_source=False)}, [], None)
+    assert list(replanning.rescoped(plan, summary)) == ["Order"]

@@ -7,8 +7,9 @@ from random import Random
 from unittest import mock
 
 from restante.connectors.sqlite.target import SqliteTarget
+from restante.runtime import planning
 from restante.runtime.folder import Folder
-from restante.runtime.rules import dispatch
+from restante.runtime.rules import dispatch, timers
 from restante.runtime.rules.pool import FORMATION, ROUTING, SENDING
 from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import LmdbFile
@@ -20,7 +21,6 @@ from tests.simulation.config import Config
 from tests.simulation.handlers import Handlers
 from tests.simulation.history import History
 from tests.simulation.interrupts import Violation
-from tests.simulation.model import CLASSES
 from tests.simulation.operating import Operator
 from tests.simulation.promises import Promises
 from tests.simulation.target import PASSING_FAULT, POISON, Target
@@ -123,14 +123,10 @@ class World:
             self.accepted.is_filtering = True
 
     def _recover(self):
-        """The operator retries what the injected faults have failed, and what asks for a retry."""
+        """The operator retries what the injected faults have failed."""
         self.target.set_faults(self.is_poisoned, None)
         errors = [PASSING_FAULT, "worker died", *([] if self.is_poisoned else [POISON])]
         left = self._come_to_rest()
-        # No message says which parent a handler's row from before had, so the error asks for a retry once it has gone.
-        for _ in CLASSES if "old_rows" in self.config else ():
-            if left and sum(map(self.operator.retry, [*errors, "and then retry it"])):
-                left = self._come_to_rest()
         while left and sum(map(self.operator.retry, errors)):
             left = self._come_to_rest()
         outcome.the_target_is_right(self, outcome.all_is_settled_or_failed(self))
@@ -178,6 +174,8 @@ def _wired(world):
         mock.patch.object(Journal, "MAX_RECORDS", random.choice((2, 7, 5000, 5000))),
         mock.patch.object(Journal, "SLICE", random.choice((2, 8000, 8000))),
         mock.patch.object(Journal, "RESIDENT", random.choice((0, 20_000))),
+        mock.patch.object(timers, "POLL_SECONDS", topology.LONGEST_PAUSE),
+        mock.patch.object(planning, "KEY_LOG_BYTES", 10_000 if world.config.first_batch % 2 else 2**25),
         mock.patch.object(dispatch, "_FIRST_BATCH", world.config.first_batch),
         mock.patch.object(dispatch, "WORK_A_STEP", random.choice((600, 8192))),
     ]

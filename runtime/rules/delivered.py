@@ -1,0 +1,84 @@
+"""Which rows a route has brought to a table. A filter, even one that is added later, removes only those.
+
+While no rule asks about a class, its keys are appended to a log, which costs far less than an entry in `present` for
+each. The log is folded into `present` when a rule begins to ask, and when it is long, since a key may be in it often.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import repeat
+from operator import itemgetter
+
+from restante.runtime.frames import FILTERED, PUT
+from restante.runtime.packing import pack_plain, unpack
+from restante.runtime.rules.ledger import FOUND, Ledger
+from restante.runtime.rules.lifecycle import NOTE, OP, REFS, Head, Obj
+
+_KEY_LOG = "key log"  # with a class, a queue of chores
+_KEYS_A_PAGE = 1024
+_PAGE_BYTES = 4096  # that a page is counted with beside its keys, which bounds the number of small ones
+
+
+def _is_logged(ledger: Ledger, name: str) -> bool:
+    plan = ledger.plan.classes.get(name)
+    return bool(plan and plan.key_log_bytes and not plan.remembered and name not in ledger.summary.marked)
+
+
+def record(ledger: Ledger, objs: Sequence[Obj], heads: Sequence[Head]) -> None:
+    """For applied messages of one class."""
+    name, summary = objs[0][0], ledger.summary
+    plan, is_logged = ledger.plan.classes.get(name), _is_logged(ledger, name)
+    if is_logged or name in summary.key_logs:  # or the fold would undo this with what is older
+        _append(ledger, objs, is_there=True)
+        _append(ledger, [obj for obj, head in zip(objs, heads) if head[OP] != PUT], is_there=False)
+    if plan is None or plan.remembered or (plan.key_log_bytes and not is_logged):
+        keeps_refs = plan is None or bool(plan.recorded_parents)
+        ledger.present.put_all({obj: head[REFS] if keeps_refs else () for obj, head in zip(objs, heads)})
+    elif plan.is_table and not is_logged:
+        summary.unrecorded[name] = True
+
+
+def _append(ledger: Ledger, objs: Sequence[Obj], *, is_there: bool) -> None:
+    logs = ledger.summary.key_logs
+    for start in range(0, len(objs), _KEYS_A_PAGE):
+        some, name = objs[start : start + _KEYS_A_PAGE], objs[0][0]
+        page = pack_plain((is_there, *(list(map(itemgetter(part), some)) for part in range(1, len(some[0])))))
+        ledger.chores.push((_KEY_LOG, name), page)
+        logs[name] = logs.get(name, 0) + len(page) + _PAGE_BYTES
+
+
+def overdue(ledger: Ledger) -> Iterator[str]:
+    """The classes whose logs have to be folded before anything else is done."""
+    for name, size in ledger.summary.key_logs.items():
+        if not _is_logged(ledger, name) or size > ledger.plan.classes[name].key_log_bytes:
+            yield name
+
+
+def fold(ledger: Ledger, name: str) -> int:
+    """Moves the oldest page. Returns how many keys it had."""
+    is_there, *parts = unpack(page := ledger.chores.pop((_KEY_LOG, name)))
+    ledger.present.put_all(dict.fromkeys(zip(repeat(name), *parts), () if is_there else None))
+    logs = ledger.summary.key_logs
+    logs[name] -= len(page) + _PAGE_BYTES
+    if not logs[name]:
+        del logs[name]
+    return len(parts[0])
+
+
+def _is_proven(ledger: Ledger, obj: Obj, head: Head) -> bool:
+    known = ledger.present.get(obj)
+    return (known is not None and known is not FOUND) or "had_row" in (head[NOTE] or ())
+
+
+def may_have_row(ledger: Ledger, obj: Obj, head: Head) -> bool:
+    """For a marker. It is asked again at the marker's turn, when the log has been folded."""
+    name, summary = obj[0], ledger.summary
+    if not ((plan := ledger.plan.classes.get(name)) and plan.is_table):
+        return False
+    if _is_logged(ledger, name):  # a node with another release of the topology has filtered it
+        summary.marked[name] = True
+    return name in summary.key_logs or name in summary.unrecorded or _is_proven(ledger, obj, head)
+
+
+def is_in_doubt(ledger: Ledger, obj: Obj, head: Head) -> bool:
+    """Whether this is a marker whose row, if there is one, may be somebody else's."""
+    return head[OP] == FILTERED and obj[0] in ledger.summary.unrecorded and not _is_proven(ledger, obj, head)
