@@ -11,13 +11,13 @@ from restante.runtime.drafts import regrouped
 from restante.runtime.folder import Folder
 from restante.runtime.frames import FULL_BYTES
 from restante.runtime.source import Pulled, States, Undecodable
-from restante.runtime.sql_outbox import OUTBOX, POSITIONS, Contents, Cursor
+from restante.runtime.sql_outbox import OUTBOX, POSITIONS, ROWS_A_ROUND, Contents, Cursor
 from restante.runtime.store.ids import own_id_seconds
 from restante.topology.app import Topology
 from restante.topology.endpoints import OUTBOX_FEED
-from restante.topology.errors import InvalidMessage
+from restante.topology.errors import InvalidMessage, UsageError
 
-_ROWS_A_ROUND = 1024
+_LOOK_SECONDS = 10.0  # between two looks for outboxes in other schemas
 _TRUSTED_SHARE = 0.99  # of the time for which an id is kept; the rest allows for clocks that differ
 _MAY_BE_A_REPEAT = (
     f"This row of {OUTBOX} came back with a restored database, and may have been applied too long ago to tell."
@@ -38,25 +38,40 @@ class OutboxFeed:
         self._app = app
         self._folder = Folder(app.data_dir)
         self._name = sql_outbox.reader_name(app.name, source)
-        self._log = _OutboxLog(reader, OUTBOX, f"{OUTBOX}/{self._name}")
+        self._position_name = f"{OUTBOX}/{self._name}"
+        self._log = _OutboxLog(reader, OUTBOX, self._position_name)
+        self._next_look = 0.0
 
     def pull(self, stored: Sequence[Any] | None) -> Iterator[tuple[Pulled, Cursor]]:
         cursor = Cursor(*stored or ())
         self._reader.listen()
+        schema = self._check_schema(cursor)
         if self._reader.has_table(OUTBOX):  # the first publisher makes it
             serial = self._log.position() if cursor.serial is None else cursor.serial
             self._log.confirm(serial, cursor.taken)
             while rows := self._oldest(serial):
                 pulled, count = self._read(rows, cursor.is_restored)
                 serial += 1
-                cursor = cursor._replace(serial=serial, taken=[row[:2] for row in rows[:count]])
+                cursor = cursor._replace(serial=serial, schema=schema, taken=[row[:2] for row in rows[:count]])
                 yield pulled, cursor
                 self._log.confirm(serial, cursor.taken)
         elif cursor.serial is not None:
             raise self._log.forked()
         if (ended := cursor._replace(read_into=sql_outbox.identity_of(self._folder), is_restored=False)) != cursor:
             yield Pulled(), ended
-        self._reader.check_outbox_place()
+        if time.monotonic() >= self._next_look:
+            self._reader.check_other_outboxes(self._name, self._position_name)
+            self._next_look = time.monotonic() + _LOOK_SECONDS
+
+    def _check_schema(self, cursor: Cursor) -> str:
+        """A new schema or a new search_path can lead the same URL elsewhere."""
+        schema, database = self._reader.outbox_schema(), self._reader.database
+        if cursor.schema not in ("", schema) and not database.schema:
+            raise UsageError(
+                f"{database} now leads to the schema {schema!r}, and its outbox was in {cursor.schema!r}. "
+                f"Add ?schema={cursor.schema} to the URL, for the cluster and for every publisher."
+            )
+        return schema
 
     def _read(self, rows: Sequence[Any], is_restored: bool) -> tuple[Pulled, int]:
         """Good rows and then failed ones, which is the order in which they get their numbers; and how many."""
@@ -89,7 +104,7 @@ class OutboxFeed:
         with reader.reading():
             self._log.check(serial)
             for id_, size in reader.run(
-                f"SELECT id, length(body) {own} ORDER BY id LIMIT {_ROWS_A_ROUND}", [self._name]
+                f"SELECT id, length(body) {own} ORDER BY id LIMIT {ROWS_A_ROUND}", [self._name]
             ):
                 last = id_
                 if (room := room - size) < 0:

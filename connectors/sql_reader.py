@@ -61,8 +61,12 @@ class SqlReader:
     def is_in_transaction(self) -> bool:
         raise NotImplementedError
 
-    def check_outbox_place(self) -> None:
-        """Raises if the same URL may have led a publisher to another outbox."""
+    def outbox_schema(self) -> str:
+        """Where the URL leads now, in a database that has schemas."""
+        return ""
+
+    def check_other_outboxes(self, reader: str, position: str) -> None:
+        """Raises if the same URL may have led a publisher to an outbox that nobody reads."""
 
     def has_table(self, name: str) -> bool:
         raise NotImplementedError

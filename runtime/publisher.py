@@ -23,7 +23,7 @@ from restante.runtime.store import registry
 from restante.runtime.trace_marks import current_origin
 from restante.topology.app import Topology
 from restante.topology.classes import Deletion
-from restante.topology.errors import CommitInDoubt, InvalidMessage, StoreError, UsageError, brief, choices
+from restante.topology.errors import CommitInDoubt, InvalidMessage, StoreError, StoreFull, UsageError, brief, choices
 from restante.topology.validation import validate
 
 
@@ -34,8 +34,6 @@ class Publisher:
     not fit its class, and `StoreFull` when there is no room for it.
     """
 
-    _detour: Detour | None = None
-
     def __init__(self, app: Topology, source: str) -> None:
         loading.refuse_while_importing("Publisher")
         validate(app)
@@ -43,14 +41,19 @@ class Publisher:
         if app.bus and source in app.whole.sources:
             app = app.at(app.whole.sources[source].node)
         self._open(app, Folder(app.data_dir), source, time.time)
-        if self._writer and self._source.has_outbox:
-            self._detour = Detour(app, source, self._folder, self._writer)
 
     @classmethod
-    def within(cls, app: Topology, folder: Folder, source: str, clock: Callable[[], float]) -> Self:
-        """For Restante's own use, on a topology that is known to be valid and a folder that its cluster reads."""
+    def within(
+        cls, app: Topology, folder: Folder, source: str, clock: Callable[[], float], *, is_patient: bool = False
+    ) -> Self:
+        """For Restante's own use, on a topology that is known to be valid and a folder that its cluster reads.
+
+        `is_patient` says that the cluster runs beside the caller, who may thus wait for it.
+        """
         publisher = cls.__new__(cls)
         publisher._open(app, folder, source, clock)
+        if detour := publisher._detour:
+            detour.is_folder_read, detour.is_patient = True, is_patient
         return publisher
 
     def _open(self, app: Topology, folder: Folder, source: str, clock: Callable[[], float]) -> None:
@@ -63,10 +66,12 @@ class Publisher:
         self._layout = Layout(app)
         self._outbox: node_store.Outbox | None = None
         self._writer: OutboxWriter | None = None
+        self._detour: Detour | None = None
         self._is_closed = False
         self.drafter = Drafter(Codecs(app), source)
         if self._source.database:  # such a program may run where there is no data folder
             self._writer = OutboxWriter(self._source.database, sql_outbox.reader_name(app.name, source))
+            self._detour = Detour(app, source, folder, self._writer) if self._source.has_outbox else None
         else:
             self._opened()
 
@@ -84,7 +89,8 @@ class Publisher:
 
         With `db`, a connection or session on the source's database, the message commits or rolls back with that
         transaction. Duplicates are then recognised later, and the result is always True. Without `db`, such a source's
-        message goes through its database as well until a cluster has read the data folder here.
+        message goes through its database as well until a cluster has read the data folder here, and while earlier ones
+        wait there.
         """
         return not self._deliver(self.drafter.drafts([message], _checked_ids(id)), db)
 
@@ -139,7 +145,9 @@ class Publisher:
 
         `request` is a key and a digest. If that key was accepted before, all the drafts are duplicates.
         """
-        if not request and (detour := self._needed_detour()):
+        if detour := self._needed_detour():
+            if request:  # only the folder knows its key
+                raise StoreFull("Earlier messages of the source wait in its SQL outbox; try again.")
             return detour.accept(chunks)
         outbox, duplicates, done = self._opened(), [], 0
         names: set[str] = set()
@@ -156,7 +164,8 @@ class Publisher:
 
     def scratch_folder(self) -> Path:
         """A place for a front end's temporary files: on the store's disk, if the messages go there."""
-        return Path(tempfile.gettempdir()) if self._needed_detour() else self._folder.prepare().run
+        is_unread = self._detour and not self._detour.is_folder_read and self._needed_detour()
+        return Path(tempfile.gettempdir()) if is_unread else self._folder.prepare().run
 
     def _needed_detour(self) -> Detour | None:
         self._check_open()

@@ -1,19 +1,17 @@
-"""The way of a call that has no `db=`, on a source with a database, where no cluster has read the data folder.
+"""The way of a call that has no `db=`, on a source with a database, when it may not go to the data folder.
 
-That is the cluster's machine before the first start, or a container that will never have a cluster, and nothing tells
-the two apart. So the messages go into the SQL outbox, in a transaction of their own, and no folder is made. A program
-turns to the folder only when the cluster has taken its rows, so that its later messages do not overtake them.
+It may not where no cluster has read that folder. That is the cluster's machine before the first start, or a container
+that will never have a cluster, and nothing tells the two apart. Nor may it while rows that were committed earlier wait
+in the SQL outbox, since it would overtake them. So its messages go there too, in a transaction of their own.
 """
 
 import hashlib
 import os
-import sqlite3
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 from restante.runtime import sql_outbox
@@ -22,58 +20,51 @@ from restante.runtime.folder import Folder
 from restante.runtime.frames import Key
 from restante.runtime.packing import pack
 from restante.runtime.sql_connections import Connection, connection_of
-from restante.runtime.sql_outbox import OUTBOX, POSITIONS, Cursor
-from restante.runtime.sql_writer import CONNECT_SECONDS, OutboxWriter
+from restante.runtime.sql_outbox import OUTBOX, POSITIONS, ROWS_A_ROUND, Cursor
+from restante.runtime.sql_own_connection import OwnConnections, Unreachable
+from restante.runtime.sql_writer import OutboxWriter
 from restante.runtime.store import node
 from restante.runtime.store.ids import Ids
 from restante.runtime.store.lmdb_file import LmdbFile
 from restante.topology.app import Topology
-from restante.topology.databases import SQLITE, Database
+from restante.topology.databases import SQLITE
 from restante.topology.endpoints import OUTBOX_FEED
 from restante.topology.errors import CommitInDoubt, StoreError, UsageError
 
 _IDS_A_STATEMENT = 400
+_NO_ROW_IS_LATER = 2**63 - 1
 _HANDOVER_SECONDS = 2.0
-
-
-@dataclass
-class _Progress:
-    """Random tags of this process's commits."""
-
-    written: int = 0  # of the last
-    taken: int = 0  # of the last whose rows the cluster is known to have taken
-
-
-_progress: dict[tuple[Database, str], _Progress] = defaultdict(_Progress)  # a program may have several Publishers
+_REST_SECONDS = 10.0  # after a wait or a look that was in vain
 
 
 class Detour:
     def __init__(self, app: Topology, source: str, folder: Folder, writer: OutboxWriter) -> None:
+        self.is_folder_read = False
+        self.is_patient = True  # whether a cluster may be taking rows meanwhile
         self._app = app
         self._source = source
         self._folder = folder
         self._writer = writer
-        self._progress = _progress[writer.database, writer.reader]
+        self._connections = OwnConnections(writer.database)
         self._node: LmdbFile | None = None  # held, so that it stays open
-        self._is_folder_read = self._has_waited = False
+        self._has_table = False
+        self._next_wait = self._next_look = 0.0
 
     def is_needed(self) -> bool:
-        if not self._is_direct() and not self._has_waited and self._store() and self._folder.is_running():
-            # A cluster that has just started is about to be ready. And without one wait, a program that publishes all
-            # the time would always find its last row still there.
-            self._has_waited, deadline = True, time.monotonic() + _HANDOVER_SECONDS
-            while not self._is_direct() and time.monotonic() < deadline:
-                time.sleep(0.02)
-        return not self._is_folder_read or self._progress.written != self._progress.taken
-
-    def _is_direct(self) -> bool:
-        """Looks at what may have changed."""
-        self._is_folder_read = self._is_folder_read or self._has_cluster_read_folder()
-        if self._is_folder_read and (written := self._progress.written) != self._progress.taken:
-            if self._are_rows_waiting():
-                return False
-            self._progress.taken = written
-        return self._is_folder_read
+        """Without a wait, a program that publishes all the time would always find its last row still there."""
+        deadline, last = time.monotonic() + _HANDOVER_SECONDS, _NO_ROW_IS_LATER
+        for pause in chain((0.001, 0.002, 0.005, 0.01), repeat(0.02)):
+            self.is_folder_read = self.is_folder_read or self._has_cluster_read_folder()
+            if self.is_folder_read:
+                if (waiting := self._newest_waiting(last)) is None:
+                    return False
+                last = waiting
+            if (now := time.monotonic()) > deadline:
+                self._next_wait = now + _REST_SECONDS
+            if now < self._next_wait or not (self.is_patient and self._store() and self._folder.is_running()):
+                break
+            time.sleep(pause)
+        return True
 
     def accept(self, chunks: Iterable[Sequence[Draft]]) -> list[int]:
         """Commits all or none. The duplicates, whose positions it returns, go along for the cluster to count."""
@@ -92,21 +83,63 @@ class Detour:
 
     def _store(self) -> LmdbFile | None:
         """Another user's folder counts as none."""
-        self._node = node.open_node(self._folder, self._app.max_bytes) if os.path.exists(self._folder.node) else None
+        if not os.path.exists(self._folder.node):
+            return None
+        self._node = node.open_node(self._folder, self._app.max_bytes)
         return self._node
 
-    def _has_cluster_read_folder(self) -> bool:
+    def _cursor(self) -> Cursor:
         if not (store := self._store()):
-            return False
+            return Cursor()
         with store.read() as txn:
-            state = node.FeedState(*node.FEEDS.get(txn, (self._source, OUTBOX_FEED), ()))
-        return Cursor.stored(state.cursor).read_into == sql_outbox.identity_of(self._folder)
+            return Cursor.stored(node.FeedState(*node.FEEDS.get(txn, (self._source, OUTBOX_FEED), ())).cursor)
 
-    def _are_rows_waiting(self) -> bool:
-        with self._connected() as own:
-            db, table = connection_of(own, self._writer.database), self._writer.prefix() + OUTBOX
-            waiting = f"SELECT 1 FROM {db.escaped(table)} WHERE reader = {db.marks(1)[0]} AND nonce < 0 LIMIT 1"
-            return bool(db.rows(waiting, [self._writer.reader]))
+    def _has_cluster_read_folder(self) -> bool:
+        return bool(self._store()) and self._cursor().read_into == sql_outbox.identity_of(self._folder)
+
+    def _newest_waiting(self, last: int) -> int | None:
+        """The id of a row, up to `last`, that the cluster has yet to take.
+
+        A source that has never used its outbox does not need its database.
+        """
+        if time.monotonic() < self._next_look and not self._is_outbox_used():
+            return None
+        try:
+            rows = self._connections.read(partial(self._newest_rows, last))
+        except (Unreachable, UsageError) as error:
+            if not self._is_outbox_used():
+                self._next_look = time.monotonic() + _REST_SECONDS
+                return None
+            raise self._refusal(error) if isinstance(error, Unreachable) else error from None
+        taken = set(map(tuple, self._cursor().taken)) if rows else set()  # stored, and not deleted yet
+        return next((id_ for id_, nonce in rows if (id_, nonce) not in taken), None)
+
+    def _is_outbox_used(self) -> bool:
+        return self._has_table or self._writer.has_written or self._cursor().serial is not None
+
+    def _newest_rows(self, last: int, db: Connection) -> list[Any]:
+        table, (first, second) = self._writer.prefix() + OUTBOX, db.marks(2)
+        if not self._has_table:
+            if db.dialect == SQLITE:
+                self._has_table = bool(db.rows(f"SELECT 1 FROM sqlite_master WHERE name = '{OUTBOX}'"))
+            else:
+                self._has_table = bool(db.rows(f"SELECT 1 WHERE to_regclass({first}) IS NOT NULL", [table]))
+        newest = f"WHERE reader = {first} AND id <= {second} ORDER BY id DESC LIMIT {ROWS_A_ROUND + 1}"
+        query = f"SELECT id, nonce FROM {db.escaped(table)} {newest}"
+        return db.rows(query, [self._writer.reader, last]) if self._has_table else []
+
+    def _refusal(self, error: Unreachable) -> StoreError:
+        database = self._writer.database
+        if self.is_folder_read:
+            return Unreachable(
+                f"A call without db= must not overtake the messages in the outbox of {database}, and that failed: "
+                f"{error}. Nothing was published; give db=, or try again."
+            )
+        return Unreachable(
+            f"No cluster has read the data folder {self._folder.path} yet, so a call without db= goes through "
+            f"{database}, and that failed: {error}. Give db=, or publish where the cluster has run, with its "
+            "RESTANTE_DATA."
+        )
 
     def _write(self, db: Connection, body: bytes) -> int:
         self._writer.write(db, nonce := ~sql_outbox.new_nonce(), body)
@@ -156,28 +189,14 @@ class Detour:
                     f"{database} failed during a commit: {error}. It may stand or not, so publish those messages "
                     "again only with their ids."
                 ) from None
-            finally:
-                self._progress.written = sql_outbox.new_nonce()
 
     @contextmanager
     def _connected(self) -> Iterator[Any]:
-        """A connection for each call, so that threads, forks and restarts of the server need no care."""
-        database = self._writer.database
-        driver: Any = sqlite3 if database.dialect == SQLITE else _psycopg(database)
         try:
-            if driver is sqlite3:
-                uri = f"{Path(database.location).as_uri()}?mode=rw"
-                own = driver.connect(uri, uri=True, isolation_level=None, timeout=CONNECT_SECONDS)
-            else:
-                own = driver.connect(database.location, autocommit=True, connect_timeout=CONNECT_SECONDS)
-            with closing(own):
+            with self._connections.new() as own:
                 yield own
-        except driver.Error as error:
-            raise StoreError(
-                f"No cluster has read the data folder {self._folder.path} yet, so a call without db= goes through "
-                f"{database}, and that failed: {' '.join(str(error).split())}. Give db=, or publish where the cluster "
-                "has run, with its RESTANTE_DATA."
-            ) from None
+        except Unreachable as error:
+            raise self._refusal(error) from None
 
 
 _BEGIN_SQLITE = ("PRAGMA synchronous = EXTRA", "BEGIN IMMEDIATE")
@@ -185,13 +204,3 @@ _BEGIN_POSTGRES = (
     "BEGIN ISOLATION LEVEL READ COMMITTED",
     "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'",
 )
-
-
-def _psycopg(database: Database) -> Any:
-    try:
-        import psycopg
-    except ImportError:
-        raise UsageError(
-            f"A call without db= needs psycopg to reach {database}; give db=, or install the extra `postgres`."
-        ) from None
-    return psycopg

@@ -21,6 +21,7 @@ from restante.topology.errors import InvalidMessage, RestanteError, brief
 OUTBOX, POSITIONS = "restante_outbox", "restante_positions"
 CHANNEL = "restante"
 FORMAT = 1
+ROWS_A_ROUND = 1024
 _TYPES = {
     SQLITE: ("INTEGER PRIMARY KEY", "BLOB"),
     POSTGRES: ("bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY", "bytea"),
@@ -39,6 +40,7 @@ class Cursor(NamedTuple):
     taken: Sequence[Sequence[int]] = ()  # that round's rows
     read_into: int | None = None  # the identity of the data folder, once the table has been read to its end
     is_restored: bool = False  # the rows that came back with a restored database have yet to be read
+    schema: str = ""  # of the table, once it has been read
 
     @classmethod
     def stored(cls, data: bytes | None) -> "Cursor":

@@ -33,11 +33,12 @@ class OutboxWriter:
     def __init__(self, database: Database, reader: str) -> None:
         self.database = database
         self.reader = reader
+        self.has_written = False
         self._committed_at: Location | None = None  # where the table is known to stand
 
     def write(self, db: Connection, nonce: int, body: bytes) -> None:
         """Creates the table too, unless a migration has. A rollback may take it away again."""
-        row = (nonce, self.reader, body)
+        row, self.has_written = (nonce, self.reader, body), True
         if not (self._write_sqlite(db, row) if db.dialect == SQLITE else self._write_postgres(db, row)):
             raise UsageError(
                 f"db= is connected to another database than {self.database}, where nobody would read the message; "

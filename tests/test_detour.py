@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from restante import Publisher, RestanteError
+from restante.runtime import sql_detour
 from restante.runtime.rules.pool import FORMATION, Worker
 from tests.servers import wait_until
 from tests.support import Customer, app_file, into_list, restante, shop, wait_for_count
@@ -140,3 +141,50 @@ def logging_app(url):
     app.source("erp", database=url)
     into_list(app, before=note)
     return app
+
+
+@pytest.mark.parametrize("publisher", ["the same", "another", "the harness's"])
+def test_a_call_without_db_does_not_overtake_an_earlier_one_with_it(source, monkeypatch, publisher):
+    monkeypatch.setattr(sql_detour, "_HANDOVER_SECONDS", 0)
+    db, exchange, seen = source
+    exchange.drain()
+    first, other = (publisher_at(exchange._site.folder.path, db.url) for _ in range(2))
+    second = {"the same": first, "another": other, "the harness's": exchange.publisher()}[publisher]
+    for versions in ("ab", "cd"):
+        first.publish(Customer(1, versions[0]), db=db.connection)
+        second.publish(Customer(1, versions[1]))
+        exchange.drain()
+    assert [message.email for message in seen] == [*"abcd"]
+
+
+def test_beside_a_running_cluster_such_a_call_waits_for_the_outbox_and_goes_to_the_folder(new_db, kind, start):
+    file, app = app_file(logging_app, (db := new_db(kind)).url)
+    start("run", file)
+    with Publisher(app, "erp") as out:
+        for version in range(0, 20, 2):
+            out.publish(Customer(1, str(version)), db=db.connection)
+            out.publish(Customer(1, str(version + 1)))
+    wait_for_count(app, 20)
+    assert Path("log").read_text().split() == list(map(str, range(20)))
+
+
+def test_with_its_database_away_a_call_is_refused_only_if_the_outbox_is_in_use(harness, new_db):
+    app, _ = with_outbox((db := new_db()).url)
+    (exchange := harness(app)).drain()
+    folder, away = exchange._site.folder.path, db.url + "-away"
+    assert publisher_at(folder, away).publish(Customer(1))
+    exchange.publisher().publish(Customer(2), db=db.connection)
+    exchange.drain()
+    with pytest.raises(RestanteError, match="must not overtake"):
+        publisher_at(folder, away).publish(Customer(2))
+
+
+def test_a_publisher_goes_on_after_the_server_has_ended_its_connection(harness, new_db):
+    app, seen = with_outbox((db := new_db("postgres")).url)
+    out = (exchange := harness(app)).publisher()
+    out.publish(Customer(1))
+    db("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE query LIKE 'SELECT 1 WHERE to_regclass%'")
+    out.publish(Customer(2), db=db.connection)
+    out.publish(Customer(3))
+    exchange.drain()
+    assert [message.id for message in seen] == [1, 2, 3]

@@ -10,8 +10,9 @@ from sqlalchemy import create_engine, event
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from restante import Publisher, RestanteError
+from restante.actors.driven import DrivenExchange
 from tests import servers
-from tests.support import Customer, Db
+from tests.support import Customer, Db, app_file, restante, status_of
 from tests.test_outbox import only_app, with_outbox
 
 
@@ -127,6 +128,32 @@ def test_a_cluster_whose_environment_decides_the_schema_names_an_outbox_elsewher
     _, arrived = source(place_by_environment(db, postgres, monkeypatch, way))
     with pytest.raises(RestanteError, match="restante_outbox in 'public'"):
         arrived()
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_default_schema_that_has_changed_is_named(new_db, has_run):
+    db = new_db("postgres")
+    file, app = app_file(only_app, db.url)
+    Publisher(app, "erp").publish(Customer(1), db=db.connection)
+    if has_run:
+        restante("run", file, "--drain")
+    db("CREATE SCHEMA shop")  # the user's name, which the default search_path puts first
+    exchange = DrivenExchange(app, app.data_dir)
+    exchange.run()
+    exchange.close()
+    (problem,) = status_of(app).problems
+    assert ("Add ?schema=public" if has_run else "has written to restante_outbox in 'public'") in problem
+
+
+def test_another_deployments_outbox_is_left_to_it(source, new_db):
+    db = new_db("postgres", "CREATE SCHEMA staging")
+    staged, have_arrived = source(f"{db.url}?schema=staging")
+    staged.publish(Customer(1), db=db.connection)
+    assert have_arrived() == [1]
+    staged.publish(Customer(2), db=db.connection)
+    out, arrived = source(db.url)
+    out.publish(Customer(3), db=db.connection)
+    assert arrived() == [3]
 
 
 def test_sqlites_temporary_and_attached_tables_do_not_move_the_outbox(source, new_db):

@@ -13,10 +13,16 @@ from restante.connectors.postgres.connection import connect, first_line, is_outa
 from restante.connectors.postgres.reflection import FINGERPRINT, IN_SCHEMA, reflect
 from restante.connectors.schema import OWN_PREFIX, BoundTable, Column, Table, find_name, listed
 from restante.connectors.sql_reader import SqlReader, page_size
-from restante.runtime.sql_outbox import CHANNEL, OUTBOX, PATH_ORIGIN, is_placed_by_environment
+from restante.runtime.sql_outbox import CHANNEL, OUTBOX, PATH_ORIGIN, POSITIONS, is_placed_by_environment
 from restante.runtime.target import Row
 from restante.topology.databases import Database, quote
 from restante.topology.errors import Unavailable, UsageError
+
+_OTHER_OUTBOXES = f"""
+SELECT nspname, has_schema_privilege(n.oid, 'USAGE') AND bool_and(has_table_privilege(c.oid, 'SELECT'))
+FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+WHERE relname IN ('{OUTBOX}', '{POSITIONS}') AND nspname <> $1 AND relpersistence <> 't'
+GROUP BY n.oid, nspname HAVING count(*) = 2"""
 
 
 class PostgresReader(SqlReader):
@@ -34,7 +40,6 @@ class PostgresReader(SqlReader):
         )
         self._tables: tuple[object, dict[str, Table]] = (None, {})
         self._is_listening = self._has_news = False
-        self._is_placed_by_environment: bool | None = None
 
     @contextmanager
     def _connected(self) -> Iterator[psycopg.Connection[Any]]:
@@ -87,18 +92,25 @@ class PostgresReader(SqlReader):
             WHERE relnamespace = {IN_SCHEMA} AND NOT tgisinternal AND NOT starts_with(tgname, '{OWN_PREFIX}')"""
         return [name for (name,) in self.run(query, [self.schema])]
 
-    def check_outbox_place(self) -> None:
-        if self._is_placed_by_environment is None:
-            self._is_placed_by_environment = is_placed_by_environment(self.database, *self.run(PATH_ORIGIN)[0])
-        others = f"""
-            SELECT nspname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace
-            WHERE relname = '{OUTBOX}' AND nspname <> $1 AND relpersistence <> 't' LIMIT 1"""
-        for (other,) in self.run(others, [self.schema]) if self._is_placed_by_environment else ():
-            raise UsageError(
-                f"The cluster's PGOPTIONS or PGUSER decides that {self.database} means the schema {self.schema!r}, and "
-                f"a publisher may have written to {OUTBOX} in {other!r}. Name the schema in the URL with ?schema=, "
-                "and move this source's rows there."
-            )
+    def outbox_schema(self) -> str:
+        return self.schema
+
+    def check_other_outboxes(self, reader: str, position: str) -> None:
+        """One that has a position for the reader belongs to another deployment of the topology."""
+        for schema, is_readable in self.run(_OTHER_OUTBOXES, [self.schema]):
+            if is_readable:
+                unread = f"""
+                    SELECT FROM {quote(schema)}.{OUTBOX} WHERE reader = $1
+                    AND NOT EXISTS (SELECT FROM {quote(schema)}.{POSITIONS} WHERE name = $2) LIMIT 1"""
+                is_suspect = bool(self.run(unread, [reader, position]))
+            else:
+                is_suspect = is_placed_by_environment(self.database, *self.run(PATH_ORIGIN)[0])
+            if is_suspect:
+                raise UsageError(
+                    f"The cluster reads the schema {self.schema!r} of {self.database}, and a publisher "
+                    f"{'has' if is_readable else 'may have'} written to {OUTBOX} in {schema!r}. Name one schema in the "
+                    "URL with ?schema=, and move this source's rows there in the order of their ids."
+                )
 
     def has_table(self, name: str) -> bool:
         return bool(

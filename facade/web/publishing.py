@@ -15,7 +15,7 @@ from restante.runtime.documents import InvalidField, Malformed
 from restante.runtime.drafts import Draft, Drafter
 from restante.runtime.json_messages import JsonReader
 from restante.runtime.keys import MAX_KEY_BYTES
-from restante.runtime.operations.reading import parse_key
+from restante.runtime.operations.reading import key_to_delete
 from restante.runtime.publisher import Publisher
 from restante.runtime.site import Site
 from restante.runtime.source import id_of
@@ -38,7 +38,9 @@ class Publishing:
         self._site = site
         self._tokens = tokens
         self._open = 0
-        self._publisher = cache(lambda source: Publisher.within(site.app, site.folder, source, site.clock))
+        self._publisher = cache(
+            lambda source: Publisher.within(site.app, site.folder, source, site.clock, is_patient=True)
+        )
         self._reader = cache(lambda name, kind: JsonReader(site.codecs[name], is_msgpack=kind == MSGPACK))
         self.routes = [
             Route("/sources/{source}/{name}", self._handle, methods=["POST"]),
@@ -79,7 +81,7 @@ class Publishing:
 
     def _drafts(self, drafter: Drafter, codec: Codec, request: Request, body: bytes) -> Iterator[list[Draft]]:
         if request.method == "DELETE":
-            key = codec.typed_keys(parse_key(codec, request.path_params["key"])[:1])[0]
+            key = key_to_delete(codec, request.path_params["key"])
             yield drafter.drafts([Deletion(codec.name, key)])
             return
         content_type = request.headers.get("Content-Type", "")

@@ -1,8 +1,9 @@
 """A look at a receiver's ledger and frames from outside its actor. It sees the last commit and blocks nobody."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from decimal import Decimal
 from itertools import product
 from typing import Any
 
@@ -93,10 +94,45 @@ def parse_key(codec: Codec, text: str) -> list[Key]:
     return [keys_of("The key", [[part] for part in key])[0] for key in product(*readings)]
 
 
+def key_to_delete(codec: Codec, text: str) -> Any:
+    """The one key that a program means. Where a field takes numbers and text, JSON says which; any other text is a
+    number only if that is how the number is written."""
+    names = codec.declared.key
+    parts: Any = [text] if len(names) == 1 else text.split(",")
+    is_json = False
+    if text.startswith("[") and (len(names) > 1 or _is_loose(codec, names[0])):
+        with suppress(ValueError, RecursionError):
+            parts, is_json = json.loads(text, parse_float=Decimal), True
+    return key_of_parts(codec, parts, is_json=is_json, given=text)
+
+
+def key_of_parts(codec: Codec, parts: Sequence[Any], *, is_json: bool, given: str) -> Any:
+    names = codec.declared.key
+    values = [value for name, part in zip(names, parts) for value in _meant(codec, name, part, is_json=is_json)]
+    if not len(values) == len(parts) == len(names):
+        raise UsageError(f"{brief(given)} is no key of {codec.name}; give {','.join(names)}.")
+    return values[0] if len(names) == 1 else tuple(values)
+
+
+def _meant(codec: Codec, attribute: str, part: Any, *, is_json: bool) -> list[Any]:
+    if part is None or isinstance(part, list | dict):
+        return []
+    text = part if isinstance(part, str) else str(part).lower() if isinstance(part, bool) else str(part)
+    readings = _readings(codec, attribute, text)
+    if len(readings) > 1 and isinstance(part, str) and (is_json or str(readings[0]) != part):
+        return readings[1:]
+    return readings[:1]
+
+
+def _is_loose(codec: Codec, attribute: str) -> bool:
+    kinds = codec.fields[attribute].field.kinds
+    return Any in kinds or len(kinds) > 1
+
+
 def _readings(codec: Codec, attribute: str, part: Any) -> list[Any]:
     field = codec.fields[attribute]
     guesses = [part]
-    if isinstance(part, str) and (Any in field.field.kinds or len(field.field.kinds) > 1):
+    if isinstance(part, str) and _is_loose(codec, attribute):
         with suppress(msgspec.DecodeError):
             guesses.insert(0, msgspec.json.decode(part, type=int | float))
     readings = []
