@@ -4,6 +4,7 @@ import multiprocessing
 import signal
 from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import Any
 from uuid import UUID
 
 import confluent_kafka
@@ -77,6 +78,9 @@ def codec_with(**fields):
     [
         ({"id": int}, [b"7", b'"7"', b'{"id": 7}'], 7),
         ({"id": str}, [b"a,b", b'"a,b"', b'{"id": "a,b"}'], "a,b"),
+        ({"id": int | str}, [b"7", b"[7]", b'{"id": 7}'], 7),
+        ({"id": int | str}, [b'"7"', b'["7"]', b'{"id": "7"}'], "7"),
+        ({"id": Any}, [b"12e3", b'"12e3"'], "12e3"),
         ({"id": UUID}, [str(ID).encode(), b'"%b"' % str(ID).encode()], ID),
         ({"shop": str, "n": int}, [b"a,2", b'["a", 2]', b'{"n": 2, "shop": "a"}'], ("a", 2)),
     ],
@@ -152,6 +156,15 @@ def test_a_start_from_the_latest_offset_holds_only_for_the_first(topic):
     assert (reader := Reader(topic)).run() == []
     topic.send(payments(2))
     assert reader.run() == [2]
+
+
+def test_accepting_a_loss_under_the_latest_offset_skips_no_other_partition(topic):
+    topic.url += "&auto.offset.reset=latest"
+    (reader := Reader(topic)).run()
+    topic.producer.produce(topic.queue, b'{"id": 99}', partition=1)
+    topic.producer.flush()
+    reader.accept()
+    assert reader.run() == [99]
 
 
 def test_reading_does_not_wait_for_the_session_of_a_worker_that_was_killed():

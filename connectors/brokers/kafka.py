@@ -33,6 +33,7 @@ _FIXED = {
 }
 _DEFAULTS = {"auto.commit.interval.ms": 1000, "queued.max.messages.kbytes": ROOM_BYTES // 1024, "log_level": 0}
 _LOOK_SECONDS = 5.0  # between two looks for new partitions
+_COMMIT_SECONDS = 600.0
 _FROM_THE_END = ("latest", "largest", "end")
 
 
@@ -57,7 +58,8 @@ class Consumer(consumer.Consumer):
         self._behind: set[int] | None = None  # the partitions whose end has not been seen; None until they are assigned
         self._stored: deque[dict[int, int]] = deque()  # for each acknowledgement, the next offset by partition
         self._is_paused = False
-        self._looked_at = 0.0
+        self._acknowledged: dict[int, int] = {}
+        self._looked_at = self._committed_at = 0.0
         self._cause: Any = None  # the last error of a single broker
 
     async def consume(self, place: Place | None) -> None:
@@ -98,18 +100,30 @@ class Consumer(consumer.Consumer):
             stored = Offsets(*place)  # a partition that it lacks is new, and is read whole
             self._read = Offsets(dict.fromkeys(partitions, 0) | stored.next, dict(stored.last))
         else:
-            committed = self._committed(list(partitions)).items()
-            self._read = Offsets({each: self._first_offset(each, at, place is None) for each, at in committed}, {})
+            self._read = Offsets(self._first_offsets(partitions, may_skip=place is None), {})
         if gone := self._read.next.keys() - partitions:
             raise self._made_anew(min(gone))
         self._mark()
         self._assign(sorted(partitions))
+        self._acknowledged = dict(self._read.next)
+        self._commit_all()
 
-    def _first_offset(self, partition: int, committed: int, may_skip: bool) -> int:
-        low, high = self._ends(partition)
-        if committed < 0:
-            return high if self._options.get("auto.offset.reset") in _FROM_THE_END else low
-        return low if may_skip and not low <= committed <= high else committed
+    def _first_offsets(self, partitions: set[int], *, may_skip: bool) -> dict[int, int]:
+        committed, firsts = self._committed(list(partitions)), {}
+        is_new = max(committed.values()) < 0
+        for partition, offset in committed.items():
+            low, high = self._ends(partition)
+            if is_new and self._options.get("auto.offset.reset") in _FROM_THE_END:
+                firsts[partition] = high
+            else:
+                firsts[partition] = low if offset < 0 or (may_skip and not low <= offset <= high) else offset
+        return firsts
+
+    def _commit_all(self) -> None:
+        """A broker forgets the offsets of an idle partition, and they are where reading goes on after a loss."""
+        self._committed_at = time.monotonic()
+        offsets = [TopicPartition(self.queue, *pair) for pair in self._acknowledged.items()]
+        self._client.commit(offsets=offsets)
 
     def _committed(self, partitions: Sequence[int]) -> dict[int, int]:
         found = self._client.committed([TopicPartition(self.queue, each) for each in partitions], CALL_SECONDS)
@@ -146,7 +160,8 @@ class Consumer(consumer.Consumer):
             if self._read.next[partition] < committed <= self._ends(partition)[1]:
                 raise Loss(
                     f"The group {self._options['group.id']!r} is at offset {committed:,} of {self._named(partition)}, "
-                    f"and this data folder at {self._read.next[partition]:,}: it was restored, or another reads too."
+                    f"and this data folder at {self._read.next[partition]:,}: it was restored, or another reads too. "
+                    "Reading goes on at the group's offset, so move that back first if those records are wanted here."
                 )
         self._client.incremental_assign(starts)
         if self._is_paused:
@@ -166,8 +181,8 @@ class Consumer(consumer.Consumer):
 
     def _store_offsets(self) -> None:
         while self._stored:
-            ends = self._stored.popleft().items()
-            self._client.store_offsets(offsets=[TopicPartition(self.queue, *end) for end in ends])
+            self._acknowledged |= (ends := self._stored.popleft())
+            self._client.store_offsets(offsets=[TopicPartition(self.queue, *end) for end in ends.items()])
 
     def _is_full(self) -> bool:
         return self.in_hand >= 2 * PREFETCH or self.bytes_in_hand >= ROOM_BYTES
@@ -177,6 +192,8 @@ class Consumer(consumer.Consumer):
         self._store_offsets()
         if time.monotonic() > self._looked_at + _LOOK_SECONDS:
             self._assign_new_partitions()
+        if time.monotonic() > self._committed_at + _COMMIT_SECONDS:
+            self._commit_all()
         client, deadline = self._client, time.monotonic() + 1
         while not self._is_paused and self._is_full() and time.monotonic() < deadline:
             time.sleep(0.005)  # a pause throws away what was fetched, so it is only for a long wait
@@ -227,7 +244,9 @@ class Consumer(consumer.Consumer):
         return self._behind == set() and await self._call(self._is_at_the_end)
 
     def _is_at_the_end(self) -> bool:
-        self._assign_new_partitions()
+        if self._partitions() - self._read.next.keys():
+            self._looked_at = 0.0  # the next poll takes them, where an error ends the connection
+            return False
         return all(following >= self._ends(partition)[1] for partition, following in self._read.next.items())
 
 

@@ -1,10 +1,11 @@
 """Reads the key of a Kafka record that has no value as the key of an object to delete."""
 
 import json
+from decimal import Decimal
 from typing import Any
 
 from restante.runtime.codec import Codec
-from restante.runtime.operations.reading import parse_key
+from restante.runtime.operations.reading import key_of_parts, key_to_delete
 from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, UsageError, brief
 
@@ -13,7 +14,7 @@ def deletion_of(codec: Codec, key: bytes) -> Deletion:
     """The key is text, as an operator would write it, or JSON: a string, an array, or an object of the key's fields."""
     names = [codec.declared.fields[attribute].name for attribute in codec.declared.key]
     try:
-        return Deletion(codec.name, codec.typed_keys(parse_key(codec, _spelled(key.decode(), names))[:1])[0])
+        return Deletion(codec.name, _key(codec, key.decode(), names))
     except (ValueError, RecursionError, UsageError):
         raise InvalidMessage(
             f"A tombstone has the key {brief(key)}, which names no {codec.name}; its key must hold {','.join(names)}, "
@@ -21,17 +22,15 @@ def deletion_of(codec: Codec, key: bytes) -> Deletion:
         ) from None
 
 
-def _spelled(text: str, names: list[str]) -> str:
+def _key(codec: Codec, text: str, names: list[str]) -> Any:
     # Control characters are the mark of a binary serializer, whose bytes would name an object that never was.
     if not text or min(text) < "\t":
         raise ValueError(text)
     if text[0] not in '{["':
-        return text
-    parts: Any = json.loads(text, parse_int=str, parse_float=str)
+        return key_to_delete(codec, text)
+    parts: Any = json.loads(text, parse_float=Decimal)
     if isinstance(parts, dict):
         parts = [parts.get(name) for name in names] if len(parts) == len(names) else []
     elif isinstance(parts, str):
         parts = [parts]
-    if len(parts) != len(names) or not all(isinstance(part, str) for part in parts):
-        raise ValueError(text)
-    return parts[0] if len(parts) == 1 else json.dumps(parts)
+    return key_of_parts(codec, parts, is_json=True, given=text)
