@@ -161,14 +161,22 @@ def test_deferring_foreign_keys_holds_for_one_call_and_lets_no_violation_in(play
 
 
 @pytest.mark.parametrize("made", ["before", "while it runs"])
-@pytest.mark.parametrize("body", ["SET CONSTRAINTS ALL DEFERRED", "CREATE TEMP TABLE staging () ON COMMIT DROP"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "SET CONSTRAINTS ALL DEFERRED",
+        "EXECUTE format('SET %s ALL DEFERRED', 'CONSTRAINTS')",
+        "CREATE TEMP TABLE staging () ON COMMIT DROP",
+        "DECLARE walk refcursor = 'walk'; BEGIN OPEN walk FOR SELECT 1; END",
+    ],
+)
 def test_what_a_stored_function_does_to_the_transaction_reaches_no_other_call(play, new_db, body, made):
     def handle(customer, ctx):
         if customer.id >= 10:
             seen.append(ctx.db.execute("SELECT to_regclass('pg_temp.staging')").fetchone())
             with pytest.raises(psycopg.errors.ForeignKeyViolation), ctx.db.transaction():
                 ctx.db.execute("INSERT INTO notes VALUES (1, '', 99)")
-            ctx.db.execute("SELECT prepare()")
+            ctx.db.cursor().executemany("SELECT prepare()", [()])
 
     function = f"CREATE FUNCTION prepare() RETURNS void LANGUAGE plpgsql AS $$ BEGIN {body}; END $$"
     seen, db = [], new_db("postgres", IMMEDIATE + function * (made == "before"))
@@ -190,6 +198,20 @@ def test_a_deferred_trigger_sees_the_settings_of_the_call_that_fired_it(play, ne
     db = new_db("postgres", DEFERRED + audit)
     play(handled_by(handle, db))
     assert db.column("SELECT body FROM notes ORDER BY id") == ["0", "1", "2", "3"]
+
+
+def test_a_deferred_trigger_sees_the_temporary_table_that_another_trigger_made(play, new_db):
+    totals = """
+        CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            CREATE TEMP TABLE IF NOT EXISTS touched (id int); INSERT INTO touched VALUES (NEW.id); RETURN NULL; END $$;
+        CREATE FUNCTION total() RETURNS trigger LANGUAGE plpgsql AS
+        $$ BEGIN UPDATE notes SET body = (SELECT count(*) FROM touched) WHERE id = NEW.id; RETURN NULL; END $$;
+        CREATE TRIGGER note AFTER INSERT ON notes FOR EACH ROW EXECUTE FUNCTION note();
+        CREATE CONSTRAINT TRIGGER total AFTER INSERT ON notes INITIALLY DEFERRED
+        FOR EACH ROW EXECUTE FUNCTION total()"""
+    db = new_db("postgres", DEFERRED + totals)
+    play(handled_by(lambda customer, ctx: ctx.db.execute(f"INSERT INTO notes (id) VALUES ({customer.id})"), db))
+    assert db.column("SELECT body FROM notes") == ["1"] * 4
 
 
 def test_what_a_lookup_sets_reaches_no_other(harness, new_db, kind):

@@ -138,6 +138,9 @@ class PostgresTarget(SqlTarget):
         if self.db.pgconn.transaction_status == TransactionStatus.INERROR:
             raise self.db.last_error  # the handler caught it, but PostgreSQL has dropped the call's writes
         self.db.wipe_traces()
+        self.db.notice(self.db.function_traces)
+        if self.db.has_cursors:  # after the release, or a failure until then would take the new guard with it
+            self._after_call, self.db.has_cursors = self._after_call + guard.CLOSE_CURSORS, False
         if self.db.closing_statements:
             self._run("; ".join(sorted(self.db.closing_statements, reverse=True)))  # triggers, then their tables
             self.db.closing_statements = frozenset()
