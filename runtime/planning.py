@@ -163,9 +163,9 @@ class Layout:
         )
         keeps_keys = self.app.retention is None
         is_asked_about = bool(receiver.handlers) and keeps_keys  # by `why` and by MissingParent
-        is_filtered = any(
-            route.where for route in self.app.routes if route.receiver is receiver and name in route.classes
-        )
+        routes = [route for route in self.app.routes if route.receiver is receiver and name in route.classes]
+        is_filtered = any(route.where for route in routes)
+        has_rivals = is_table and any(route.where != routes[0].where for route in routes)
         latest_wins = is_table or declared.latest_wins
         # Such a call commits on its own, or a crash would undo calls that were acknowledged before it.
         commits_alone = receiver.database and any(policy.delivery is Delivery.AT_MOST_ONCE for policy in policies)
@@ -193,6 +193,7 @@ class Layout:
             holding_children=tuple(child for child in children if self._holds_parents(receiver, child, levels)),
             guards_children=is_table and any(child not in receiver.tables for child in children),
             is_filtered=is_filtered,
+            rivals=tuple(route.source.name for route in routes) if has_rivals else (),
             skips_freely=skips_freely,
             riders=bool(handler and not (handler.batch or handler.is_concurrent or latest_wins or may_rewind)),
             largest_batch=1 if commits_alone and handler and not handler.batch else largest,

@@ -7,6 +7,7 @@ import pytest
 from restante import Deletion, Topology
 from restante.actors.driven import DrivenExchange
 from restante.runtime import planning
+from restante.runtime.operations import resend
 from restante.runtime.operations.review import Review, Selection
 from restante.runtime.rules import delivered
 from restante.runtime.rules.pool import ROUTING, SENDING, Worker
@@ -80,3 +81,40 @@ def test_the_log_of_keys_that_come_again_and_again_stays_short(new_db, harness):
         exchange.publisher().publish_many(Customer(key, f"{key}/{version}") for key in range(50))
         status = exchange.drain()
     assert 0 < status.receivers["warehouse"].summary.key_logs["Customer"] <= 2**18
+
+
+def test_after_a_change_of_scope_a_row_from_before_is_not_left_in_silence(new_db):
+    db = new_db("sqlite", shop_schema())
+    run(customers(db, True), Customer(1, "a"))
+    assert run(customers(db, True, "source"), Customer(1)).counts("warehouse")["failed"] == 1
+
+
+def test_a_resend_that_is_discarded_leaves_the_row_known_as_the_routes(new_db, harness):
+    db, email = new_db("sqlite", shop_schema() + FOREIGN), "a"
+    (app := customers(db, True)).sources["erp"].former(Customer)(lambda key: Customer(key, email))
+    app.sources["erp"].snapshot(Customer)(lambda: [1])
+    exchange = harness(app)
+    exchange.publish(Customer(1, email))
+    exchange.drain()
+    email = "theirs"  # which is unique
+    resend.resend(exchange._site, "warehouse", None)
+    exchange.advance(3600)
+    assert Review(exchange._site).discard(Selection(["warehouse"])) == 1
+    exchange.publish(Customer(1))
+    exchange.drain()
+    assert keys_in(db) == [100]
+
+
+@pytest.mark.parametrize("are_apart", [False, True])
+@pytest.mark.parametrize("has_same_filter", [False, True])
+def test_a_filter_leaves_the_row_of_a_route_with_another_filter(new_db, harness, are_apart, has_same_filter):
+    db = new_db("sqlite", shop_schema())
+    app = customers(db, True, "shared")
+    app.route(app.source("crm"), app.receivers["warehouse"], where=app.routes[0].where if has_same_filter else None)
+    exchange = harness(app)
+    exchange.publish(Customer(1, "a"), source="crm")
+    exchange.publish(Customer(2, "b"), source="erp")
+    if are_apart:
+        exchange.drain()
+    exchange.publish(*left_out(1, 2), source="erp")
+    assert not exchange.drain().unsettled and keys_in(db) == ([] if has_same_filter else [1])

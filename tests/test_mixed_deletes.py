@@ -1,7 +1,7 @@
 """A parent goes after its children, whichever of them are tables or handlers, and whatever order the source names."""
 
 import itertools
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, make_dataclass
 
 import pytest
 
@@ -197,6 +197,19 @@ def test_a_known_child_goes_first_although_its_parent_might_be_its_child(harness
     exchange.drain()
     exchange.publisher().publish_many([Deletion(Person, 5), Deletion(Person, 3)])
     assert not exchange.drain().unsettled and deleted == [3, 5]
+
+
+def test_a_delete_does_not_supersede_a_move_that_an_earlier_delete_may_be_waiting_for(harness):
+    app = Topology("teams")
+    cls = make_dataclass("Node", [("id", int), ("parent", int | None)])
+    app.message(key="id", parents={"parent": "Node"}, latest_wins=True)(cls)
+    app.source("erp")
+    seen = into_list(app, classes=[cls], before=fails_once(cls(3, None)))
+    app.receivers["warehouse"].exists(cls)(lambda key, ctx: True)
+    exchange = harness(app)
+    exchange.publisher().publish_many([cls(3, None), Deletion(cls, 5), Deletion(cls, 3)])
+    exchange.drain()
+    assert seen == [cls(3, None), (cls, 5), (cls, 3)]
 
 
 def test_a_cycle_through_a_delete_is_failed_by_name(harness):

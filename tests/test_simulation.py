@@ -20,6 +20,11 @@ def test_every_promise_holds_in_a_rare_run(seed):
     simulate(seed)
 
 
+@pytest.mark.parametrize("seed", [293, 1012], ids=["a move under a delete", "shared keys across a restore"])
+def test_every_promise_holds_in_a_rare_run_with_rows_from_before(seed):
+    simulate(seed, wanted=["old_rows", "deletes"])
+
+
 @pytest.mark.parametrize("feature", FEATURES)
 def test_every_promise_holds_with_each_feature(feature):
     for seed in range(1000, 1003):

@@ -106,9 +106,11 @@ def _update_summary(txn: Txn, start: bytes | None) -> None:
         del summary["paused_until"], summary["next_call_at"]
         recent: dict[str, dict[str, bool]] = {"heads": {}, "present": {}}
         for _, record in local_pool.JOURNAL.items(txn):
-            for table, objs, _ in unpack(record):
+            for table, objs, values in unpack(record):
                 if table in recent:
-                    recent[table].update({obj[0]: len(obj) == 3 for obj in objs})
+                    recent[table].update(
+                        {obj[0]: len(obj) == 3 for obj, value in zip(objs, values) if value is not None}
+                    )
         heads, present = (_stored_scopes(txn, table, summary["counts"]) | recent[table] for table in recent)
         applied = [name for name, counts in summary["counts"].items() if counts[APPLIED]]
         summary["unrecorded"] = {name: True for name in applied if name not in present}

@@ -25,6 +25,9 @@ class Arrivals(Protocol):
     def lacks(self, stream: Stream, epoch: int, number: int, place: int | None = None) -> bool:
         """Whether a message up to this number has yet to be admitted, as seen from a frame's place in the pool."""
 
+    def is_behind_a_restore(self, stream: Stream) -> bool:
+        """Whether its first frame came after a restore, while another source's of that class from before waits here."""
+
     def accepted(self, names: Collection[str]) -> Mapping[tuple[str, int, str], int]:
         """By source, epoch and class: the last number that is known to have been accepted for this receiver."""
 

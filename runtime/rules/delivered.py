@@ -11,7 +11,7 @@ from operator import itemgetter
 from restante.runtime.frames import FILTERED, PUT
 from restante.runtime.packing import pack_plain, unpack
 from restante.runtime.rules.ledger import FOUND, Ledger
-from restante.runtime.rules.lifecycle import NOTE, OP, REFS, Head, Obj
+from restante.runtime.rules.lifecycle import MID, NOTE, OP, REFS, Head, Obj
 
 _KEY_LOG = "key log"  # with a class, a queue of chores
 _KEYS_A_PAGE = 1024
@@ -35,6 +35,10 @@ def record(ledger: Ledger, objs: Sequence[Obj], heads: Sequence[Head]) -> None:
         ledger.present.put_all({obj: head[REFS] if keeps_refs else () for obj, head in zip(objs, heads)})
     elif plan.is_table and not is_logged:
         summary.unrecorded[name] = True
+    for source in plan.rivals if plan else ():  # the object with a source says whose route wrote the row last
+        for obj, head in zip(objs, heads):
+            is_writer = head[OP] == PUT and ledger.source_of(head[MID]) == source
+            ledger.present.put((*obj, source), () if is_writer else None)
 
 
 def _append(ledger: Ledger, objs: Sequence[Obj], *, is_there: bool) -> None:
@@ -73,6 +77,8 @@ def may_have_row(ledger: Ledger, obj: Obj, head: Head) -> bool:
     """For a marker. It is asked again at the marker's turn, when the log has been folded."""
     name, summary = obj[0], ledger.summary
     if not ((plan := ledger.plan.classes.get(name)) and plan.is_table):
+        return False
+    if any(ledger.present.get((*obj, other)) == () for other in plan.rivals if other != ledger.source_of(head[MID])):
         return False
     if _is_logged(ledger, name):  # a node with another release of the topology has filtered it
         summary.marked[name] = True

@@ -196,6 +196,7 @@ class Dispatcher:
             and (plan := self._ledger.plan.classes.get(name))
             and arrival.revision <= plan.revision
             and not self._unadmitted(arrival, arrivals)
+            and (plan.per_source or not arrivals.is_behind_a_restore((source, name)))
         ]
 
     def _admit_one(self, name: str, arrivals: Arrivals) -> bool:

@@ -169,6 +169,10 @@ class Ledger:
         elif (head := self.heads.get(obj)) and head[MID] == mid:
             self.heads.put(obj, (*head[:4], noted(head[NOTE], **changes) or None, head[CHAIN]))
 
+    def source_of(self, mid: int) -> str:
+        """For an unsettled message."""
+        return self.frames.get(mid >> POSITION_BITS)[2]  # type: ignore[index]
+
     def release_frames(self, mids: Iterable[int]) -> None:
         for turn, settled in Counter([mid >> POSITION_BITS for mid in mids]).items():
             place, unsettled, source, name = self.frames.get(turn)  # type: ignore[misc]

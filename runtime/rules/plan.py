@@ -24,6 +24,7 @@ class ClassPlan(NamedTuple):
     holding_children: tuple[str, ...]  # the classes whose messages hold back its deletes
     guards_children: bool  # a handler writes its children, so a row that leaves the filter waits for their messages
     is_filtered: bool
+    rivals: tuple[str, ...]  # the sources that share a table's keys, if their routes filter differently
     skips_freely: bool  # it and its ancestors are tables, whose cycles are applied together
     riders: bool  # several messages of one object may share a batch
     largest_batch: int

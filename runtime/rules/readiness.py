@@ -202,10 +202,10 @@ def settle(ledger: Ledger, objs: Sequence[Obj], state: int) -> None:
     if ledger.observer:
         ledger.observer.settled(objs, heads, state)
     ledger.heads.remove_all(objs)
-    ledger.release_frames([head[MID] for head in heads])
-    counts[state] += len(objs)
     if state == APPLIED:
         delivered.record(ledger, objs, heads)
+    ledger.release_frames([head[MID] for head in heads])
+    counts[state] += len(objs)
     tracked = ledger.summary.tracked
     for obj, head in zip(objs, heads):
         counts[head[STATE]] -= 1
@@ -238,6 +238,8 @@ def _after_unusual(ledger: Ledger, obj: Obj, head: Head, state: int) -> None:
         ledger.summary.deletes += 1
         if ledger.summary.has_memos:
             ledger.memos[obj] = None
+    elif state != APPLIED and not chain and note and "had_row" in note and ledger.present.get(obj) is None:
+        ledger.present.put(obj, note.get("maybe", ()))  # a resend is given up, and what it had doubted stands
     freed = []
     if chain:
         following, last, length = chain

@@ -63,6 +63,10 @@ def _note_gaps(summary: Summary, before: Mapping[str, Shape], shapes: Mapping[st
             # A table says so itself when it keeps no key, except under a release that had no shapes.
             if not old.remembered and (not old.is_table if before else shape.is_table):
                 summary.unrecorded[name] = True
+            if (
+                old.per_source if before else summary.scopes.get(name, old.per_source)
+            ) != shape.per_source and shape.is_table:  # its rows are known under other names
+                summary.unrecorded[name] = True
             if not set(old.recorded_parents if old.remembered else ()) >= set(shape.recorded_parents):
                 summary.unlinked[name] = True
 

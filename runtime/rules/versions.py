@@ -9,7 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from restante.runtime.frames import DELETE, FILTERED, PUT
-from restante.runtime.rules import deletes
+from restante.runtime.rules import deletes, strangers
 from restante.runtime.rules.ledger import Ledger
 from restante.runtime.rules.lifecycle import (
     BEHIND,
@@ -59,11 +59,16 @@ def _is_unfinished(head: Head) -> bool:
 
 
 def _obstacles(ledger: Ledger, obj: Obj, head: Head, mid: int, version: Later) -> list[Obj] | None:
-    """The parents that keep a version from superseding the head, or None if something else does."""
-    plan, (op, refs, _, _) = ledger.plan.classes[obj[0]], version
+    """The objects that keep a version from superseding the head, or None if something else does."""
+    plan, (op, refs, note, _) = ledger.plan.classes[obj[0]], version
+    if op == FILTERED and plan.rivals and len({ledger.source_of(each[0]) for each in ledger.messages(head)}) > 1:
+        return None  # a route's filter says nothing of what another route brings
     if op == DELETE or (op == FILTERED and plan.is_table):
         creates = head[OP] == PUT and ledger.present.get(obj) is None  # which earlier children need
-        return None if (creates or not plan.skips_freely) and deletes.is_held(ledger, obj) else []
+        if (creates or not plan.skips_freely) and deletes.is_held(ledger, obj):
+            return None
+        stranger = head[OP] == PUT and strangers.awaited(ledger, obj, (mid, op, refs, BEHIND, note, None))
+        return [stranger] if stranger else []
     if plan.skips_freely:
         return []
     if op != PUT and not plan.is_table:  # a handler hears nothing of what the filter leaves out

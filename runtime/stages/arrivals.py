@@ -64,6 +64,13 @@ class PoolArrivals:
         arrived = Arrived(*entry.value)
         return arrived.epoch == epoch and arrived.first <= number
 
+    def is_behind_a_restore(self, stream: Stream) -> bool:
+        own = self.firsts[stream].place
+        others = ((other, first) for other, first in self.firsts.items() if other[1] == stream[1] and first.place < own)
+        return any(
+            first.place < self._cursor((other[0], first.epoch, other[1])).forked_at <= own for other, first in others
+        )
+
     def _cursor(self, stream: tuple[str, int, str]) -> Cursor:
         if stream not in self._cursors:
             self._cursors[stream] = local_pool.read_cursor(self._txn, stream)

@@ -15,7 +15,9 @@ from restante.actors import wiring
 from restante.runtime.folder import Folder
 from restante.runtime.migrations import format_1, runner
 from restante.runtime.operations import audit
+from restante.runtime.packing import pack_plain
 from restante.runtime.rules import replanning
+from restante.runtime.rules.lifecycle import APPLIED, WORDS
 from restante.runtime.rules.plan import Plan
 from restante.runtime.store import local_pool, node
 from restante.topology.errors import StoreError
@@ -160,3 +162,15 @@ def test_the_upgrade_notes_the_scope_of_each_class_that_has_objects():
     file.close()
     plan = Plan(1, {"Order": SimpleNamespace(per_source=True), "Customer": SimpleNamespace(per_source=False)}, [], None)
     assert list(replanning.rescoped(plan, summary)) == ["Order"]
+
+
+def test_a_delete_in_the_journal_is_no_sign_that_a_tables_keys_were_kept():
+    file = local_pool.open_pool(Path("pool.lmdb").absolute(), durable=False)
+    applied = [int(state == APPLIED) for state in range(len(WORDS))]
+    old = {"counts": {"Kept": applied, "Unkept": applied}, "paused_until": 0, "next_call_at": 0}
+    with file.write() as txn:
+        local_pool.META.put(txn, "summary", old)
+        local_pool.JOURNAL.put(txn, 1, pack_plain([("present", [("Kept", 1), ("Unkept", 2)], [(), None])]))
+        format_1._update_summary(txn, None)
+        assert local_pool.read_summary(txn).unrecorded == {"Unkept": True}
+    file.close()

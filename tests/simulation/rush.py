@@ -16,7 +16,9 @@ def urgent_messages_overtake(world):
     before = len(world.promises.effects)
     world.application.unpublished.append([*teams, *users])
     world.application.publish(1)
-    world.cluster.run_only((SENDING, ROUTING, LINK, RECEIVING))
+    for _ in range(2):  # a clock that was set back may meet a rest of sending again
+        world.cluster.run_only((SENDING, ROUTING, LINK, RECEIVING))
+        world.cluster.skip_time(0.1)
     world.cluster.run_only((DEFERRAL, PROCESSING))
     order = [obj.name for obj, _ in world.promises.effects[before:]]
     require(order.count("User") == _EACH, 5, "only {} of {} urgent messages were applied", order.count("User"), _EACH)
