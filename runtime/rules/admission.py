@@ -80,7 +80,7 @@ def admit(ledger: Ledger, place_in_pool: int, frame: FrameView) -> None:
     if frame.label.only:
         _doubt(ledger, name, [obj for obj, op in zip(objs, ops) if op == PUT])
     if are_alone:
-        place_class(ledger, name, objs)
+        place_class(ledger, name, objs, heads.values())
     place(ledger)
 
 

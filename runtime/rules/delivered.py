@@ -5,13 +5,13 @@ each. The log is folded into `present` when a rule begins to ask, and when it is
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import repeat
+from itertools import compress, repeat
 from operator import itemgetter
 
 from restante.runtime.frames import FILTERED, PUT
 from restante.runtime.packing import pack_plain, unpack
 from restante.runtime.rules.ledger import FOUND, Ledger
-from restante.runtime.rules.lifecycle import MID, NOTE, OP, REFS, Head, Obj
+from restante.runtime.rules.lifecycle import MID, NOTE, OP, Head, Obj, Refs
 
 _KEY_LOG = "key log"  # with a class, a queue of chores
 _KEYS_A_PAGE = 1024
@@ -23,21 +23,21 @@ def _is_logged(ledger: Ledger, name: str) -> bool:
     return bool(plan and plan.key_log_bytes and not plan.remembered and name not in ledger.summary.marked)
 
 
-def record(ledger: Ledger, objs: Sequence[Obj], heads: Sequence[Head]) -> None:
+def record(ledger: Ledger, objs: Sequence[Obj], mids: Sequence[int], ops: Sequence[int], refs: Sequence[Refs]) -> None:
     """For applied messages of one class."""
     name, summary = objs[0][0], ledger.summary
     plan, is_logged = ledger.plan.classes.get(name), _is_logged(ledger, name)
     if is_logged or name in summary.key_logs:  # or the fold would undo this with what is older
         _append(ledger, objs, is_there=True)
-        _append(ledger, [obj for obj, head in zip(objs, heads) if head[OP] != PUT], is_there=False)
+        _append(ledger, list(compress(objs, ops)), is_there=False)  # only PUT is 0
     if plan is None or plan.remembered or (plan.key_log_bytes and not is_logged):
         keeps_refs = plan is None or bool(plan.recorded_parents)
-        ledger.present.put_all({obj: head[REFS] if keeps_refs else () for obj, head in zip(objs, heads)})
+        ledger.present.put_all(dict(zip(objs, refs)) if keeps_refs else dict.fromkeys(objs, ()))
     elif plan.is_table and not is_logged:
         summary.unrecorded[name] = True
     for source in plan.rivals if plan else ():  # the object with a source says whose route wrote the row last
-        for obj, head in zip(objs, heads):
-            is_writer = head[OP] == PUT and ledger.source_of(head[MID]) == source
+        for obj, mid, op in zip(objs, mids, ops):
+            is_writer = op == PUT and ledger.source_of(mid) == source
             ledger.present.put((*obj, source), () if is_writer else None)
 
 

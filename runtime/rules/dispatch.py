@@ -254,7 +254,6 @@ class Dispatcher:
                 break
         if 0 < pages < math.inf and lane in ledger.ready.ends:
             self._fences[lane] = fence._replace(pages=int(pages))
-        ledger.running.difference_update(taken)
         objs = list(taken)
         share = -(-len(objs) // len(slots))
         for slot, start in zip(slots, range(0, len(objs), share or 1)):

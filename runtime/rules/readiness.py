@@ -1,7 +1,8 @@
 """Decides whether a head may run or must wait, and what follows when one is settled."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import compress
 from typing import Any
 
 from restante.runtime.frames import DELETE, FILTERED, PUT
@@ -87,13 +88,14 @@ def place(ledger: Ledger, *, front: bool = False) -> None:
             by_class[obj[0]].append(obj)
         ledger.unplaced = []
         for name, objs in by_class.items():
-            place_class(ledger, name, objs, front)
+            place_class(ledger, name, objs, list(map(ledger.heads.get, objs)), front)
 
 
-def place_class(ledger: Ledger, name: str, objs: list[Obj], front: bool = False) -> None:
-    """For distinct objects. `place` has to follow."""
+def place_class(
+    ledger: Ledger, name: str, objs: list[Obj], heads: Collection[Head | None], front: bool = False
+) -> None:
+    """For distinct objects, with their heads. `place` has to follow."""
     get, put, running = ledger.heads.get, ledger.heads.put, ledger.running
-    heads = list(map(get, objs))
     present = ledger.present.read_ahead(parent for head in heads if head for parent in head[REFS])
     classes, tracked, counts = ledger.plan.classes, ledger.summary.tracked, ledger.counts(name)
     if ledger.observer:
@@ -201,16 +203,20 @@ def settle(ledger: Ledger, objs: Sequence[Obj], state: int) -> None:
     heads: list[Head] = list(map(ledger.heads.get, objs))  # type: ignore[arg-type]
     if ledger.observer:
         ledger.observer.settled(objs, heads, state)
+    mids, ops, refs, states, notes, chains = zip(*heads)
     ledger.heads.remove_all(objs)
     if state == APPLIED:
-        delivered.record(ledger, objs, heads)
-    ledger.release_frames([head[MID] for head in heads])
+        delivered.record(ledger, objs, mids, ops, refs)
+    ledger.release_frames(mids)
     counts[state] += len(objs)
     tracked = ledger.summary.tracked
-    for obj, head in zip(objs, heads):
-        counts[head[STATE]] -= 1
-        if head[OP] != PUT or head[STATE] != READY or head[CHAIN] or head[NOTE] or tracked:
-            _after_unusual(ledger, obj, head, state)
+    if ops.count(PUT) == states.count(READY) == len(objs) and not (tracked or any(notes) or any(chains)):
+        counts[READY] -= len(objs)
+    else:
+        for obj, head in zip(objs, heads):
+            counts[head[STATE]] -= 1
+            if head[OP] != PUT or head[STATE] != READY or head[CHAIN] or head[NOTE] or tracked:
+                _after_unusual(ledger, obj, head, state)
     if state != SUPERSEDED and plan and plan.has_children and plan.is_filtered:
         left_out.note(ledger, {obj: head[MID] for obj, head in zip(objs, heads) if head[OP] == FILTERED})
     if name in ledger.summary.awaited:
@@ -283,18 +289,17 @@ def relink(ledger: Ledger, obj: Obj, head: Head, refs: Refs, note: Note) -> None
     _look_at_freed(ledger, deletes.let_go(ledger, mid, head[REFS], head[NOTE]))
 
 
-def wake(ledger: Ledger, parents: Iterable[Obj]) -> None:
-    """Looks again at those that wait for these objects. A long list is left to `wake_page`, a page at a time."""
+def wake(ledger: Ledger, parents: Sequence[Obj]) -> None:
+    """Looks again at those that wait for these distinct objects. A long list is left to `wake_page`."""
     lists, wanted = ledger.waiters, ledger.wanted
     woken: list[Obj] = []
-    for parent in parents:
-        if record := lists.get(parent):
-            lists.put(parent, None)
-            woken += record[2:]
-            if record[1]:
-                ledger.chores.push(WAKING, record[1])
-        if wanted.get(parent):
-            wanted.put(parent, None)
+    records = list(map(lists.get, parents))
+    for record in filter(None, records):
+        woken += record[2:]
+        if record[1]:
+            ledger.chores.push(WAKING, record[1])
+    lists.put_all(dict.fromkeys(compress(parents, records)))
+    wanted.put_all(dict.fromkeys(filter(wanted.get, parents)))
     _wake_waiting(ledger, woken)
 
 
