@@ -6,6 +6,7 @@ parents that are queued there usually go in before their children have to be par
 
 import math
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any
 
 from restante.runtime.frames import DELETE, FILTERED, PUT
@@ -254,11 +255,10 @@ class Dispatcher:
                 break
         if 0 < pages < math.inf and lane in ledger.ready.ends:
             self._fences[lane] = fence._replace(pages=int(pages))
-        objs = list(taken)
+        objs, heads = list(taken), list(taken.values())
         share = -(-len(objs) // len(slots))
         for slot, start in zip(slots, range(0, len(objs), share or 1)):
-            own = objs[start : start + share]
-            self._open(batches.APPLY, lane, slot, own, [taken[obj] for obj in own], size)
+            self._open(batches.APPLY, lane, slot, objs[start : start + share], heads[start : start + share], size)
         place(ledger)
         return bool(objs)
 
@@ -307,8 +307,9 @@ class Dispatcher:
     def _open(self, kind: int, lane: Any, slot: int, objs: list[Obj], heads: list[Head], size: int) -> None:
         ledger = self._ledger
         name, op, priority, _ = lane
-        mids = [head[MID] for head in heads]
-        redelivered = [head[MID] for head in heads if head[NOTE] and head[NOTE].get("redelivered")]
+        mids = list(map(itemgetter(MID), heads))
+        notes = {head[MID]: note for head in heads if (note := head[NOTE])}
+        redelivered = [mid for mid, note in notes.items() if note.get("redelivered")]
         own = len(mids)
         if op == PUT and own < size:
             for obj, mid, again in self._riders(name, objs, heads):
@@ -321,7 +322,7 @@ class Dispatcher:
         extra = [head[OP] for head in heads] if kind == batches.TOGETHER else None
         if kind == batches.APPLY and op == DELETE:
             extra = [at for at, head in enumerate(heads) if delivered.is_in_doubt(ledger, objs[at], head)]
-        edits = {head[MID]: head[NOTE]["edited"] for head in heads if head[NOTE] and "edited" in head[NOTE]}
+        edits = {mid: note["edited"] for mid, note in notes.items() if "edited" in note}
         ordered = len(mids) > own
         self._pace(1 if ledger.plan.classes[name].in_bulk[op == DELETE] else len(mids))
         ledger.open_batch(

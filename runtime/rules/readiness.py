@@ -1,8 +1,8 @@
 """Decides whether a head may run or must wait, and what follows when one is settled."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from itertools import compress
 from typing import Any
 
 from restante.runtime.frames import DELETE, FILTERED, PUT
@@ -127,8 +127,8 @@ def place_class(
             held += [obj] * (state == WAITING)
         else:
             for parent in refs:
-                # The first test spares the common case a call.
-                if (tracked or present(parent) is None) and not is_met(ledger, parent, mid):
+                # The other tests spare the common cases a call.
+                if not is_met(ledger, parent, mid) if tracked else present(parent) is None and parent[0] in classes:
                     state = WAITING
                     parked[parent].append(obj)
                     if was != WAITING or head[NOTE]:
@@ -158,7 +158,7 @@ def place_class(
     if parked:
         waiters.add(ledger, parked)
         arm(ledger, name, 0, (ledger.now, LOOK, 0, 0), newly_parked)
-        everyone = [obj for children in parked.values() for obj in children]
+        everyone = list(itertools.chain.from_iterable(parked.values()))
         if len(newly_parked) < len(everyone):  # the others are suspected after their first look
             first_time = set(newly_parked)
             suspect(ledger, name, [obj for obj in everyone if obj not in first_time])
@@ -298,7 +298,7 @@ def wake(ledger: Ledger, parents: Sequence[Obj]) -> None:
         woken += record[2:]
         if record[1]:
             ledger.chores.push(WAKING, record[1])
-    lists.put_all(dict.fromkeys(compress(parents, records)))
+    lists.put_all(dict.fromkeys(itertools.compress(parents, records)))
     wanted.put_all(dict.fromkeys(filter(wanted.get, parents)))
     _wake_waiting(ledger, woken)
 

@@ -1,6 +1,7 @@
 """The lists of those that wait for an object. A list goes when its object comes, or when all on it have left."""
 
 from collections.abc import Iterable, Iterator
+from operator import itemgetter
 from typing import Any
 
 from restante.runtime.rules.ledger import PAGE, Ledger
@@ -10,14 +11,12 @@ _UNPAGED = 64
 
 
 def add(ledger: Ledger, waiting: dict[Obj, list[Obj]]) -> None:
-    get, put = ledger.waiters.get, ledger.waiters.put
-    for parent, children in waiting.items():
-        record = get(parent)
+    records = {}
+    for (parent, children), record in zip(waiting.items(), map(ledger.waiters.get, waiting)):
         record = (record[0] + len(children), *record[1:], *children) if record else (len(children), 0, *children)
-        if len(record) > _UNPAGED:
-            record = _paged(ledger, record)
-        put(parent, record)
-    ledger.summary.awaited.update({parent[0]: True for parent in waiting})
+        records[parent] = _paged(ledger, record) if len(record) > _UNPAGED else record
+    ledger.waiters.put_all(records)
+    ledger.summary.awaited.update(dict.fromkeys(map(itemgetter(0), waiting), True))
 
 
 def _paged(ledger: Ledger, record: tuple[Any, ...]) -> tuple[Any, ...]:
