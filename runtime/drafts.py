@@ -88,7 +88,7 @@ class Drafter:
         return drafts
 
     def _draft(self, messages: Sequence[Any], positions: Sequence[int], ids: Sequence[Any] | None) -> Draft:
-        group = messages if len(positions) == len(messages) else [messages[at] for at in positions]
+        group = messages if len(positions) == len(messages) else list(map(messages.__getitem__, positions))
         try:
             if type(group[0]) is Deletion:
                 frame = self.codec(group[0].cls).deletes([deletion.key for deletion in group])

@@ -1,7 +1,7 @@
 """The contents of a batch, read from the local pool, and what every way of applying them has in common."""
 
 import hashlib
-from collections import defaultdict
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -29,6 +29,17 @@ class Origin(NamedTuple):
     positions: Sequence[int] | Mapping[int, int]
 
 
+def _by_turn(mids: Sequence[int], span: Span) -> list[tuple[int, list[int]]]:
+    """The positions of each frame's messages, beginning with the frame of the first."""
+    order, groups, start = sorted(span, key=mids.__getitem__), [], 0
+    while start < len(order):
+        turn = mids[order[start]] >> POSITION_BITS
+        end = bisect_left(order, (turn + 1) << POSITION_BITS, start, key=mids.__getitem__)
+        groups.append((turn, order[start:end]))
+        start = end
+    return sorted(groups, key=lambda group: min(group[1]))
+
+
 class Job:
     """`values` holds for each position an object, a row, or the key of a delete."""
 
@@ -49,7 +60,8 @@ class Job:
         loaded = self._load(range(len(batch.mids)), as_objects)
         is_recorded = bool(place.site.recorder and self._marks)
         self.traced = {at for at, mid in enumerate(batch.mids) if mid in self._marks} if is_recorded else set()
-        self.runnable = sorted(set(loaded).difference(self.unfit) if self.unfit else loaded)
+        is_whole = len(loaded) == len(batch.mids) and not self.unfit
+        self.runnable = list(range(len(loaded))) if is_whole else sorted(set(loaded).difference(self.unfit))
         if len(self.runnable) < len(batch.mids) and (batch.ordered or batch.kind == batches.TOGETHER):
             # Nothing may overtake a message that is left out.
             whole = next((at for at, position in enumerate(self.runnable) if at != position), len(self.runnable))
@@ -81,12 +93,11 @@ class Job:
             raise why if isinstance(why, Exception) else InvalidMessage("Its parents differ each time that it is read.")
 
     def _load(self, span: Span, as_objects: bool) -> list[int]:
-        batch, mids, by_turn = self.batch, self.batch.mids, defaultdict(list)
-        for at in span:
-            by_turn[mids[at] >> POSITION_BITS].append(at)
-        loaded, room = [], _BYTES_A_BATCH
+        batch = self.batch
+        loaded: list[int] = []
+        room = _BYTES_A_BATCH
         with self.place.site.pool(self.place.receiver.name).read(buffers=True) as txn:
-            for turn, positions in by_turn.items():
+            for turn, positions in _by_turn(batch.mids, span):
                 try:
                     frame = read_frame(txn, batch.frames[turn])
                     self._read(turn, frame, positions, as_objects)
