@@ -35,7 +35,8 @@ class TableJob(Job):
         if batch.kind == batches.TOGETHER:
             return self._apply_together(span)
         if batch.op == PUT:
-            target.upsert(self._tables[batch.name], list(map(values.__getitem__, span)), keep_order=batch.ordered)
+            rows = values if len(span) == len(values) else list(map(values.__getitem__, span))
+            target.upsert(self._tables[batch.name], rows, keep_order=batch.ordered)
             return None
         blocked = {at: blocked_by(obstacles) for at, obstacles in mapped_referrers(self, target, span).items()}
         blocked |= held_by_handlers(self, target, [at for at in span if at not in blocked])

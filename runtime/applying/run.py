@@ -148,7 +148,8 @@ class Run(Tally):
             first = last = mids[span[0]]
             is_whole = False  # an error that is to be explained needs the savepoint: without it its cause could go
         else:
-            first, last = min(own := list(map(mids.__getitem__, span))), max(own)
+            own = mids if len(span) == len(mids) else list(map(mids.__getitem__, span))
+            first, last = min(own), max(own)
             is_whole = self.job.spares_savepoint and span is self.todo and self.job.divisible
         self.place.slot.enter(self.batch.id, first, last, self.policy.timeout)
         try:
