@@ -182,6 +182,7 @@ class Layout:
             latest_wins=latest_wins,
             per_source=declared.scope == "source",
             cyclic=lineage.is_cyclic(name),
+            ancestors=tuple(sorted(levels.keys() & lineage.ancestors(name) - {name})),
             has_children=bool(children),
             remembered=bool(children) or needs_parents or (is_table and is_filtered) or is_asked_about,
             key_log_bytes=min(KEY_LOG_BYTES, self.app.max_bytes // 16) if is_table and keeps_keys else 0,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from restante import Deletion, Delivery, Reject, Topology
+from restante.runtime.operations import control
 from restante.runtime.operations.reading import view
 from restante.runtime.operations.review import Review, Selection
 from restante.runtime.rules import cycles, left_out, strangers
@@ -169,3 +170,14 @@ def test_a_cycle_that_is_longer_than_one_slice_of_the_search_is_found(harness):
     exchange.publisher().publish_many(Entry(key, (key - 1) % 3000) for key in range(3000))
     exchange.drain()
     assert exchange.counts() == {"failed": 3000}
+
+
+def test_children_stay_in_their_frames_only_for_a_moment_while_parents_are_on_the_move(harness):
+    into_list(app := shop())
+    exchange = harness(app)
+    control.pause(exchange._site, Review(exchange._site), ["warehouse"], "Customer")
+    exchange.publisher().publish_many([Customer(1), *(Invoice(key, 1) for key in range(20_000))])
+    exchange.advance(0)
+    assert 1024 <= exchange.counts()["waiting"] < 10_000
+    exchange.advance(1)
+    assert exchange.counts() == {"queued": 1, "waiting": 20_000}

@@ -27,6 +27,8 @@ WORK_A_STEP = 8192  # messages admitted or woken before the step commits
 _FIRST_BATCH = 16
 _SEARCH_STEPS = 512  # in one turn
 _PACED_SECONDS = 0.02  # under a rate, a batch holds the calls of this long
+_EARLY_FRAME = 1024  # messages; when so many have to be parked, their class is ahead of its parents
+_EARLY_SECONDS = 0.1
 _LAST = -(2**30)
 
 
@@ -38,6 +40,7 @@ class Dispatcher:
         self._sizes: dict[tuple[str, int], int] = {}
         self._searches: dict[timers.Queue, Search] = {}
         self._fences: dict[Any, Fence] = {}  # by lane of deletes
+        self._early: dict[str, Pause] = {}  # classes whose frames stay in the pool while their parents come
         self._work = 0
         self._stalled: tuple[int, int] = (0, 0)  # a batch in hand, and the priority up to which turns wait for its end
 
@@ -115,6 +118,7 @@ class Dispatcher:
         if summary.halt or summary.outage_since:  # by the time that deletes can run, more may have been accepted
             self._fences = {}
         self._fences = {lane: fence for lane, fence in self._fences.items() if ledger.is_active(lane[0])}
+        self._early = {name: rest for name, rest in self._early.items() if self._is_early(name, rest, arrivals)}
         while WAKING in ledger.chores.ends and self._work < WORK_A_STEP // 2:
             wake_page(ledger)
             self._work += PAGE
@@ -135,7 +139,7 @@ class Dispatcher:
         awaited = [name for fence in self._fences.values() for name in fence.lacking(arrivals)]
         awaited += [name for arrival in arrivals.firsts.values() for name in self._unadmitted(arrival, arrivals)]
         summary.lacking = tuple(sorted(set(awaited) - {name for _, name in arrivals.firsts}))
-        summary.busy = bool(more or pending or ledger.batches or self._lanes(arrivals))
+        summary.busy = bool(more or pending or self._early or ledger.batches or self._lanes(arrivals))
         return more
 
     def _has_folded(self) -> bool:
@@ -150,7 +154,8 @@ class Dispatcher:
         if ledger.now < self._held_until():
             return self._held_until()
         queues = self._servable({queue: (ledger.plan.classes[queue[0]].priority, 0) for queue in timers.queues(ledger)})
-        return min((timers.due_at(ledger, queue) for queue in queues), default=None)
+        rests = (rest.until for rest in self._early.values())
+        return min((*(timers.due_at(ledger, queue) for queue in queues), *rests), default=None)
 
     def _servable(self, lanes: dict[Any, Rank]) -> dict[Any, Rank]:
         levels = set(filter(self._free_slots, {priority for priority, _ in lanes.values()}))
@@ -173,7 +178,7 @@ class Dispatcher:
                     searched[other] = max(searched.get(other, 0), classes[name].priority)
         for _, name in self._admissible(arrivals):
             plan = classes[name]
-            if ledger.is_active(name):
+            if ledger.is_active(name) and name not in self._early:
                 lanes["ready", (name, PUT, plan.priority, 0)] = (plan.priority, -plan.depth)
             if searched.get(name, 0) > plan.priority * ledger.is_active(name):
                 lanes["search", name] = (searched[name], _LAST)
@@ -206,9 +211,23 @@ class Dispatcher:
         stream = min(streams, key=lambda stream: arrivals.firsts[stream].place)
         place_in_pool = arrivals.firsts[stream].place
         if frame := arrivals.take(stream):
+            counts = self._ledger.counts(name)
+            waiting = counts[WAITING]
             admit(self._ledger, place_in_pool, frame)
             self._work += frame.count + 16
+            rest = Pause.of(_EARLY_SECONDS, self._ledger.now)
+            if counts[WAITING] - waiting >= max(_EARLY_FRAME, 0.9 * frame.count) and self._is_early(
+                name, rest, arrivals
+            ):
+                self._early[name] = rest
         return True
+
+    def _is_early(self, name: str, rest: Pause, arrivals: Arrivals) -> bool:
+        """Parking a child and waking it costs more than all else that is done for it, so a short wait is cheaper."""
+        ledger = self._ledger
+        parents = ledger.plan.classes[name].ancestors
+        is_moving = any(up in arrivals or (up in ledger.summary.counts and ledger.counts(up)[READY]) for up in parents)
+        return is_moving and rest.holds(ledger.now)
 
     def _search(self, queue: timers.Queue) -> None:
         search = self._searches.pop(queue, None) or Search(self._ledger, queue)
@@ -251,7 +270,9 @@ class Dispatcher:
                 before = ledger.ready.length(lane)
                 self._take(lane, size * len(slots), taken)
                 pages -= before - ledger.ready.length(lane)
-            elif not (fed_by_frames and self._work < WORK_A_STEP and self._admit_one(name, arrivals)):
+            elif name in self._early or not (
+                fed_by_frames and self._work < WORK_A_STEP and self._admit_one(name, arrivals)
+            ):
                 break
         if 0 < pages < math.inf and lane in ledger.ready.ends:
             self._fences[lane] = fence._replace(pages=int(pages))

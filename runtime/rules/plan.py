@@ -13,6 +13,7 @@ class ClassPlan(NamedTuple):
     latest_wins: bool
     per_source: bool
     cyclic: bool  # its objects could form a cycle
+    ancestors: tuple[str, ...]  # other classes that are routed here
     has_children: bool
     remembered: bool  # whether `present` records its objects; nobody asks about some
     key_log_bytes: int  # the longest log of a table's keys while nobody asks, or 0 if they are not kept

@@ -177,6 +177,9 @@ def _wired(world):
         mock.patch.object(timers, "POLL_SECONDS", topology.LONGEST_PAUSE),
         mock.patch.object(planning, "KEY_LOG_BYTES", 10_000 if world.config.first_batch % 2 else 2**25),
         mock.patch.object(dispatch, "_FIRST_BATCH", world.config.first_batch),
+        mock.patch.object(
+            dispatch, "_EARLY_FRAME", 2 if world.config.looks == 3 and "rush" not in world.config else 1024
+        ),
         mock.patch.object(dispatch, "WORK_A_STEP", random.choice((600, 8192))),
     ]
     with ExitStack() as stack:
