@@ -15,7 +15,11 @@ def test_every_promise_holds(first):
         simulate(seed)
 
 
-@pytest.mark.parametrize("seed", [1894, 7691], ids=["a restore under a slow clock", "a row that moved just too late"])
+@pytest.mark.parametrize(
+    "seed",
+    [443, 1894, 7691],
+    ids=["old frames that name new ones", "a restore under a slow clock", "a row that moved just too late"],
+)
 def test_every_promise_holds_in_a_rare_run(seed):
     simulate(seed)
 

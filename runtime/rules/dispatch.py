@@ -195,6 +195,15 @@ class Dispatcher:
         ]
 
     def _admissible(self, arrivals: Arrivals, only: str | None = None) -> list[Stream]:
+        """Frames from before a restore go first, while any can: numbers from then may name frames that came after."""
+        streams, ledger = self._in_turn(arrivals, only), self._ledger
+        if held := set(filter(arrivals.is_behind_a_restore, streams)):
+            others = (stream for stream in self._in_turn(arrivals) if ledger.is_active(stream[1]))
+            if not all(map(arrivals.is_behind_a_restore, others)):
+                return [stream for stream in streams if stream not in held]
+        return streams
+
+    def _in_turn(self, arrivals: Arrivals, only: str | None = None) -> list[Stream]:
         return [
             (source, name)
             for (source, name), arrival in arrivals.firsts.items()
@@ -202,7 +211,6 @@ class Dispatcher:
             and (plan := self._ledger.plan.classes.get(name))
             and arrival.revision <= plan.revision
             and not self._unadmitted(arrival, arrivals)
-            and (plan.per_source or not arrivals.is_behind_a_restore((source, name)))
         ]
 
     def _admit_one(self, name: str, arrivals: Arrivals) -> bool:
