@@ -12,6 +12,7 @@ class Arrival(NamedTuple):
     epoch: int
     after: Mapping[Stream, int]  # for other streams of its node, a number that must be admitted first
     revision: int
+    first: int  # of its messages' numbers
 
 
 class Arrivals(Protocol):
@@ -25,8 +26,13 @@ class Arrivals(Protocol):
     def lacks(self, stream: Stream, epoch: int, number: int, place: int | None = None) -> bool:
         """Whether a message up to this number has yet to be admitted, as seen from a frame's place in the pool."""
 
-    def is_behind_a_restore(self, stream: Stream) -> bool:
-        """Whether its first frame came after a restore, while another source's of that class from before waits here."""
+    def holds(self, stream: Stream, epoch: int, number: int, place: int | None = None) -> bool:
+        """The same for what is in the pool already."""
+
+    def has_frames_from_before_a_restore(self) -> bool: ...
+
+    def behind_a_restore(self) -> Mapping[Stream, Collection[Stream]]:
+        """For a stream, those with its keys that begin with an earlier frame, perhaps from before a restore."""
 
     def accepted(self, names: Collection[str]) -> Mapping[tuple[str, int, str], int]:
         """By source, epoch and class: the last number that is known to have been accepted for this receiver."""

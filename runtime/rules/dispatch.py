@@ -10,9 +10,9 @@ from operator import itemgetter
 from typing import Any
 
 from restante.runtime.frames import DELETE, FILTERED, PUT
-from restante.runtime.rules import batches, deletes, delivered, strangers, timers
+from restante.runtime.rules import batches, deletes, delivered, frame_order, strangers, timers
 from restante.runtime.rules.admission import admit
-from restante.runtime.rules.arrivals import Arrival, Arrivals, Fence
+from restante.runtime.rules.arrivals import Arrivals, Fence
 from restante.runtime.rules.batches import Batch, Report
 from restante.runtime.rules.cycles import TOGETHER_OP, Search
 from restante.runtime.rules.ledger import PAGE, Ledger
@@ -21,7 +21,6 @@ from restante.runtime.rules.mailbox import Mailbox, Rank
 from restante.runtime.rules.parents import is_met
 from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.readiness import CHECK, POLL, RETRY, WAKING, enqueue, place, wake_page
-from restante.runtime.rules.streams import Stream
 
 WORK_A_STEP = 8192  # messages admitted or woken before the step commits
 _FIRST_BATCH = 16
@@ -137,7 +136,11 @@ class Dispatcher:
         more = self._work >= WORK_A_STEP or WAKING in ledger.chores.ends
         pending = any(queue[2] == RETRY or queue[1] == 0 or queue in summary.sweep for queue in timers.queues(ledger))
         awaited = [name for fence in self._fences.values() for name in fence.lacking(arrivals)]
-        awaited += [name for arrival in arrivals.firsts.values() for name in self._unadmitted(arrival, arrivals)]
+        awaited += [
+            name
+            for arrival in arrivals.firsts.values()
+            for name in frame_order.unadmitted(ledger.plan, arrivals, arrival)
+        ]
         summary.lacking = tuple(sorted(set(awaited) - {name for _, name in arrivals.firsts}))
         summary.busy = bool(more or pending or self._early or ledger.batches or self._lanes(arrivals))
         return more
@@ -174,9 +177,9 @@ class Dispatcher:
                 lanes["ready", lane] = (lane[2], plan.depth if lane[1] == DELETE else -plan.depth)
         for (_, name), arrival in arrivals.firsts.items():
             if ledger.is_active(name):
-                for other in self._unadmitted(arrival, arrivals):
+                for other in frame_order.unadmitted(ledger.plan, arrivals, arrival):
                     searched[other] = max(searched.get(other, 0), classes[name].priority)
-        for _, name in self._admissible(arrivals):
+        for _, name in frame_order.admissible(ledger.plan, arrivals):
             plan = classes[name]
             if ledger.is_active(name) and name not in self._early:
                 lanes["ready", (name, PUT, plan.priority, 0)] = (plan.priority, -plan.depth)
@@ -187,34 +190,8 @@ class Dispatcher:
                 lanes["timer", queue] = (classes[queue[0]].priority, _LAST)
         return lanes
 
-    def _unadmitted(self, arrival: Arrival, arrivals: Arrivals) -> list[str]:
-        return [
-            stream[1]
-            for stream, number in arrival.after.items()
-            if stream[1] in self._ledger.plan.classes and arrivals.lacks(stream, arrival.epoch, number, arrival.place)
-        ]
-
-    def _admissible(self, arrivals: Arrivals, only: str | None = None) -> list[Stream]:
-        """Frames from before a restore go first, while any can: numbers from then may name frames that came after."""
-        streams, ledger = self._in_turn(arrivals, only), self._ledger
-        if held := set(filter(arrivals.is_behind_a_restore, streams)):
-            others = (stream for stream in self._in_turn(arrivals) if ledger.is_active(stream[1]))
-            if not all(map(arrivals.is_behind_a_restore, others)):
-                return [stream for stream in streams if stream not in held]
-        return streams
-
-    def _in_turn(self, arrivals: Arrivals, only: str | None = None) -> list[Stream]:
-        return [
-            (source, name)
-            for (source, name), arrival in arrivals.firsts.items()
-            if only in (None, name)
-            and (plan := self._ledger.plan.classes.get(name))
-            and arrival.revision <= plan.revision
-            and not self._unadmitted(arrival, arrivals)
-        ]
-
     def _admit_one(self, name: str, arrivals: Arrivals) -> bool:
-        if not (streams := self._admissible(arrivals, name)):
+        if not (streams := [each for each in frame_order.admissible(self._ledger.plan, arrivals) if each[1] == name]):
             return False
         stream = min(streams, key=lambda stream: arrivals.firsts[stream].place)
         place_in_pool = arrivals.firsts[stream].place

@@ -1,7 +1,9 @@
 """What a receiver's ledger has not admitted yet, in its local pool and before it, as one step sees it."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from functools import cached_property
+from itertools import islice
 
 from restante.runtime.frames import FrameView
 from restante.runtime.rules.arrivals import Arrival
@@ -37,7 +39,7 @@ class PoolArrivals:
         self._entries.pop(stream, None)
         if entry := next(self._streams[stream], None):
             self._entries[stream] = entry
-            self.firsts[stream] = Arrival(entry.number, *entry.value[:3])
+            self.firsts[stream] = Arrival(entry.number, *entry.value[:4])
 
     def take(self, stream: Stream) -> FrameView | None:
         entry = self._entries[stream]
@@ -54,22 +56,43 @@ class PoolArrivals:
     def lacks(self, stream: Stream, epoch: int, number: int, place: int | None = None) -> bool:
         if (key := (stream, epoch, number)) not in self._upstream_holds:
             self._upstream_holds[key] = self._is_to_come(stream, epoch, number)
-        if self._upstream_holds[key]:
-            return True
-        cursor, entry = self._cursor((stream[0], epoch, stream[1])), self._entries.get(stream)
-        # Numbers from before and after a restore do not compare.
-        is_from_before = place is not None and place < cursor.forked_at and number <= cursor.forked_from
-        if entry is None or (is_from_before and cursor.forked_at <= entry.number):
-            return False
-        arrived = Arrived(*entry.value)
-        return arrived.epoch == epoch and arrived.first <= number
+        return self._upstream_holds[key] or self.holds(stream, epoch, number, place)
 
-    def is_behind_a_restore(self, stream: Stream) -> bool:
-        own = self.firsts[stream].place
-        others = ((other, first) for other, first in self.firsts.items() if other[1] == stream[1] and first.place < own)
-        return any(
-            first.place < self._cursor((other[0], first.epoch, other[1])).forked_at <= own for other, first in others
-        )
+    def holds(self, stream: Stream, epoch: int, number: int, place: int | None = None) -> bool:
+        """Numbers from before and after a restore do not compare, so a frame looks only at those of its own side."""
+        if (entry := self._entries.get(stream)) is None:
+            return False
+        cursor, entries = self._cursor((stream[0], epoch, stream[1])), [entry]
+        if place is not None and cursor.forked_at:
+            if number > cursor.last or (number <= cursor.forked_from and self._is_from_before(place, epoch)):
+                entries = [entry] if entry.number < cursor.forked_at else []
+            else:
+                entries += islice(ARRIVALS.entries(self._txn, stream, max(entry.number, cursor.forked_at - 1)), 1)
+        return any(each.epoch == epoch and each.first <= number for each in (Arrived(*own.value) for own in entries))
+
+    def _is_from_before(self, place: int, epoch: int) -> bool:
+        """A stream that has not forked has only frames that the restored store knows too."""
+        own = (stream for stream, entry in self._entries.items() if entry.number == place)
+        return any(place < self._cursor((source, epoch, name)).forked_at for source, name in own)
+
+    def has_frames_from_before_a_restore(self) -> bool:
+        return any(first.place < self._restored_at.get(first.epoch, 0) for first in self.firsts.values())
+
+    def behind_a_restore(self) -> dict[Stream, list[Stream]]:
+        shared = {name for name, declared in self._site.app.classes.items() if declared.scope == "shared"}
+        behind = defaultdict(list)
+        for old, first in self.firsts.items():
+            if old[1] in shared and first.place < self._restored_at.get(first.epoch, 0):
+                for new, other in self.firsts.items():
+                    if new[1] == old[1] and other.epoch == first.epoch and other.place > first.place:
+                        behind[new].append(old)
+        return behind
+
+    @cached_property
+    def _restored_at(self) -> dict[int, int]:
+        """By epoch: the last place at which a stream was seen to have forked."""
+        forks = sorted((Cursor(*cursor).forked_at, stream[1]) for stream, cursor in CURSORS.items(self._txn))
+        return {epoch: place for place, epoch in forks}
 
     def _cursor(self, stream: tuple[str, int, str]) -> Cursor:
         if stream not in self._cursors:

@@ -107,9 +107,15 @@ class Link(LaneStage):
             floor = Queued(*next(QUEUES.entries(txn, lane)).value).previous
             entries, shipments = receiving.load(txn, lane, QUEUES.entries(txn, lane, window.sent), FULL_BYTES)
             accepted = self._accepted(txn, lane) if any(DELETE in bytes(each.frame.ops) for each in shipments) else {}
+            unconfirmed = [
+                (stream, number, writer)
+                for each in shipments
+                for stream, number in each.after.items()
+                if (writer := node.writer_of(txn, lane[0], stream, number)) is not None
+            ]
         frames = [(each.frame.data, each.previous, each.after) for each in shipments]
         to = self.site.layout.remote[lane[0]]
-        size = self._send(to, link.FRAMES, lane[0], floor, window.round, frames, window.writer, accepted)
+        size = self._send(to, link.FRAMES, lane[0], floor, window.round, frames, window.writer, accepted, unconfirmed)
         window.add(entries[-1].number, shipments[-1].frame.writers[-1], size, self.site.clock())
         return ()
 
@@ -164,6 +170,7 @@ class Link(LaneStage):
         frames: Sequence[Any],
         writer: int,
         accepted: Mapping[Stream, int],
+        unconfirmed: Sequence[tuple[Stream, int, int]] = (),
     ) -> None:
         site, self._fed_at = self.site, self.site.clock()
         shipments = [Shipment(FrameView(data).verified(), previous, after) for data, previous, after in frames]
@@ -173,8 +180,11 @@ class Link(LaneStage):
             raise StoreError(f"This node has no route for {name} from {source!r} to {receiver!r}; deploy one.")
         with site.pool(receiver).read() as txn:
             stored = receiving.last_of(txn, stream, writer)
+            in_order = receiving.in_order(txn, shipments, unconfirmed)
         if link.must_ask_again(stored, shipments[0].previous, floor):
             self._send(sender, link.CONFIRMED, receiver, stream, 0, round_)
+            return
+        if not (shipments := in_order):
             return
         accepted = {other: number for other, number in accepted.items() if self._is_routed(sender, receiver, other)}
         if used := receiving.store(site, receiver, shipments, accepted):
@@ -215,6 +225,10 @@ class Link(LaneStage):
         if known := {stream: last for stream, last in streams.items() if self._is_routed(sender, receiver, stream)}:
             receiving.align(self.site, receiver, epoch, known, number)
             self._told.add(self.site.layout.deferral(receiver))
+            with self.site.pool(receiver).read() as txn:
+                highest = receiving.highest_number(txn, epoch)
+            if highest > number:  # a later word of that node then covers all that it has forgotten
+                self._send(sender, link.USED, epoch, highest)
 
     def _take_used(self, sender: str, epoch: int, number: int) -> None:
         if epoch == self._epoch:

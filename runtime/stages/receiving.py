@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from restante.runtime.frames import FrameView
@@ -100,6 +101,26 @@ def store(
 
 def last_of(txn: Txn, stream: tuple[str, int, str], writer: int) -> int:
     return int(WRITERS.get(txn, (*stream, writer), (0, 0))[0])
+
+
+def highest_number(txn: Txn, epoch: int) -> int:
+    """That a pool has heard of from one node. A message may be waiting for it."""
+    completes = (Cursor(*cursor).complete for stream, cursor in CURSORS.items(txn) if stream[1] == epoch)
+    return max((*completes, *(number for stream, number in ANNOUNCED.items(txn) if stream[1] == epoch)), default=0)
+
+
+def in_order(txn: Txn, shipments: Sequence[Shipment], unconfirmed: Iterable[tuple[Stream, int, int]]) -> list[Shipment]:
+    """The first frames, up to one that has to follow a message which is not here, although its number is.
+
+    A restored source whose clock is behind gives numbers out again, so that frame could not wait in the pool. It is
+    sent again. `unconfirmed` has the stream, number and writer of such messages.
+    """
+    epoch, lacking = shipments[0].frame.label.epoch, set()
+    for (source, name), number, writer in unconfirmed:
+        stream = (source, epoch, name)
+        if last_of(txn, stream, writer) < number <= local_pool.read_cursor(txn, stream).complete:
+            lacking.add(((source, name), number))
+    return list(takewhile(lambda shipment: lacking.isdisjoint(shipment.after.items()), shipments))
 
 
 def _store_one(txn: Txn, shipment: Shipment, now: float, *, is_local: bool) -> FrameView | None:

@@ -7,13 +7,15 @@ receiver has it on disk.
 import os
 import secrets
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from restante.runtime import trace_marks
 from restante.runtime.drafts import Draft
 from restante.runtime.folder import Folder
-from restante.runtime.frames import DELETE, Frame, Key
+from restante.runtime.frames import DELETE, Frame, FrameView, Key
 from restante.runtime.precedence import Precedence
 from restante.runtime.rules.streams import Stream
 from restante.runtime.store import latest
@@ -21,7 +23,7 @@ from restante.runtime.store.ids import IDS, OWN_IDS, REQUESTS, Ids
 from restante.runtime.store.lmdb_file import LmdbFile, Sync, Txn
 from restante.runtime.store.records import Blobs, Entry, Lanes, Records, table_names
 from restante.topology.app import Route, Topology
-from restante.topology.errors import UsageError
+from restante.topology.errors import DamagedRecord, UsageError
 
 META = Records("meta")
 MARKS = Records("marks")  # by source, class and `only`: the numbers of the last message and of the last delete
@@ -130,6 +132,19 @@ def holds(txn: Txn, receiver: str, stream: Stream, number: int) -> bool:
     return ROUTED.get(txn, stream, 0) < number and any(
         next(table.entries(txn, stream), None) for table in (BUS, OUTBOX)
     )
+
+
+def writer_of(txn: Txn, receiver: str, stream: Stream, number: int) -> int | None:
+    """That of a message which is still on its way to a receiver."""
+    for table, lane in ((QUEUES, (receiver, *stream)), (BUS, stream), (OUTBOX, stream)):
+        if entry := next(table.entries(txn, lane, number - 1), None):
+            with suppress(DamagedRecord):
+                frame = FrameView(FRAMES.get(txn, (*stream, entry.number)))
+                at = bisect_left(frame.numbers, number)
+                if frame.numbers[at] == number and frame.label.only in ("", receiver):
+                    return frame.writers[at]
+            break
+    return None
 
 
 def finished_streams(txn: Txn, receiver: str, routes: Mapping[Stream, Sequence[Route]]) -> dict[Stream, int]:
