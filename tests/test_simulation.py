@@ -29,6 +29,11 @@ def test_every_promise_holds_in_a_rare_run_with_rows_from_before(seed):
     simulate(seed, wanted=["old_rows", "deletes"])
 
 
+@pytest.mark.parametrize("seed", [104, 121, 143, 223, 447, 535, 769])
+def test_shared_keys_keep_their_order_when_another_node_is_restored_and_its_clock_is_wrong(seed):
+    simulate(seed, wanted=["restore", "link", "clock_steps", "shared_scope", "deletes"])
+
+
 @pytest.mark.parametrize("feature", FEATURES)
 def test_every_promise_holds_with_each_feature(feature):
     for seed in range(1000, 1003):

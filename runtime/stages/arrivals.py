@@ -68,6 +68,8 @@ class PoolArrivals:
                 entries = [entry] if entry.number < cursor.forked_at else []
             else:
                 entries += islice(ARRIVALS.entries(self._txn, stream, max(entry.number, cursor.forked_at - 1)), 1)
+        elif place is not None and number > cursor.last and place < min(entry.number, self._restored_at.get(epoch, 0)):
+            return False  # that message was forgotten, and this frame came later
         return any(each.epoch == epoch and each.first <= number for each in (Arrived(*own.value) for own in entries))
 
     def _is_from_before(self, place: int, epoch: int) -> bool:
