@@ -178,6 +178,7 @@ class Layout:
             revision=declared.revision,
             depth=lineage.depth(name),
             is_table=is_table,
+            table=receiver.tables[name].table if is_table else "",
             is_transactional=bool(receiver.database) and policies[0].delivery is Delivery.EFFECTIVELY_ONCE,
             latest_wins=latest_wins,
             per_source=declared.scope == "source",

@@ -17,11 +17,11 @@ from tests.test_numbering import run
 FOREIGN = "INSERT INTO customers VALUES (100, 'theirs');"
 
 
-def customers(db, has_filter, scope=None, **options):
+def customers(db, has_filter, scope=None, table="customers", **options):
     app = Topology("shop", data_dir=Path("data").absolute(), **options)
     app.message(key="id", scope=scope)(Customer)
     receiver = app.receiver("warehouse", database=db.url)
-    receiver.table(Customer, "customers")
+    receiver.table(Customer, table)
     app.route(app.source("erp"), receiver, where=(lambda customer: customer.email) if has_filter else None)
     return app
 
@@ -118,3 +118,13 @@ def test_a_filter_leaves_the_row_of_a_route_with_another_filter(new_db, harness,
         exchange.drain()
     exchange.publish(*left_out(1, 2), source="erp")
     assert not exchange.drain().unsettled and keys_in(db) == ([] if has_same_filter else [1])
+
+
+def test_a_row_that_another_table_had_before_the_class_came_to_it_is_not_removed(new_db):
+    db = new_db("sqlite", shop_schema() + "CREATE TABLE clients (id int PRIMARY KEY, email text);")
+    run(customers(db, True), Customer(1, "a"), Customer(2, "b"))
+    db("INSERT INTO clients VALUES (1, 'theirs')")
+    app = customers(db, True, table="clients")
+    run(app, Customer(2, "again"))
+    counts = run(app, *left_out(1, 2)).counts("warehouse")
+    assert db.column("SELECT id FROM clients") == [1] and counts["failed"] == 1

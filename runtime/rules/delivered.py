@@ -14,6 +14,7 @@ from restante.runtime.rules.ledger import FOUND, Ledger
 from restante.runtime.rules.lifecycle import MID, NOTE, OP, Head, Obj, Refs
 
 _KEY_LOG = "key log"  # with a class, a queue of chores
+_SEVERAL = ""  # in place of a table's name
 _KEYS_A_PAGE = 1024
 _PAGE_BYTES = 4096  # that a page is counted with beside its keys, which bounds the number of small ones
 
@@ -21,6 +22,21 @@ _PAGE_BYTES = 4096  # that a page is counted with beside its keys, which bounds 
 def _is_logged(ledger: Ledger, name: str) -> bool:
     plan = ledger.plan.classes.get(name)
     return bool(plan and plan.key_log_bytes and not plan.remembered and name not in ledger.summary.marked)
+
+
+def note_tables(ledger: Ledger) -> None:
+    """A class's new table may be the old one renamed, or one with other rows. So the old record is doubted."""
+    summary = ledger.summary
+    for name, plan in ledger.plan.classes.items():
+        if plan.is_table and summary.tables.setdefault(name, plan.table) != plan.table:
+            summary.tables[name] = _SEVERAL
+            summary.unrecorded[name] = summary.marked[name] = True
+
+
+def _proof(ledger: Ledger, obj: Obj) -> Obj:
+    """The entry of `present` which says that the route has brought the row."""
+    plan = ledger.plan.classes.get(obj[0])
+    return (*obj, "", plan.table) if plan and ledger.summary.tables.get(obj[0]) == _SEVERAL else obj
 
 
 def record(ledger: Ledger, objs: Sequence[Obj], mids: Sequence[int], ops: Sequence[int], refs: Sequence[Refs]) -> None:
@@ -33,6 +49,8 @@ def record(ledger: Ledger, objs: Sequence[Obj], mids: Sequence[int], ops: Sequen
     if plan is None or plan.remembered or (plan.key_log_bytes and not is_logged):
         keeps_refs = plan is None or bool(plan.recorded_parents)
         ledger.present.put_all(dict(zip(objs, refs)) if keeps_refs else dict.fromkeys(objs, ()))
+        if summary.tables.get(name) == _SEVERAL:
+            ledger.present.put_all({_proof(ledger, obj): () if op == PUT else None for obj, op in zip(objs, ops)})
     elif plan.is_table and not is_logged:
         summary.unrecorded[name] = True
     for source in plan.rivals if plan else ():  # the object with a source says whose route wrote the row last
@@ -69,7 +87,7 @@ def fold(ledger: Ledger, name: str) -> int:
 
 
 def _is_proven(ledger: Ledger, obj: Obj, head: Head) -> bool:
-    known = ledger.present.get(obj)
+    known = ledger.present.get(_proof(ledger, obj))
     return (known is not None and known is not FOUND) or "had_row" in (head[NOTE] or ())
 
 

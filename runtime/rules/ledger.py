@@ -54,7 +54,10 @@ class Summary:
     tracked: dict[str, bool] = field(default_factory=dict)  # classes whose referrers are counted
     unrecorded: dict[str, bool] = field(default_factory=dict)  # classes with applied objects that `present` lacks
     key_logs: dict[str, int] = field(default_factory=dict)  # by class, the bytes of keys on their way to `present`
-    marked: dict[str, bool] = field(default_factory=dict)  # classes that have had a marker, although no filter is here
+    marked: dict[str, bool] = field(
+        default_factory=dict
+    )  # classes whose keys are asked for, although no filter is here
+    tables: dict[str, str] = field(default_factory=dict)  # by class, the table that it was first written to
     unlinked: dict[str, bool] = field(default_factory=dict)  # classes with objects whose parents `present` lacks
     shapes: dict[str, Any] = field(default_factory=dict)  # by class, as `replanning` last saw the plan
     scopes: dict[str, bool] = field(default_factory=dict)  # `per_source`, as an upgrade found it where no shape was

@@ -9,6 +9,7 @@ class ClassPlan(NamedTuple):
     revision: int
     depth: int
     is_table: bool
+    table: str
     is_transactional: bool  # a call that is not recorded as applied has had no effect
     latest_wins: bool
     per_source: bool

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from restante.runtime.frames import PUT
+from restante.runtime.rules import delivered
 from restante.runtime.rules.ledger import Ledger, Summary
 from restante.runtime.rules.lifecycle import APPLIED, OP, STATE, WAITING, Obj
 from restante.runtime.rules.parents import unmet
@@ -47,6 +48,7 @@ def replan(ledger: Ledger) -> None:
     summary, before = ledger.summary, _stored(ledger.summary)
     shapes = {name: shape._replace(is_routed=False) for name, shape in before.items()}
     shapes |= {name: _shape(plan) for name, plan in ledger.plan.classes.items()}
+    delivered.note_tables(ledger)
     if shapes != before:
         _note_gaps(summary, before, shapes)
         summary.shapes = dict(shapes)
