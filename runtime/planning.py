@@ -192,6 +192,7 @@ class Layout:
             recorded_parents=() if skips_freely else tuple(sorted(lineage.parents[name] & levels.keys())),
             deleted_parents=deleted_parents,
             has_found_parents=any(up in receiver.finders for up in deleted_parents),
+            children_first=bool(handlers[1] and handlers[1].children_first),
             holding_children=tuple(child for child in children if self._holds_parents(receiver, child, levels)),
             guards_children=is_table and any(child not in receiver.tables for child in children),
             is_filtered=is_filtered,

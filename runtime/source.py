@@ -23,6 +23,8 @@ class Pulled(NamedTuple):
 class Forked(RestanteError):
     """The source's database no longer has the past that was read from it."""
 
+    cursor: Any = None  # from which the feed goes on once an operator has accepted that
+
 
 class Undecodable(InvalidMessage):
     """What a listener or the SQL outbox gave is no message. It is kept as failed, with its bytes.

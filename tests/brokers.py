@@ -123,7 +123,7 @@ class Reader:
     def __init__(self, broker, cursor=None, subject=None, **options):
         self.app = listening(broker.url, subject or broker.queue, "sqlite:///unused.db", options)
         self.cursor, self.commits, self.failed, self.keys, self.ids = cursor, [], [], [], []
-        self.trouble = ""
+        self.trouble, self._accepted = "", None
 
     def __enter__(self):
         self._inlets = Inlets(self.app.sources["erp"], Codecs(self.app))
@@ -181,10 +181,11 @@ class Reader:
         """Why the listener halts, which it must."""
         with pytest.raises(Forked) as caught:
             self.catch_up()
+        self._accepted = unpack_values(pack(caught.value.cursor))
         return str(caught.value)
 
     def accept(self):
-        self.cursor = None
+        self.cursor = self._accepted
 
     def wait_for_trouble(self, text):
         wait_until(lambda: not self.pull() and text in self.trouble)

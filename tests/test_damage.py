@@ -150,6 +150,18 @@ def test_a_file_that_was_cut_short_is_named(site, size):
     assert named in restante("run", "app.py", "--drain", code=1)
 
 
+def test_a_read_that_leaves_the_file_is_named(site):
+    Path("cut.py").write_text(
+        "import mmap\n"
+        "with open('page', 'w+b') as file:\n"
+        "    file.truncate(4096)\n"
+        "    page = mmap.mmap(file.fileno(), 4096)\n"
+        "    file.truncate(0)\n"
+        "    page[0]\n"
+    )
+    assert "is damaged" in restante("status", "cut.py", code=1)
+
+
 def test_a_file_whose_last_pages_are_free_may_end_early(tmp_path):
     file = local_pool.open_desk(tmp_path / "desk")
     for batch in range(4):

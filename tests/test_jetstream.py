@@ -131,7 +131,7 @@ def test_what_other_consumers_have_taken_is_no_loss(nats, retention):
             await jetstream.publish("theirs", b"")
             await (await subscription.fetch())[0].ack_sync()
 
-    reader = shared(nats, retention=retention)
+    reader = shared(nats, retention=retention, deny_purge=True)
     reader.run()
     on(nats, take_theirs)
     send(nats, "ours", [1])
@@ -145,9 +145,28 @@ def test_a_limit_whose_drops_would_look_like_other_consumers_work_is_refused(nat
         reader.wait_for_trouble(f"nothing shows when its {limit} drops")
 
 
+@pytest.mark.parametrize("retention", ["workqueue", "interest"])
+def test_a_stream_whose_purge_would_look_like_other_consumers_work_is_refused(nats, retention):
+    with shared(nats, retention=retention) as reader:
+        reader.wait_for_trouble("set deny_purge")
+
+
+def test_accepting_a_loss_after_a_restore_skips_nothing_that_the_stream_has(nats):
+    reader = Reader(stream := Stream(nats, max_msgs=2))
+    reader.run()
+    later = Reader(stream, cursor=reader.cursor)
+    for keys in ([1, 2], [3]):
+        stream.send(payments(*keys))
+        later.run()
+    with reader:
+        assert "from 1 to 1" in reader.halt()
+    reader.accept()
+    assert reader.run() == [2, 3]
+
+
 def test_a_shared_work_queue_whose_limits_refuse_new_messages_is_read(nats):
     limits = {"max_msgs": 9, "max_msgs_per_subject": 9, "discard": "new", "discard_new_per_subject": True}
-    reader = shared(nats, retention="workqueue", **limits)
+    reader = shared(nats, retention="workqueue", deny_purge=True, **limits)
     send(nats, "ours", [1])
     assert reader.run() == [1]
 

@@ -142,12 +142,16 @@ def test_the_cursor_0_goes_on_from_the_groups_offsets_and_notices_a_gap_after_th
         assert "Offsets 3 to 4" in reader.halt()
 
 
-def test_a_group_that_another_data_folder_has_moved_on_halts(topic):
+def test_a_group_that_is_ahead_halts_and_is_then_read_from_the_stored_offsets(topic):
+    produce(topic, (None, b'{"id": 0}'))
     (reader := Reader(topic)).run()
     produce(topic, (None, b'{"id": 1}'))
-    assert Reader(topic).run() == [1]
+    assert Reader(topic, cursor=reader.cursor).run() == [1]
     with reader:
         assert "or another reads too" in reader.halt()
+    reader.accept()
+    reader.ids.clear()
+    assert reader.run() == [0, 1]
 
 
 def test_a_start_from_the_latest_offset_holds_only_for_the_first(topic):

@@ -184,14 +184,48 @@ def test_deletes_that_wait_for_each_other_give_way(harness):
     assert not exchange.drain().unsettled and deleted == [1, 2]
 
 
-def test_a_known_child_goes_first_although_its_parent_might_be_its_child(harness):
+def registry(exists=lambda key, ctx: True, **options):
+    """A topology whose target had people before, and the keys that it deletes."""
     app, deleted = Topology("couples"), []
     app.message(key="id", parents={"partner": "Person"})(Person)
     receiver = app.receiver("registry", delivery=Delivery.AT_LEAST_ONCE)
-    receiver.exists(Person)(lambda key, ctx: True)
+    receiver.exists(Person)(exists)
     receiver.handler(Person)(lambda person, ctx: None)
-    receiver.handler(Person, on="delete")(lambda key, ctx: deleted.append(key))
+    receiver.handler(Person, on="delete", **options)(lambda key, ctx: deleted.append(key))
     app.route(app.source("office"), receiver)
+    return app, deleted
+
+
+def test_deletes_of_which_either_may_be_the_child_fail_by_name(harness):
+    app, deleted = registry()
+    exchange = harness(app)
+    exchange.publisher().publish_many([Deletion(Person, 1), Deletion(Person, 2)])
+    exchange.drain()
+    exchange.advance(5)
+    assert not deleted and len(failures := exchange.failures()) == 2
+    assert all("children_first=True" in failure.error for failure in failures)
+
+
+@pytest.mark.parametrize("options", [{"children_first": True}, {"exists": lambda key, ctx: key == 7}])
+def test_deletes_of_unknown_parents_apply_if_their_order_is_declared_or_cannot_matter(harness, options):
+    app, deleted = registry(**options)
+    exchange = harness(app)
+    exchange.publisher().publish_many([Deletion(Person, key) for key in range(50)])
+    assert not exchange.drain().unsettled and sorted(deleted) == list(range(50))
+    assert "exists" in options or deleted == list(range(50))
+
+
+def test_a_known_parent_waits_for_the_later_delete_of_one_that_may_be_its_child(harness):
+    app, deleted = registry()
+    exchange = harness(app)
+    exchange.publish(Person(1, None))
+    exchange.drain()
+    exchange.publisher().publish_many([Deletion(Person, 1), Deletion(Person, 2)])
+    assert not exchange.drain().unsettled and deleted == [2, 1]
+
+
+def test_a_known_child_goes_first_although_its_parent_might_be_its_child(harness):
+    app, deleted = registry()
     exchange = harness(app)
     exchange.publish(Person(3, 5))
     exchange.drain()
@@ -298,6 +332,26 @@ def test_skipping_a_version_makes_no_cycle_of_a_valid_history(harness):
     )
     assert not exchange.drain().unsettled
     assert seen[-3:] == [(Team, 1), Team(1), User(7, 1)]
+
+
+def test_a_failed_first_version_stays_for_a_parent_that_may_refer_back_to_it(harness):
+    app, seen, errors = Topology("couples"), [], [Reject("not yet")]
+    app.message(key="id", parents={"partner": "Person"}, latest_wins=True)(Person)
+    receiver = app.receiver("registry", delivery=Delivery.AT_LEAST_ONCE)
+
+    @receiver.handler(Person)
+    def register(person, ctx):
+        if errors:
+            raise errors.pop()
+        seen.append(person)
+
+    app.route(app.source("office"), receiver)
+    exchange = harness(app, raises=False)
+    for person in (Person(1, None), Person(1, 2), Person(2, 1)):
+        exchange.publish(person)
+        exchange.drain()
+    exchange.retry()
+    assert not exchange.drain().unsettled and seen == [Person(1, None), Person(2, 1), Person(1, 2)]
 
 
 def refuses_the_teamless(message):

@@ -169,6 +169,7 @@ class Handler:
     function: Callable[[Any, Any], Any]
     batch: bool
     policy: Policy
+    children_first: bool = False
 
     @property
     def is_concurrent(self) -> bool:
@@ -231,6 +232,7 @@ class Receiver:
         *,
         on: Literal["put", "delete"] = "put",
         batch: bool = False,
+        children_first: bool = False,
         delivery: Delivery | None = None,
         retry: Retry | Sequence[Retry] | None = None,
         defer: Defer | None = None,
@@ -239,16 +241,19 @@ class Receiver:
         """Declares `handle(message, ctx)`. With `on="delete"` it gets the key, and with `batch=True` a list.
 
         It may be `async def` if the receiver has no database. Policies that are left out are the receiver's.
+        `children_first=True` says of a delete that the source names it only after those of its object's children.
         """
         name = self.resolve(cls).name
         role = f"The {'delete ' if on == 'delete' else ''}handler of {name} at receiver {self.name!r}"
         if on not in ("put", "delete"):
             raise TopologyError(f"{role} has on={brief(on)}; give 'put' or 'delete'.")
+        if children_first and on != "delete":
+            raise TopologyError(f"{role} has children_first=, which is about deletes; give that to the delete handler.")
         policy = self.policy.overridden(f"the handler of {name}", delivery, retry, defer, timeout)
 
         def attach(function: F) -> F:
             self._check_call(role, function, "messages" if batch else "key" if on == "delete" else "message")
-            _attach(self.handlers, (name, on), Handler(function, batch, policy), role)
+            _attach(self.handlers, (name, on), Handler(function, batch, policy, children_first), role)
             return function
 
         return attach

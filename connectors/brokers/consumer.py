@@ -34,6 +34,7 @@ class Cursor(NamedTuple):
 
     place: Place = ()
     loss: str = ""  # why the listener has halted
+    stopped_at: Place = ()  # the place that it had then, until it has a new one
 
 
 class Loss(Exception):
@@ -54,7 +55,8 @@ class Consumer(Background):
     async def consume(self, place: Place | None) -> None:
         """Connects and delivers, until it is to be called again. Raises Loss rather than deliver past a gap.
 
-        With no place, at first and after an operator has accepted a loss, it takes whatever the broker has.
+        With no place, at first and after an operator has accepted a loss, it takes whatever the broker has. But it
+        skips nothing that the broker has after `stopped_at`, which is behind the broker's record if it was restored.
         """
         raise NotImplementedError
 
@@ -71,9 +73,14 @@ class Consumer(Background):
     async def serve(self) -> None:
         await self.wait_until(lambda: not self.in_hand and not (self.cursor and self.cursor.loss))
         try:
-            await self.consume(self.cursor.place if self.cursor else None)
+            await self.consume(self.cursor.place if self.cursor and not self.stopped_at else None)
         except Loss as loss:
-            self.mark(Cursor(loss=str(loss)))
+            await self.wait_stored()
+            self.mark(Cursor(loss=str(loss), stopped_at=self.cursor.place if self.cursor else ()))
+
+    @property
+    def stopped_at(self) -> Place:
+        return self.cursor.stopped_at if self.cursor else ()
 
     @property
     def in_hand(self) -> int:

@@ -103,16 +103,20 @@ class Consumer(consumer.Consumer):
             self._read = Offsets(self._first_offsets(partitions, may_skip=place is None), {})
         if gone := self._read.next.keys() - partitions:
             raise self._made_anew(min(gone))
+        self._acknowledged = dict(self._read.next)
+        if self.stopped_at:
+            self._commit_all()  # first, since the group may be ahead
         self._mark()
         self._assign(sorted(partitions))
-        self._acknowledged = dict(self._read.next)
         self._commit_all()
 
     def _first_offsets(self, partitions: set[int], *, may_skip: bool) -> dict[int, int]:
         committed, firsts = self._committed(list(partitions)), {}
-        is_new = max(committed.values()) < 0
+        is_new = max(committed.values()) < 0 and not self.stopped_at
         for partition, offset in committed.items():
             low, high = self._ends(partition)
+            if self.stopped_at:
+                offset = min(offset, Offsets(*self.stopped_at).next.get(partition, 0))
             if is_new and self._options.get("auto.offset.reset") in _FROM_THE_END:
                 firsts[partition] = high
             else:
@@ -161,7 +165,7 @@ class Consumer(consumer.Consumer):
                 raise Loss(
                     f"The group {self._options['group.id']!r} is at offset {committed:,} of {self._named(partition)}, "
                     f"and this data folder at {self._read.next[partition]:,}: it was restored, or another reads too. "
-                    "Reading goes on at the group's offset, so move that back first if those records are wanted here."
+                    "Once this is accepted, the records between are read again here, and the group is moved back."
                 )
         self._client.incremental_assign(starts)
         if self._is_paused:

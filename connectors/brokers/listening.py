@@ -25,6 +25,13 @@ class Halted(Forked):
 
     retry_after = 1.0  # so that an operator's word is soon noticed
 
+    def __init__(self, broker: object, cursor: Cursor) -> None:
+        super().__init__(
+            f"{broker}: {cursor.loss} To go on with what the broker has now, "
+            "run `restante resume APP --accept`; then have the sender publish what is missing again."
+        )
+        self.cursor = Cursor(stopped_at=cursor.stopped_at) if cursor.stopped_at else None
+
 
 class _Decoded(NamedTuple):
     """Neighbours in a broker: some that are messages, and then some that are not."""
@@ -62,10 +69,7 @@ class Listening:
                 yield pulled, cursor
                 self._confirm(cursor, size)
         if consumer.cursor and consumer.cursor.loss:
-            raise Halted(
-                f"{consumer.broker}: {consumer.cursor.loss} To go on with what the broker has now, "
-                "run `restante resume APP --accept`; then have the sender publish what is missing again."
-            )
+            raise Halted(consumer.broker, consumer.cursor)
         if consumer.has_failed:
             raise Unavailable(consumer.trouble, retry_after=0.5)
 

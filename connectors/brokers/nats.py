@@ -135,6 +135,8 @@ class _Session:
             self._move_to(Position(*place)._replace(created=stream.created))
         else:
             start = max(olds.values(), default=stream.first)
+            if stopped_at := self._owner.stopped_at:
+                start = min(start, Position(*stopped_at).next)
             if place is None or stream.is_shared:
                 start = max(start, stream.first) if start <= stream.last + 1 else stream.first
             self._move_to(Position(stream.created, start, since=time.time(), excused=stream.last))

@@ -63,18 +63,24 @@ class Stream:
         self._blind_limits = [
             name for name, drops in limits.items() if has_other_takers and drops and config.get(name, 0) > 0
         ]
+        self._hides_purges = has_other_takers and not config.get("deny_purge")
         self._is_full = drops_old and (
             0 < config.get("max_msgs", 0) <= state["messages"]
             or 0 < config.get("max_bytes", 0) <= state["bytes"] + 2 * state["bytes"] // max(1, state["messages"])
         )
 
     def check_limits(self) -> None:
-        """Where other consumers remove messages too, a limit's drops leave no sign once those have made room."""
+        """Where other consumers remove messages too, what a limit or a purge drops leaves no sign."""
         if self._blind_limits:
             raise LookupError(
                 f"the stream {self.name!r} has other subjects too and {self.retention} retention, so nothing shows "
                 f"when its {self._blind_limits[0]} drops unread messages; remove that limit, set discard to new (and "
                 f"discard_new_per_subject for a limit on each subject), or give {self.subject!r} a stream of its own"
+            )
+        if self._hides_purges:
+            raise LookupError(
+                f"the stream {self.name!r} has other subjects too and {self.retention} retention, so nothing shows "
+                f"when a purge drops unread messages; set deny_purge, or give {self.subject!r} a stream of its own"
             )
 
     def check_identity(self, position: Position, has_consumer: bool) -> None:

@@ -120,7 +120,12 @@ class Consumer(consumer.Consumer):
                 self.connected()
             if stream and stream.awaits_anchor and await self._is_quiet(channel, CALL_SECONDS):
                 self._ending = stream.made_anew()
-            elif stream and place is None and self.cursor is None and await self._is_quiet(channel, _QUIET_SECONDS):
+            elif (
+                stream
+                and place is None
+                and not (self.cursor and self.cursor.place)
+                and await self._is_quiet(channel, _QUIET_SECONDS)
+            ):
                 self.mark(Cursor(place := BEFORE_ALL))
         if channel.is_closed:
             await channel.closing  # which raises the broker's reason

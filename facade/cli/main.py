@@ -8,6 +8,7 @@ import typer
 
 from restante.cli import databases, operating, topologies
 from restante.cli.output import FAILURE, USAGE, complain
+from restante.runtime.store.damage import name_bus_errors
 from restante.topology.errors import RestanteError, Unavailable, UsageError
 
 cli = typer.Typer(
@@ -25,6 +26,7 @@ for module in (topologies, databases, operating):
 
 def main() -> None:
     gc.set_threshold(200_000)  # reading a ledger makes many tuples, and no cycles
+    name_bus_errors()
     try:
         cli(prog_name="restante")
     except (RestanteError, Unavailable) as error:

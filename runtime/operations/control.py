@@ -58,7 +58,7 @@ def _accept_upstream(site: Site) -> int:
     with site.node.write() as txn:
         for (source, feed), record in list(node.FEEDS.items(txn)):
             if (state := node.FeedState(*record)).is_forked:
-                cursor = sql_outbox.cursor_after_restore(state.cursor) if feed == OUTBOX_FEED else None
+                cursor = sql_outbox.cursor_after_restore(state.cursor) if feed == OUTBOX_FEED else state.accepted
                 node.FEEDS.put(txn, (source, feed), node.FeedState(cursor))
     return sum(count for receiver in site.layout.remote for _, count in _give_up_queued(site, receiver))
 

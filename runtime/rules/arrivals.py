@@ -10,9 +10,8 @@ from restante.runtime.rules.streams import Stream
 class Arrival(NamedTuple):
     place: int  # in the local pool
     epoch: int
-    after: Mapping[Stream, int]  # for other streams of its node, a number that must be admitted first
+    after: Mapping[Stream, int]  # for streams of other classes of its node, a number that must be admitted first
     revision: int
-    first: int  # of its messages' numbers
 
 
 class Arrivals(Protocol):
@@ -28,11 +27,6 @@ class Arrivals(Protocol):
 
     def holds(self, stream: Stream, epoch: int, number: int, place: int | None = None) -> bool:
         """The same for what is in the pool already."""
-
-    def has_frames_from_before_a_restore(self) -> bool: ...
-
-    def behind_a_restore(self) -> Mapping[Stream, Collection[Stream]]:
-        """For a stream, those with its keys that begin with an earlier frame, perhaps from before a restore."""
 
     def accepted(self, names: Collection[str]) -> Mapping[tuple[str, int, str], int]:
         """By source, epoch and class: the last number that is known to have been accepted for this receiver."""

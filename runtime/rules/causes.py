@@ -46,7 +46,7 @@ class Tracer:
         if head is None or head[STATE] not in (WAITING, ORPHANED) or obj in self._ledger.running:
             return None
         note = head[NOTE] or {}
-        if head[STATE] == ORPHANED and note.get("kind") in ("Cycle", "MutualBlock"):
+        if head[STATE] == ORPHANED and note.get("kind") in ("Cycle", "UnknownOrder", "MutualBlock"):
             return None
         if lacking := unmet(self._ledger, head):
             return lacking[0]

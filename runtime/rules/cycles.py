@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 
 from restante.runtime.frames import PUT
-from restante.runtime.rules import deletes, timers, waiters
+from restante.runtime.rules import deletes, strangers, timers, waiters
 from restante.runtime.rules.components import Edges, components
 from restante.runtime.rules.failures import fail
 from restante.runtime.rules.ledger import Ledger
@@ -99,9 +99,12 @@ def resolve(ledger: Ledger, suspects: Iterable[Obj]) -> None:
         held = [obj for obj in members if any(child in heads for child in referrers.get(obj, ()))]
         are_rows = not held and all((plan := ledger.plan.classes.get(obj[0])) and plan.is_table for obj in members)
         postponed = max((head[NOTE] or {}).get("postponed", 0) for head in heads.values())
-        if not are_rows and postponed < _MOST_POSTPONED and _may_come_apart(ledger, heads, held):
+        unsure = strangers.undecidable(ledger, heads)
+        if not are_rows and postponed < _MOST_POSTPONED and _may_come_apart(ledger, heads, held, unsure):
             ledger.annotate(members[0], heads[members[0]][MID], postponed=postponed + 1)
             suspect(ledger, members[0][0], members[:1], _SECOND_LOOK)
+        elif unsure:
+            _refuse_to_guess(ledger, heads, unsure)
         elif _give_way(ledger, heads, referrers) or all(head[STATE] == ORPHANED for head in heads.values()):
             continue
         elif are_rows:
@@ -114,14 +117,28 @@ def resolve(ledger: Ledger, suspects: Iterable[Obj]) -> None:
     place(ledger)
 
 
-def _may_come_apart(ledger: Ledger, heads: dict[Obj, Head], held: list[Obj]) -> bool:
-    """A member may be about to find its parent in the target, or a re-creation to supersede a delete that is held."""
+def _may_come_apart(ledger: Ledger, heads: dict[Obj, Head], held: list[Obj], unsure: list[Obj]) -> bool:
+    """A member may be about to find its parent in the target, or to be found absent from it, or a re-creation to
+    supersede a delete that is held."""
     classes = ledger.plan.classes
+    if any(obj[0] in classes and classes[obj[0]].findable and ledger.present.get(obj) is None for obj in unsure):
+        return True
     seekers = {obj[0] for obj, head in heads.items() if any(classes[up[0]].findable for up in unmet(ledger, head))}
     deleted = {obj[0] for obj in held if obj[0] in classes and classes[obj[0]].latest_wins}
     return any(timers.has_first_look_pending(ledger, name) for name in seekers) or any(
         name in ledger.coming for name in deleted
     )
+
+
+def _refuse_to_guess(ledger: Ledger, heads: dict[Obj, Head], unsure: list[Obj]) -> None:
+    text = (
+        f"{title(unsure[0])} and {title(unsure[1])} are to be deleted, and nothing says which may refer to the other, "
+        "since their parents are not on record. If the source deletes children first, give the delete handler "
+        "children_first=True, and retry. Or discard the parent's delete, and publish it again after the child's."
+    )
+    for obj, head in heads.items():
+        if head[STATE] != ORPHANED:
+            fail(ledger, obj, head, ORPHANED, error=text, kind="UnknownOrder")
 
 
 def _recheck(ledger: Ledger, heads: dict[Obj, Head]) -> bool:

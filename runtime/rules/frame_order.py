@@ -1,7 +1,8 @@
-"""Which frames of the local pool may be admitted. Each follows what its source had accepted earlier of related streams.
+"""Which frames of the local pool may be admitted. Each follows what its source had accepted earlier of related streams,
+and the frames with its keys that reached the pool before it.
 
 Frames from before a source's restore and those from after it know nothing of each other, and their numbers may be the
-same. The older go first where they share keys, and wherever the two would wait for each other.
+same. Where they seem to wait for each other, the oldest goes first.
 """
 
 from restante.runtime.rules.arrivals import Arrival, Arrivals
@@ -10,7 +11,7 @@ from restante.runtime.rules.streams import Stream
 
 
 def unadmitted(plan: Plan, arrivals: Arrivals, arrival: Arrival) -> list[str]:
-    """The classes of the messages that a frame waits for."""
+    """The other classes whose messages a frame waits for."""
     return [
         stream[1]
         for stream, number in arrival.after.items()
@@ -19,44 +20,42 @@ def unadmitted(plan: Plan, arrivals: Arrivals, arrival: Arrival) -> list[str]:
 
 
 def admissible(plan: Plan, arrivals: Arrivals) -> list[Stream]:
+    firsts, leaders = arrivals.firsts, _leaders(plan, arrivals)
     known = [
         stream
-        for stream, first in arrivals.firsts.items()
-        if stream[1] in plan.classes and first.revision <= plan.classes[stream[1]].revision
+        for stream, leader in leaders.items()
+        if stream == leader and firsts[stream].revision <= plan.classes[stream[1]].revision
     ]
-    free = [stream for stream in known if not unadmitted(plan, arrivals, arrivals.firsts[stream])]
-    if not arrivals.has_frames_from_before_a_restore():
-        return [stream for stream in free if not _has_earlier_sibling(plan, arrivals, stream)]
-    older = arrivals.behind_a_restore()
-    followed = {stream: _followed(arrivals, stream) for stream in arrivals.firsts}
-
-    def place(stream: Stream) -> int:
-        return arrivals.firsts[stream].place
-
-    oldest_of_circles = [
-        stream
-        for stream in known
-        if stream in followed[stream]
-        and all(stream in followed[other] and place(stream) <= place(other) for other in followed[stream])
-    ]
-    return oldest_of_circles + [each for each in free if all(each in followed[old] for old in older.get(each, ()))]
+    held = [stream for stream in known if unadmitted(plan, arrivals, firsts[stream])]
+    followed = {stream: _followed(arrivals, leaders, stream) for stream in held}
+    return [stream for stream in known if stream not in followed or _is_oldest_of_a_circle(arrivals, followed, stream)]
 
 
-def _has_earlier_sibling(plan: Plan, arrivals: Arrivals, stream: Stream) -> bool:
-    """A frame names those too, unless its source was restored and has forgotten them."""
-    own = arrivals.firsts[stream]
-    siblings = (first for other, first in arrivals.firsts.items() if other[1] == stream[1] and first.epoch == own.epoch)
-    return not plan.classes[stream[1]].per_source and any(first.first < own.first for first in siblings)
+def _leaders(plan: Plan, arrivals: Arrivals) -> dict[Stream, Stream]:
+    """For each stream, the one whose first frame is the oldest from its node with the same keys."""
+    oldest: dict[tuple[str, int | str], Stream] = {}
+    leaders = {}
+    for stream, first in sorted(arrivals.firsts.items(), key=lambda pair: pair[1].place):
+        if own := plan.classes.get(stream[1]):
+            leaders[stream] = oldest.setdefault((stream[1], stream[0] if own.per_source else first.epoch), stream)
+    return leaders
 
 
-def _followed(arrivals: Arrivals, start: Stream) -> set[Stream]:
-    """The streams whose first frames have to be admitted before that of this one."""
+def _followed(arrivals: Arrivals, leaders: dict[Stream, Stream], start: Stream) -> set[Stream]:
+    """The leaders whose first frames have to be admitted before that of this one."""
     found: set[Stream] = set()
     todo = [start]
     while todo:
         first = arrivals.firsts[todo.pop()]
-        for stream in arrivals.firsts.keys() & first.after.keys() - found:
-            if arrivals.holds(stream, first.epoch, first.after[stream], first.place):
-                found.add(stream)
-                todo.append(stream)
+        for stream in leaders.keys() & first.after.keys():
+            if leaders[stream] not in found and arrivals.holds(stream, first.epoch, first.after[stream], first.place):
+                found.add(leaders[stream])
+                todo.append(leaders[stream])
     return found
+
+
+def _is_oldest_of_a_circle(arrivals: Arrivals, followed: dict[Stream, set[Stream]], stream: Stream) -> bool:
+    firsts = arrivals.firsts
+    return stream in followed[stream] and all(
+        stream in followed.get(other, ()) and firsts[stream].place <= firsts[other].place for other in followed[stream]
+    )

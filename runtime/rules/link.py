@@ -37,6 +37,10 @@ class Window:
     def has_room(self) -> bool:
         return len(self._packets) < _WINDOW_PACKETS and sum(size for _, size in self._packets) < _WINDOW_BYTES
 
+    @property
+    def is_awaiting(self) -> bool:
+        return bool(self._packets)
+
     def add(self, last: int, writer: int, size: int, now: float) -> None:
         self._since = self._since if self._packets else now
         self._packets.append((last, size))
@@ -54,12 +58,12 @@ class Window:
     def is_overdue(self, now: float, up_since: float) -> bool:
         """Time counts only while the other node is up."""
         patience = _PATIENCE[min(self._resends, len(_PATIENCE) - 1)]
-        return bool(self._packets) and now > max(self._since, up_since) + patience
+        return self.is_awaiting and now > max(self._since, up_since) + patience
 
     @property
     def is_ignored(self) -> bool:
         """Whether it has been sent again and again, with no answer."""
-        return bool(self._packets) and self._resends > 2
+        return self.is_awaiting and self._resends > 2
 
     def forgive(self) -> None:
         """The other node is back, so the last resends say nothing about the line."""

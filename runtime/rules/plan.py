@@ -23,6 +23,7 @@ class ClassPlan(NamedTuple):
     recorded_parents: tuple[str, ...]  # the classes of those parents that `present` keeps with an object
     deleted_parents: tuple[str, ...]  # those with a delete handler, which only the ledger can keep after this class
     has_found_parents: bool  # one of those has `exists`, so the target may have had objects of this class too
+    children_first: bool  # the source is known to name its deletes after those of their children
     holding_children: tuple[str, ...]  # the classes whose messages hold back its deletes
     guards_children: bool  # a handler writes its children, so a row that leaves the filter waits for their messages
     is_filtered: bool

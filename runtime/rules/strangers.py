@@ -8,7 +8,7 @@ They are listed in pages, in order. A delete waits for the last, since the other
 """
 
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 
 from restante.runtime.frames import DELETE
@@ -91,12 +91,26 @@ def awaited(ledger: Ledger, obj: Obj, head: Head) -> Obj | None:
     horizon = note.get("horizon", head[MID])
     for name in classes[obj[0]].holding_children:
         for is_delete in (False, True) if obj[0] in classes[name].deleted_parents and may_exist(ledger, name) else ():
-            last = head[MID] if is_delete and name == obj[0] else horizon  # deletes of one class keep their order
+            last = head[MID] if is_delete and classes[obj[0]].children_first else horizon
             for other, mid in _newest_first(ledger, name, is_delete, last):
                 is_child_of_the_next = mid > head[MID] and obj in (ledger.heads.get(other) or head)[REFS]
                 if other != obj and other not in note.get("despite", ()) and not is_child_of_the_next:
                     return other
     return None
+
+
+def undecidable(ledger: Ledger, heads: Mapping[Obj, Head]) -> list[Obj]:
+    """Of objects that wait for each other, the deletes that may each be the other's child, if nothing else is a guess.
+
+    One guess alone is contradicted by the other waits, which are known.
+    """
+    guesses = {obj: other for obj, head in heads.items() if (other := (head[NOTE] or {}).get("stranger", ())) in heads}
+    classes = ledger.plan.classes
+    is_open = all(
+        heads[other][OP] == DELETE and obj[0] in classes and not classes[obj[0]].children_first
+        for obj, other in guesses.items()
+    )
+    return list(guesses.values()) if is_open and len(guesses) > 1 else []
 
 
 def awaited_at_its_turn(ledger: Ledger, obj: Obj, head: Head) -> Obj | None:

@@ -114,7 +114,8 @@ def _to_look_up(ledger: Ledger, queue: Queue, pages: list[Page]) -> tuple[list[O
     for page in pages:
         if live := list(_live(ledger, page)):
             left.append((*page[:4], [obj for obj, _ in live], [head[MID] for _, head in live]))
-            strange = (head[NOTE]["stranger"] for _, head in live if head[NOTE] and "stranger" in head[NOTE])
+            pairs = ((obj, head[NOTE]["stranger"]) for obj, head in live if head[NOTE] and "stranger" in head[NOTE])
+            strange = (obj for pair in pairs for obj in pair if strangers.may_exist(ledger, obj[0]))
             wanted.update(
                 {obj: None for obj in strange if obj[0] in ledger.plan.classes and ledger.present.get(obj) is None}
             )

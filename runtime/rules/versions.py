@@ -84,4 +84,4 @@ def _is_outside(ledger: Ledger, obj: Obj, head: Head, parent: Obj) -> bool:
         return False
     # The parent may yet come, and refer to the object that the head would create.
     may_refer_back = ledger.plan.classes[parent[0]].cyclic and ledger.plan.classes[obj[0]].cyclic
-    return not (head[STATE] == WAITING and may_refer_back and ledger.present.get(obj) is None)
+    return not (may_refer_back and ledger.present.get(obj) is None)

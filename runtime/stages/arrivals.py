@@ -1,6 +1,5 @@
 """What a receiver's ledger has not admitted yet, in its local pool and before it, as one step sees it."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import islice
@@ -39,7 +38,7 @@ class PoolArrivals:
         self._entries.pop(stream, None)
         if entry := next(self._streams[stream], None):
             self._entries[stream] = entry
-            self.firsts[stream] = Arrival(entry.number, *entry.value[:4])
+            self.firsts[stream] = Arrival(entry.number, *entry.value[:3])
 
     def take(self, stream: Stream) -> FrameView | None:
         entry = self._entries[stream]
@@ -76,19 +75,6 @@ class PoolArrivals:
         """A stream that has not forked has only frames that the restored store knows too."""
         own = (stream for stream, entry in self._entries.items() if entry.number == place)
         return any(place < self._cursor((source, epoch, name)).forked_at for source, name in own)
-
-    def has_frames_from_before_a_restore(self) -> bool:
-        return any(first.place < self._restored_at.get(first.epoch, 0) for first in self.firsts.values())
-
-    def behind_a_restore(self) -> dict[Stream, list[Stream]]:
-        shared = {name for name, declared in self._site.app.classes.items() if declared.scope == "shared"}
-        behind = defaultdict(list)
-        for old, first in self.firsts.items():
-            if old[1] in shared and first.place < self._restored_at.get(first.epoch, 0):
-                for new, other in self.firsts.items():
-                    if new[1] == old[1] and other.epoch == first.epoch and other.place > first.place:
-                        behind[new].append(old)
-        return behind
 
     @cached_property
     def _restored_at(self) -> dict[int, int]:

@@ -157,6 +157,7 @@ class Feeds:
                 text,
                 isinstance(error, Forked),
                 isinstance(error, Unavailable),
+                pack(error.cursor) if isinstance(error, Forked) and error.cursor else None,
             )
             FEEDS.put(txn, (self._source, name), failed)
         pause = RETRY.pauses[min(state.failures, len(RETRY.pauses) - 1)]

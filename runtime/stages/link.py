@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any
@@ -20,14 +20,14 @@ from restante.runtime.site import Site
 from restante.runtime.slot import Slot
 from restante.runtime.stages import receiving
 from restante.runtime.stages.base import LaneStage, Turn
+from restante.runtime.stages.departures import Departure, in_turn, sharing_keys
 from restante.runtime.stages.receiving import Shipment
 from restante.runtime.store import node
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.node import META, PEERS, QUEUES, Queued
+from restante.runtime.store.node import META, PEERS, QUEUES, Queue, Queued
 from restante.runtime.store.records import Entry
 from restante.topology.errors import DamagedRecord, StoreError
 
-Queue = tuple[str, str, str]  # receiver, source and class
 _ENVELOPE_BYTES = 64
 _BEATS_A_SUMMARY = 10
 _STARVED_SECONDS = 20.0  # of hearing that frames were sent and getting none; then the stream itself is suspect
@@ -40,6 +40,7 @@ class Link(LaneStage):
         self._epoch = node.claim(site.node, site.app)
         self._serial = secrets.randbits(62)
         self._windows: dict[Queue, Window] = defaultdict(Window)
+        self._groups: dict[Queue, list[Queue]] = {}  # by the queue whose turn it is
         self._assemblers: dict[str, Assembler] = defaultdict(Assembler)
         self._peers: dict[str, tuple[float, dict[Any, int]]] = {}  # as PEERS has them
         self._up_since: dict[str, float] = {}
@@ -91,32 +92,30 @@ class Link(LaneStage):
     def lanes(self) -> Mapping[Any, Rank]:
         if self._bus.trouble:
             return {}
+        layout = self.site.layout
         with self.site.node.read() as txn:
-            return {
-                queue: self.site.layout.rank(queue[2])
-                for queue in QUEUES.totals(txn)
-                if queue[0] in self.site.layout.remote
-                and self.site.layout.is_carried(queue)
-                and (window := self._windows[queue]).has_room
-                and next(QUEUES.entries(txn, queue, window.sent), None)
-            }
+            carried = (queue for queue in QUEUES.totals(txn) if queue[0] in layout.remote and layout.is_carried(queue))
+            turns = ((next(self._unsent(txn, group), None), group) for group in sharing_keys(layout, carried))
+            self._groups = {first[0]: group for first, group in turns if first}
+        return {queue: layout.rank(queue[2]) for queue in self._groups if self._windows[queue].has_room}
+
+    def _unsent(self, txn: Txn, group: Sequence[Queue]) -> Iterator[Departure]:
+        return in_turn(txn, self.site.layout, group, lambda queue: self._windows[queue].sent)
 
     def work(self, lane: Any) -> Iterable[Worker]:
-        window = self._windows[lane]
+        window, group = self._windows[lane], self._groups[lane]
         with self.site.node.read() as txn:
             floor = Queued(*next(QUEUES.entries(txn, lane)).value).previous
-            entries, shipments = receiving.load(txn, lane, QUEUES.entries(txn, lane, window.sent), FULL_BYTES)
+            run = takewhile(lambda departure: departure[0] == lane, self._unsent(txn, group))
+            _, shipments = receiving.load(txn, run, FULL_BYTES)
+            if not shipments:  # an operator has given them up meanwhile
+                return ()
             accepted = self._accepted(txn, lane) if any(DELETE in bytes(each.frame.ops) for each in shipments) else {}
-            unconfirmed = [
-                (stream, number, writer)
-                for each in shipments
-                for stream, number in each.after.items()
-                if (writer := node.writer_of(txn, lane[0], stream, number)) is not None
-            ]
+            unconfirmed = _unconfirmed(txn, lane, group, shipments)
         frames = [(each.frame.data, each.previous, each.after) for each in shipments]
         to = self.site.layout.remote[lane[0]]
         size = self._send(to, link.FRAMES, lane[0], floor, window.round, frames, window.writer, accepted, unconfirmed)
-        window.add(entries[-1].number, shipments[-1].frame.writers[-1], size, self.site.clock())
+        window.add(shipments[-1].frame.numbers[-1], shipments[-1].frame.writers[-1], size, self.site.clock())
         return ()
 
     def _accepted(self, txn: Txn, queue: Queue) -> dict[Stream, int]:
@@ -180,11 +179,14 @@ class Link(LaneStage):
             raise StoreError(f"This node has no route for {name} from {source!r} to {receiver!r}; deploy one.")
         with site.pool(receiver).read() as txn:
             stored = receiving.last_of(txn, stream, writer)
-            in_order = receiving.in_order(txn, shipments, unconfirmed)
-        if link.must_ask_again(stored, shipments[0].previous, floor):
+            lacking = receiving.lacking(txn, shipments[0].frame.label, unconfirmed)
+        previous = shipments[0].previous
+        shipments = [each for each in shipments if all(each.frame.numbers[0] < number for number in lacking)]
+        gap_in = round_ if name in lacking.values() else None  # another class is sent again when its patience ends
+        if link.must_ask_again(stored, previous, floor) or (gap_in is not None and not shipments):
             self._send(sender, link.CONFIRMED, receiver, stream, 0, round_)
             return
-        if not (shipments := in_order):
+        if not shipments:
             return
         accepted = {other: number for other, number in accepted.items() if self._is_routed(sender, receiver, other)}
         if used := receiving.store(site, receiver, shipments, accepted):
@@ -192,7 +194,7 @@ class Link(LaneStage):
         self._told.add(site.layout.deferral(receiver))
         self._refused.pop(sender, None)
         last = shipments[-1].frame
-        self._send(sender, link.CONFIRMED, receiver, stream, last.writers[-1] << 64 | last.numbers[-1], None)
+        self._send(sender, link.CONFIRMED, receiver, stream, last.writers[-1] << 64 | last.numbers[-1], gap_in)
 
     def _is_routed(self, sender: str, receiver: str, stream: Stream) -> bool:
         routes, own = self.site.layout.routes.get(stream, ()), self.site.app.receivers.get(receiver)
@@ -217,7 +219,14 @@ class Link(LaneStage):
                     self._beat_at = 0.0
             window.confirm(entries[-1].number, self.site.clock())
         if gap_in == window.round:
-            window.rewind()
+            self._rewind(queue)
+
+    def _rewind(self, queue: Queue) -> None:
+        """What is missing may be a frame of another source with the same keys."""
+        group = next(group for group in sharing_keys(self.site.layout, self._windows) if queue in group)
+        for other in group:
+            if other == queue or self._windows[other].is_awaiting:
+                self._windows[other].rewind()
 
     def _take_finished(
         self, sender: str, receiver: str, epoch: int, streams: Mapping[Stream, int], number: int
@@ -293,7 +302,7 @@ class Link(LaneStage):
         for queue, window in self._windows.items():
             peer = self.site.layout.remote[queue[0]]
             if self._is_up(peer, now) and window.is_overdue(now, max(self._up_since[peer], self._connected_at)):
-                window.rewind()
+                self._rewind(queue)
         if not any(self._is_up(peer, now) and (peer in owed or own) for peer, (_, own) in self._peers.items()):
             self._fed_at = now
         elif now > self._fed_at + _STARVED_SECONDS:
@@ -318,6 +327,18 @@ class Link(LaneStage):
             if (backlog and self._is_up(peer, now)) or (heard <= since and now < since + 2.5 * HEARTBEAT_SECONDS):
                 return False
         return self._bus.is_empty()
+
+
+def _unconfirmed(
+    txn: Txn, queue: Queue, group: Sequence[Queue], shipments: Sequence[Shipment]
+) -> list[tuple[Stream, int, int]]:
+    """The stream, number and writer of each message that these frames follow, and that is still on its way."""
+    followed = {pair: None for each in shipments for pair in each.after.items()}
+    for other in (other for other in group if other != queue):
+        numbers = (QUEUES.before(txn, other, each.frame.numbers[0]) for each in shipments)
+        followed |= {(other[1:], number): None for number in numbers if number}
+    writers = ((stream, number, node.writer_of(txn, queue[0], stream, number)) for stream, number in followed)
+    return [(stream, number, writer) for stream, number, writer in writers if writer is not None]
 
 
 def _confirmed(txn: Txn, queue: Queue, writer: int, number: int) -> list[Entry]:

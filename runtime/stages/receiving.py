@@ -1,11 +1,11 @@
 """Receiving, the receiver's first phase: store in the local pool, drop duplicates, acknowledge the bus."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
-from restante.runtime.frames import FrameView
+from restante.runtime.frames import FrameView, Label
 from restante.runtime.packing import Buffer
 from restante.runtime.rules import commands
 from restante.runtime.rules.mailbox import Rank
@@ -14,15 +14,17 @@ from restante.runtime.rules.streams import Cursor, Fit, Stream, fit, repeated
 from restante.runtime.site import Site
 from restante.runtime.slot import Slot
 from restante.runtime.stages.base import LaneStage
+from restante.runtime.stages.departures import Departure, in_turn, sharing_keys
 from restante.runtime.stages.sending import MESSAGES_A_STEP
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import ANNOUNCED, ARRIVALS, CURSORS, DUPLICATES, FRAMES, WRITERS, Arrived
-from restante.runtime.store.node import QUEUES, Queued
+from restante.runtime.store.node import QUEUES, Queue, Queued
 from restante.runtime.store.records import Entry
 from restante.topology.errors import DamagedRecord, StoreFull
 
 _BYTES_A_STEP = 8 * 2**20
+_FRAMES_A_STEP = 1024
 _MOST_WRITERS = 2**16  # a repeat that is older than half of these halts the receiver, and is not taken for new
 _ALARMS = {
     Fit.GAP: "Messages of {name} from {source!r} that it had stored are gone: its local pool was restored or removed.",
@@ -45,29 +47,37 @@ def shipment_of(data: Buffer, queued: Queued) -> Shipment:
     return Shipment(frame, queued.previous, queued.after)
 
 
-def load(txn: Txn, queue: Any, offered: Iterable[Entry], room: int) -> tuple[list[Entry], list[Shipment]]:
-    """The first of a queue's entries that fit into `room` bytes, and at least one, with their frames."""
-    receiver, source, name = queue
-    entries: list[Entry] = []
+def load(txn: Txn, offered: Iterable[Departure], room: int) -> tuple[list[Departure], list[Shipment]]:
+    """The first entries that fit into `room` bytes, and at least one, with their frames."""
+    taken: list[Departure] = []
     shipments = []
-    for entry in offered:
-        queued = Queued(*entry.value)
-        if (room := room - queued.size) < 0 and entries:
+    for queue, entry in offered:
+        (receiver, source, name), queued = queue, Queued(*entry.value)
+        if (room := room - queued.size) < 0 and taken:
             break
         try:
             shipments.append(shipment_of(node.FRAMES.get(txn, (source, name, entry.number)), queued))
         except DamagedRecord:
-            if entries:
+            if taken:
                 break
             raise damaged_frame(entry.messages, name, source, receiver) from None
-        entries.append(entry)
-    return entries, shipments
+        taken.append((queue, entry))
+    return taken, shipments
+
+
+def _one_step(offered: Iterable[Departure]) -> Iterator[Departure]:
+    messages = 0
+    for departure in islice(offered, _FRAMES_A_STEP):
+        if messages and messages + departure[1].messages > MESSAGES_A_STEP:
+            return
+        messages += departure[1].messages
+        yield departure
 
 
 def store(
     site: Site, receiver: str, shipments: Sequence[Shipment], accepted: Mapping[Stream, int] | None = None
 ) -> int:
-    """Puts frames of one stream into the local pool. They are on disk when this returns.
+    """Puts frames of one class and node into the local pool. They are on disk when this returns.
 
     `accepted` is how far other streams had come at their node. If that node has forgotten numbers that it gave out,
     this returns the highest, and otherwise 0.
@@ -86,17 +96,18 @@ def store(
             if stream[2] not in local_pool.read_summary(txn).lacking:  # or what fills the pool is waiting for this
                 raise
             pool.require_room(txn, size, sys.maxsize, reserves=1)
-        local_pool.note_epoch(txn, *stream[:2])
-        before = local_pool.read_cursor(txn, stream)
+        before = {own: local_pool.read_cursor(txn, own) for own in {each.frame.label[:3] for each in shipments}}
+        for source, epoch, _ in sorted(before):
+            local_pool.note_epoch(txn, source, epoch)
         for shipment in shipments:
             if (new := _store_one(txn, shipment, site.clock(), is_local=stream[0] in site.app.sources)) and passage:
                 passage.add(new)
         for (source, name), number in (accepted or {}).items():
             ANNOUNCED.put(txn, key := (source, stream[1], name), max(number, ANNOUNCED.get(txn, key, 0)))
-        has_forked = local_pool.read_cursor(txn, stream).forked_at != before.forked_at
+        forked = [old for own, old in before.items() if local_pool.read_cursor(txn, own).forked_at != old.forked_at]
     if passage:
         passage.end()
-    return before.complete if has_forked else 0
+    return max((cursor.complete for cursor in forked), default=0)
 
 
 def last_of(txn: Txn, stream: tuple[str, int, str], writer: int) -> int:
@@ -109,18 +120,19 @@ def highest_number(txn: Txn, epoch: int) -> int:
     return max((*completes, *(number for stream, number in ANNOUNCED.items(txn) if stream[1] == epoch)), default=0)
 
 
-def in_order(txn: Txn, shipments: Sequence[Shipment], unconfirmed: Iterable[tuple[Stream, int, int]]) -> list[Shipment]:
-    """The first frames, up to one that has to follow a message which is not here, although its number is.
+def lacking(txn: Txn, label: Label, unconfirmed: Iterable[tuple[Stream, int, int]]) -> dict[int, str]:
+    """The messages that are not here, and that later frames could not wait for in the pool: each number and class.
 
-    A restored source whose clock is behind gives numbers out again, so that frame could not wait in the pool. It is
-    sent again. `unconfirmed` has the stream, number and writer of such messages.
+    Those are of the frames' own class, or have a number that is here already, from before their node was restored.
+    `unconfirmed` has the stream, number and writer of the messages that the frames follow.
     """
-    epoch, lacking = shipments[0].frame.label.epoch, set()
+    found = {}
     for (source, name), number, writer in unconfirmed:
-        stream = (source, epoch, name)
-        if last_of(txn, stream, writer) < number <= local_pool.read_cursor(txn, stream).complete:
-            lacking.add(((source, name), number))
-    return list(takewhile(lambda shipment: lacking.isdisjoint(shipment.after.items()), shipments))
+        stream = (source, label.epoch, name)
+        if last_of(txn, stream, writer) < number:
+            if name == label.name or number <= local_pool.read_cursor(txn, stream).complete:
+                found[number] = name
+    return found
 
 
 def _store_one(txn: Txn, shipment: Shipment, now: float, *, is_local: bool) -> FrameView | None:
@@ -200,7 +212,8 @@ def align(site: Site, receiver: str, epoch: int, finished: Mapping[Stream, int],
 class Receiving(LaneStage):
     def __init__(self, site: Site, worker: Worker, slot: Slot) -> None:
         super().__init__(site, worker, slot)
-        self._stored: tuple[Any, list[Entry]] | None = None
+        self._stored: list[Departure] = []
+        self._groups: dict[Queue, list[Queue]] = {}  # by the queue whose turn it is
         self._is_aligned = False
 
     def _align(self) -> None:
@@ -235,37 +248,37 @@ class Receiving(LaneStage):
         self.finish()  # one step after storing, so that the deferral actor does not wait for it
         layout, receivers = self.site.layout, self.site.app.receivers
         with self.site.node.read() as txn:
-            queues = QUEUES.totals(txn)
-        own = [
-            queue for queue in queues if queue[0] in receivers and layout.receiving.worker_for(queue[0]) == self.worker
-        ]
-        return {queue: layout.rank(queue[2]) for queue in own}
+            queues = (queue for queue in QUEUES.totals(txn) if queue[0] in receivers)
+            own = (queue for queue in queues if layout.receiving.worker_for(queue[0]) == self.worker)
+            turns = ((next(in_turn(txn, layout, group), None), group) for group in sharing_keys(layout, own))
+            self._groups = {first[0]: group for first, group in turns if first}
+        return {queue: layout.rank(queue[2]) for queue in self._groups}
 
     def work(self, lane: Any) -> Iterable[Worker]:
         receiver, room = lane[0], min(_BYTES_A_STEP, self.site.app.max_bytes // 4)
         with self.site.node.read() as txn:
-            entries, shipments = load(txn, lane, QUEUES.first(txn, lane, MESSAGES_A_STEP), room)
+            taken, shipments = load(txn, _one_step(in_turn(txn, self.site.layout, self._groups[lane])), room)
         try:
             used = store(self.site, receiver, shipments)
         except StoreFull:  # there may be room for one
             used = store(self.site, receiver, shipments[:1])
-            del entries[1:]
+            del taken[1:]
         if used:
             with self.site.node.write() as txn:
                 node.skip_numbers(txn, used)
-        self._stored = lane, entries
+        self._stored = taken
         return [self.site.layout.deferral(receiver)]
 
     def finish(self) -> None:
         if self._stored:
-            lane, entries = self._stored
             with self.site.node.write(is_repeatable=True) as txn:
-                acknowledge(txn, lane, entries)
-            self._stored = None
-            self.site.folder.ring(self.site.layout.deferral(lane[0]))  # a frame may wait until these have left the node
+                for queue, own in groupby(self._stored, lambda departure: departure[0]):
+                    acknowledge(txn, queue, [entry for _, entry in own])
+            self._stored = []
+            self.site.folder.ring(self.site.layout.deferral(queue[0]))  # a frame may wait until these have left
 
 
-def acknowledge(txn: Txn, queue: tuple[str, str, str], entries: Sequence[Entry]) -> None:
+def acknowledge(txn: Txn, queue: Queue, entries: Sequence[Entry]) -> None:
     QUEUES.remove(txn, queue, entries)
     for entry in entries:
         node.let_go(txn, (queue[1], queue[2], entry.number))

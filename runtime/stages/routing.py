@@ -43,7 +43,7 @@ class Routing(LaneStage):
                 queued, previous = [], ROUTED.get(txn, queue, 0)
                 for entry, ops in zip(entries, verdicts):
                     if (parcel := Parcel(*entry.value)).only in ("", route.receiver.name):
-                        after = self._after(txn, route, parcel.after)
+                        after = self._after(txn, route, lane[1], parcel.after)
                         queued.append(entry._replace(value=Queued(parcel.size, after, previous, ops.get(route))))
                         previous = entry.number
                         holds[entry.number] += 1
@@ -58,10 +58,10 @@ class Routing(LaneStage):
             passage.end()
         return {site.layout.taker(route.receiver.name) for route in routes}
 
-    def _after(self, txn: Txn, route: Route, after: Mapping[Stream, int]) -> dict[Stream, int]:
-        """A receiver can wait only for what it will get."""
+    def _after(self, txn: Txn, route: Route, name: str, after: Mapping[Stream, int]) -> dict[Stream, int]:
+        """A receiver can wait only for what it will get. Frames of one class reach it in order."""
         receiver, sources_of = route.receiver.name, self.site.layout.sources_of
-        routed = (stream for stream in after if stream[0] in sources_of(receiver, stream[1]))
+        routed = (stream for stream in after if stream[1] != name and stream[0] in sources_of(receiver, stream[1]))
         return {stream: last for stream in routed if (last := last_for(txn, receiver, stream, after[stream]))}
 
     def _filter(self, lane: tuple[str, str], entry: Entry, routes: list[Route]) -> dict[Route, bytes]:

@@ -1,5 +1,8 @@
 """Names a store that cannot be read as a whole, and the way out."""
 
+import ctypes
+import os
+import signal
 import struct
 import subprocess
 import sys
@@ -40,6 +43,20 @@ def naming_damage(path: Path) -> Iterator[None]:
         raise DamagedStore(path, "a record or a frame is missing, or does not match its checksum") from error
     except _CONTRADICTIONS as error:
         raise DamagedStore(path, f"its records contradict each other ({error_line(error)})") from error
+
+
+def _end_on_bus_error(_: int) -> None:
+    text = f"A read left its file (SIGBUS), so most likely a file in the data folder's store/ is damaged. {WAY_OUT}"
+    os.write(2, f"{text}\n".encode())
+    os._exit(1)
+
+
+_BUS_ERROR_HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_int)(_end_on_bus_error)
+
+
+def name_bus_errors() -> None:
+    """LMDB trusts its pages, and a wrong one can lead it out of the file. Python's own handlers would run too late."""
+    ctypes.CDLL(None).signal(signal.SIGBUS, _BUS_ERROR_HANDLER)
 
 
 def require_whole(env: Any, path: Path) -> None:

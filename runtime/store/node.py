@@ -26,7 +26,7 @@ from restante.topology.app import Route, Topology
 from restante.topology.errors import DamagedRecord, UsageError
 
 META = Records("meta")
-MARKS = Records("marks")  # by source, class and `only`: the numbers of the last message and of the last delete
+MARKS = Records("marks")  # by source, class and `only` (None for any): the last message's and last delete's number
 DUPLICATES = Records("duplicates")  # by source and class
 FRAMES = Blobs("frames")  # by source, class and last number
 OUTBOX = Lanes("outbox")  # by source and class: Parcel
@@ -46,6 +46,8 @@ _TABLES = table_names(
     *(META, MARKS, DUPLICATES, IDS, OWN_IDS, REQUESTS, FRAMES, OUTBOX, BUS, QUEUES, ROUTED, HOLDS),
     *(REGISTERED, RESENDS, TOUCHED, UNFORMED, SETTLED, latest.WATCHED, latest.LATEST, FEEDS, PEERS, ACTIONS),
 )
+
+Queue = tuple[str, str, str]  # receiver, source and class
 
 
 class Parcel(NamedTuple):
@@ -78,6 +80,7 @@ class FeedState(NamedTuple):
     error: str = ""
     is_forked: bool = False  # its database was restored, and an operator must agree to read it anew
     is_away: bool = False  # the failure is an outage
+    accepted: bytes | None = None  # the cursor to go on from, if it is forked and the operator agrees
 
 
 def open_node(folder: Folder, max_bytes: int = 0, *, durable: bool = True) -> LmdbFile:
@@ -259,22 +262,23 @@ class Outbox:
 
     def _after(self, txn: Txn, frame: Frame) -> dict[Stream, int]:
         """A delete follows the earlier messages of its children, and any other message the earlier deletes of its
-        parents. Each follows what other sources sent earlier of its class, if they share their keys.
+        parents. Each names what other sources sent earlier of its keys, so that no frames are joined across that.
 
         A resend also follows that of its parents, which tells the receiver not to count on having them.
         """
         source, name, only, last = self.source, frame.label.name, frame.label.only, frame.numbers[-1]
         is_delete, related = frame.ops[0] == DELETE, self._precedence[name]
 
-        def marks(stream: Stream, only: str = "") -> tuple[int, int]:
+        def marks(stream: Stream, only: str | None = "") -> tuple[int, int]:
             return MARKS.get(txn, (*stream, only), (0, 0))  # type: ignore[no-any-return]
 
         if is_delete:
             after = {child: marks(child)[0] for child in related.children}
         else:
             after = {up: max(marks(up)[1], marks(up, only)[0] if only else 0) for up in related.parents}
-        for sibling in related.siblings:
-            after[sibling] = max(marks(sibling)[0], after.get(sibling, 0))
+        if related.siblings:
+            after |= {sibling: max(marks(sibling)[0], marks(sibling, None)[0]) for sibling in related.siblings}
+            MARKS.put(txn, (source, name, None), (last, 0))
         MARKS.put(txn, (source, name, only), (last, last if is_delete else marks((source, name), only)[1]))
         return {stream: number for stream, number in after.items() if number}
 

@@ -165,6 +165,12 @@ class Lanes:
                     return
                 yield Entry(int.from_bytes(key[-8:]), *unpack(unseal(data, txn.name)))
 
+    def before(self, txn: Txn, lane: Any, number: int) -> int | None:
+        """The number of the last entry below this one."""
+        prefix, cursor = pack_plain(lane), txn.raw.cursor(txn.dbs[self.name])
+        is_found = cursor.prev() if cursor.set_range(prefix + number.to_bytes(8)) else cursor.last()
+        return int.from_bytes(cursor.key()[-8:]) if is_found and cursor.key()[:-8] == prefix else None
+
     def head(self, txn: Txn, lane: Any) -> Entry:
         """The oldest entry of a lane that has a total."""
         for entry in self.entries(txn, lane):

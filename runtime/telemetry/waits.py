@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from restante.runtime.telemetry.recorder import Recorder
 
 _MOST = 10_000  # unsettled messages that are watched, and settled ones that a wait can still link to
-_LEDGERS_OWN = {"MissingParent", "Cycle", "MutualBlock", "Blocked", "Crash", "Timeout"}  # no worker has traced these
+# No worker has traced these.
+_LEDGERS_OWN = {"MissingParent", "Cycle", "UnknownOrder", "MutualBlock", "Blocked", "Crash", "Timeout"}
 _REFERRERS: Obj = ("the messages that refer to it",)
 
 

@@ -103,6 +103,8 @@ class Config:
         self.troublesome = some_classes("errors", self.handled)[:1]
         parts = ("folder", "node store", "pool", *(["target"] if "database" in self else []))
         self.restored = random.choice(parts) if "restore" in self else None
+        cyclic = ("Team", "User") if "loop" in self else ("Team",) if "tree" in self else ()
+        self.deleted_last = cyclic if "old_rows" in self and random.random() < 0.6 else ()  # declared children_first
         if "rush" in self:
             self.priority, self.first_batch = {**self.priority, "Team": 2, "User": 9}, 1
 

@@ -82,7 +82,8 @@ class History:
         released = self._release_children(obj, (*going, obj))
         del self._rows[obj]
         is_mentioned = any(obj == change.obj or obj in parents_of(*change) for change in released)
-        if "parent_first" in self._config and not is_mentioned and self._random.random() < 0.7:
+        is_promised = obj.name in self._config.deleted_last and any(change.row is None for change in released)
+        if "parent_first" in self._config and not (is_mentioned or is_promised) and self._random.random() < 0.7:
             return [Change(obj, None), *released]
         return [*released, Change(obj, None)]
 

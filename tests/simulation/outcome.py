@@ -50,6 +50,10 @@ def the_target_is_right(world, stuck):
     if promises.is_restored or config.delivery.may_lose:
         return
     healthy = [family for family in ((0,) if world.is_poisoned else (0, 1)) if world.accepted.can_be_applied(family)]
+    if any("nothing says which may refer" in finding.sentence for finding in stuck.values()):
+        is_open = "old_rows" in config and ("tree" in config or "loop" in config) and not config.deleted_last
+        require(is_open, 5, "deletes whose order is known were refused: {}", stuck)
+        return
     # A delete waits for every object that may be a child from before, in whatever family.
     if not ("old_rows" in config and "deletes" in config and any(obj.family not in healthy for obj in stuck)):
         for family in healthy:

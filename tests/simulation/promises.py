@@ -10,7 +10,6 @@ class Promises:
         self._config = world.config
         self._accepted = world.accepted
         self._rows = dict(old_rows)  # the target, as its effects tell it
-        self._old_rows = old_rows
         self._keys = {}
         self._key_of = {}
         self.reached = {}  # by object: the position of its last message that is known to have had its effect
@@ -81,20 +80,12 @@ class Promises:
         delete = removals[0]  # it may be a later one, of which even more could be asked
         for child in children:
             release = self._release(child, delete)
-            if release and release.position > delete.position and self._may_be_either_way(obj, release):
-                continue
             require(not release, 2, "{} was deleted before {}, while {} refers to it", obj, release, child)
         for entry in self._accepted.entries[: delete.position]:
             if obj in parents_of(entry.obj, entry.row) and entry.position > self.reached.get(entry.obj, -1):
                 may_be_skipped = self._config.may_skip(entry.obj.name)
                 is_superseded = may_be_skipped and entry != self._to_come(entry.obj)[-1]
                 require(is_superseded, 2, "{} was deleted before the earlier {}", obj, entry)
-
-    def _may_be_either_way(self, parent, release):
-        """Two deletes of rows from before, each of a class that may be the other's child: no message says which is."""
-        child = release.obj
-        are_unknown = all(obj in self._old_rows and obj not in self.reached for obj in (parent, child))
-        return release.is_delete and are_unknown and child.name in self._config.references(parent.name).values()
 
     def _release(self, child, delete):
         """The child's delete or move that the receiver knew of, and that the delete of its parent has to wait for."""

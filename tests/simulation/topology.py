@@ -60,7 +60,10 @@ def _main_receiver(app, world):
     for name in config.handled:
         cls, handle = CLASSES[name], world.handlers.handler(name)
         for on in ("put", "delete"):
-            main.handler(cls, on=on, batch=name in config.batched, delivery=config.delivery)(handle)
+            is_last = on == "delete" and name in config.deleted_last
+            main.handler(cls, on=on, batch=name in config.batched, children_first=is_last, delivery=config.delivery)(
+                handle
+            )
         if "old_rows" in config:
             main.exists(cls)(world.handlers.finder(name))
     return main
