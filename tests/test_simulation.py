@@ -35,7 +35,7 @@ def test_deletes_whose_order_is_unknown_are_failed_and_never_guessed(seed, caplo
     assert "nothing says which may refer to the other" in caplog.text
 
 
-@pytest.mark.parametrize("seed", [104, 121, 143, 223, 447, 535, 769, 862])
+@pytest.mark.parametrize("seed", [104, 121, 143, 223, 447, 535, 769, 862, 513])
 def test_shared_keys_keep_their_order_when_another_node_is_restored_and_its_clock_is_wrong(seed):
     simulate(seed, wanted=["restore", "link", "clock_steps", "shared_scope", "deletes"])
 

@@ -179,15 +179,12 @@ class Link(LaneStage):
             raise StoreError(f"This node has no route for {name} from {source!r} to {receiver!r}; deploy one.")
         with site.pool(receiver).read() as txn:
             stored = receiving.last_of(txn, stream, writer)
-            lacking = receiving.lacking(txn, shipments[0].frame.label, unconfirmed)
-        previous = shipments[0].previous
-        shipments = [each for each in shipments if all(each.frame.numbers[0] < number for number in lacking)]
-        gap_in = round_ if name in lacking.values() else None  # another class is sent again when its patience ends
-        if link.must_ask_again(stored, previous, floor) or (gap_in is not None and not shipments):
+            lacking = receiving.first_lacking(txn, shipments[0].frame.label, unconfirmed)
+        in_order = [each for each in shipments if each.frame.numbers[0] < lacking]
+        if not in_order or link.must_ask_again(stored, shipments[0].previous, floor):
             self._send(sender, link.CONFIRMED, receiver, stream, 0, round_)
             return
-        if not shipments:
-            return
+        gap_in, shipments = round_ if len(in_order) < len(shipments) else None, in_order
         accepted = {other: number for other, number in accepted.items() if self._is_routed(sender, receiver, other)}
         if used := receiving.store(site, receiver, shipments, accepted):
             self._send(sender, link.USED, stream[1], used)
@@ -218,7 +215,7 @@ class Link(LaneStage):
                 if sender in self._owed and queue not in QUEUES.totals(txn):
                     self._beat_at = 0.0
             window.confirm(entries[-1].number, self.site.clock())
-        if gap_in == window.round:
+        if gap_in == window.round and not window.is_ignored:  # or a frame that is refused would be sent without pause
             self._rewind(queue)
 
     def _rewind(self, queue: Queue) -> None:

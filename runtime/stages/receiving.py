@@ -120,19 +120,19 @@ def highest_number(txn: Txn, epoch: int) -> int:
     return max((*completes, *(number for stream, number in ANNOUNCED.items(txn) if stream[1] == epoch)), default=0)
 
 
-def lacking(txn: Txn, label: Label, unconfirmed: Iterable[tuple[Stream, int, int]]) -> dict[int, str]:
-    """The messages that are not here, and that later frames could not wait for in the pool: each number and class.
+def first_lacking(txn: Txn, label: Label, unconfirmed: Iterable[tuple[Stream, int, int]]) -> int:
+    """The lowest number of a message that is not here, and that later frames could not wait for in the pool.
 
-    Those are of the frames' own class, or have a number that is here already, from before their node was restored.
+    That is one of their own class, or one whose number is here already, from before their node was restored.
     `unconfirmed` has the stream, number and writer of the messages that the frames follow.
     """
-    found = {}
+    first = 2**64
     for (source, name), number, writer in unconfirmed:
         stream = (source, label.epoch, name)
         if last_of(txn, stream, writer) < number:
             if name == label.name or number <= local_pool.read_cursor(txn, stream).complete:
-                found[number] = name
-    return found
+                first = min(first, number)
+    return first
 
 
 def _store_one(txn: Txn, shipment: Shipment, now: float, *, is_local: bool) -> FrameView | None:
