@@ -8,6 +8,7 @@ from restante import Publisher
 from restante.actors import wiring
 from restante.runtime.rules.pool import LINK, Worker
 from restante.runtime.slot import Slot
+from restante.runtime.store.lmdb_file import LmdbFile
 from restante.runtime.threads import DrivenThreads
 from tests.support import status_of
 from tests.test_nodes import SCHEMA, Payment, chain
@@ -106,3 +107,27 @@ def test_each_payment_crosses_once_and_in_order(new_db, seed):
         assert db.column("SELECT number FROM charges ORDER BY account, rowid") == sorted(
             range(paid), key=lambda n: n % 3
         )
+
+
+@pytest.mark.parametrize("clock", [0, -3600])
+def test_a_restored_node_is_noticed_before_it_sends_anything(new_db, clock):
+    app = chain("nats://unused", new_db("sqlite", SCHEMA).url, new_db("sqlite", SCHEMA).url)
+    store = wiring.site_of(app.at("hq")).folder.node
+
+    def run(*payments, shift=0):
+        world = World(app, 0)
+        world.odds, world.now = 0, world.now + shift
+        site = world.link("hq").site
+        Publisher.within(site.app, site.folder, "erp", site.clock).publish_many(payments)
+        world.run(25)
+        world.close()
+        for file in list(LmdbFile._shared.values()):
+            file.close()
+
+    run(Payment(1, 1))
+    backup = store.read_bytes()
+    run(Payment(2, 1), shift=100)
+    store.write_bytes(backup)
+    run(shift=200 + clock)
+    problems = [text for node in app.nodes for text in status_of(app.at(node)).problems]
+    assert any("has forgotten messages of Payment" in text for text in problems), problems

@@ -2,6 +2,8 @@
 
 import itertools
 from dataclasses import astuple, dataclass, make_dataclass
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -9,6 +11,7 @@ from restante import Deletion, Delivery, Reject, Retry, Topology
 from restante.runtime.operations import control
 from restante.runtime.operations.review import Review
 from restante.runtime.operations.why import Why
+from restante.runtime.rules.ledger import Ledger
 from tests.support import TABLES, Customer, Invoice, Line, into_list, shop, shop_schema
 
 MIXES = list(itertools.product(["table", "handler"], repeat=3))
@@ -213,6 +216,30 @@ def test_deletes_of_unknown_parents_apply_if_their_order_is_declared_or_cannot_m
     exchange.publisher().publish_many([Deletion(Person, key) for key in range(50)])
     assert not exchange.drain().unsettled and sorted(deleted) == list(range(50))
     assert "exists" in options or deleted == list(range(50))
+
+
+def test_deletes_in_a_declared_order_share_batches_and_stop_at_one_that_fails(harness):
+    app, deleted, errors = Topology("couples"), [], [Reject("not yet")]
+    app.message(key="id", parents={"partner": "Person"})(Person)
+    receiver = app.receiver("registry", database="sqlite:///registry.db")
+    receiver.exists(Person)(lambda key, ctx: True)
+    receiver.handler(Person)(lambda person, ctx: None)
+    Path("registry.db").touch()
+
+    @receiver.handler(Person, on="delete", children_first=True)
+    def delete(key, ctx):
+        if key == 300 and errors:
+            raise errors.pop()
+        deleted.append(key)
+
+    app.route(app.source("office"), receiver)
+    exchange = harness(app, raises=False)
+    exchange.publisher().publish_many([Deletion(Person, key) for key in range(500)])
+    with mock.patch.object(Ledger, "open_batch", autospec=True, side_effect=Ledger.open_batch) as opened:
+        exchange.drain()
+    assert deleted == list(range(300)) and opened.call_count < 100
+    exchange.retry()
+    assert not exchange.drain().unsettled and deleted == list(range(500))
 
 
 def test_a_known_parent_waits_for_the_later_delete_of_one_that_may_be_its_child(harness):

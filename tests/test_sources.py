@@ -2,7 +2,7 @@
 
 import pytest
 
-from restante import DELETED, Deletion, RestanteError, Topology
+from restante import DELETED, Deletion, Delivery, RestanteError, Topology
 from restante.runtime.operations.resend import resend
 from tests.support import Customer, Invoice, into_list, into_tables, shop, shop_schema
 
@@ -102,6 +102,27 @@ def test_a_resend_goes_to_one_receiver_and_refills_an_emptied_target(harness, ne
     assert resend(exchange._site, "warehouse") == ({"Customer": 500, "Invoice": 500}, ["Line"])
     assert not exchange.drain().unsettled
     assert (db.count("customers"), db.count("invoices"), len(seen)) == (500, 500, 1000)
+
+
+def test_a_resend_never_overtakes_another_sources_change_of_a_shared_key(harness):
+    app, seen = Topology("shared"), []
+    app.message(key="id", scope="shared")(Customer)
+    receiver = app.receiver("warehouse", delivery=Delivery.AT_LEAST_ONCE)
+    receiver.handler(Customer)(lambda customer, ctx: seen.append(customer))
+    for name in ("shop", "erp"):
+        app.route(source := app.source(name), receiver)
+    source.snapshot(Customer)(lambda: [1, 2])
+
+    @source.former(Customer)
+    def form(key):
+        if key == 1:
+            exchange.publish(Customer(1, "new"), source="shop")
+        return Customer(key, "old")
+
+    exchange = harness(app)
+    assert resend(exchange._site, "warehouse") == ({"Customer": 2}, ["Customer of shop"])
+    exchange.drain()
+    assert seen == [Customer(1, "new"), Customer(2, "old")]
 
 
 def test_a_resend_never_overtakes_a_newer_change(harness):

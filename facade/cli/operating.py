@@ -174,6 +174,7 @@ def resend(
     counts, unlisted = resend.resend(site, to, only_class and site.app.message_class(only_class).name)
     sent = ", ".join(f"{count:,} {name}" for name, count in counts.items())
     later = "" if site.folder.is_running() else " They go when the cluster runs."
+    later += " Objects that only the target has are left there."
     say_json({"resent": counts, "unlisted": unlisted}) if as_json else say(f"Resending {sent} to {to}.{later}")
     if unlisted:
         complain(f"Not resent, for want of a snapshot: {', '.join(unlisted)}.", prefix="")

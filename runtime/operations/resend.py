@@ -27,7 +27,8 @@ def resend(site: Site, receiver: str, only: str | None = None) -> tuple[dict[str
     for source, name in sorted(listed, key=lambda pair: site.layout.lineage.depth(pair[1])):
         counts[name] = counts.get(name, 0) + _register(site, source, name, receiver)
     Review(site).record("resend", [receiver], count=sum(counts.values()), objects=list(counts))
-    return counts, [name for source, name in wanted if (source, name) not in listed]
+    unlisted = ((source, name) for source, name in wanted if (source, name) not in listed)
+    return counts, [f"{name} of {source.name}" if name in counts else name for source, name in unlisted]
 
 
 def _can_list(source: Source, name: str) -> bool:

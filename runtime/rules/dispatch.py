@@ -5,12 +5,11 @@ parents that are queued there usually go in before their children have to be par
 """
 
 import math
-from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
 from restante.runtime.frames import DELETE, FILTERED, PUT
-from restante.runtime.rules import batches, deletes, delivered, frame_order, strangers, timers
+from restante.runtime.rules import batches, deletes, delivered, frame_order, riders, strangers, timers
 from restante.runtime.rules.admission import admit
 from restante.runtime.rules.arrivals import Arrivals, Fence
 from restante.runtime.rules.batches import Batch, Report
@@ -18,8 +17,8 @@ from restante.runtime.rules.cycles import TOGETHER_OP, Search
 from restante.runtime.rules.ledger import PAGE, Ledger
 from restante.runtime.rules.lifecycle import GROUPED, MID, NOTE, OP, POSITION_BITS, READY, STATE, WAITING, Head, Obj
 from restante.runtime.rules.mailbox import Mailbox, Rank
-from restante.runtime.rules.parents import is_met
 from restante.runtime.rules.pauses import Pause
+from restante.runtime.rules.plan import ClassPlan
 from restante.runtime.rules.readiness import CHECK, POLL, RETRY, WAKING, enqueue, place, wake_page
 
 WORK_A_STEP = 8192  # messages admitted or woken before the step commits
@@ -263,10 +262,18 @@ class Dispatcher:
             self._fences[lane] = fence._replace(pages=int(pages))
         objs, heads = list(taken), list(taken.values())
         share = -(-len(objs) // len(slots))
+        if op == DELETE and not self._may_chain_deletes(plan, arrivals):
+            size = 0
         for slot, start in zip(slots, range(0, len(objs), share or 1)):
             self._open(batches.APPLY, lane, slot, objs[start : start + share], heads[start : start + share], size)
         place(ledger)
         return bool(objs)
+
+    def _may_chain_deletes(self, plan: ClassPlan, arrivals: Arrivals) -> bool:
+        """A rider may be newer than the lane's fence, so all that has been accepted by now has to be in."""
+        if not plan.children_first or plan.in_bulk[True] or plan.concurrent[True]:
+            return False
+        return not Fence(arrivals.accepted(plan.holding_children), 0).lacking(arrivals)
 
     def _take(self, lane: Any, wanted: int, taken: dict[Obj, Head]) -> None:
         """Moves valid heads from the lane's first page. They count as running, so admission leaves them alone."""
@@ -311,14 +318,17 @@ class Dispatcher:
             place(ledger)
 
     def _open(self, kind: int, lane: Any, slot: int, objs: list[Obj], heads: list[Head], size: int) -> None:
+        """Riders fill the batch up to `size`."""
         ledger = self._ledger
         name, op, priority, _ = lane
         mids = list(map(itemgetter(MID), heads))
         notes = {head[MID]: note for head in heads if (note := head[NOTE])}
         redelivered = [mid for mid, note in notes.items() if note.get("redelivered")]
         own = len(mids)
-        if op == PUT and own < size:
-            for obj, mid, again in self._riders(name, objs, heads):
+        if own < size:
+            for obj, mid, again in (
+                riders.of_puts(ledger, name, objs, heads) if op == PUT else riders.of_deletes(ledger, objs, heads)
+            ):
                 objs.append(obj)
                 mids.append(mid)
                 redelivered += [mid] * again
@@ -336,28 +346,3 @@ class Dispatcher:
                 ledger.new_id(), slot, kind, name, op, priority, objs, mids, frames, ordered, redelivered, extra, edits
             )
         )
-
-    def _riders(self, name: str, objs: list[Obj], heads: Sequence[Head]) -> Iterator[tuple[Obj, int, bool]]:
-        """Messages that wait only for others in the batch. Without them a hot key or a deep chain would crawl."""
-        ledger = self._ledger
-        plan = ledger.plan.classes[name]
-        if plan.riders:
-            for obj, head in list(zip(objs, heads)):
-                for mid, (op, refs, note, _) in ledger.behind(head):
-                    if op != PUT or (note and "cap" in note) or not all(is_met(ledger, ref, mid) for ref in refs):
-                        break
-                    yield obj, mid, bool(note and note.get("redelivered"))
-        elif plan.is_table and plan.cyclic and name in ledger.summary.awaited:
-            aboard = set(objs)
-            for parent in objs:  # which grows as riders join
-                for obj in (ledger.waiters.get(parent) or ())[2:]:
-                    child = ledger.heads.get(obj)
-                    if obj[0] != name or obj in aboard or obj in ledger.running or not child:
-                        continue
-                    mid, op, refs, state, note, _ = child
-                    if op == PUT and state == WAITING and not note:
-                        if all(
-                            is_met(ledger, ref, mid) or (ref in aboard and not ledger.doomed.get(ref)) for ref in refs
-                        ):
-                            aboard.add(obj)
-                            yield obj, mid, False

@@ -110,7 +110,11 @@ def _conclude_each(ledger: Ledger, batch: Batch, report: Report) -> None:
             if trouble and trouble.outcome != batches.RUNNING and _take_trouble(ledger, obj, mid, trouble):
                 returned.append(obj)
     ledger.outdated.update(dict.fromkeys(returned))
-    others, ledger.unplaced = ledger.unplaced, returned
+    # A rider is woken by the one that it followed, although its own call may have failed since.
+    others = [
+        obj for obj in ledger.unplaced if (head := ledger.heads.get(obj)) and head[STATE] not in (RETRYING, FAILED)
+    ]
+    ledger.unplaced = returned
     place(ledger, front=True)  # they had their turn once already
     ledger.unplaced = others
 

@@ -8,7 +8,7 @@ They are listed in pages, in order. A delete waits for the last, since the other
 """
 
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import groupby
 
 from restante.runtime.frames import DELETE
@@ -83,8 +83,8 @@ def _newest_first(ledger: Ledger, name: str, is_delete: bool, last: int) -> Iter
             yield from reversed(_trimmed(ledger, page, end))
 
 
-def awaited(ledger: Ledger, obj: Obj, head: Head) -> Obj | None:
-    """The object that a delete has to wait for, if any."""
+def awaited(ledger: Ledger, obj: Obj, head: Head, ahead: Container[Obj] = ()) -> Obj | None:
+    """The object that a delete has to wait for, if any. Those `ahead` go before it in its own batch."""
     classes, note = ledger.plan.classes, head[NOTE] or {}
     if head[OP] != DELETE or obj[0] not in classes:
         return None
@@ -93,6 +93,8 @@ def awaited(ledger: Ledger, obj: Obj, head: Head) -> Obj | None:
         for is_delete in (False, True) if obj[0] in classes[name].deleted_parents and may_exist(ledger, name) else ():
             last = head[MID] if is_delete and classes[obj[0]].children_first else horizon
             for other, mid in _newest_first(ledger, name, is_delete, last):
+                if other in ahead:
+                    continue
                 is_child_of_the_next = mid > head[MID] and obj in (ledger.heads.get(other) or head)[REFS]
                 if other != obj and other not in note.get("despite", ()) and not is_child_of_the_next:
                     return other
@@ -113,11 +115,11 @@ def undecidable(ledger: Ledger, heads: Mapping[Obj, Head]) -> list[Obj]:
     return list(guesses.values()) if is_open and len(guesses) > 1 else []
 
 
-def awaited_at_its_turn(ledger: Ledger, obj: Obj, head: Head) -> Obj | None:
+def awaited_at_its_turn(ledger: Ledger, obj: Obj, head: Head, ahead: Container[Obj] = ()) -> Obj | None:
     """What is accepted after a delete's first turn does not hold it, or it might never run."""
     if not _pages(ledger):
         return None
     note = noted({"horizon": ((ledger.summary.turn + 1) << POSITION_BITS) - 1}, **head[NOTE] or {})
-    if stranger := awaited(ledger, obj, (*head[:4], note, head[CHAIN])):
+    if stranger := awaited(ledger, obj, (*head[:4], note, head[CHAIN]), ahead):
         ledger.annotate(obj, head[MID], horizon=note["horizon"])
     return stranger

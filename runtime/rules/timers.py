@@ -215,6 +215,8 @@ def _count_attempts(ledger: Ledger, queue: Queue, pages: Sequence[Page]) -> None
             if Pause(due, queue[1]).holds(ledger.now):  # a drain's look, ahead of time
                 again[queue[1], page[:4]].append(obj)
                 continue
+            if head[OP] != PUT and not _is_unanswered(ledger, head):  # whatever else it waits for wakes it
+                continue
             absent = [parent for parent in unmet(ledger, head) if not _is_coming(ledger, parent)]
             now_used = used + bool(absent and round_)
             if now_used >= attempts:
@@ -225,6 +227,11 @@ def _count_attempts(ledger: Ledger, queue: Queue, pages: Sequence[Page]) -> None
     for (pause, timer), objs in again.items():
         arm(ledger, name, pause, timer, objs)
     place(ledger)
+
+
+def _is_unanswered(ledger: Ledger, head: Head) -> bool:
+    stranger = (head[NOTE] or {}).get("stranger")
+    return stranger is not None and ledger.present.get(stranger) is None
 
 
 def _give_up(ledger: Ledger, obj: Obj, head: Head, absent: Obj, attempts: int) -> None:

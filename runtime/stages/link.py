@@ -229,6 +229,7 @@ class Link(LaneStage):
         self, sender: str, receiver: str, epoch: int, streams: Mapping[Stream, int], number: int
     ) -> None:
         if known := {stream: last for stream, last in streams.items() if self._is_routed(sender, receiver, stream)}:
+            receiving.notice_forks(self.site, receiver, epoch, known, number)
             receiving.align(self.site, receiver, epoch, known, number)
             self._told.add(self.site.layout.deferral(receiver))
             with self.site.pool(receiver).read() as txn:

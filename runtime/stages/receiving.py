@@ -189,6 +189,22 @@ def skip_to(txn: Txn, stream: tuple[str, int, str], last: int) -> None:
     CURSORS.put(txn, stream, cursor._replace(last=last, complete=max(last, cursor.complete)))
 
 
+def notice_forks(site: Site, receiver: str, epoch: int, finished: Mapping[Stream, int], number: int) -> int:
+    """A pool that is ahead of a finished stream shows a restored source, unless that message may be newer than the
+    node's word, which it gave at `number`. Returns the highest number that the node has forgotten, or 0."""
+    pool, used = site.pool(receiver), 0
+    with pool.read() as txn:
+        cursors = {stream: local_pool.read_cursor(txn, (stream[0], epoch, stream[1])) for stream in finished}
+    for (source, name), cursor in cursors.items():
+        if (last := finished[source, name]) < cursor.last <= number:
+            with pool.write() as txn:
+                _halt(txn, Fit.FORK, source, name)
+                place = _started_at(txn) if source in site.app.sources else local_pool.next_place(txn)
+                CURSORS.put(txn, (source, epoch, name), Cursor(last, cursor.complete, place, cursor.complete))
+            used = max(used, cursor.complete)
+    return used
+
+
 def align(site: Site, receiver: str, epoch: int, finished: Mapping[Stream, int], number: int) -> None:
     """Takes a node's word that, when its counter stood at `number`, these streams had ended with these messages.
 
@@ -223,24 +239,12 @@ class Receiving(LaneStage):
         for receiver in own:
             with site.node.read() as txn:
                 finished, number = node.finished_streams(txn, receiver, routes), node.last_number(txn)
-            self._notice_forks(receiver, epoch := node.claim(site.node, site.app), finished)
+            if used := notice_forks(site, receiver, epoch := node.claim(site.node, site.app), finished, sys.maxsize):
+                with site.node.write() as txn:
+                    node.skip_numbers(txn, used)
             align(site, receiver, epoch, finished, number)
             site.folder.ring(layout.deferral(receiver))
         self._is_aligned = True
-
-    def _notice_forks(self, receiver: str, epoch: int, finished: Mapping[Stream, int]) -> None:
-        """On one node nothing is in flight, so a pool that is ahead of a finished stream shows a restored store."""
-        pool = self.site.pool(receiver)
-        with pool.read() as txn:
-            cursors = {stream: local_pool.read_cursor(txn, (stream[0], epoch, stream[1])) for stream in finished}
-        for (source, name), cursor in cursors.items():
-            if cursor.last > (last := finished[source, name]):
-                with self.site.node.write() as txn:
-                    node.skip_numbers(txn, cursor.complete)
-                with pool.write() as txn:
-                    _halt(txn, Fit.FORK, source, name)
-                    forked = Cursor(last, cursor.complete, _started_at(txn), cursor.complete)
-                    CURSORS.put(txn, (source, epoch, name), forked)
 
     def lanes(self) -> Mapping[Any, Rank]:
         if not self._is_aligned:

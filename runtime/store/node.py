@@ -255,10 +255,11 @@ class Outbox:
         self.require_room(txn, len(data))
         FRAMES.put(txn, (source, name, last), data)
         OUTBOX.append(txn, lane, [Entry(last, len(frame), Parcel(len(data), self._after(txn, frame), only))])
-        if not only and RESENDS.get(txn, lane):
-            TOUCHED.append(txn, lane, [Entry(last, len(frame), list(frame.keys))])
+        sharing = [lane, *self._precedence[name].siblings]
+        for resent in (each for each in sharing if not only and RESENDS.get(txn, each)):
+            TOUCHED.append(txn, resent, [Entry(last, len(frame), list(frame.keys))])
         if latest.WATCHED.count(txn):
-            latest.note(txn, [lane, *self._precedence[name].siblings], frame, came_at or last)
+            latest.note(txn, sharing, frame, came_at or last)
 
     def _after(self, txn: Txn, frame: Frame) -> dict[Stream, int]:
         """A delete follows the earlier messages of its children, and any other message the earlier deletes of its
