@@ -29,6 +29,10 @@ def test_every_promise_holds_in_a_rare_run_with_rows_from_before(seed):
     simulate(seed, wanted=["old_rows", "deletes"])
 
 
+def test_accepting_a_gap_repeats_no_batch_whose_worker_was_killed_after_its_commit():
+    simulate(33, wanted=["restore", "link", "clock_steps"])
+
+
 @pytest.mark.parametrize("seed", [149, 210, 921])
 def test_deletes_whose_order_is_unknown_are_failed_and_never_guessed(seed, caplog):
     simulate(seed, wanted=["old_rows", "deletes", "tree", "parent_first"])

@@ -23,13 +23,19 @@ def obey(ledger: Ledger, command: Sequence[Any]) -> None:
     place(ledger)
 
 
-def _halt(ledger: Ledger, reason: str) -> None:
-    ledger.summary.halt = ledger.summary.halt or reason
+def _halt(ledger: Ledger, reason: str, trusts_receipts: bool = False) -> None:
+    summary = ledger.summary
+    summary.trusts_receipts = trusts_receipts and (summary.trusts_receipts or not summary.halt)
+    summary.halt = summary.halt or reason
 
 
 def _accept(ledger: Ledger, pool_id: int) -> None:
-    if ledger.summary.halt:  # receipts under a new name start from nothing, whatever the target holds
-        ledger.summary.halt, ledger.summary.pool_id, ledger.summary.serials = "", pool_id, {}
+    """Receipts under a new name start from nothing, whatever the target holds. But only the old ones can say whether
+    an open batch was committed, so they stay while there is one, unless they were found wrong."""
+    summary = ledger.summary
+    if summary.halt and not (summary.trusts_receipts and ledger.batches):
+        summary.pool_id, summary.serials = pool_id, {}
+    summary.halt = ""
 
 
 def _pause(ledger: Ledger, name: str) -> None:

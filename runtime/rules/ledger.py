@@ -76,6 +76,7 @@ class Summary:
     outage_since: float = 0.0
     outage: str = ""
     halt: str = ""
+    trusts_receipts: bool = False  # the halt is not about them
     paused: dict[str, bool] = field(default_factory=dict)  # classes that an operator paused; "" stands for all
     sweep: dict[Any, int] = field(default_factory=dict)  # timer pages that a drain has yet to look at
     seen_place: int = 0  # the newest frame or command that the last step knew of

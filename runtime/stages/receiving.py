@@ -166,7 +166,7 @@ def _started_at(txn: Txn) -> int:
 
 
 def _halt(txn: Txn, verdict: Fit, source: str, name: str) -> None:
-    local_pool.post_command(txn, (commands.HALT, _ALARMS[verdict].format(name=name, source=source)))
+    local_pool.post_command(txn, (commands.HALT, _ALARMS[verdict].format(name=name, source=source), True))
 
 
 def _last_numbers(frame: FrameView) -> dict[int, int]:
