@@ -17,8 +17,13 @@ def test_every_promise_holds(first):
 
 @pytest.mark.parametrize(
     "seed",
-    [443, 1894, 7691],
-    ids=["old frames that name new ones", "a restore under a slow clock", "a row that moved just too late"],
+    [443, 1894, 7691, 7882],
+    ids=[
+        "old frames that name new ones",
+        "a restore under a slow clock",
+        "a row that moved just too late",
+        "fair turns that take no worker",
+    ],
 )
 def test_every_promise_holds_in_a_rare_run(seed):
     simulate(seed)

@@ -122,7 +122,8 @@ class Dispatcher:
             self._work += PAGE
         place(ledger)
         while self._has_folded() and (lanes := self._servable(self._lanes(arrivals))):
-            kind, lane = chosen = (self._mailbox if self._free_slots() else self._passing).choose(lanes)
+            mailbox, opened = self._mailbox if self._free_slots() else self._passing, len(ledger.batches)
+            kind, lane = chosen = mailbox.choose(lanes)
             slots = self._free_slots(lanes[chosen][0])
             if kind == "timer":
                 self._search(lane) if lane[2] == CHECK else self._fire(lane, slots[0])
@@ -132,6 +133,8 @@ class Dispatcher:
                 self._dispatch_cycle(lane, slots[0])
             elif not self._dispatch(lane, slots, arrivals):
                 self._stall(lane[2])
+            if len(ledger.batches) == opened:
+                mailbox.pass_on()
         more = self._work >= WORK_A_STEP or WAKING in ledger.chores.ends
         pending = any(queue[2] == RETRY or queue[1] == 0 or queue in summary.sweep for queue in timers.queues(ledger))
         awaited = [name for fence in self._fences.values() for name in fence.lacking(arrivals)]
