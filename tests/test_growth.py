@@ -140,7 +140,8 @@ def test_deletes_among_objects_of_unknown_parents_take_steps_in_proportion(harne
     steps, is_pending = itertools.count(), strangers._is_pending
     monkeypatch.setattr(strangers, "_is_pending", lambda ledger, obj: (next(steps), is_pending(ledger, obj))[1])
     app = chain()
-    app.receivers["warehouse"].exists(Entry)(lambda key, ctx: True)
+    (receiver := app.receivers["warehouse"]).exists(Entry)(lambda key, ctx: True)
+    receiver.handler(Entry, on="delete", children_first=True)(receiver.handlers.pop(("Entry", "delete")).function)
     exchange = harness(app)
     exchange.publisher().publish_many(Deletion(Entry, key) for key in range(1000))
     assert not exchange.drain().unsettled and next(steps) < 10 * 1000

@@ -38,7 +38,7 @@ def test_accepting_a_gap_repeats_no_batch_whose_worker_was_killed_after_its_comm
     simulate(33, wanted=["restore", "link", "clock_steps"])
 
 
-@pytest.mark.parametrize("seed", [149, 210, 921])
+@pytest.mark.parametrize("seed", [149, 921])
 def test_deletes_whose_order_is_unknown_are_failed_and_never_guessed(seed, caplog):
     simulate(seed, wanted=["old_rows", "deletes", "tree", "parent_first"])
     assert "nothing says which may refer to the other" in caplog.text

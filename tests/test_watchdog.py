@@ -153,6 +153,8 @@ def test_one_status_call_fails_on_a_cluster_whose_worker_is_stopped(monkeypatch)
     monkeypatch.setattr(watchdog, "STALL_SECONDS", 0.5)
     file, _ = app_file(listing)
     with Cluster(app := from_factory(listing)) as cluster, Publisher(app, "erp") as out:
+        out.publish(Customer(0))
+        cluster.drain()  # a worker that is still starting may hold a lock, which is reported otherwise
         os.kill(pid := Slot(Folder(app.data_dir).slot(APPLIER)).pid, signal.SIGSTOP)
         try:
             out.publish(Customer(1))

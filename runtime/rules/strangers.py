@@ -70,14 +70,16 @@ def _trimmed(ledger: Ledger, page: StrangersPage, end: int = 2**_PAGE_BITS) -> t
     return left
 
 
-def _newest_first(ledger: Ledger, name: str, is_delete: bool, last: int) -> Iterator[tuple[Obj, int]]:
+def _newest_first(
+    ledger: Ledger, name: str, is_delete: bool, last: int, ahead: Container[Obj]
+) -> Iterator[tuple[Obj, int]]:
     pages = _pages(ledger)
     for at in reversed(range(bisect_right(pages, (name, is_delete, last >> _PAGE_BITS)))):
         if (page := pages[at])[:2] != (name, is_delete):
             return
         listed = ledger.strangers.get(page) or ()
         end = bisect_right(listed, last, key=lambda each: each[1])
-        while end and _is_pending(ledger, listed[end - 1][0]):
+        while end and (listed[end - 1][0] in ahead or _is_pending(ledger, listed[end - 1][0])):
             yield listed[end := end - 1]
         if end:
             yield from reversed(_trimmed(ledger, page, end))
@@ -92,7 +94,7 @@ def awaited(ledger: Ledger, obj: Obj, head: Head, ahead: Container[Obj] = ()) ->
     for name in classes[obj[0]].holding_children:
         for is_delete in (False, True) if obj[0] in classes[name].deleted_parents and may_exist(ledger, name) else ():
             last = head[MID] if is_delete and classes[obj[0]].children_first else horizon
-            for other, mid in _newest_first(ledger, name, is_delete, last):
+            for other, mid in _newest_first(ledger, name, is_delete, last, ahead):
                 if other in ahead:
                     continue
                 is_child_of_the_next = mid > head[MID] and obj in (ledger.heads.get(other) or head)[REFS]
