@@ -154,6 +154,20 @@ def test_a_group_that_is_ahead_halts_and_is_then_read_from_the_stored_offsets(to
     assert reader.run() == [0, 1]
 
 
+def test_accepting_a_loss_goes_on_from_the_stored_offsets_although_the_group_is_behind(topic):
+    produce(topic, (None, b'{"id": 1}'))
+    (reader := Reader(topic)).run()
+    for _ in range(10):
+        topic.producer.produce(topic.queue, b'{"id": 2}' + b" " * 900_000, partition=1)
+        topic.producer.flush()
+    with reader:
+        assert "were dropped, never read" in reader.halt()
+    commit(topic, 0)
+    reader.accept()
+    reader.ids.clear()
+    assert reader.run().count(1) == 1 and 2 in reader.keys
+
+
 def test_a_start_from_the_latest_offset_holds_only_for_the_first(topic):
     topic.url += "&auto.offset.reset=latest"
     topic.send(payments(1))

@@ -11,6 +11,7 @@ from restante.runtime.operations import control
 from restante.runtime.operations.review import Review
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.rules.pauses import LONGEST_ASKED
+from restante.runtime.store import local_pool
 from tests.support import Customer, Invoice, into_list, into_tables, shop, shop_schema
 
 DAY = 86400
@@ -116,6 +117,27 @@ def test_shared_keys_apply_in_the_order_of_acceptance(harness):
         exchange.publish(message, source="erp" if at % 3 else "web")
     exchange.drain()
     assert seen == history
+
+
+def test_a_damaged_frame_holds_the_later_ones_of_every_source_with_its_keys(harness):
+    app, seen = Topology("shared"), []
+    app.message(key="id", scope="shared")(Customer)
+    receiver = app.receiver("crm", delivery=Delivery.AT_LEAST_ONCE)
+    receiver.handler(Customer)(lambda customer, ctx: seen.append(customer.name))
+    for name in ("north", "south"):
+        app.route(app.source(name), receiver)
+    site = (exchange := harness(app, raises=False))._site
+    control.pause(site, Review(site), ["crm"], None)
+    for source, name in [("north", "damaged"), ("north", "older"), ("south", "newer")]:
+        exchange.publish(Customer(1, name), source=source)
+        exchange.advance(1)
+    with site.pool("crm").write() as txn:
+        local_pool.FRAMES.put(txn, local_pool.ARRIVALS.head(txn, ("north", "Customer")).number, b"\x02 no frame")
+    control.resume(site, Review(site), ["crm"], None)
+    exchange.advance(2)
+    assert not seen and control.accept(site, Review(site)) == 1
+    exchange.advance(2)
+    assert seen == ["older", "newer"]
 
 
 def test_a_filter_leaves_alone_the_rows_that_it_never_delivered(new_db):

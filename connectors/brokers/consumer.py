@@ -41,6 +41,10 @@ class Loss(Exception):
     """The broker no longer has messages that were never read."""
 
 
+class MadeAnew(Loss):
+    """The place no longer means anything either."""
+
+
 class Consumer(Background):
     def __init__(self, listener: Listener, group: str) -> None:
         super().__init__(listener.broker)
@@ -76,7 +80,8 @@ class Consumer(Background):
             await self.consume(self.cursor.place if self.cursor and not self.stopped_at else None)
         except Loss as loss:
             await self.wait_stored()
-            self.mark(Cursor(loss=str(loss), stopped_at=self.cursor.place if self.cursor else ()))
+            place = self.cursor.place if self.cursor and not isinstance(loss, MadeAnew) else ()
+            self.mark(Cursor(loss=str(loss), stopped_at=place))
 
     @property
     def stopped_at(self) -> Place:

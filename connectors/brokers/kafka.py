@@ -20,7 +20,7 @@ from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
 from restante.connectors.brokers import consumer
 from restante.connectors.brokers.background import CALL_SECONDS
-from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Loss, Place, Received
+from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Loss, MadeAnew, Place, Received
 from restante.runtime.logs import log
 from restante.topology.brokers import Listener
 
@@ -71,7 +71,7 @@ class Consumer(consumer.Consumer):
             while True:
                 await self._call(self._poll)
         except Exception:
-            await self.wait_stored()  # the group's offsets are where reading goes on, if a loss is accepted
+            await self.wait_stored()  # the group's offsets are where reading goes on, if the topic was cut back
             raise
         finally:
             self._behind = None
@@ -96,13 +96,15 @@ class Consumer(consumer.Consumer):
 
     def _begin(self, place: Place | None) -> None:
         partitions = self._partitions()
-        if place:
-            stored = Offsets(*place)  # a partition that it lacks is new, and is read whole
+        if place or self.stopped_at:
+            stored = Offsets(*place or self.stopped_at)  # a partition that it lacks is new, and is read whole
             self._read = Offsets(dict.fromkeys(partitions, 0) | stored.next, dict(stored.last))
         else:
             self._read = Offsets(self._first_offsets(partitions, may_skip=place is None), {})
         if gone := self._read.next.keys() - partitions:
             raise self._made_anew(min(gone))
+        if self.stopped_at:
+            self._read.next.update({each: max(at, self._ends(each)[0]) for each, at in self._read.next.items()})
         self._acknowledged = dict(self._read.next)
         if self.stopped_at:
             self._commit_all()  # first, since the group may be ahead
@@ -112,11 +114,9 @@ class Consumer(consumer.Consumer):
 
     def _first_offsets(self, partitions: set[int], *, may_skip: bool) -> dict[int, int]:
         committed, firsts = self._committed(list(partitions)), {}
-        is_new = max(committed.values()) < 0 and not self.stopped_at
+        is_new = max(committed.values()) < 0
         for partition, offset in committed.items():
             low, high = self._ends(partition)
-            if self.stopped_at:
-                offset = min(offset, Offsets(*self.stopped_at).next.get(partition, 0))
             if is_new and self._options.get("auto.offset.reset") in _FROM_THE_END:
                 firsts[partition] = high
             else:
@@ -124,7 +124,7 @@ class Consumer(consumer.Consumer):
         return firsts
 
     def _commit_all(self) -> None:
-        """A broker forgets the offsets of an idle partition, and they are where reading goes on after a loss."""
+        """A broker forgets the offsets of an idle partition, and reading may have to go on from them."""
         self._committed_at = time.monotonic()
         offsets = [TopicPartition(self.queue, *pair) for pair in self._acknowledged.items()]
         self._client.commit(offsets=offsets)
@@ -152,7 +152,7 @@ class Consumer(consumer.Consumer):
         return TopicPartition(self.queue, partition, last if last >= low else wanted)
 
     def _made_anew(self, partition: int) -> Loss:
-        return Loss(f"What was read of {self._named(partition)} is no longer there: it was made anew, or cut back.")
+        return MadeAnew(f"What was read of {self._named(partition)} is no longer there: it was made anew, or cut back.")
 
     def _assign_new_partitions(self) -> None:
         if new := self._partitions() - self._read.next.keys():

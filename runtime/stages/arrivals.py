@@ -46,7 +46,10 @@ class PoolArrivals:
             frame = FrameView(FRAMES.get(self._txn, entry.number)).verified()
         except DamagedRecord:
             self.damage = str(damaged_frame(entry.messages, stream[1], stream[0], self._receiver))
-            del self.firsts[stream]
+            epoch, is_apart = self.firsts.pop(stream).epoch, self._site.app.classes[stream[1]].scope == "source"
+            sharing = [other for other, first in self.firsts.items() if (other[1], first.epoch) == (stream[1], epoch)]
+            for other in () if is_apart else sharing:  # these wait behind it too
+                del self.firsts[other]
             return None
         self.taken.setdefault(stream, []).append(entry)
         self._advance(stream)

@@ -28,7 +28,8 @@ _FRAMES_A_STEP = 1024
 _MOST_WRITERS = 2**16  # a repeat that is older than half of these halts the receiver, and is not taken for new
 _ALARMS = {
     Fit.GAP: "Messages of {name} from {source!r} that it had stored are gone: its local pool was restored or removed.",
-    Fit.FORK: "Source {source!r} has forgotten messages of {name} that it sent: its data was restored from a backup.",
+    Fit.FORK: "Source {source!r} has forgotten messages of {name} that it sent: its data was restored from a backup, "
+    "or pruned before they were confirmed.",
 }
 
 
