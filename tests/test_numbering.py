@@ -123,7 +123,7 @@ def test_a_damaged_frame_holds_the_later_ones_of_every_source_with_its_keys(harn
     app, seen = Topology("shared"), []
     app.message(key="id", scope="shared")(Customer)
     receiver = app.receiver("crm", delivery=Delivery.AT_LEAST_ONCE)
-    receiver.handler(Customer)(lambda customer, ctx: seen.append(customer.name))
+    receiver.handler(Customer)(lambda customer, ctx: seen.append(customer))
     for name in ("north", "south"):
         app.route(app.source(name), receiver)
     site = (exchange := harness(app, raises=False))._site
@@ -137,7 +137,7 @@ def test_a_damaged_frame_holds_the_later_ones_of_every_source_with_its_keys(harn
     exchange.advance(2)
     assert not seen and control.accept(site, Review(site)) == 1
     exchange.advance(2)
-    assert seen == ["older", "newer"]
+    assert seen == [Customer(1, "older"), Customer(1, "newer")]
 
 
 def test_a_filter_leaves_alone_the_rows_that_it_never_delivered(new_db):

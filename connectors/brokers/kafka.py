@@ -107,7 +107,7 @@ class Consumer(consumer.Consumer):
             self._read.next.update({each: max(at, self._ends(each)[0]) for each, at in self._read.next.items()})
         self._acknowledged = dict(self._read.next)
         if self.stopped_at:
-            self._commit_all()  # first, since the group may be ahead
+            self._commit_all(waits=True)  # first, since the group may be ahead
         self._mark()
         self._assign(sorted(partitions))
         self._commit_all()
@@ -123,11 +123,11 @@ class Consumer(consumer.Consumer):
                 firsts[partition] = low if offset < 0 or (may_skip and not low <= offset <= high) else offset
         return firsts
 
-    def _commit_all(self) -> None:
+    def _commit_all(self, *, waits: bool = False) -> None:
         """A broker forgets the offsets of an idle partition, and reading may have to go on from them."""
         self._committed_at = time.monotonic()
         offsets = [TopicPartition(self.queue, *pair) for pair in self._acknowledged.items()]
-        self._client.commit(offsets=offsets)
+        self._client.commit(offsets=offsets, asynchronous=not waits)
 
     def _committed(self, partitions: Sequence[int]) -> dict[int, int]:
         found = self._client.committed([TopicPartition(self.queue, each) for each in partitions], CALL_SECONDS)
