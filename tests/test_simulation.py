@@ -3,7 +3,7 @@
 import pytest
 
 from restante.runtime.applying.receipts import Receipts
-from restante.runtime.rules import deletes, mailbox, readiness, versions
+from restante.runtime.rules import admission, deletes, mailbox, readiness, versions
 from restante.runtime.stages import receiving
 from tests.simulation.config import FEATURES
 from tests.simulation.world import Failure, simulate
@@ -65,7 +65,7 @@ def _forgetful(lock=Receipts.lock):
 
 
 BROKEN = {
-    "children first": (readiness, "is_met", lambda *_: True, ["children_first"], "promise 2"),
+    "children first": (admission, "parents", lambda *given: [()] * given[-1], ["children_first"], "promise 2"),
     "early deletes": (deletes, "must_wait", lambda *_: False, ["deletes"], "promise 2"),
     "any version is skipped to": (
         versions,

@@ -127,8 +127,8 @@ def place_class(
             held += [obj] * (state == WAITING)
         else:
             for parent in refs:
-                # The first test spares the common case a call.
-                if (tracked or present(parent) is None) and not is_met(ledger, parent, mid):
+                # Until something is deleted, presence decides, which spares the common case a call.
+                if not is_met(ledger, parent, mid) if tracked else present(parent) is None and parent[0] in classes:
                     state = WAITING
                     parked[parent].append(obj)
                     if was != WAITING or head[NOTE]:
