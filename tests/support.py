@@ -127,6 +127,16 @@ def into_list(app, name="warehouse", classes=tuple(TABLES), before=lambda messag
     return seen
 
 
+def shared_customers():
+    """Two sources, erp and web, with one space of keys; and the list that gets their messages."""
+    app = Topology("shop")
+    app.message(key="id", scope="shared")(Customer)
+    app.source("erp")
+    seen = into_list(app, classes=[Customer])
+    app.route(app.source("web"), app.receivers["warehouse"])
+    return app, seen
+
+
 def app_file(factory, *arguments, name="app.py"):
     """A file that declares the factory's topology, and that topology."""
     text = f"import sys\nsys.path.insert(0, {str(ROOT)!r})\nfrom {factory.__module__} import {factory.__name__}\n"

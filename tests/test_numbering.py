@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from restante import Deletion, Delivery, Topology, Unavailable
+from restante import Deletion, Delivery, Unavailable
 from restante.actors.driven import DrivenExchange
 from restante.runtime.operations import control
 from restante.runtime.operations.review import Review
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.rules.pauses import LONGEST_ASKED
 from restante.runtime.store import local_pool
-from tests.support import Customer, Invoice, into_list, into_tables, shop, shop_schema
+from tests.support import Customer, Invoice, into_list, into_tables, shared_customers, shop, shop_schema
 
 DAY = 86400
 STORE = Path("data/store")
@@ -107,11 +107,7 @@ def test_follow_ups_are_not_dropped_after_a_pool_is_restored():
 
 
 def test_shared_keys_apply_in_the_order_of_acceptance(harness):
-    app = Topology("shop")
-    app.message(key="id", scope="shared")(Customer)
-    app.source("erp")
-    seen = into_list(app, classes=[Customer])
-    app.route(app.source("web"), app.receivers["warehouse"])
+    app, seen = shared_customers()
     exchange, history = harness(app), [Customer(1, str(version)) for version in range(40)]
     for at, message in enumerate(history):
         exchange.publish(message, source="erp" if at % 3 else "web")
@@ -120,20 +116,15 @@ def test_shared_keys_apply_in_the_order_of_acceptance(harness):
 
 
 def test_a_damaged_frame_holds_the_later_ones_of_every_source_with_its_keys(harness):
-    app, seen = Topology("shared"), []
-    app.message(key="id", scope="shared")(Customer)
-    receiver = app.receiver("crm", delivery=Delivery.AT_LEAST_ONCE)
-    receiver.handler(Customer)(lambda customer, ctx: seen.append(customer))
-    for name in ("north", "south"):
-        app.route(app.source(name), receiver)
+    app, seen = shared_customers()
     site = (exchange := harness(app, raises=False))._site
-    control.pause(site, Review(site), ["crm"], None)
-    for source, name in [("north", "damaged"), ("north", "older"), ("south", "newer")]:
+    control.pause(site, Review(site), ["warehouse"], None)
+    for source, name in [("erp", "damaged"), ("erp", "older"), ("web", "newer")]:
         exchange.publish(Customer(1, name), source=source)
         exchange.advance(1)
-    with site.pool("crm").write() as txn:
-        local_pool.FRAMES.put(txn, local_pool.ARRIVALS.head(txn, ("north", "Customer")).number, b"\x02 no frame")
-    control.resume(site, Review(site), ["crm"], None)
+    with site.pool("warehouse").write() as txn:
+        local_pool.FRAMES.put(txn, local_pool.ARRIVALS.head(txn, ("erp", "Customer")).number, b"\x02 no frame")
+    control.resume(site, Review(site), ["warehouse"], None)
     exchange.advance(2)
     assert not seen and control.accept(site, Review(site)) == 1
     exchange.advance(2)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from restante import DELETED, Deletion, Delivery, RestanteError, Topology
+from restante import DELETED, Deletion, RestanteError, Topology
 from restante.runtime.operations.resend import resend
-from tests.support import Customer, Invoice, into_list, into_tables, shop, shop_schema
+from tests.support import Customer, Invoice, into_list, into_tables, shared_customers, shop, shop_schema
 
 
 def test_a_former_builds_the_state_at_that_time_and_none_is_no_delete(harness):
@@ -105,22 +105,18 @@ def test_a_resend_goes_to_one_receiver_and_refills_an_emptied_target(harness, ne
 
 
 def test_a_resend_never_overtakes_another_sources_change_of_a_shared_key(harness):
-    app, seen = Topology("shared"), []
-    app.message(key="id", scope="shared")(Customer)
-    receiver = app.receiver("warehouse", delivery=Delivery.AT_LEAST_ONCE)
-    receiver.handler(Customer)(lambda customer, ctx: seen.append(customer))
-    for name in ("shop", "erp"):
-        app.route(source := app.source(name), receiver)
+    app, seen = shared_customers()
+    source = app.sources["erp"]
     source.snapshot(Customer)(lambda: [1, 2])
 
     @source.former(Customer)
     def form(key):
         if key == 1:
-            exchange.publish(Customer(1, "new"), source="shop")
+            exchange.publish(Customer(1, "new"), source="web")
         return Customer(key, "old")
 
     exchange = harness(app)
-    assert resend(exchange._site, "warehouse") == ({"Customer": 2}, ["Customer of shop"])
+    assert resend(exchange._site, "warehouse") == ({"Customer": 2}, ["Customer of web"])
     exchange.drain()
     assert seen == [Customer(1, "new"), Customer(2, "old")]
 

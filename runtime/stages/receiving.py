@@ -1,8 +1,8 @@
 """Receiving, the receiver's first phase: store in the local pool, drop duplicates, acknowledge the bus."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import groupby, islice
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from restante.runtime.frames import FrameView, Label
@@ -20,11 +20,10 @@ from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import ANNOUNCED, ARRIVALS, CURSORS, DUPLICATES, FRAMES, WRITERS, Arrived
 from restante.runtime.store.node import QUEUES, Queue, Queued
-from restante.runtime.store.records import Entry
+from restante.runtime.store.records import Entry, leading
 from restante.topology.errors import DamagedRecord, StoreFull
 
 _BYTES_A_STEP = 8 * 2**20
-_FRAMES_A_STEP = 1024
 _MOST_WRITERS = 2**16  # a repeat that is older than half of these halts the receiver, and is not taken for new
 _ALARMS = {
     Fit.GAP: "Messages of {name} from {source!r} that it had stored are gone: its local pool was restored or removed.",
@@ -64,15 +63,6 @@ def load(txn: Txn, offered: Iterable[Departure], room: int) -> tuple[list[Depart
             raise damaged_frame(entry.messages, name, source, receiver) from None
         taken.append((queue, entry))
     return taken, shipments
-
-
-def _one_step(offered: Iterable[Departure]) -> Iterator[Departure]:
-    messages = 0
-    for departure in islice(offered, _FRAMES_A_STEP):
-        if messages and messages + departure[1].messages > MESSAGES_A_STEP:
-            return
-        messages += departure[1].messages
-        yield departure
 
 
 def store(
@@ -262,7 +252,8 @@ class Receiving(LaneStage):
     def work(self, lane: Any) -> Iterable[Worker]:
         receiver, room = lane[0], min(_BYTES_A_STEP, self.site.app.max_bytes // 4)
         with self.site.node.read() as txn:
-            taken, shipments = load(txn, _one_step(in_turn(txn, self.site.layout, self._groups[lane])), room)
+            offered = in_turn(txn, self.site.layout, self._groups[lane])
+            taken, shipments = load(txn, leading(offered, lambda each: each[1].messages, MESSAGES_A_STEP), room)
         try:
             used = store(self.site, receiver, shipments)
         except StoreFull:  # there may be room for one

@@ -1,15 +1,17 @@
 """The three shapes of table in Restante's LMDB files. Keys and records are msgpack, and records have a checksum."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress, islice, repeat
-from operator import itemgetter, not_
-from typing import Any, NamedTuple
+from operator import attrgetter, itemgetter, not_
+from typing import Any, NamedTuple, TypeVar
 
 from restante.runtime.packing import Buffer, pack, pack_plain, seal, unpack, unseal
 from restante.runtime.store.lmdb_file import Txn
 from restante.topology.errors import DamagedRecord
 
+T = TypeVar("T")
+_ENTRIES_A_STEP = 1024
 _LONGEST_KEY = 500  # LMDB allows 511 bytes
 _HASHED = b"\xc1"  # the one byte that msgpack never uses
 _EMPTY = seal(pack(()))  # what the ledger keeps of each row that is present, and reads for each child
@@ -181,15 +183,20 @@ class Lanes:
         while entries := self.first(txn, lane, 2**20):
             self.remove(txn, lane, entries)
 
-    def first(self, txn: Txn, lane: Any, messages: int, entries: int = 1024) -> list[Entry]:
+    def first(self, txn: Txn, lane: Any, messages: int, entries: int = _ENTRIES_A_STEP) -> list[Entry]:
         """The oldest entries that hold at most this many messages, and at least one entry."""
-        taken: list[Entry] = []
-        for entry in self.entries(txn, lane):
-            messages -= entry.messages
-            if taken and (messages < 0 or len(taken) == entries):
-                break
-            taken.append(entry)
-        return taken
+        return leading(self.entries(txn, lane), attrgetter("messages"), messages, entries)
+
+
+def leading(items: Iterable[T], count: Callable[[T], int], messages: int, most: int = _ENTRIES_A_STEP) -> list[T]:
+    """The first items that hold at most this many messages, and at least one item."""
+    taken: list[T] = []
+    for item in items:
+        messages -= count(item)
+        if taken and (messages < 0 or len(taken) == most):
+            break
+        taken.append(item)
+    return taken
 
 
 def table_names(*tables: Records | Blobs | Lanes) -> list[str]:
