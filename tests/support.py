@@ -176,8 +176,10 @@ def kill(pid):
 
 
 def is_gone(process):
+    """A process that ends loses its memory, then its pipes and locks, and only then shows as a zombie. The first of
+    these counts, since it runs no code after that. Its command line is in that memory."""
     try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        return not process.is_running() or not process.cmdline()
     except psutil.NoSuchProcess:
         return True
 
