@@ -2,7 +2,9 @@
 
 import hashlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from restante.connectors.schema import OWN_PREFIX, BoundTable, Table
@@ -24,7 +26,7 @@ class Capture:
     def prefix(self, bound: BoundTable) -> str:
         """Names a table's triggers and its rows in the log. It changes with what the triggers must do."""
         uniques = sorted(index.columns for index in bound.table.indexes if index.unique)
-        return f"{self.log}_{self.label(bound)}_{_tag(uniques, bound.table.partitions)[:6]}"
+        return f"{self._stem(bound)}{_tag(uniques, bound.table.partitions)[:6]}"
 
     def label(self, bound: BoundTable) -> str:
         return _tag(bound.table.name, bound.key)
@@ -40,9 +42,18 @@ class Capture:
         """The names of this reader's triggers that exist and fire."""
         raise NotImplementedError
 
-    def drop(self, keep: Sequence[str]) -> None:
-        """Drops this reader's triggers whose names start with none of these."""
+    def owned(self) -> set[str]:
+        """The names of all that `drop` removes."""
         raise NotImplementedError
+
+    def drop(self, name: str) -> None:
+        raise NotImplementedError
+
+    def change(self, what: str, step: Callable[[], None]) -> None:
+        """Changes one table's triggers, in a transaction of its own. One that locked several tables would hold up
+        their writers while it waited for the last, and could deadlock with them."""
+        with self.reader.writing():
+            step()
 
     def logged(self, bound: BoundTable) -> list[str]:
         """SQL for each part of a key in the log."""
@@ -54,20 +65,31 @@ class Capture:
         wanted = [(bound, self.triggers(bound)) for bound in bounds]
         if reader.has_table(self.log) and installed == {name for _, triggers in wanted for name in triggers}:
             return
-        whole = [
-            self.prefix(bound)
-            for bound, triggers in wanted
-            if triggers.keys() <= installed and reader.has_table(self.log)
-        ]
+        # A log that was dropped took changes with it, so every table needs a new token.
+        self._drop_all_but(list(map(self._stem, bounds)) if reader.has_table(self.log) else [])
         with reader.writing():
             reader.run(positions_ddl())
             self.create_log(bounds)
-            self.drop(whole)
-            for bound, triggers in wanted:
-                if self.prefix(bound) not in whole:
-                    for statement in (statement for statements in triggers.values() for statement in statements):
-                        reader.run(statement)
-                    reader.set_position(f"{self.log}/{self.label(bound)}", secrets.randbits(62))
+        installed = self.installed()
+        for bound, triggers in wanted:
+            if not triggers.keys() <= installed:
+                self.change(f"the table {bound.table.name!r}", partial(self._replace, bound))
+
+    def _stem(self, bound: BoundTable) -> str:
+        return f"{self.log}_{self.label(bound)}_"
+
+    def _replace(self, bound: BoundTable) -> None:
+        for name in self.owned():
+            if name.startswith(self._stem(bound)):
+                self.drop(name)
+        for statement in chain.from_iterable(self.triggers(bound).values()):
+            self.reader.run(statement)
+        self.reader.set_position(f"{self.log}/{self.label(bound)}", secrets.randbits(62))
+
+    def _drop_all_but(self, stems: Sequence[str]) -> None:
+        for name in self.owned():
+            if not name.startswith(tuple(stems)):
+                self.change("a table that is no longer followed", partial(self.drop, name))
 
     def tokens(self) -> dict[str, int]:
         rows = self.reader.run(
@@ -85,8 +107,8 @@ class Capture:
         reader = self.reader
         if not (self.installed() or reader.has_table(self.log)):
             return False
+        self._drop_all_but([])
         with reader.writing():
-            self.drop([])
             reader.run(f"DROP TABLE IF EXISTS {self.log}")
             if reader.has_table(POSITIONS):
                 reader.run(f"DELETE FROM {POSITIONS} WHERE substr(name, 1, $1) = $2", [len(self.log), self.log])

@@ -136,6 +136,28 @@ def test_random_changes_and_kills_always_end_equal(new_db, start, kinds):
     converges(new_db, start, kinds, seed=4)
 
 
+@pytest.mark.parametrize("held", ["a", "z"])
+@pytest.mark.parametrize("command", ["sync", "uninstall"])
+def test_triggers_come_and_go_around_an_open_transaction(new_db, start, command, held):
+    source = new_db("postgres", "CREATE TABLE a (id int PRIMARY KEY); CREATE TABLE z (id int PRIMARY KEY)")
+    target, options = new_db("sqlite"), ["--create", "--follow"] * (command == "sync")
+    if command == "uninstall":
+        follow(start, source, target).stop()
+    with closing(source.connect()) as application:
+        application.execute(f"BEGIN; INSERT INTO {held} VALUES (1)")
+        run = start(command, source.url, target.url, *options, "--data", "sync", until=["Waiting for the open"])
+        source("SET lock_timeout = '5s'")
+        for table in "az":
+            source(f"INSERT INTO {table} VALUES (2)")
+            application.execute(f"INSERT INTO {table} VALUES (3)")
+        application.execute("COMMIT")
+    if command == "sync":
+        run.wait_for("Following")
+        wait_until_equal(source, target)
+    else:
+        assert run.process.wait(30) == 0 and not source.count("pg_trigger")
+
+
 def test_12_key_changes_and_evictions_are_captured(new_db, start, kind):
     rows = "INSERT INTO customers VALUES (1, 'a', NULL), (2, 'b', NULL), (3, 'c', 2);"
     rows += "INSERT INTO invoices VALUES (1, 0, 2)"

@@ -1,14 +1,21 @@
 """Capture triggers for PostgreSQL. Each partition has its own, so that a write straight to one is seen too."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from itertools import count
 
 from restante.connectors.capture import Capture
-from restante.connectors.postgres.connection import SPELLING, literal
+from restante.connectors.postgres.connection import SPELLING, Locked, literal
 from restante.connectors.postgres.reader import PostgresReader, whole_row
 from restante.connectors.postgres.reflection import IN_SCHEMA
 from restante.connectors.schema import BoundTable, listed
+from restante.runtime.logs import log
 from restante.runtime.sql_outbox import CHANNEL
 from restante.topology.databases import quote
+
+_LOCK_MILLISECONDS = 200  # the table's writers queue behind a request for its lock
+_PAUSE_SECONDS = 0.5  # in which they catch up
+_QUIET_ATTEMPTS = 3
 
 
 class PostgresCapture(Capture):
@@ -30,7 +37,7 @@ class PostgresCapture(Capture):
         return [f"key[{at + 1}]::{cast}" for at, cast in enumerate(casts)]
 
     def _function(self, bound: BoundTable) -> str:
-        def log(row: str) -> str:
+        def insert(row: str) -> str:
             key = ", ".join(f"{row}.{quote(name)}::text" for name in bound.key)
             into = f"INSERT INTO {quote(self.reader.schema)}.{self.log} (label, key)"
             return f"{into} SELECT '{self.label(bound)}', ARRAY[{key}]"
@@ -38,10 +45,10 @@ class PostgresCapture(Capture):
         moved = f"{whole_row(listed(bound.key, 'OLD.'))} <> {whole_row(listed(bound.key, 'NEW.'))}"
         body = f"""BEGIN
             IF TG_OP = 'TRUNCATE' THEN
-                EXECUTE {literal(log("t") + " FROM ONLY ")} || TG_RELID::regclass || ' AS t';
-            ELSIF TG_OP = 'DELETE' OR TG_OP = 'UPDATE' AND {moved} THEN {log("OLD")};
+                EXECUTE {literal(insert("t") + " FROM ONLY ")} || TG_RELID::regclass || ' AS t';
+            ELSIF TG_OP = 'DELETE' OR TG_OP = 'UPDATE' AND {moved} THEN {insert("OLD")};
             END IF;
-            IF TG_OP IN ('INSERT', 'UPDATE') THEN {log("NEW")}; END IF;
+            IF TG_OP IN ('INSERT', 'UPDATE') THEN {insert("NEW")}; END IF;
             NOTIFY {CHANNEL};
             RETURN NULL;
         END"""
@@ -74,7 +81,19 @@ class PostgresCapture(Capture):
         query = f"SELECT tgname FROM pg_trigger WHERE tgenabled IN ('O', 'A') AND tgfoid IN ({own})"
         return {name for (name,) in self.reader.run(query, [self.reader.schema])}
 
-    def drop(self, keep: Sequence[str]) -> None:
-        for (name,) in self.reader.run(f"SELECT proname FROM {self._functions()}", [self.reader.schema]):
-            if name not in keep:
-                self.reader.run(f"DROP FUNCTION {quote(name)}() CASCADE")
+    def owned(self) -> set[str]:
+        return {name for (name,) in self.reader.run(f"SELECT proname FROM {self._functions()}", [self.reader.schema])}
+
+    def drop(self, name: str) -> None:
+        self.reader.run(f"DROP FUNCTION {quote(name)}() CASCADE")
+
+    def change(self, what: str, step: Callable[[], None]) -> None:
+        for attempt in count(1):
+            try:
+                with self.reader.writing():
+                    self.reader.run(f"SET LOCAL lock_timeout = {_LOCK_MILLISECONDS}")
+                    return step()
+            except Locked:
+                if attempt == _QUIET_ATTEMPTS:
+                    log.warning("Waiting for the open transactions on %s to end, to change its triggers.", what)
+                time.sleep(_PAUSE_SECONDS)

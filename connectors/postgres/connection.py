@@ -8,6 +8,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from restante.topology.databases import Database, quote
+from restante.topology.errors import Unavailable
 
 C = TypeVar("C", bound=psycopg.Connection[Any])
 SPELLING = {"DateStyle": "ISO, MDY", "IntervalStyle": "iso_8601", "extra_float_digits": "3", "bytea_output": "hex"}
@@ -23,6 +24,10 @@ _SETTINGS = {
 _OPTIONS = {"connect_timeout": 5, "application_name": "restante", "keepalives_idle": 10, "tcp_user_timeout": 20_000}
 # A lost connection, a lack of resources, a shutdown, the server's own files, a standby, and a lock.
 _OUTAGES = ("08", "53", "57P", "58", "25006", "55P03")
+
+
+class Locked(Unavailable):
+    """Another transaction held a lock for longer than this one may wait."""
 
 
 def connect(database: Database, factory: type[C], **settings: str) -> C:

@@ -9,7 +9,7 @@ import psycopg
 from psycopg.pq import TransactionStatus
 
 from restante.connectors.postgres import values
-from restante.connectors.postgres.connection import connect, first_line, is_outage, is_wrong_url, run
+from restante.connectors.postgres.connection import Locked, connect, first_line, is_outage, is_wrong_url, run
 from restante.connectors.postgres.reflection import FINGERPRINT, IN_SCHEMA, reflect
 from restante.connectors.schema import OWN_PREFIX, BoundTable, Column, Table, find_name, listed
 from restante.connectors.sql_reader import SqlReader, page_size
@@ -51,7 +51,8 @@ class PostgresReader(SqlReader):
         except psycopg.Error as error:
             if is_outage(error) if self._connection else not is_wrong_url(error):
                 self.close()
-                raise Unavailable(f"{self.database}: {first_line(error)}") from None
+                kind = Locked if isinstance(error, psycopg.errors.LockNotAvailable) else Unavailable
+                raise kind(f"{self.database}: {first_line(error)}") from None
             raise UsageError(f"{self.database} cannot be used: {first_line(error)}.") from None
 
     def close(self) -> None:

@@ -54,7 +54,8 @@ class SqliteCapture(Capture):
         query = "SELECT name FROM sqlite_master WHERE type = 'trigger' AND substr(name, 1, $1) = $2"
         return {name for (name,) in self.reader.run(query, [len(self.log), self.log])}
 
-    def drop(self, keep: Sequence[str]) -> None:
-        for name in self.installed():
-            if not name.startswith(tuple(keep)):
-                self.reader.run(f"DROP TRIGGER {quote(name)}")
+    def owned(self) -> set[str]:
+        return self.installed()
+
+    def drop(self, name: str) -> None:
+        self.reader.run(f"DROP TRIGGER {quote(name)}")
