@@ -1,9 +1,12 @@
 """Limits, full disks, damage and restored backups."""
 
+import gc
 import shutil
 import sqlite3
 import subprocess
 import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +17,7 @@ import pytest
 from restante import Cluster, Publisher, RestanteError, StoreFull, Topology
 from restante.runtime.loading import from_factory
 from restante.runtime.store import local_pool, node
-from restante.runtime.store.lmdb_file import LmdbFile
+from restante.runtime.store.lmdb_file import LmdbFile, Sync
 from restante.topology.errors import StoreError
 from tests.servers import wait_until
 from tests.support import (
@@ -235,6 +238,28 @@ def test_15_a_restored_target_is_noticed(new_db):
     backup.backup(db.connection)
     assert "restored or replaced" in publish_and_run(file, app, [150], code=1)
     assert "halted" in restante("status", file, "--check", code=3) and db.count("customers") == 100
+
+
+@pytest.mark.parametrize("by_collector", [False, True])
+def test_a_store_opens_while_another_thread_lets_go_of_it(by_collector):
+    def opened():
+        return LmdbFile.open(Path("store.lmdb"), ["table"], 2**20, Sync.NEVER)
+
+    def read():
+        with opened().read() as txn:
+            return txn.raw.get(b"key", db=txn.dbs["table"])
+
+    with (file := opened()).write() as txn:
+        txn.raw.put(b"key", b"value", db=txn.dbs["table"])
+    file.cycle = file if by_collector else None
+    with ThreadPoolExecutor(1) as other:
+        found = []
+        # This runs when no one can find the old handle any more, and it is not closed yet.
+        weakref.finalize(file, lambda: found.append(other.submit(read).result()))
+        del file, txn
+        gc.collect()
+    assert found == [b"value"]
+    lmdb.open("store.lmdb", subdir=False).close()  # which LMDB would refuse beside a handle that stayed open
 
 
 def test_a_publisher_whose_folder_was_removed_says_so():

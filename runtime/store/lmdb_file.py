@@ -20,6 +20,7 @@ from restante.topology.errors import CommitInDoubt, StoreError, StoreFull
 FORMAT = 2
 HEADER, VERSION, PROGRESS = b"format", b"version", b"migration"  # a table of every file, and its keys
 _FORK_SECONDS = 10.0  # for which a fork waits for the transactions of other threads
+_COLLECTOR_SECONDS = 1.0  # it may run under any lock, so it gives up, and the next opening closes the handle
 _MAP_BYTES = 2**38  # address space only. One size everywhere, because growing it upsets other processes.
 _DISK_RESERVE = 64 * 2**20
 _DAMAGE = (lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.InvalidError, lmdb.IncompatibleError, lmdb.BadTxnError)
@@ -47,6 +48,7 @@ class LmdbFile:
     """It is opened read-only until the first write, since py-lmdb takes the write lock to open a writable table."""
 
     _shared: ClassVar["weakref.WeakValueDictionary[Path, LmdbFile]"] = weakref.WeakValueDictionary()
+    _handles: ClassVar[dict["weakref.ref[LmdbFile]", Any]] = {}  # each open one, by its owner, which may be gone
     _state: ClassVar[threading.Condition] = threading.Condition()  # guards opening, closing and `_users`, of all files
     _forks: ClassVar[int] = 0  # that wait for transactions to end
 
@@ -74,6 +76,19 @@ class LmdbFile:
             return shared
 
     @classmethod
+    def _close_abandoned(cls, _: object = None) -> None:
+        """Left to the collector, a handle would close only some time after `open` had ceased to find its owner, and
+        LMDB would refuse a thread that opened the file meanwhile."""
+        if not cls._state.acquire(timeout=_COLLECTOR_SECONDS):
+            return
+        try:
+            for owner in list(cls._handles):
+                if owner() is None and (env := cls._handles.pop(owner, None)) is not None:
+                    env.close()
+        finally:
+            cls._state.release()
+
+    @classmethod
     def _threads(cls) -> set[int]:
         return {thread for shared in cls._shared.values() for thread in shared._users}
 
@@ -84,6 +99,7 @@ class LmdbFile:
         cls._state.acquire()
         cls._forks += 1
         cls._state.wait_for(lambda: cls._threads() <= {threading.get_ident()}, _FORK_SECONDS)
+        cls._close_abandoned()
         for shared in list(cls._shared.values()):
             if not shared._users:
                 shared._disconnect()
@@ -96,11 +112,12 @@ class LmdbFile:
 
     @classmethod
     def after_fork_in_child(cls) -> None:
-        cls._state, cls._forks = threading.Condition(), 0
+        for env in cls._handles.values():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(env))  # so that not even the exit closes it
+        cls._state, cls._forks, cls._handles = threading.Condition(), 0, {}
         for shared in list(cls._shared.values()):
             shared.write_lock.reset()
             if shared._env is not None:
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(shared._env))  # so that not even the exit closes it
                 shared._env, shared._is_writable, shared._is_inherited, shared._users = None, False, True, []
 
     def _is_replaced(self) -> bool:
@@ -115,13 +132,19 @@ class LmdbFile:
             raise StoreError(f"{self.path} was removed or replaced while in use; restart this program.")
 
     def close(self) -> None:
-        self._disconnect()
-        self._inode = 0
+        with self._state:
+            self._disconnect()
+            self._inode = 0
 
     def _disconnect(self) -> None:
         env, self._env, self._is_writable = self._env, None, False
         if env is not None:
+            self._handles.pop(weakref.ref(self), None)
             env.close()
+
+    def _keep(self, env: Any) -> None:
+        self._handles[weakref.ref(self, self._close_abandoned)] = self._env = env
+        self._inode = os.stat(self.path).st_ino
 
     def _enter(self, *, write: bool) -> Any:
         """The handle, which stays open until `_leave`. A writer holds the write lock already."""
@@ -157,6 +180,7 @@ class LmdbFile:
         if self._is_inherited:
             raise StoreError(f"This process was forked inside a transaction on {self.path}; spawn it instead.")
         self.check_in_place()
+        self._close_abandoned()
         return lmdb.open(
             str(self.path),
             subdir=False,
@@ -183,7 +207,7 @@ class LmdbFile:
             except lmdb.NotFoundError:
                 return False
             closing.pop_all()
-        self._env, self._inode = env, os.stat(self.path).st_ino
+        self._keep(env)
         return True
 
     def _connect_to_write(self) -> None:
@@ -201,7 +225,8 @@ class LmdbFile:
             if is_new and self._sync is not Sync.NEVER:
                 _sync_folders(self.path)
             closing.pop_all()
-        self._env, self._inode, self._is_writable = env, os.stat(self.path).st_ino, True
+        self._keep(env)
+        self._is_writable = True
 
     def _is_outdated(self, env: Any) -> bool:
         """Refuses a file that is cut short, or whose format this release does not know."""
