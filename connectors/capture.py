@@ -2,10 +2,8 @@
 
 import hashlib
 import secrets
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import chain
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from restante.connectors.schema import OWN_PREFIX, BoundTable, Table
 from restante.connectors.sql_reader import SqlReader, TableReader
@@ -14,6 +12,14 @@ from restante.runtime.sql_outbox import OUTBOX, POSITIONS, positions_ddl
 
 def _tag(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=5).hexdigest()
+
+
+class Step(NamedTuple):
+    """Makes or drops one trigger, and so locks at most one table or partition."""
+
+    table: str
+    statements: list[str]
+    token: str = ""  # the position that gets a new value, since changes may have gone unseen
 
 
 class Capture:
@@ -26,7 +32,7 @@ class Capture:
     def prefix(self, bound: BoundTable) -> str:
         """Names a table's triggers and its rows in the log. It changes with what the triggers must do."""
         uniques = sorted(index.columns for index in bound.table.indexes if index.unique)
-        return f"{self._stem(bound)}{_tag(uniques, bound.table.partitions)[:6]}"
+        return f"{self.log}_{self.label(bound)}_{_tag(uniques, bound.table.partitions)[:6]}"
 
     def label(self, bound: BoundTable) -> str:
         return _tag(bound.table.name, bound.key)
@@ -42,18 +48,20 @@ class Capture:
         """The names of this reader's triggers that exist and fire."""
         raise NotImplementedError
 
-    def owned(self) -> set[str]:
-        """The names of all that `drop` removes."""
+    def removals(self) -> dict[str, Step]:
+        """For each of this reader's triggers and functions by name, in an order in which they can go."""
         raise NotImplementedError
 
-    def drop(self, name: str) -> None:
-        raise NotImplementedError
-
-    def change(self, what: str, step: Callable[[], None]) -> None:
-        """Changes one table's triggers, in a transaction of its own. One that locked several tables would hold up
-        their writers while it waited for the last, and could deadlock with them."""
+    def apply(self, steps: Sequence[Step]) -> None:
         with self.reader.writing():
-            step()
+            for step in steps:
+                self._take(step)
+
+    def _take(self, step: Step) -> None:
+        for statement in step.statements:
+            self.reader.run(statement)
+        if step.token:
+            self.reader.set_position(step.token, secrets.randbits(62))
 
     def logged(self, bound: BoundTable) -> list[str]:
         """SQL for each part of a key in the log."""
@@ -61,35 +69,25 @@ class Capture:
 
     def install(self, bounds: Sequence[BoundTable]) -> None:
         """A table whose triggers were missing gets a new token, which makes the feed copy it again."""
-        reader, installed = self.reader, self.installed()
-        wanted = [(bound, self.triggers(bound)) for bound in bounds]
-        if reader.has_table(self.log) and installed == {name for _, triggers in wanted for name in triggers}:
+        reader = self.reader
+        if not reader.has_table(self.log):  # one that was dropped took changes with it
+            self.apply(list(self.removals().values()))
+        installed, wanted = self.installed(), [(bound, self.triggers(bound)) for bound in bounds]
+        names = {name for _, triggers in wanted for name in triggers}
+        if installed == names:
             return
-        # A log that was dropped took changes with it, so every table needs a new token.
-        self._drop_all_but(list(map(self._stem, bounds)) if reader.has_table(self.log) else [])
         with reader.writing():
             reader.run(positions_ddl())
             self.create_log(bounds)
-        installed = self.installed()
+        removals, steps = self.removals(), []
         for bound, triggers in wanted:
-            if not triggers.keys() <= installed:
-                self.change(f"the table {bound.table.name!r}", partial(self._replace, bound))
-
-    def _stem(self, bound: BoundTable) -> str:
-        return f"{self.log}_{self.label(bound)}_"
-
-    def _replace(self, bound: BoundTable) -> None:
-        for name in self.owned():
-            if name.startswith(self._stem(bound)):
-                self.drop(name)
-        for statement in chain.from_iterable(self.triggers(bound).values()):
-            self.reader.run(statement)
-        self.reader.set_position(f"{self.log}/{self.label(bound)}", secrets.randbits(62))
-
-    def _drop_all_but(self, stems: Sequence[str]) -> None:
-        for name in self.owned():
-            if not name.startswith(tuple(stems)):
-                self.change("a table that is no longer followed", partial(self.drop, name))
+            for name, statements in triggers.items():
+                if name not in installed:
+                    disabled = removals[name].statements if name in removals else []
+                    steps.append(Step(bound.table.name, disabled + statements, f"{self.log}/{self.label(bound)}"))
+        # Outdated triggers go last, so that no delete falls between them and the new ones.
+        kept = names.union(map(self.prefix, bounds))
+        self.apply(steps + [step for name, step in removals.items() if name not in kept])
 
     def tokens(self) -> dict[str, int]:
         rows = self.reader.run(
@@ -107,7 +105,7 @@ class Capture:
         reader = self.reader
         if not (self.installed() or reader.has_table(self.log)):
             return False
-        self._drop_all_but([])
+        self.apply(list(self.removals().values()))
         with reader.writing():
             reader.run(f"DROP TABLE IF EXISTS {self.log}")
             if reader.has_table(POSITIONS):

@@ -136,6 +136,29 @@ def test_random_changes_and_kills_always_end_equal(new_db, start, kinds):
     converges(new_db, start, kinds, seed=4)
 
 
+TWO_PARTITIONS = """CREATE TABLE whole (id int PRIMARY KEY) PARTITION BY RANGE (id);
+    CREATE TABLE a PARTITION OF whole FOR VALUES FROM (0) TO (10);
+    CREATE TABLE z PARTITION OF whole FOR VALUES FROM (10) TO (20)"""
+
+
+def test_triggers_come_and_go_a_partition_at_a_time(new_db, start):
+    """Each partition is held in turn, so there is no moment at which both could be locked."""
+    source, target = new_db("postgres", TWO_PARTITIONS), new_db("sqlite")
+    for command, options, wanted in (("sync", ["--create", "--follow"], 2), ("uninstall", [], 0)):
+        with closing(source.connect()) as first, closing(source.connect()) as second:
+            second.execute(f"BEGIN; INSERT INTO z VALUES ({10 + wanted})")
+            run = start(command, source.url, target.url, *options, "--data", "sync", until=["Waiting for the open"])
+            assert source.count("pg_trigger WHERE tgrelid = 'a'::regclass") == wanted
+            first.execute(f"BEGIN; INSERT INTO a VALUES ({wanted})")
+            second.execute("COMMIT")
+            wait_until(lambda wanted=wanted: source.count("pg_trigger") == 2 * wanted)
+            first.execute("COMMIT")
+        if command == "sync":
+            wait_until(lambda: target.column("SELECT id FROM whole ORDER BY id") == [2, 12])
+            run.stop()
+    assert run.process.wait(30) == 0 and not source.count("pg_proc WHERE proname ~ '^restante'")
+
+
 @pytest.mark.parametrize("held", ["a", "z"])
 @pytest.mark.parametrize("command", ["sync", "uninstall"])
 def test_triggers_come_and_go_around_an_open_transaction(new_db, start, command, held):

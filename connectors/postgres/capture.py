@@ -1,10 +1,10 @@
 """Capture triggers for PostgreSQL. Each partition has its own, so that a write straight to one is seen too."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import count
 
-from restante.connectors.capture import Capture
+from restante.connectors.capture import Capture, Step
 from restante.connectors.postgres.connection import SPELLING, Locked, literal
 from restante.connectors.postgres.reader import PostgresReader, whole_row
 from restante.connectors.postgres.reflection import IN_SCHEMA
@@ -81,19 +81,28 @@ class PostgresCapture(Capture):
         query = f"SELECT tgname FROM pg_trigger WHERE tgenabled IN ('O', 'A') AND tgfoid IN ({own})"
         return {name for (name,) in self.reader.run(query, [self.reader.schema])}
 
-    def owned(self) -> set[str]:
-        return {name for (name,) in self.reader.run(f"SELECT proname FROM {self._functions()}", [self.reader.schema])}
+    def removals(self) -> dict[str, Step]:
+        run, schema = self.reader.run, [self.reader.schema]
+        own = f"SELECT oid FROM {self._functions()}"
+        query = f"SELECT tgname, tgrelid::regclass::text FROM pg_trigger WHERE tgfoid IN ({own}) ORDER BY tgrelid"
+        steps = {name: Step(table, [f"DROP TRIGGER {quote(name)} ON {table}"]) for name, table in run(query, schema)}
+        for (name,) in run(f"SELECT proname FROM {self._functions()}", schema):
+            steps[name] = Step(self.log, [f"DROP FUNCTION {quote(name)}() CASCADE"])
+        return steps
 
-    def drop(self, name: str) -> None:
-        self.reader.run(f"DROP FUNCTION {quote(name)}() CASCADE")
+    def apply(self, steps: Sequence[Step]) -> None:
+        """A transaction for each. One that locked several tables would hold up their writers while it waited for the
+        last, and could deadlock with them."""
+        for step in steps:
+            self._take_when_free(step)
 
-    def change(self, what: str, step: Callable[[], None]) -> None:
+    def _take_when_free(self, step: Step) -> None:
         for attempt in count(1):
             try:
                 with self.reader.writing():
                     self.reader.run(f"SET LOCAL lock_timeout = {_LOCK_MILLISECONDS}")
-                    return step()
+                    return self._take(step)
             except Locked:
                 if attempt == _QUIET_ATTEMPTS:
-                    log.warning("Waiting for the open transactions on %s to end, to change its triggers.", what)
+                    log.warning("Waiting for the open transactions on %r to end, to change its triggers.", step.table)
                 time.sleep(_PAUSE_SECONDS)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from restante.connectors.capture import Capture
+from restante.connectors.capture import Capture, Step
 from restante.connectors.schema import BoundTable, listed
 from restante.topology.databases import quote
 
@@ -51,11 +51,9 @@ class SqliteCapture(Capture):
         return f"t.{quote(name)} = NEW.{quote(name)}" + (f" COLLATE {quote(collation)}" if collation else "")
 
     def installed(self) -> set[str]:
-        query = "SELECT name FROM sqlite_master WHERE type = 'trigger' AND substr(name, 1, $1) = $2"
-        return {name for (name,) in self.reader.run(query, [len(self.log), self.log])}
+        return set(self.removals())
 
-    def owned(self) -> set[str]:
-        return self.installed()
-
-    def drop(self, name: str) -> None:
-        self.reader.run(f"DROP TRIGGER {quote(name)}")
+    def removals(self) -> dict[str, Step]:
+        query = "SELECT name, tbl_name FROM sqlite_master WHERE type = 'trigger' AND substr(name, 1, $1) = $2"
+        found = self.reader.run(query, [len(self.log), self.log])
+        return {name: Step(table, [f"DROP TRIGGER {quote(name)}"]) for name, table in found}
