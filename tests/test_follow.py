@@ -3,6 +3,7 @@
 import random
 import sqlite3
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import psycopg
 import pytest
 
 from restante import RestanteError
+from restante.cli import uninstall_run
 from restante.runtime.operations.why import Why
 from restante.syncing.pair import Pair, topology_of
 from restante.testing import Harness
@@ -157,6 +159,39 @@ def test_triggers_come_and_go_a_partition_at_a_time(new_db, start):
             wait_until(lambda: target.column("SELECT id FROM whole ORDER BY id") == [2, 12])
             run.stop()
     assert run.process.wait(30) == 0 and not source.count("pg_proc WHERE proname ~ '^restante'")
+
+
+def test_triggers_are_installed_under_transactions_that_always_overlap(new_db, start):
+    source, target, stop = new_db("postgres", TWO_PARTITIONS), new_db("sqlite"), threading.Event()
+    turns = threading.Lock()
+
+    def write():
+        with closing(source.connect()) as application:
+            while not stop.is_set():
+                with turns:  # so that one has always just begun
+                    application.execute("BEGIN; DELETE FROM a; SELECT pg_sleep(0.15)")
+                application.execute("SELECT pg_sleep(0.45); COMMIT")
+
+    with ThreadPoolExecutor(4) as pool:
+        writers = [pool.submit(write) for _ in range(4)]
+        try:
+            wait_until(lambda: source.count("pg_locks WHERE relation = 'a'::regclass") > 2)
+            follow(start, source, target)
+        finally:
+            stop.set()
+    assert not any(writer.exception() for writer in writers) and source.count("pg_trigger") == 4
+
+
+def test_a_table_that_is_never_free_is_refused_by_name(new_db, start, monkeypatch):
+    source, target = new_db("postgres", TWO_PARTITIONS), new_db("sqlite")
+    follow(start, source, target).stop()
+    monkeypatch.setattr("restante.connectors.postgres.capture._PATIENCE_SECONDS", 0)
+    with closing(source.connect()) as application:
+        application.execute("BEGIN; SELECT FROM z")
+        with pytest.raises(RestanteError, match=r"triggers on 'z' could not be changed .* run this command again"):
+            uninstall_run.of_pair(Pair(parse_database(source.url), parse_database(target.url), data_dir=Path("sync")))
+    restante("uninstall", source.url, target.url, "--data", "sync")
+    assert not source.count("pg_trigger")
 
 
 @pytest.mark.parametrize("held", ["a", "z"])

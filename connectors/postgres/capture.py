@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from itertools import count
+from itertools import cycle
 
 from restante.connectors.capture import Capture, Step
 from restante.connectors.postgres.connection import SPELLING, Locked, literal
@@ -12,10 +12,13 @@ from restante.connectors.schema import BoundTable, listed
 from restante.runtime.logs import log
 from restante.runtime.sql_outbox import CHANNEL
 from restante.topology.databases import quote
+from restante.topology.errors import RestanteError
 
-_LOCK_MILLISECONDS = 200  # the table's writers queue behind a request for its lock
+# The table's writers queue behind a request for its lock. The long wait outlasts transactions that always overlap.
+_LOCK_MILLISECONDS = (200, 200, 200, 1000)
 _PAUSE_SECONDS = 0.5  # in which they catch up
 _QUIET_ATTEMPTS = 3
+_PATIENCE_SECONDS = 60
 
 
 class PostgresCapture(Capture):
@@ -97,12 +100,19 @@ class PostgresCapture(Capture):
             self._take_when_free(step)
 
     def _take_when_free(self, step: Step) -> None:
-        for attempt in count(1):
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for attempt, milliseconds in enumerate(cycle(_LOCK_MILLISECONDS), 1):
             try:
                 with self.reader.writing():
-                    self.reader.run(f"SET LOCAL lock_timeout = {_LOCK_MILLISECONDS}")
+                    self.reader.run(f"SET LOCAL lock_timeout = {milliseconds}")
                     return self._take(step)
             except Locked:
+                if time.monotonic() > deadline:
+                    raise RestanteError(
+                        f"The triggers on {step.table!r} could not be changed in {_PATIENCE_SECONDS} s without holding "
+                        "up its users: it always had a long transaction open. End that, or choose a quieter time, "
+                        "and run this command again."
+                    ) from None
                 if attempt == _QUIET_ATTEMPTS:
                     log.warning("Waiting for the open transactions on %r to end, to change its triggers.", step.table)
                 time.sleep(_PAUSE_SECONDS)
