@@ -1,115 +1,173 @@
-"""Capture triggers. They log only the keys of changed rows; the feed reads the rows as they are by then."""
+"""Capture triggers. They log only the keys of changed rows; the feed reads the rows as they are by then.
 
-import hashlib
-import secrets
-from collections.abc import Sequence
+A trigger never fails, whatever has become of its table or of the log. Where it cannot say which row has changed, it
+says that the table has. Where it cannot even do that, the table's version shows it afterwards.
+"""
+
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from restante.connectors.schema import OWN_PREFIX, BoundTable, Table
-from restante.connectors.sql_reader import SqlReader, TableReader
-from restante.runtime.sql_outbox import OUTBOX, POSITIONS, positions_ddl
+from msgspec import Struct
+
+from restante.connectors.change_log import ChangeLog
+from restante.connectors.schema import OWN_PREFIX, BoundTable, Version, tag
+from restante.connectors.sql_reader import SqlReader
+from restante.connectors.table_reader import TableReader
+from restante.runtime.sql_outbox import OUTBOX, POSITIONS
+from restante.runtime.target import Row
+
+ROWS_A_ROUND = 1024
+LABEL_LENGTH = 10
+# What may follow a table's label in the log.
+ANY_ROW = "!"  # the table has to be compared
+REPAIR = "?"  # an operator asks for that
+ADDED, REMOVED = "+", "-"  # SQLite: how the number of rows has changed
 
 
-def _tag(*parts: object) -> str:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=5).hexdigest()
+def log_name(owner: str) -> str:
+    return f"{OWN_PREFIX}changes_{tag(owner)}"
+
+
+def label_of(bound: BoundTable) -> str:
+    """Names a table's triggers, and its rows in the log."""
+    return tag(bound.table.name, bound.key)
+
+
+class Place(Struct):
+    """How far a log has been read."""
+
+    serial: int | None = None  # of the last round, in a log whose rows are deleted
+    taken: list[Any] = []  # that round's rows
+    last: tuple[int, int | None] | None = None  # the id and nonce of the last row read, in a log whose rows stay
+
+
+class Entry(NamedTuple):
+    id: int
+    nonce: int
+    label: str
+
+
+class Round(NamedTuple):
+    entries: list[Entry]
+    has_gap: bool = False  # rows before these are gone unread
 
 
 class Step(NamedTuple):
-    """Makes or drops one trigger, and so locks at most one table or partition."""
+    """Locks at most one table or partition."""
 
     table: str
     statements: list[str]
-    token: str = ""  # the position that gets a new value, since changes may have gone unseen
+    is_needed: bool = True  # the table's changes may go unseen until it is taken
 
 
 class Capture:
     """One reader's triggers and log in a database. Other readers have their own."""
 
-    def __init__(self, reader: SqlReader, owner: str) -> None:
+    def __init__(self, reader: SqlReader, name: str) -> None:
         self.reader = reader
-        self.log = f"{OWN_PREFIX}changes_{_tag(owner)}"
+        self.name = name
+        self.schema = ""
+        self.log = ChangeLog(reader, "", name, name)
 
-    def prefix(self, bound: BoundTable) -> str:
-        """Names a table's triggers and its rows in the log. It changes with what the triggers must do."""
-        uniques = sorted(index.columns for index in bound.table.indexes if index.unique)
-        return f"{self.log}_{self.label(bound)}_{_tag(uniques, bound.table.partitions)[:6]}"
-
-    def label(self, bound: BoundTable) -> str:
-        return _tag(bound.table.name, bound.key)
-
-    def create_log(self, bounds: Sequence[BoundTable]) -> None:
+    @staticmethod
+    def names(reader: SqlReader) -> list[str]:
+        """Of every reader's log that the database has, or has triggers for."""
         raise NotImplementedError
 
-    def triggers(self, bound: BoundTable) -> dict[str, list[str]]:
-        """The statements that make each trigger, by its name."""
-        raise NotImplementedError
-
-    def installed(self) -> set[str]:
-        """The names of this reader's triggers that exist and fire."""
-        raise NotImplementedError
-
-    def removals(self) -> dict[str, Step]:
-        """For each of this reader's triggers and functions by name, in an order in which they can go."""
+    def steps(self, bounds: Sequence[BoundTable]) -> list[Step]:
+        """What is left to do until exactly these tables have triggers. What is outdated goes last, so that no change
+        falls between it and the new."""
         raise NotImplementedError
 
     def apply(self, steps: Sequence[Step]) -> None:
-        with self.reader.writing():
-            for step in steps:
-                self._take(step)
-
-    def _take(self, step: Step) -> None:
-        for statement in step.statements:
-            self.reader.run(statement)
-        if step.token:
-            self.reader.set_position(step.token, secrets.randbits(62))
-
-    def logged(self, bound: BoundTable) -> list[str]:
-        """SQL for each part of a key in the log."""
+        """Waits for tables that are in use."""
         raise NotImplementedError
 
+    def try_to_apply(self, steps: Sequence[Step]) -> dict[str, str]:
+        """Returns why a table's steps could not be taken."""
+        self.apply(steps)
+        return {}
+
+    def provide_log(self) -> None:
+        """Finds it, or makes it."""
+        raise NotImplementedError
+
+    def versions(self, bounds: Sequence[BoundTable]) -> dict[str, Version]:
+        """By table. They change with anything that may have changed rows and logged nothing."""
+        raise NotImplementedError
+
+    def start(self, place: Place) -> None:
+        """Before the first round of a run."""
+        raise NotImplementedError
+
+    def has_news(self, place: Place) -> bool:
+        raise NotImplementedError
+
+    def take(self, place: Place, skipping: Collection[str]) -> Round:
+        """Inside `reading`. Rows with those labels stay for a later round."""
+        raise NotImplementedError
+
+    def changed_keys(self, table: TableReader, entries: Sequence[Entry]) -> list[Row]:
+        """In the same transaction, for the table's entries."""
+        raise NotImplementedError
+
+    def advance(self, place: Place, entries: Sequence[Entry]) -> None:
+        raise NotImplementedError
+
+    def confirm(self, place: Place) -> None:
+        """When the place has been stored."""
+
+    def is_read_up_to(self, place: Place, id_: int) -> bool:
+        raise NotImplementedError
+
+    def unlogged_count(self, bound: BoundTable, place: Place) -> int | None:
+        """If rows can leave the table with no trigger firing: how many it has, less those that are yet to be read."""
+        return None
+
+    def note(self, label: str) -> None:
+        """Adds a row with no key."""
+        raise NotImplementedError
+
+    def last_id(self) -> int:
+        return int(self.reader.run(f"SELECT coalesce(max(id), 0) FROM {self.log.table}")[0][0])
+
+    def find_log(self) -> bool:
+        """Returns whether there is one. A sync of all schemas finds it in one that has been renamed."""
+        home, homes = self.reader.home(), self.reader.homes_of(self.name)
+        self.schema = homes[0] if homes and home not in homes and self.reader.database.all_schemas else home
+        self.log = ChangeLog(self.reader, self.schema, self.name, self.name)
+        return self.schema in homes
+
     def install(self, bounds: Sequence[BoundTable]) -> None:
-        """A table whose triggers were missing gets a new token, which makes the feed copy it again."""
-        reader = self.reader
-        if not reader.has_table(self.log):  # one that was dropped took changes with it
-            self.apply(list(self.removals().values()))
-        installed, wanted = self.installed(), [(bound, self.triggers(bound)) for bound in bounds]
-        names = {name for _, triggers in wanted for name in triggers}
-        if installed == names:
-            return
-        with reader.writing():
-            reader.run(positions_ddl())
-            self.create_log(bounds)
-        removals, steps = self.removals(), []
-        for bound, triggers in wanted:
-            for name, statements in triggers.items():
-                if name not in installed:
-                    disabled = removals[name].statements if name in removals else []
-                    steps.append(Step(bound.table.name, disabled + statements, f"{self.log}/{self.label(bound)}"))
-        # Outdated triggers go last, so that no delete falls between them and the new ones.
-        kept = names.union(map(self.prefix, bounds))
-        self.apply(steps + [step for name, step in removals.items() if name not in kept])
+        self.provide_log()
+        with self.reader.reading():
+            steps = self.steps(bounds)
+        self.apply(steps)
+
+    def _has_positions(self) -> bool:
+        return self.schema in self.reader.homes_of(POSITIONS)
 
     def tokens(self) -> dict[str, int]:
-        rows = self.reader.run(
-            f"SELECT name, value FROM {POSITIONS} WHERE substr(name, 1, $1) = $2", [len(self.log) + 1, f"{self.log}/"]
-        )
+        """By label. Release 0.1 drew a new one whenever a table's triggers had been missing."""
+        query = f"SELECT name, value FROM {self.log.positions} WHERE substr(name, 1, $1) = $2"
+        rows = self.reader.run(query, [len(self.name) + 1, f"{self.name}/"]) if self._has_positions() else []
         return {name.partition("/")[2]: value for name, value in rows}
 
-    def changed_keys(self, table: TableReader, tables: dict[str, Table], last: int) -> list[Any]:
-        terms = ", ".join(table.key_terms(tables, self.logged(table.bound)))
-        query = f"SELECT {terms} FROM {self.log} WHERE id <= $1 AND label = $2 ORDER BY id"
-        return self.reader.run(query, [last, self.label(table.bound)])
+    def voiding(self, label: str) -> str:
+        """SQL for a table that has been without its triggers, so that its token vouches for nothing. % is any."""
+        return f"DELETE FROM {self.log.positions} WHERE name LIKE '{self.name}/{label}'"
 
     def uninstall(self) -> bool:
         """Returns whether there was anything to remove."""
-        reader = self.reader
-        if not (self.installed() or reader.has_table(self.log)):
-            return False
-        self.apply(list(self.removals().values()))
+        reader, has_log = self.reader, self.find_log()
+        self.apply(steps := self.steps([]))
         with reader.writing():
-            reader.run(f"DROP TABLE IF EXISTS {self.log}")
-            if reader.has_table(POSITIONS):
-                reader.run(f"DELETE FROM {POSITIONS} WHERE substr(name, 1, $1) = $2", [len(self.log), self.log])
-                if reader.is_empty(POSITIONS) and not reader.has_table(OUTBOX):
-                    reader.run(f"DROP TABLE {POSITIONS}")
-        return True
+            if has_log:
+                reader.run(f"DROP TABLE {self.log.table}")
+            if self._has_positions():
+                positions = self.log.positions
+                reader.run(f"DELETE FROM {positions} WHERE substr(name, 1, $1) = $2", [len(self.name), self.name])
+                others = (name for name in [OUTBOX, *self.names(reader)] if self.schema in reader.homes_of(name))
+                if reader.is_empty(positions) and not any(others):
+                    reader.run(f"DROP TABLE {positions}")
+        return bool(has_log or steps)

@@ -1,4 +1,4 @@
-"""Takes rows out of a log table in a source's database: the capture log, or the outbox.
+"""Takes rows out of a log table in a source's database: PostgreSQL's capture log, or the outbox.
 
 The reader always takes the oldest rows that are there, and deletes exactly those that it has stored. So a transaction
 that commits late is never skipped, and a gap in the ids blocks nothing. A position in the same database counts these
@@ -8,47 +8,47 @@ rounds. If it is not where the cursor says, the database was restored or has ano
 from collections.abc import Sequence
 from typing import Any
 
-from restante.connectors.sql_reader import SqlReader
+from restante.connectors.sql_reader import SqlReader, prefix_of
 from restante.runtime.source import Forked
+from restante.runtime.sql_outbox import POSITIONS
 
 Taken = Sequence[Sequence[int]]  # ids, each with its nonce: a restored database gives the same ids to other rows
 
 
 class ChangeLog:
-    def __init__(self, reader: SqlReader, table: str, name: str) -> None:
+    def __init__(self, reader: SqlReader, schema: str, table: str, name: str) -> None:
         self.reader = reader
-        self._table = table
+        self.table = prefix_of(schema) + table
+        self.positions = prefix_of(schema) + POSITIONS
         self._name = name
 
     def position(self) -> int:
-        return self.reader.position(self._name) or 0
+        rows = self.reader.run(f"SELECT value FROM {self.positions} WHERE name = $1", [self._name])
+        return int(rows[0][0]) if rows else 0
 
     def check(self, serial: int) -> None:
         if self.position() != serial:
-            raise self.forked()
+            raise forked(self.reader)
 
     def confirm(self, serial: int, taken: Taken) -> None:
         """Deletes the rows of round `serial`, unless that is done."""
-        reader = self.reader
-        if self.position() == serial:
-            return
-        with reader.writing():
-            self.check(serial - 1)
-            if sorted(map(tuple, self.delete(taken))) != sorted(map(tuple, taken)):
-                raise self.forked()
-            reader.set_position(self._name, serial)
+        with self.reader.writing():
+            if (position := self.position()) == serial:
+                return
+            if position != serial - 1 or sorted(map(tuple, self.delete(taken))) != sorted(map(tuple, taken)):
+                raise forked(self.reader)
+            upsert = f"INSERT INTO {self.positions} VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2"
+            self.reader.run(upsert, [self._name, serial])
 
     def delete(self, taken: Taken) -> list[Any]:
         """Returns the id and nonce of each row that was there."""
-        gone: list[Any] = []
-        for start in range(0, len(taken), 900):
-            ids = ", ".join(str(int(id_)) for id_, _ in taken[start : start + 900])
-            gone += self.reader.run(f"DELETE FROM {self._table} WHERE id IN ({ids}) RETURNING id, nonce")
-        return gone
+        ids = ", ".join(str(int(id_)) for id_, _ in taken) or "NULL"
+        return self.reader.run(f"DELETE FROM {self.table} WHERE id IN ({ids}) RETURNING id, nonce")
 
-    def forked(self) -> Forked:
-        return Forked(
-            f"{self.reader.database} has forgotten changes that were read from it: it or the data folder was "
-            "restored from a backup, or another data folder reads it too. To go on from its present state, run "
-            "`restante resume APP --accept`; then `restante verify --repair` removes the rows that it no longer has."
-        )
+
+def forked(reader: SqlReader) -> Forked:
+    return Forked(
+        f"{reader.database} has forgotten changes that were read from it: it or the data folder was restored from a "
+        "backup, or another data folder reads it too. To go on from its present state, run "
+        "`restante resume APP --accept`."
+    )

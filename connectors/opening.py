@@ -2,25 +2,27 @@
 
 import importlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from restante.connectors.capture import Capture
+from restante.connectors.capture import Capture, log_name
 from restante.connectors.outbox_feed import OutboxFeed
 from restante.connectors.schema import BoundTable
-from restante.connectors.sql_reader import SqlReader
-from restante.connectors.table_feed import TableFeed, bind
+from restante.connectors.source_tables import bind
+from restante.connectors.sql_reader import Needs, SqlReader
+from restante.connectors.table_feed import TableFeed
 from restante.runtime.bus import Bus
-from restante.runtime.codec import Codecs
 from restante.runtime.drafts import Drafter
+from restante.runtime.operations.recall import StoredRecall
 from restante.runtime.site import Site
-from restante.runtime.sql_outbox import reader_name
+from restante.runtime.sql_outbox import POSITIONS, reader_name
 from restante.runtime.target import Target
 from restante.topology.app import Topology
 from restante.topology.brokers import RABBITMQ, Broker
 from restante.topology.databases import SQLITE, Database
 from restante.topology.endpoints import OUTBOX_FEED, TABLES_FEED, Feed, Receiver, Source
-from restante.topology.errors import Unavailable, UsageError
+from restante.topology.errors import TopologyError, Unavailable, UsageError
 
 
 def _imported(module: str, needed_by: object, extra: str) -> Any:
@@ -31,7 +33,7 @@ def _imported(module: str, needed_by: object, extra: str) -> Any:
 
 
 def connector(database: Database) -> Any:
-    """The package for the database. Each has a Reader, a Target, a Capture and `create`."""
+    """The package for the database. Each has a Reader, a Target, a Capture and a module `creation`."""
     return _imported("sqlite" if database.dialect == SQLITE else "postgres", database, "postgres")
 
 
@@ -51,47 +53,65 @@ def open_target(receiver: Receiver, site: Site) -> Target:
 
 
 def capture_of(reader: SqlReader, topology: str, source: str) -> Capture:
-    return connector(reader.database).Capture(reader, reader_name(topology, source))  # type: ignore[no-any-return]
+    return capture_named(reader, log_name(reader_name(topology, source)))
+
+
+def capture_named(reader: SqlReader, log: str) -> Capture:
+    return connector(reader.database).Capture(reader, log)  # type: ignore[no-any-return]
 
 
 def _is_followed(source: Source) -> bool:
     return any(mapping.is_followed for mapping in source.tables.values())
 
 
+def _is_sync(end: Source | Receiver) -> bool:
+    """Its tables were checked when it was planned, and may change at any time."""
+    return any(mapping.mirror for mapping in end.tables.values())
+
+
 class Inlets:
     """A source's tables, outbox and brokers. Each connects on its first use, so only in the worker that pulls it."""
 
-    def __init__(self, source: Source, codecs: Codecs) -> None:
+    def __init__(self, source: Source, site: Site) -> None:
+        codecs = site.codecs
         self.feeds: dict[str, Feed] = {}
         self.formers: dict[str, Callable[[Any], Any]] = {}
         self.snapshots: dict[str, Callable[[], Iterable[Any]]] = {}
-        self._inlets: dict[str, Any] = {}  # one for each feed, since a feed may rest inside a transaction
+        self._readers: list[SqlReader] = []  # one for each feed, since a feed may rest inside a transaction
+        self._consumers: dict[str, Any] = {}
         if source.database and source.tables:
-            self._inlets[TABLES_FEED] = reader = open_reader(source.database, writable=_is_followed(source))
-            tables = TableFeed(reader, capture_of(reader, codecs.app.name, source.name), source.tables, codecs)
-            self.feeds[TABLES_FEED] = Feed(tables.pull, reader.poll_seconds if _is_followed(source) else 3600)
+            reader = self._open(source.database, writable=_is_followed(source))
+            capture = capture_of(reader, site.app.name, source.name) if _is_followed(source) else None
+            mirror = next(iter(source.tables.values())).mirror
+            target = self._open(mirror.target) if mirror else None
+            tables = TableFeed(reader, capture, target, source.tables, codecs, StoredRecall(site, source.name))
+            every = reader.poll_seconds if capture else 3600
+            self.feeds[TABLES_FEED] = Feed(tables.pull, every, tables.has_caught_up, problems=tables.problems)
             self.formers = {name: partial(tables.form, name) for name in source.tables}
             self.snapshots = {name: partial(tables.keys, name) for name in source.tables}
         if source.database and source.has_outbox:
-            self._inlets[OUTBOX_FEED] = reader = open_reader(source.database, writable=True)
-            outbox = OutboxFeed(reader, codecs.app, source.name)
-            self.feeds[OUTBOX_FEED] = Feed(outbox.pull, reader.poll_seconds)
+            outbox = OutboxFeed(reader := self._open(source.database, writable=True), site.app, source.name)
+            self.feeds[OUTBOX_FEED] = Feed(outbox.pull, reader.poll_seconds, outbox.looks.has_caught_up)
         for name, listener in source.listeners.items():
             from restante.connectors.brokers.listening import Listening
 
             consumer = broker_connector(listener.broker).Consumer(listener, f"{codecs.app.name}/{source.name}")
             listening = Listening(consumer, name, listener, Drafter(codecs, source.name))
-            self._inlets[name] = consumer
+            self._consumers[name] = consumer
             self.feeds[name] = Feed(listening.pull, 1, consumer.has_caught_up, listener.broker.kind == RABBITMQ)
 
+    def _open(self, database: Database, *, writable: bool = False) -> SqlReader:
+        self._readers.append(reader := open_reader(database, writable=writable))
+        return reader
+
     def watched(self) -> list[int]:
-        return [descriptor for inlet in self._inlets.values() for descriptor in inlet.watched()]
+        return [descriptor for consumer in self._consumers.values() for descriptor in consumer.watched()]
 
     def news(self) -> list[str]:
-        return [name for name, inlet in self._inlets.items() if inlet.has_news()]
+        return [name for name, consumer in self._consumers.items() if consumer.has_news()]
 
     def close(self) -> None:
-        for inlet in self._inlets.values():
+        for inlet in [*self._readers, *self._consumers.values()]:
             inlet.close()
 
 
@@ -112,12 +132,13 @@ def check_databases(app: Topology) -> list[str]:
     outages = []
     ends: list[Source | Receiver] = [*app.sources.values(), *app.receivers.values()]
     for end in ends:
-        if end.database:
+        if end.database and not _is_sync(end):
             try:
                 with open_reader(end.database) as reader:
                     tables = reader.tables()
                     if isinstance(end, Source):
-                        bind(reader, end.tables)
+                        for mapping in end.tables.values():
+                            bind(mapping, end.tables, tables, end.database)
             except Unavailable as outage:
                 outages.append(str(outage))
                 continue
@@ -126,15 +147,27 @@ def check_databases(app: Topology) -> list[str]:
     return outages
 
 
-def install_capture(app: Topology) -> None:
+def install_capture(app: Topology, *, of_sync: bool = False) -> None:
+    """A sync does this once by itself, and not for each cluster that it starts. The feed mends what changes later."""
     for source in app.sources.values():
-        if source.database and _is_followed(source):
-            try:
-                with open_reader(source.database, writable=True) as reader:
-                    bounds = [table.bound for table in bind(reader, source.tables)[0].values()]
-                    capture_of(reader, app.name, source.name).install(bounds)
-            except Unavailable:
-                continue  # the feed says so, or goes on with the triggers that are there
+        if source.database and _is_followed(source) and _is_sync(source) == of_sync:
+            with (
+                suppress(Unavailable, *[TopologyError] * of_sync),
+                open_reader(source.database, writable=True) as reader,
+            ):
+                tables, capture = reader.tables(), capture_of(reader, app.name, source.name)
+                bounds = [bind(mapping, source.tables, tables, source.database) for mapping in source.tables.values()]
+                own = [bound.table for bound in bounds]
+                require_rights(reader, Needs(own, ["SELECT"], own, own_table=POSITIONS))
+                capture.install(bounds)
+
+
+def require_rights(reader: SqlReader, needs: Needs) -> None:
+    if statements := reader.lacking(needs):
+        raise UsageError(
+            f"Restante lacks rights in {reader.database}. Have an administrator run there:\n"
+            + "\n".join(f"  {statement};" for statement in statements)
+        )
 
 
 def uninstall_capture(database: Database, topology: str, source: str) -> bool:

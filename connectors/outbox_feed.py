@@ -4,14 +4,15 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from restante.connectors.change_log import ChangeLog, Taken
+from restante.connectors.change_log import ChangeLog, Taken, forked
+from restante.connectors.looks import Looks
 from restante.connectors.sql_reader import SqlReader
 from restante.runtime import sql_outbox
 from restante.runtime.drafts import regrouped
 from restante.runtime.folder import Folder
 from restante.runtime.frames import FULL_BYTES
 from restante.runtime.source import Pulled, States, Undecodable
-from restante.runtime.sql_outbox import OUTBOX, POSITIONS, ROWS_A_ROUND, Contents, Cursor
+from restante.runtime.sql_outbox import OUTBOX, ROWS_A_ROUND, Contents, Cursor
 from restante.runtime.store.ids import own_id_seconds
 from restante.topology.app import Topology
 from restante.topology.endpoints import OUTBOX_FEED
@@ -28,7 +29,7 @@ class _OutboxLog(ChangeLog):
     def delete(self, taken: Taken) -> list[Any]:
         """The ids that were noted for a row go with it."""
         if nonces := ", ".join(str(int(nonce)) for _, nonce in taken if nonce < 0):
-            self.reader.run(f"DELETE FROM {POSITIONS} WHERE value IN ({nonces})")
+            self.reader.run(f"DELETE FROM {self.positions} WHERE value IN ({nonces})")
         return super().delete(taken)
 
 
@@ -39,39 +40,69 @@ class OutboxFeed:
         self._folder = Folder(app.data_dir)
         self._name = sql_outbox.reader_name(app.name, source)
         self._position_name = f"{OUTBOX}/{self._name}"
-        self._log = _OutboxLog(reader, OUTBOX, self._position_name)
+        self._log = _OutboxLog(reader, "", OUTBOX, self._position_name)
+        self._schema, self._has_table = "", False
         self._next_look = 0.0
+        self.looks = Looks()
 
     def pull(self, stored: Sequence[Any] | None) -> Iterator[tuple[Pulled, Cursor]]:
         cursor = Cursor(*stored or ())
-        self._reader.listen()
-        schema = self._check_schema(cursor)
-        if self._reader.has_table(OUTBOX):  # the first publisher makes it
+        has_news = self.looks.is_due() or self._has_news()
+        try:
+            yield from self._pull(cursor) if has_news else ()
+        except BaseException:
+            self.looks.ask()
+            raise
+
+    def _has_news(self) -> bool:
+        if not self._has_table:
+            return self._reader.has_table(OUTBOX)
+        try:
+            return bool(self._reader.peek(f"SELECT 1 FROM {self._log.table} LIMIT 1"))
+        except UsageError:  # it has moved
+            self.looks.ask()
+            return True
+
+    def _find_table(self, cursor: Cursor) -> str:
+        """Returns its schema. A new schema or a new search_path can lead the same URL elsewhere."""
+        reader = self._reader
+        with self.looks.taking(), reader.reading():
+            schema, homes = reader.home(), reader.homes_of(OUTBOX)
+        self._log = _OutboxLog(reader, schema, OUTBOX, self._position_name)
+        self._has_table = schema in homes
+        if cursor.schema not in ("", schema) and cursor.schema in homes and not reader.database.schema:
+            raise UsageError(
+                f"{reader.database} now leads to the schema {schema!r}, and its outbox was in {cursor.schema!r}. "
+                f"Add ?schema={cursor.schema} to the URL, for the cluster and for every publisher."
+            )
+        if cursor.schema and homes and not self._has_table:
+            raise UsageError(
+                f"The outbox of {reader.database} is no longer in the schema {cursor.schema!r}. If it is the one in "
+                f"{homes[0]!r}, put ?schema={homes[0]} in the URL, for the cluster and for every publisher."
+            )
+        return schema
+
+    def _pull(self, cursor: Cursor) -> Iterator[tuple[Pulled, Cursor]]:
+        is_thorough = self.looks.is_due() or not self._has_table
+        if is_thorough:
+            self._schema = self._find_table(cursor)
+        if self._has_table:  # the first publisher makes it
             serial = self._log.position() if cursor.serial is None else cursor.serial
-            self._log.confirm(serial, cursor.taken)
+            if is_thorough and self._log.position() != serial:
+                self._log.confirm(serial, cursor.taken)
             while rows := self._oldest(serial):
                 pulled, count = self._read(rows, cursor.is_restored)
                 serial += 1
-                cursor = cursor._replace(serial=serial, schema=schema, taken=[row[:2] for row in rows[:count]])
+                cursor = cursor._replace(serial=serial, schema=self._schema, taken=[row[:2] for row in rows[:count]])
                 yield pulled, cursor
                 self._log.confirm(serial, cursor.taken)
         elif cursor.serial is not None:
-            raise self._log.forked()
+            raise forked(self._reader)
         if (ended := cursor._replace(read_into=sql_outbox.identity_of(self._folder), is_restored=False)) != cursor:
             yield Pulled(), ended
         if time.monotonic() >= self._next_look:
             self._reader.check_other_outboxes(self._name, self._position_name)
             self._next_look = time.monotonic() + _LOOK_SECONDS
-
-    def _check_schema(self, cursor: Cursor) -> str:
-        """A new schema or a new search_path can lead the same URL elsewhere."""
-        schema, database = self._reader.outbox_schema(), self._reader.database
-        if cursor.schema not in ("", schema) and not database.schema:
-            raise UsageError(
-                f"{database} now leads to the schema {schema!r}, and its outbox was in {cursor.schema!r}. "
-                f"Add ?schema={cursor.schema} to the URL, for the cluster and for every publisher."
-            )
-        return schema
 
     def _read(self, rows: Sequence[Any], is_restored: bool) -> tuple[Pulled, int]:
         """Good rows and then failed ones, which is the order in which they get their numbers; and how many."""
@@ -99,7 +130,7 @@ class OutboxFeed:
         return contents
 
     def _oldest(self, serial: int) -> list[Any]:
-        reader, own = self._reader, f"FROM {OUTBOX} WHERE reader = $1"
+        reader, own = self._reader, f"FROM {self._log.table} WHERE reader = $1"
         last, room = None, FULL_BYTES
         with reader.reading():
             self._log.check(serial)

@@ -1,10 +1,9 @@
 """The part of a table's definition that SQLite and PostgreSQL spell alike, for creating it in the other one."""
 
-import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from restante.connectors.schema import Column, ForeignKey, Table, find_name, listed
+from restante.connectors.schema import Column, ForeignKey, Table, find_name, listed, tag
 from restante.topology.databases import quote
 
 TOKEN = re.compile(
@@ -20,6 +19,12 @@ def unquoted(token: str) -> str:
     if token[0] in '"`':
         return token[1:-1].replace(token[0] * 2, token[0])
     return token[1:-1] if token[0] == "[" else token
+
+
+def named_in(expression: str, columns: Collection[str]) -> tuple[str, ...]:
+    """The columns that an expression uses."""
+    names = (find_name(unquoted(token), columns) for token in TOKEN.findall(expression) if token[0] != "'")
+    return tuple(dict.fromkeys(filter(None, names)))
 
 
 def without_casts(expression: str) -> str:
@@ -55,7 +60,12 @@ def foreign_key(key: ForeignKey) -> str:
 
 def default_of(table: Table, column: Column, left_out: list[str]) -> str | None:
     """The column's default, if it is a plain value."""
-    if not column.default or column.generated or "nextval(" in column.default:
+    if not column.default:
+        return None
+    if column.generated:
+        left_out.append(f"the expression that generates {table.name}.{column.name}, whose values are copied")
+        return None
+    if "nextval(" in column.default:  # its sequence is named
         return None
     if _LITERAL.fullmatch(plain := without_casts(column.default).strip("() ")):
         return plain
@@ -72,12 +82,19 @@ def create_table(table: Table, types: Mapping[str, str], clauses: Sequence[str] 
     return f"CREATE TABLE {quote(table.name)} ({', '.join([*parts, *clauses])})"
 
 
-def create_indexes(table: Table, left_out: list[str]) -> Iterator[str]:
+def other_name(table: Table, index: str) -> str:
+    """For an index whose own name is too long, or is still that of a table which the source has renamed."""
+    return f"index_{tag(table.name, index)}"
+
+
+def create_indexes(table: Table, left_out: list[str]) -> Iterator[tuple[str, str]]:
+    """Each under its own name, and under another."""
     for index in table.indexes:
-        if index.partial or not index.columns:
+        if index.partial or not index.columns or index.exclusion:
             left_out.append(f"the index {index.name} of {table.name}")
         elif not index.unique:
-            name = (
-                index.name if len(index.name.encode()) < 64 else f"index_{hashlib.md5(index.name.encode()).hexdigest()}"
+            other, on = other_name(table, index.name), f"ON {quote(table.name)} ({listed(index.columns)})"
+            yield (
+                f"CREATE INDEX {quote(index.name if len(index.name.encode()) < 64 else other)} {on}",
+                f"CREATE INDEX {other} {on}",
             )
-            yield f"CREATE INDEX {quote(name)} ON {quote(table.name)} ({listed(index.columns)})"

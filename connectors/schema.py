@@ -1,5 +1,6 @@
 """A database's tables as plain data, whatever the database."""
 
+import hashlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -12,14 +13,18 @@ from restante.topology.tables import TableMapping
 
 OWN_PREFIX = "restante_"  # of what Restante keeps in users' databases
 RECEIPTS = f"{OWN_PREFIX}receipts"
-OWN_TABLE = re.compile(f"{RECEIPTS}|{OUTBOX}|{POSITIONS}|{OWN_PREFIX}changes_[0-9a-f]{{10}}")
+LOG = f"{OWN_PREFIX}changes_[0-9a-f]{{10}}"  # a pattern; a log's name also begins those of its triggers
+OWN_TABLE = re.compile(f"{RECEIPTS}|{OUTBOX}|{POSITIONS}|{LOG}")
+# PostgreSQL's types whose equal values are identical, and those whose equal values at least make the same key.
+ONE_SPELLING = ("int2", "int4", "int8", "text", "varchar", "uuid", "bytea", "bool", "date", "timestamp", "timestamptz")
+ONE_KEY_A_VALUE = (*ONE_SPELLING, "numeric", "float4", "float8", "citext")
 
 
 class Column(Struct, frozen=True):
     name: str
     type: str  # as declared
     nullable: bool = True
-    default: str | None = None
+    default: str | None = None  # or what generates it
     generated: bool = False
     collation: str = ""  # if it makes different texts equal
     base: str = ""  # PostgreSQL: the name of the built-in type beneath any domains
@@ -36,12 +41,35 @@ class ForeignKey(Struct, frozen=True):
     on_update: str = "NO ACTION"
 
 
+class Exclusion(Struct, frozen=True):
+    """When two rows collide under an index, if that is not simply when some columns are equal."""
+
+    terms: tuple[str, ...]  # SQL that names columns without their table
+    operators: tuple[str, ...]
+    columns: tuple[str, ...]  # that the terms use
+    predicate: str = ""
+    are_nulls_equal: bool = False
+
+
 class Index(Struct, frozen=True):
     name: str
     columns: tuple[str, ...]  # empty if it is on an expression
     unique: bool
     partial: bool = False
     deferrable: bool = False
+    is_constraint: bool = False  # SQLite: then its columns cannot be dropped
+    exclusion: Exclusion | None = None
+
+
+class Version(Struct, frozen=True, array_like=True):
+    """Of a table's definition. Tells when its values may have changed without a row being written."""
+
+    shape: str = ""
+    columns: str = ""  # changes with any ALTER of a column
+    files: str = ""  # changes with any rewrite, such as VACUUM FULL
+
+    def keeps_values_of(self, earlier: "Version") -> bool:
+        return self.shape == earlier.shape and (self.columns == earlier.columns or self.files == earlier.files)
 
 
 class Table(Struct, frozen=True):
@@ -51,15 +79,32 @@ class Table(Struct, frozen=True):
     foreign_keys: tuple[ForeignKey, ...]
     indexes: tuple[Index, ...]
     checks: tuple[str, ...] = ()
-    partitions: tuple[str, ...] = ()  # PostgreSQL: the relations that hold its rows, as SQL names them
     ddl: tuple[str, ...] = ()  # SQLite: the statements that made it
-    heirs_columns: tuple[str, ...] = ()  # PostgreSQL: those that only a table which inherits from this one has
+    triggers: tuple[str, ...] = ()  # the user's own that fire
+    # The rest is PostgreSQL's.
+    schema: str = ""
+    bare_name: str = ""
+    oid: int = 0
+    stores: dict[str, int] = {}  # the table or its partitions, as SQL names them, with their oids
+    is_partitioned: bool = False
+    heirs: tuple[str, ...] = ()  # tables of their own, whose rows a plain SELECT would mix in
+    has_foreign_parts: bool = False
+    enums: dict[str, tuple[str, ...]] = {}  # the labels of each enum that its columns use
+    version: Version = Version()
+
+    @property
+    def sql(self) -> str:
+        return f"{quote(self.schema)}.{quote(self.bare_name)}" if self.schema else quote(self.name)
+
+    @property
+    def own_rows(self) -> str:
+        """SQL for the table without its heirs."""
+        return f"ONLY {self.sql}" if self.schema and not self.is_partitioned else self.sql
 
     def check_readable(self) -> None:
-        if self.heirs_columns:
+        if self.has_foreign_parts:
             raise TopologyError(
-                f"The column {self.heirs_columns[0]} would be dropped, since the rows of a table that inherits are "
-                f"read as those of {self.name!r}. Move the column up, or leave {self.name!r} out."
+                f"{self.name!r} has a foreign table as a partition, whose changes cannot be seen; leave it out."
             )
 
     @property
@@ -74,6 +119,10 @@ class Table(Struct, frozen=True):
         return [key for key in dict.fromkeys([self.primary_key, *whole]) if key]
 
 
+def tag(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(errors="surrogatepass"), digest_size=5).hexdigest()
+
+
 def listed(names: Iterable[str], prefix: str = "") -> str:
     return ", ".join(prefix + quote(name) for name in names)
 
@@ -84,6 +133,17 @@ def find_name(name: str, known: Iterable[str]) -> str | None:
     return name if name in alike else alike[0] if len(alike) == 1 else None
 
 
+class Counter(Struct, frozen=True):
+    """A sequence, or SQLite's AUTOINCREMENT."""
+
+    name: str
+    columns: tuple[tuple[str, str], ...]  # the tables and columns that take their values from it
+    upcoming: int | None  # the next value; None if the role may not read it
+    step: int = 1
+    is_cyclic: bool = False
+    sql: str = ""
+
+
 class BoundTable:
     """A mapping, checked against its table and spelled as the database spells it."""
 
@@ -92,6 +152,7 @@ class BoundTable:
             raise TopologyError(f"{where} has no table {mapping.table!r}; create it. {choices(mapping.table, tables)}")
         self.mapping = mapping
         self.table = table = tables[name]
+        self.rows = table.own_rows
         self.columns = [self._column(column) for column in mapping.columns]
         self.key = [self._column(column) for column in mapping.key]
         if not mapping.is_bag and set(self.key) not in map(set, table.unique_keys):
@@ -101,11 +162,8 @@ class BoundTable:
             )
 
     def for_writing(self) -> "BoundTable":
-        deferrable = (set(index.columns) for index in self.table.indexes if index.deferrable)
-        if not self.mapping.is_bag and set(self.key) in deferrable:
-            raise TopologyError(
-                f"The key of {self.table.name!r} is DEFERRABLE, which an upsert cannot use; change that."
-            )
+        if not self.mapping.mirror:
+            self.rows = self.table.sql  # a receiver's rows may have been moved to an heir
         if generated := [column for column in self.columns if self.table.columns[column].generated]:
             raise TopologyError(f"The column {self.table.name}.{generated[0]} is generated, so it cannot be written.")
         return self
@@ -117,8 +175,7 @@ class BoundTable:
         if unread := [column for column in self.table.columns if column not in known]:
             raise TopologyError(
                 f"The column {self.table.name}.{unread[0]} at the source has no field in "
-                f"{self.mapping.message_class.name}. Add the field, or list the column in ignore=; for a sync, add it "
-                "to the target."
+                f"{self.mapping.message_class.name}. Add the field, or list the column in ignore=."
             )
         return self
 
@@ -137,8 +194,25 @@ class BoundTable:
 
     @property
     def exact_key(self) -> list[str]:
-        """Key columns that ignore case where the source does not. A delete of 'abc' must then spare 'Abc'."""
-        return [name for name in self.key if self.table.columns[name].collation and not self.is_folded(name)]
+        """Key columns that take for equal what are two objects. A delete of 'abc' must then spare 'Abc', and one of
+        '1 day' spare '24 hours'."""
+        columns = [self.table.columns[name] for name in self.key]
+        return [
+            each.name
+            for each in columns
+            if (each.collation and not self.is_folded(each.name))
+            or (self.is_like_source(each) and each.base not in ("", *ONE_KEY_A_VALUE))
+        ]
+
+    def is_like_source(self, column: Column) -> bool:
+        mirror = self.mapping.mirror
+        return bool(mirror and mirror.is_alike and mirror.source_types.get(column.name) == column.type)
+
+    @property
+    def has_arbiter(self) -> bool:
+        """Whether ON CONFLICT can name the key."""
+        own = (index for index in self.table.indexes if index.unique and set(index.columns) == set(self.key))
+        return not any(index.deferrable or (index.exclusion and "&&" in index.exclusion.operators) for index in own)
 
     def columns_of(self, attributes: Sequence[str]) -> tuple[str, ...]:
         """Nothing if the fields are derived."""

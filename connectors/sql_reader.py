@@ -1,25 +1,42 @@
-"""Reads a database: its schema, its rows a page at a time, and the logs that Restante keeps in it."""
+"""Reads a database: its schema, its rows, and the logs that Restante keeps in it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Self
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple, Self
 
-from restante.connectors.schema import BoundTable, Column, Table, listed
-from restante.runtime.sql_outbox import POSITIONS
+from restante.connectors.schema import BoundTable, Column, Counter, Table
 from restante.runtime.target import Row
 from restante.topology.databases import Database, quote
-from restante.topology.tables import BAG_FIELDS
+from restante.topology.errors import Unavailable, UsageError
 
-_PAGE_BYTES = 2**20
-_LONGEST_PAGE = 4096
+
+class Locked(Unavailable):
+    """Another transaction held a lock for longer than this one may wait."""
+
+
+class Altered(Unavailable):
+    """A migration has overtaken a read."""
+
+
+class Misfit(UsageError):
+    """A value is not of the type that a statement casts it to."""
+
+
+class Needs(NamedTuple):
+    """What a command is about to do in one database."""
+
+    tables: Sequence[Table]
+    privileges: Sequence[str]  # on each of them
+    owned: Sequence[Table] = ()  # whose triggers it changes
+    counters: Sequence[Counter] = ()
+    own_table: str = ""  # the one that Restante keeps there
+    schemas: Collection[str] = ()  # in which it makes tables
 
 
 class SqlReader:
     """What differs between databases is in the methods that raise NotImplementedError."""
 
     poll_seconds: float
-    begin_reading: str
-    begin_writing: str
 
     def __init__(self, database: Database) -> None:
         self.database = database
@@ -38,38 +55,61 @@ class SqlReader:
         """Parameters are $1, $2 and so on. Raises Unavailable for an outage, and UsageError for a wrong URL."""
         raise NotImplementedError
 
-    def stream(self, sql: str) -> Iterator[list[Any]]:
-        """Pages of a query's rows, inside `reading`."""
+    def peek(self, sql: str) -> list[Any]:
+        """A cheap `run`, for a query whose meaning no setting changes."""
+        return self.run(sql)
+
+    def begin(self, *, writes: bool, is_patient: bool) -> None:
+        raise NotImplementedError
+
+    def is_in_transaction(self) -> bool:
         raise NotImplementedError
 
     def tables(self) -> dict[str, Table]:
         """The same object for as long as the schema stays the same."""
         raise NotImplementedError
 
-    def left_out(self) -> list[str]:
-        """What a copy of the tables does not bring along, such as views."""
+    def looking_at(self, table: Table) -> AbstractContextManager[None]:
+        """Goes around reads of a table, inside `reading`, and leaves no lock. Raises Altered if the table is no
+        longer as `tables` gave it, and Locked."""
         raise NotImplementedError
 
-    def sequences(self) -> dict[tuple[str, str], int]:
-        """The last id given out, by table and column."""
+    def attempting(self) -> AbstractContextManager[None]:
+        """An error inside leaves the transaction usable."""
+        return nullcontext()
+
+    def stored_page(self, table: Table, terms: str, after: Any, size: int) -> tuple[list[Row], Any]:
+        """Rows `t` in the order in which they are stored, and where to go on, which is None at the end."""
         raise NotImplementedError
 
-    def advance_sequences(self, tables: Sequence[str], lasts: dict[tuple[str, str], int]) -> None:
-        """Moves these tables' sequences past both their rows and the ids that a source has given out."""
+    def uncopied(self) -> list[str]:
+        """The data that a copy of all its tables does not bring along."""
         raise NotImplementedError
 
-    def is_in_transaction(self) -> bool:
+    def uncreated(self) -> list[str]:
+        """What a database of another kind does not get, such as views."""
         raise NotImplementedError
 
-    def outbox_schema(self) -> str:
-        """Where the URL leads now, in a database that has schemas."""
+    def lacking(self, needs: Needs) -> list[str]:
+        """What somebody has to run before this role can do that."""
+        raise NotImplementedError
+
+    def counters(self) -> list[Counter]:
+        raise NotImplementedError
+
+    def advance(self, counter: Counter, upcoming: int) -> None:
+        raise NotImplementedError
+
+    def home(self) -> str:
+        """The schema that the URL leads to now, in a database that has schemas."""
         return ""
+
+    def homes_of(self, name: str) -> list[str]:
+        """The schemas that have a table of this name."""
+        raise NotImplementedError
 
     def check_other_outboxes(self, reader: str, position: str) -> None:
         """Raises if the same URL may have led a publisher to an outbox that nobody reads."""
-
-    def has_table(self, name: str) -> bool:
-        raise NotImplementedError
 
     def identity(self) -> object:
         """Equal for two URLs of the same tables."""
@@ -82,10 +122,8 @@ class SqlReader:
     def folded(self, sql: str, column: Column) -> str:
         raise NotImplementedError
 
-    def parameter(self, number: int, column: Column) -> str:
-        raise NotImplementedError
-
-    def bound_value(self, value: Any) -> Any:
+    def parameter(self, number: int, column: Column, value: Any) -> tuple[str, Any]:
+        """SQL for a value that was read from the column, and what to bind to it."""
         raise NotImplementedError
 
     def exactly(self, sql: str, column: Column) -> list[str]:
@@ -96,124 +134,45 @@ class SqlReader:
         """Conditions on `t`, with their parameters, that together select at least the rows with these keys."""
         raise NotImplementedError
 
-    def watched(self) -> list[int]:
-        return []
-
-    def has_news(self) -> bool:
-        return False
-
-    def listen(self) -> None:
-        """Asks to hear of commits, where the database can tell."""
-
     @contextmanager
-    def _transaction(self, begin: str) -> Iterator[None]:
-        self.run(begin)
+    def _transaction(self, *, writes: bool, is_patient: bool = True) -> Iterator[None]:
         try:
+            self.begin(writes=writes, is_patient=is_patient)
             yield
-        except BaseException:
-            self.close()
+            self.run("COMMIT")
+        except BaseException as error:
+            if isinstance(error, Exception) and self.is_in_transaction():
+                with suppress(Unavailable, UsageError):
+                    self.run("ROLLBACK")
+            if self.is_in_transaction():
+                self.close()
             raise
-        self.run("COMMIT")
 
-    def reading(self) -> Any:
-        """All that is read inside is of one instant."""
-        return self._transaction(self.begin_reading)
+    def reading(self, *, is_patient: bool = True) -> AbstractContextManager[None]:
+        """All that is read inside is of one instant. For a moment only, since SQLite's writers may have to wait."""
+        return nullcontext() if self.is_in_transaction() else self._transaction(writes=False, is_patient=is_patient)
 
-    def writing(self) -> Any:
-        return self._transaction(self.begin_writing)
+    def snapshot(self) -> AbstractContextManager[None]:
+        """As `reading`, for any length of time."""
+        return self.reading()
 
-    def is_empty(self, table: str) -> bool:
-        return not self.run(f"SELECT 1 FROM {quote(table)} LIMIT 1")
+    def writing(self) -> AbstractContextManager[None]:
+        return self._transaction(writes=True)
 
-    def count(self, table: str) -> int:
-        return int(self.run(f"SELECT count(*) FROM {quote(table)}")[0][0])
+    def has_table(self, name: str) -> bool:
+        """For Restante's own."""
+        return self.home() in self.homes_of(name)
+
+    def is_empty(self, rows: str) -> bool:
+        return not self.run(f"SELECT 1 FROM {rows} LIMIT 1")
+
+    def count(self, table: Table) -> int:
+        return int(self.run(f"SELECT count(*) FROM {table.own_rows}")[0][0])
 
     def has_nulls(self, table: Table, columns: Sequence[str]) -> bool:
         tests = [f"{quote(name)} IS NULL" for name in columns if table.columns[name].nullable]
-        return bool(tests and self.run(f"SELECT 1 FROM {quote(table.name)} WHERE {' OR '.join(tests)} LIMIT 1"))
-
-    def position(self, name: str) -> int | None:
-        rows = self.run(f"SELECT value FROM {POSITIONS} WHERE name = $1", [name])
-        return rows[0][0] if rows else None
-
-    def set_position(self, name: str, value: int) -> None:
-        self.run(f"INSERT INTO {POSITIONS} VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2", [name, value])
+        return bool(tests) and not self.is_empty(f"{table.own_rows} WHERE {' OR '.join(tests)}")
 
 
-class TableReader:
-    """Selects the fields of a mapping, in their order. For a table with no key, its distinct rows and their counts."""
-
-    def __init__(self, reader: SqlReader, bound: BoundTable, tables: dict[str, Table]) -> None:
-        self._reader = reader
-        self.bound = bound
-        mapping, table = bound.mapping, bound.table
-        attributes = [name for name in mapping.message_class.fields if not (mapping.is_bag and name in BAG_FIELDS)]
-        self._key_fields = mapping.stored if mapping.is_bag else mapping.message_class.key
-        self._key_at = [attributes.index(attribute) for attribute in self._key_fields]
-        terms = [self.term(attribute, tables) for attribute in attributes]
-        self._grouping = ""
-        if mapping.is_bag:
-            exact = [term for name in bound.columns for term in reader.exactly(f"t.{quote(name)}", table.columns[name])]
-            terms = [f"{term} AS f{at}" for at, term in enumerate(terms)] + [
-                f"{term} AS g{at}" for at, term in enumerate(exact)
-            ]
-            fields = ", ".join(f"f{at}" for at in range(len(attributes)))
-            self._select = f"SELECT {fields}, count(*) FROM (SELECT {', '.join(terms)} FROM {quote(table.name)} AS t"
-            self._grouping = f") AS each GROUP BY {fields}" + "".join(f", g{at}" for at in range(len(exact)))
-        else:
-            self._select = f"SELECT {', '.join(terms)} FROM {quote(table.name)} AS t"
-        self._size = 64
-
-    def term(self, attribute: str, tables: dict[str, Table], row: str | None = None) -> str:
-        """SQL for a field of `t`, or for the value `row` of its column."""
-        reader, bound = self._reader, self.bound
-        is_typed = Any not in bound.mapping.message_class.fields[attribute].kinds
-        derived = bound.mapping.derived.get(attribute)
-        join = derived and derived.join
-        name = derived.column if derived else bound.columns_of([attribute])[0]
-        column = (tables[join.parent] if join else bound.table).columns[name]
-        sql = row or f"{'p' if join else 't'}.{quote(name)}"
-        sql = reader.value(reader.folded(sql, column) if derived and derived.folded else sql, column, is_typed=is_typed)
-        if not join:
-            return sql
-        match = " AND ".join(f"p.{quote(up)} = t.{quote(own)}" for own, up in zip(join.columns, join.parent_columns))
-        return f"(SELECT {sql} FROM {quote(join.parent)} AS p WHERE {match})"
-
-    def key_of(self, row: Row) -> list[Any]:
-        return [row[at] for at in self._key_at]
-
-    def key_terms(self, tables: dict[str, Table], values: Sequence[str]) -> list[str]:
-        return [self.term(attribute, tables, value) for attribute, value in zip(self._key_fields, values)]
-
-    def page(self, after: Row | None) -> list[Row]:
-        """The next rows in key order, about a frame's worth."""
-        reader, bound = self._reader, self.bound
-        key, where = listed(bound.key, "t."), ""
-        if after is not None:
-            bounds = ", ".join(reader.parameter(at + 1, bound.table.columns[name]) for at, name in enumerate(bound.key))
-            where = f" WHERE ({key}) > ({bounds})"
-        else:
-            where = " WHERE " + " AND ".join(f"t.{quote(name)} IS NOT NULL" for name in bound.key)
-        rows = reader.run(
-            f"{self._select}{where} ORDER BY {key} LIMIT {self._size}", list(map(reader.bound_value, after or ()))
-        )
-        self._size = page_size(rows, self._size)
-        return rows
-
-    def scan(self) -> Iterator[list[Row]]:
-        return self._reader.stream(self._select + self._grouping)
-
-    def fetch(self, keys: Sequence[Row]) -> list[Row]:
-        conditions = self._reader.matching(self.bound, keys)
-        return [
-            row
-            for where, values in conditions
-            for row in self._reader.run(f"{self._select} WHERE {where}{self._grouping}", values)
-        ]
-
-
-def page_size(rows: Sequence[Row], size: int) -> int:
-    """The size of the next page, from a sample of this one."""
-    sample = rows[:: len(rows) // 16 + 1]
-    weight = sum(len(value) if isinstance(value, str | bytes) else 8 for row in sample for value in row)
-    return max(1, min(_LONGEST_PAGE, 8 * size, len(sample) * _PAGE_BYTES // max(weight, 1))) if rows else size
+def prefix_of(schema: str) -> str:
+    return f"{quote(schema)}." if schema else ""

@@ -5,15 +5,18 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from restante.connectors.schema import BoundTable, Column, Table, listed
+from restante.connectors.portable import named_in
+from restante.connectors.schema import ONE_SPELLING, BoundTable, Column, Exclusion, Table, find_name, listed
+from restante.connectors.sqlite.reflection import affinity
 from restante.runtime.calling import leaves
-from restante.runtime.target import Fault, Obstacle, Row, UnfitValue
+from restante.runtime.target import Fault, Obstacle, Row, UnfitValue, WrongParent
 from restante.topology.databases import quote
 from restante.topology.endpoints import Receiver
 from restante.topology.errors import Reject, TopologyError
-from restante.topology.tables import TableMapping
+from restante.topology.tables import Join, TableMapping
 
 _NOT_THE_CALLS = (Fault.OUTAGE, Fault.CONFLICT, Fault.LOCKED)  # these mean the same however they are wrapped
+_REFUSING = ("NO ACTION", "RESTRICT")
 _REFERS = "still refers to it"
 
 
@@ -56,13 +59,21 @@ def in_key_order(bound: BoundTable, rows: list[Row]) -> list[Row]:
         return rows
 
 
-def on_conflict(bound: BoundTable) -> str:
-    """The end of an upsert. A key is written too if its collation lets its spelling change."""
+def _may_be_respelled(bound: BoundTable, column: Column) -> bool:
+    """Whether equal values can differ, as 7.5 and 7.50 do. A class's own keys have one spelling."""
+    is_loose = column.base not in ONE_SPELLING if column.base else affinity(column.type) == "BLOB"
+    return bool(column.collation or (bound.mapping.mirror and is_loose))
+
+
+def updated_columns(bound: BoundTable) -> list[str]:
     columns = [bound.table.columns[name] for name in bound.columns]
-    changing = [
-        each for each in columns if (each.name not in bound.key or each.collation) and not each.is_always_identity
-    ]
-    update = ", ".join(f"{quote(each.name)} = excluded.{quote(each.name)}" for each in changing)
+    changing = (each for each in columns if each.name not in bound.key or _may_be_respelled(bound, each))
+    return [each.name for each in changing if not each.is_always_identity]
+
+
+def on_conflict(bound: BoundTable, columns: Sequence[str]) -> str:
+    """The end of an upsert."""
+    update = ", ".join(f"{quote(name)} = excluded.{quote(name)}" for name in columns)
     return f"ON CONFLICT ({listed(bound.key)}) DO {f'UPDATE SET {update}' if update else 'NOTHING'}"
 
 
@@ -119,7 +130,43 @@ class SqlTarget:
     def update(self, bound: BoundTable, key: Row, assignment: str) -> None:
         raise NotImplementedError
 
+    def one_row(self, bound: BoundTable, row: Row) -> tuple[str, list[Any]]:
+        """A query for this row as the table would have it, and its parameters."""
+        raise NotImplementedError
+
+    def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        raise NotImplementedError
+
+    def write_rows(self, bound: BoundTable, rows: list[Row], *, keep_order: bool) -> None:
+        raise NotImplementedError
+
+    def upsert(self, mapping: TableMapping, rows: list[Row], *, keep_order: bool) -> None:
+        try:
+            self.write_rows(bound := self.bound(mapping), rows, keep_order=keep_order)
+        except Exception as error:
+            if self.fault(error) is Fault.REFUSED:
+                self.forget_schema()  # an operator may mend the table
+            raise
+        for join in {field.join for field in mapping.derived.values() if field.join}:
+            self._check_parents(bound, join, rows)
+
+    def _check_parents(self, bound: BoundTable, join: Join, rows: list[Row]) -> None:
+        """For a foreign key to other columns than the parent's key, if a change of those would change this row."""
+        mapping, keys = bound.mapping, bound.table.foreign_keys
+        own = [find_name(name, bound.columns) for name in join.columns]
+        if None in own or all(key.on_update in _REFUSING for key in keys if list(key.columns) == own):
+            return
+        parent = self.bound(next(each for each in self.receiver.tables.values() if each.table == join.parent))
+        linking = [at for at, field in enumerate(mapping.derived.values(), len(bound.columns)) if field.join == join]
+        at = [*linking[: len(parent.key)], *map(bound.columns.index, filter(None, own))]
+        wanted = [values for values in set(map(itemgetter(*at), rows)) if None not in values]
+        columns = [*parent.key, *(find_name(name, parent.table.columns) or name for name in join.parent_columns)]
+        if len(self.select_by(parent, columns, wanted, "1")) < len(wanted):
+            raise WrongParent(f"A row of {join.parent} does not yet have the value that this one refers to.")
+
     def fault(self, error: BaseException) -> Fault:
+        if isinstance(error, WrongParent):
+            return Fault.REFERENCE
         if isinstance(error, UnfitValue | TopologyError):
             return Fault.REFUSED
         if isinstance(error, BaseExceptionGroup):
@@ -162,12 +209,19 @@ class SqlTarget:
             pairs = [(key.columns, key.parent_columns) for key in keys]
             pairs += [(own, tuple(parent.key)) for own in self._declared(child, parent.mapping.message_class.name)]
             for own, theirs in {frozenset(zip(*pair)): pair for pair in pairs}.values():
-                yield child, Reference(quote(child.table.name), own, theirs)
+                yield child, Reference(child.rows, own, theirs)
 
     def _obstacles(
-        self, child: BoundTable, select: Callable[..., list[Row]], keys: Sequence[Row], most: int
+        self,
+        child: BoundTable,
+        select: Callable[..., list[Row]],
+        keys: Sequence[Row],
+        most: int,
+        *,
+        by_value: bool = False,
     ) -> list[tuple[int, Obstacle]]:
-        return [(at, Obstacle(child.mapping, key, _REFERS)) for at, *key in _for_each_key(select, keys, most)]
+        found = _for_each_key(select, keys, most)
+        return [(at, Obstacle(child.mapping, key, _REFERS, is_by_value=by_value)) for at, *key in found]
 
     def referrers(self, mapping: TableMapping, keys: Sequence[Row], most: int) -> list[tuple[int, Obstacle]]:
         parent, found = self.bound(mapping), []
@@ -178,7 +232,9 @@ class SqlTarget:
             if child is parent:
                 join += f" AND ({listed(child.key, 'c.')}) <> ({listed(child.key, 't.')})"
             select = partial(self._select_some, parent, parent.key, self.key_terms(child, "c."), join)
-            found += self._obstacles(child, select, keys, most)
+            found += self._obstacles(
+                child, select, keys, most, by_value=set(reference.parent_columns) != set(parent.key)
+            )
         return found
 
     def children(
@@ -212,28 +268,57 @@ class SqlTarget:
             found = self.select_by(bound, columns, [[values[name] for name in columns]], self.key_terms(bound, "t."))
             return [tuple(each[1:]) for each in found]
 
-        own = [] if mapping.is_bag else having(bound.key)
-        return [
-            Obstacle(mapping, key, f"still has the same {', '.join(columns)}", columns)
+        collisions = [
+            (key, columns)
             for columns in bound.table.unique_columns
             if set(columns) <= values.keys()
             for key in having(columns)
+        ]
+        for exclusion in (index.exclusion for index in bound.table.indexes if index.exclusion):
+            collisions += [(tuple(key), exclusion.columns) for key in self._colliding(bound, exclusion, row)]
+        own, referred = [] if mapping.is_bag else having(bound.key), self._referred(bound)
+        return [
+            Obstacle(mapping, key, f"still has the same {', '.join(columns)}", columns, set(columns) in referred)
+            for key, columns in dict.fromkeys(collisions)
             if key not in own
         ]
 
+    def _colliding(self, bound: BoundTable, exclusion: Exclusion, row: Row) -> list[Row]:
+        if not {*exclusion.columns, *named_in(exclusion.predicate, bound.table.columns)} <= set(bound.columns):
+            return []
+        fresh, parameters = self.one_row(bound, row)
+        names = [f"restante_{at}" for at in range(len(exclusion.terms))]
+        terms = ", ".join(f"{term} AS {name}" for term, name in zip(exclusion.terms, names))
+        tests = [
+            f"({term} {operator} {name}{f' OR {term} IS NULL AND {name} IS NULL' * exclusion.are_nulls_equal})"
+            for term, operator, name in zip(exclusion.terms, exclusion.operators, names)
+        ]
+        predicate = exclusion.predicate or "true"
+        return self.query(
+            f"SELECT {self.key_terms(bound, 't.')} FROM (SELECT {terms} FROM ({fresh}) AS t WHERE {predicate}) AS fresh, "
+            f"{bound.rows} AS t WHERE ({predicate}) AND {' AND '.join(tests)}",
+            parameters,
+        )
+
+    def _referred(self, bound: BoundTable) -> list[set[str]]:
+        """The sets of columns other than the key that foreign keys refer to."""
+        keys = (key for table in (self._tables or {}).values() for key in table.foreign_keys)
+        referred = (set(key.parent_columns) for key in keys if key.parent == bound.table.name)
+        return [columns for columns in referred if columns != set(bound.key)]
+
     def vacate(self, holder: Obstacle) -> None:
-        bound, tables = self.bound(holder.mapping), (self._tables or {}).values()
-        referred = {
-            name
-            for table in tables
-            for key in table.foreign_keys
-            if key.parent == bound.table.name
-            for name in key.parent_columns
-        }
+        bound = self.bound(holder.mapping)
+        referred = {name for columns in self._referred(bound) for name in columns}
         referring = {name for key in bound.table.foreign_keys for name in key.columns}
-        for name in (name for name in holder.columns if name not in referred and name not in bound.key):
+        exclusions = [index.exclusion for index in bound.table.indexes if index.exclusion]
+        never_null = referred.union(
+            *(each.columns for each in exclusions if each.are_nulls_equal or "coalesce" in str(each.terms).lower())
+        )
+        changeable = [name for name in holder.columns if name not in bound.key]
+        for name in sorted(changeable, key=referred.__contains__):  # its referrers would have to go along
             column = bound.table.columns[name]
-            if value := "NULL" if column.nullable else name not in referring and self.passing_value(bound, column):
+            passing = name not in referring and self.passing_value(bound, column)
+            if value := "NULL" if column.nullable and not (passing and name in never_null) else passing:
                 self.update(bound, holder.key, f"{quote(name)} = {value}")
                 return
 

@@ -1,223 +1,371 @@
-"""Publishes tables: first the rows that are there, then each change.
+"""Publishes tables: first the rows that are there, then each change. A table whose changes may have gone unseen is
+levelled, while the others flow.
 
-One worker does both, and always reads a row as it is at that moment. So whichever read of a row comes last is the
+One worker does all that, and always reads a row as it is at that moment. So whichever read of a row comes last is the
 newest, and an old page of the first copy cannot overtake a change.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from restante.connectors.capture import Capture
-from restante.connectors.change_log import ChangeLog
-from restante.connectors.schema import BoundTable, Table
-from restante.connectors.sql_reader import SqlReader, TableReader
-from restante.runtime.codec import Codec, Codecs
-from restante.runtime.frames import Key
-from restante.runtime.keys import digest, keys_of
-from restante.runtime.logs import log
-from restante.runtime.packing import pack, unpack_values
-from restante.runtime.source import Pulled, States
-from restante.runtime.target import Row
-from restante.topology.classes import DELETED, Deletion
-from restante.topology.errors import InvalidMessage, RestanteError
-from restante.topology.lineage import Lineage
+from restante.connectors.capture import (
+    ADDED,
+    ANY_ROW,
+    LABEL_LENGTH,
+    REMOVED,
+    REPAIR,
+    ROWS_A_ROUND,
+    Capture,
+    Entry,
+    label_of,
+)
+from restante.connectors.levelling import Ends, Levelling, Steps
+from restante.connectors.looks import Looks
+from restante.connectors.progress import Cursor, Progress
+from restante.connectors.schema import find_name, tag
+from restante.connectors.source_tables import SourceTables
+from restante.connectors.sql_reader import Altered, Locked, Misfit, SqlReader
+from restante.connectors.table_rows import Current, TableRows, joined
+from restante.runtime.codec import Codecs
+from restante.runtime.keys import digest
+from restante.runtime.source import Forked, Pulled, Recall
+from restante.topology.classes import DELETED
+from restante.topology.errors import InvalidMessage, TopologyError, Unavailable, UsageError
 from restante.topology.tables import TableMapping
 
-_CHANGES_A_ROUND = 1024
-TRIGGERS_ADVICE = "A restart installs them and copies the table again."
+_REST = 4  # times as long as levelling a table took, before it is levelled again
+_RETRY_SECONDS = 1.0
 Pairs = Iterator[tuple[Pulled, Any]]
-
-
-def bind(reader: SqlReader, mappings: Mapping[str, TableMapping]) -> tuple[dict[str, TableReader], dict[str, Table]]:
-    tables = reader.tables()
-    bounds = {name: BoundTable(mapping, tables, reader.database).for_reading() for name, mapping in mappings.items()}
-    return {name: TableReader(reader, bound, tables) for name, bound in bounds.items()}, tables
-
-
-def tables_copied(cursor: bytes) -> int:
-    """By a feed that has stored this cursor."""
-    return sum(table["done"] for table in unpack_values(cursor)["copied"].values())
 
 
 class TableFeed:
     def __init__(
-        self, reader: SqlReader, capture: Capture, mappings: Mapping[str, TableMapping], codecs: Codecs
+        self,
+        reader: SqlReader,
+        capture: Capture | None,
+        target: SqlReader | None,
+        mappings: Mapping[str, TableMapping],
+        codecs: Codecs,
+        recall: Recall,
     ) -> None:
-        depth = Lineage(codecs.app).depth
         self._reader = reader
         self._capture = capture
-        self._log = ChangeLog(reader, capture.log, capture.log)
-        self._mappings = {name: mappings[name] for name in sorted(mappings, key=depth)}
-        self._codecs = codecs
-        self._is_followed = any(mapping.is_followed for mapping in mappings.values())
-        self._tables: dict[str, Table] = {}
-        self._readers: dict[str, TableReader] = {}
-        self._tokens: dict[str, int] = {}
+        self._tables = SourceTables(reader, capture, mappings, codecs)
+        self._ends = Ends(target, recall, not capture, *[self._log_mark] * bool(capture))
+        self._looks = Looks()
+        self._cursor = Cursor()
+        self._is_stored = False  # whether all that was yielded has been, so that what is in memory holds
+        self._work: Steps[None] | None = None
+        self._levelling: dict[str, Levelling] = {}
+        self._rests: dict[str, float] = {}  # by class, until when
+        self._errors: dict[str, str] = {}  # of the last read
+        self._locked: set[str] = set()  # labels
+        self._uncounted: set[str] = set()
 
-    def _bind(self) -> None:
-        """Inside a transaction: notices a column that was added, and a trigger that was dropped."""
-        if (tables := self._reader.tables()) is self._tables:
-            return
-        self._readers, _ = bind(self._reader, self._mappings)
-        if self._is_followed:
-            installed = self._capture.installed()
-            for table in self._readers.values():
-                if not self._capture.triggers(table.bound).keys() <= installed:
-                    raise RestanteError(
-                        f"The capture triggers on {table.bound.table.name!r} are missing or out of date, so changes "
-                        f"may go unseen. {TRIGGERS_ADVICE}"
-                    )
-            tokens = self._capture.tokens()
-            self._tokens = {
-                name: tokens.get(self._capture.label(table.bound), 0) for name, table in self._readers.items()
-            }
-        self._tables = tables
+    def problems(self) -> list[str]:
+        extra = [
+            f"The target's table {self._tables.mappings[name].table!r} has {progress.extra:,} "
+            f"row{'s' * (progress.extra > 1)} that the source lacks. Run the sync with --delete, or with --keep-extra."
+            for name, progress in self._cursor.copied.items()
+            if progress.extra and name in self._tables.mappings
+        ]
+        return [*(self._errors | self._tables.held).values(), *extra]
 
-    def pull(self, cursor: dict[str, Any] | None) -> Pairs:
-        if not self._is_followed:
-            with self._reader.reading():  # so the copy is of one instant
-                self._bind()
-                yield from self._copy(cursor or {"copied": {}}, nullcontext)
-            return
-        self._reader.listen()
-        state = cursor or {"copied": {}, "serial": self._log.position(), "taken": []}
-        self._log.confirm(state["serial"], state["taken"])
+    def has_caught_up(self) -> bool:
+        if not self._capture:
+            return True
+        return self._looks.has_caught_up(is_busy=bool(self._work or self._locked or self._due(hurried=True)))
+
+    def pull(self, stored: Any) -> Pairs:
+        is_new, self._is_stored = not self._is_stored, False
+        if is_new:
+            self._cursor, self._work = Cursor.of(stored), None
+            self._stop_levelling()
+        try:
+            for pulled in self._follow(self._capture, is_new) if self._capture else self._copy():
+                yield pulled, self._cursor.plain()
+        except Forked as error:
+            error.cursor = self._after_restore().plain()
+            raise
+        self._is_stored = True
+
+    def _after_restore(self) -> Cursor:
+        """If it was the data folder, its record of what has been sent is behind the receivers."""
+        for name, progress in self._cursor.copied.items():
+            progress.ask()
+            progress.count = None
+            if (rows := self._tables.readable.get(name)) and rows.keeps_record:
+                progress.done, progress.after = False, None
+        return Cursor(copied=self._cursor.copied)
+
+    def _copy(self) -> Iterator[Pulled]:
+        """A copy is of one instant. If its snapshot is lost, what was read under that is levelled under the next."""
+        copied = self._cursor.copied
+        while not all(name in copied and copied[name].is_level for name in self._tables.mappings):
+            with suppress(Altered), self._reader.snapshot():
+                self._tables.refresh()
+                for text in self._tables.held.values():
+                    raise TopologyError(f"{text} Run it again.")
+                for name, rows in self._tables.readable.items():
+                    if name not in copied:
+                        copied[name] = self._first_progress(rows)
+                    elif rows.mapping.is_copied:
+                        copied[name].done = True
+                        copied[name].ask()
+                yield Pulled()
+                yield from (pulled or Pulled() for pulled in self._level(self._due(hurried=True)))
+
+    def _follow(self, capture: Capture, is_new: bool) -> Iterator[Pulled]:
         while True:
-            with self._reader.reading():
-                self._bind()
-                self._log.check(state["serial"])
-                taken = self._reader.run(
-                    f"SELECT id, nonce, label FROM {self._capture.log} ORDER BY id LIMIT {_CHANGES_A_ROUND}"
-                )
-                changes = self._changes(taken, state)
-            if taken:
-                state.update(serial=state["serial"] + 1, taken=[row[:2] for row in taken])
-                yield changes, state
-                self._log.confirm(state["serial"], state["taken"])
-            copied = False
-            for pair in self._copy(state, self._reader.reading, one_page=True):
-                copied = True
-                yield pair
-            if not copied and len(taken) < _CHANGES_A_ROUND:
+            has_looked = is_new or self._looks.is_due()
+            if has_looked:
+                self._look(capture, is_new)
+                yield Pulled()
+            is_new = is_busy = False
+            if has_looked or self._has_news(capture):
+                changes, is_busy = self._round(capture)
+                if changes is not None:
+                    yield changes
+                    capture.confirm(self._cursor)
+            if not self._work and (due := self._due(hurried=self._looks.is_hurried)):
+                self._work = self._level(due)
+            if self._work and (step := next(self._work, False)) is False:
+                self._work = None
+            elif self._work and step is not None:
+                is_busy = True
+                yield step  # type: ignore[misc]
+            if not is_busy:
                 return
 
-    def _progress(self, state: dict[str, Any], name: str) -> dict[str, Any]:
-        """How far a table is copied. New fields or new triggers start its copy over."""
-        stamp = [self._tokens.get(name, 0), digest(self._codecs[name].field_names)]
-        progress: dict[str, Any] | None = state["copied"].get(name)
-        if progress is None or progress["stamp"] != stamp:
-            if progress and progress["stamp"][0] != stamp[0]:
-                log.warning(
-                    "%s is copied again, as its triggers are new. `restante verify` finds deletes they missed.", name
-                )
-            is_first = progress is None and self._mappings[name].starts_empty
-            progress = state["copied"][name] = {"stamp": stamp, "after": None, "done": False, "is_first": is_first}
-        return progress
+    def _has_news(self, capture: Capture) -> bool:
+        try:
+            return capture.has_news(self._cursor)
+        except UsageError:  # the log has moved
+            self._looks.ask()
+            return False
 
-    def _copy(self, state: dict[str, Any], reading: Any, *, one_page: bool = False) -> Pairs:
-        for name, table in self._readers.items():
-            progress = self._progress(state, name)
-            while table.bound.mapping.is_copied and not progress["done"]:
-                if table.bound.mapping.is_bag:  # it has no key to resume from
-                    is_first, progress["is_first"] = progress["is_first"], False
-                    with reading():
-                        for rows in table.scan():
-                            yield Pulled([(name, self._states(name, rows, is_first))]), state
-                    rows = []
-                else:
-                    with reading():
-                        self._bind()
-                        rows = table.page(progress["after"])
-                progress.update(after=table.key_of(rows[-1]) if rows else None, done=not rows)
-                yield Pulled([(name, self._states(name, rows))] if rows else []), state
-                if one_page:
-                    return
-
-    def _changes(self, taken: Sequence[Row], state: dict[str, Any]) -> Pulled:
-        """Rows first, parents before children; then deletes, children before parents."""
-        labels = {row[2] for row in taken}
-        puts: list[tuple[str, States]] = []
-        deletes: list[tuple[str, States]] = []
-        for name, table in self._readers.items():
-            if self._capture.label(table.bound) in labels:
-                self._progress(state, name)["is_first"] = False
-                keys = self._capture.changed_keys(table, self._tables, taken[-1][0])
-                present, gone = self._current(name, list({repr(key): key for key in keys}.values()))
-                puts.append((name, present))
-                deletes.insert(0, (name, gone))
-        return Pulled([pair for pair in puts + deletes if pair[1]])
-
-    def _current(self, name: str, keys: Sequence[Row]) -> tuple[States, States]:
-        table, codec = self._readers[name], self._codecs[name]
-        if table.bound.mapping.is_bag:
-            unlinked = [None] * len(table.bound.mapping.derived)
-            rows: dict[str, Row] = {digest(key): (*key, *unlinked, 0) for key in keys}
-            rows.update({own: row for row in table.fetch(keys) if (own := digest(table.key_of(row))) in rows})
-            return self._states(name, list(rows.values())), {}
-        present = self._states(name, table.fetch([key for key in keys if None not in key]))
-        gone: States = {}
-        for values in keys:
+    def _look(self, capture: Capture, is_new: bool) -> None:
+        """Notices what fires no trigger."""
+        tables, copied = self._tables, self._cursor.copied
+        with self._looks.taking():
+            self._locked.clear()
             try:
-                (key,) = codec.keys_from_target([values])
-                if key not in present:
-                    gone[key] = Deletion(name, codec.typed_keys([key])[0])
-            except InvalidMessage as error:
-                present.setdefault(_rough_key(values), error)
-        return present, gone
+                has_changed = tables.refresh()
+            except (Locked, Altered):  # by a migration that is still going on
+                if is_new:
+                    raise
+                has_changed = False
+            if is_new:
+                capture.start(self._cursor)
+                self._uncounted = set(tables.mappings)
+            if has_changed or is_new:
+                for name in copied.keys() - tables.readable.keys():  # its rows in the log are passed over
+                    copied[name].ask()
+                    if levelling := self._levelling.pop(name, None):
+                        levelling.close()
+                for name, rows in tables.readable.items():
+                    self._check_version(capture, name, rows, is_new)
+            for name, progress in copied.items():
+                progress.is_held = name not in tables.readable or name in self._errors
+            for name in self._uncounted & tables.readable.keys():
+                self._count(capture, tables.readable[name], copied[name])
+                self._uncounted.remove(name)
 
-    def _states(self, name: str, rows: Sequence[Row], is_first: bool = False) -> States:
-        if self._mappings[name].is_bag:
-            width = len(self._mappings[name].stored)
-            rows = [(*row[:-1], digest(row[:width]), row[-1], is_first) for row in rows]
-        return _built(self._codecs[name], self._readers[name], rows) if rows else {}
+    def _check_version(self, capture: Capture, name: str, rows: TableRows, is_new: bool) -> None:
+        version, copied = self._tables.versions[name], self._cursor.copied
+        if (progress := copied.get(name)) is None:
+            progress = copied[name] = self._first_progress(rows)
+        elif isinstance(progress.stamp, list) and progress.stamp == _released_stamp(capture, rows):
+            progress.ask()
+            progress.is_survey = not rows.mapping.is_bag or progress.done
+        elif progress.stamp != _stamp(rows) or not (progress.version and version.keeps_values_of(progress.version)):
+            progress.done, progress.after, progress.count = True, None, None
+            progress.ask()
+            self._rests.pop(name, None)
+            self._uncounted.add(name)
+            if levelling := self._levelling.pop(name, None):
+                levelling.close()
+        elif is_new and (progress.extra or (progress.done and not rows.keeps_record and self._is_empty(rows))):
+            progress.ask()  # somebody may have seen to the target meanwhile
+        progress.stamp, progress.version = _stamp(rows), version
+
+    def _is_empty(self, rows: TableRows) -> bool:
+        """Whether nothing of the table is known to have arrived."""
+        if rows.keeps_record or not (target := self._ends.target):
+            return not any(next(self._ends.recall.sent(rows.codec.name)))
+        tables = target.tables()
+        return not (name := find_name(rows.mapping.table, tables)) or target.is_empty(tables[name].own_rows)
+
+    def _first_progress(self, rows: TableRows) -> Progress:
+        if not rows.mapping.is_copied:
+            return Progress(_stamp(rows), done=True)
+        if self._is_empty(rows):
+            return Progress(_stamp(rows), is_owned=not rows.keeps_record)
+        return Progress(_stamp(rows), done=not rows.keeps_record, asked=1)
+
+    def _count(self, capture: Capture, rows: TableRows, progress: Progress) -> None:
+        with suppress(UsageError), self._reader.reading():  # the table has just gone, which the next look shows
+            count = capture.unlogged_count(rows.table.bound, self._cursor)
+            if progress.count not in (None, count):
+                progress.ask()
+            progress.count = count
+
+    def _round(self, capture: Capture) -> tuple[Pulled | None, bool]:
+        """Rows first, parents before children; then deletes, children before parents. And whether there are more."""
+        tables, cursor = self._tables, self._cursor
+        try:
+            with self._reader.reading(is_patient=False):
+                entries, has_gap = capture.take(cursor, self._locked)
+                by_class = defaultdict(list)
+                for entry in entries:
+                    by_class[tables.labels.get(entry.label[:LABEL_LENGTH])].append(entry)
+                read = {
+                    name: self._current(capture, rows, by_class[name])
+                    for name, rows in tables.readable.items()
+                    if name in by_class
+                }
+        except (Locked, Altered):
+            self._looks.ask()
+            return None, False
+        if not (taken := [entry for entry in entries if entry.label not in self._locked]):
+            return None, bool(entries)
+        for name, progress in cursor.copied.items():
+            own = [entry.label[LABEL_LENGTH:] for entry in by_class.get(name, ()) if entry.label not in self._locked]
+            if has_gap or (own and not read.get(name)) or any(mark.endswith((ANY_ROW, REPAIR)) for mark in own):
+                progress.ask()
+            progress.is_repair |= REPAIR in own
+            if own and progress.count is not None:
+                progress.count += sum(mark.startswith(ADDED) - mark.startswith(REMOVED) for mark in own)
+                self._uncounted.add(name)
+        capture.advance(cursor, taken)
+        return self._changes({name: current for name, current in read.items() if current}), len(entries) >= ROWS_A_ROUND
+
+    def _current(self, capture: Capture, rows: TableRows, entries: Sequence[Entry]) -> Current | None:
+        name = rows.codec.name
+        try:
+            current = rows.current(keys := capture.changed_keys(rows.table, entries))
+        except Locked:
+            self._locked.add(label_of(rows.table.bound))
+        except Misfit:  # they were logged when the key had another type
+            pass
+        except UsageError as error:
+            self._errors[name] = f"The table {rows.mapping.table!r} cannot be read: {error}"
+        else:
+            if name in self._levelling:
+                self._levelling[name].note_logged(keys)
+            return current
+        return None
+
+    def _changes(self, read: dict[str, Current]) -> Pulled:
+        readable, copied, deletes = self._tables.readable, self._cursor.copied, []
+        for name, current in reversed(read.items()):
+            children = (copied.get(child) for child in self._tables.lineage.children(name))
+            # A handler must hear of the children's deletes first, and levelling may be about to find some.
+            if (
+                current.gone
+                and not readable[name].mapping.mirror
+                and any(child and child.asked > child.levelled and not child.is_survey for child in children)
+            ):
+                copied[name].ask()
+            else:
+                deletes.append(readable[name].deletes(current.gone))
+        return joined([*(readable[name].puts(current.rows) for name, current in read.items()), *deletes])
+
+    def _log_mark(self) -> Callable[[], bool]:
+        capture = self._capture
+        assert capture
+        last = capture.last_id()
+        return lambda: capture.is_read_up_to(self._cursor, last)
+
+    def _due(self, *, hurried: bool) -> list[str]:
+        copied, now = self._cursor.copied, time.monotonic()
+        due = [name for name in self._tables.readable if not copied[name].is_level]
+        rested = [name for name in due if self._rests.get(name, 0) <= now or (hurried and name not in self._errors)]
+        # Those that rest go along with an ancestor, or their deletes would come after its own.
+        return [name for name in due if name in rested or self._tables.lineage.ancestors(name).intersection(rested)]
+
+    def _level(self, names: Sequence[str]) -> Steps[None]:
+        readable, copied = self._tables.readable, self._cursor.copied
+        self._levelling = {name: Levelling(readable[name], copied[name], self._ends) for name in names}
+        spent: dict[str, float] = defaultdict(float)
+        for phase, order in ((Levelling.puts, names), (Levelling.deletes, names[::-1])):
+            for name in order:
+                began = time.monotonic()
+                yield from self._while_unchanged(name, phase)
+                spent[name] += time.monotonic() - began
+        for name in self._levelling:
+            self._errors.pop(name, None)
+            self._rests[name] = time.monotonic() + _REST * spent[name]
+        self._stop_levelling()
+        yield Pulled()
+
+    def _while_unchanged(self, name: str, phase: Callable[[Levelling], Steps[None]]) -> Steps[None]:
+        if not (levelling := self._levelling.get(name)):
+            return
+        try:
+            for step in phase(levelling):
+                yield step
+                if name not in self._levelling:
+                    return
+        except (Unavailable, UsageError) as error:
+            if not self._capture:
+                raise
+            if not isinstance(error, Locked | Altered):
+                self._errors[name] = f"The table {levelling.rows.mapping.table!r} cannot be compared: {error}"
+            self._levelling.pop(name).close()
+            self._rests[name] = time.monotonic() + _RETRY_SECONDS
+            self._looks.ask()
+
+    def _stop_levelling(self) -> None:
+        for levelling in self._levelling.values():
+            levelling.close()
+        self._levelling = {}
+
+    def _readable(self, name: str) -> TableRows:
+        """As it is now, for a call that may come from outside a pull."""
+        if (
+            not (rows := self._tables.readable.get(name))
+            or self._reader.tables().get(rows.table.bound.table.name) != rows.table.bound.table
+        ):
+            readable, held = self._tables.bound()
+            if name in held:
+                raise TopologyError(held[name])
+            return readable[name]
+        return rows
 
     def keys(self, name: str) -> Iterator[Any]:
         """The snapshot of a table's class."""
-        codec, after = self._codecs[name], None
-        while not self._mappings[name].is_bag:
+        after, rows = None, self._readable(name)
+        while not rows.mapping.is_bag:
             with self._reader.reading():
-                self._bind()
-                rows = self._readers[name].page(after)
-            if not rows:
+                page, after = rows.table.page(after)
+            yield from rows.codec.typed_keys(rows.codec.keys_from_target(rows.table.keys_of(page))) if page else ()
+            if after is None:
                 return
-            after = self._readers[name].key_of(rows[-1])
-            yield from codec.typed_keys(codec.keys_from_target(list(map(self._readers[name].key_of, rows))))
 
     def form(self, name: str, key: Any) -> Any:
-        """The former of a table's class, for keys that `verify --repair` or an operator registers."""
-        codec = self._codecs[name]
-        if self._mappings[name].is_bag:
+        """The former of a table's class, for keys that an operator or a program registers."""
+        if self._tables.mappings[name].is_bag:
             raise InvalidMessage(
                 f"{name} has no key to read a row by; use `restante verify --repair`, and discard this."
             )
-        with nullcontext() if self._reader.is_in_transaction() else self._reader.reading():
-            self._bind()
-            present, _ = self._current(name, codec.key_rows(codec.keys([key])))
-        made = present.get(codec.keys([key])[0], DELETED)
+        with self._reader.reading():
+            rows = self._readable(name)
+            current = rows.current(rows.codec.key_rows(keys := rows.codec.keys([key])))
+        made = dict(rows.puts(current.rows).states).get(name, {}).get(keys[0], DELETED)
         if isinstance(made, Exception):
             raise made
         return made
 
 
-def _built(codec: Codec, table: TableReader, rows: Sequence[Row]) -> States:
-    """A row that does not fit its class fails alone."""
-    try:
-        columns = {
-            name: field.from_key(list(column)) for (name, field), column in zip(codec.fields.items(), zip(*rows))
-        }
-        keys = keys_of(f"The key of {codec.name}", [columns[name] for name in codec.declared.key])
-        return dict(zip(keys, codec.build(zip(*columns.values()))))
-    except Exception as error:
-        if len(rows) == 1:
-            return {_rough_key(table.key_of(rows[0])): error}
-        return _built(codec, table, rows[: len(rows) // 2]) | _built(codec, table, rows[len(rows) // 2 :])
+def _released_stamp(capture: Capture, rows: TableRows) -> list[Any]:
+    """What release 0.1 has stored for a table whose triggers have been in place ever since."""
+    return [capture.tokens().get(label_of(rows.table.bound)), digest(rows.codec.field_names)]
 
 
-def _rough_key(values: Row) -> Key:
-    try:
-        (key,) = keys_of("", [[value] for value in values])
-        pack(key)
-    except (InvalidMessage, ValueError):
-        return ascii(list(values))[:200]
-    return key
+def _stamp(rows: TableRows) -> str:
+    mirror = rows.mapping.mirror
+    return tag(rows.codec.field_names, rows.table.bound.columns, rows.table.bound.key, mirror and mirror.stamp)

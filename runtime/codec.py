@@ -51,7 +51,8 @@ class Codec:
         links = [(link.fields, codecs.app.message_class(link.parent).name) for link in declared.links]
         shape = f"{crc32(repr((declared.key, links, bool(declared.find_parents))).encode()):x}"
         self.label = Label("", 0, self.name, declared.revision, self.field_names, shape)  # the outbox adds the source
-        self._keyed = {*declared.key, *(attribute for link in declared.links for attribute in link.fields)}
+        keyed = {*declared.key, *(attribute for link in declared.links for attribute in link.fields)}
+        self._keyed = set() if declared.is_row else keyed  # a table's row keeps each value as it is spelled
 
     def frame(self, messages: Sequence[Any]) -> Frame:
         """Checks and packs messages. Raises InvalidMessage with the position of one that does not fit."""

@@ -31,7 +31,7 @@ class Site:
     app: Topology
     folder: Folder
     open_target: Callable[[Receiver, "Site"], Target]
-    open_source: Callable[[Source, Codecs], SourceDriver]
+    open_source: Callable[[Source, "Site"], SourceDriver]
     open_bus: Callable[[Topology], Bus]
     clock: Callable[[], float] = time.time
     is_worker: bool = False  # others open a store without its write lock, which a suspended process may hold

@@ -1,6 +1,6 @@
 """What formation needs of a source's database and brokers. Connectors implement it."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from restante.runtime.drafts import Draft
@@ -9,7 +9,8 @@ from restante.topology.endpoints import Feed
 from restante.topology.errors import InvalidMessage, RestanteError
 
 States = dict[Key, Any]
-"""For each key of a class: its message, a Deletion, or the exception that says why it has neither."""
+"""For each key of a class: its message, a Deletion, the exception that says why it has neither, or None if it has
+ceased to be a failure."""
 
 
 class Pulled(NamedTuple):
@@ -18,6 +19,17 @@ class Pulled(NamedTuple):
     states: Sequence[tuple[str, States]] = ()
     drafts: Sequence[Draft] = ()
     registered: Sequence[tuple[str, Sequence[Key]]] = ()
+    sent: Sequence[tuple[str, Mapping[str, Any]]] = ()  # by class and row: what `Recall.sent` is to give, or None
+
+
+class Recall(Protocol):
+    """What the data folder knows of the messages of a source's tables."""
+
+    def sent(self, name: str) -> Iterator[list[tuple[str, Any]]]:
+        """Pages of what has been stored with `Pulled.sent`."""
+
+    def unsettled(self, name: str) -> dict[Key, bool]:
+        """The keys that have a message somewhere on this node, and whether it is moving."""
 
 
 class Forked(RestanteError):
@@ -50,7 +62,7 @@ class SourceDriver(Protocol):
     snapshots: dict[str, Callable[[], Iterable[Any]]]
 
     def watched(self) -> list[int]:
-        """Descriptors that become readable when a database announces a commit, or a broker a message."""
+        """Descriptors that become readable when a broker announces a message."""
 
     def news(self) -> list[str]:
         """Takes in those announcements, and names the feeds that they are for."""

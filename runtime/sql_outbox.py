@@ -19,7 +19,6 @@ from restante.topology.databases import POSTGRES, SQLITE, Database, quote
 from restante.topology.errors import InvalidMessage, RestanteError, brief
 
 OUTBOX, POSITIONS = "restante_outbox", "restante_positions"
-CHANNEL = "restante"
 FORMAT = 1
 ROWS_A_ROUND = 1024
 _TYPES = {

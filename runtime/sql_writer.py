@@ -10,12 +10,11 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from restante.runtime.sql_connections import Connection, error_code
-from restante.runtime.sql_outbox import CHANNEL, OUTBOX, PATH_ORIGIN, ddl, is_placed_by_environment
+from restante.runtime.sql_outbox import OUTBOX, PATH_ORIGIN, ddl, is_placed_by_environment
 from restante.topology.databases import SQLITE, Database, quote
 from restante.topology.errors import UsageError
 
 CONNECT_SECONDS = 5
-_UNDEFINED = ("42P01", "3F000")  # a table, and a schema
 
 
 class Location(NamedTuple):
@@ -27,6 +26,7 @@ class Location(NamedTuple):
 
 
 _locations: dict[Database, Location] = {}  # for the process, since a program may make a Publisher for each request
+_tables: dict[Location, int] = {}  # the oid of the outbox, by which it is found when its schema has been renamed
 
 
 class OutboxWriter:
@@ -34,7 +34,6 @@ class OutboxWriter:
         self.database = database
         self.reader = reader
         self.has_written = False
-        self._committed_at: Location | None = None  # where the table is known to stand
 
     def write(self, db: Connection, nonce: int, body: bytes) -> None:
         """Creates the table too, unless a migration has. A rollback may take it away again."""
@@ -76,40 +75,24 @@ class OutboxWriter:
         return _locations[self.database]
 
     def _insert(self, db: Connection, row: tuple[int, str, bytes], location: Location) -> bool:
-        """One statement, which inserts nothing on another database."""
-        table = f"{quote(location.schema)}.{OUTBOX}"
-        if self._committed_at != location and not self._prepare(db, table, location):
-            return False
-        nonce, reader, body, *where = db.marks(5)
-        added = (
-            f"INSERT INTO {db.escaped(table)} (nonce, reader, body) "
-            f"SELECT {nonce}::bigint, {reader}::text, {body}::bytea WHERE {_is_at(*where)} RETURNING 1"
+        """The table is looked up first, since an insert that failed would take the caller's transaction with it."""
+        named, oid, *where = db.marks(4)
+        lookup = (
+            f"SELECT oid::bigint, oid::regclass::text FROM (SELECT) AS always LEFT JOIN pg_class ON relname = '{OUTBOX}' "
+            f"AND oid = coalesce(to_regclass({named}::text)::oid, {oid}::bigint::oid) WHERE {_is_at(*where)}"
         )
-        try:
-            notified = f"WITH added AS ({added}) SELECT pg_notify('{CHANNEL}', '') FROM added"
-            return bool(db.rows(notified, (*row, location.database, location.server_start)))
-        except Exception as error:
-            if error_code(error) not in _UNDEFINED:
-                raise
-            self._committed_at = None
-            raise UsageError(
-                f"db= is connected to another database than {self.database}, or {table} has been dropped there; "
-                "roll back, and give a connection to that database."
-            ) from None
-
-    def _prepare(self, db: Connection, table: str, location: Location) -> bool:
-        """Returns whether this is the right database, and then the table exists."""
-        named, *where = db.marks(3)
-        # A table that is younger than this transaction may be its own work, and go with a rollback.
-        state = f"SELECT (SELECT age(xmin) > 0 FROM pg_class WHERE oid = to_regclass({named})) WHERE {_is_at(*where)}"
-        if not (rows := db.rows(state, (table, location.database, location.server_start))):
+        table = f"{quote(location.schema)}.{OUTBOX}"
+        if not (found := db.rows(lookup, (table, _tables.get(location), location.database, location.server_start))):
             return False
-        (is_committed,) = rows[0]
-        if is_committed:
-            self._committed_at = location
-        elif is_committed is None:
+        if found[0][0]:
+            _tables[location], table = found[0]
+        else:
+            _locations[self.database] = fresh = _locate(self.database, location)  # it may have moved with its schema
+            if fresh != location:
+                return self._insert(db, row, fresh)
             db.run(f"SELECT pg_advisory_xact_lock(hashtext('{OUTBOX}'))")
             self._create(db)
+        db.run(f"INSERT INTO {db.escaped(table)} (nonce, reader, body) VALUES ({', '.join(db.marks(3))})", row)
         return True
 
     def _create(self, db: Connection) -> None:

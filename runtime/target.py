@@ -25,6 +25,10 @@ class UnfitValue(Exception):
     """A column cannot hold a value exactly."""
 
 
+class WrongParent(Exception):
+    """A row refers to a value that another row than its parent still has, and would be carried off with that one."""
+
+
 class Obstacle(NamedTuple):
     """A row that has to change before a message can be applied."""
 
@@ -32,6 +36,7 @@ class Obstacle(NamedTuple):
     key: Row
     reason: str
     columns: Sequence[str] = ()  # of the unique value that it holds
+    is_by_value: bool = False  # it refers to other columns than the key, or its unique value is referred to
 
 
 class Change(NamedTuple):
@@ -39,6 +44,7 @@ class Change(NamedTuple):
 
     mapping: TableMapping
     row: Row  # for a delete, the key
+    former_key: Row | None = None  # of the row that becomes this one
 
 
 class Target(Protocol):

@@ -15,8 +15,8 @@ import nats as nats_client
 import pytest
 
 from restante import Topology, Unavailable
+from restante.actors.wiring import site_of
 from restante.connectors.opening import Inlets
-from restante.runtime.codec import Codecs
 from restante.runtime.frames import DELETE
 from restante.runtime.packing import pack, unpack_values
 from restante.runtime.source import Forked
@@ -126,7 +126,7 @@ class Reader:
         self.trouble, self._accepted = "", None
 
     def __enter__(self):
-        self._inlets = Inlets(self.app.sources["erp"], Codecs(self.app))
+        self._inlets = Inlets(self.app.sources["erp"], site_of(self.app))
         (self._feed,) = self._inlets.feeds.values()
         self.consumer = self._feed.has_caught_up.__self__
         return self

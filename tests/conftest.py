@@ -1,6 +1,6 @@
 import os
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -42,6 +42,12 @@ def pytest_configure():
 @pytest.fixture(scope="session")
 def postgres():
     yield from serving(servers.Postgres, "fsync=off", "timezone=Asia/Tokyo", "deadlock_timeout=50ms")
+
+
+@pytest.fixture
+def pooler(postgres, stack):
+    """Starts a pgbouncer with so many connections to each database."""
+    return lambda connections: stack.enter_context(contextmanager(serving)(servers.Pgbouncer, postgres, connections))
 
 
 @pytest.fixture

@@ -174,6 +174,39 @@ class Postgres(Server):
         return f"postgresql://shop:hunter2@127.0.0.1:{self.port}/db{self.count}"
 
 
+class Pgbouncer(Server):
+    """In transaction mode, with so few connections to the server that clients are sure to share them."""
+
+    def __init__(self, postgres, connections=1):
+        self.program = program("pgbouncer")
+        super().__init__("postgres")
+        self._postgres = postgres
+        (self.folder / "users").write_text('"shop" "hunter2"\n')
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={postgres.port}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+            f"listen_port = {self.port}\nunix_socket_dir =\nauth_type = plain\nauth_file = users\n"
+            f"pool_mode = transaction\ndefault_pool_size = {connections}\nignore_startup_parameters = options\n"
+        )
+
+    def command(self):
+        return [self.program, "pgbouncer.ini"]
+
+    def url(self, direct):
+        return direct.replace(f":{self._postgres.port}/", f":{self.port}/")
+
+
+class Pglite(Server):
+    """PostgreSQL 18, which Debian lacks, as its makers' WebAssembly build. All clients share one session."""
+
+    def __init__(self):
+        self.program = program("pglite-server", str(Path(__file__).parents[1] / "node_modules/.bin"))
+        super().__init__()
+        self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres?sslmode=disable"
+
+    def command(self):
+        return [self.program, "--host=127.0.0.1", f"--port={self.port}", "--max-connections=20"]
+
+
 class RabbitMq(Server):
     def __init__(self, *settings):
         self.program = program("rabbitmq-server", "/usr/lib/rabbitmq/bin")

@@ -35,7 +35,7 @@ class Db:
         if not self.is_sqlite:
             import psycopg
 
-            return psycopg.connect(self.url, autocommit=True, options="-c TimeZone=UTC")
+            return psycopg.connect(self.url, autocommit=True, options="-c TimeZone=UTC", prepare_threshold=None)
         connection = sqlite3.connect(self.path, isolation_level=None, timeout=60, check_same_thread=False)
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA foreign_keys = ON")

@@ -1,5 +1,6 @@
 """`sync --follow`, and tables as sources in code."""
 
+import os
 import random
 import sqlite3
 import threading
@@ -52,23 +53,23 @@ def numbers(count):
     return f"WITH RECURSIVE n (i) AS (SELECT 0 UNION ALL SELECT i + 1 FROM n WHERE i < {count - 1})"
 
 
-def random_change(luck, keys=40):
-    return luck.choice(CHANGES).format(a=luck.randrange(keys), b=luck.randrange(keys), c=luck.randrange(3))
+def random_change(luck, keys=40, changes=CHANGES):
+    return luck.choice(changes).format(a=luck.randrange(keys), b=luck.randrange(keys), c=luck.randrange(3))
 
 
-def stepped(source, target, seed, folder):
+def stepped(source, target, seed, folder, changes=CHANGES):
     """The same exchange in one thread, so that the seed alone decides how changes and steps interleave."""
     luck, pair = random.Random(seed), Pair(parse_database(source.url), parse_database(target.url), data_dir=folder)
-    pair.create()
     keys, odds = luck.choice((4, 8, 20)), luck.choice((0.3, 0.6, 0.9))
     with Harness(
-        topology_of(pair.spec(follows=True, workers=luck.choice((1, 3))), pair.folder), raises=False
+        topology_of(pair.spec(follows=True, workers=luck.choice((1, 3)), creates=True), pair.folder), raises=False
     ) as exchange:
         driven = exchange._exchange
         for _ in range(600):
             if luck.random() < odds:
                 with suppress(sqlite3.IntegrityError, psycopg.IntegrityError):
-                    source(random_change(luck, keys))
+                    source.script(random_change(luck, keys, changes))
+                source.connection.rollback()
             else:
                 driven.now += luck.choice((0.01, 0.2))
                 (driven.restart if luck.random() < 0.02 else driven.step)(luck.choice(list(driven.slots)))
@@ -81,6 +82,54 @@ def stepped(source, target, seed, folder):
 def test_any_interleaving_of_changes_and_steps_ends_equal(new_db, tmp_path, kinds, seeds):
     for seed in range(seeds):
         stepped(new_db(kinds[0], LIVE), new_db(kinds[1]), seed, tmp_path / "unused")
+
+
+BY_VALUE = """
+    CREATE TABLE countries (id int PRIMARY KEY, code text NOT NULL UNIQUE, name text);
+    CREATE UNIQUE INDEX by_name ON countries (lower(name));
+    CREATE TABLE regions (id int PRIMARY KEY, code text REFERENCES countries (code) {0});
+    CREATE TABLE cities (id int PRIMARY KEY, country int REFERENCES countries {0});
+    CREATE TABLE visits (city int, note text);
+"""
+
+
+def swap(table, column):
+    other = f"(SELECT {column} FROM {table} WHERE id = {{b}})"
+    return f"""BEGIN; CREATE TEMP TABLE kept AS SELECT id, {column} AS own FROM {table} WHERE id IN ({{a}}, {{b}});
+        UPDATE {table} SET {column} = 'passing' || id WHERE id IN ({{a}}, {{b}}) AND {other} IS NOT NULL;
+        UPDATE {table} SET {column} = coalesce((SELECT own FROM kept WHERE id = {{a}} + {{b}} - {table}.id), 'c{{c}}')
+        WHERE id IN ({{a}}, {{b}}); DROP TABLE kept; COMMIT"""
+
+
+CHANGES_BY_VALUE = [
+    *["INSERT INTO countries VALUES ({a}, 'c{b}', 'N{a}')", "INSERT INTO regions VALUES ({a}, 'c{b}')"] * 2,
+    "INSERT INTO cities VALUES ({a}, {b})",
+    "INSERT INTO visits VALUES ({a}, 'n{c}')",
+    "UPDATE visits SET note = 'n{c}' WHERE city = {a}",
+    "DELETE FROM visits WHERE city = {a}",
+    "UPDATE countries SET id = {b} WHERE id = {a}",
+    "UPDATE countries SET code = 'c{b}' WHERE id = {a}",
+    "UPDATE countries SET name = 'n{b}' WHERE id = {a}",
+    "UPDATE regions SET code = 'c{b}' WHERE id = {a}",
+    "DELETE FROM countries WHERE id = {a} AND {c} = 0",
+    "DELETE FROM regions WHERE id = {a}",
+    swap("countries", "name"),
+    swap("countries", "code"),
+]
+
+
+def stepped_by_value(new_db, kind, seed, folder):
+    action = ["ON UPDATE CASCADE ON DELETE CASCADE", ""][seed % 2]
+    unseen = "REPLACE INTO countries VALUES ({a}, 'c{b}', 'n{c}')"
+    if kind == "postgres":
+        unseen = "ALTER TABLE regions DISABLE TRIGGER USER; DELETE FROM regions WHERE id = {a}; "
+        unseen += "INSERT INTO regions VALUES ({b}, NULL); ALTER TABLE regions ENABLE TRIGGER USER"
+    stepped(new_db(kind, BY_VALUE.format(action)), new_db(kind), seed, folder, [*CHANGES_BY_VALUE, unseen])
+
+
+def test_so_does_any_where_rows_refer_to_unique_values_and_some_changes_fire_no_trigger(new_db, tmp_path, kind):
+    for seed in range(int(os.environ.get("SEEDS", 20 if kind == "sqlite" else 4))):
+        stepped_by_value(new_db, kind, seed, tmp_path / "unused")
 
 
 def keep_changing(db, luck, stop, made):
@@ -273,20 +322,22 @@ def test_15_a_restored_source_database_is_noticed(new_db, new):
     assert "restored from a backup" in write_and_sync(range(1000, 1000 + new), code=1)
     restante("resume", "sync", "--accept")
     write_and_sync([])
-    restante("verify", source.url, target.url, "--data", "sync", "--repair", "--yes")
     assert contents(target) == contents(source)
 
 
 def test_16_a_new_column_is_reported_and_arrives_after_the_migration(new_db, start, kind):
-    source, target = new_db(kind, LIVE + "INSERT INTO customers (id) VALUES (1), (2)"), new_db(kind)
-    run = follow(start, source, target)
+    source, target = new_db(kind, LIVE + "INSERT INTO customers (id) VALUES (1), (2)"), new_db(kind, LIVE)
+    run = start("sync", source.url, target.url, "--follow", "--data", "sync")
     wait_until_equal(source, target)
     source.script(
         "ALTER TABLE customers ADD COLUMN phone text DEFAULT 'none'; UPDATE customers SET phone = '1' WHERE id = 1"
     )
     run.wait_for("lacks the source's column 'phone'")
-    assert "customers.phone" in restante("status", "sync", "--check", code=3)
-    target("ALTER TABLE customers ADD COLUMN phone text")
+    source("INSERT INTO invoices VALUES (1, 0, 1)")
+    wait_until(lambda: target.count("invoices"))
+    (problem,) = restante("status", "sync", "--json")["problems"]
+    assert problem in restante("status", "sync", "--check", code=3)
+    target.script(problem.partition("Run at the target:")[2])
     wait_until(lambda: target.column("SELECT phone FROM customers ORDER BY id") == ["1", "none"])
 
 
@@ -321,7 +372,7 @@ def test_a_running_sync_is_repaired_and_uninstall_leaves_nothing(new_db, start, 
     assert "running sync" in restante("verify", *pair, "--repair", "--yes")
     wait_until_equal(source, target)
     target("INSERT INTO notes VALUES (1, 'ours')")
-    assert "stop the sync first" in restante("verify", *pair, "--repair", "--yes", code=2)
+    assert "Repaired" in restante("verify", *pair, "--repair", "--yes") and not target.count("notes")
     assert "stop it first" in restante("uninstall", *pair, code=1)
     assert b"hunter2" not in Path("sync/store/node.lmdb").read_bytes()
     assert run.stop() == 0 and "hunter2" not in run.output

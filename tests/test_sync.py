@@ -1,6 +1,7 @@
 """`sync` and `verify`, on real databases and on schemas as they come."""
 
 import datetime
+import re
 import shutil
 from collections import Counter
 from decimal import Decimal
@@ -33,6 +34,8 @@ def contents(db, spell=lambda value: (type(value), value)):
 
 
 def plainly(value):
+    if isinstance(value, str) and re.fullmatch(r"[\d-]{10} [\d:]{8}\.\d+", value):
+        value = datetime.datetime.fromisoformat(value)
     if isinstance(value, datetime.date):
         return str(value)
     return Decimal(str(value + 0)) if isinstance(value, int | float) else value
@@ -171,7 +174,6 @@ def test_an_orphan_at_the_source_is_left_waiting_and_explained(new_db):
 
 def test_bad_input_gets_one_message_and_changes_nothing(new_db):
     source, server = new_db("sqlite", shop_schema()), new_db("postgres", shop_schema().replace(", total int", ""))
-    heirs = new_db("postgres", "CREATE TABLE cities (name text); CREATE TABLE capitals (state text) INHERITS (cities)")
     Path("text.db").write_text("not a database, whatever its name")
     for arguments, expected in [
         (["sqlite:///absent.db", "sqlite:///new.db", "--create"], "absent.db: No such file"),
@@ -185,7 +187,7 @@ def test_bad_input_gets_one_message_and_changes_nothing(new_db):
         ([server.url.replace("hunter2", "hunter3"), "sqlite:///new.db", "--create"], "password authentication failed"),
         ([server.url + "x", "sqlite:///new.db", "--create"], "does not exist"),
         ([server.url.replace("hunter2", "hunter%zz"), "sqlite:///new.db"], "write it as %25"),
-        ([heirs.url, "sqlite:///new.db", "--create"], "capitals.state would be dropped"),
+        ([source.url, "sqlite:///new.db", "--create", "--delete", "--keep-extra"], "takes no --keep-extra"),
         (["mysql://shop:hunter2@db/shop", "sqlite:///new.db"], "has the scheme 'mysql'"),
     ]:
         output = restante("sync", *arguments, code=2)

@@ -19,6 +19,7 @@ class Database:
     url: str = field(repr=False)  # what `parse_database` would make this from
     shown: str  # a URL of the same database, without the password
     schema: str = ""
+    all_schemas: bool = False  # for a sync; a table outside `public` is then called schema.table
 
     def __str__(self) -> str:
         return self.shown

@@ -54,6 +54,7 @@ class Feed:
     every: float
     has_caught_up: Callable[[], bool] = lambda: True  # for a drain, once a pull has ended with nothing new
     needs_room: bool = False  # its first pull waits for room in the store, since a broker counts each delivery
+    problems: Callable[[], Sequence[str]] = tuple  # what `status` is to show, while the rest of it goes on
 
 
 @dataclass(eq=False)
@@ -71,6 +72,7 @@ class Source:
     feeds: dict[str, Feed] = field(default_factory=dict)
     tables: dict[str, TableMapping] = field(default_factory=dict)
     has_outbox: bool = True
+    problems: Sequence[str] = ()  # of a sync: migrations that the target has yet to get
     has_follow_ups: bool = False  # those of the receiver of the same name
 
     @property

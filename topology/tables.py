@@ -1,11 +1,13 @@
 """How a message class corresponds to a table, at a source or at a receiver."""
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from restante.topology.classes import MessageClass
+from restante.topology.databases import Database
 
 BAG_FIELDS = ("digest", "copies", "is_first")
 """The last fields of a table that has no key. Equal rows are one object: its key is their digest, it says how many
@@ -26,6 +28,25 @@ class Derived(NamedTuple):
     join: Join | None = None
 
 
+class Extra(enum.StrEnum):
+    """What a sync does with rows that only the target has."""
+
+    COUNT = "count"  # unless the table is known to hold nothing but the source's rows
+    DELETE = "delete"
+    KEEP = "keep"
+
+
+class Mirror(NamedTuple):
+    """What a sync knows of a table at both ends."""
+
+    target: Database
+    source_types: Mapping[str, str]  # by column
+    is_alike: bool  # both ends are of one kind
+    extra: Extra
+    skips_triggers: bool  # the target's own
+    stamp: str  # changes whenever the table has to be compared again
+
+
 @dataclass(frozen=True)
 class TableMapping:
     message_class: MessageClass
@@ -36,8 +57,7 @@ class TableMapping:
     is_bag: bool = False
     is_followed: bool = True
     is_copied: bool = True
-    starts_empty: bool = False
-    source_types: Mapping[str, str] = field(default_factory=dict)  # by column, when both ends are of one kind
+    mirror: Mirror | None = None
 
     def column(self, attribute: str) -> str:
         if attribute in self.derived:

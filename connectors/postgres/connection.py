@@ -1,21 +1,28 @@
-"""Opens PostgreSQL connections whose values have one spelling, and tells outages from other errors."""
+"""Opens PostgreSQL connections whose values have one spelling, and tells outages from other errors.
+
+Behind a pooler the next transaction on a connection is somebody else's. So settings last for one transaction, except
+on a connection that is known to be direct.
+"""
 
 import re
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from restante.topology.databases import Database, quote
-from restante.topology.errors import Unavailable
 
 C = TypeVar("C", bound=psycopg.Connection[Any])
 SPELLING = {"DateStyle": "ISO, MDY", "IntervalStyle": "iso_8601", "extra_float_digits": "3", "bytea_output": "hex"}
 _SETTINGS = {
     **SPELLING,
     "TimeZone": "UTC",
+    "client_encoding": "UTF8",
     "lock_timeout": "10s",  # a table that somebody has locked is an outage, and not a worker that hangs
+}
+_IF_DIRECT = {
+    "idle_session_timeout": "0",
     # So that the server ends the transaction of a client whose machine has gone.
     "tcp_keepalives_idle": "10",
     "tcp_keepalives_interval": "5",
@@ -26,30 +33,45 @@ _OPTIONS = {"connect_timeout": 5, "application_name": "restante", "keepalives_id
 _OUTAGES = ("08", "53", "57P", "58", "25006", "55P03")
 
 
-class Locked(Unavailable):
-    """Another transaction held a lock for longer than this one may wait."""
+class Settings(NamedTuple):
+    """Statements, each with its semicolon."""
+
+    local: str  # to follow each BEGIN
+    session: str  # that were run once; none behind a pooler
 
 
-def connect(database: Database, factory: type[C], **settings: str) -> C:
+def connect(database: Database, factory: type[C]) -> C:
     options: Any = {**_OPTIONS, **conninfo_to_dict(database.location), "client_encoding": "UTF8"}
-    connection = factory.connect(autocommit=True, **options)
-    path = {"search_path": f"{quote(database.schema)}, public"} if database.schema else {}
-    wanted = {**_SETTINGS, **path, **settings}
-    try:
-        each = "SELECT set_config(name, value, false) FROM unnest($1::text[], $2::text[]) AS wanted (name, value)"
-        run(connection, each, [list(wanted), list(wanted.values())])
-        durable = "SELECT set_config('synchronous_commit', 'on', false)"
-        run(connection, f"{durable} WHERE current_setting('synchronous_commit') = 'off'")
-    except BaseException:
-        psycopg.Connection.close(connection)
-        raise
-    return connection
+    return factory.connect(autocommit=True, **options)
 
 
-def run(connection: psycopg.Connection[Any], sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-    """Parameters are $1, $2 and so on, so a % in a name means nothing."""
+def settle_in(
+    connection: psycopg.Connection[Any], database: Database, local: Mapping[str, str], if_direct: Mapping[str, str]
+) -> Settings:
+    ((pid, durability),) = run(connection, "SELECT pg_backend_pid(), current_setting('synchronous_commit')")
+    wanted = {**_SETTINGS, **({"synchronous_commit": "on"} if durability == "off" else {}), **local}
+    each_time = "".join(f"SET LOCAL {name} = {literal(value)}; " for name, value in wanted.items())
+    if database.schema:
+        each_time += f"SET LOCAL search_path = {quote(database.schema)}, public; "
+    once = ""
+    if pid == connection.info.backend_pid:  # a pooler gives out an id of its own, by which it routes cancellations
+        once = "".join(f"SET {name} = {literal(value)}; " for name, value in {**_IF_DIRECT, **if_direct}.items())
+        run(connection, once)
+    return Settings(each_time, once)
+
+
+def no_timeouts(connection: psycopg.Connection[Any]) -> dict[str, str]:
+    """Settings for a copy, which a server's limits for applications would end."""
+    newer = ["transaction_timeout"] * (connection.info.server_version >= 170000)
+    return dict.fromkeys(["statement_timeout", "idle_in_transaction_session_timeout", *newer], "0")
+
+
+def run(connection: psycopg.Connection[Any], sql: str | bytes, parameters: Sequence[Any] = ()) -> list[Any]:
+    """The rows of the last statement. Parameters are $1, $2 and so on, so a % in a name means nothing."""
     cursor = psycopg.RawCursor(connection, row_factory=psycopg.rows.tuple_row)
     cursor.execute(sql, parameters or None, prepare=False)
+    while cursor.nextset():
+        pass
     return cursor.fetchall() if cursor.rownumber is not None else []
 
 

@@ -1,7 +1,7 @@
 """The connection that handlers get as `ctx.db`: a real one that cannot commit Restante's transaction.
 
 The usual ways are refused by name. Any other COMMIT fails, because it has to run a held cursor that divides by zero.
-And the session is read-only outside Restante's transactions, so nothing is written after one has ended.
+And a session of its own is read-only outside Restante's transactions, so nothing is written after one has ended.
 """
 
 import re
@@ -16,12 +16,13 @@ from psycopg.pq import ExecStatus, TransactionStatus
 from psycopg.sql import Composable
 
 from restante.connectors.guard import Guarded, TransactionGone, refuse
-from restante.connectors.postgres.connection import literal, run
+from restante.connectors.postgres.connection import run
 from restante.connectors.schema import OWN_PREFIX
 
 SAVEPOINT = "restante_call"
 _GUARD = "DECLARE restante_guard CURSOR WITH HOLD FOR SELECT 1 / (random() * 0)::int"
-BEGIN = f"BEGIN READ WRITE; {_GUARD}"
+BEGIN = f"BEGIN READ WRITE; {_GUARD}; "
+RESET = "RESET SESSION AUTHORIZATION; RESET ROLE; RESET ALL; "
 CLOSE_CURSORS = f"CLOSE ALL; {_GUARD}; "
 COMMIT = "CLOSE restante_guard; COMMIT"
 _ENDING = re.compile(r"\s*(commit|end|abort|begin|start\s+transaction|rollback(?!\s+to\b))\b", re.IGNORECASE)
@@ -38,7 +39,7 @@ _BODIES = f"SELECT lower(pg_get_functiondef(oid)) {_USERS_FUNCTIONS} AND prokind
 
 
 class Traces(Flag):
-    """What a statement may leave that `resetting` does not cover."""
+    """What a statement may leave that RESET does not cover."""
 
     CONSTRAINTS = auto()
     SETTING = auto()
@@ -91,7 +92,6 @@ def _spelled(query: Any, connection: psycopg.Connection[Any]) -> str:
 
 class GuardedConnection(Guarded, psycopg.Connection[Any]):
     adjustable = frozenset({"row_factory", "cursor_factory", "server_cursor_factory", "prepare_threshold"})
-    resetting = ""  # statements that bring back the role and every setting
     closing_statements: frozenset[str] = frozenset()  # to run when the call has succeeded
     has_cursors = False  # a call may have left one open
     _has_deferred_triggers = False
@@ -100,10 +100,6 @@ class GuardedConnection(Guarded, psycopg.Connection[Any]):
 
     def keep_as_is(self) -> None:
         self.cursor_factory = GuardedCursor
-        own = run(self, "SELECT name, setting FROM pg_settings WHERE source = 'session'")
-        # A path is a list of quoted names already.
-        again = [f"SET {name} = {value if name == 'search_path' else literal(value)}; " for name, value in own]
-        self.resetting = f"RESET SESSION AUTHORIZATION; RESET ROLE; RESET ALL; {''.join(again)}"
         super().keep_as_is()
 
     def look_at_functions(self) -> None:

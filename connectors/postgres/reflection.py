@@ -1,46 +1,102 @@
-"""Reads the tables of one PostgreSQL schema. Partitions and heirs count as parts of their root table."""
+"""Reads the tables of one PostgreSQL schema, or of all. Partitions count as parts of their root table."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from restante.connectors.schema import OWN_TABLE, Column, ForeignKey, Index, Table
+from restante.connectors.portable import named_in
+from restante.connectors.postgres.connection import literal
+from restante.connectors.schema import LOG, OWN_TABLE, Column, Exclusion, ForeignKey, Index, Table, Version, tag
+from restante.topology.databases import quote
 
 Run = Callable[[str, Sequence[Any]], list[Any]]
 _ACTIONS = {"a": "NO ACTION", "r": "RESTRICT", "c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}
-IN_SCHEMA = "(SELECT oid FROM pg_namespace WHERE nspname = $1)"
-_RELATIONS = f"SELECT oid FROM pg_class WHERE relnamespace = {IN_SCHEMA} AND relkind IN ('r', 'p')"
+USERS_SCHEMAS = "SELECT oid FROM pg_namespace WHERE nspname !~ '^pg_' AND nspname <> 'information_schema'"
 
-FINGERPRINT = f"""
-WITH own AS MATERIALIZED (SELECT ARRAY({_RELATIONS}) AS oids)
-SELECT count(*), sum(version::text::bigint) FROM own, LATERAL (
-    SELECT xmin FROM pg_attribute WHERE attrelid = ANY (oids) AND attnum > 0
-    UNION ALL SELECT xmin FROM pg_trigger WHERE tgrelid = ANY (oids)
-    UNION ALL SELECT xmin FROM pg_class WHERE oid = ANY (oids)
-    UNION ALL SELECT xmin FROM pg_constraint WHERE conrelid = ANY (oids)
-    UNION ALL SELECT xmin FROM pg_index WHERE indrelid = ANY (oids)
-    UNION ALL SELECT xmin FROM pg_inherits WHERE inhparent = ANY (oids)
-) AS versions (version)"""
 
-TREE = f"""
-WITH RECURSIVE tree (root, member, depth) AS (
-    SELECT oid, oid, 0 FROM ({_RELATIONS}) AS own
-    WHERE NOT EXISTS (SELECT FROM pg_inherits WHERE inhrelid = own.oid)
-    AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = own.oid AND deptype = 'e')
-    UNION SELECT root, inhrelid, depth + 1 FROM tree JOIN pg_inherits ON inhparent = member
-)"""
+class Scope(NamedTuple):
+    """The schemas that are read."""
 
-_MEMBERS = f"""{TREE}
-SELECT root, member, relname, member::regclass::text, relkind FROM tree JOIN pg_class ON oid = member
-ORDER BY root, depth, tree.member"""
+    main: str  # whose tables go by their bare names
+    is_all: bool = False
 
-_COLUMNS = f"""
+    @property
+    def schemas(self) -> str:
+        """SQL for their oids."""
+        return USERS_SCHEMAS if self.is_all else f"SELECT oid FROM pg_namespace WHERE nspname = {literal(self.main)}"
+
+    def name(self, schema: str, bare_name: str) -> str:
+        """A name with a dot is quoted, or two tables could get the same one."""
+        if schema == self.main and not (self.is_all and "." in bare_name):
+            return bare_name
+        return ".".join(quote(part) if "." in part else part for part in (schema, bare_name))
+
+
+def not_of_extension(catalogue: str, oid: str) -> str:
+    return f"NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('{catalogue}'::regclass, {oid}, 'e'))"
+
+
+def newer_field(row: str, name: str, otherwise: str) -> str:
+    """SQL for a flag of a catalogue that older servers lack."""
+    return f"coalesce((to_jsonb({row}) ->> '{name}')::bool, {otherwise})"
+
+
+def fingerprint(scope: Scope) -> str:
+    """SQL for what changes with anything that `reflect` or capture looks at."""
+    return f"""
+    WITH own AS MATERIALIZED (SELECT ARRAY(
+        SELECT oid FROM pg_class WHERE relkind IN ('r', 'p', 'c')
+        AND (relnamespace IN ({scope.schemas}) OR relispartition OR relkind = 'c')) AS oids)
+    SELECT count(*), sum(version::text::bigint), pg_stat_get_bgwriter_stat_reset_time()::text FROM own, LATERAL (
+        SELECT xmin FROM pg_attribute WHERE attrelid = ANY (oids) AND attnum > 0
+        UNION ALL SELECT xmin FROM pg_trigger WHERE tgrelid = ANY (oids)
+        UNION ALL SELECT xmin FROM pg_rewrite WHERE ev_class = ANY (oids)
+        UNION ALL SELECT xmin FROM pg_class WHERE oid = ANY (oids)
+        UNION ALL SELECT xmin FROM pg_constraint WHERE conrelid = ANY (oids)
+        UNION ALL SELECT xmin FROM pg_index WHERE indrelid = ANY (oids)
+        UNION ALL SELECT xmin FROM pg_inherits WHERE inhparent = ANY (oids)
+        UNION ALL SELECT xmin FROM pg_enum
+        UNION ALL SELECT xmin FROM pg_namespace WHERE oid IN ({USERS_SCHEMAS})
+        UNION ALL SELECT xmin FROM pg_proc WHERE proname ~ '^{LOG}'
+    ) AS versions (version)"""
+
+
+def column_versions(relation: str) -> str:
+    return f"(SELECT sum(xmin::text::bigint)::text FROM pg_attribute WHERE attrelid = {relation} AND attnum > 0)"
+
+
+class _Member(NamedTuple):
+    root: int
+    oid: int
+    schema: str
+    name: str
+    kind: str
+    file: int
+    emptied_at: str | None  # a crash empties an unlogged table, and also resets the server's statistics
+    column_versions: str
+
+
+def _members(scope: Scope) -> str:
+    return f"""
+    WITH RECURSIVE tree (root, member, depth) AS (
+        SELECT oid, oid, 0 FROM pg_class WHERE relnamespace IN ({scope.schemas}) AND relkind IN ('r', 'p')
+        AND NOT relispartition AND {not_of_extension("pg_class", "oid")}
+        UNION SELECT root, inhrelid, depth + 1 FROM tree JOIN pg_inherits ON inhparent = member
+        JOIN pg_class ON oid = inhrelid AND relispartition
+    )
+    SELECT root, member, nspname, relname, relkind, relfilenode,
+        CASE relpersistence WHEN 'u' THEN pg_stat_get_bgwriter_stat_reset_time()::text END, {column_versions("member")}
+    FROM tree JOIN pg_class ON oid = member JOIN pg_namespace ON pg_namespace.oid = relnamespace
+    ORDER BY root, depth, member"""
+
+
+_COLUMNS = """
 WITH RECURSIVE typed (relation, number, type, modifier) AS (
     SELECT attrelid, attnum, atttypid, atttypmod FROM pg_attribute
-    WHERE attrelid IN ({_RELATIONS}) AND attnum > 0 AND NOT attisdropped
+    WHERE attrelid = ANY ($1::oid[]) AND attnum > 0 AND NOT attisdropped
     UNION ALL SELECT relation, number, typbasetype, typtypmod FROM typed JOIN pg_type ON oid = type AND typtype = 'd'
 )
-SELECT relation, attname, format_type(atttypid, atttypmod), NOT attnotnull, pg_get_expr(adbin, adrelid),
+SELECT relation, number, attname, format_type(atttypid, atttypmod), NOT attnotnull, pg_get_expr(adbin, adrelid),
     attgenerated <> '', CASE WHEN typname = 'citext' OR NOT collisdeterministic THEN 'NOCASE' ELSE '' END,
     typname, format_type(type, -1), modifier, attidentity = 'a'
 FROM typed JOIN pg_type ON pg_type.oid = type AND typtype <> 'd'
@@ -48,6 +104,21 @@ JOIN pg_attribute ON (attrelid, attnum) = (relation, number)
 LEFT JOIN pg_attrdef ON (adrelid, adnum) = (relation, number)
 LEFT JOIN pg_collation ON pg_collation.oid = attcollation
 ORDER BY relation, number"""
+
+# The enums and composites within each table's columns. Altering one changes values, and no table.
+_TYPES = """
+WITH RECURSIVE used (relation, type) AS (
+    SELECT attrelid, atttypid FROM pg_attribute WHERE attrelid = ANY ($1::oid[]) AND attnum > 0 AND atttypid >= 16384
+    UNION SELECT relation, inner_type FROM used JOIN pg_type ON oid = type, LATERAL (
+        VALUES (typelem), (typbasetype) UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid
+        UNION ALL SELECT rngsubtype FROM pg_range WHERE rngtypid = type
+    ) AS parts (inner_type) WHERE inner_type >= 16384
+)
+SELECT relation, type::regtype::text, typtype = 'e',
+    ARRAY(SELECT enumlabel::text FROM pg_enum WHERE enumtypid = type ORDER BY enumsortorder),
+    ARRAY(SELECT xmin::text FROM pg_enum WHERE enumtypid = type
+        UNION ALL SELECT xmin::text FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 ORDER BY 1)
+FROM used JOIN pg_type ON oid = type AND typtype IN ('e', 'c') ORDER BY relation, type"""
 
 
 def _names(relation: str, numbers: str) -> str:
@@ -57,15 +128,48 @@ def _names(relation: str, numbers: str) -> str:
     )
 
 
-_INDEXES = f"""
-SELECT indrelid, relname, {_names("indrelid", "indkey[:indnkeyatts - 1]")}, indisunique, indpred IS NOT NULL,
-    NOT indimmediate, indisprimary
-FROM pg_index JOIN pg_class ON oid = indexrelid WHERE indrelid IN ({_RELATIONS}) AND indisvalid ORDER BY oid"""
+class _Index(NamedTuple):
+    relation: int
+    name: str
+    columns: list[str | None]
+    is_unique: bool
+    is_deferrable: bool
+    is_primary: bool
+    are_nulls_equal: bool
+    predicate: str | None
+    terms: list[str | None]
+    operators: list[str]  # of an exclusion constraint
 
+
+_INDEXES = f"""
+SELECT indrelid, relname, {_names("indrelid", "indkey[:indnkeyatts - 1]")}, indisunique, NOT indimmediate, indisprimary,
+    {newer_field("pg_index", "indnullsnotdistinct", "false")}, pg_get_expr(indpred, indrelid),
+    ARRAY(SELECT '(' || pg_get_indexdef(indexrelid, at, false) || ')' || coalesce(
+        ' COLLATE ' || (SELECT oid::regcollation FROM pg_collation
+            WHERE oid = indcollation[at - 1] AND NOT collisdeterministic), '')
+        FROM generate_series(1, indnkeyatts) AS at WHERE indisunique OR indisexclusion ORDER BY at),
+    ARRAY(SELECT oprname::text FROM pg_constraint, unnest(conexclop) WITH ORDINALITY AS part (operator, at), pg_operator
+        WHERE (conrelid, conindid) = (indrelid, indexrelid) AND pg_operator.oid = operator ORDER BY at)
+FROM pg_index JOIN pg_class ON oid = indexrelid WHERE indrelid = ANY ($1::oid[]) AND indisvalid ORDER BY oid"""
+
+_IS_ENFORCED = newer_field("pg_constraint", "conenforced", "true")
+_IS_TEMPORAL = newer_field("pg_constraint", "conperiod", "false")  # such a key refers to any number of rows
 _CONSTRAINTS = f"""
 SELECT conrelid, contype, {_names("conrelid", "conkey")}, confrelid, confrelid::regclass::text,
     {_names("confrelid", "confkey")}, confdeltype, confupdtype, pg_get_expr(conbin, conrelid)
-FROM pg_constraint WHERE conrelid IN ({_RELATIONS}) AND contype IN ('f', 'c') AND conparentid = 0 ORDER BY oid"""
+FROM pg_constraint WHERE conrelid = ANY ($1::oid[]) AND contype IN ('f', 'c') AND conparentid = 0
+AND {_IS_ENFORCED} AND NOT {_IS_TEMPORAL} ORDER BY oid"""
+
+# The triggers and rules of the relations $1 that an ordinary write fires, and how each was enabled.
+REACTIONS = f"""
+SELECT tgrelid, 'TRIGGER', tgname, tgenabled FROM pg_trigger WHERE tgrelid = ANY ($1::oid[]) AND NOT tgisinternal
+AND tgenabled IN ('O', 'A') AND tgtype & 28 <> 0 AND tgname !~ '^{LOG}'
+UNION ALL SELECT ev_class, 'RULE', rulename, ev_enabled FROM pg_rewrite
+WHERE ev_class = ANY ($1::oid[]) AND ev_enabled IN ('O', 'A') ORDER BY 1, 2, 3"""
+
+_HEIRS = """
+SELECT inhparent, nspname, relname FROM pg_inherits JOIN pg_class ON oid = inhrelid AND NOT relispartition
+JOIN pg_namespace ON pg_namespace.oid = relnamespace WHERE inhparent = ANY ($1::oid[]) ORDER BY inhrelid"""
 
 # The foreign keys to the table $1, from every schema, but not from the tables $2.
 REFERENCES = f"""
@@ -73,44 +177,77 @@ SELECT conrelid::regclass::text, {_names("conrelid", "conkey")}, {_names("confre
     confdeltype NOT IN ('a', 'r') AND row_security_active(conrelid)
 FROM pg_constraint WHERE contype = 'f' AND conparentid = 0
 AND coalesce(pg_partition_root(confrelid), confrelid) = $1::text::regclass
-AND coalesce(pg_partition_root(conrelid), conrelid) <> ALL ($2::text[]::regclass[]) ORDER BY oid"""
+AND coalesce(pg_partition_root(conrelid), conrelid) <> ALL ($2::text[]::regclass[]) AND {_IS_ENFORCED} ORDER BY oid"""
 
 
-def reflect(run: Run, schema: str) -> dict[str, Table]:
-    members = run(_MEMBERS, [schema])
-    names = {root: name for root, member, name, _, _ in members if root == member}
-    roots = {member: root for root, member, *_ in members}
-    columns, indexes, keys, checks, stores = (defaultdict[int, list[Any]](list) for _ in range(5))
-    primary = {}
-    for root, _, _, written, kind in members:
-        stores[root] += [written] * (kind == "r")
-    for relation, *described in run(_COLUMNS, [schema]):
-        columns[relation].append(Column(*described))
-    inherited = {root: {column.name for column in columns[root]} for root in names}
-    added: dict[int, list[str]] = defaultdict(list)
-    for root, member, name, *_ in members:
-        added[root] += [f"{name}.{column.name}" for column in columns[member] if column.name not in inherited[root]]
-    for relation, name, parts, unique, partial, deferrable, is_primary in run(_INDEXES, [schema]):
-        indexes[relation].append(Index(name, () if None in parts else tuple(parts), unique, partial, deferrable))
-        primary.update({relation: tuple(parts)} if is_primary else {})
-    for relation, kind, own, parent, written, theirs, on_delete, on_update, check in run(_CONSTRAINTS, [schema]):
-        if kind == "c":
-            checks[relation].append(check)
-        else:  # a partitioned table may declare its foreign keys on the partitions only
-            name = names.get(roots.get(parent), written)
-            key = ForeignKey(tuple(own), name, tuple(theirs), _ACTIONS[on_delete], _ACTIONS[on_update])
-            keys[roots.get(relation, relation)].append(key)
-    return {
-        name: Table(
-            name,
-            {column.name: column for column in columns[root]},
-            primary.get(root, ()),
-            tuple(dict.fromkeys(keys[root])),
-            tuple(indexes[root]),
-            tuple(checks[root]),
-            tuple(stores[root]),
-            heirs_columns=tuple(added[root]),
+def _index(row: _Index, columns: Sequence[str]) -> Index:
+    plain = () if None in row.columns else tuple(filter(None, row.columns))
+    terms, exclusion = tuple(filter(None, row.terms)), None
+    if terms and (row.operators or row.are_nulls_equal or not plain or any(" COLLATE " in term for term in terms)):
+        operators, used = tuple(row.operators) or ("=",) * len(terms), named_in(" ".join(terms), columns)
+        exclusion = Exclusion(terms, operators, used, row.predicate or "", row.are_nulls_equal)
+    return Index(row.name, plain, row.is_unique, bool(row.predicate), row.is_deferrable, exclusion=exclusion)
+
+
+class _Catalogue:
+    """What the server says of each relation, gathered under its root table."""
+
+    def __init__(self, run: Run, scope: Scope) -> None:
+        self._scope = scope
+        members = [_Member(*row) for row in run(_members(scope), [])]
+        self.roots = [each for each in members if each.root == each.oid and not OWN_TABLE.fullmatch(each.name)]
+        self._names = {each.oid: scope.name(each.schema, each.name) for each in self.roots}
+        self._root_of = {each.oid: each.root for each in members}
+        self._members = self._by_root(members)
+        every, roots = [list(self._root_of)], [list(self._names)]
+        self._columns = self._by_root(run(_COLUMNS, roots))
+        self._types = self._by_root(run(_TYPES, roots))
+        self._indexes = self._by_root([_Index(*row) for row in run(_INDEXES, roots)])
+        self._heirs = self._by_root(run(_HEIRS, roots))
+        self._constraints = self._by_root(run(_CONSTRAINTS, every))  # a partition may have foreign keys of its own
+        self._reactions = self._by_root(run(REACTIONS, every))
+
+    def _by_root(self, rows: Sequence[Any]) -> dict[int, list[Any]]:
+        groups = defaultdict(list)
+        for row in rows:
+            groups[self._root_of[row[0]]].append(row)
+        return groups
+
+    def table(self, root: _Member) -> Table:
+        members, indexes, types = self._members[root.oid], self._indexes[root.oid], self._types[root.oid]
+        columns = {name: Column(name, *rest) for _, _, name, *rest in self._columns[root.oid]}
+        keys, checks = [], []
+        for relation, kind, own, parent, written, theirs, on_delete, on_update, check in self._constraints[root.oid]:
+            if kind == "f":
+                name = self._names.get(self._root_of.get(parent, 0), written)
+                keys.append(ForeignKey(tuple(own), name, tuple(theirs), _ACTIONS[on_delete], _ACTIONS[on_update]))
+            elif check and relation == root.oid:
+                checks.append(check)
+        shape = tag(
+            [(each.oid, each.emptied_at) for each in members],
+            [(number, name, kind) for _, number, name, kind, *_ in self._columns[root.oid]],
+            [versions for *_, versions in types],
         )
-        for root, name in names.items()
-        if not OWN_TABLE.fullmatch(name)
-    }
+        return Table(
+            self._names[root.oid],
+            columns,
+            next((tuple(index.columns) for index in indexes if index.is_primary), ()),
+            tuple(dict.fromkeys(keys)),
+            tuple(_index(index, list(columns)) for index in indexes),
+            tuple(checks),
+            triggers=tuple(dict.fromkeys(name for _, _, name, _ in self._reactions[root.oid])),
+            schema=root.schema,
+            bare_name=root.name,
+            oid=root.oid,
+            stores={f"{quote(each.schema)}.{quote(each.name)}": each.oid for each in members if each.kind == "r"},
+            is_partitioned=root.kind == "p",
+            heirs=tuple(self._scope.name(schema, name) for _, schema, name in self._heirs[root.oid]),
+            has_foreign_parts=any(each.kind == "f" for each in members),
+            enums={name: tuple(labels) for _, name, is_enum, labels, _ in types if is_enum},
+            version=Version(shape, root.column_versions or "", tag([each.file for each in members])),
+        )
+
+
+def reflect(run: Run, scope: Scope) -> dict[str, Table]:
+    catalogue = _Catalogue(run, scope)
+    return {table.name: table for table in map(catalogue.table, catalogue.roots)}

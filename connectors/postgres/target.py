@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import psycopg
@@ -11,12 +11,13 @@ from psycopg.pq import TransactionStatus
 
 from restante.connectors.guard import TransactionGone
 from restante.connectors.postgres import guard, values
-from restante.connectors.postgres.connection import connect, first_line, is_outage, run
+from restante.connectors.postgres.connection import connect, first_line, is_outage, no_timeouts, run, settle_in
 from restante.connectors.postgres.guard import SAVEPOINT, GuardedConnection
-from restante.connectors.postgres.reader import exactly, folded, whole_row
-from restante.connectors.postgres.reflection import IN_SCHEMA, REFERENCES, reflect
+from restante.connectors.postgres.reader import folded
+from restante.connectors.postgres.reflection import REACTIONS, REFERENCES, Scope, reflect
+from restante.connectors.postgres.writing import Writes, always_identities, storable
 from restante.connectors.schema import RECEIPTS, BoundTable, Column, Table, listed
-from restante.connectors.sql_target import Reference, SqlTarget, in_key_order, on_conflict
+from restante.connectors.sql_target import Reference, SqlTarget, in_key_order
 from restante.runtime.site import Site
 from restante.runtime.target import Change, Fault, ReceiptKey, Row, UnfitValue
 from restante.topology.databases import quote
@@ -31,6 +32,7 @@ _FAULTS = {
     "23503": Fault.REFERENCE,
     "23001": Fault.REFERENCE,
     "23505": Fault.UNIQUE,
+    "23P01": Fault.UNIQUE,  # an exclusion constraint
     "57014": Fault.OTHER,  # cancelled; another attempt may do
 }
 _SAVEPOINTS = 60  # more than 64 subtransactions slow the whole server
@@ -40,13 +42,13 @@ SELECT FROM pg_locks JOIN pg_class ON oid = relation
 WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND pid <> pg_backend_pid()
 AND relkind IN ('r', 'p') AND relpersistence <> 't'
 AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock') LIMIT 1"""
-Statement = tuple[str, list[str]]
 
 
 class PostgresTarget(SqlTarget):
     def __init__(self, receiver: Receiver, site: Site) -> None:
         super().__init__(receiver)
         self._schema = ""
+        self._settings = self._resetting = ""  # statements: after BEGIN, and after a call
         self._has_receipts = False
         self._savepoints = 0
         # These two go with the next statement of Restante's own, to save round trips.
@@ -61,9 +63,8 @@ class PostgresTarget(SqlTarget):
         try:
             if self.db is None or self.db.closed:
                 self._disconnect()
-                self.db = connect(self.database, GuardedConnection, default_transaction_read_only="on")
-                self._schema = self.database.schema or self._run("SELECT current_schema()")[0][0]
-                self.db.keep_as_is()
+                self.db = connect(self.database, GuardedConnection)
+                self._settle_in()
             if for_writing and not self._has_receipts:
                 self._create_receipts()
         except psycopg.Error as error:
@@ -73,11 +74,26 @@ class PostgresTarget(SqlTarget):
         self._savepoints, self._after_call, self._wait_limit = 0, "", ""
         self.db.is_spent, self.db.closing_statements = False, frozenset()
 
+    def _settle_in(self) -> None:
+        is_sync, has_handlers = any(each.mirror for each in self.receiver.tables.values()), bool(self.receiver.handlers)
+        local = {"row_security": "off", **no_timeouts(self.db)} if is_sync else {}
+        settings = settle_in(
+            self.db, self.database, local, {"default_transaction_read_only": "on"} if has_handlers else {}
+        )
+        if not settings.session:
+            self.db.prepare_threshold = None  # a prepared statement would stay with the pooler's connection
+        # Any function or trigger may change a setting, so all are reset after every call, whatever its text.
+        self._settings = settings.local
+        self._resetting = guard.RESET + settings.session + settings.local if has_handlers or settings.session else ""
+        self._schema = self.database.schema or self._run("SELECT current_schema()")[0][0] or "public"
+        self.db.keep_as_is()
+
     def _create_receipts(self) -> None:
-        found = f"SELECT FROM pg_class WHERE relnamespace = {IN_SCHEMA} AND relname = '{RECEIPTS}'"
-        if not self._run(found, [self._schema]):
+        if not self._run(
+            "SELECT FROM pg_tables WHERE (schemaname, tablename) = ($1::text, $2::text)", [self._schema, RECEIPTS]
+        ):
             self._run(
-                f"BEGIN READ WRITE; SELECT pg_advisory_xact_lock(hashtext('{RECEIPTS}')); "
+                f"BEGIN READ WRITE; {self._settings}SELECT pg_advisory_xact_lock(hashtext('{RECEIPTS}')); "
                 f"CREATE TABLE IF NOT EXISTS {self._receipts} (ledger text, receiver text, slot int, "
                 "serial bigint NOT NULL, reports bytea NOT NULL, PRIMARY KEY (ledger, receiver, slot)); COMMIT"
             )
@@ -98,13 +114,13 @@ class PostgresTarget(SqlTarget):
 
     def begin(self, waiting: Callable[[], AbstractContextManager[Any]]) -> None:
         self._connect(for_writing=True)
-        self._run(guard.BEGIN)
+        self._run(guard.BEGIN + self._settings)
         if self.receiver.handlers:
             self.db.look_at_functions()
 
     def begin_reading(self) -> None:
         self._connect(for_writing=False)
-        self._run("BEGIN")
+        self._run(f"BEGIN READ ONLY; {self._settings}")
 
     def commit(self) -> None:
         self._end_call()
@@ -129,8 +145,7 @@ class PostgresTarget(SqlTarget):
 
     def savepoint(self) -> None:
         self._end_call(f"SAVEPOINT {SAVEPOINT}")
-        # Any function or trigger may change a setting, so all are reset after every call, whatever its text.
-        self._savepoints, self._after_call = self._savepoints + 1, f"RELEASE {SAVEPOINT}; {self.db.resetting}"
+        self._savepoints, self._after_call = self._savepoints + 1, f"RELEASE {SAVEPOINT}; {self._resetting}"
 
     def release(self) -> None:
         if not self.is_intact():
@@ -198,11 +213,11 @@ class PostgresTarget(SqlTarget):
         self._run(update, [*key, serial, reports])
 
     def reflect(self) -> dict[str, Table]:
-        return reflect(self._run, self._schema)
+        return reflect(self._run, Scope("public", is_all=True) if self.database.all_schemas else Scope(self._schema))
 
     def unmapped_references(self, mapping: TableMapping) -> list[Reference]:
-        mapped = [quote(self.bound(each).table.name) for each in self.receiver.tables.values()]
-        found = self._run(REFERENCES, [quote(self.bound(mapping).table.name), mapped])
+        mapped = [self.bound(each).table.sql for each in self.receiver.tables.values()]
+        found = self._run(REFERENCES, [self.bound(mapping).table.sql, mapped])
         if hidden := [table for table, _, _, hides_rows in found if hides_rows]:
             raise TopologyError(
                 f"Row security may hide rows of {hidden[0]} that a delete from {mapping.table} would change. "
@@ -214,43 +229,99 @@ class PostgresTarget(SqlTarget):
         # The check of a foreign key takes a share of this lock. The next statement sees what the holder committed.
         self.select_by(bound, bound.key, keys, "1", "FOR UPDATE OF t")
 
-    def _storable(self, bound: BoundTable, names: Sequence[str], rows: Sequence[Row]) -> list[Any]:
-        columns, types = [bound.table.columns[name] for name in names], bound.mapping.source_types
-        return values.storable(bound.table.name, columns, rows, [types.get(each.name) == each.type for each in columns])
+    def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        return self._run(sql, parameters)
 
-    def _given(
-        self, bound: BoundTable, names: Sequence[str], rows: Sequence[Row], first: int = 1
-    ) -> tuple[str, list[str], list[str]]:
-        """SQL for the rows, SQL for each value, and the parameters. The limit tells the planner how many they are."""
-        source, terms = values.given([bound.table.columns[name] for name in names], first)
-        source = f"(SELECT * FROM {source} LIMIT {len(rows)}) AS given"
-        return source, terms, values.parameters(self._storable(bound, names, rows))
+    def one_row(self, bound: BoundTable, row: Row) -> tuple[str, list[Any]]:
+        source, terms = (given := Writes()).given(bound, bound.columns, [row])
+        named = (
+            f"{term}::{bound.table.columns[name].type} AS {quote(name)}" for term, name in zip(terms, bound.columns)
+        )
+        return f"SELECT {', '.join(named)} FROM {source}", given.parameters
 
-    def upsert(self, mapping: TableMapping, rows: list[Row], *, keep_order: bool) -> None:
-        bound = self.bound(mapping)
-        if not keep_order and not mapping.is_bag:
+    def write_rows(self, bound: BoundTable, rows: list[Row], *, keep_order: bool) -> None:
+        if not keep_order and not bound.mapping.is_bag:
             rows = in_key_order(bound, rows)
         try:
-            if mapping.is_bag:
+            if bound.mapping.is_bag:
                 self._replace_copies(bound, rows)
             elif not self._try_copy(bound, rows):
-                self._checked_now(*self._upserting(bound, rows))
-        except psycopg.Error as error:
-            if self.own_fault(error) is Fault.REFUSED:
-                self.forget_schema()  # an operator may mend the table
-                if len(rows) == 1 and isinstance(error, psycopg.DataError):
-                    self._name_the_column(bound, rows)
+                renumbered = self._renumbered(bound, rows)
+                with self._overriding(bound, renumbered):
+                    self._write([bound], Writes().upsert(bound, rows, renumbered))
+        except psycopg.DataError as error:
+            if len(rows) == 1 and self.own_fault(error) is Fault.REFUSED:
+                self._name_the_column(bound, rows)
             raise
 
-    def _checked_now(self, sql: str, parameters: Sequence[Any]) -> None:
+    def _renumbered(self, bound: BoundTable, rows: Sequence[Row]) -> list[str]:
+        """The columns that are GENERATED ALWAYS AS IDENTITY, if one of these rows is there with another value."""
+        if not (names := always_identities(bound)):
+            return []
+        at = list(map(bound.columns.index, [*bound.key, *names]))
+        given = [[row[each] for each in at] for row in rows]
+        there = self.select_by(bound, bound.key, [row[: len(bound.key)] for row in given], "1")
+        return names if len(self.select_by(bound, [*bound.key, *names], given, "1")) < len(there) else []
+
+    @contextmanager
+    def _overriding(self, bound: BoundTable, identities: Sequence[str]) -> Iterator[None]:
+        def switch(mode: str) -> str:
+            return f"ALTER TABLE {bound.table.sql} " + ", ".join(
+                f"ALTER {quote(name)} SET GENERATED {mode}" for name in identities
+            )
+
+        if identities and not bound.mapping.mirror:
+            raise UnfitValue(
+                f"The column {bound.table.name}.{identities[0]} cannot change; run `{switch('BY DEFAULT')}`."
+            )
+        if identities:
+            self._run(switch("BY DEFAULT"))
+        yield
+        if identities:
+            self._run(f"SET CONSTRAINTS ALL IMMEDIATE; {switch('ALWAYS')}")
+
+    @contextmanager
+    def _muting(self, bounds: Sequence[BoundTable]) -> Iterator[None]:
+        """The triggers are on again before the commit, so nobody else finds them off. session_replication_role would
+        need a superuser, and switch the foreign keys off too."""
+        is_muting = any(bound.mapping.mirror and bound.mapping.mirror.skips_triggers for bound in bounds)
+        reached = {each.table.oid: each.table for bound in bounds if is_muting for each in self._reached(bound)}
+        oids = [oid for table in reached.values() if table.triggers for oid in (table.oid, *table.stores.values())]
+        query = f"SELECT oid::regclass::text, kind, name, mode FROM ({REACTIONS}) AS each (oid, kind, name, mode)"
+        switches = [
+            (f"ALTER TABLE ONLY {table}", f"{kind} {quote(name)}", "ALWAYS " * (mode == "A"))
+            for table, kind, name, mode in (self._run(query, [oids]) if oids else ())
+        ]
+        if switches:  # autovacuum gives way only after a second
+            off = "".join(f"{alter} DISABLE {what}; " for alter, what, _ in switches)
+            self._run(f"SET LOCAL lock_timeout = '10s'; {off}{self._wait_limit}")
+        yield
+        if switches:
+            on = "".join(f"{alter} ENABLE {mode}{what}; " for alter, what, mode in switches)
+            self._run(f"SET CONSTRAINTS ALL IMMEDIATE; {on}")
+
+    def _reached(self, bound: BoundTable) -> list[BoundTable]:
+        """The table, and those that an update of it may cascade to."""
+        found = [bound]
+        for parent in found:
+            found += [
+                child
+                for child, _ in self._references(parent)
+                if child not in found and (parent is not bound or self.is_referred_to_by_value(bound.mapping))
+            ]
+        return found
+
+    def _write(self, bounds: list[BoundTable], writes: Writes, *, checks_now: bool = True) -> None:
         """A deferred constraint would fail at the commit, which names no row."""
-        self._run(sql, parameters)
-        self._run("SET CONSTRAINTS ALL IMMEDIATE")
+        with self._muting(bounds):
+            self._run(writes.sql, writes.parameters)
+            if checks_now:
+                self._run("SET CONSTRAINTS ALL IMMEDIATE")
 
     def _copy(self, bound: BoundTable, rows: Sequence[Row]) -> None:
-        stored = self._storable(bound, bound.columns, rows)
-        statement = f"COPY {quote(bound.table.name)} ({listed(bound.columns)}) FROM STDIN"
-        with psycopg.RawCursor(self.db).copy(statement) as copy:
+        stored = storable(bound, bound.columns, rows)
+        statement = f"COPY {bound.table.sql} ({listed(bound.columns)}) FROM STDIN"
+        with self._muting([bound]), psycopg.RawCursor(self.db).copy(statement) as copy:
             for row in zip(*stored):
                 copy.write_row(row)
 
@@ -279,45 +350,37 @@ class PostgresTarget(SqlTarget):
         except psycopg.DataError as error:
             raise UnfitValue(f"{first_line(error)} ({(error.diag.context or '').splitlines()[-1]}).") from None
 
-    def _upserting(self, bound: BoundTable, rows: Sequence[Row], first: int = 1) -> Statement:
-        source, terms, parameters = self._given(bound, bound.columns, rows, first)
-        return (
-            f"INSERT INTO {quote(bound.table.name)} ({listed(bound.columns)}) OVERRIDING SYSTEM VALUE "
-            f"SELECT {', '.join(terms)} FROM {source} {on_conflict(bound)}"
-        ), parameters
-
-    def _deleting(self, bound: BoundTable, keys: Sequence[Row], first: int = 1) -> Statement:
-        source, terms, parameters = self._given(bound, bound.key, keys, first)
-        own, theirs = listed(bound.key, "t."), ", ".join(terms)
-        if bound.mapping.is_bag:  # as the column has it, so that 1.5 finds 1.50
-            theirs = ", ".join(f"{term}::{bound.table.columns[name].type}" for term, name in zip(terms, bound.key))
-            own, theirs = whole_row(own), whole_row(theirs)
-        else:
-            own += "".join(f", {exactly(f't.{quote(name)}')}" for name in bound.exact_key)
-            theirs += "".join(f", {exactly(terms[bound.key.index(name)])}" for name in bound.exact_key)
-        return (
-            f"DELETE FROM {quote(bound.table.name)} AS t WHERE ({own}) IN (SELECT {theirs} FROM {source})",
-            parameters,
-        )
-
     def _replace_copies(self, bound: BoundTable, rows: list[Row]) -> None:
         if known := [row for row in rows if not row[-1]]:
-            self._run(*self._deleting(bound, known))
+            self._write([bound], Writes().delete(bound, known), checks_now=False)
         if copies := [row for row in rows for _ in range(row[-2])]:
             self._copy(bound, copies)
 
     def delete(self, mapping: TableMapping, keys: list[Row]) -> None:
         if keys:
-            self._checked_now(*self._deleting(self.bound(mapping), keys))
+            self._write([bound := self.bound(mapping)], Writes().delete(bound, keys))
+            self._check_gone(bound, keys)
+
+    def _check_gone(self, bound: BoundTable, keys: Sequence[Row]) -> None:
+        is_guarded = "SELECT row_security_active($1::oid)"
+        if (
+            not bound.mapping.mirror
+            and self._run(is_guarded, [bound.table.oid])[0][0]
+            and self.find(bound.mapping, keys)
+        ):
+            raise UnfitValue(
+                f"Row security keeps this row of {bound.table.name} from being deleted; give Restante's role a policy "
+                "FOR DELETE, or BYPASSRLS."
+            )
 
     def select_by(
         self, bound: BoundTable, columns: Sequence[str], rows: Sequence[Row], what: str, rest: str = ""
     ) -> list[Row]:
         if not rows:
             return []
-        source, terms, parameters = self._given(bound, columns, rows)
-        match = f"JOIN {quote(bound.table.name)} AS t ON ({listed(columns, 't.')}) = ({', '.join(terms)})"
-        return self._run(f"SELECT given.at - 1, {what} FROM {source} {match} {rest}", parameters)
+        source, terms = (given := Writes()).given(bound, columns, rows)
+        match = f"JOIN {bound.rows} AS t ON ({listed(columns, 't.')}) = ({', '.join(terms)})"
+        return self._run(f"SELECT given.at - 1, {what} FROM {source} {match} {rest}", given.parameters)
 
     def key_terms(self, bound: BoundTable, prefix: str) -> str:
         fields = bound.mapping.message_class.fields.values()
@@ -333,29 +396,38 @@ class PostgresTarget(SqlTarget):
             return f"md5(random()::text)::{column.type}"
         step = {"date": "1000", "timestamp": "interval '1000 days'", "timestamptz": "interval '1000 days'"}
         if column.base in (*values.INTEGERS, "numeric", "float4", "float8", *step):
-            return f"(SELECT max({quote(column.name)}) + {step.get(column.base, 1009)} FROM {quote(bound.table.name)})"
-        return None
+            return f"(SELECT max({quote(column.name)}) + {step.get(column.base, 1009)} FROM {bound.rows})"
+        return f"'empty'::{column.type}" if column.base.endswith("range") else None
 
     def update(self, bound: BoundTable, key: Row, assignment: str) -> None:
-        source, terms, parameters = self._given(bound, bound.key, [key])
-        where = f"({listed(bound.key)}) IN (SELECT {', '.join(terms)} FROM {source})"
-        self._run(f"UPDATE {quote(bound.table.name)} SET {assignment} WHERE {where}", parameters)
+        self._write([bound], Writes().update(bound, key, assignment), checks_now=False)
+
+    def _by_table(self, changes: Sequence[Change]) -> dict[BoundTable, list[Row]]:
+        rows: dict[BoundTable, list[Row]] = defaultdict(list)
+        for change in changes:
+            rows[self.bound(change.mapping)] += [change.row] * (change.former_key is None)
+        return rows
 
     def upsert_together(self, changes: Sequence[Change]) -> None:
-        self._in_one_statement(changes, self._upserting)
+        writes, by_table = Writes(), self._by_table(changes)
+        with ExitStack() as stack:
+            for mapping, row, former_key in changes:
+                if former_key is not None:
+                    bound = self.bound(mapping)
+                    stack.enter_context(self._overriding(bound, always_identities(bound, with_key=True)))
+                    writes.rekey(bound, former_key, row)
+            for bound, rows in by_table.items():
+                if rows:
+                    stack.enter_context(self._overriding(bound, renumbered := self._renumbered(bound, rows)))
+                    writes.upsert(bound, rows, renumbered)
+            if changes:
+                self._write(list(by_table), writes, checks_now=False)
 
     def delete_together(self, changes: Sequence[Change]) -> None:
-        self._in_one_statement(changes, self._deleting)
-
-    def _in_one_statement(self, changes: Sequence[Change], write: Callable[..., Statement]) -> None:
-        """Foreign keys are checked when a statement ends, even those that cannot be deferred."""
-        rows: dict[str, list[Row]] = defaultdict(list)
-        for mapping, row in changes:
-            rows[mapping.message_class.name].append(row)
-        parts, parameters = [], []  # type: ignore[var-annotated]
-        for name, own in rows.items():
-            sql, given = write(self.bound(self.receiver.tables[name]), own, len(parameters) + 1)
-            parts.append(f"restante_{len(parts)} AS ({sql})")
-            parameters += given
-        if parts:
-            self._run(f"WITH {', '.join(parts)} SELECT", parameters)
+        writes, by_table = Writes(), self._by_table(changes)
+        for bound, keys in by_table.items():
+            writes.delete(bound, keys)
+        if changes:
+            self._write(list(by_table), writes, checks_now=False)
+        for bound, keys in by_table.items():
+            self._check_gone(bound, keys)

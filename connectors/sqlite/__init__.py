@@ -1,8 +1,8 @@
 """SQLite, through the standard library."""
 
+from restante.connectors.sqlite import creation
 from restante.connectors.sqlite.capture import SqliteCapture as Capture
-from restante.connectors.sqlite.creation import create
 from restante.connectors.sqlite.reader import SqliteReader as Reader
 from restante.connectors.sqlite.target import SqliteTarget as Target
 
-__all__ = ["Capture", "Reader", "Target", "create"]
+__all__ = ["Capture", "Reader", "Target", "creation"]

@@ -15,11 +15,17 @@ UNUSABLE = {sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_NOT
 C = TypeVar("C", bound=sqlite3.Connection)
 
 
-def connect(database: Database, mode: Literal["ro", "rw", "rwc"], factory: type[C], *settings: str) -> C:
+def connect(
+    database: Database,
+    mode: Literal["ro", "rw", "rwc"],
+    factory: type[C],
+    *settings: str,
+    patience: float = BUSY_SECONDS,
+) -> C:
     connection = sqlite3.connect(
         f"{Path(database.location).as_uri()}?mode={mode}",
         uri=True,
-        timeout=BUSY_SECONDS,
+        timeout=patience,
         isolation_level=None,
         cached_statements=512,
         factory=factory,
@@ -34,7 +40,7 @@ def connect(database: Database, mode: Literal["ro", "rw", "rwc"], factory: type[
             raise
         # A writer was killed in a transaction, and only a connection that may write can roll its journal back.
         connect(database, "rw", sqlite3.Connection).close()
-        return connect(database, mode, factory, *settings)
+        return connect(database, mode, factory, *settings, patience=patience)
     return connection
 
 

@@ -1,27 +1,34 @@
 """Reads a SQLite database."""
 
 import os
+import re
+import shlex
 import sqlite3
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from operator import methodcaller
-from typing import Any
+from typing import Any, TypeVar
 
-from restante.connectors.schema import BoundTable, Column, Table, listed
-from restante.connectors.sql_reader import SqlReader, page_size
+from restante.connectors.portable import TOKEN
+from restante.connectors.schema import LOG, BoundTable, Column, Counter, Table, listed
+from restante.connectors.sql_reader import Altered, Needs, SqlReader
 from restante.connectors.sqlite.connection import OUTAGES, VARIABLES, code_of, connect
 from restante.connectors.sqlite.reflection import reflect
+from restante.connectors.sqlite.snapshot import private_copy
 from restante.connectors.sqlite.values import as_stored, folded
 from restante.runtime.target import Row
 from restante.topology.databases import Database, quote
 from restante.topology.errors import Unavailable, UsageError
 
+T = TypeVar("T")
+_PATIENCE_SECONDS = 10.0
+_RETRY_SECONDS = 0.001  # SQLite's own pauses grow, so that a busy writer would win every time
+
 
 class SqliteReader(SqlReader):
     poll_seconds = 0.1
-    begin_reading = "BEGIN"
-    begin_writing = "BEGIN IMMEDIATE"
 
     def __init__(self, database: Database, *, writable: bool = False) -> None:
         super().__init__(database)
@@ -30,25 +37,32 @@ class SqliteReader(SqlReader):
         self._inode = 0
         self._schema: tuple[int, dict[str, Table]] = (-1, {})
 
-    @contextmanager
-    def _connected(self) -> Iterator[sqlite3.Connection]:
-        try:
-            if not self.is_in_transaction() and (inode := os.stat(self.database.location).st_ino) != self._inode:
-                self.close()  # the file was replaced
-                self._connection = connect(self.database, "rw" if self._writable else "ro", sqlite3.Connection)
-                # Text that is not UTF-8 then fails its own row when it is packed, and not the whole page here.
-                self._connection.text_factory = methodcaller("decode", "utf-8", "surrogateescape")
-                self._inode = inode
-            assert self._connection
-            yield self._connection
-        except OSError as error:
-            raise UsageError(
-                f"{self.database.location}: {error.strerror}. Check the URL, or create the database first."
-            ) from None
-        except sqlite3.Error as error:
-            if code_of(error) in OUTAGES:
-                raise Unavailable(f"{self.database}: {error}") from None
-            raise UsageError(f"{self.database} cannot be used: {error}.") from None
+    def _use(self, connection: sqlite3.Connection) -> None:
+        # Text that is not UTF-8 then fails its own row when it is packed, and not the whole page here.
+        connection.text_factory = methodcaller("decode", "utf-8", "surrogateescape")
+        self._connection = connection
+
+    def _connected(self, action: Callable[[sqlite3.Connection], T]) -> T:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                if not self.is_in_transaction() and (inode := os.stat(self.database.location).st_ino) != self._inode:
+                    self.close()  # the file was replaced
+                    mode: Any = "rw" if self._writable else "ro"
+                    self._use(connect(self.database, mode, sqlite3.Connection, patience=0))
+                    self._inode = inode
+                assert self._connection
+                return action(self._connection)
+            except OSError as error:
+                raise UsageError(
+                    f"{self.database.location}: {error.strerror}. Check the URL, or create the database first."
+                ) from None
+            except sqlite3.Error as error:
+                if code_of(error) not in OUTAGES:
+                    raise UsageError(f"{self.database} cannot be used: {error}.") from None
+                if code_of(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise Unavailable(f"{self.database}: {error}") from None
+                time.sleep(_RETRY_SECONDS)
 
     def close(self) -> None:
         if self._connection:
@@ -58,33 +72,79 @@ class SqliteReader(SqlReader):
     def is_in_transaction(self) -> bool:
         return bool(self._connection and self._connection.in_transaction)
 
+    def begin(self, *, writes: bool, is_patient: bool) -> None:
+        self.run("BEGIN IMMEDIATE" if writes else "BEGIN")
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        if self.run("PRAGMA journal_mode") != [("wal",)]:  # a reader would keep every writer out
+            copy = self._connected(lambda connection: private_copy(connection, self.database))
+            assert self._connection
+            self._connection.close()
+            self._use(copy)
+        try:
+            with self.reading():
+                yield
+        finally:
+            self.close()
+
     def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         named = {str(number): value for number, value in enumerate(parameters, 1)}  # $1 is the parameter named "1"
-        with self._connected() as connection:
-            return connection.execute(sql, named).fetchall()
+        return self._connected(lambda connection: connection.execute(sql, named).fetchall())
 
-    def stream(self, sql: str) -> Iterator[list[Any]]:
-        with self._connected() as connection:
-            cursor, size = connection.execute(sql), 64
-            while rows := cursor.fetchmany(size):
-                size = page_size(rows, size)
-                yield rows
+    def schema_version(self) -> int:
+        return int(self.run("PRAGMA schema_version")[0][0])
 
     def tables(self) -> dict[str, Table]:
-        if (version := self.run("PRAGMA schema_version")[0][0]) != self._schema[0]:
-            with self._connected() as connection:
-                self._schema = version, reflect(connection)
+        with self.reading():
+            if (version := self.schema_version()) != self._schema[0]:
+                self._schema = version, self._connected(reflect)
         return self._schema[1]
 
-    def left_out(self) -> list[str]:
-        kinds = self.run(
-            "SELECT type, name FROM sqlite_master WHERE (type IN ('view', 'trigger') OR sql LIKE 'CREATE VIRTUAL%') "
-            "AND substr(name, 1, 9) <> 'restante_'"
-        )
-        return [f"{'virtual table' if kind == 'table' else kind} {name}" for kind, name in kinds]
+    @contextmanager
+    def looking_at(self, table: Table) -> Iterator[None]:
+        if self.tables().get(table.name) != table:
+            raise Altered(f"The table {table.name!r} of {self.database} is being altered.")
+        yield
 
-    def has_table(self, name: str) -> bool:
-        return bool(self.run("SELECT 1 FROM sqlite_master WHERE type = 'table' AND name = $1", [name]))
+    def stored_page(self, table: Table, terms: str, after: Any, size: int) -> tuple[list[Row], Any]:
+        select, version = f"SELECT {terms}, t._rowid_ FROM {table.sql} AS t", self.schema_version()
+        if after:
+            then, last = after
+            if then != version and self.run(f"{select} WHERE t._rowid_ = {last[-1]}") != [last]:
+                raise Altered(f"The rows of {table.name!r} in {self.database} were numbered anew while they were read.")
+            select += f" WHERE t._rowid_ > {last[-1]}"
+        rows = self.run(f"{select} ORDER BY t._rowid_ LIMIT {size}")
+        return [row[:-1] for row in rows], (version, rows[-1]) if len(rows) == size else None
+
+    def uncopied(self) -> list[str]:
+        virtual = self.run("SELECT name FROM pragma_table_list WHERE schema = 'main' AND type = 'virtual'")
+        return [f"the virtual table {name}" for (name,) in virtual]
+
+    def uncreated(self) -> list[str]:
+        kinds = self.run("SELECT type, name FROM sqlite_master WHERE type IN ('view', 'trigger')")
+        return [f"{kind} {name}" for kind, name in kinds if not re.match(LOG, name)]
+
+    def lacking(self, needs: Needs) -> list[str]:
+        places = [self.database.location, os.path.dirname(self.database.location)] * bool(needs.own_table)
+        return [f"chmod +w {shlex.quote(place)}" for place in places if not os.access(place, os.W_OK)]
+
+    def counters(self) -> list[Counter]:
+        lasts = dict(self.run("SELECT name, seq FROM sqlite_sequence") if self.has_table("sqlite_sequence") else [])
+        return [
+            Counter("", ((name, table.primary_key[0]),), lasts.get(name, 0) + 1)
+            for name, table in self.tables().items()
+            if "AUTOINCREMENT" in map(str.upper, TOKEN.findall(table.ddl[0]))
+        ]
+
+    def advance(self, counter: Counter, upcoming: int) -> None:
+        row = [counter.columns[0][0], upcoming - 1]
+        with self.writing():
+            if not self.run("UPDATE sqlite_sequence SET seq = max(seq, $2) WHERE name = $1 RETURNING 1", row):
+                self.run("INSERT INTO sqlite_sequence VALUES ($1, $2)", row)
+
+    def homes_of(self, name: str) -> list[str]:
+        return [""] * len(self.run("SELECT 1 FROM sqlite_master WHERE type = 'table' AND name = $1", [name]))
 
     def identity(self) -> object:
         status = os.stat(self.database.location)
@@ -96,11 +156,10 @@ class SqliteReader(SqlReader):
     def folded(self, sql: str, column: Column) -> str:
         return folded(sql, column)
 
-    def parameter(self, number: int, column: Column) -> str:
-        return f"${number}"
-
-    def bound_value(self, value: Any) -> Any:
-        return value
+    def parameter(self, number: int, column: Column, value: Any) -> tuple[str, Any]:
+        if isinstance(value, str) and re.search("[\udc80-\udcff]", value):  # bytes that are not UTF-8
+            return f"CAST(${number} AS TEXT)", value.encode(errors="surrogateescape")
+        return f"${number}", value
 
     def exactly(self, sql: str, column: Column) -> list[str]:
         return [f"quote({sql})"]
@@ -123,17 +182,3 @@ class SqliteReader(SqlReader):
                 )
             else:
                 yield f"({listed(bound.key, 't.')}) IN (SELECT * FROM (VALUES {rows}))", values
-
-    def sequences(self) -> dict[tuple[str, str], int]:
-        used = self.run("SELECT name, seq FROM sqlite_sequence") if self.has_table("sqlite_sequence") else []
-        tables = self.tables()
-        return {(name, tables[name].primary_key[0]): last for name, last in used if name in tables}
-
-    def advance_sequences(self, tables: Sequence[str], lasts: dict[tuple[str, str], int]) -> None:
-        for (name, _), last in lasts.items():
-            if name in tables and name in self.tables() and "AUTOINCREMENT" in self.tables()[name].ddl[0].upper():
-                with self.writing():
-                    if not self.run(
-                        "UPDATE sqlite_sequence SET seq = max(seq, $2) WHERE name = $1 RETURNING 1", [name, last]
-                    ):
-                        self.run("INSERT INTO sqlite_sequence VALUES ($1, $2)", [name, last])

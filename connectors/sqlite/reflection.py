@@ -1,12 +1,13 @@
 """Reads the schema of a SQLite database."""
 
+import re
 import sqlite3
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from restante.connectors.portable import TOKEN
-from restante.connectors.schema import OWN_TABLE, Column, ForeignKey, Index, Table, find_name
+from restante.connectors.portable import TOKEN, named_in
+from restante.connectors.schema import LOG, OWN_TABLE, Column, Exclusion, ForeignKey, Index, Table, find_name
 
 
 def _rows(connection: sqlite3.Connection, sql: str, *parameters: Any) -> list[Any]:
@@ -35,40 +36,77 @@ def _primary_key(described: list[Any]) -> tuple[str, ...]:
 
 def _table(connection: sqlite3.Connection, name: str, tables: list[str]) -> Table:
     described = _described(connection, name)
+    names = [row[0] for row in described]
+    made = _rows(connection, "SELECT type, name, sql FROM sqlite_master WHERE tbl_name = ? COLLATE NOCASE", name)
+    texts = {
+        own: sql for kind, own, sql in sorted(made, key=lambda row: row[0] != "table") if kind != "trigger" and sql
+    }
     indexes, collations = [], {}
-    for index, unique, partial in _rows(connection, 'SELECT name, "unique", partial FROM pragma_index_list(?)', name):
+    listing = 'SELECT name, "unique", partial, origin FROM pragma_index_list(?)'
+    for index, unique, partial, origin in _rows(connection, listing, name):
         parts = _rows(connection, "SELECT name, coll FROM pragma_index_xinfo(?) WHERE key ORDER BY seqno", index)
-        columns = tuple(column for column, _ in parts)
-        indexes.append(Index(index, () if None in columns else columns, bool(unique), bool(partial)))
+        columns = () if any(column is None for column, _ in parts) else tuple(column for column, _ in parts)
+        exclusion = _exclusion(texts[index], names) if unique and not columns else None
+        indexes.append(Index(index, columns, bool(unique), bool(partial), False, origin != "c", exclusion))
         if unique:
             collations.update({column: rule.upper() for column, rule in parts if rule.upper() != "BINARY"})
-    ddl = "SELECT sql FROM sqlite_master WHERE tbl_name = ? COLLATE NOCASE AND type <> 'trigger' AND sql NOT NULL"
-    statements = tuple(sql for (sql,) in _rows(connection, ddl + " ORDER BY type DESC, rowid", name))
+    generators = _parenthesised(texts[name], "AS")
     return Table(
         name,
         {
-            column: Column(column, kind, not required, default, hidden > 1, collations.get(column, ""))
+            column: Column(
+                column,
+                kind,
+                not required,
+                next(generators) if hidden > 1 else default,
+                hidden > 1,
+                collations.get(column, ""),
+            )
             for column, kind, required, default, _, hidden in described
         },
         _primary_key(described),
-        tuple(_foreign_keys(connection, name, [row[0] for row in described], tables)),
+        tuple(_foreign_keys(connection, name, names, tables)),
         tuple(indexes),
-        tuple(_checks(statements[0])),
-        ddl=statements,
+        tuple(_parenthesised(texts[name], "CHECK")),
+        ddl=tuple(texts.values()),
+        triggers=tuple(own for kind, own, _ in made if kind == "trigger" and not re.match(LOG, own)),
     )
 
 
-def _checks(create_table: str) -> Iterator[str]:
-    """SQLite keeps them nowhere but in the statement."""
-    tokens = (token for token in TOKEN.findall(create_table) if not token.startswith(("--", "/*")))
+def _tokens(sql: str) -> Iterator[re.Match[str]]:
+    return (token for token in TOKEN.finditer(sql) if not token[0].startswith(("--", "/*")))
+
+
+def _items(sql: str, tokens: Iterator[re.Match[str]]) -> list[str]:
+    """What stands between commas, up to the end of the parenthesis that has just been opened."""
+    items, own, depth = [], list[re.Match[str]](), 0
     for token in tokens:
-        if token.upper() == "CHECK":
-            inside, depth = [], 0
-            for part in tokens:
-                inside.append(part)
-                if not (depth := depth + (part == "(") - (part == ")")):
-                    break
-            yield " ".join(inside[1:-1])
+        depth += (token[0] == "(") - (token[0] == ")")
+        if depth < 0 or (not depth and token[0] == ","):
+            items.append(sql[own[0].start() : own[-1].end()])
+            own = []
+            if depth < 0:
+                break
+        else:
+            own.append(token)
+    return items
+
+
+def _parenthesised(create_table: str, keyword: str) -> Iterator[str]:
+    """SQLite keeps expressions nowhere but in the statement."""
+    tokens = _tokens(create_table)
+    for token in tokens:
+        if token[0].upper() == keyword and next(tokens)[0] == "(":
+            yield _items(create_table, tokens)[0]
+
+
+def _exclusion(create_index: str, columns: list[str]) -> Exclusion:
+    tokens = _tokens(create_index)
+    next(token for token in tokens if token[0] == "(")
+    terms = tuple("(" + re.sub(r"(?i)\s+(asc|desc)$", "", term) + ")" for term in _items(create_index, tokens))
+    rest = list(tokens)[1:]  # after WHERE
+    predicate = create_index[rest[0].start() : rest[-1].end()] if rest else ""
+    return Exclusion(terms, ("=",) * len(terms), named_in(" ".join(terms), columns), predicate)
 
 
 def _foreign_keys(connection: sqlite3.Connection, table: str, own: list[str], tables: list[str]) -> list[ForeignKey]:

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -9,8 +10,8 @@ from itertools import chain
 from typing import Any
 
 from restante.connectors.guard import TransactionGone
-from restante.connectors.schema import RECEIPTS, BoundTable, Column, Table, listed
-from restante.connectors.sql_target import Reference, SqlTarget, in_key_order, on_conflict
+from restante.connectors.schema import LOG, RECEIPTS, BoundTable, Column, Table, listed
+from restante.connectors.sql_target import Reference, SqlTarget, in_key_order, on_conflict, updated_columns
 from restante.connectors.sqlite.connection import OUTAGES, UNUSABLE, VARIABLES, code_of, connect
 from restante.connectors.sqlite.guard import GuardedConnection, GuardedCursor
 from restante.connectors.sqlite.reflection import affinity, reflect
@@ -39,6 +40,7 @@ class SqliteTarget(SqlTarget):
         super().__init__(receiver)
         self._inode = 0
         self._schema_version = 0
+        self._muted: list[str] = []  # the statements that make the triggers again
         # A long log saves writes, but its checkpoint would hold up an urgent message.
         has_urgent = site.layout.plan(receiver).has_priorities
         self._settings = [f"wal_autocheckpoint = {2048 if has_urgent else 32768}"]
@@ -73,11 +75,16 @@ class SqliteTarget(SqlTarget):
         with waiting():
             fcntl.flock(self._turn, fcntl.LOCK_EX)
         self._connected().control("BEGIN IMMEDIATE")
+        self._muted = []
+        if any(each.mirror and each.mirror.skips_triggers for each in self.receiver.tables.values()):
+            self._mute_triggers()
 
     def begin_reading(self) -> None:
         self._connected().control("BEGIN")
 
     def commit(self) -> None:
+        for sql in self._muted:
+            self._execute(sql)
         self.db.control("COMMIT")
         fcntl.flock(self._turn, fcntl.LOCK_UN)
 
@@ -174,9 +181,24 @@ class SqliteTarget(SqlTarget):
             yield ", ".join([one] * size), list(chain.from_iterable(rows[start : start + size]))
             start += size
 
-    def upsert(self, mapping: TableMapping, rows: list[Row], *, keep_order: bool) -> None:
-        bound = self.bound(mapping)
-        if mapping.is_bag:
+    def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        return list(self._execute(sql, parameters))
+
+    def one_row(self, bound: BoundTable, row: Row) -> tuple[str, list[Any]]:
+        (stored,) = self._storable(bound, bound.columns, [row])
+        return "SELECT " + ", ".join(f"? AS {quote(name)}" for name in bound.columns), list(stored)
+
+    def _mute_triggers(self) -> None:
+        """They are made again before the commit, so nobody else finds them gone."""
+        mapped = {each.table.casefold() for each in self.receiver.tables.values()}
+        listing = "SELECT name, tbl_name, sql FROM sqlite_master WHERE type = 'trigger' ORDER BY rowid"
+        for name, table, sql in self.query(listing):
+            if table.casefold() in mapped and not re.match(LOG, name):
+                self._execute(f"DROP TRIGGER {quote(name)}")
+                self._muted.append(sql)
+
+    def write_rows(self, bound: BoundTable, rows: list[Row], *, keep_order: bool) -> None:
+        if bound.mapping.is_bag:
             self._replace_copies(bound, rows)
             return
         rows = self._storable(bound, bound.columns, rows)
@@ -185,7 +207,7 @@ class SqliteTarget(SqlTarget):
         # Never REPLACE, which deletes first and so cascades. A table's own ON CONFLICT clause may ask for just that.
         verb = "INSERT OR ABORT" if "CONFLICT" in bound.table.ddl[0].upper() else "INSERT"
         head = f"{verb} INTO {quote(bound.table.name)} ({listed(bound.columns)}) VALUES "
-        tail = f" {on_conflict(bound)}"
+        tail = f" {on_conflict(bound, updated_columns(bound))}"
         for values, parameters in self._in_groups(rows):
             self._execute(head + values + tail, parameters)
 
@@ -236,14 +258,20 @@ class SqliteTarget(SqlTarget):
         return f"(SELECT max({quote(column.name)}) + 1000003 FROM {quote(bound.table.name)})"
 
     def update(self, bound: BoundTable, key: Row, assignment: str) -> None:
+        self._execute("PRAGMA defer_foreign_keys = ON")
         condition = " AND ".join(f"{quote(name)} IS ?" for name in bound.key)
         self._execute(f"UPDATE OR ABORT {quote(bound.table.name)} SET {assignment} WHERE {condition}", key)
 
     def upsert_together(self, changes: Sequence[Change]) -> None:
         # Checked at the commit instead. SQLite switches this off again when the transaction ends.
         self._execute("PRAGMA defer_foreign_keys = ON")
-        for change in changes:
-            self.upsert(change.mapping, [change.row], keep_order=True)
+        for mapping, row, former_key in sorted(changes, key=lambda change: change.former_key is None):
+            bound = self.bound(mapping)
+            if former_key is not None:
+                (stored,) = self._storable(bound, bound.columns, [row])
+                assignments = ", ".join(f"{quote(name)} = ?" for name in bound.columns)
+                self.update(bound, [*stored, *self._storable(bound, bound.key, [former_key])[0]], assignments)
+            self.write_rows(bound, [row], keep_order=True)
 
     def delete_together(self, changes: Sequence[Change]) -> None:
         for change in changes:

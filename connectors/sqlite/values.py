@@ -1,6 +1,7 @@
 """Values as SQLite stores them. One that a column would round or lose is refused."""
 
 import datetime
+import re
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
@@ -16,6 +17,8 @@ from restante.topology.errors import brief
 _INT64 = range(-(2**63), 2**63)
 _EXACT_IN_REAL = range(-(2**53), 2**53 + 1)
 _NOTHING_TO_DO = {str, bytes, type(None), bool}
+_NUMBER = re.compile(r"[ \t-\r]*[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?[ \t-\r]*")  # as SQLite reads one
+_CONVERTING = ("INTEGER", "REAL", "NUMERIC")  # affinities that turn such text into a number
 _to_json = msgspec.json.Encoder(decimal_format="number").encode
 
 
@@ -39,6 +42,8 @@ def as_stored(value: Any, column: Column) -> Any:
 
 def _is_storable(values: Sequence[Any], kind: str) -> bool:
     types = set(map(type, values))
+    if str in types and kind in _CONVERTING and any(type(one) is str and _NUMBER.fullmatch(one) for one in values):
+        return False
     if not (numeric := types - _NOTHING_TO_DO):
         return True
     if not numeric <= {int, float} or (float in numeric and kind == "TEXT"):
@@ -61,11 +66,14 @@ def _stored(value: Any, kind: str, column: str) -> Any:
         return msgspec.to_builtins(value)
     if isinstance(value, list | dict):
         return _to_json(value).decode()
-    if type(value) in _NOTHING_TO_DO:
+    if type(value) is str and kind in _CONVERTING and _NUMBER.fullmatch(value):
+        if _reads_back(value, kind):
+            return value
+    elif type(value) in _NOTHING_TO_DO:
         return value
-    if kind == "TEXT" or (kind == "BLOB" and (isinstance(value, Decimal) or _is_huge(value))):
+    elif kind == "TEXT" or (kind == "BLOB" and (isinstance(value, Decimal) or _is_huge(value))):
         return format(value, "f") if isinstance(value, Decimal) else str(value)
-    if type(value) is float:
+    elif type(value) is float:
         if value == value:
             return value
     elif (exact := Decimal(value)).is_finite() or exact.is_infinite():
@@ -74,6 +82,14 @@ def _stored(value: Any, kind: str, column: str) -> Any:
         if Decimal(repr(float(exact))) == exact:
             return float(exact)
     raise UnfitValue(f"The column {column} cannot hold {brief(value)} exactly; make it a TEXT column.")
+
+
+def _reads_back(text: str, kind: str) -> bool:
+    """Whether the number that SQLite makes of a text is spelled as that text."""
+    number = float(text)
+    if kind != "REAL" and number.is_integer():
+        return len(text) < 21 and text == str(whole := int(Decimal(text))) and whole in _INT64
+    return text == repr(number)
 
 
 def _is_huge(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Commands that copy, follow and compare whole databases."""
 
+import enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,9 +22,21 @@ Tables = Annotated[
 Excluded = Annotated[
     list[str] | None, typer.Option("--exclude", metavar="NAME", help="Not this table; may be repeated.")
 ]
-Schema = Annotated[str | None, typer.Option(metavar="NAME", help="The source's PostgreSQL schema.")]
+Schema = Annotated[str | None, typer.Option(metavar="NAME", help="Only this PostgreSQL schema of the source.")]
 ToSchema = Annotated[str | None, typer.Option(metavar="NAME", help="The target's schema; by default that of --schema.")]
 Data = Annotated[Path | None, typer.Option(metavar="FOLDER", help="The data folder; by default under ./.restante.")]
+
+KeepExtra = Annotated[
+    bool, typer.Option("--keep-extra", help="Rows that only the target has are to stay, and do not count.")
+]
+
+
+class Triggers(enum.StrEnum):
+    SKIP = "skip"
+    FIRE = "fire"
+
+
+TargetTriggers = Annotated[Triggers | None, typer.Option(help="What the target's own triggers do with copied rows.")]
 
 
 def _pair(
@@ -34,28 +47,46 @@ def _pair(
     schema: str | None,
     to_schema: str | None,
     data: Path | None,
+    triggers: Triggers | None = None,
+    *,
+    delete: bool = False,
+    keep_extra: bool = False,
 ) -> "Pair":
     from restante.syncing.pair import Pair
     from restante.topology.databases import POSTGRES, parse_database
+    from restante.topology.tables import Extra
 
+    if delete:
+        refuse_options("A sync with --delete", {"--keep-extra": keep_extra})
     origin, copy = parse_database(source), parse_database(target)
     if copy.dialect == POSTGRES:
         to_schema = to_schema or copy.schema or schema
     if origin.dialect == POSTGRES or copy.dialect != POSTGRES:  # else it is only the default of --to-schema
         origin = parse_database(source, schema)
     copy = parse_database(target, to_schema)
-    return Pair(origin, copy, tables or (), exclude or (), data)
+    return Pair(
+        origin,
+        copy,
+        tables or (),
+        exclude or (),
+        data,
+        Extra.DELETE if delete else Extra.KEEP if keep_extra else None,
+        str(triggers or ""),
+    )
 
 
 def sync(
     source: SourceUrl,
     target: TargetUrl,
     create: Annotated[
-        bool, typer.Option("--create", help="Make missing tables, with their keys, constraints and indexes.")
+        bool, typer.Option("--create", help="Make what the target lacks, also after a migration. Never drops.")
     ] = False,
     follow: Annotated[
         bool, typer.Option("--follow", help="Install capture triggers, copy, then follow changes.")
     ] = False,
+    delete: Annotated[bool, typer.Option("--delete", help="Delete the rows that only the target has.")] = False,
+    keep_extra: KeepExtra = False,
+    target_triggers: TargetTriggers = None,
     tables: Tables = None,
     exclude: Excluded = None,
     schema: Schema = None,
@@ -69,15 +100,19 @@ def sync(
     """Copy a database into another, parents first, with the target's foreign keys on."""
     from restante.cli.sync_run import SyncRun
 
-    pair = _pair(source, target, tables, exclude, schema, to_schema, data)
+    pair = _pair(
+        source, target, tables, exclude, schema, to_schema, data, target_triggers, delete=delete, keep_extra=keep_extra
+    )
     raise typer.Exit(SyncRun(pair, workers, http).run(create=create, follow=follow))
 
 
 def verify(
     source: SourceUrl,
     target: TargetUrl,
-    repair: Annotated[bool, typer.Option("--repair", help="Send the differences through the exchange.")] = False,
+    repair: Annotated[bool, typer.Option("--repair", help="Make the target equal, and compare again.")] = False,
     yes: Yes = False,
+    keep_extra: KeepExtra = False,
+    target_triggers: TargetTriggers = None,
     tables: Tables = None,
     exclude: Excluded = None,
     schema: Schema = None,
@@ -88,7 +123,7 @@ def verify(
     """Compare two databases row by row. Exits 3 if they differ."""
     from restante.cli import verify_run
 
-    pair = _pair(source, target, tables, exclude, schema, to_schema, data)
+    pair = _pair(source, target, tables, exclude, schema, to_schema, data, target_triggers, keep_extra=keep_extra)
     raise typer.Exit(verify_run.run(pair, repair=repair, yes=yes, as_json=as_json))
 
 
@@ -99,11 +134,18 @@ def uninstall(
     to_schema: ToSchema = None,
     data: Data = None,
     node: Node = None,
+    log: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Remove this log and its triggers, whoever made them.")
+    ] = None,
 ) -> None:
     """Remove the capture triggers of a sync or a topology; for a sync also its receipts and data folder."""
     from restante.cli import uninstall_run
+    from restante.topology.databases import parse_database
 
-    if target:
+    if log:
+        refuse_options("--log", {"TARGET_URL": target, "--to-schema": to_schema, "--data": data, "--node": node})
+        removed = uninstall_run.of_log(parse_database(source, schema), log)
+    elif target:
         refuse_options("A sync", {"--node": node})
         removed = uninstall_run.of_pair(_pair(source, target, None, None, schema, to_schema, data))
     else:

@@ -26,22 +26,28 @@ def _interrupt(number: int) -> None:
 
 
 @contextmanager
-def running(app: Topology, http: str | None = None, name: str = "APP") -> Iterator[Cluster]:
-    """The first Ctrl-C, SIGTERM or SIGHUP ends the block, with Interrupted, once the calls in flight are done."""
-    cluster = Cluster(app)
+def interruptible() -> Iterator[None]:
+    """Ctrl-C, SIGTERM or SIGHUP ends the block, with Interrupted."""
     under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
     requests = StopRequests(stop=_interrupt, force=_interrupt)
     before = {each: signal.signal(each, requests) for each in STOPS if not (each == signal.SIGHUP and under_nohup)}
     try:
-        with _serving(app, http, name, cluster), cluster:
-            try:
-                yield cluster
-            except Interrupted:
-                complain("Stopping after the calls in flight. Signal again to stop at once.", prefix="")
-                raise
+        yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def running(app: Topology, http: str | None = None, name: str = "APP") -> Iterator[Cluster]:
+    """The first signal ends the block once the calls in flight are done."""
+    cluster = Cluster(app)
+    with interruptible(), _serving(app, http, name, cluster), cluster:
+        try:
+            yield cluster
+        except Interrupted:
+            complain("Stopping after the calls in flight. Signal again to stop at once.", prefix="")
+            raise
 
 
 @contextmanager

@@ -17,6 +17,11 @@ def complain(text: str, prefix: str = "Error: ") -> None:
     print(prefix + safe(text), file=sys.stderr, flush=True)
 
 
+def say_list(heading: str, items: Sequence[str]) -> None:
+    if items:
+        say("\n  ".join([heading, *items]))
+
+
 def say_json(value: Any) -> None:
     import json
 

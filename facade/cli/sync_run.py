@@ -8,142 +8,193 @@ from contextlib import suppress
 from functools import cache
 
 from restante.actors import wiring
-from restante.actors.cluster import Cluster
 from restante.cli import foreground
-from restante.cli.output import FAILURE, UNSETTLED, complain, counted, duration, say
-from restante.connectors.opening import open_reader
-from restante.connectors.table_feed import TRIGGERS_ADVICE, tables_copied
+from restante.cli.output import FAILURE, UNSETTLED, complain, counted, duration, say, say_list
+from restante.connectors.opening import install_capture
+from restante.runtime.operations.drain import FeedHeldBack
+from restante.runtime.operations.review import Review, Selection
 from restante.runtime.operations.status import Status, StatusReader
-from restante.syncing import mirror
-from restante.syncing.pair import Pair, topology_of
+from restante.syncing import mirror, sequences
+from restante.syncing.mirror import Spec
+from restante.syncing.pair import Pair, Plan, topology_of
+from restante.syncing.survey import Survey
 from restante.topology.app import Topology
 from restante.topology.errors import RestanteError, Unavailable, UsageError
 
-_LOOK_SECONDS = 2.0
+_LOOK_SECONDS = 0.5
+_SECOND_LOOK_SECONDS = 5.0  # at a problem whose remedy may not show in the tables, such as a GRANT
 _SEQUENCES_SECONDS = 10.0
+_SETTLING_SECONDS = 2.0
+Wait = Callable[[float], object]
 
 
 class SyncRun:
-    def __init__(self, pair: Pair, workers: int | None, http: str | None = None) -> None:
+    def __init__(self, pair: Pair, workers: int | None = None, http: str | None = None) -> None:
         self._pair = pair
         self._workers = workers
         self._http = http
         self.folder_name = shlex.quote(os.path.relpath(pair.folder.path))
 
     def run(self, *, create: bool, follow: bool) -> int:
-        pair = self._pair
-        earlier = pair.earlier()
-        follows = follow or bool(earlier and earlier.follows)  # a plain sync of a followed pair catches up
-        if earlier and pair.folder.is_running():
+        pair, began = self._pair, time.monotonic()
+        follows = follow or bool(pair.followed())  # a plain sync of a followed pair catches up
+        if pair.earlier() and pair.folder.is_running():
             raise RestanteError(f"This sync is already running; see `restante status {self.folder_name}`.")
-        if create:
-            made, left_out = pair.create()
-            if made:
-                say(f"Created {counted(made, 'table')} in {pair.target}.")
-            if left_out:
-                complain(f"Not created: {'; '.join(left_out[:10])}{' and more' * (len(left_out) > 10)}.", prefix="")
-        spec = pair.spec(follows=follows, workers=self._workers)
-        if not follow:
-            pair.require_followed_tables(spec)
-        if earlier and not earlier.follows:
+        with pair.surveying(follows=follows, workers=self._workers) as survey:
+            if not follow:
+                pair.require_followed_tables(survey)
+            pair.check(survey, creates=create)
+            plan = pair.plan(survey, creates=create)
+            self._tell_made(plan)
+            try:
+                with foreground.interruptible():
+                    return self._follow(plan, create=create) if follow else self._copy(plan, began)
+            except foreground.Interrupted:
+                say(
+                    f"Stopped. {'The same command goes on from here' if follows else 'The copy is incomplete; run it again'}."
+                )
+                return 0 if follow else FAILURE
+
+    def _tell_made(self, plan: Plan) -> None:
+        if tables := [each for each in plan.carried.done if each.order and each.order.tables]:
+            say(f"Created {counted(len(tables), 'table')} in {self._pair.target}.")
+        for each in plan.carried.done:
+            if each not in tables:
+                say(f"Carried over: {each.text}")
+
+    @staticmethod
+    def _tell_left_out(plan: Plan) -> None:
+        say_list("Not created:", plan.carried.left_out)
+        say_list("Left out:", plan.survey.left_out())
+
+    def _begin(self, spec: Spec) -> tuple[Spec, Topology]:
+        pair = self._pair
+        if spec.tables:
+            wiring.check(topology_of(spec, pair.folder))  # before anything is stored
+        if not pair.followed():
             pair.forget()  # a one-off copy that did not finish is made anew, since the source may have changed
-        try:
-            return self._follow(spec) if follow else self._copy(spec)
-        except foreground.Interrupted:
-            say(
-                "Stopped. The same command goes on from here."
-                if follows
-                else "Stopped. The copy is incomplete; run it again."
-            )
-            return 0 if follow else FAILURE
+        spec = pair.switch_to(spec)
+        return spec, topology_of(spec, pair.folder)
 
-    def _begin(self, spec: mirror.Spec) -> Topology:
-        wiring.check(app := topology_of(spec, self._pair.folder))  # before anything is stored
-        self._pair.remember(spec)
-        return app
+    @staticmethod
+    def _retry_failed(app: Topology) -> None:
+        """The target may have been altered to take them."""
+        if StatusReader(app).read().counts(mirror.TARGET)["failed"]:
+            Review(wiring.site_of(app), "the sync").retry(Selection([mirror.TARGET]))
 
-    def _drain(
-        self, app: Topology, spec: mirror.Spec, label: str, total: Callable[[], int | None]
-    ) -> tuple[Status, int]:
+    @staticmethod
+    def _advance_sequences(survey: Survey, spec: Spec) -> None:
+        sequences.advance(survey.target, sequences.paired(survey.source, survey.target, spec.tables, survey.choice))
+
+    def drain(self, survey: Survey, spec: Spec, label: str, total: Callable[[], int | None]) -> tuple[Status, int]:
         """Also returns how many messages it applied. A one-off run that leaves none removes its data folder."""
-        before = StatusReader(app).read()
-        with (
-            foreground.running(app, self._http, self.folder_name) as cluster,
-            foreground.progress(label, total(), before.total(*foreground.SETTLED)) as show,
-        ):
-            status = cluster.drain(progress=show)
-        self._pair.advance_sequences(list(spec.tables))
+        spec, app = self._begin(spec)
+        reader = StatusReader(app)
+        before = reader.read()
+        if spec.tables:
+            install_capture(app, of_sync=True)
+            with (
+                foreground.running(app, self._http, self.folder_name) as cluster,
+                foreground.progress(label, total(), before.total(*foreground.SETTLED)) as show,
+                suppress(FeedHeldBack),  # which is among the problems
+            ):
+                self._retry_failed(app)
+                cluster.drain(progress=show)
+        status = reader.read()
+        self._advance_sequences(survey, spec)
         if not (status.unsettled or spec.follows):
             self._pair.forget()
         return status, status.total("applied") - before.total("applied")
 
-    def _copy(self, spec: mirror.Spec) -> int:
-        began, app = time.monotonic(), self._begin(spec)
-        total = cache(lambda: None if spec.follows else self._rows(spec))  # counted while the copy begins
-        status, applied = self._drain(app, spec, "Copying", total)
+    def _copy(self, plan: Plan, began: float) -> int:
+        spec, survey, _ = plan
+        # Counted while the copy begins.
+        total = cache(lambda: None if spec.follows else sum(map(survey.source.count, spec.tables.values())))
+        is_new = not spec.follows and all(survey.target.is_empty(twin.own_rows) for twin in survey.twins.values())
+        status, applied = self.drain(survey, spec, "Copying", total)
         # Equal rows of a table with no key are one message.
-        rows = counted(applied if status.unsettled or all(spec.keys.values()) else total() or applied, "row")
+        rows = counted(total() or 0 if is_new and not (status.unsettled or all(spec.keys.values())) else applied, "row")
         tables, seconds = counted(len(spec.tables), "table"), time.monotonic() - began
         say(f"Copied {rows} of {tables} in {duration(seconds)}, with foreign keys enforced.")
-        if status.unsettled:
-            say(foreground.left_over(status, self.folder_name))
-        return UNSETTLED if status.unsettled else 0
+        self._tell_left_out(plan)
+        for text in filter(None, [*status.problems, foreground.left_over(status, self.folder_name)]):
+            say(text)
+        return UNSETTLED if status.unsettled or status.problems else 0
 
-    def repair(self, spec: mirror.Spec) -> int:
-        """Applies the differences that are in the data folder."""
-        spec.copies = spec.follows
-        try:
-            status, _ = self._drain(topology_of(spec, self._pair.folder), spec, "Repairing", lambda: None)
-        except foreground.Interrupted:
-            complain("Stopped. The repair is incomplete; run it again.", prefix="")
-            return FAILURE
-        complain(foreground.left_over(status, self.folder_name) or "Repaired.", prefix="")
-        return UNSETTLED if status.unsettled else 0
-
-    def _rows(self, spec: mirror.Spec) -> int:
-        with open_reader(self._pair.source) as source:
-            return sum(map(source.count, spec.tables))
-
-    def _follow(self, spec: mirror.Spec) -> int:
-        pair = self._pair
+    def _follow(self, plan: Plan, *, create: bool) -> int:
+        is_first, told = True, list[str]()
         while True:
-            app = self._begin(spec)
+            spec, app = self._begin(plan.spec)
+            plan = plan._replace(spec=spec)
+            for text in spec.problems:
+                if text not in told:
+                    complain(text, prefix="")
+            told = spec.problems
+            if not spec.tables:
+                plan = self._watch(plan, app, time.sleep, create=create)
+                continue
+            if is_first:
+                install_capture(app, of_sync=True)
             try:
                 with foreground.running(app, self._http, self.folder_name) as cluster:
-                    tables = counted(len(spec.tables), "table")
-                    say(f"Following {tables}. See `restante status {self.folder_name}`; Ctrl-C stops.")
-                    spec = self._watch(cluster, spec, StatusReader(app))
+                    self._tell_left_out(plan) if is_first else say_list("Not created:", plan.carried.left_out)
+                    say(
+                        f"Following {counted(len(spec.tables), 'table')}. See `restante status {self.folder_name}`; Ctrl-C stops."
+                    )
+                    is_first = False
+                    self._retry_failed(app)
+                    plan = self._watch(plan, app, cluster.wait, create=create)
             finally:
                 with suppress(Unavailable, UsageError):
-                    pair.advance_sequences(list(spec.tables))
-            say("The source's schema has changed; starting again with the new one.")
+                    self._advance_sequences(plan.survey, plan.spec)
 
-    def _watch(self, cluster: Cluster, spec: mirror.Spec, reader: StatusReader) -> mirror.Spec:
-        """Returns when the source has changed in a way that the target is ready for."""
-        applied, advanced_at, told = -1, 0.0, ""
+    def _watch(self, plan: Plan, app: Topology, wait: Wait, *, create: bool) -> Plan:
+        """Returns when either end has changed in a way that takes another topology."""
+        reader, told = StatusReader(app), ""
+        surveyed_at = advanced_at = time.monotonic()
+        is_copying, advanced = True, None
         with foreground.progress("Copying", before=reader.read().total(*foreground.SETTLED)) as show:
-            while not _is_copied(status := reader.read(), spec) and not status.problems:
-                show(status)
-                cluster.wait(0.1)
-        while True:
-            status = reader.read()
-            try:
-                if any(
-                    feed.failures and not (feed.is_away or feed.is_forked)
-                    for feed in status.sources[mirror.SOURCE].feeds.values()
-                ):
-                    changed = self._pair.spec(follows=True, workers=self._workers)
-                    if changed.tables != spec.tables or any(TRIGGERS_ADVICE in text for text in status.problems):
-                        return changed
-                if status.total("applied") != applied and time.monotonic() > advanced_at + _SEQUENCES_SECONDS:
-                    self._pair.advance_sequences(list(spec.tables))
-                    applied, advanced_at = status.total("applied"), time.monotonic()
-            except (Unavailable, UsageError) as error:
-                if told != (told := str(error)):
-                    complain(told, prefix="Waiting: ")
-            cluster.wait(_LOOK_SECONDS)
+            while True:
+                began, status = time.monotonic(), reader.read()
+                if is_copying := is_copying and not self._is_copied(app, status):
+                    show(status)
+                try:
+                    if plan.survey.is_outdated() or (plan.spec.problems and began > surveyed_at + _SECOND_LOOK_SECONDS):
+                        changed, surveyed_at = (
+                            self._pair.plan(plan.survey.again(self._pair.followed()), creates=create, is_first=False),
+                            began,
+                        )
+                        self._tell_made(changed)
+                        if _outline(changed.spec, self._pair) != _outline(plan.spec, self._pair):
+                            self._let_settle(plan.spec, changed.spec, wait)
+                            return changed
+                        self._pair.remember(changed.spec)
+                        if changed.survey.theirs != plan.survey.theirs:
+                            self._retry_failed(app)
+                        plan = changed
+                    if not is_copying and (advanced is None or began > advanced_at + _SEQUENCES_SECONDS):
+                        if (now := (status.total("applied"), plan.survey.source.counters())) != advanced:
+                            self._advance_sequences(plan.survey, plan.spec)
+                        advanced, advanced_at = now, began
+                except (Unavailable, UsageError) as error:
+                    if told != (told := str(error)):
+                        complain(told, prefix="Waiting: ")
+                wait(min(max(_LOOK_SECONDS, 10 * (time.monotonic() - began)), _SECOND_LOOK_SECONDS))
+
+    def _let_settle(self, old: Spec, new: Spec, wait: Wait) -> None:
+        """The feed has stopped reading a table that has changed. Its last messages are better applied than dropped."""
+        deadline = time.monotonic() + _SETTLING_SECONDS
+        while self._pair.outdated(old, new)[1] and time.monotonic() < deadline:
+            wait(0.1)
+
+    def _is_copied(self, app: Topology, status: Status) -> bool:
+        copied = self._pair.feed()[1].copied
+        is_read = all(name in copied and (copied[name].done or copied[name].is_held) for name in app.classes)
+        return is_read and status.total("queued") < 1000
 
 
-def _is_copied(status: Status, spec: mirror.Spec) -> bool:
-    done = sum(tables_copied(feed.cursor) for feed in status.sources[mirror.SOURCE].feeds.values() if feed.cursor)
-    return done >= len(spec.tables) and status.total("queued") < 1000
+def _outline(spec: Spec, pair: Pair) -> object:
+    """What a running cluster has taken from a spec."""
+    app = topology_of(spec, pair.folder)
+    mirrors = [mapping.mirror and mapping.mirror.stamp for mapping in app.sources[mirror.SOURCE].tables.values()]
+    return mirror.shapes(app), mirrors, spec.target_rules, spec.problems, spec.workers

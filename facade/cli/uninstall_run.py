@@ -1,26 +1,56 @@
 """`restante uninstall`. Each form returns what it removed."""
 
 import os
+from dataclasses import replace
 
 from restante.actors.launcher import lock_folder
 from restante.cli import apps
-from restante.connectors.opening import uninstall_capture
+from restante.connectors.opening import capture_named, connector, open_reader, uninstall_capture
 from restante.runtime.folder import Folder
 from restante.syncing import mirror
 from restante.syncing.pair import Pair
-from restante.topology.databases import Database
-from restante.topology.errors import RestanteError, UsageError
+from restante.topology.databases import POSTGRES, Database
+from restante.topology.errors import RestanteError, UsageError, choices
+
+
+def _everywhere(database: Database) -> Database:
+    """A log may be in a schema that has been renamed."""
+    return replace(database, all_schemas=database.dialect == POSTGRES)
+
+
+def _logs(database: Database) -> list[str]:
+    with open_reader(database) as reader:
+        return connector(database).Capture.names(reader)  # type: ignore[no-any-return]
 
 
 def _capture(database: Database, topology: str, source: str) -> list[str]:
     return [f"the capture triggers and their log from {database}"] * uninstall_capture(database, topology, source)
 
 
+def _refuse_others(database: Database) -> None:
+    if logs := _logs(database):
+        raise UsageError(
+            f"{database} has no capture triggers under these names, but it has others: {', '.join(logs)}. They are "
+            "another sync's or topology's, or came with a dump, or the URLs were spelled otherwise. "
+            "To remove one, run `restante uninstall SOURCE_URL --log NAME`."
+        )
+
+
 def of_pair(pair: Pair) -> list[str]:
     if pair.folder.is_running():
         raise RestanteError("This sync is running; stop it first.")
-    removed = _capture(pair.source, pair.name, mirror.SOURCE)
-    return removed + [f"the receipts and the data folder {pair.folder.path}"] * pair.forget()
+    removed = _capture(_everywhere(pair.source), pair.name, mirror.SOURCE)
+    removed += [f"the receipts and the data folder {pair.folder.path}"] * pair.forget()
+    if not removed:
+        _refuse_others(pair.source)
+    return removed
+
+
+def of_log(database: Database, name: str) -> list[str]:
+    if name not in (logs := _logs(database)):
+        raise UsageError(f"{database} has no log {name!r}. {choices(name, logs)}")
+    with open_reader(database if database.schema else _everywhere(database), writable=True) as reader:
+        return [f"{name} and its triggers from {database}"] * capture_named(reader, name).uninstall()
 
 
 def of_app(spec: str, node: str | None) -> list[str]:

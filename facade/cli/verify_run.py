@@ -1,69 +1,131 @@
 """`restante verify`."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import math
+from collections.abc import Collection
+from typing import NamedTuple
 
+import msgspec
+
+from restante.actors.wiring import site_of
 from restante.cli import foreground
 from restante.cli.options import confirmed
-from restante.cli.output import UNSETTLED, columns, complain, counted, say, say_json
+from restante.cli.output import FAILURE, UNSETTLED, columns, complain, counted, say, say_json, say_list
 from restante.cli.sync_run import SyncRun
-from restante.connectors.opening import check_databases, open_reader
-from restante.syncing import mirror
-from restante.syncing.comparison import DIFFERENT, EXTRA, MISSING, Comparison, Result
+from restante.connectors.capture import REPAIR, label_of
+from restante.connectors.comparison import DIFFERENT, EXTRA, MISSING
+from restante.connectors.opening import capture_of, connector
+from restante.connectors.schema import BoundTable
+from restante.runtime.operations.recall import StoredRecall
+from restante.syncing import mirror, sequences
 from restante.syncing.pair import Pair, topology_of
-from restante.syncing.repair import send_differences
+from restante.syncing.survey import Survey
+from restante.syncing.verifying import Follower, Result, Verifier
 from restante.topology.errors import UsageError, brief
+from restante.topology.tables import Extra
+
+
+class Findings(NamedTuple):
+    tables: list[Result]
+    sequences: list[str]  # that would give out an id which the source has given
+
+    @property
+    def unequal(self) -> list[Result]:
+        return [result for result in self.tables if not result.is_equal]
+
+    @property
+    def is_equal(self) -> bool:
+        return not (self.unequal or self.sequences)
+
+
+class VerifyRun:
+    def __init__(self, pair: Pair, survey: Survey) -> None:
+        self._pair, self._survey, self._spec = pair, survey, survey.spec()
+        self._site = site_of(app := topology_of(self._spec, pair.folder))
+        self._mappings = app.sources[mirror.SOURCE].tables
+        self._capture = capture_of(survey.source, pair.name, mirror.SOURCE)
+        is_running = bool(survey.earlier) and pair.folder.is_running()
+        self._follower = Follower(pair, self._capture, StoredRecall(self._site, mirror.SOURCE)) if is_running else None
+        # A sync may be running elsewhere.
+        self._is_followed = is_running or bool(
+            not survey.earlier and connector(pair.source).Capture.names(survey.source)
+        )
+
+    def compare(self, tables: Collection[str]) -> Findings:
+        source, target = self._survey.source, self._survey.target
+        verifier = Verifier(source, target, self._follower, is_followed=self._is_followed)
+        with foreground.meter("Comparing") as show:
+            total = 2 * sum(source.count(self._spec.tables[name]) for name in tables)
+            verifier.progress = lambda read: show(read, max(read, total))
+            wanted = ((name, mapping) for name, mapping in self._mappings.items() if mapping.table in tables)
+            results = [verifier.compare(mapping, self._site.codecs[name]) for name, mapping in wanted]
+        pairs = [] if self._is_followed else sequences.paired(source, target, self._spec.tables, self._survey.choice)
+        return Findings(results, [twin.name or twin.columns[0][0] for twin, _ in sequences.behind(pairs)])
+
+    def repair(self, findings: Findings, *, yes: bool) -> int:
+        pair, survey, tables = self._pair, self._survey, [result.table for result in findings.unequal]
+        if doomed := [
+            f"{counted(result.extra, 'row')} of {result.table}" for result in findings.tables if result.extra
+        ]:
+            complain(f"The repair will delete from the target: {', '.join(doomed)}.", prefix="")
+            confirmed(yes)
+        spec, names = self._spec, [name for name, mapping in self._mappings.items() if mapping.table in tables]
+        if spec.follows:
+            self._capture.provide_log()
+            for name in names:
+                self._capture.note(label_of(BoundTable(self._mappings[name], survey.ours, pair.source)) + REPAIR)
+        else:
+            spec = msgspec.structs.replace(spec, skipped=[name for name in spec.tables if name not in tables])
+            spec.extra = Extra.KEEP if spec.extra is Extra.KEEP else Extra.DELETE
+        run = SyncRun(pair)
+        if self._follower:
+            complain("The running sync is repairing them.", prefix="")
+            for name in names:
+                self._follower.wait_for_reading(name, math.inf)
+        else:
+            spec = pair.plan(survey, creates=False).spec if spec.follows else spec
+            status, _ = run.drain(survey, spec, "Repairing", lambda: None)
+            if text := foreground.left_over(status, run.folder_name):
+                complain(text, prefix="")
+        after = self.compare(tables)
+        complain("Repaired, and compared again." if after.is_equal else f"After the repair:\n{_text(after)}", prefix="")
+        return 0 if after.is_equal else UNSETTLED
 
 
 def run(pair: Pair, *, repair: bool, yes: bool, as_json: bool) -> int:
-    earlier = pair.earlier()
-    spec = pair.spec(follows=bool(earlier and earlier.follows))
-    if repair:
-        pair.require_followed_tables(spec)
-    with _compared(pair, spec) as (comparison, results):
-        is_equal = all(result.is_equal for result in results)
-        say_json({"equal": is_equal, "tables": results}) if as_json else say(_text(results))
-        if is_equal or not repair:
-            return 0 if is_equal else UNSETTLED
-        is_running = pair.folder.is_running()
-        if is_running and (keyless := [each.table for each in results if not (each.is_equal or spec.keys[each.table])]):
-            raise UsageError(
-                f"{keyless[0]!r} has no key, so its repair could undo a newer change; stop the sync first."
-            )
-        if doomed := [f"{counted(result.extra, 'row')} of {result.table}" for result in results if result.extra]:
-            complain(f"The repair will delete from the target: {', '.join(doomed)}.", prefix="")
-            confirmed(yes)
-        if earlier and not earlier.follows:
-            pair.forget()
-        if not is_running:
-            pair.remember(spec)
-        send_differences(topology_of(spec, pair.folder), comparison)
-    if is_running:
-        complain("The differences were handed to the running sync.", prefix="")
-        return 0
-    return SyncRun(pair, None).repair(spec)
+    earlier = pair.followed()
+    if repair and earlier and pair.extra and pair.extra is not earlier.extra:
+        raise UsageError("This pair is followed without --keep-extra; give that to its sync first.")
+    with pair.surveying(follows=bool(earlier), workers=earlier.workers if earlier else None) as survey:
+        pair.check(survey, writes=False)
+        if repair:
+            pair.require_followed_tables(survey)
+        verifying, left_out = VerifyRun(pair, survey), survey.left_out()
+        findings = verifying.compare(survey.chosen)
+        if as_json:
+            say_json({"equal": findings.is_equal, **findings._asdict(), "left_out": left_out})
+        else:
+            say(_text(findings))
+            say_list("Left out:", left_out)
+        if findings.is_equal or not repair:
+            return 0 if findings.is_equal else UNSETTLED
+        survey.options.extra = survey.options.extra if earlier or pair.extra else Extra.DELETE
+        pair.check(survey)
+        try:
+            with foreground.interruptible():
+                return verifying.repair(findings, yes=yes)
+        except foreground.Interrupted:
+            complain("Stopped. The repair is incomplete; run it again.", prefix="")
+            return FAILURE
 
 
-@contextmanager
-def _compared(pair: Pair, spec: mirror.Spec) -> Iterator[tuple[Comparison, list[Result]]]:
-    app = topology_of(spec, pair.folder)
-    check_databases(app)
-    with (
-        open_reader(pair.source) as source,
-        open_reader(pair.target) as target,
-        closing(Comparison(source, target)) as comparison,
-    ):
-        with source.reading(), target.reading(), foreground.meter("Comparing") as show:
-            total = sum(source.count(name) for name in spec.tables) * 2
-            comparison.progress = lambda read: show(read, total)
-            results = [comparison.compare(mapping) for mapping in app.sources[mirror.SOURCE].tables.values()]
-        yield comparison, results
-
-
-def _text(results: list[Result]) -> str:
+def _text(findings: Findings) -> str:
+    results, unequal = findings.tables, findings.unequal
     rows, tables = counted(sum(result.rows for result in results), "row"), counted(len(results), "table")
-    if not (unequal := [result for result in results if not result.is_equal]):
+    if findings.is_equal:
         return f"The databases are equal: {rows} in {tables}."
+    behind = [f"The target's sequence {name} is behind the source's." for name in findings.sequences]
+    if not unequal:
+        return "\n".join([f"The rows are equal: {rows} in {tables}.", *behind])
     counts = [(each.table, each.rows, each.missing, each.different, each.extra) for each in unequal]
     examples = [
         f"{each.table}, {kind}: {'; '.join(', '.join(map(brief, key)) for key in keys)}"
@@ -72,4 +134,6 @@ def _text(results: list[Result]) -> str:
         for kind, keys in each.examples.items()
     ]
     summary = f"The target differs in {len(unequal)} of {tables}."
-    return "\n".join([summary, "", columns(["table", "rows", MISSING, DIFFERENT, EXTRA], counts), "", *examples])
+    return "\n".join(
+        [summary, "", columns(["table", "rows", MISSING, DIFFERENT, EXTRA], counts), "", *examples, *behind]
+    )

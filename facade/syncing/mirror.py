@@ -2,21 +2,29 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from restante.connectors.schema import Column, ForeignKey, Table
+from restante.connectors.schema import Column, ForeignKey, Table, tag
 from restante.connectors.sqlite.reflection import affinity
 from restante.topology.app import Topology
 from restante.topology.classes import MAX_NAME_BYTES, MessageClass
-from restante.topology.databases import parse_database
-from restante.topology.tables import BAG_FIELDS, Derived, Join, TableMapping
+from restante.topology.databases import POSTGRES, Database, parse_database
+from restante.topology.tables import BAG_FIELDS, Derived, Extra, Join, Mirror, TableMapping
 
 SOURCE, TARGET = "source", "target"
 _FAMILIES = {"int2": "int8", "int4": "int8", "varchar": "text"}
+
+
+class Baseline(msgspec.Struct):
+    """A table as both ends had it when they last agreed."""
+
+    table: Table
+    target_types: dict[str, str]  # by the source's name for the column
 
 
 class Spec(msgspec.Struct):
@@ -25,14 +33,39 @@ class Spec(msgspec.Struct):
     name: str
     source: str
     target: str
-    tables: dict[str, Table]
-    keys: dict[str, tuple[str, ...]]  # empty for a table that has none
-    unwritten: dict[str, list[str]]  # columns that the target generates
-    folded: dict[str, list[str]]  # key columns that both sides compare without case
-    empty: list[str]  # tables that the target starts without rows in
-    follows: bool
+    tables: dict[str, Table] = {}
+    keys: dict[str, tuple[str, ...]] = {}  # empty for a table that has none
+    unwritten: dict[str, list[str]] = {}  # columns that the target generates, or lacks as yet
+    folded: dict[str, list[str]] = {}  # key columns that both sides compare without case
+    follows: bool = False
     workers: int | None = None
-    copies: bool = True  # a repair reads only the keys that are registered
+    all_schemas: bool = False
+    extra: Extra = Extra.COUNT
+    triggers: str = ""  # the target's: skip or fire
+    skipped: list[str] = []  # tables that a repair has found equal
+    named: list[str] = []  # by --table and --exclude
+    unchosen: list[str] = []
+    target_types: dict[str, dict[str, str]] = {}
+    target_oids: dict[str, int] = {}
+    target_rules: str = ""  # a digest of its keys and triggers, which workers read once
+    mended: dict[str, int] = {}  # by table: counts what has been done to it that takes a comparison to make good
+    problems: list[str] = []
+    behind: dict[str, Baseline] = {}  # the tables that those are about
+
+    def baselines(self) -> dict[str, Baseline]:
+        agreed = {name: Baseline(table, self.target_types.get(name, {})) for name, table in self.tables.items()}
+        return agreed | self.behind
+
+    def mending(self, tables: Iterable[str]) -> "Spec":
+        return msgspec.structs.replace(
+            self, mended=self.mended | {name: self.mended.get(name, 0) + 1 for name in tables}
+        )
+
+
+def databases(source: Database, target: Database, *, all_schemas: bool) -> tuple[Database, Database]:
+    return replace(source, all_schemas=all_schemas), replace(
+        target, all_schemas=all_schemas and target.dialect == POSTGRES
+    )
 
 
 def build(plain: Mapping[str, Any], data_dir: str) -> Topology:
@@ -41,12 +74,30 @@ def build(plain: Mapping[str, Any], data_dir: str) -> Topology:
     app = Topology(spec.name, data_dir=Path(data_dir), retention=86_400)
     source = app.source(SOURCE, database=spec.source)
     target = app.receiver(TARGET, database=spec.target, workers=spec.workers)
-    source.has_outbox = False
+    source.database, target.database = databases(
+        *map(parse_database, (spec.source, spec.target)), all_schemas=spec.all_schemas
+    )
+    source.has_outbox, source.problems = False, spec.problems
     for table in spec.tables.values():
-        mapping = _Class(spec, table).declare(app)
+        mapping = _Class(spec, table).declare(app, target.database)
         source.tables[mapping.message_class.name] = target.tables[mapping.message_class.name] = mapping
-    app.route(source, target)
+    if spec.tables:
+        app.route(source, target)
     return app
+
+
+def shapes(app: Topology) -> dict[str, object]:
+    """By class: all that gives its stored messages their meaning."""
+    return {
+        name: (
+            [field.name for field in own.message_class.fields.values()],
+            own.message_class.key,
+            own.derived,
+            [(link.fields, link.parent) for link in own.message_class.links],
+            own.mirror and own.mirror.source_types,
+        )
+        for name, own in app.sources[SOURCE].tables.items()
+    }
 
 
 def _plain_name(name: str, longest: int = MAX_NAME_BYTES) -> str:
@@ -105,7 +156,7 @@ class _Class:
             fields = tuple(self._field(Derived(up, up in folded, join)) for up in parent_key)
         self._parents[fields] = _plain_name(parent.name)
 
-    def declare(self, app: Topology) -> TableMapping:
+    def declare(self, app: Topology, target: Database) -> TableMapping:
         spec, table = self._spec, self._table
         key = tuple(self._field(Derived(name, name in spec.folded[table.name])) for name in spec.keys[table.name])
         for foreign_key in table.foreign_keys:
@@ -117,7 +168,10 @@ class _Class:
         app.message(key=key or BAG_FIELDS[0], parents=self._parents, name=_plain_name(table.name))(cls)
         declared: MessageClass = app.message_class(cls)
         declared.is_row = True
-        is_alike = parse_database(spec.source).dialect == parse_database(spec.target).dialect
+        types = {name: column.type for name, column in table.columns.items()}
+        at_target = [each.get(table.name) for each in (spec.target_types, spec.target_oids, spec.mended)]
+        stamp = tag(types, self._derived, at_target, str(spec.extra))
+        is_alike = parse_database(spec.source).dialect == target.dialect
         return TableMapping(
             declared,
             table.name,
@@ -126,7 +180,6 @@ class _Class:
             derived=self._derived,
             is_bag=not key,
             is_followed=spec.follows,
-            is_copied=spec.copies,
-            starts_empty=table.name in spec.empty,
-            source_types={name: column.type for name, column in table.columns.items()} if is_alike else {},
+            is_copied=table.name not in spec.skipped,
+            mirror=Mirror(target, types, is_alike, spec.extra, spec.triggers == "skip", stamp),
         )

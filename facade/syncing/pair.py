@@ -1,40 +1,58 @@
-"""A source database and its copy: which tables they share, and the data folder of the sync between them."""
+"""A source database and its copy, and the data folder of the sync between them."""
 
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
 from restante.actors.launcher import lock_folder
-from restante.connectors.opening import connector, open_reader
-from restante.connectors.schema import RECEIPTS, Table, find_name
-from restante.connectors.sql_reader import SqlReader
+from restante.actors.wiring import prepared_site
+from restante.connectors.opening import open_reader, require_rights
+from restante.connectors.progress import Cursor
+from restante.connectors.schema import RECEIPTS
+from restante.connectors.sql_reader import prefix_of
 from restante.runtime.applying.receipts import ledger_name
 from restante.runtime.folder import Folder
 from restante.runtime.loading import from_factory
-from restante.runtime.store import local_pool, node
-from restante.syncing import mirror
+from restante.runtime.operations.prune import prune
+from restante.runtime.operations.status import StatusReader
+from restante.runtime.store import local_pool, node, unformed
+from restante.syncing import carrying, mirror
+from restante.syncing.mirror import Spec
+from restante.syncing.mismatches import Mismatch
+from restante.syncing.survey import Choice, Survey
 from restante.topology.app import Topology
-from restante.topology.databases import SQLITE, Database
-from restante.topology.errors import UsageError, choices
+from restante.topology.databases import POSTGRES, SQLITE, Database
+from restante.topology.endpoints import TABLES_FEED
+from restante.topology.errors import UsageError
+from restante.topology.tables import Extra
 
 _SPEC = "sync"  # in the node's store, for operators' commands
+_UNSETTLED = ("registered", "queued", "waiting", "retrying", "failed")
 
 
-def stored_spec(folder: Folder) -> mirror.Spec | None:
+def stored_spec(folder: Folder) -> Spec | None:
     if not folder.node.is_file():
         return None
     with node.open_node(folder).read() as txn:
         data = node.META.get(txn, _SPEC)
-    return msgspec.json.decode(data, type=mirror.Spec) if data else None
+    return msgspec.json.decode(data, type=Spec) if data else None
 
 
-def topology_of(spec: mirror.Spec, folder: Folder) -> Topology:
+def topology_of(spec: Spec, folder: Folder) -> Topology:
     return from_factory(mirror.build, msgspec.json.decode(msgspec.json.encode(spec)), str(folder.path))
+
+
+class Plan(NamedTuple):
+    spec: Spec
+    survey: Survey
+    carried: carrying.Carried
 
 
 @dataclass
@@ -44,6 +62,8 @@ class Pair:
     only: Sequence[str] = ()
     without: Sequence[str] = ()
     data_dir: Path | None = None
+    extra: Extra | None = None  # if not given, these two are as the pair has been followed
+    triggers: str = ""
 
     def __post_init__(self) -> None:
         ends = [re.sub(r"\W+", "_", Path(end.shown.partition("?")[0]).stem)[:30] for end in (self.source, self.target)]
@@ -53,99 +73,97 @@ class Pair:
             Path(self.data_dir or os.environ.get("RESTANTE_DATA") or Path(".restante", self.name)).absolute()
         )
 
-    def earlier(self) -> mirror.Spec | None:
+    def earlier(self) -> Spec | None:
         """What the data folder was last used for."""
         if self.folder.node.is_file():
             node.claim(node.open_node(self.folder), self.name)
         return stored_spec(self.folder)
 
-    def chosen(self, source: SqlReader) -> dict[str, Table]:
-        tables = source.tables()
-        for name in [*self.only, *self.without]:
-            if find_name(name, tables) is None:
-                raise UsageError(f"{self.source} has no table {name!r}. {choices(name, tables)}")
-        only, without = ({find_name(name, tables) for name in names} for names in (self.only, self.without))
-        picked = {name: table for name, table in tables.items() if (not only or name in only) and name not in without}
-        if not picked:
-            raise UsageError(f"{self.source} has no tables to copy; check the URL and the schema.")
-        for table in picked.values():
-            table.check_readable()
-        return picked
+    def followed(self) -> Spec | None:
+        return earlier if (earlier := self.earlier()) and earlier.follows else None
 
-    def _target_tables(self, source: SqlReader, *, may_be_missing: bool) -> dict[str, Table]:
+    def feed(self) -> tuple[node.FeedState, Cursor]:
+        with node.open_node(self.folder).read() as txn:
+            state = node.FeedState(*node.FEEDS.get(txn, (mirror.SOURCE, TABLES_FEED), ()))
+        return state, Cursor.stored(state.cursor)
+
+    @contextmanager
+    def surveying(self, *, follows: bool, workers: int | None = None) -> Iterator[Survey]:
+        earlier = self.followed()
+        options = Spec(self.name, self.source.url, self.target.url, follows=follows, workers=workers)
+        options.named = [*self.only, *self.without]
+        # A pair keeps its schemas, so one that release 0.1 began has only the default one.
+        is_whole = self.source.dialect == POSTGRES and not (self.source.schema or self.target.schema)
+        options.all_schemas = earlier.all_schemas if earlier else is_whole
+        options.extra = self.extra or (earlier or options).extra
+        options.triggers = self.triggers or (earlier or options).triggers
+        ends = mirror.databases(self.source, self.target, all_schemas=options.all_schemas)
+        with open_reader(ends[0], writable=follows) as source, open_reader(ends[1], writable=True) as target:
+            yield Survey(source, target, Choice(self.only, self.without), options, earlier)
+
+    def check(self, survey: Survey, *, creates: bool = False, writes: bool = True) -> None:
+        """Refuses what cannot work, before anything is changed. A followed pair goes on with what it can."""
+        earlier, is_strict = survey.earlier, not (survey.earlier and writes)
+        survey.choice.check(survey.ours, self.source, {*earlier.baselines(), *earlier.named} if earlier else None)
         if self.target.dialect == SQLITE and not os.path.exists(self.target.location):
-            if may_be_missing:
-                return {}
-            raise UsageError(f"There is no file {self.target.location}; check the URL, or add --create to make it.")
-        with open_reader(self.target) as target:
-            theirs = target.tables()
-            if target.identity() == source.identity():
-                raise UsageError(
-                    f"The source and the target are the same database, {self.source}; name another target."
-                )
-            return theirs
-
-    def create(self) -> tuple[int, list[str]]:
-        """Makes the tables that the target lacks. Returns how many, and what of the source it does not get."""
-        with open_reader(self.source) as source:
-            picked, theirs = self.chosen(source), self._target_tables(source, may_be_missing=True)
-            missing = [table for name, table in picked.items() if find_name(name, theirs) is None]
-            self._check_columns({name: table for name, table in picked.items() if table not in missing}, theirs)
-            for table in missing:
-                for key in table.foreign_keys:
-                    if (
-                        key.parent not in picked
-                        and key.parent in source.tables()
-                        and find_name(key.parent, theirs) is None
-                    ):
-                        raise UsageError(
-                            f"The table {table.name!r} refers to {key.parent!r}, which is not chosen; add it."
-                        )
-            if not missing:
-                return 0, []
-            return len(missing), [
-                *connector(self.target).create(self.target, source, missing),
-                *source.left_out(),
-            ]
-
-    def _check_columns(self, picked: dict[str, Table], theirs: dict[str, Table]) -> None:
-        for name, table in picked.items():
-            if (other := find_name(name, theirs)) is None:
-                raise UsageError(f"{self.target} has no table {name!r}; add --create, or leave it out with --exclude.")
-            for column in table.columns.values():
-                if find_name(column.name, theirs[other].columns) is None and not column.generated:
-                    raise UsageError(
-                        f"The table {other!r} of {self.target} lacks the source's column {column.name!r}; add it."
-                    )
-
-    def spec(self, *, follows: bool, workers: int | None = None) -> mirror.Spec:
-        with open_reader(self.source) as source:
-            picked, theirs = self.chosen(source), self._target_tables(source, may_be_missing=False)
-            self._check_columns(picked, theirs)
-            spec = mirror.Spec(self.name, self.source.url, self.target.url, picked, {}, {}, {}, [], follows, workers)
-            with open_reader(self.target) as target:
-                for name, table in picked.items():
-                    other = theirs[find_name(name, theirs) or ""]
-                    twins = {own: other.columns.get(find_name(own, other.columns) or "") for own in table.columns}
-                    spec.keys[name] = key = _key(source, table)
-                    spec.unwritten[name] = [own for own, twin in twins.items() if twin is None or twin.generated]
-                    spec.folded[name] = [
-                        own for own in key if table.columns[own].collation and (twin := twins[own]) and twin.collation
-                    ]
-                    if not key and target.is_empty(other.name):
-                        spec.empty.append(name)
-        return spec
-
-    def require_followed_tables(self, spec: mirror.Spec) -> None:
-        """Running with other tables would change the triggers, and so drop the deletes that they have logged."""
-        earlier = self.earlier()
-        if earlier and earlier.follows and (others := earlier.tables.keys() ^ spec.tables.keys()):
+            if not creates:
+                raise UsageError(f"There is no file {self.target.location}; check the URL, or add --create to make it.")
+        elif survey.target.identity() == survey.source.identity():
+            raise UsageError(f"The source and the target are the same database, {self.source}; name another target.")
+        if writes and (log := survey.carried_capture()):
             raise UsageError(
-                f"This pair is followed with another choice of tables, as to {min(others)!r}. "
-                "Give the options that its sync has, or change the choice with `sync --follow`."
+                f"A dump has brought this pair's capture triggers to the target; run `restante uninstall TARGET_URL --log {log}`."
             )
+        if triggers := [each.text for each in survey.triggers() if writes]:
+            raise UsageError("\n".join(triggers))
+        if not is_strict:
+            return
+        found = list(survey.mismatches())
+        for each in found:
+            if not (creates and each.order and (each.order.tables or survey.options.follows)):
+                raise UsageError(each.text if each.order and each.order.tables else survey.told(each))
+        carrying.check_parents(survey, found)
+        for reader, needs in survey.needs(list(survey.chosen), writes=writes):
+            require_rights(reader, needs)
 
-    def remember(self, spec: mirror.Spec) -> None:
+    def plan(self, survey: Survey, *, creates: bool, is_first: bool = True) -> Plan:
+        """With `creates`, this first adds to the target what it can."""
+        earlier, carried = survey.earlier, carrying.Carried([], [], {})
+        found = [*survey.mismatches(), *survey.drift()]
+        if creates and (is_first or any(each.is_additive for each in found)):
+            # Stored first: nothing else would tell that a column or a table had been missing, and is empty.
+            self._remember_mending(earlier, [each for each in found if each.order])
+            carried = carrying.carry(survey, found, is_whole=is_first, is_strict=not earlier)
+            survey = survey.again(self._remember_mending(earlier, [each for each in carried.done if each.order]))
+            found = [*survey.mismatches(), *survey.drift()]
+        if not earlier and carried.done:
+            self.check(survey)
+        elif earlier:
+            found += [*survey.triggers(), *survey.lacking_rights()]
+        explained = [each._replace(text=f"{each.text} {carried.refused.get(each.text, '')}".strip()) for each in found]
+        return Plan(survey.spec(explained), survey, carried)
+
+    def _remember_mending(self, earlier: Spec | None, mismatches: Sequence[Mismatch]) -> Spec | None:
+        if earlier:
+            self.remember(earlier := earlier.mending(each.table for each in mismatches))
+        return earlier
+
+    def spec(self, *, follows: bool, workers: int | None = None, creates: bool = False) -> Spec:
+        with self.surveying(follows=follows, workers=workers) as survey:
+            self.check(survey, creates=creates)
+            return self.plan(survey, creates=creates).spec
+
+    def require_followed_tables(self, survey: Survey) -> None:
+        """Only `--follow` changes which tables have triggers."""
+        if earlier := survey.earlier:
+            dropped = (earlier.tables.keys() & survey.ours.keys()) - survey.chosen.keys()
+            if others := dropped | (survey.chosen.keys() & earlier.unchosen):
+                raise UsageError(
+                    f"This pair is followed with another choice of tables, as to {min(others)!r}. "
+                    "Give the options that its sync has, or change the choice with `sync --follow`."
+                )
+
+    def remember(self, spec: Spec) -> None:
         """Stores the spec, without passwords, so that the data folder can stand for the topology."""
         store = node.open_node(self.folder.prepare())
         node.claim(store, self.name)
@@ -153,9 +171,50 @@ class Pair:
             public = msgspec.structs.replace(spec, source=self.source.shown, target=self.target.shown)
             node.META.put(txn, _SPEC, msgspec.json.encode(public))
 
-    def advance_sequences(self, tables: Sequence[str]) -> None:
-        with open_reader(self.source) as source, open_reader(self.target, writable=True) as target:
-            target.advance_sequences(tables, source.sequences())
+    def outdated(self, old: Spec, new: Spec) -> tuple[set[str], bool]:
+        """The tables that have unsettled messages, and whether any of those would be misread under the new spec."""
+        before = topology_of(old, self.folder)
+        status, shapes = StatusReader(before).read(), mirror.shapes(topology_of(new, self.folder))
+        ends = [status.sources[mirror.SOURCE].classes, status.receivers[mirror.TARGET].classes]
+        busy = {name for end in ends for name, counts in end.items() if any(counts[state] for state in _UNSETTLED)}
+        mappings = before.sources[mirror.SOURCE].tables
+        has_changed = any(shapes.get(name) != shape for name, shape in mirror.shapes(before).items() if name in busy)
+        return {mappings[name].table for name in busy & mappings.keys()}, has_changed
+
+    def switch_to(self, spec: Spec) -> Spec:
+        """While no cluster runs. Messages of a table as it used to be are dropped, with all that may wait for them;
+        comparing those tables sends what they stood for."""
+        if earlier := self.followed():
+            busy, has_changed = self.outdated(earlier, spec)
+            if has_changed:
+                self.remember(earlier.mending(busy))
+                spec = spec.mending(busy)
+                self._drop_messages()
+        self.remember(spec)
+        return spec
+
+    def _drop_messages(self) -> None:
+        site, ledger = prepared_site(Topology(self.name, data_dir=self.folder.path)), self._ledger()
+        prune(site)
+        with site.node.write() as txn:
+            for address, note in list(node.UNFORMED.items(txn)):
+                unformed.remove(txn, address, note)
+        if not self.folder.pool(mirror.TARGET).exists():
+            self._drop_receipts(ledger)
+
+    def _ledger(self) -> str:
+        with local_pool.open_pool(self.folder.pool(mirror.TARGET)).read() as txn:
+            return ledger_name(local_pool.read_summary(txn))
+
+    def _drop_receipts(self, ledger: str) -> None:
+        if self.target.dialect == SQLITE and not os.path.exists(self.target.location):
+            return
+        with open_reader(self.target, writable=True) as target, target.writing():
+            if target.has_table(RECEIPTS):
+                receipts = prefix_of(target.home()) + RECEIPTS
+                target.run(f"DELETE FROM {receipts} WHERE ledger = $1", [ledger])
+                if target.is_empty(receipts):
+                    target.run(f"DROP TABLE {receipts}")
 
     def forget(self) -> bool:
         """Removes the data folder, and its receipts from the target. Returns whether there was one."""
@@ -163,11 +222,7 @@ class Pair:
             return False
         lock = lock_folder(self.folder.prepare())
         try:
-            if self.target.dialect != SQLITE or os.path.exists(self.target.location):
-                with local_pool.open_pool(self.folder.pool(mirror.TARGET)).read() as txn:
-                    ledger = ledger_name(local_pool.read_summary(txn))
-                with open_reader(self.target, writable=True) as target:
-                    _drop_receipts(target, ledger)
+            self._drop_receipts(self._ledger())
             self.folder.remove()
         finally:
             os.close(lock)
@@ -175,18 +230,3 @@ class Pair:
             if not any(folder.iterdir()) and folder != Path.cwd():
                 folder.rmdir()
         return True
-
-
-def _key(source: SqlReader, table: Table) -> tuple[str, ...]:
-    """The primary key, or else a unique key that cannot be NULL. SQLite lets a primary key hold NULLs."""
-    if table.primary_key and not source.has_nulls(table, table.primary_key):
-        return table.primary_key
-    return next((key for key in table.unique_keys if not any(table.columns[name].nullable for name in key)), ())
-
-
-def _drop_receipts(target: SqlReader, ledger: str) -> None:
-    if target.has_table(RECEIPTS):
-        with target.writing():
-            target.run(f"DELETE FROM {RECEIPTS} WHERE ledger = $1", [ledger])
-            if target.is_empty(RECEIPTS):
-                target.run(f"DROP TABLE {RECEIPTS}")

@@ -15,6 +15,10 @@ from restante.topology.policies import Retry
 PATIENCE = 30.0  # seconds without a target, or with a store that fails
 
 
+class FeedHeldBack(RestanteError):
+    """All has settled but a part of a feed, such as one table."""
+
+
 def _has_any_to_look_at(status: Status, receiver: str) -> bool:
     timers = status.receivers[receiver].summary.timers
     return bool(status.counts(receiver)["waiting"]) or any(kind == POLL for _, _, kind in timers)
@@ -54,7 +58,13 @@ class Drain:
             return False
         # A follow-up moves against the order of reading, so one look may miss it.
         has_follow_ups = any(source.has_follow_ups for source in self._site.app.sources.values())
-        return not has_follow_ups or self._reader.read() == self.status
+        if has_follow_ups and self._reader.read() != self.status:
+            return False
+        for name, source in self._site.app.sources.items():
+            for feed in source.feed_names:
+                if problems := self.status.sources[name].feeds[feed].problems:
+                    raise FeedHeldBack(" ".join(problems))
+        return True
 
     def _is_link_behind(self) -> bool:
         with self._site.node.read() as txn:

@@ -28,13 +28,13 @@ from restante.topology.errors import DamagedRecord, InvalidMessage, UsageError, 
 class LedgerView:
     def __init__(self, site: Site, receiver: str, txn: Txn) -> None:
         self._site = site
-        self._txn = txn
+        self.txn = txn
         self.receiver = receiver
         self.ledger: Ledger = Journal(txn, site.layout.plan(site.app.receivers[receiver])).ledger
 
     def pooled(self, turn: int) -> local_pool.PooledFrame:
         place, *_ = self.ledger.frames.get(turn) or (0,)
-        return local_pool.read_frame(self._txn, place)
+        return local_pool.read_frame(self.txn, place)
 
     def frame_of(self, mid: int) -> tuple[FrameView, int]:
         frame = self.pooled(mid >> POSITION_BITS)
@@ -55,7 +55,7 @@ class LedgerView:
 
     def queued_sources(self, name: str, key: Key) -> list[str]:
         """The source of each of an object's messages that the ledger has not admitted yet."""
-        txn, found = self._txn, []
+        txn, found = self.txn, []
         with naming_damage(self._site.node.path), self._site.node.read(buffers=True) as upstream:
             for each in node.backlogs(upstream, self._site.layout.routes):
                 for entry in each.entries if (each.receiver, each.name) == (self.receiver, name) else ():

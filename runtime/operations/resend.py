@@ -37,7 +37,7 @@ def _can_list(source: Source, name: str) -> bool:
 
 def _register(site: Site, source: Source, name: str, receiver: str) -> int:
     count = 0
-    driver, outbox = site.open_source(source, site.codecs), node.Outbox(site.node, site.app, source.name)
+    driver, outbox = site.open_source(source, site), node.Outbox(site.node, site.app, source.name)
     try:
         keys = calling.iterate({**driver.snapshots, **source.snapshots}[name])
         while page := site.codecs[name].keys(list(islice(keys, _KEYS_A_COMMIT))):

@@ -259,8 +259,10 @@ class StatusReader:
             status.sources[source].classes[name][state] += count
         for (source, feed), record in node.FEEDS.items(txn):
             status.sources[source].feeds[feed] = state = FeedState(*record)
-            if state.failures and source in self._app.sources and feed in self._app.sources[source].feed_names:
-                status.problems.append(f"Feed {feed!r} of {source!r} is failing: {state.error}")
+            if source in self._app.sources and feed in self._app.sources[source].feed_names:
+                status.problems += [f"Feed {feed!r} of {source!r} is failing: {state.error}"] * bool(state.failures)
+                status.problems += state.problems
+        status.problems += [text for source in self._app.sources.values() for text in source.problems]
         for name, (heard_at, backlog) in node.PEERS.items(txn):
             if peer := status.peers.get(name):
                 peer.heard_at, peer.incoming = heard_at, sum(backlog.values())

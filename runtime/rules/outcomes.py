@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from restante.runtime.frames import FILTERED, PUT
-from restante.runtime.rules import batches, delivered, timers
+from restante.runtime.rules import batches, delivered, timers, waiters
 from restante.runtime.rules.batches import Batch, Report, Trouble
 from restante.runtime.rules.failures import fail
 from restante.runtime.rules.ledger import Ledger
@@ -21,6 +21,7 @@ from restante.runtime.rules.lifecycle import (
     REFS,
     RETRYING,
     STATE,
+    WAITING,
     Head,
     Note,
     Obj,
@@ -204,7 +205,27 @@ def _crashed(ledger: Ledger, obj: Obj, head: Head, trouble: Trouble) -> bool:
     return True
 
 
+def _paired(ledger: Ledger, obj: Obj, trouble: Trouble) -> tuple[Trouble, list[Obj]]:
+    """Makes a delete wait for the put that takes its row over, which closes a cycle. Whichever of the two comes second
+    sees to that: the delete by naming the put, or the put by having the delete tried again."""
+
+    def noted_as(other: Obj, role: str) -> Note | None:
+        head = ledger.heads.get(other)
+        is_so = head and head[STATE] in (WAITING, ORPHANED) and (head[NOTE] or {}).get("kind") == role
+        return head[NOTE] if head and is_so and other not in ledger.running else None
+
+    if trouble.kind == batches.TAKES_OVER:
+        notes = {other: noted_as(other, batches.HANDS_OVER) for other in trouble.detail}
+        return trouble, [other for other, note in notes.items() if note and note.get("needs") != obj]
+    notes = {other: noted_as(other, batches.TAKES_OVER) for other in waiters.of(ledger, obj)}
+    heirs = [other for other, note in notes.items() if note and obj in waiters.beside_parents(note)]
+    return trouble._replace(detail=heirs or trouble.detail), []
+
+
 def _needs(ledger: Ledger, obj: Obj, head: Head, trouble: Trouble) -> bool:
+    if trouble.kind in (batches.TAKES_OVER, batches.HANDS_OVER):
+        trouble, partners = _paired(ledger, obj, trouble)
+        ledger.unplaced += partners
     # One that has no message here cannot be part of a cycle, and nothing else helps until it has.
     needed = min(trouble.detail, key=lambda other: ledger.heads.get(other) is not None)
     trouble = trouble._replace(error=trouble.error.replace("{}", title(needed), 1))

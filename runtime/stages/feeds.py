@@ -14,7 +14,7 @@ from restante.runtime.site import Site
 from restante.runtime.slot import Call, Slot
 from restante.runtime.source import Forked, Pulled
 from restante.runtime.stages.formers import RETRY, TIMEOUT, Formers
-from restante.runtime.store import registry
+from restante.runtime.store import registry, sent_rows
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import FEEDS, META, FeedState
 from restante.runtime.text import error_line, error_trace, safe
@@ -96,6 +96,10 @@ class Feeds:
         else:
             pull.advanced |= bool(drafts) and cursor != state.cursor
             changed = FeedState(cursor, state.drained)
+        changed = changed._replace(problems=tuple(map(safe, feed.problems())))
+        for text in changed.problems:
+            if text not in state.problems:
+                log.warning("%s", text)
         if any(pulled) or changed != state:
             with site.node.write() as txn:
                 self._formers.outbox.append(txn, drafts, site.clock())
@@ -103,6 +107,8 @@ class Feeds:
                     self._formers.record(txn, kind, states, {})
                 for kind, keys in pulled.registered:
                     registry.register(txn, registry.Lane(self._source, kind), keys, site.clock())
+                for kind, rows in pulled.sent:
+                    sent_rows.put(txn, self._source, kind, rows)
                 FEEDS.put(txn, (self._source, name), changed)
             if pulled.registered:
                 for worker in site.layout.formation(self._source).workers:

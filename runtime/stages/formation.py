@@ -21,7 +21,7 @@ class Formation(LaneStage):
     def __init__(self, site: Site, worker: Worker, slot: Slot) -> None:
         super().__init__(site, worker, slot)
         source = site.app.sources[worker.owner]
-        self._driver = driver = site.open_source(source, site.codecs)
+        self._driver = driver = site.open_source(source, site)
         self._formers = Formers(site, worker, slot, {**source.formers, **driver.formers})
         self._feeds = Feeds(site, worker, slot, {**source.feeds, **driver.feeds}, self._formers)
         self._kinds: list[Any] = [self._formers, self._feeds]

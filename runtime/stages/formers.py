@@ -5,6 +5,7 @@ was read before such a message came is dropped: the message goes to every receiv
 """
 
 from collections.abc import Callable, Mapping
+from types import NoneType
 from typing import Any
 
 from restante.runtime import calling
@@ -125,9 +126,9 @@ class Formers:
 
     def draft(self, name: str, states: States) -> list[Draft]:
         """Drafts of the messages that fit their class. For each of the others, `states` gets the error."""
-        keys = (
-            [key for key in states if not isinstance(states[key], BaseException)] if _any_failed(states) else [*states]
-        )
+        keys = [*states]
+        if _any_failed(states) or NoneType in set(map(type, states.values())):
+            keys = [key for key, state in states.items() if not isinstance(state, BaseException | None)]
         return self._draft(name, keys, states)
 
     def _draft(self, name: str, keys: list[Key], states: States) -> list[Draft]:

@@ -40,11 +40,12 @@ TOUCHED = Lanes("touched")  # the keys that were published meanwhile
 UNFORMED = Records("unformed")  # by source, class and key: why its former failed, or what could not be decoded
 SETTLED = Records("settled")  # by source, class and state: how many of those were superseded or discarded
 FEEDS = Records("feeds")  # by source and feed: FeedState
+SENT = Records("sent")  # by table and row; see sent_rows
 PEERS = Records("peers")  # by node: when it was last heard, and what it had for this one, by receiver and class
 ACTIONS = Lanes("actions")  # what operators did
 _TABLES = table_names(
     *(META, MARKS, DUPLICATES, IDS, OWN_IDS, REQUESTS, FRAMES, OUTBOX, BUS, QUEUES, ROUTED, HOLDS),
-    *(REGISTERED, RESENDS, TOUCHED, UNFORMED, SETTLED, latest.WATCHED, latest.LATEST, FEEDS, PEERS, ACTIONS),
+    *(REGISTERED, RESENDS, TOUCHED, UNFORMED, SETTLED, latest.WATCHED, latest.LATEST, FEEDS, SENT, PEERS, ACTIONS),
 )
 
 Queue = tuple[str, str, str]  # receiver, source and class
@@ -81,6 +82,7 @@ class FeedState(NamedTuple):
     is_forked: bool = False  # its database was restored, and an operator must agree to read it anew
     is_away: bool = False  # the failure is an outage
     accepted: bytes | None = None  # the cursor to go on from, if it is forked and the operator agrees
+    problems: Sequence[str] = ()  # that leave the rest of the feed going
 
 
 def open_node(folder: Folder, max_bytes: int = 0, *, durable: bool = True) -> LmdbFile:

@@ -1,0 +1,242 @@
+"""Brings tables level: copies those that are new, and compares the others and sends what differs.
+
+The log is read between any two steps. A row that it names is in its hands, and a row that differs is read once more
+just before it is sent. So nothing that is sent here is older than what the log has sent.
+"""
+
+import time
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from restante.connectors.comparison import (
+    EXTRA,
+    MISSING,
+    SOURCE,
+    TARGET,
+    Comparison,
+    Difference,
+    Printer,
+    printers,
+)
+from restante.connectors.progress import Progress
+from restante.connectors.sql_reader import Locked, SqlReader
+from restante.connectors.table_reader import TableReader
+from restante.connectors.table_rows import TableRows, is_storable, joined
+from restante.runtime.frames import Key
+from restante.runtime.keys import digest
+from restante.runtime.source import Pulled, Recall
+from restante.runtime.target import Row
+from restante.topology.errors import InvalidMessage
+from restante.topology.tables import Extra
+
+T = TypeVar("T")
+Steps = Generator[Pulled | None, None, T]  # None says that there is nothing to do just now
+_KEYS_A_STEP = 1024
+_LOCK_SECONDS = 5.0  # then the table gives way to the next, and begins anew later
+
+
+@dataclass
+class Ends:
+    """What every table of a feed is levelled with."""
+
+    target: SqlReader | None  # of a sync
+    recall: Recall
+    is_patient: bool  # whether to wait for a table that is locked
+    is_log_read: Callable[[], Callable[[], bool]] = field(default=lambda: lambda: True)  # as far as it goes now
+
+
+class Levelling:
+    """Of one table. The puts of all tables go first, parents first, and then their deletes, children first."""
+
+    def __init__(self, rows: TableRows, progress: Progress, ends: Ends) -> None:
+        self.rows = rows
+        self._progress = progress
+        self._ends = ends
+        self._name = rows.codec.name
+        self._is_bag = rows.mapping.is_bag
+        self._asked, self._is_repair, self._is_survey = progress.asked, progress.is_repair, progress.is_survey
+        self._uses_target = bool(ends.target) and (self._is_repair or not rows.keeps_record)
+        self._comparison = Comparison(is_bag=self._is_bag)
+        self._source, self._target = rows.printer, rows.printer
+        self._logged: dict[str, Row] = {}
+        self._touched: set[str] = set()  # the rows that the log has named since this began, or that were under way
+        self._unsettled: list[Row] = []
+        self._spared: set[str] = set()
+        self._is_compared = False
+        self._has_begun = False
+
+    def close(self) -> None:
+        self._comparison.close()
+
+    def note_logged(self, keys: Sequence[Row]) -> None:
+        if self._has_begun:
+            self._logged.update(zip(map(repr, keys), keys))
+
+    @property
+    def _may_delete(self) -> bool:
+        mirror = self.rows.mapping.mirror
+        if not (mirror and self._uses_target):
+            return not self._is_survey
+        is_allowed = self._is_repair or self._progress.is_owned or mirror.extra is Extra.DELETE
+        return is_allowed and mirror.extra is not Extra.KEEP and not self._is_survey
+
+    def _untouched(self, differences: Sequence[Difference]) -> list[Difference]:
+        logged, self._logged = list(self._logged.values()), {}
+        self._touched.update(self._source.names(logged))
+        return [each for each in differences if each.name not in self._touched]
+
+    def _read(self, table: TableReader, action: Callable[[], T]) -> Steps[T]:
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while True:
+            try:
+                with table.reader.reading(is_patient=self._ends.is_patient):
+                    return action()
+            except Locked:
+                if time.monotonic() > deadline:
+                    raise
+            yield None
+
+    def _scan(
+        self, table: TableReader, use: Callable[[list[Row], Any], Pulled | None], after: Any = None
+    ) -> Steps[None]:
+        while True:
+            rows, after = yield from self._read(table, lambda after=after: table.page(after))  # type: ignore[misc]
+            yield use(rows, after) or Pulled()
+            if after is None:
+                return
+
+    def puts(self) -> Steps[None]:
+        progress, table = self._progress, self.rows.table
+        if not progress.done and not self._is_bag:
+            yield from self._scan(table, self._copy, progress.after)
+            if progress.levelled == self._asked:
+                return
+        self._has_begun = True
+        if self._is_survey and self.rows.keeps_record:
+            yield from self._scan(table, lambda rows, _: Pulled(sent=[(self._name, self.rows.record(rows))]))
+            return
+        if self._uses_target and not self._is_survey:
+            yield from self._settle_bag() if self._is_bag else self._resend_unsettled()
+        elif self._uses_target and not self._is_bag:
+            self.note_logged(self._unsettled_keys())
+        yield from self._compare()
+        for page in () if self._is_survey else self._comparison.differences():
+            yield from self._spare([each.values for each in page if each.kind == MISSING])
+            yield from self._send(self._untouched([each for each in page if each.kind != EXTRA]))
+
+    def _copy(self, rows: list[Row], after: Any) -> Pulled:
+        self._progress.done = after is None
+        if after is None or is_storable(after):
+            self._progress.after = after
+        return self.rows.puts(rows)
+
+    def _unsettled_keys(self) -> list[Row]:
+        keys: list[Row] = []
+        for key in self._ends.recall.unsettled(self._name):
+            try:
+                (values,) = self.rows.codec.key_rows([key])
+            except (InvalidMessage, TypeError, ValueError):  # that of a row which has none
+                continue
+            keys += [values] * (len(values) == len(self.rows.table.bound.key))
+        return keys
+
+    def _resend_unsettled(self) -> Steps[None]:
+        """The target does not show yet what these will do to it, so they get a newer message in any case."""
+        keys = self._unsettled_keys()
+        for start in range(0, len(keys), _KEYS_A_STEP):
+            current = yield from self._current(keys[start : start + _KEYS_A_STEP])
+            self._unsettled += current.gone
+            yield self.rows.puts(current.rows)
+        self.note_logged(keys)
+
+    def _settle_bag(self) -> Steps[None]:
+        """A digest does not say which row to read again. So this waits until no earlier message can change the target."""
+        left: dict[Key, bool] = self._ends.recall.unsettled(self._name)
+        cancelled: set[Key] = set()
+        while left:
+            logged = set(map(digest, self._logged.values()))
+            if not any(left.values()):
+                if not (stuck := [key for key in left if key not in cancelled and key not in logged]):
+                    return
+                cancelled.update(stuck)
+                yield self.rows.cancellations(stuck)
+            else:
+                yield None
+            now = self._ends.recall.unsettled(self._name)
+            left = {key: now[key] for key in left if key in now and key not in logged}
+
+    def _compare(self) -> Steps[None]:
+        comparison, target = self._comparison, self._ends.target
+        if target and self._uses_target:
+            source, self._target = printers(self.rows.table, target, target.tables())
+            yield from self._load(TARGET, self._target)
+            self._source = source if comparison.counts[TARGET] else self._source  # else rows stay as they are spelled
+        else:
+            for page in self._ends.recall.sent(self._name):
+                comparison.add(TARGET, [(name, state, values) for name, (state, values) in page])
+                yield Pulled()
+        yield from self._load(SOURCE, self._source)
+        self._is_compared = True
+
+    def _load(self, side: int, printer: Printer) -> Steps[None]:
+        return self._scan(
+            printer.table, lambda rows, _: self._comparison.add(side, printer.prints(rows) if rows else [])
+        )
+
+    def _current(self, keys: Sequence[Row]) -> Steps[Any]:
+        return self._read(self.rows.table, lambda: self.rows.current(keys))
+
+    def _spare(self, missing: list[Row]) -> Steps[None]:
+        """The target may hold such a key in a spelling that is not known here, and then that row is not extra."""
+        if missing and self._source.respells_keys and not self._is_bag:
+            twin = self._target.table
+            found = yield from self._read(twin, lambda: twin.fetch(missing))
+            self._spared.update(self._target.names(twin.keys_of(found)))
+
+    def _send(self, differences: list[Difference]) -> Steps[None]:
+        if self._is_bag:
+            parts: dict[bool, list[Row]] = {True: [], False: []}
+            for each in differences:
+                parts[self._uses_target and each.kind == MISSING].append((*each.values[:-1], each.copies))
+            yield joined([self.rows.puts(rows, are_new=are_new) for are_new, rows in parts.items()])
+            return
+        keys = [each.values for each in differences]
+        for part in self.rows.table.portions(keys):
+            yield self.rows.puts((yield from self._current(part)).rows)
+        if not keys:
+            yield Pulled()
+
+    def deletes(self) -> Steps[None]:
+        progress, extra = self._progress, 0
+        for start in range(0, len(self._unsettled), _KEYS_A_STEP):
+            yield self.rows.deletes((yield from self._current(self._unsettled[start : start + _KEYS_A_STEP])).gone)
+        if self._is_compared and not self._may_delete:
+            is_read = self._ends.is_log_read()  # or a row whose delete is still in the log would count
+            while not is_read():
+                yield None
+        for page in self._comparison.differences() if self._is_compared and self._comparison.counts[TARGET] else ():
+            found = self._untouched([each for each in page if each.kind == EXTRA and each.name not in self._spared])
+            if not self._may_delete:
+                extra += sum(each.copies for each in found)
+                yield Pulled()
+            elif self._is_bag:
+                yield self.rows.deletes([self.rows.table.key_of(each.values) for each in found])
+            else:
+                yield (yield from self._delete([each.values for each in found]))
+        if self._is_compared and self._uses_target:
+            mirror = self.rows.mapping.mirror
+            progress.is_owned, progress.extra = not extra, 0 if mirror and mirror.extra is Extra.KEEP else extra
+        progress.done, progress.levelled = True, self._asked
+        if progress.asked == self._asked:
+            progress.is_repair = progress.is_survey = False
+
+    def _delete(self, keys: list[Row]) -> Steps[Pulled]:
+        current = yield from self._current(keys)
+        # A key that has a row after all is recorded in another spelling, which goes.
+        names = (
+            set(self.rows.printer.names(keys)) - self.rows.record(current.rows).keys() if self.rows.keeps_record else ()
+        )
+        return joined(
+            [self.rows.deletes(current.gone), Pulled(sent=[(self._name, dict.fromkeys(names))] * bool(names))]
+        )

@@ -1,0 +1,84 @@
+"""The statements that write a table's rows in PostgreSQL."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from restante.connectors.postgres import values
+from restante.connectors.postgres.reader import exactly, whole_row
+from restante.connectors.schema import BoundTable, listed
+from restante.connectors.sql_target import on_conflict, updated_columns
+from restante.runtime.target import Row
+from restante.topology.databases import quote
+
+
+def storable(bound: BoundTable, names: Sequence[str], rows: Sequence[Row]) -> list[Any]:
+    columns = [bound.table.columns[name] for name in names]
+    return values.storable(bound.table.name, columns, rows, list(map(bound.is_like_source, columns)))
+
+
+def always_identities(bound: BoundTable, *, with_key: bool = False) -> list[str]:
+    """The columns that an UPDATE may not name."""
+    names = (name for name in bound.columns if bound.table.columns[name].is_always_identity)
+    return [name for name in names if with_key or name not in bound.key]
+
+
+class Writes:
+    """Parts of one statement. Foreign keys are checked when it ends, even those that cannot be deferred."""
+
+    def __init__(self) -> None:
+        self.parameters: list[str] = []
+        self._parts: list[str] = []
+
+    @property
+    def sql(self) -> str:
+        if len(self._parts) == 1:
+            return self._parts[0]
+        return f"WITH {', '.join(f'restante_{at} AS ({part})' for at, part in enumerate(self._parts))} SELECT"
+
+    def given(self, bound: BoundTable, names: Sequence[str], rows: Sequence[Row]) -> tuple[str, list[str]]:
+        """SQL for the rows, and for each value. The limit tells the planner how many they are."""
+        source, terms = values.given([bound.table.columns[name] for name in names], len(self.parameters) + 1)
+        self.parameters += values.parameters(storable(bound, names, rows))
+        return f"(SELECT * FROM {source} LIMIT {len(rows)}) AS given", terms
+
+    def upsert(self, bound: BoundTable, rows: Sequence[Row], also: Sequence[str] = ()) -> "Writes":
+        (source, terms), updated = self.given(bound, bound.columns, rows), [*updated_columns(bound), *also]
+        insert = (
+            f"INSERT INTO {bound.table.sql} ({listed(bound.columns)}) OVERRIDING SYSTEM VALUE SELECT {', '.join(terms)}"
+        )
+        if bound.has_arbiter:
+            self._parts.append(f"{insert} FROM {source} {on_conflict(bound, updated)}")
+            return self
+        # Both see the table as it was, and no other worker has these keys.
+        term_of = dict(zip(bound.columns, terms))
+        is_same = f"({listed(bound.key, 't.')}) = ({', '.join(map(term_of.__getitem__, bound.key))})"
+        if assignments := ", ".join(f"{quote(name)} = {term_of[name]}" for name in updated):
+            self._parts.append(f"UPDATE {bound.rows} AS t SET {assignments} FROM {source} WHERE {is_same}")
+        self._parts.append(f"{insert} FROM {source} WHERE NOT EXISTS (SELECT FROM {bound.rows} AS t WHERE {is_same})")
+        return self
+
+    def rekey(self, bound: BoundTable, former_key: Row, row: Row) -> "Writes":
+        source, terms = self.given(bound, [*bound.columns, *bound.key], [[*row[: len(bound.columns)], *former_key]])
+        assignments = ", ".join(f"{quote(name)} = {term}" for name, term in zip(bound.columns, terms))
+        is_former = f"({listed(bound.key, 't.')}) = ({', '.join(terms[len(bound.columns) :])})"
+        self._parts.append(f"UPDATE {bound.rows} AS t SET {assignments} FROM {source} WHERE {is_former}")
+        return self
+
+    def delete(self, bound: BoundTable, keys: Sequence[Row]) -> "Writes":
+        self._parts.append(f"DELETE FROM {bound.rows} AS t WHERE {self._matching(bound, keys)}")
+        return self
+
+    def update(self, bound: BoundTable, key: Row, assignment: str) -> "Writes":
+        self._parts.append(f"UPDATE {bound.rows} AS t SET {assignment} WHERE {self._matching(bound, [key])}")
+        return self
+
+    def _matching(self, bound: BoundTable, keys: Sequence[Row]) -> str:
+        source, terms = self.given(bound, bound.key, keys)
+        own, theirs = listed(bound.key, "t."), ", ".join(terms)
+        typed = {name: f"{term}::{bound.table.columns[name].type}" for term, name in zip(terms, bound.key)}
+        if bound.mapping.is_bag:  # as the column has it, so that 1.5 finds 1.50
+            own, theirs = whole_row(own), whole_row(", ".join(typed.values()))
+        else:
+            own += "".join(f", {exactly(f't.{quote(name)}')}" for name in bound.exact_key)
+            theirs += "".join(f", {exactly(typed[name])}" for name in bound.exact_key)
+        return f"({own}) IN (SELECT {theirs} FROM {source})"

@@ -1,0 +1,48 @@
+"""The cursor of a table feed: its place in the log, and how far each table is known to be level."""
+
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from restante.connectors.capture import Place
+from restante.connectors.schema import Version
+from restante.runtime.packing import unpack_values
+
+
+class Progress(Struct, omit_defaults=True):
+    stamp: Any  # of the mapping. Release 0.1 had a list: the triggers' token, and a digest of the fields.
+    version: Version | None = None
+    done: bool = False  # with the first copy
+    after: Any = None  # the last key that it has read
+    asked: int = 0  # counts the reasons for comparing the table
+    levelled: int = 0  # those that a finished comparison has seen to
+    is_repair: bool = False  # an operator asked, and has agreed to deletes
+    is_survey: bool = False  # release 0.1 has copied it, so the next comparison only takes stock
+    is_owned: bool = False  # the target has no rows but those that came from here
+    is_held: bool = False  # it cannot be read just now
+    extra: int = 0  # rows that only the target has, and that were left there
+    count: int | None = None  # of the source's rows, as far as the log has told
+
+    @property
+    def is_level(self) -> bool:
+        return self.done and self.asked == self.levelled
+
+    def ask(self) -> None:
+        self.asked, self.is_survey = self.asked + 1, False
+
+
+class Cursor(Place):
+    copied: dict[str, Progress] = msgspec.field(default_factory=dict)  # by class
+
+    @classmethod
+    def of(cls, plain: Any) -> "Cursor":
+        return msgspec.convert(plain or {}, cls)
+
+    @classmethod
+    def stored(cls, data: bytes | None) -> "Cursor":
+        return cls.of(data and unpack_values(data))
+
+    def plain(self) -> Any:
+        return msgspec.to_builtins(self, builtin_types=(bytes, Decimal))

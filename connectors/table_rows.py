@@ -1,0 +1,123 @@
+"""Turns the rows of a source's table into the states of its objects."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from restante.connectors.comparison import Printer
+from restante.connectors.table_reader import TableReader
+from restante.runtime.codec import Codec
+from restante.runtime.frames import Key
+from restante.runtime.keys import digest, keys_of
+from restante.runtime.packing import pack
+from restante.runtime.source import Pulled, States
+from restante.runtime.target import Row
+from restante.topology.classes import Deletion
+from restante.topology.errors import InvalidMessage
+from restante.topology.tables import Extra
+
+
+class Current(NamedTuple):
+    """What some keys have come to."""
+
+    rows: list[Row]
+    gone: list[Row]  # keys
+
+
+class TableRows:
+    def __init__(self, table: TableReader, codec: Codec) -> None:
+        self.table = table
+        self.codec = codec
+        self.mapping = mapping = table.bound.mapping
+        # Only the data folder can say what a handler has been given, or which of a target's rows came from here.
+        self.keeps_record = mapping.is_followed and (not mapping.mirror or mapping.mirror.extra is Extra.KEEP)
+        self.printer = Printer(table)
+
+    def current(self, keys: Sequence[Row]) -> Current:
+        table, keys = self.table, list({repr(tuple(key)): key for key in keys}.values())
+        if self.mapping.is_bag:
+            wanted = {digest(key): key for key in keys}
+            rows = [row for row in table.fetch(keys) if wanted.pop(digest(table.key_of(row)), None)]
+            return Current(rows, list(wanted.values()))
+        rows = table.fetch([key for key in keys if None not in key])
+        found = set(self.keys(table.keys_of(rows)))
+        return Current(rows, [values for values, key in zip(keys, self.keys(keys)) if key not in found])
+
+    def keys(self, rows: Sequence[Row]) -> list[Key]:
+        """Of messages, from the values of their key columns."""
+        if self.mapping.is_bag:
+            return list(map(digest, rows))
+        try:
+            return self.codec.keys_from_target(rows) if rows else []
+        except InvalidMessage:
+            return [_rough_key(rows[0])] if len(rows) == 1 else [key for row in rows for key in self.keys([row])]
+
+    def puts(self, rows: Sequence[Row], *, are_new: bool = False) -> Pulled:
+        """`are_new` says that the target has no copy of these rows of a table with no key."""
+        return self._pulled(self._states(rows, are_new), self.record(rows))
+
+    def deletes(self, keys: Sequence[Row]) -> Pulled:
+        forgotten = dict.fromkeys(self.printer.names(keys) if self.keeps_record else ())
+        if self.mapping.is_bag:
+            unlinked = [None] * len(self.mapping.derived)
+            return self._pulled(self._states([(*key, *unlinked, 0) for key in keys], False), forgotten)
+        gone: States = {}
+        for values, key in zip(keys, self.keys(keys)):
+            # A row whose key is none has failed, and was never sent.
+            with suppress(InvalidMessage, TypeError, ValueError):
+                gone[key] = Deletion(self.codec.name, self.codec.typed_keys(self.codec.keys_from_target([values]))[0])
+            gone.setdefault(key, None)
+        return self._pulled(gone, forgotten)
+
+    def cancellations(self, keys: Sequence[Key]) -> Pulled:
+        """For a table with no key: messages that supersede those with these digests, and do nothing."""
+        nothing = [None] * (len(self.mapping.stored) + len(self.mapping.derived))
+        return self._pulled(dict(zip(keys, self.codec.build((*nothing, key, 0, True) for key in keys))), {})
+
+    def record(self, rows: Sequence[Row]) -> dict[str, Any]:
+        prints = self.printer.prints(rows) if self.keeps_record and rows else ()
+        return {name: (state, values) for name, state, values in prints if is_storable(values)}
+
+    def _pulled(self, states: States, record: dict[str, Any]) -> Pulled:
+        name = self.codec.name
+        return Pulled([(name, states)] * bool(states), sent=[(name, record)] * bool(record))
+
+    def _states(self, rows: Sequence[Row], are_new: bool) -> States:
+        if self.mapping.is_bag:
+            width = len(self.mapping.stored)
+            rows = [(*row[:-1], digest(row[:width]), row[-1], are_new) for row in rows]
+        return self._built(rows) if rows else {}
+
+    def _built(self, rows: Sequence[Row]) -> States:
+        """A row that does not fit its class fails alone."""
+        codec = self.codec
+        try:
+            fields = zip(codec.fields.items(), zip(*rows))
+            columns = {name: field.from_key(list(column)) for (name, field), column in fields}
+            keys = keys_of(f"The key of {codec.name}", [columns[name] for name in codec.declared.key])
+            return dict(zip(keys, codec.build(zip(*columns.values()))))
+        except Exception as error:
+            if len(rows) == 1:
+                return {_rough_key(self.table.key_of(rows[0])): error}
+            return self._built(rows[: len(rows) // 2]) | self._built(rows[len(rows) // 2 :])
+
+
+def joined(parts: Sequence[Pulled]) -> Pulled:
+    return Pulled([pair for part in parts for pair in part.states], sent=[pair for part in parts for pair in part.sent])
+
+
+def is_storable(values: Row) -> bool:
+    try:
+        "".join(value for value in values if type(value) is str).encode()
+    except UnicodeError:
+        return False
+    return True
+
+
+def _rough_key(values: Row) -> Key:
+    try:
+        (key,) = keys_of("", [[value] for value in values])
+        pack(key)
+    except (InvalidMessage, ValueError):
+        return ascii(list(values))[:200]
+    return key

@@ -1,0 +1,71 @@
+"""What `--create` does: it adds to the target what the source has, and never takes anything away."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from restante.connectors.orders import Order, Statement
+from restante.connectors.schema import find_name
+from restante.syncing.mismatches import Mismatch
+from restante.syncing.survey import Survey
+from restante.topology.errors import UsageError
+
+
+class Carried(NamedTuple):
+    done: list[Mismatch]
+    left_out: list[str]
+    refused: dict[str, str]  # by the text of a mismatch, why
+
+
+def check_parents(survey: Survey, found: Sequence[Mismatch]) -> None:
+    for table in (table for each in found if each.order for table in each.order.tables):
+        for key in table.foreign_keys:
+            if (
+                key.parent not in survey.chosen
+                and key.parent in survey.ours
+                and not find_name(key.parent, survey.theirs)
+            ):
+                raise UsageError(f"The table {table.name!r} refers to {key.parent!r}, which is not chosen; add it.")
+
+
+def _make(survey: Survey, found: Sequence[Mismatch], *, is_whole: bool) -> list[str]:
+    orders = [each.order for each in found if each.order]
+    order = Order(
+        [table for each in orders for table in each.tables],
+        [column for each in orders for column in each.columns],
+        [oid for each in orders for oid in each.partitions],
+        list(survey.chosen.values()) * is_whole,
+        has_the_rest=is_whole and not survey.choice.only,
+        has_triggers=bool(survey.options.triggers),
+    )
+    check_parents(survey, found)
+    statements, left_out = survey.creation.script(survey.target.database, survey.source, order)
+    return [*(survey.creation.run(survey.target.database, statements) if statements else ()), *left_out]
+
+
+def carry(survey: Survey, found: Sequence[Mismatch], *, is_whole: bool, is_strict: bool) -> Carried:
+    """`is_whole` adds what belongs to no table. Unless `is_strict`, what cannot be made holds up nothing else."""
+    carried, database = Carried([], [], {}), survey.target.database
+
+    def attempt(own: Sequence[Mismatch], action: Callable[[], list[str]]) -> bool:
+        try:
+            carried.left_out.extend(action())
+        except UsageError as error:
+            if is_strict:
+                raise
+            carried.refused.update({each.text: str(error) for each in own})
+            return False
+        carried.done.extend(own)
+        return True
+
+    for each in found:  # each by itself, since a new label cannot be used before its commit
+        if each.is_additive and not each.order:
+            attempt([each], lambda each=each: survey.creation.run(database, [Statement(each.statement)]))  # type: ignore[misc]
+    ordered = [each for each in found if each.order]
+    if (
+        (ordered or is_whole)
+        and not attempt(ordered, lambda: _make(survey, ordered, is_whole=is_whole))
+        and ordered[1:]
+    ):
+        for each in ordered:
+            attempt([each], lambda each=each: _make(survey, [each], is_whole=False))  # type: ignore[misc]
+    return carried

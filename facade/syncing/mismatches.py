@@ -1,0 +1,118 @@
+"""The ways in which a target's table cannot take the source's rows, or has not had one of its migrations."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from restante.connectors import portable
+from restante.connectors.orders import NewColumn, Order
+from restante.connectors.schema import Column, Table, find_name, listed
+from restante.connectors.sql_reader import SqlReader
+from restante.syncing.mirror import Baseline
+from restante.topology.databases import quote
+
+
+class Mismatch(NamedTuple):
+    table: str
+    text: str
+    statement: str = ""  # for the target
+    is_additive: bool = False  # so --create may run it
+    order: Order | None = None  # in place of a statement
+    stops: bool = False  # the table cannot be copied meanwhile
+
+
+def twins_of(table: Table, twin: Table) -> dict[str, Column]:
+    """The target's columns, by the source's names."""
+    found = {name: find_name(name, twin.columns) for name in table.columns}
+    return {name: twin.columns[other] for name, other in found.items() if other is not None}
+
+
+def keys_of(source: SqlReader, table: Table) -> list[tuple[str, ...]]:
+    """The primary key, and the unique keys that cannot be NULL. SQLite lets a primary key hold NULLs."""
+    keys = [key for key in table.unique_keys if not any(table.columns[name].nullable for name in key)]
+    is_usable = table.primary_key and not source.has_nulls(table, table.primary_key)
+    return list(dict.fromkeys([table.primary_key, *keys])) if is_usable else keys
+
+
+def shared_key(keys: Sequence[tuple[str, ...]], twins: dict[str, Column], twin: Table) -> tuple[str, ...] | None:
+    """Empty if the source has none, and None if the target has none of them."""
+    theirs = list(map(set, twin.unique_keys))
+    written = {name: column.name for name, column in twins.items() if not column.generated}
+    return next((key for key in keys if set(map(written.get, key)) in theirs), None) if keys else ()
+
+
+def of_table(table: Table, twin: Table, keys: Sequence[tuple[str, ...]], where: object) -> Iterator[Mismatch]:
+    twins, start = twins_of(table, twin), f"The table {twin.name!r} of {where}"
+    others = [name for name in twin.columns if find_name(name, table.columns) is None]
+    renamed = {new: old for new, old in zip(table.primary_key, twin.primary_key) if new not in twins and old in others}
+    for new, old in renamed.items():
+        statement = f"ALTER TABLE {twin.sql} RENAME {quote(old)} TO {quote(new)}"
+        yield Mismatch(
+            table.name, f"{start} has the key column {old!r}, where the source has {new!r}.", statement, stops=True
+        )
+    missing = [name for name, own in table.columns.items() if name not in {*twins, *renamed} and not own.generated]
+    for name in missing:
+        order, is_key = Order(columns=[NewColumn(table, name, twin)]), not twins or any(name in key for key in keys[:1])
+        yield Mismatch(table.name, f"{start} lacks the source's column {name!r}.", "", True, order, is_key)
+    if shared_key(keys, twins, twin) is None and set(keys[0]) <= twins.keys():
+        statement = f"CREATE UNIQUE INDEX {portable.other_name(twin, str(keys[0]))} ON {twin.sql} ({listed(keys[0])})"
+        text = f"{start} needs a primary key or unique index on ({', '.join(keys[0])})."
+        yield Mismatch(table.name, text, statement, stops=True)
+    for name, column in twins.items():
+        own = table.columns[name]
+        if column.generated and not (
+            own.generated and (bool(own.base) != bool(column.base) or computes_alike(own, column))
+        ):
+            text = f"{start} generates its column {column.name!r} otherwise than the source; make it a plain column."
+            yield Mismatch(
+                table.name,
+                text,
+                f"ALTER TABLE {twin.sql} ALTER {quote(name)} DROP EXPRESSION" * bool(column.base),
+                stops=True,
+            )
+
+
+def computes_alike(one: Column, other: Column) -> bool:
+    def tokens(column: Column) -> list[str]:
+        found = portable.TOKEN.findall(portable.without_casts(column.default or ""))
+        return [token if token[0] == "'" else portable.unquoted(token).lower() for token in found]
+
+    return (
+        tokens(one) == tokens(other)
+        or ["(", *tokens(one), ")"] == tokens(other)
+        or tokens(one) == ["(", *tokens(other), ")"]
+    )
+
+
+def since(baseline: Baseline, source: SqlReader, table: Table, twin: Table, creation: Any) -> Iterator[Mismatch]:
+    """Only what the source has changed counts. Other differences are the user's own choice."""
+    before, twins = baseline.table, twins_of(table, twin)
+    for name, old in before.columns.items():
+        title, own, column = f"The source's column {table.name}.{name}", table.columns.get(name), twins.get(name)
+        if own is None and (left := find_name(name, twin.columns)) and left not in twin.primary_key:
+            statement = f"ALTER TABLE {twin.sql} DROP {quote(left)}"
+            yield Mismatch(table.name, f"{title} has gone, so its values at the target grow old.", statement)
+            if twin.schema and not twin.columns[left].nullable:
+                yield Mismatch(table.name, f"{title} is NOT NULL at the target.", *creation.allowing_nulls(twin, left))
+        if own is None or column is None:
+            continue
+        if own.type != old.type and column.type == baseline.target_types.get(name, column.type):
+            if not creation.holds(column.type, wanted := creation.column_type(source, table, name)):
+                text = f"{title} is now {own.type}, and the target's is {column.type}."
+                yield Mismatch(table.name, text, *creation.retyping(twin, column.name, wanted))
+        if own.nullable and not old.nullable and not column.nullable:
+            yield Mismatch(table.name, f"{title} may now be NULL.", *creation.allowing_nulls(twin, column.name))
+    if before.oid and twin.oid:  # release 0.1 kept no labels or partitions
+        yield from _new_parts(before, table, twin, creation)
+
+
+def _new_parts(before: Table, table: Table, twin: Table, creation: Any) -> Iterator[Mismatch]:
+    for enum, labels in table.enums.items():
+        for label in labels if enum in twin.enums else ():
+            if label not in (*twin.enums[enum], *before.enums.get(enum, ())):
+                statement = creation.adding_label(enum, label, labels, twin.enums[enum])
+                yield Mismatch(table.name, f"The source's enum {enum} has the new label {label!r}.", statement, True)
+    known = {store.partition('"."')[2] for store in (*before.stores, *twin.stores)}
+    for store, oid in table.stores.items() if table.is_partitioned and twin.is_partitioned else ():
+        if store.partition('"."')[2] not in known and oid not in before.stores.values():
+            text = f"The source's table {table.name!r} has the new partition {store}."
+            yield Mismatch(table.name, text, "", True, Order(partitions=[oid]))

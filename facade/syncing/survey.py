@@ -1,0 +1,196 @@
+"""Looks at both databases of a sync, and works out which tables can be copied, and how."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from restante.connectors.capture import log_name
+from restante.connectors.opening import connector
+from restante.connectors.orders import Order
+from restante.connectors.schema import RECEIPTS, Table, find_name, tag
+from restante.connectors.sql_reader import Needs, SqlReader
+from restante.runtime.sql_outbox import POSITIONS, reader_name
+from restante.syncing import mismatches, sequences
+from restante.syncing.mirror import SOURCE, Spec
+from restante.syncing.mismatches import Mismatch, shared_key, twins_of
+from restante.topology.databases import POSTGRES, SQLITE
+from restante.topology.errors import UsageError, choices
+from restante.topology.tables import Extra
+
+
+class Choice(NamedTuple):
+    """Of tables, by name. `schema.*` stands for all of a schema."""
+
+    only: Sequence[str] = ()
+    without: Sequence[str] = ()
+
+    def of(self, tables: dict[str, Table]) -> dict[str, Table]:
+        only, without = ({own for name in names for own in _named(name, tables)} for names in self)
+        return {
+            name: table for name, table in tables.items() if (not self.only or name in only) and name not in without
+        }
+
+    def check(self, tables: dict[str, Table], where: object, known: Collection[str] | None) -> None:
+        """`known` are the names that a followed pair has had, whose tables may have gone since."""
+        for name in (*self.only, *self.without):
+            if not _named(name, tables) and name not in (known or ()):
+                raise UsageError(f"{where} has no table {name!r}. {choices(name, tables)}")
+        if not self.of(tables) and known is None:
+            raise UsageError(f"{where} has no tables to copy; check the URL and the schema.")
+
+
+def _named(name: str, tables: dict[str, Table]) -> list[str]:
+    if found := find_name(name, tables):
+        return [found]
+    return [own for own, table in tables.items() if name in (f"{table.schema}.{table.bare_name}", f"{table.schema}.*")]
+
+
+def tables_of(target: SqlReader) -> dict[str, Table]:
+    is_missing = target.database.dialect == SQLITE and not os.path.exists(target.database.location)
+    return {} if is_missing else target.tables()
+
+
+class Survey:
+    """`options` is a spec with no tables yet. `earlier` is that of a pair which is being followed."""
+
+    def __init__(
+        self, source: SqlReader, target: SqlReader, choice: Choice, options: Spec, earlier: Spec | None
+    ) -> None:
+        self.source, self.target, self.choice, self.options, self.earlier = source, target, choice, options, earlier
+        self.creation = connector(target.database).creation
+        with source.reading():
+            self.ours = source.tables()
+            self.chosen = choice.of(self.ours)
+            self._keys = {name: mismatches.keys_of(source, table) for name, table in self.chosen.items()}
+        self.theirs = tables_of(target)
+        self.twins = {name: self.theirs[other] for name in self.chosen if (other := find_name(name, self.theirs))}
+        self._baselines = earlier.baselines() if earlier else {}
+
+    def again(self, earlier: Spec | None) -> "Survey":
+        return Survey(self.source, self.target, self.choice, self.options, earlier)
+
+    def is_outdated(self) -> bool:
+        return (self.source.tables(), tables_of(self.target)) != (self.ours, self.theirs)
+
+    def mismatches(self) -> Iterator[Mismatch]:
+        """Those that keep the two from being compared, too."""
+        for name, table in self.chosen.items():
+            if table.has_foreign_parts:
+                text = f"{name!r} has a foreign table as a partition, whose changes cannot be seen; leave it out with --exclude."
+                yield Mismatch(name, text, stops=True)
+            elif name in self.twins:
+                yield from mismatches.of_table(table, self.twins[name], self._keys[name], self.target.database)
+            else:
+                text = f"{self.target.database} has no table {name!r}; add --create, or leave it out with --exclude."
+                yield Mismatch(name, text, "", True, Order([table]), stops=True)
+
+    def drift(self) -> Iterator[Mismatch]:
+        for name, baseline in self._baselines.items():
+            if name in self.twins:
+                yield from mismatches.since(baseline, self.source, self.chosen[name], self.twins[name], self.creation)
+            elif name not in self.ours and name not in self.choice.without and (left := find_name(name, self.theirs)):
+                statement = f"DROP TABLE {self.theirs[left].sql}{' CASCADE' * bool(self.theirs[left].schema)}"
+                text = f"The source's table {name!r} has gone, so its rows at the target grow old. To keep them, --exclude it."
+                yield Mismatch(name, text, statement)
+
+    def triggers(self) -> Iterator[Mismatch]:
+        for name, twin in () if self.options.triggers else self.twins.items():
+            if twin.triggers:
+                text = (
+                    f"The target's triggers on {twin.name!r} ({', '.join(twin.triggers)}) would fire on copied rows, and do "
+                    "again what the source's have done. Say --target-triggers skip, or --target-triggers fire."
+                )
+                yield Mismatch(name, text, stops=True)
+
+    def carried_capture(self) -> str:
+        """The log of this very pair, if a dump of the source has brought it to the target."""
+        own = log_name(reader_name(self.options.name, SOURCE))
+        return own if self.theirs and own in connector(self.target.database).Capture.names(self.target) else ""
+
+    def needs(self, names: Sequence[str], *, writes: bool) -> Iterator[tuple[SqlReader, Needs]]:
+        options, tables = self.options, [self.chosen[name] for name in names]
+        twins, installs = [self.twins[name] for name in names if name in self.twins], options.follows and writes
+        pairs = sequences.paired(self.source, self.target, names, self.choice, has_target=bool(self.theirs))
+        read = [own for own, twin in pairs if own and (twin or self.target.database.dialect == POSTGRES)]
+        yield self.source, Needs(tables, ["SELECT"], tables * installs, read, POSITIONS * installs)
+        if self.target.database.dialect == SQLITE and not self.theirs:
+            return
+        written = [twin for _, twin in pairs if twin]
+        if not writes:
+            yield self.target, Needs(twins, ["SELECT"], counters=written)
+            return
+        deletes = options.follows or options.extra is Extra.DELETE or not all(map(self._keys.get, names))
+        muted = [twin for twin in twins if twin.triggers and options.triggers == "skip"]
+        schemas = {table.schema * options.all_schemas for table in tables if table.name not in self.twins}
+        privileges = ["SELECT", "INSERT", "UPDATE", *["DELETE"] * deletes]
+        yield self.target, Needs(twins, privileges, muted, written, RECEIPTS, schemas)
+
+    def lacking_rights(self) -> Iterator[Mismatch]:
+        def lacking(names: Sequence[str]) -> list[str]:
+            pairs = ((reader, reader.lacking(needs)) for reader, needs in self.needs(names, writes=True))
+            return [f"In {reader.database}, run: {'; '.join(own)};" for reader, own in pairs if own]
+
+        if lacking(names := list(self.twins)):
+            common = lacking([])
+            for name in names:
+                if (own := lacking([name])) != common:
+                    yield Mismatch(name, f"Restante lacks rights to {name!r}. {' '.join(own)}", stops=True)
+            yield from (Mismatch("", f"Restante lacks rights. {text}") for text in common)
+
+    def told(self, mismatch: Mismatch) -> str:
+        statement = mismatch.statement
+        if mismatch.order:
+            try:
+                script = self.creation.script(self.target.database, self.source, mismatch.order)
+                statement = "; ".join(" ".join(each.sql.splitlines()) for each in script.statements)
+            except UsageError as error:
+                return f"{mismatch.text} {error}"
+        return mismatch.text + f" Run at the target: {statement};" * bool(statement)
+
+    def spec(self, found: Sequence[Mismatch] = ()) -> Spec:
+        spec = msgspec.structs.replace(self.options, mended=self.earlier.mended if self.earlier else {})
+        stopped = {each.table for each in found if each.stops}
+        spec.tables = {name: table for name, table in self.chosen.items() if name not in stopped}
+        spec.keys, spec.unwritten, spec.folded, spec.target_types = {}, {}, {}, {}
+        for name, table in spec.tables.items():
+            twins, keys = twins_of(table, twin := self.twins[name]), self._keys[name]
+            spec.keys[name] = key = shared_key(keys, twins, twin) or ()
+            spec.unwritten[name] = [own for own in table.columns if own not in twins or twins[own].generated]
+            spec.folded[name] = [own for own in key if table.columns[own].collation and twins[own].collation]
+            spec.target_types[name] = {own: column.type for own, column in twins.items()}
+        spec.target_oids = {name: self.twins[name].oid for name in spec.tables}
+        rules = (
+            (
+                twin.foreign_keys,
+                twin.triggers,
+                [index for index in twin.indexes if index.unique or index.exclusion],
+                list(twin.stores),
+                [(column.nullable, column.is_always_identity) for column in twin.columns.values()],
+            )
+            for twin in map(self.twins.__getitem__, spec.tables)
+        )
+        spec.target_rules = tag(*rules)
+        spec.unchosen = [name for name in self.ours if name not in self.chosen]
+        spec.problems = list(dict.fromkeys(map(self.told, found)))
+        spec.behind = {each.table: self._baselines[each.table] for each in found if each.table in self._baselines}
+        if spec.triggers == "skip" and any(twin.triggers for twin in self.twins.values()):
+            spec.workers = 1  # it locks each table that has any
+        return spec
+
+    def left_out(self) -> list[str]:
+        """The source's data that is neither copied nor compared."""
+        texts = [f"the table {name}" for name in self.ours if name not in self.chosen]
+        for name, twin in self.twins.items():
+            table, twins = self.chosen[name], twins_of(self.chosen[name], twin)
+            for own in (own for own in table.columns.values() if own.generated):
+                if not (column := twins.get(own.name)):
+                    texts.append(f"the generated column {name}.{own.name}, which the target lacks")
+                elif column.generated and not mismatches.computes_alike(own, column):
+                    texts.append(f"the values of {name}.{own.name}, which the target generates in its own way")
+        pairs = sequences.paired(self.source, self.target, list(self.twins), self.choice, has_target=bool(self.theirs))
+        texts += [
+            f"the sequence {own.name}, which the target lacks" for own, twin in pairs if own and own.name and not twin
+        ]
+        return texts + self.source.uncopied()
