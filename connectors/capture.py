@@ -21,7 +21,9 @@ LABEL_LENGTH = 10
 # What may follow a table's label in the log.
 ANY_ROW = "!"  # the table has to be compared
 REPAIR = "?"  # an operator asks for that
-ADDED, REMOVED = "+", "-"  # SQLite: how the number of rows has changed
+ADDED, REMOVED = "+", "-"  # a key has come, or gone; PostgreSQL says only the first
+BY_ROWID = ADDED + "#"  # SQLite: in place of its key
+KEYED, ARRIVED = ("", ADDED, REMOVED, BY_ROWID), (ADDED, BY_ROWID)
 
 
 def log_name(owner: str) -> str:
@@ -107,8 +109,8 @@ class Capture:
         """Inside `reading`. Rows with those labels stay for a later round."""
         raise NotImplementedError
 
-    def changed_keys(self, table: TableReader, entries: Sequence[Entry]) -> list[Row]:
-        """In the same transaction, for the table's entries."""
+    def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:
+        """In the same transaction, for those of the table's entries that have these marks."""
         raise NotImplementedError
 
     def advance(self, place: Place, entries: Sequence[Entry]) -> None:

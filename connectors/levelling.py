@@ -6,7 +6,8 @@ just before it is sent. So nothing that is sent here is older than what the log 
 
 import time
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from restante.connectors.comparison import (
@@ -43,7 +44,8 @@ class Ends:
     target: SqlReader | None  # of a sync
     recall: Recall
     is_patient: bool  # whether to wait for a table that is locked
-    is_log_read: Callable[[], Callable[[], bool]] = field(default=lambda: lambda: True)  # as far as it goes now
+    is_log_read: Callable[[], Callable[[], bool]]  # as far as it goes now
+    followers: Callable[[str, Sequence[Row]], Pulled]  # the rows that refer to unique values of these
 
 
 class Levelling:
@@ -203,9 +205,13 @@ class Levelling:
             return
         keys = [each.values for each in differences]
         for part in self.rows.table.portions(keys):
-            yield self.rows.puts((yield from self._current(part)).rows)
+            yield (yield from self._read(self.rows.table, partial(self._puts, part)))
         if not keys:
             yield Pulled()
+
+    def _puts(self, keys: Sequence[Row]) -> Pulled:
+        followers = [self._ends.followers(self._name, keys)] if self._comparison.counts[TARGET] else []
+        return joined([self.rows.puts(self.rows.current(keys).rows), *followers])
 
     def deletes(self) -> Steps[None]:
         progress, extra = self._progress, 0

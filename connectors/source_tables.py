@@ -10,7 +10,7 @@ from restante.connectors.table_rows import TableRows
 from restante.runtime.codec import Codecs
 from restante.topology.errors import TopologyError
 from restante.topology.lineage import Lineage
-from restante.topology.tables import TableMapping
+from restante.topology.tables import Join, TableMapping
 
 
 def bind(
@@ -67,6 +67,17 @@ class SourceTables:
             except TopologyError as error:
                 held[name] = str(error)
         return readable, held
+
+    def followers(self, name: str) -> list[tuple[TableRows, Join]]:
+        """The tables that refer to other columns of this one than its key. When a row gets another key, theirs have
+        another parent, though none of them is written."""
+        parent = self.mappings[name]
+        return [
+            (child, join)
+            for child in filter(None, map(self.readable.get, self.lineage.children(name)))
+            for join in {field.join for field in child.mapping.derived.values()}
+            if join and join.parent == parent.table and set(join.parent_columns) != set(parent.key)
+        ]
 
     def refresh(self) -> bool:
         """Mends the triggers if need be. Returns whether anything may have changed."""

@@ -16,7 +16,6 @@ from restante.topology.errors import Reject, TopologyError
 from restante.topology.tables import Join, TableMapping
 
 _NOT_THE_CALLS = (Fault.OUTAGE, Fault.CONFLICT, Fault.LOCKED)  # these mean the same however they are wrapped
-_REFUSING = ("NO ACTION", "RESTRICT")
 _REFERS = "still refers to it"
 
 
@@ -31,6 +30,14 @@ class Reference(NamedTuple):
     def match(self) -> str:
         pairs = zip(self.columns, self.parent_columns)
         return " AND ".join(f"t.{quote(up)} = c.{quote(down)}" for down, up in pairs)
+
+
+class Follower(NamedTuple):
+    """A column by which the rows of a mapped table refer to a unique value."""
+
+    bound: BoundTable
+    column: str
+    reference: Reference
 
 
 def _for_each_key(select: Callable[[Sequence[Row], int], list[Row]], keys: Sequence[Row], most: int) -> list[Row]:
@@ -127,7 +134,8 @@ class SqlTarget:
         """SQL for a value of the column that no row has."""
         raise NotImplementedError
 
-    def update(self, bound: BoundTable, key: Row, assignment: str) -> None:
+    def set_aside(self, bound: BoundTable, key: Row, column: str, value: str, followers: Sequence[Follower]) -> None:
+        """Gives a row's column the value of that SQL, and no foreign key's action reaches the followers."""
         raise NotImplementedError
 
     def one_row(self, bound: BoundTable, row: Row) -> tuple[str, list[Any]]:
@@ -151,12 +159,11 @@ class SqlTarget:
             self._check_parents(bound, join, rows)
 
     def _check_parents(self, bound: BoundTable, join: Join, rows: list[Row]) -> None:
-        """For a foreign key to other columns than the parent's key, if a change of those would change this row."""
-        mapping, keys = bound.mapping, bound.table.foreign_keys
-        own = [find_name(name, bound.columns) for name in join.columns]
-        if None in own or all(key.on_update in _REFUSING for key in keys if list(key.columns) == own):
-            return
+        """For a foreign key to other columns than the parent's key, which another row may still have."""
+        mapping, own = bound.mapping, [find_name(name, bound.columns) for name in join.columns]
         parent = self.bound(next(each for each in self.receiver.tables.values() if each.table == join.parent))
+        if None in own or set(join.parent_columns) == set(parent.mapping.key):
+            return
         linking = [at for at, field in enumerate(mapping.derived.values(), len(bound.columns)) if field.join == join]
         at = [*linking[: len(parent.key)], *map(bound.columns.index, filter(None, own))]
         wanted = [values for values in set(map(itemgetter(*at), rows)) if None not in values]
@@ -212,16 +219,9 @@ class SqlTarget:
                 yield child, Reference(child.rows, own, theirs)
 
     def _obstacles(
-        self,
-        child: BoundTable,
-        select: Callable[..., list[Row]],
-        keys: Sequence[Row],
-        most: int,
-        *,
-        by_value: bool = False,
+        self, child: BoundTable, select: Callable[..., list[Row]], keys: Sequence[Row], most: int
     ) -> list[tuple[int, Obstacle]]:
-        found = _for_each_key(select, keys, most)
-        return [(at, Obstacle(child.mapping, key, _REFERS, is_by_value=by_value)) for at, *key in found]
+        return [(at, Obstacle(child.mapping, key, _REFERS)) for at, *key in _for_each_key(select, keys, most)]
 
     def referrers(self, mapping: TableMapping, keys: Sequence[Row], most: int) -> list[tuple[int, Obstacle]]:
         parent, found = self.bound(mapping), []
@@ -232,9 +232,7 @@ class SqlTarget:
             if child is parent:
                 join += f" AND ({listed(child.key, 'c.')}) <> ({listed(child.key, 't.')})"
             select = partial(self._select_some, parent, parent.key, self.key_terms(child, "c."), join)
-            found += self._obstacles(
-                child, select, keys, most, by_value=set(reference.parent_columns) != set(parent.key)
-            )
+            found += self._obstacles(child, select, keys, most)
         return found
 
     def children(
@@ -276,9 +274,9 @@ class SqlTarget:
         ]
         for exclusion in (index.exclusion for index in bound.table.indexes if index.exclusion):
             collisions += [(tuple(key), exclusion.columns) for key in self._colliding(bound, exclusion, row)]
-        own, referred = [] if mapping.is_bag else having(bound.key), self._referred(bound)
+        own = [] if mapping.is_bag else having(bound.key)
         return [
-            Obstacle(mapping, key, f"still has the same {', '.join(columns)}", columns, set(columns) in referred)
+            Obstacle(mapping, key, f"still has the same {', '.join(columns)}", columns)
             for key, columns in dict.fromkeys(collisions)
             if key not in own
         ]
@@ -300,27 +298,26 @@ class SqlTarget:
             parameters,
         )
 
-    def _referred(self, bound: BoundTable) -> list[set[str]]:
-        """The sets of columns other than the key that foreign keys refer to."""
-        keys = (key for table in (self._tables or {}).values() for key in table.foreign_keys)
-        referred = (set(key.parent_columns) for key in keys if key.parent == bound.table.name)
-        return [columns for columns in referred if columns != set(bound.key)]
-
     def vacate(self, holder: Obstacle) -> None:
-        bound = self.bound(holder.mapping)
-        referred = {name for columns in self._referred(bound) for name in columns}
+        bound, mapped = self.bound(holder.mapping), {self.bound(each).table.name for each in self.receiver.tables.values()}
+        keys = ((name, key) for name, table in (self._tables or {}).items() for key in table.foreign_keys)
+        referred = [(name, key.parent_columns) for name, key in keys if key.parent == bound.table.name]
+        fixed = {*bound.key, *(column for name, columns in referred if name not in mapped for column in columns)}
         referring = {name for key in bound.table.foreign_keys for name in key.columns}
         exclusions = [index.exclusion for index in bound.table.indexes if index.exclusion]
-        never_null = referred.union(
-            *(each.columns for each in exclusions if each.are_nulls_equal or "coalesce" in str(each.terms).lower())
-        )
-        changeable = [name for name in holder.columns if name not in bound.key]
-        for name in sorted(changeable, key=referred.__contains__):  # its referrers would have to go along
+        never_null = {name for each in exclusions if each.are_nulls_equal or "coalesce" in str(each.terms).lower() for name in each.columns}
+        followers = {
+            name: [Follower(child, each.columns[each.parent_columns.index(name)], each) for child, each in self._references(bound) if name in each.parent_columns]
+            for name in holder.columns
+            if name not in fixed
+        }
+        for name in sorted(followers, key=lambda name: bool(followers[name])):
             column = bound.table.columns[name]
             passing = name not in referring and self.passing_value(bound, column)
-            if value := "NULL" if column.nullable and not (passing and name in never_null) else passing:
-                self.update(bound, holder.key, f"{quote(name)} = {value}")
-                return
+            if column.nullable and not followers[name] and not (passing and name in never_null):
+                return self.set_aside(bound, holder.key, name, "NULL", [])
+            if passing:
+                return self.set_aside(bound, holder.key, name, passing, followers[name])
 
     def is_referred_to_by_value(self, mapping: TableMapping) -> bool:
         parent = self.bound(mapping)

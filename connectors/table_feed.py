@@ -14,6 +14,8 @@ from typing import Any
 from restante.connectors.capture import (
     ADDED,
     ANY_ROW,
+    ARRIVED,
+    KEYED,
     LABEL_LENGTH,
     REMOVED,
     REPAIR,
@@ -32,6 +34,7 @@ from restante.connectors.table_rows import Current, TableRows, joined
 from restante.runtime.codec import Codecs
 from restante.runtime.keys import digest
 from restante.runtime.source import Forked, Pulled, Recall
+from restante.runtime.target import Row
 from restante.topology.classes import DELETED
 from restante.topology.errors import InvalidMessage, TopologyError, Unavailable, UsageError
 from restante.topology.tables import TableMapping
@@ -54,10 +57,12 @@ class TableFeed:
         self._reader = reader
         self._capture = capture
         self._tables = SourceTables(reader, capture, mappings, codecs)
-        self._ends = Ends(target, recall, not capture, *[self._log_mark] * bool(capture))
+        self._ends = Ends(target, recall, not capture, self._log_mark, self._followers)
         self._looks = Looks()
         self._cursor = Cursor()
         self._is_stored = False  # whether all that was yielded has been, so that what is in memory holds
+        self._has_started = False  # from the stored cursor
+        self._is_overtaken = False  # the last look was, by a migration
         self._work: Steps[None] | None = None
         self._levelling: dict[str, Levelling] = {}
         self._rests: dict[str, float] = {}  # by class, until when
@@ -77,15 +82,18 @@ class TableFeed:
     def has_caught_up(self) -> bool:
         if not self._capture:
             return True
-        return self._looks.has_caught_up(is_busy=bool(self._work or self._locked or self._due(hurried=True)))
+        is_busy = self._is_overtaken or self._work or self._locked or self._due(hurried=True)
+        return self._looks.has_caught_up(is_busy=bool(is_busy))
 
     def pull(self, stored: Any) -> Pairs:
         is_new, self._is_stored = not self._is_stored, False
         if is_new:
             self._cursor, self._work = Cursor.of(stored), None
+            self._has_started = False
+            self._looks.ask()
             self._stop_levelling()
         try:
-            for pulled in self._follow(self._capture, is_new) if self._capture else self._copy():
+            for pulled in self._follow(self._capture) if self._capture else self._copy():
                 yield pulled, self._cursor.plain()
         except Forked as error:
             error.cursor = self._after_restore().plain()
@@ -118,13 +126,14 @@ class TableFeed:
                 yield Pulled()
                 yield from (pulled or Pulled() for pulled in self._level(self._due(hurried=True)))
 
-    def _follow(self, capture: Capture, is_new: bool) -> Iterator[Pulled]:
+    def _follow(self, capture: Capture) -> Iterator[Pulled]:
         while True:
-            has_looked = is_new or self._looks.is_due()
-            if has_looked:
-                self._look(capture, is_new)
+            if has_looked := self._looks.is_due():
+                self._is_overtaken = not self._look(capture)
                 yield Pulled()
-            is_new = is_busy = False
+            if not self._has_started:
+                return
+            is_busy = False
             if has_looked or self._has_news(capture):
                 changes, is_busy = self._round(capture)
                 if changes is not None:
@@ -147,17 +156,15 @@ class TableFeed:
             self._looks.ask()
             return False
 
-    def _look(self, capture: Capture, is_new: bool) -> None:
-        """Notices what fires no trigger."""
-        tables, copied = self._tables, self._cursor.copied
+    def _look(self, capture: Capture) -> bool:
+        """Notices what fires no trigger. Returns whether it could."""
+        tables, copied, is_new = self._tables, self._cursor.copied, not self._has_started
         with self._looks.taking():
             self._locked.clear()
             try:
                 has_changed = tables.refresh()
             except (Locked, Altered):  # by a migration that is still going on
-                if is_new:
-                    raise
-                has_changed = False
+                return False
             if is_new:
                 capture.start(self._cursor)
                 self._uncounted = set(tables.mappings)
@@ -173,6 +180,8 @@ class TableFeed:
             for name in self._uncounted & tables.readable.keys():
                 self._count(capture, tables.readable[name], copied[name])
                 self._uncounted.remove(name)
+        self._has_started = True
+        return True
 
     def _check_version(self, capture: Capture, name: str, rows: TableRows, is_new: bool) -> None:
         version, copied = self._tables.versions[name], self._cursor.copied
@@ -215,7 +224,7 @@ class TableFeed:
 
     def _round(self, capture: Capture) -> tuple[Pulled | None, bool]:
         """Rows first, parents before children; then deletes, children before parents. And whether there are more."""
-        tables, cursor = self._tables, self._cursor
+        tables, cursor, followers = self._tables, self._cursor, list[Pulled]()
         try:
             with self._reader.reading(is_patient=False):
                 entries, has_gap = capture.take(cursor, self._locked)
@@ -223,17 +232,17 @@ class TableFeed:
                 for entry in entries:
                     by_class[tables.labels.get(entry.label[:LABEL_LENGTH])].append(entry)
                 read = {
-                    name: self._current(capture, rows, by_class[name])
+                    name: self._current(capture, rows, by_class[name], followers)
                     for name, rows in tables.readable.items()
                     if name in by_class
                 }
         except (Locked, Altered):
             self._looks.ask()
             return None, False
-        if not (taken := [entry for entry in entries if entry.label not in self._locked]):
+        if not (taken := [entry for entry in entries if entry.label[:LABEL_LENGTH] not in self._locked]):
             return None, bool(entries)
         for name, progress in cursor.copied.items():
-            own = [entry.label[LABEL_LENGTH:] for entry in by_class.get(name, ()) if entry.label not in self._locked]
+            own = [entry.label[LABEL_LENGTH:] for entry in by_class.get(name, ()) if entry.label[:LABEL_LENGTH] not in self._locked]
             if has_gap or (own and not read.get(name)) or any(mark.endswith((ANY_ROW, REPAIR)) for mark in own):
                 progress.ask()
             progress.is_repair |= REPAIR in own
@@ -241,12 +250,15 @@ class TableFeed:
                 progress.count += sum(mark.startswith(ADDED) - mark.startswith(REMOVED) for mark in own)
                 self._uncounted.add(name)
         capture.advance(cursor, taken)
-        return self._changes({name: current for name, current in read.items() if current}), len(entries) >= ROWS_A_ROUND
+        changes = self._changes({name: current for name, current in read.items() if current}, followers)
+        return changes, len(entries) >= ROWS_A_ROUND
 
-    def _current(self, capture: Capture, rows: TableRows, entries: Sequence[Entry]) -> Current | None:
+    def _current(self, capture: Capture, rows: TableRows, entries: Sequence[Entry], followers: list[Pulled]) -> Current | None:
         name = rows.codec.name
         try:
-            current = rows.current(keys := capture.changed_keys(rows.table, entries))
+            current = rows.current(keys := capture.changed_keys(rows.table, entries, KEYED))
+            if self._tables.followers(name):
+                followers.append(self._followers(name, capture.changed_keys(rows.table, entries, ARRIVED)))
         except Locked:
             self._locked.add(label_of(rows.table.bound))
         except Misfit:  # they were logged when the key had another type
@@ -254,12 +266,15 @@ class TableFeed:
         except UsageError as error:
             self._errors[name] = f"The table {rows.mapping.table!r} cannot be read: {error}"
         else:
-            if name in self._levelling:
-                self._levelling[name].note_logged(keys)
+            self._note_sent(name, keys)
             return current
         return None
 
-    def _changes(self, read: dict[str, Current]) -> Pulled:
+    def _note_sent(self, name: str, keys: Sequence[Row]) -> None:
+        if name in self._levelling:
+            self._levelling[name].note_logged(keys)
+
+    def _changes(self, read: dict[str, Current], followers: list[Pulled]) -> Pulled:
         readable, copied, deletes = self._tables.readable, self._cursor.copied, []
         for name, current in reversed(read.items()):
             children = (copied.get(child) for child in self._tables.lineage.children(name))
@@ -272,13 +287,21 @@ class TableFeed:
                 copied[name].ask()
             else:
                 deletes.append(readable[name].deletes(current.gone))
-        return joined([*(readable[name].puts(current.rows) for name, current in read.items()), *deletes])
+        return joined([*(readable[name].puts(current.rows) for name, current in read.items()), *followers, *deletes])
 
     def _log_mark(self) -> Callable[[], bool]:
         capture = self._capture
-        assert capture
-        last = capture.last_id()
-        return lambda: capture.is_read_up_to(self._cursor, last)
+        last = capture.last_id() if capture else 0
+        return lambda: not capture or capture.is_read_up_to(self._cursor, last)
+
+    def _followers(self, name: str, keys: Sequence[Row]) -> Pulled:
+        """Inside a transaction."""
+        parts = []
+        for child, join in self._tables.followers(name) if keys else ():
+            own = child.table.referring(self._tables.readable[name].table, join, keys)
+            parts.append(child.puts(child.current(own).rows))
+            self._note_sent(child.codec.name, own)
+        return joined(parts)
 
     def _due(self, *, hurried: bool) -> list[str]:
         copied, now = self._cursor.copied, time.monotonic()

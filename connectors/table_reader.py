@@ -7,7 +7,7 @@ from restante.connectors.schema import BoundTable, Table, listed
 from restante.connectors.sql_reader import Misfit, SqlReader
 from restante.runtime.target import Row, UnfitValue
 from restante.topology.databases import quote
-from restante.topology.tables import BAG_FIELDS
+from restante.topology.tables import BAG_FIELDS, Join
 
 _PAGE_BYTES = 2**20
 _LONGEST_PAGE = 4096
@@ -94,6 +94,15 @@ class TableReader:
         """At least the rows with these keys."""
         with self.reader.looking_at(self.bound.table):
             return _without_misfits(self._fetch, keys) if keys else []
+
+    def referring(self, parent: "TableReader", join: Join, keys: Sequence[Row]) -> list[Row]:
+        """The keys of this table's rows that refer to those of the parent."""
+        terms = self.key_terms([f"t.{quote(name)}" for name in self.bound.key])
+        start = f"SELECT {terms} FROM {self.bound.rows} AS t WHERE ({listed(join.columns, 't.')}) IN"
+        start += f" (SELECT {listed(join.parent_columns, 't.')} FROM {parent.bound.rows} AS t WHERE"
+        with self.reader.looking_at(self.bound.table):
+            conditions = self.reader.matching(parent.bound, keys)
+            return [key for where, values in conditions for key in self.reader.run(f"{start} {where})", values)]
 
     def _fetch(self, keys: Sequence[Row]) -> list[Row]:
         with self.reader.attempting():

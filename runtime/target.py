@@ -26,7 +26,7 @@ class UnfitValue(Exception):
 
 
 class WrongParent(Exception):
-    """A row refers to a value that another row than its parent still has, and would be carried off with that one."""
+    """A row refers to a value that another row than its parent still has, and would be taken for that one's."""
 
 
 class Obstacle(NamedTuple):
@@ -36,7 +36,6 @@ class Obstacle(NamedTuple):
     key: Row
     reason: str
     columns: Sequence[str] = ()  # of the unique value that it holds
-    is_by_value: bool = False  # it refers to other columns than the key, or its unique value is referred to
 
 
 class Change(NamedTuple):
@@ -44,7 +43,6 @@ class Change(NamedTuple):
 
     mapping: TableMapping
     row: Row  # for a delete, the key
-    former_key: Row | None = None  # of the row that becomes this one
 
 
 class Target(Protocol):
@@ -118,7 +116,10 @@ class Target(Protocol):
         """Other rows that have one of this row's unique values."""
 
     def vacate(self, holder: Obstacle) -> None:
-        """Gives a row that is about to change or go a passing value in place of its unique one, if that is safe."""
+        """Gives a row that is about to change or go a passing value in place of its unique one, if that is safe.
+
+        Rows that refer to the value still have it after the `upsert_together` that follows.
+        """
 
     def is_referred_to_by_value(self, mapping: TableMapping) -> bool:
         """Whether a foreign key names other columns of the table than its key."""

@@ -199,7 +199,7 @@ class Pglite(Server):
     """PostgreSQL 18, which Debian lacks, as its makers' WebAssembly build. All clients share one session."""
 
     def __init__(self):
-        self.program = program("pglite-server", str(Path(__file__).parents[1] / "node_modules/.bin"))
+        self.program = program("pglite-server", str(Path(__file__).parent / "node_modules/.bin"))
         super().__init__()
         self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres?sslmode=disable"
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from restante.connectors.capture import (
+    ADDED,
     ANY_ROW,
     LABEL_LENGTH,
     ROWS_A_ROUND,
@@ -92,23 +93,26 @@ class PostgresCapture(Capture):
         def key(row: str) -> str:
             return f"ARRAY[{', '.join(f'{row}.{quote(name)}::text' for name in bound.key)}]"
 
-        insert = f"INSERT INTO {self.log.table} (label, key) VALUES"
+        insert, label = f"INSERT INTO {self.log.table} (label, key) VALUES", label_of(bound)
         return f"""
             -- {log_version}
             DECLARE old_key text[]; new_key text[]; has_log bool := false; has_keys bool := false;
             BEGIN
                 BEGIN
                     LOCK {self.log.table} IN ROW EXCLUSIVE MODE;
-                    has_log := to_regclass({literal(self.log.table)}) = {log_oid} AND NOT row_security_active({log_oid});
+                    has_log := to_regclass({literal(self.log.table)}) = {log_oid}
+                        AND has_table_privilege({log_oid}, 'INSERT') AND NOT row_security_active({log_oid});
                     IF TG_OP IN ('UPDATE', 'DELETE') THEN old_key := {key("OLD")}; END IF;
                     IF TG_OP IN ('UPDATE', 'INSERT') THEN new_key := {key("NEW")}; END IF;
                     has_keys := TG_OP <> 'TRUNCATE';
                 EXCEPTION WHEN syntax_error_or_access_rule_violation OR invalid_schema_name OR data_exception THEN NULL;
                 END;
                 IF NOT has_log THEN RETURN NULL; END IF;
-                IF NOT has_keys THEN {insert} ('{label_of(bound)}{ANY_ROW}', '{{}}'); RETURN NULL; END IF;
-                IF old_key IS NOT NULL AND old_key IS DISTINCT FROM new_key THEN {insert} ('{label_of(bound)}', old_key); END IF;
-                IF new_key IS NOT NULL THEN {insert} ('{label_of(bound)}', new_key); END IF;
+                IF NOT has_keys THEN {insert} ('{label}{ANY_ROW}', '{{}}'); RETURN NULL; END IF;
+                IF old_key IS NOT NULL THEN {insert} ('{label}', old_key); END IF;
+                IF new_key IS NOT NULL AND new_key IS DISTINCT FROM old_key THEN
+                    {insert} ('{label}{ADDED}', new_key);
+                END IF;
                 RETURN NULL;
             END"""
 
@@ -218,10 +222,10 @@ class PostgresCapture(Capture):
 
     def take(self, place: Place, skipping: Collection[str]) -> Round:
         self.log.check(place.serial or 0)
-        query = f"SELECT id, nonce, label FROM {self.log.table} WHERE label <> ALL ($1::text[]) ORDER BY id"
+        query = f"SELECT id, nonce, label FROM {self.log.table} WHERE left(label, {LABEL_LENGTH}) <> ALL ($1::text[]) ORDER BY id"
         return Round(list(map(Entry._make, self.reader.run(f"{query} LIMIT {ROWS_A_ROUND}", [list(skipping)]))))
 
-    def changed_keys(self, table: TableReader, entries: Sequence[Entry]) -> list[Row]:
+    def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:
         columns = [table.bound.table.columns[name] for name in table.bound.key]
         # A char(n) loses its padding on the way to text, and would not be the key of its row without it.
         casts = [
@@ -229,9 +233,9 @@ class PostgresCapture(Capture):
             for each in columns
         ]
         terms = table.key_terms([f"key[{at}]::{cast}" for at, cast in enumerate(casts, 1)])
-        query = f"SELECT {terms} FROM {self.log.table} WHERE id BETWEEN $1 AND $2 AND label = $3 ORDER BY id"
+        query = f"SELECT {terms} FROM {self.log.table} WHERE id BETWEEN $1 AND $2 AND label = ANY ($3::text[]) ORDER BY id"
         with self.reader.attempting():
-            return self.reader.run(query, [entries[0].id, entries[-1].id, label_of(table.bound)])
+            return self.reader.run(query, [entries[0].id, entries[-1].id, [label_of(table.bound) + mark for mark in marks]])
 
     def advance(self, place: Place, entries: Sequence[Entry]) -> None:
         place.serial, place.taken = (place.serial or 0) + 1, [entry[:2] for entry in entries]

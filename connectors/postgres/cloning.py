@@ -49,6 +49,7 @@ class _Objects:
             {oid for oid, _ in tables},
             {oid for oid, is_partition in tables if is_partition},
         )
+        self._indexes = {oid for (oid,) in reader.run("SELECT indexrelid FROM pg_index")}  # a foreign key needs one
         scope = reader.scope()
         listing = f"SELECT objid, pg_describe_object(classid, objid, 0) FROM ({inventory.objects(scope)}) AS each"
         listing += (
@@ -62,7 +63,7 @@ class _Objects:
         while pending:
             oid = pending.pop()
             parts = (each for each in self._parts[oid] if each not in self._tables or each in self._partitions)
-            new = {*parts, *(self._needs[oid] - self._tables)} - found
+            new = {*parts, *(self._needs[oid] - self._tables - self._indexes)} - found
             found |= new
             pending += new
         return found

@@ -136,7 +136,8 @@ FROM (SELECT pg_attribute.*, pg_attrdef.oid AS default_oid, adbin, typstorage FR
         WHEN 'p' THEN 'PLAIN' WHEN 'e' THEN 'EXTERNAL' WHEN 'm' THEN 'MAIN' WHEN 'x' THEN 'EXTENDED' END),
     (NULL, 'compression', 'COMPRESSION ' || CASE attcompression WHEN 'p' THEN 'pglz' WHEN 'l' THEN 'lz4' END),
     (NULL, 'statistics target', 'STATISTICS ' || nullif(attstattarget, -1)),
-    (NULL, 'options', '(' || array_to_string(attoptions, ', ') || ')')
+    (NULL, 'estimates', (SELECT '(' || string_agg(option, ', ') || ')' FROM unnest(attoptions) AS option
+        WHERE starts_with(option, 'n_distinct')))
 ) AS details (oid, what, setting)
 WHERE attrelid {_GIVEN} AND setting IS NOT NULL AND (SELECT relkind FROM pg_class WHERE pg_class.oid = attrelid) IN ('r', 'p', 'v')"""
 

@@ -96,7 +96,8 @@ WITH RECURSIVE typed (relation, number, type, modifier) AS (
     WHERE attrelid = ANY ($1::oid[]) AND attnum > 0 AND NOT attisdropped
     UNION ALL SELECT relation, number, typbasetype, typtypmod FROM typed JOIN pg_type ON oid = type AND typtype = 'd'
 )
-SELECT relation, number, attname, format_type(atttypid, atttypmod), NOT attnotnull, pg_get_expr(adbin, adrelid),
+SELECT relation, number, attname, format_type(atttypid, atttypmod), NOT attnotnull,
+    pg_get_expr(adbin, CASE attgenerated WHEN '' THEN 0 ELSE adrelid END),  -- given a table, it waits for its lock
     attgenerated <> '', CASE WHEN typname = 'citext' OR NOT collisdeterministic THEN 'NOCASE' ELSE '' END,
     typname, format_type(type, -1), modifier, attidentity = 'a'
 FROM typed JOIN pg_type ON pg_type.oid = type AND typtype <> 'd'
@@ -144,7 +145,9 @@ class _Index(NamedTuple):
 _INDEXES = f"""
 SELECT indrelid, relname, {_names("indrelid", "indkey[:indnkeyatts - 1]")}, indisunique, NOT indimmediate, indisprimary,
     {newer_field("pg_index", "indnullsnotdistinct", "false")}, pg_get_expr(indpred, indrelid),
-    ARRAY(SELECT '(' || pg_get_indexdef(indexrelid, at, false) || ')' || coalesce(
+    ARRAY(SELECT '(' || coalesce(
+        (SELECT quote_ident(attname) FROM pg_attribute WHERE (attrelid, attnum) = (indrelid, indkey[at - 1])),
+        pg_get_indexdef(indexrelid, at, false)) || ')' || coalesce(
         ' COLLATE ' || (SELECT oid::regcollation FROM pg_collation
             WHERE oid = indcollation[at - 1] AND NOT collisdeterministic), '')
         FROM generate_series(1, indnkeyatts) AS at WHERE indisunique OR indisexclusion ORDER BY at),

@@ -11,13 +11,13 @@ from psycopg.pq import TransactionStatus
 
 from restante.connectors.guard import TransactionGone
 from restante.connectors.postgres import guard, values
-from restante.connectors.postgres.connection import connect, first_line, is_outage, no_timeouts, run, settle_in
+from restante.connectors.postgres.connection import connect, first_line, is_outage, literal, no_timeouts, run, settle_in
 from restante.connectors.postgres.guard import SAVEPOINT, GuardedConnection
 from restante.connectors.postgres.reader import folded
 from restante.connectors.postgres.reflection import REACTIONS, REFERENCES, Scope, reflect
-from restante.connectors.postgres.writing import Writes, always_identities, storable
+from restante.connectors.postgres.writing import Move, Writes, always_identities, storable
 from restante.connectors.schema import RECEIPTS, BoundTable, Column, Table, listed
-from restante.connectors.sql_target import Reference, SqlTarget, in_key_order
+from restante.connectors.sql_target import Follower, Reference, SqlTarget, in_key_order
 from restante.runtime.site import Site
 from restante.runtime.target import Change, Fault, ReceiptKey, Row, UnfitValue
 from restante.topology.databases import quote
@@ -54,6 +54,7 @@ class PostgresTarget(SqlTarget):
         # These two go with the next statement of Restante's own, to save round trips.
         self._after_call = ""
         self._wait_limit = ""
+        self._moves: dict[BoundTable, list[Move]] = defaultdict(list)  # in this call
         self._copy_rests: dict[str, tuple[int, int]] = {}  # by table: batches until COPY is tried, and the last rest
 
     def _run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
@@ -145,6 +146,7 @@ class PostgresTarget(SqlTarget):
 
     def savepoint(self) -> None:
         self._end_call(f"SAVEPOINT {SAVEPOINT}")
+        self._moves.clear()
         self._savepoints, self._after_call = self._savepoints + 1, f"RELEASE {SAVEPOINT}; {self._resetting}"
 
     def release(self) -> None:
@@ -399,27 +401,31 @@ class PostgresTarget(SqlTarget):
             return f"(SELECT max({quote(column.name)}) + {step.get(column.base, 1009)} FROM {bound.rows})"
         return f"'empty'::{column.type}" if column.base.endswith("range") else None
 
-    def update(self, bound: BoundTable, key: Row, assignment: str) -> None:
-        self._write([bound], Writes().update(bound, key, assignment), checks_now=False)
+    def set_aside(self, bound: BoundTable, key: Row, column: str, value: str, followers: Sequence[Follower]) -> None:
+        """The followers go along, since a foreign key is checked after each statement."""
+        writes = Writes()
+        if followers:
+            ((_, *texts),) = self.select_by(bound, bound.key, [key], f"({value})::text, t.{quote(column)}::text")
+            value, own = map(literal, texts)
+            for follower in followers:
+                writes.take_along(bound, key, follower, value)
+                self._moves[follower.bound].append(Move(follower.column, value, own))
+        self._write([bound], writes.update(bound, key, f"{quote(column)} = {value}"), checks_now=False)
 
     def _by_table(self, changes: Sequence[Change]) -> dict[BoundTable, list[Row]]:
         rows: dict[BoundTable, list[Row]] = defaultdict(list)
         for change in changes:
-            rows[self.bound(change.mapping)] += [change.row] * (change.former_key is None)
+            rows[self.bound(change.mapping)].append(change.row)
         return rows
 
     def upsert_together(self, changes: Sequence[Change]) -> None:
         writes, by_table = Writes(), self._by_table(changes)
+        for bound, moves in self._moves.items():
+            writes.put_back(bound, moves, by_table.get(bound, []))
         with ExitStack() as stack:
-            for mapping, row, former_key in changes:
-                if former_key is not None:
-                    bound = self.bound(mapping)
-                    stack.enter_context(self._overriding(bound, always_identities(bound, with_key=True)))
-                    writes.rekey(bound, former_key, row)
             for bound, rows in by_table.items():
-                if rows:
-                    stack.enter_context(self._overriding(bound, renumbered := self._renumbered(bound, rows)))
-                    writes.upsert(bound, rows, renumbered)
+                stack.enter_context(self._overriding(bound, renumbered := self._renumbered(bound, rows)))
+                writes.upsert(bound, rows, renumbered)
             if changes:
                 self._write(list(by_table), writes, checks_now=False)
 

@@ -1,12 +1,13 @@
 """The statements that write a table's rows in PostgreSQL."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from restante.connectors.postgres import values
 from restante.connectors.postgres.reader import exactly, whole_row
 from restante.connectors.schema import BoundTable, listed
-from restante.connectors.sql_target import on_conflict, updated_columns
+from restante.connectors.sql_target import Follower, on_conflict, updated_columns
 from restante.runtime.target import Row
 from restante.topology.databases import quote
 
@@ -16,10 +17,17 @@ def storable(bound: BoundTable, names: Sequence[str], rows: Sequence[Row]) -> li
     return values.storable(bound.table.name, columns, rows, list(map(bound.is_like_source, columns)))
 
 
-def always_identities(bound: BoundTable, *, with_key: bool = False) -> list[str]:
-    """The columns that an UPDATE may not name."""
-    names = (name for name in bound.columns if bound.table.columns[name].is_always_identity)
-    return [name for name in names if with_key or name not in bound.key]
+def always_identities(bound: BoundTable) -> list[str]:
+    """The columns, other than the key, that an UPDATE may not name."""
+    return [name for name in bound.columns if bound.table.columns[name].is_always_identity and name not in bound.key]
+
+
+class Move(NamedTuple):
+    """Of the rows that went along with a value that was set aside. The values are SQL."""
+
+    column: str
+    passing: str
+    own: str
 
 
 class Writes:
@@ -57,13 +65,6 @@ class Writes:
         self._parts.append(f"{insert} FROM {source} WHERE NOT EXISTS (SELECT FROM {bound.rows} AS t WHERE {is_same})")
         return self
 
-    def rekey(self, bound: BoundTable, former_key: Row, row: Row) -> "Writes":
-        source, terms = self.given(bound, [*bound.columns, *bound.key], [[*row[: len(bound.columns)], *former_key]])
-        assignments = ", ".join(f"{quote(name)} = {term}" for name, term in zip(bound.columns, terms))
-        is_former = f"({listed(bound.key, 't.')}) = ({', '.join(terms[len(bound.columns) :])})"
-        self._parts.append(f"UPDATE {bound.rows} AS t SET {assignments} FROM {source} WHERE {is_former}")
-        return self
-
     def delete(self, bound: BoundTable, keys: Sequence[Row]) -> "Writes":
         self._parts.append(f"DELETE FROM {bound.rows} AS t WHERE {self._matching(bound, keys)}")
         return self
@@ -71,6 +72,21 @@ class Writes:
     def update(self, bound: BoundTable, key: Row, assignment: str) -> "Writes":
         self._parts.append(f"UPDATE {bound.rows} AS t SET {assignment} WHERE {self._matching(bound, [key])}")
         return self
+
+    def take_along(self, bound: BoundTable, key: Row, follower: Follower, value: str) -> None:
+        refers = f"{follower.reference.match} AND {self._matching(bound, [key])}"
+        self._parts.append(f"UPDATE {follower.bound.rows} AS c SET {quote(follower.column)} = {value} FROM {bound.rows} AS t WHERE {refers}")
+
+    def put_back(self, bound: BoundTable, moves: Sequence[Move], spared: Sequence[Row]) -> None:
+        """One statement can write a row only once, so those that it upserts are spared."""
+        cases: dict[str, str] = defaultdict(str)
+        for move in moves:
+            cases[quote(move.column)] += f" WHEN {move.passing} THEN {move.own}"
+        assignments = ", ".join(f"{name} = CASE {name}{whens} ELSE {name} END" for name, whens in cases.items())
+        is_moved = " OR ".join(f"{quote(move.column)} = {move.passing}" for move in moves)
+        keys = [[row[bound.columns.index(name)] for name in bound.key] for row in spared]
+        is_spared = f"coalesce({self._matching(bound, keys)}, false)" if keys else "false"
+        self._parts.append(f"UPDATE {bound.rows} AS t SET {assignments} WHERE ({is_moved}) AND NOT {is_spared}")
 
     def _matching(self, bound: BoundTable, keys: Sequence[Row]) -> str:
         source, terms = self.given(bound, bound.key, keys)

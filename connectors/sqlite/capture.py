@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from restante.connectors.capture import (
     ADDED,
     ANY_ROW,
+    BY_ROWID,
     REMOVED,
     ROWS_A_ROUND,
     Capture,
@@ -29,7 +30,6 @@ from restante.runtime.target import Row
 from restante.topology.databases import quote
 
 KEPT_ROWS = 250_000
-_BY_ROWID = ADDED + "#"
 _EVENTS = ("AFTER INSERT", "AFTER UPDATE", "AFTER DELETE")
 
 
@@ -67,11 +67,15 @@ class SqliteCapture(Capture):
         if _has_lasting_key(bound):
             columns, old, new = _key_columns(bound), listed(bound.key, "OLD."), listed(bound.key, "NEW.")
             moved = " OR ".join(f"OLD.{quote(name)} IS NOT NEW.{quote(name)} COLLATE BINARY" for name in bound.key)
-            updated = log("", columns, old, "" if bound.mapping.is_bag else f" WHERE {moved}") + log("", columns, new)
+            moved = "1" if bound.mapping.is_bag else moved
+            updated = "".join(
+                log(mark, columns, values, f" WHERE {test}")
+                for mark, values, test in ((REMOVED, old, moved), (ADDED, new, moved), ("", new, f"NOT ({moved})"))
+            )
             bodies = [log(ADDED, columns, new), updated, log(REMOVED, columns, old)]
         else:
             has_rowid = not self.reader.run("SELECT 1 FROM pragma_table_list($1) WHERE wr", [bound.table.name])
-            added = log(_BY_ROWID, ["k0"], "NEW._rowid_") if has_rowid else log(ADDED + ANY_ROW)
+            added = log(BY_ROWID, ["k0"], "NEW._rowid_") if has_rowid else log(ADDED + ANY_ROW)
             bodies = [added, log(ANY_ROW), log(REMOVED + ANY_ROW)]
         names = [f"{self.name}_{label_of(bound)}_{event.lower().replace(' ', '_')}" for event in _EVENTS]
         return {
@@ -140,17 +144,16 @@ class SqliteCapture(Capture):
             raise forked(self.reader)
         return Round(entries[1:])
 
-    def changed_keys(self, table: TableReader, entries: Sequence[Entry]) -> list[Row]:
+    def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:
         bound, label = table.bound, label_of(table.bound)
-        marks = {entry.label.removeprefix(label) for entry in entries}
+        found = {entry.label.removeprefix(label) for entry in entries}.intersection(marks)
         own, keys = f"FROM {self.name} WHERE id BETWEEN {entries[0].id} AND {entries[-1].id} AND label IN", []
-        if marks & {"", ADDED, REMOVED}:
-            labels = f"'{label}', '{label}{ADDED}', '{label}{REMOVED}'"
+        if labels := ", ".join(f"'{label}{mark}'" for mark in found - {BY_ROWID}):
             keys += self.reader.run(f"SELECT {table.key_terms(_key_columns(bound))} {own} ({labels}) ORDER BY id")
-        if _BY_ROWID in marks:
+        if BY_ROWID in found:
             terms = table.key_terms([f"t.{quote(name)}" for name in bound.key])
             with self.reader.looking_at(bound.table):
-                added = f"SELECT k0 {own} ('{label}{_BY_ROWID}')"
+                added = f"SELECT k0 {own} ('{label}{BY_ROWID}')"
                 keys += self.reader.run(f"SELECT {terms} FROM {bound.rows} AS t WHERE t._rowid_ IN ({added})")
         return keys
 

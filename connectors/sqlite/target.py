@@ -11,7 +11,7 @@ from typing import Any
 
 from restante.connectors.guard import TransactionGone
 from restante.connectors.schema import LOG, RECEIPTS, BoundTable, Column, Table, listed
-from restante.connectors.sql_target import Reference, SqlTarget, in_key_order, on_conflict, updated_columns
+from restante.connectors.sql_target import Follower, Reference, SqlTarget, in_key_order, on_conflict, updated_columns
 from restante.connectors.sqlite.connection import OUTAGES, UNUSABLE, VARIABLES, code_of, connect
 from restante.connectors.sqlite.guard import GuardedConnection, GuardedCursor
 from restante.connectors.sqlite.reflection import affinity, reflect
@@ -24,7 +24,6 @@ from restante.topology.endpoints import Receiver
 from restante.topology.tables import TableMapping
 
 _FAULTS = {
-    sqlite3.SQLITE_CONSTRAINT_FOREIGNKEY: Fault.REFERENCE,
     sqlite3.SQLITE_CONSTRAINT_UNIQUE: Fault.UNIQUE,
     sqlite3.SQLITE_CONSTRAINT_PRIMARYKEY: Fault.UNIQUE,
 }
@@ -130,6 +129,8 @@ class SqliteTarget(SqlTarget):
             return None
         if code_of(error) in OUTAGES | UNUSABLE:
             return Fault.OUTAGE
+        if str(error) == "FOREIGN KEY constraint failed":  # RESTRICT has the code of a trigger
+            return Fault.REFERENCE
         return _FAULTS.get(getattr(error, "sqlite_errorcode", 0), Fault.REFUSED)
 
     def _execute(self, sql: str, parameters: Sequence[Any] = ()) -> Any:
@@ -257,21 +258,22 @@ class SqliteTarget(SqlTarget):
             return "lower(hex(randomblob(8)))"
         return f"(SELECT max({quote(column.name)}) + 1000003 FROM {quote(bound.table.name)})"
 
-    def update(self, bound: BoundTable, key: Row, assignment: str) -> None:
+    def set_aside(self, bound: BoundTable, key: Row, column: str, value: str, followers: Sequence[Follower]) -> None:
         self._execute("PRAGMA defer_foreign_keys = ON")
-        condition = " AND ".join(f"{quote(name)} IS ?" for name in bound.key)
-        self._execute(f"UPDATE OR ABORT {quote(bound.table.name)} SET {assignment} WHERE {condition}", key)
+        is_row = " AND ".join(f"t.{quote(name)} IS ?" for name in bound.key)
+        ((passing, own),) = self.query(f"SELECT {value}, t.{quote(column)} FROM {bound.rows} AS t WHERE {is_row}", key)
+        for child, name, reference in followers:
+            refers = f"EXISTS (SELECT 1 FROM {bound.rows} AS t WHERE {is_row} AND {reference.match})"
+            self._execute(f"UPDATE OR ABORT {child.rows} AS c SET {quote(name)} = ? WHERE {refers}", [passing, *key])
+        self._execute(f"UPDATE OR ABORT {bound.rows} AS t SET {quote(column)} = ? WHERE {is_row}", [passing, *key])
+        for child, name, _ in followers:
+            self._execute(f"UPDATE OR ABORT {child.rows} SET {quote(name)} = ? WHERE {quote(name)} = ?", [own, passing])
 
     def upsert_together(self, changes: Sequence[Change]) -> None:
         # Checked at the commit instead. SQLite switches this off again when the transaction ends.
         self._execute("PRAGMA defer_foreign_keys = ON")
-        for mapping, row, former_key in sorted(changes, key=lambda change: change.former_key is None):
-            bound = self.bound(mapping)
-            if former_key is not None:
-                (stored,) = self._storable(bound, bound.columns, [row])
-                assignments = ", ".join(f"{quote(name)} = ?" for name in bound.columns)
-                self.update(bound, [*stored, *self._storable(bound, bound.key, [former_key])[0]], assignments)
-            self.write_rows(bound, [row], keep_order=True)
+        for change in changes:
+            self.write_rows(self.bound(change.mapping), [change.row], keep_order=True)
 
     def delete_together(self, changes: Sequence[Change]) -> None:
         for change in changes:

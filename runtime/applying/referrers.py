@@ -11,21 +11,11 @@ from restante.runtime.rules.lifecycle import Obj
 from restante.runtime.target import Obstacle, Row, Target
 
 _MOST_OBSTACLES = 1000  # that one message notes; the others show when those have gone
-_BY_VALUE = "still refers to it by a unique value"
 Obstacles = dict[Obj, str]  # each with what is said of it
 
 
-def blocked_by(obstacles: Obstacles, kind: str = "Blocked") -> Trouble:
-    return Trouble(batches.BLOCKED, f"{{}} {next(iter(obstacles.values()))}", kind, detail=list(obstacles))
-
-
-def delete_blocked_by(referrers: Obstacles) -> Trouble:
-    """Those that refer to the row's key have to go in any case. The others can stay if a new row takes over."""
-    return blocked_by(own) if (own := by_key(referrers)) else blocked_by(referrers, batches.HANDS_OVER)
-
-
-def by_key(referrers: Obstacles) -> Obstacles:
-    return {obj: reason for obj, reason in referrers.items() if reason != _BY_VALUE}
+def blocked_by(obstacles: Obstacles) -> Trouble:
+    return Trouble(batches.BLOCKED, f"{{}} {next(iter(obstacles.values()))}", "Blocked", detail=list(obstacles))
 
 
 def object_of(job: Job, obstacle: Obstacle, at: int) -> Obj:
@@ -48,24 +38,22 @@ def _routed_children(job: Job, name: str) -> list[str]:
     return [child for child in layout.lineage.children(name) if child in layout.plan(job.place.receiver).classes]
 
 
-def mapped_referrers(
-    job: Job, target: Target, span: Iterable[int], most: int = _MOST_OBSTACLES
-) -> dict[int, Obstacles]:
+def mapped_referrers(job: Job, target: Target, span: Iterable[int]) -> dict[int, Obstacles]:
     """The objects of `table()` classes whose rows refer to those at these positions."""
     site, receiver = job.place.site, job.place.receiver
     found: dict[int, Obstacles] = defaultdict(dict)
     for name, positions, keys in _by_class(job, span):
         if name in receiver.tables:
-            pairs = target.referrers(receiver.tables[name], keys, most)
+            pairs = target.referrers(receiver.tables[name], keys, _MOST_OBSTACLES)
         else:
             tables = [receiver.tables[child] for child in _routed_children(job, name) if child in receiver.tables]
-            pairs = [pair for table in tables for pair in target.children(table, name, keys, most)]
+            pairs = [pair for table in tables for pair in target.children(table, name, keys, _MOST_OBSTACLES)]
         per_source = name not in receiver.tables and site.app.classes[name].scope == "source"
         for index, obstacle in pairs:
             obj = object_of(job, obstacle, at := positions[index])
             # A row means the parent of its own source, whatever key another source has.
             if not per_source or job.label(at).source in site.layout.sources_of(receiver.name, obj[0]):
-                found[at][obj] = found[at].get(obj, _BY_VALUE) if obstacle.is_by_value else obstacle.reason
+                found[at][obj] = obstacle.reason
     return dict(found)
 
 

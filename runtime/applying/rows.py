@@ -4,15 +4,7 @@ from functools import cached_property
 from itertools import islice
 
 from restante.runtime.applying.job import Job, Span
-from restante.runtime.applying.referrers import (
-    Obstacles,
-    blocked_by,
-    by_key,
-    delete_blocked_by,
-    held_by_handlers,
-    mapped_referrers,
-    object_of,
-)
+from restante.runtime.applying.referrers import Obstacles, blocked_by, held_by_handlers, mapped_referrers, object_of
 from restante.runtime.applying.workplace import Workplace
 from restante.runtime.frames import PUT
 from restante.runtime.rules import batches
@@ -22,7 +14,7 @@ from restante.runtime.target import Change, Fault, Target
 from restante.runtime.text import error_line
 from restante.topology.tables import TableMapping
 
-_ALL = 10**7
+_WATCHED = 32  # of the other members of a knot, by each
 
 
 class TableJob(Job):
@@ -48,7 +40,7 @@ class TableJob(Job):
             rows = values if len(span) == len(values) else list(map(values.__getitem__, span))
             target.upsert(self._tables[batch.name], rows, keep_order=batch.ordered)
             return None
-        blocked = {at: delete_blocked_by(obstacles) for at, obstacles in mapped_referrers(self, target, span).items()}
+        blocked = {at: blocked_by(obstacles) for at, obstacles in mapped_referrers(self, target, span).items()}
         blocked |= held_by_handlers(self, target, [at for at in span if at not in blocked])
         blocked |= self._in_doubt(span)
         # The row of a marker in doubt was not there, and one that has come since is not this route's.
@@ -69,41 +61,26 @@ class TableJob(Job):
         """Rows that wait for each other. A delete that a row outside the cycle refers to is left to wait."""
         objs, target = self.batch.objs, self._target
         puts, deletes = [at for at in span if not self.is_delete(at)], {at for at in span if self.is_delete(at)}
-        members = {obj: at for at, obj in enumerate(objs)}
-        holders = [
-            (at, members[obj], holder)
+        members = set(objs)
+        holders = {
+            (obj, tuple(holder.columns)): holder
             for at in puts
             for holder in target.holders(self._mapping(at), self.values[at])
             if (obj := object_of(self, holder, at)) in members
-        ]
-        formers = {at: other for at, other, holder in holders if holder.is_by_value and other in deletes}
-        # A change of key in place may carry off the rows that refer to the old key, so each must be written too.
-        referring = mapped_referrers(self, target, formers.values(), _ALL).values()
-        followers = {obj: reason for each in referring for obj, reason in by_key(each).items()}
-        if outside := {obj: reason for obj, reason in followers.items() if obj not in members}:
-            return {at: self._with_next(at, outside if at == span[0] else {}) for at in span}
-        leaving = sorted(deletes.intersection(map(members.get, followers)) - set(formers.values()))
-        target.delete_together([Change(self._mapping(at), self.values[at]) for at in leaving])
-        for _, other, holder in holders:
-            if other not in formers.values():
-                target.vacate(holder)
-        keys = {at: self.values[other] for at, other in formers.items()}
-        target.upsert_together([Change(self._mapping(at), self.values[at], keys.get(at)) for at in puts])
+        }
+        for holder in holders.values():
+            target.vacate(holder)
+        target.upsert_together([Change(self._mapping(at), self.values[at]) for at in puts])
         referrers, blocked = mapped_referrers(self, target, deletes), held_by_handlers(self, target, deletes)
         deletes -= blocked.keys()
         while True:
             going = {objs[at] for at in deletes}
             if not (held := {at for at in deletes if referrers.get(at, {}).keys() - going}):
                 break
-            blocked.update({at: delete_blocked_by(referrers[at]) for at in held})
+            blocked.update({at: blocked_by(referrers[at]) for at in held})
             deletes -= held
         target.delete_together([Change(self._mapping(at), self.values[at]) for at in sorted(deletes)])
         return blocked
-
-    def _with_next(self, position: int, outside: Obstacles) -> Trouble:
-        """Each also waits for the next, so that the cycle is found again whole, with the newcomers in it."""
-        following = self.batch.objs[(position + 1) % len(self.batch.objs)]
-        return blocked_by({**outside, following: "is in a cycle with it"})
 
     def locked(self, span: Span) -> list[int]:
         batch, mapping = self.batch, self._tables[self.batch.name]
@@ -128,14 +105,14 @@ class TableJob(Job):
         batch, fault = self.batch, self._target.fault(error)
         if batch.kind == batches.TOGETHER and fault in (Fault.UNIQUE, Fault.REFUSED):
             if fault is Fault.UNIQUE and (outside := self._outside_holders):
-                return self._with_next(position, outside)
+                # Each also waits for the next, so that the cycle is found again whole, with the newcomers in it.
+                following = batch.objs[(position + 1) % len(batch.objs)]
+                return blocked_by({**outside, following: "is in a cycle with it"})
             members = ", ".join(map(title, batch.objs[:8]))
             text = f"These rows block each other and cannot be applied together: {members}. {error_line(error)}"
-            return Trouble(batches.KNOTTED, text, "MutualBlock")
-        if fault is Fault.UNIQUE and not self.is_delete(position):
-            if holders := self._target.holders(self._mapping(position), self.values[position]):
-                kind = batches.TAKES_OVER if any(holder.is_by_value for holder in holders) else "Blocked"
-                return blocked_by({object_of(self, holder, position): holder.reason for holder in holders}, kind)
+            return Trouble(batches.KNOTTED, text, "MutualBlock", detail=[*batch.objs[position:], *batch.objs[:position]][:_WATCHED])
+        if fault is Fault.UNIQUE and (holders := self._holders(position)):
+            return blocked_by(holders)
         if fault is Fault.REFERENCE and batch.op == PUT and (trouble := self._missing_reference(position)):
             return trouble
         if fault is Fault.OTHER:
@@ -143,9 +120,7 @@ class TableJob(Job):
         self.place.site.on_error(error)
         # Another row may be about to change what a constraint objects to.
         retry = None if fault is Fault.REFUSED else self.place.receiver.policy.retry_for(error)
-        return Trouble(
-            batches.ERROR, error_line(error), type(error).__name__, detail=retry and (retry.attempts, retry.pauses)
-        )
+        return Trouble(batches.ERROR, error_line(error), type(error).__name__, detail=retry and (retry.attempts, retry.pauses))
 
     def _missing_reference(self, at: int) -> Trouble | None:
         codecs, own = self.place.site.codecs, self.batch.objs[at]

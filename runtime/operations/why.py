@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from restante.runtime.frames import DELETE, FILTERED, PUT, Key
 from restante.runtime.operations.reading import LedgerView, key_text, view
 from restante.runtime.rules import left_out, waiters
-from restante.runtime.rules.batches import BLOCKED_KINDS
 from restante.runtime.rules.causes import Tracer
 from restante.runtime.rules.ledger import FOUND, Ledger
 from restante.runtime.rules.lifecycle import CHAIN, NOTE, OP, ORPHANED, STATE, WORDS, Obj, title
@@ -54,7 +53,7 @@ class Causes(NamedTuple):
 def _blocked_by(ledger: Ledger, row: Obj) -> str:
     """Names a message that the target refuses for this row: by a reference, or by a unique value."""
     for obj in islice(waiters.of(ledger, row), _LONGEST_CHAIN):
-        if (head := ledger.heads.get(obj)) and (note := head[NOTE]) and note.get("kind") in BLOCKED_KINDS:
+        if (head := ledger.heads.get(obj)) and (note := head[NOTE]) and note.get("kind") == "Blocked":
             return f"{'' if head[OP] == PUT else 'the delete of '}{title(obj)}"
     return ""
 
@@ -169,7 +168,7 @@ class Why:
             finding.text = "is queued" + self._standstill(seen, finding)
         elif blocker := tracer.blocker(obj):
             waits = "has failed by waiting too long for" if head[STATE] == ORPHANED else "waits for"
-            reason = f" ({note['error']})" if note.get("kind") in BLOCKED_KINDS else ""
+            reason = f" ({note['error']})" if note.get("kind") == "Blocked" else ""
             if note.get("stranger") == blocker:
                 reason = ", whose present parents this receiver does not know"
             finding.text = f"{waits} {title(blocker)}{reason}"

@@ -40,12 +40,6 @@ IN_DOUBT  it is a marker, and would remove a row that this route may not have br
 """
 
 
-# Kinds of BLOCKED. A row whose key has changed comes as a put and a delete. If other rows refer to its unique value,
-# neither can go first, and only the two together can change the key in place.
-TAKES_OVER, HANDS_OVER = "TakesOver", "HandsOver"
-BLOCKED_KINDS = ("Blocked", TAKES_OVER, HANDS_OVER)
-
-
 class Trouble(NamedTuple):
     outcome: int
     error: str = ""

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 
 from restante.runtime.frames import PUT
 from restante.runtime.rules import deletes, strangers, timers, waiters
-from restante.runtime.rules.batches import BLOCKED_KINDS
 from restante.runtime.rules.components import Edges, components
 from restante.runtime.rules.failures import fail
 from restante.runtime.rules.ledger import Ledger
@@ -145,7 +144,7 @@ def _refuse_to_guess(ledger: Ledger, heads: dict[Obj, Head], unsure: list[Obj]) 
 def _recheck(ledger: Ledger, heads: dict[Obj, Head]) -> bool:
     """Tries again the members that a row was in the way of, since it may have changed just after the worker looked."""
     notes = {obj: head[NOTE] or {} for obj, head in heads.items()}
-    blocked = [obj for obj, note in notes.items() if note.get("kind") in BLOCKED_KINDS and "is_rechecked" not in note]
+    blocked = [obj for obj, note in notes.items() if note.get("kind") == "Blocked" and "is_rechecked" not in note]
     for obj in blocked:
         ledger.annotate(obj, heads[obj][MID], is_rechecked=True)
     ledger.unplaced += blocked

@@ -21,7 +21,6 @@ from restante.runtime.rules.lifecycle import (
     REFS,
     RETRYING,
     STATE,
-    WAITING,
     Head,
     Note,
     Obj,
@@ -155,7 +154,11 @@ def _take_trouble(ledger: Ledger, obj: Obj, mid: int, trouble: Trouble) -> bool:
         _retry_after(ledger, obj, head, pause, note)
         return False
     elif outcome == batches.KNOTTED:
-        fail(ledger, obj, head, ORPHANED, **_described(trouble))
+        # A newer version of any member may undo the knot.
+        others = [other for other in trouble.detail or () if other != obj]
+        waiters.add(ledger, {other: [obj] for other in others})
+        also = tuple(dict.fromkeys([*(head[NOTE] or {}).get("also", ()), *others])) or None
+        fail(ledger, obj, head, ORPHANED, also=also, **_described(trouble))
         return False
     elif outcome == batches.IN_DOUBT:
         fail(ledger, obj, head, FAILED, is_in_doubt=True, **_described(trouble))
@@ -205,27 +208,7 @@ def _crashed(ledger: Ledger, obj: Obj, head: Head, trouble: Trouble) -> bool:
     return True
 
 
-def _paired(ledger: Ledger, obj: Obj, trouble: Trouble) -> tuple[Trouble, list[Obj]]:
-    """Makes a delete wait for the put that takes its row over, which closes a cycle. Whichever of the two comes second
-    sees to that: the delete by naming the put, or the put by having the delete tried again."""
-
-    def noted_as(other: Obj, role: str) -> Note | None:
-        head = ledger.heads.get(other)
-        is_so = head and head[STATE] in (WAITING, ORPHANED) and (head[NOTE] or {}).get("kind") == role
-        return head[NOTE] if head and is_so and other not in ledger.running else None
-
-    if trouble.kind == batches.TAKES_OVER:
-        notes = {other: noted_as(other, batches.HANDS_OVER) for other in trouble.detail}
-        return trouble, [other for other, note in notes.items() if note and note.get("needs") != obj]
-    notes = {other: noted_as(other, batches.TAKES_OVER) for other in waiters.of(ledger, obj)}
-    heirs = [other for other, note in notes.items() if note and obj in waiters.beside_parents(note)]
-    return trouble._replace(detail=heirs or trouble.detail), []
-
-
 def _needs(ledger: Ledger, obj: Obj, head: Head, trouble: Trouble) -> bool:
-    if trouble.kind in (batches.TAKES_OVER, batches.HANDS_OVER):
-        trouble, partners = _paired(ledger, obj, trouble)
-        ledger.unplaced += partners
     # One that has no message here cannot be part of a cycle, and nothing else helps until it has.
     needed = min(trouble.detail, key=lambda other: ledger.heads.get(other) is not None)
     trouble = trouble._replace(error=trouble.error.replace("{}", title(needed), 1))

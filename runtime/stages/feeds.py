@@ -1,5 +1,6 @@
 """Pulls from feeds. What a feed yields is stored together with its cursor, so nothing is skipped or read twice."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ from restante.topology.endpoints import Feed
 from restante.topology.errors import InvalidMessage, RestanteError, Unavailable, brief
 
 _ROUNDS_TO_CATCH_UP = 1000
+_UNREADY_SECONDS = 0.01
 _IN_A_FEED = -1  # in the slot, in place of a batch
 
 
@@ -48,6 +50,7 @@ class Feeds:
         self.pauses: dict[str, Pause] = {}
         self._hurried: set[str] = set()
         self._begun: set[str] = set()
+        self._unready = Counter[str]()  # how often in a row a feed has had nothing new, and not caught up either
 
     def _state(self, txn: Txn, name: str) -> FeedState:
         return FeedState(*FEEDS.get(txn, (self._source, name), ()))
@@ -63,7 +66,8 @@ class Feeds:
         drain, due, now = META.get(txn, "drain", 0), {}, self._site.clock()
         for name in self._names:
             state = self._state(txn, name)
-            is_wanted = not state.failures and (state.drained != drain or name in self._hurried)
+            is_draining = state.drained != drain and self._unready[name] < 2
+            is_wanted = not state.failures and (is_draining or name in self._hurried)
             due[name] = 0 if name in self._pulls or is_wanted else self.pauses.get(name, Pause()).ends(now)
         return due
 
@@ -85,13 +89,14 @@ class Feeds:
             drafts = [*pulled.drafts, *(draft for pair in pulled.states for draft in self._formers.draft(*pair))]
             if cursor is None and not pull.advanced and state.drained != pull.drain:
                 pull.advanced = not feed.has_caught_up()
+                self._unready[name] = (self._unready[name] + 1) * pull.advanced
         except BaseException as error:
             self._failed(name, calling.failure(error))
             return set()
         finally:
             self._slot.beat()
         if cursor is None:
-            self.pauses[name] = Pause.of(feed.every, site.clock())
+            self.pauses[name] = Pause.of(min(feed.every, _UNREADY_SECONDS) if self._unready[name] else feed.every, site.clock())
             changed = FeedState(state.cursor, state.drained if pull.advanced else pull.drain)
         else:
             pull.advanced |= bool(drafts) and cursor != state.cursor

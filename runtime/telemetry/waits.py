@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from restante.runtime.frames import FrameView
-from restante.runtime.rules.batches import BLOCKED_KINDS
 from restante.runtime.rules.ledger import Ledger
 from restante.runtime.rules.lifecycle import MID, NOTE, ORPHANED, STATE, WAITING, Head, Obj, title
 from restante.runtime.rules.parents import unmet
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 
 _MOST = 10_000  # unsettled messages that are watched, and settled ones that a wait can still link to
 # No worker has traced these.
-_LEDGERS_OWN = {"MissingParent", "Cycle", "UnknownOrder", "MutualBlock", *BLOCKED_KINDS, "Crash", "Timeout"}
+_LEDGERS_OWN = {"MissingParent", "Cycle", "UnknownOrder", "MutualBlock", "Blocked", "Crash", "Timeout"}
 _REFERRERS: Obj = ("the messages that refer to it",)
 
 
