@@ -13,7 +13,7 @@ from unittest import mock
 
 import confluent_kafka
 
-from bench import calls, copying, exchange, footprint, fsyncs, latency, orders, report, shapes
+from bench import calls, copying, exchange, footprint, fsyncs, latency, orders, report, shapes, writers
 from bench.measure import Result
 from bench.orders import Workload
 from bench.peers import jetstream, plain, stream_handlers, task_queues
@@ -76,7 +76,7 @@ def _traced(*arguments: Any) -> Result:
 
 
 class Sections:
-    NAMES = ("peers", "queues", "ways", "sizes", "disk", "postgres", "shapes", "delays", "footprint")
+    NAMES = ("peers", "queues", "ways", "sizes", "disk", "postgres", "source", "shapes", "delays", "footprint")
 
     def __init__(self, size: int, runs: int, writes: bool) -> None:
         self._size = size
@@ -210,6 +210,21 @@ class Sections:
                 rows.append([name, workload.size, float(f"{workload.size / copy(source, url):.3g}")])
                 orders.verify(url, workload)
         return table(["", "Rows", "A second"], rows)
+
+    def source(self) -> str:
+        ways = {"Nothing": "bare", "Capture triggers": "triggers", "The outbox": "outbox"}
+        rates: dict[tuple[str, bool], list[float]] = {(name, own): [] for own in (False, True) for name in ways}
+        with ExitStack() as stack:
+            with fsyncs.counted(writers.FLUSH_MS):  # for the server alone
+                server = stack.enter_context(Postgres())
+            for name, in_python in [*rates] * self._runs:
+                with scratch() as folder:
+                    measure = partial(writers.commit_rate, server.database(), folder, ways[name], self._size / 20_000)
+                    rates[name, in_python].append(measure(in_python=in_python))
+        medians = {case: statistics.median(own) for case, own in rates.items()}
+        shares = {(name, own): (each, f"{each / medians['Nothing', own]:.2f}") for (name, own), each in medians.items()}
+        rows = [[name, *shares[name, False], *shares[name, True]] for name in ways]
+        return table(["", "pgbench", "Share", "Python", "Share"], rows)
 
     def shapes(self) -> str:
         def shaped(shape: str) -> Result:

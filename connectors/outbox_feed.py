@@ -1,7 +1,9 @@
 """Moves committed rows of the SQL outbox into the exchange. A row that cannot be read is kept as failed."""
 
 import time
+from bisect import bisect
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 from restante.connectors.change_log import ChangeLog, Taken, forked
@@ -90,9 +92,13 @@ class OutboxFeed:
             serial = self._log.position() if cursor.serial is None else cursor.serial
             if is_thorough and self._log.position() != serial:
                 self._log.confirm(serial, cursor.taken)
-            while rows := self._oldest(serial):
+            has_more = True
+            while has_more:  # rows that have come meanwhile wait for the next pull, which makes fewer, larger rounds
+                rows, has_more = self._oldest(serial)
+                if not rows:
+                    break
                 pulled, count = self._read(rows, cursor.is_restored)
-                serial += 1
+                serial, has_more = serial + 1, has_more or count < len(rows)
                 cursor = cursor._replace(serial=serial, schema=self._schema, taken=[row[:2] for row in rows[:count]])
                 yield pulled, cursor
                 self._log.confirm(serial, cursor.taken)
@@ -129,17 +135,14 @@ class OutboxFeed:
             return Undecodable(_MAY_BE_A_REPEAT, OUTBOX_FEED, body, None, doubt=_MAY_BE_A_REPEAT)
         return contents
 
-    def _oldest(self, serial: int) -> list[Any]:
+    def _oldest(self, serial: int) -> tuple[list[Any], bool]:
+        """Also says whether they may not be all."""
         reader, own = self._reader, f"FROM {self._log.table} WHERE reader = $1"
-        last, room = None, FULL_BYTES
         with reader.reading():
             self._log.check(serial)
-            for id_, size in reader.run(
-                f"SELECT id, length(body) {own} ORDER BY id LIMIT {ROWS_A_ROUND}", [self._name]
-            ):
-                last = id_
-                if (room := room - size) < 0:
-                    break
-            if last is None:
-                return []
-            return reader.run(f"SELECT id, nonce, body {own} AND id <= $2 ORDER BY id", [self._name, last])
+            sizes = reader.run(f"SELECT id, length(body) {own} ORDER BY id LIMIT {ROWS_A_ROUND}", [self._name])
+            if not sizes:
+                return [], False
+            last = min(bisect(list(accumulate(size for _, size in sizes)), FULL_BYTES), len(sizes) - 1)
+            rows = reader.run(f"SELECT id, nonce, body {own} AND id <= $2 ORDER BY id", [self._name, sizes[last][0]])
+        return rows, len(rows) < len(sizes) or len(sizes) == ROWS_A_ROUND

@@ -44,7 +44,7 @@ class Codec:
         self._codecs = codecs
         self.record = message_shape(declared)
         self.fields = {
-            attribute: FieldCodec(self.name, field, self.record.shapes[field.name])
+            attribute: FieldCodec(self.name, field, self.record.shapes[field.name], is_row=declared.is_row)
             for attribute, field in declared.fields.items()
         }
         self.field_names = tuple(field.name for field in declared.fields.values())

@@ -41,7 +41,7 @@ class Connection:
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         with closing(self._cursor()) as cursor:
-            cursor.execute(sql, parameters)
+            cursor.execute(sql, parameters) if parameters else cursor.execute(sql)
             return list(cursor.fetchall())
 
     def _cursor(self) -> Any:

@@ -6,15 +6,17 @@ and every call checks which database it is on.
 
 import datetime
 import sqlite3
+from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from restante.runtime.sql_connections import Connection, error_code
 from restante.runtime.sql_outbox import OUTBOX, PATH_ORIGIN, ddl, is_placed_by_environment
-from restante.topology.databases import SQLITE, Database, quote
+from restante.topology.databases import SQLITE, Database, literal, quote
 from restante.topology.errors import UsageError
 
 CONNECT_SECONDS = 5
+_NAME = f"SELECT oid::regclass::text FROM pg_class WHERE relname = '{OUTBOX}'"
 
 
 class Location(NamedTuple):
@@ -76,16 +78,13 @@ class OutboxWriter:
 
     def _insert(self, db: Connection, row: tuple[int, str, bytes], location: Location) -> bool:
         """The table is looked up first, since an insert that failed would take the caller's transaction with it."""
-        named, oid, *where = db.marks(4)
-        lookup = (
-            f"SELECT oid::bigint, oid::regclass::text FROM (SELECT) AS always LEFT JOIN pg_class ON relname = '{OUTBOX}' "
-            f"AND oid = coalesce(to_regclass({named}::text)::oid, {oid}::bigint::oid) WHERE {_is_at(*where)}"
-        )
         table = f"{quote(location.schema)}.{OUTBOX}"
-        if not (found := db.rows(lookup, (table, _tables.get(location), location.database, location.server_start))):
+        if not (found := db.rows(_lookup(table, location))):
             return False
-        if found[0][0]:
-            _tables[location], table = found[0]
+        if oid := found[0][0]:
+            _tables[location] = oid
+        elif moved := db.rows(f"{_NAME} AND oid = {_tables.get(location, 0)}"):
+            ((table,),) = moved
         else:
             _locations[self.database] = fresh = _locate(self.database, location)  # it may have moved with its schema
             if fresh != location:
@@ -100,12 +99,13 @@ class OutboxWriter:
             db.run(statement)
 
 
-def _is_at(name: str, start: str) -> str:
-    """Takes the marks of two parameters. One that is NULL is not checked."""
-    return (
-        f"coalesce(current_database() = {name}::text, true) "
-        f"AND coalesce(pg_postmaster_start_time() = {start}::timestamptz, true)"
-    )
+@lru_cache(64)
+def _lookup(table: str, location: Location) -> str:
+    """SQL that gives no row on another database. It runs for every message, and parameters would double its cost."""
+    start = location.server_start and location.server_start.isoformat()
+    wanted = {"current_database()": location.database, "pg_postmaster_start_time()": start}
+    tests = [f"{what} = {literal(value)}" for what, value in wanted.items() if value]
+    return f"SELECT to_regclass({literal(table)})::oid::bigint WHERE {' AND '.join(tests) or 'true'}"
 
 
 def _locate(database: Database, known: Location | None) -> Location:

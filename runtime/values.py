@@ -34,10 +34,10 @@ def pack_stored(stored: Any, depth: int) -> bytes:
 class FieldCodec:
     """Each method raises InvalidMessage, with the position, for the first value that does not fit."""
 
-    def __init__(self, owner: str, field: Field, shape: Shape) -> None:
+    def __init__(self, owner: str, field: Field, shape: Shape, *, is_row: bool = False) -> None:
         self.field = field
         self.shape = shape
-        self.title = f"{owner}.{field.attribute}"
+        self.title = f"{owner}.{field.name if is_row else field.attribute}"
 
     def to_wire(self, column: list[Any]) -> list[Any]:
         return self._named(self.shape.store_all, column, 0)

@@ -294,7 +294,6 @@ def test_rows_that_cannot_be_copied_fail_alone_by_name(new_db, postgres):
     target = new_db("sqlite", "CREATE TABLE t (id INTEGER PRIMARY KEY, code STRING, parent REFERENCES t)")
     output = restante("sync", url, target.url, "--data", "sync", code=3)
     assert target("SELECT id, code FROM t") == [(1, "é"), (4, 7)] and "Traceback" not in output
-    print(output)
     assert re.search("t 2 could not be formed.*t.code", output) and re.search("t 3 failed.*t.code cannot hold '007'", output)
     assert "t 5 failed" in output and "After the repair" in restante("verify", url, target.url, "--data", "sync", "--repair", code=3)
 

@@ -33,6 +33,11 @@ def quote(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
+def literal(text: str) -> str:
+    """A text as PostgreSQL writes it."""
+    return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"
+
+
 def parse_database(url: object, schema: str | None = None) -> Database:
     """A PostgreSQL URL is libpq's, and may name a schema with `?schema=`."""
     text = url if isinstance(url, str) else ""

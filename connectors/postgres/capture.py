@@ -24,14 +24,14 @@ from restante.connectors.capture import (
     Step,
     label_of,
 )
-from restante.connectors.postgres.connection import SPELLING, literal
+from restante.connectors.postgres.connection import SPELLING
 from restante.connectors.schema import LOG, BoundTable, Version, tag
 from restante.connectors.sql_reader import Altered, Locked, SqlReader, prefix_of
 from restante.connectors.table_reader import TableReader
 from restante.runtime.logs import log
 from restante.runtime.sql_outbox import POSITIONS, positions_ddl
 from restante.runtime.target import Row
-from restante.topology.databases import quote
+from restante.topology.databases import literal, quote
 from restante.topology.errors import RestanteError, UsageError
 
 # The table's writers queue behind a request for its lock. The long wait outlasts transactions that always overlap.

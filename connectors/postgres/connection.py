@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from restante.topology.databases import Database, quote
+from restante.topology.databases import Database, literal, quote
 
 C = TypeVar("C", bound=psycopg.Connection[Any])
 SPELLING = {"DateStyle": "ISO, MDY", "IntervalStyle": "iso_8601", "extra_float_digits": "3", "bytea_output": "hex"}
@@ -87,7 +87,3 @@ def is_wrong_url(error: psycopg.Error) -> bool:
 
 def first_line(error: psycopg.Error) -> str:
     return error.diag.message_primary or " ".join(str(error).split("\n")[0].split())
-
-
-def literal(text: str) -> str:
-    return "E'" + text.replace("\\", "\\\\").replace("'", "''") + "'"

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from restante.connectors import portable
 from restante.connectors.orders import Order, Script, Statement
 from restante.connectors.postgres import cloning
-from restante.connectors.postgres.connection import literal
 from restante.connectors.postgres.reader import PostgresReader, Refused
 from restante.connectors.schema import Column, Table
 from restante.connectors.sql_reader import Misfit, SqlReader
 from restante.connectors.sqlite.reflection import affinity
-from restante.topology.databases import Database, quote
+from restante.topology.databases import Database, literal, quote
 from restante.topology.errors import UsageError
 
 _ALREADY_THERE = ("42710", "42P06", "42723", "42P07")  # an object, a schema, a function, a relation

@@ -13,7 +13,6 @@ from restante.connectors.postgres.connection import (
     first_line,
     is_outage,
     is_wrong_url,
-    literal,
     no_timeouts,
     run,
     settle_in,
@@ -23,7 +22,7 @@ from restante.connectors.schema import BoundTable, Column, Counter, Table, liste
 from restante.connectors.sql_reader import Altered, Locked, Misfit, Needs, SqlReader
 from restante.runtime.sql_outbox import OUTBOX, PATH_ORIGIN, POSITIONS, is_placed_by_environment
 from restante.runtime.target import Row
-from restante.topology.databases import Database, quote
+from restante.topology.databases import Database, literal, quote
 from restante.topology.errors import Unavailable, UsageError
 
 _OLDEST_SERVER = 14

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from restante.connectors.portable import named_in
-from restante.connectors.postgres.connection import literal
 from restante.connectors.schema import LOG, OWN_TABLE, Column, Exclusion, ForeignKey, Index, Table, Version, tag
-from restante.topology.databases import quote
+from restante.topology.databases import literal, quote
 
 Run = Callable[[str, Sequence[Any]], list[Any]]
 _ACTIONS = {"a": "NO ACTION", "r": "RESTRICT", "c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}

@@ -11,7 +11,7 @@ from psycopg.pq import TransactionStatus
 
 from restante.connectors.guard import TransactionGone
 from restante.connectors.postgres import guard, values
-from restante.connectors.postgres.connection import connect, first_line, is_outage, literal, no_timeouts, run, settle_in
+from restante.connectors.postgres.connection import connect, first_line, is_outage, no_timeouts, run, settle_in
 from restante.connectors.postgres.guard import SAVEPOINT, GuardedConnection
 from restante.connectors.postgres.reader import folded
 from restante.connectors.postgres.reflection import REACTIONS, REFERENCES, Scope, reflect
@@ -20,7 +20,7 @@ from restante.connectors.schema import RECEIPTS, BoundTable, Column, Table, list
 from restante.connectors.sql_target import Follower, Reference, SqlTarget, in_key_order
 from restante.runtime.site import Site
 from restante.runtime.target import Change, Fault, ReceiptKey, Row, UnfitValue
-from restante.topology.databases import quote
+from restante.topology.databases import literal, quote
 from restante.topology.endpoints import Receiver
 from restante.topology.errors import TopologyError
 from restante.topology.tables import TableMapping
