@@ -95,14 +95,23 @@ def _pgbench(url: str, folder: Path, extra: list[str], seconds: float) -> float:
         "UPDATE accounts SET balance = balance + 1 WHERE id = :account;\n"
         "INSERT INTO entries VALUES (:id, :account, 1);\n" + "".join(f"{each};\n" for each in [*extra, "COMMIT"])
     )
-    command = [program("pgbench"), "-n", f"--client={WRITERS}", f"--time={round(seconds) or 1}", f"--file={script}", url]
+    command = [
+        program("pgbench"),
+        "-n",
+        f"--client={WRITERS}",
+        f"--time={round(seconds) or 1}",
+        f"--file={script}",
+        url,
+    ]
     return float(subprocess.check_output(command, text=True).partition("tps = ")[2].split()[0])
 
 
 def _python(url: str, outbox: tuple[str, str, str] | None, seconds: float) -> float:
     with multiprocessing.get_context("fork").Pool(WRITERS) as pool:
         begin = time.time() + 2
-        return sum(pool.starmap(_write, [(at, url, outbox, begin, begin + seconds) for at in range(WRITERS)], 1)) / seconds
+        return (
+            sum(pool.starmap(_write, [(at, url, outbox, begin, begin + seconds) for at in range(WRITERS)], 1)) / seconds
+        )
 
 
 def commit_rate(url: str, folder: Path, way: str, seconds: float, *, in_python: bool) -> float:

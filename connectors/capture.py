@@ -126,6 +126,10 @@ class Capture:
         """If rows can leave the table with no trigger firing: how many it has, less those that are yet to be read."""
         return None
 
+    def unlogged_writes(self, bound: BoundTable) -> object:
+        """If the table's values can change with no trigger firing: something that changes whenever they may have."""
+        return None
+
     def note(self, label: str) -> None:
         """Adds a row with no key."""
         raise NotImplementedError

@@ -269,12 +269,12 @@ class SqlTarget:
         collisions = [
             (key, columns)
             for columns in bound.table.unique_columns
-            if set(columns) <= values.keys()
+            if set(columns) <= values.keys() and (mapping.is_bag or set(columns) != set(bound.key))
             for key in having(columns)
         ]
         for exclusion in (index.exclusion for index in bound.table.indexes if index.exclusion):
             collisions += [(tuple(key), exclusion.columns) for key in self._colliding(bound, exclusion, row)]
-        own = [] if mapping.is_bag else having(bound.key)
+        own = [] if mapping.is_bag or not collisions else having(bound.key)
         return [
             Obstacle(mapping, key, f"still has the same {', '.join(columns)}", columns)
             for key, columns in dict.fromkeys(collisions)
@@ -299,15 +299,27 @@ class SqlTarget:
         )
 
     def vacate(self, holder: Obstacle) -> None:
-        bound, mapped = self.bound(holder.mapping), {self.bound(each).table.name for each in self.receiver.tables.values()}
+        bound, mapped = (
+            self.bound(holder.mapping),
+            {self.bound(each).table.name for each in self.receiver.tables.values()},
+        )
         keys = ((name, key) for name, table in (self._tables or {}).items() for key in table.foreign_keys)
         referred = [(name, key.parent_columns) for name, key in keys if key.parent == bound.table.name]
         fixed = {*bound.key, *(column for name, columns in referred if name not in mapped for column in columns)}
         referring = {name for key in bound.table.foreign_keys for name in key.columns}
         exclusions = [index.exclusion for index in bound.table.indexes if index.exclusion]
-        never_null = {name for each in exclusions if each.are_nulls_equal or "coalesce" in str(each.terms).lower() for name in each.columns}
+        never_null = {
+            name
+            for each in exclusions
+            if each.are_nulls_equal or "coalesce" in str(each.terms).lower()
+            for name in each.columns
+        }
         followers = {
-            name: [Follower(child, each.columns[each.parent_columns.index(name)], each) for child, each in self._references(bound) if name in each.parent_columns]
+            name: [
+                Follower(child, each.columns[each.parent_columns.index(name)], each)
+                for child, each in self._references(bound)
+                if name in each.parent_columns
+            ]
             for name in holder.columns
             if name not in fixed
         }

@@ -40,6 +40,7 @@ from restante.topology.errors import InvalidMessage, TopologyError, Unavailable,
 from restante.topology.tables import TableMapping
 
 _REST = 4  # times as long as levelling a table took, before it is levelled again
+_IN_PLACE_SECONDS, _IN_PLACE_REST = 60.0, 100
 _RETRY_SECONDS = 1.0
 Pairs = Iterator[tuple[Pulled, Any]]
 
@@ -66,6 +67,10 @@ class TableFeed:
         self._work: Steps[None] | None = None
         self._levelling: dict[str, Levelling] = {}
         self._rests: dict[str, float] = {}  # by class, until when
+        self._spent: dict[str, float] = defaultdict(float)  # on its last levelling
+        self._writes: dict[
+            str, tuple[object, float]
+        ] = {}  # what `unlogged_writes` gave when that was asked for, and when
         self._errors: dict[str, str] = {}  # of the last read
         self._locked: set[str] = set()  # labels
         self._uncounted: set[str] = set()
@@ -180,6 +185,8 @@ class TableFeed:
             for name in self._uncounted & tables.readable.keys():
                 self._count(capture, tables.readable[name], copied[name])
                 self._uncounted.remove(name)
+            for name, rows in tables.readable.items():
+                self._watch_writes(capture, rows, copied[name])
         self._has_started = True
         return True
 
@@ -222,6 +229,15 @@ class TableFeed:
                 progress.ask()
             progress.count = count
 
+    def _watch_writes(self, capture: Capture, rows: TableRows, progress: Progress) -> None:
+        """Such writes are rare and such tables large, so this waits longer than other reasons for levelling."""
+        name, now, writes = rows.codec.name, time.monotonic(), capture.unlogged_writes(rows.table.bound)
+        seen, since = self._writes.setdefault(name, (None if progress.done else writes, now))
+        is_time = self._looks.is_hurried or now > since + max(_IN_PLACE_SECONDS, _IN_PLACE_REST * self._spent[name])
+        if writes != seen and is_time and not progress.is_survey:
+            self._writes[name] = writes, now
+            progress.ask()
+
     def _round(self, capture: Capture) -> tuple[Pulled | None, bool]:
         """Rows first, parents before children; then deletes, children before parents. And whether there are more."""
         tables, cursor, followers = self._tables, self._cursor, list[Pulled]()
@@ -242,7 +258,11 @@ class TableFeed:
         if not (taken := [entry for entry in entries if entry.label[:LABEL_LENGTH] not in self._locked]):
             return None, bool(entries)
         for name, progress in cursor.copied.items():
-            own = [entry.label[LABEL_LENGTH:] for entry in by_class.get(name, ()) if entry.label[:LABEL_LENGTH] not in self._locked]
+            own = [
+                entry.label[LABEL_LENGTH:]
+                for entry in by_class.get(name, ())
+                if entry.label[:LABEL_LENGTH] not in self._locked
+            ]
             if has_gap or (own and not read.get(name)) or any(mark.endswith((ANY_ROW, REPAIR)) for mark in own):
                 progress.ask()
             progress.is_repair |= REPAIR in own
@@ -253,7 +273,9 @@ class TableFeed:
         changes = self._changes({name: current for name, current in read.items() if current}, followers)
         return changes, len(entries) >= ROWS_A_ROUND
 
-    def _current(self, capture: Capture, rows: TableRows, entries: Sequence[Entry], followers: list[Pulled]) -> Current | None:
+    def _current(
+        self, capture: Capture, rows: TableRows, entries: Sequence[Entry], followers: list[Pulled]
+    ) -> Current | None:
         name = rows.codec.name
         try:
             current = rows.current(keys := capture.changed_keys(rows.table, entries, KEYED))
@@ -322,6 +344,7 @@ class TableFeed:
         for name in self._levelling:
             self._errors.pop(name, None)
             self._rests[name] = time.monotonic() + _REST * spent[name]
+        self._spent |= spent
         self._stop_levelling()
         yield Pulled()
 

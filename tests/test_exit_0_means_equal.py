@@ -33,7 +33,9 @@ def problems():
 
 def test_the_targets_triggers_are_refused_skipped_or_fired(new_db, kind):
     schema = ACCOUNTS + POSTING[kind]
-    source = new_db(kind, f"{schema} INSERT INTO account VALUES (1, 0); {numbers(100)} INSERT INTO entry SELECT i, 1, 1 FROM n")
+    source = new_db(
+        kind, f"{schema} INSERT INTO account VALUES (1, 0); {numbers(100)} INSERT INTO entry SELECT i, 1, 1 FROM n"
+    )
     skipping, firing = new_db(kind, schema), new_db(kind, schema)
     assert "'entry' (post)" in restante("sync", source.url, skipping.url, code=2) and not skipping.count("account")
     for target, choice, balance in ((skipping, "skip", 100), (firing, "fire", 200)):
@@ -65,7 +67,9 @@ def test_a_follower_deletes_no_row_that_it_did_not_bring(new_db, start, options)
     wait_until(lambda: target.count("notes"))
     source.script("TRUNCATE customers CASCADE; INSERT INTO customers (id) VALUES (3)")
     if options:
-        wait_until(lambda: target.column("SELECT id FROM customers ORDER BY id") == [3, 9] and not target.count("notes"))
+        wait_until(
+            lambda: target.column("SELECT id FROM customers ORDER BY id") == [3, 9] and not target.count("notes")
+        )
         assert not problems()
     else:
         wait_until(lambda: "'customers' has 3 rows that the source lacks" in problems())
@@ -106,7 +110,9 @@ def test_each_change_that_fires_no_trigger_is_made_good(new_db, start):
 
 def test_a_sqlite_replace_through_an_expression_and_a_rebuild_are_made_good(new_db, start):
     table = "CREATE TABLE {} (id INTEGER PRIMARY KEY, login text)"
-    source = new_db("sqlite", table.format("u") + "; CREATE UNIQUE INDEX one ON u (lower(login)); INSERT INTO u VALUES (1, 'a')")
+    source = new_db(
+        "sqlite", table.format("u") + "; CREATE UNIQUE INDEX one ON u (lower(login)); INSERT INTO u VALUES (1, 'a')"
+    )
     follow(start, source, target := new_db("sqlite"))
     for change in [
         "SELECT 1",
@@ -119,7 +125,9 @@ def test_a_sqlite_replace_through_an_expression_and_a_rebuild_are_made_good(new_
 
 
 def test_what_is_not_carried_is_named_with_its_statement_and_the_rest_flows(new_db, start):
-    schema = "CREATE TABLE t (id int PRIMARY KEY, n int, old text); CREATE TABLE gone (id int); CREATE TABLE flows (id int);"
+    schema = (
+        "CREATE TABLE t (id int PRIMARY KEY, n int, old text); CREATE TABLE gone (id int); CREATE TABLE flows (id int);"
+    )
     source, target = new_db("postgres", schema), new_db("postgres", schema)
     start("sync", source.url, target.url, "--follow", "--data", "sync")
     source.script("""ALTER TABLE t ALTER n TYPE bigint, DROP old; INSERT INTO t VALUES (1, 1e12); DROP TABLE gone;
@@ -134,7 +142,10 @@ def test_what_is_not_carried_is_named_with_its_statement_and_the_rest_flows(new_
 
 
 def test_a_row_that_failed_is_tried_again_when_the_target_is_altered(new_db, start):
-    source = new_db("postgres", "CREATE TABLE t (id int PRIMARY KEY, a text, b int); INSERT INTO t VALUES (1, 'long', 1), (2, '', -1)")
+    source = new_db(
+        "postgres",
+        "CREATE TABLE t (id int PRIMARY KEY, a text, b int); INSERT INTO t VALUES (1, 'long', 1), (2, '', -1)",
+    )
     target = new_db("postgres", "CREATE TABLE t (id int PRIMARY KEY, a varchar(2), b int CONSTRAINT up CHECK (b > 0))")
     run = start("sync", source.url, target.url, "--follow", "--data", "sync")
     wait_until(lambda: restante("status", "sync", "--json")["receivers"]["target"]["failed"] == 2)
@@ -150,8 +161,14 @@ def test_handlers_hear_just_what_a_migration_has_changed(new_db, harness, kind):
     exchange = harness(app)
     exchange.drain()
     listing = "SELECT 'DROP TRIGGER ' || name FROM sqlite_master WHERE type = 'trigger'"
-    unhook = db.column(listing) if db.is_sqlite else [f"ALTER TABLE {name} DISABLE TRIGGER USER" for name in ("customers", "invoices")]
-    db.script(f"BEGIN; {'; '.join(unhook)}; DELETE FROM customers WHERE id = 1; UPDATE customers SET email = 'e' WHERE id = 2; COMMIT")
+    unhook = (
+        db.column(listing)
+        if db.is_sqlite
+        else [f"ALTER TABLE {name} DISABLE TRIGGER USER" for name in ("customers", "invoices")]
+    )
+    db.script(
+        f"BEGIN; {'; '.join(unhook)}; DELETE FROM customers WHERE id = 1; UPDATE customers SET email = 'e' WHERE id = 2; COMMIT"
+    )
     seen.clear()
     exchange.drain()
     assert sorted(seen, key=lambda each: type(each) is tuple) == [Customer(2, "e"), (Invoice, 1), (Customer, 1)]
@@ -220,8 +237,16 @@ def test_all_that_is_left_out_is_named(new_db):
     source = new_db("postgres", RICH + views + operator + "SELECT lo_from_bytea(0, 'x')")
     for target, options, names in [
         (new_db("postgres"), [], ["trigger stamp", "operator ===", "1 large object"]),
-        (new_db("sqlite"), [], ["view11", "policy own", "row security of people", "function is_even", "sequence unused"]),
-        (new_db("postgres"), ["--schema", "public", "-t", "cities"], ['schema "Sales" (2 tables)', "the table capitals"]),
+        (
+            new_db("sqlite"),
+            [],
+            ["view11", "policy own", "row security of people", "function is_even", "sequence unused"],
+        ),
+        (
+            new_db("postgres"),
+            ["--schema", "public", "-t", "cities"],
+            ['schema "Sales" (2 tables)', "the table capitals"],
+        ),
     ]:
         output = restante("sync", source.url, target.url, "--create", *options)
         assert [name for name in names if name not in output] == [], output
@@ -271,7 +296,11 @@ def test_a_key_changes_under_many_rows_that_refer_to_a_unique_value(new_db, star
         {numbers(1500)} INSERT INTO region SELECT i, 'NA' FROM n""",
     )
     follow(start, source, target := new_db(kind))
-    for change in ("SELECT 1", "UPDATE country SET id = 2", "BEGIN; UPDATE country SET id = 3; INSERT INTO country VALUES (2, 'NB'); COMMIT"):
+    for change in (
+        "SELECT 1",
+        "UPDATE country SET id = 2",
+        "BEGIN; UPDATE country SET id = 3; INSERT INTO country VALUES (2, 'NB'); COMMIT",
+    ):
         source.script(change)
         wait_until_equal(source, target)
 
@@ -286,7 +315,9 @@ def test_a_column_that_the_target_would_compute_otherwise_is_refused(new_db, kin
 def test_rows_that_cannot_be_copied_fail_alone_by_name(new_db, postgres):
     new_db("postgres")
     with postgres.admin() as admin:
-        admin.execute(f"CREATE DATABASE raw{postgres.count} OWNER shop ENCODING 'SQL_ASCII' LOCALE 'C' TEMPLATE template0")
+        admin.execute(
+            f"CREATE DATABASE raw{postgres.count} OWNER shop ENCODING 'SQL_ASCII' LOCALE 'C' TEMPLATE template0"
+        )
     url = f"postgresql://shop:hunter2@127.0.0.1:{postgres.port}/raw{postgres.count}"
     with closing(Db(f"{url}?client_encoding=UTF8")) as source:
         source.script(r"""CREATE TABLE t (id int PRIMARY KEY, code text, parent int);
@@ -294,15 +325,21 @@ def test_rows_that_cannot_be_copied_fail_alone_by_name(new_db, postgres):
     target = new_db("sqlite", "CREATE TABLE t (id INTEGER PRIMARY KEY, code STRING, parent REFERENCES t)")
     output = restante("sync", url, target.url, "--data", "sync", code=3)
     assert target("SELECT id, code FROM t") == [(1, "é"), (4, 7)] and "Traceback" not in output
-    assert re.search("t 2 could not be formed.*t.code", output) and re.search("t 3 failed.*t.code cannot hold '007'", output)
-    assert "t 5 failed" in output and "After the repair" in restante("verify", url, target.url, "--data", "sync", "--repair", code=3)
+    assert re.search("t 2 could not be formed.*t.code", output) and re.search(
+        "t 3 failed.*t.code cannot hold '007'", output
+    )
+    assert "t 5 failed" in output and "After the repair" in restante(
+        "verify", url, target.url, "--data", "sync", "--repair", code=3
+    )
 
 
 def test_a_delete_that_row_security_swallows_fails(new_db):
     table = """CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1); CREATE POLICY sees ON t FOR SELECT USING (true);
         CREATE POLICY locks ON t FOR UPDATE USING (true); ALTER TABLE t ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY"""
     target, app = new_db("postgres", table), Topology("shop")
-    assert "BYPASSRLS" in restante("sync", new_db("sqlite", table.partition(";")[0]).url, target.url, "--delete", code=2)
+    assert "BYPASSRLS" in restante(
+        "sync", new_db("sqlite", table.partition(";")[0]).url, target.url, "--delete", code=2
+    )
 
     @app.message(key="id")
     @dataclass
@@ -324,7 +361,10 @@ def test_a_table_in_code_is_refused_without_its_heirs(new_db, harness):
 
 
 def test_a_servers_timeouts_end_no_copy(new_db):
-    source, target = new_db("postgres", "CREATE TABLE t (n int); INSERT INTO t SELECT generate_series(1, 50000)"), new_db("postgres")
+    source, target = (
+        new_db("postgres", "CREATE TABLE t (n int); INSERT INTO t SELECT generate_series(1, 50000)"),
+        new_db("postgres"),
+    )
     for db in (source, target):
         for limit in ("statement_timeout", "idle_in_transaction_session_timeout", "idle_session_timeout"):
             db(f"ALTER DATABASE {db.url.rpartition('/')[2]} SET {limit} = '200ms'")
@@ -335,14 +375,22 @@ def test_a_servers_timeouts_end_no_copy(new_db):
 
 def test_datetimes_with_microseconds_become_timestamps(new_db):
     rows = "('2024-05-01 10:00:00.123456', '2024-05-01 10:00:00.1234567'), ('2024-05-01 10:00:00', NULL)"
-    source, target = new_db("sqlite", f"CREATE TABLE t (a datetime, b datetime); INSERT INTO t VALUES {rows}"), new_db("postgres")
+    source, target = (
+        new_db("sqlite", f"CREATE TABLE t (a datetime, b datetime); INSERT INTO t VALUES {rows}"),
+        new_db("postgres"),
+    )
     restante("sync", source.url, target.url, "--create")
-    assert target("SELECT DISTINCT pg_typeof(a)::text, pg_typeof(b)::text FROM t") == [("timestamp without time zone", "text")]
+    assert target("SELECT DISTINCT pg_typeof(a)::text, pg_typeof(b)::text FROM t") == [
+        ("timestamp without time zone", "text")
+    ]
     restante("verify", source.url, target.url)
 
 
 def test_verify_under_load_finds_just_the_rows_that_are_wrong(new_db, start, kind):
-    source, target = new_db(kind, f"{LIVE} {numbers(3000)} INSERT INTO customers SELECT i, 'e' || i, NULL FROM n"), new_db(kind)
+    source, target = (
+        new_db(kind, f"{LIVE} {numbers(3000)} INSERT INTO customers SELECT i, 'e' || i, NULL FROM n"),
+        new_db(kind),
+    )
     source.script("INSERT INTO invoices VALUES (100, 0, 100), (101, 0, 101)")
     stop, pair = threading.Event(), (source.url, target.url, "--data", "sync")
     writer = threading.Thread(target=keep_changing, args=(source, random.Random(1), stop, []))
@@ -351,7 +399,11 @@ def test_verify_under_load_finds_just_the_rows_that_are_wrong(new_db, start, kin
     try:
         restante("verify", *pair)
         target.script("UPDATE invoices SET total = 9 WHERE id = 100; DELETE FROM invoices WHERE id = 101")
-        found = {each["table"]: each["examples"] for each in restante("verify", *pair, "--json", code=3)["tables"] if each["examples"]}
+        found = {
+            each["table"]: each["examples"]
+            for each in restante("verify", *pair, "--json", code=3)["tables"]
+            if each["examples"]
+        }
         assert found == {"invoices": {"different": [[100]], "missing": [[101]]}}
         assert "Repaired" in restante("verify", *pair, "--repair", "--yes")
     finally:
@@ -380,8 +432,31 @@ def test_postgresql_18(newest, start):
             "UPDATE a.rooms SET valid = '[2027-01-01,2027-02-01)'; INSERT INTO a.rooms VALUES ('[1,2)', '[2027-02-01,)', 2)",
         ):
             db.script(change)
-            wait_until(lambda: sorted(db("SELECT t::text FROM a.rooms t")) == sorted(db("SELECT t::text FROM b.rooms t")))
+            wait_until(
+                lambda: sorted(db("SELECT t::text FROM a.rooms t")) == sorted(db("SELECT t::text FROM b.rooms t"))
+            )
         wait_until(lambda: db("SELECT * FROM b.pets") == [(1, 42)])
         assert "Not created" not in run.output and db.count("pg_attribute WHERE attgenerated = 'v'") == 2
         assert db.count("pg_constraint WHERE NOT conenforced") == db.count("pg_constraint WHERE conperiod") == 2
         restante("verify", *pair)
+
+
+def test_many_cycles_share_transactions_and_a_bad_one_fails_alone(new_db, kind):
+    tables = "CREATE TABLE t (id int PRIMARY KEY, twin int REFERENCES t, n int {});"
+    source = new_db(kind, f"{tables.format('')} {numbers(600)} INSERT INTO t SELECT i, 599 - i, i FROM n")
+    target = new_db(kind, tables.format("CHECK (n <> 7)"))
+    assert "2 failed" in restante("sync", source.url, target.url, code=3) and target.count("t") == 598
+    assert target("SELECT sum(serial) FROM restante_receipts")[0][0] < 200
+
+
+def test_a_blob_that_is_written_in_place_arrives(new_db, start):
+    source = new_db(
+        "sqlite", "CREATE TABLE t (id INTEGER PRIMARY KEY, data BLOB); INSERT INTO t VALUES (1, zeroblob(2))"
+    )
+    run = follow(start, source, target := new_db("sqlite"))
+    wait_until_equal(source, target)
+    run.stop()
+    with source.connection.blobopen("t", "data", 1) as blob:
+        blob.write(b"ok")
+    restante("sync", source.url, target.url, "--data", "sync")
+    assert target("SELECT data FROM t") == [(b"ok",)]

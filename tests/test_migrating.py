@@ -58,13 +58,18 @@ class Application:
         self.columns, self.tables, self.partitions, self.count = [], [], [0], 0
         self.writes = [*WRITES, "REPLACE INTO customers (id, login, code) VALUES ({a}, 'l{b}', 'r{a}')"]
         if not db.is_sqlite:
-            self.writes[-1:] = ["INSERT INTO {stock}.moves VALUES ({a}, {c})", "UPDATE orders SET mood = '{label}' WHERE id = {a}"]
+            self.writes[-1:] = [
+                "INSERT INTO {stock}.moves VALUES ({a}, {c})",
+                "UPDATE orders SET mood = '{label}' WHERE id = {a}",
+            ]
 
     def write(self, connection, luck):
         with self.turn, suppress(sqlite3.IntegrityError, psycopg.IntegrityError):
             extra = [f"UPDATE {table} SET {name} = {{b}} WHERE {{c}} = 0" for table, name in self.columns[-1:]]
             extra += [f"INSERT INTO {table} VALUES ({{a}}, {{b}})" for table in self.tables]
-            sql = luck.choice(self.writes + extra).format(a=luck.randrange(30), b=luck.randrange(30), c=luck.randrange(3), **self.names)
+            sql = luck.choice(self.writes + extra).format(
+                a=luck.randrange(30), b=luck.randrange(30), c=luck.randrange(3), **self.names
+            )
             self._run(connection, sql.removeprefix("BEGIN;").removesuffix("COMMIT"))
         self.count += 1
 
@@ -78,7 +83,14 @@ class Application:
             connection.rollback()
 
     def migrate(self):
-        common = [self.add_column, self.drop_column, self.renew_column, self.rename_key, self.rename_table, self.rebuild]
+        common = [
+            self.add_column,
+            self.drop_column,
+            self.renew_column,
+            self.rename_key,
+            self.rename_table,
+            self.rebuild,
+        ]
         common += [self.add_table, self.drop_table]
         own = [self.rewrite, self.disable_triggers, self.relabel, self.repartition, self.rename_schema, self.truncate]
         with self.turn:
@@ -130,7 +142,11 @@ class Application:
         return "ALTER TABLE cards DISABLE TRIGGER USER; DELETE FROM cards WHERE id % 2 = 0; ALTER TABLE cards ENABLE TRIGGER USER"
 
     def relabel(self, name):
-        return self._renamed("label", name, "ALTER TYPE mood " + self.luck.choice(["ADD VALUE '{new}'", "RENAME VALUE '{label}' TO '{new}'"]))
+        return self._renamed(
+            "label",
+            name,
+            "ALTER TYPE mood " + self.luck.choice(["ADD VALUE '{new}'", "RENAME VALUE '{label}' TO '{new}'"]),
+        )
 
     def repartition(self, _):
         moves, number = f"{self.names['stock']}.moves", self.luck.randrange(3)

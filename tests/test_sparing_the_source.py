@@ -139,7 +139,9 @@ def test_a_sqlite_file_without_wal_is_copied_while_it_is_written(new_db, tmp_pat
 
     def write():
         while not stop.wait(0.001):
-            application.executescript("BEGIN; INSERT INTO a VALUES (NULL, ''); INSERT INTO b SELECT max(id) FROM a; COMMIT")
+            application.executescript(
+                "BEGIN; INSERT INTO a VALUES (NULL, ''); INSERT INTO b SELECT max(id) FROM a; COMMIT"
+            )
 
     with closing(application), ThreadPoolExecutor(1) as pool:
         writer = pool.submit(write)
@@ -169,7 +171,9 @@ def test_sqlites_log_is_bounded_and_a_follower_that_it_has_left_behind_catches_u
     run = follow(start, source, target)
     wait_until_equal(source, target)
     run.stop()
-    source.script(f"DELETE FROM a WHERE id = -1; {numbers(150_000)} INSERT INTO a SELECT i FROM n; DELETE FROM a WHERE id > 5")
+    source.script(
+        f"DELETE FROM a WHERE id = -1; {numbers(150_000)} INSERT INTO a SELECT i FROM n; DELETE FROM a WHERE id > 5"
+    )
     assert source.count(log_of(source)) < 260_000
     restante("sync", source.url, target.url, "--data", "sync")
     assert target.column("SELECT id FROM a ORDER BY id") == [-2, 0, 1, 2, 3, 4, 5]

@@ -233,9 +233,13 @@ class PostgresCapture(Capture):
             for each in columns
         ]
         terms = table.key_terms([f"key[{at}]::{cast}" for at, cast in enumerate(casts, 1)])
-        query = f"SELECT {terms} FROM {self.log.table} WHERE id BETWEEN $1 AND $2 AND label = ANY ($3::text[]) ORDER BY id"
+        query = (
+            f"SELECT {terms} FROM {self.log.table} WHERE id BETWEEN $1 AND $2 AND label = ANY ($3::text[]) ORDER BY id"
+        )
         with self.reader.attempting():
-            return self.reader.run(query, [entries[0].id, entries[-1].id, [label_of(table.bound) + mark for mark in marks]])
+            return self.reader.run(
+                query, [entries[0].id, entries[-1].id, [label_of(table.bound) + mark for mark in marks]]
+            )
 
     def advance(self, place: Place, entries: Sequence[Entry]) -> None:
         place.serial, place.taken = (place.serial or 0) + 1, [entry[:2] for entry in entries]

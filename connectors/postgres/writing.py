@@ -75,7 +75,9 @@ class Writes:
 
     def take_along(self, bound: BoundTable, key: Row, follower: Follower, value: str) -> None:
         refers = f"{follower.reference.match} AND {self._matching(bound, [key])}"
-        self._parts.append(f"UPDATE {follower.bound.rows} AS c SET {quote(follower.column)} = {value} FROM {bound.rows} AS t WHERE {refers}")
+        self._parts.append(
+            f"UPDATE {follower.bound.rows} AS c SET {quote(follower.column)} = {value} FROM {bound.rows} AS t WHERE {refers}"
+        )
 
     def put_back(self, bound: BoundTable, moves: Sequence[Move], spared: Sequence[Row]) -> None:
         """One statement can write a row only once, so those that it upserts are spared."""

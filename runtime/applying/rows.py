@@ -110,7 +110,9 @@ class TableJob(Job):
                 return blocked_by({**outside, following: "is in a cycle with it"})
             members = ", ".join(map(title, batch.objs[:8]))
             text = f"These rows block each other and cannot be applied together: {members}. {error_line(error)}"
-            return Trouble(batches.KNOTTED, text, "MutualBlock", detail=[*batch.objs[position:], *batch.objs[:position]][:_WATCHED])
+            return Trouble(
+                batches.KNOTTED, text, "MutualBlock", detail=[*batch.objs[position:], *batch.objs[:position]][:_WATCHED]
+            )
         if fault is Fault.UNIQUE and (holders := self._holders(position)):
             return blocked_by(holders)
         if fault is Fault.REFERENCE and batch.op == PUT and (trouble := self._missing_reference(position)):
@@ -120,7 +122,9 @@ class TableJob(Job):
         self.place.site.on_error(error)
         # Another row may be about to change what a constraint objects to.
         retry = None if fault is Fault.REFUSED else self.place.receiver.policy.retry_for(error)
-        return Trouble(batches.ERROR, error_line(error), type(error).__name__, detail=retry and (retry.attempts, retry.pauses))
+        return Trouble(
+            batches.ERROR, error_line(error), type(error).__name__, detail=retry and (retry.attempts, retry.pauses)
+        )
 
     def _missing_reference(self, at: int) -> Trouble | None:
         codecs, own = self.place.site.codecs, self.batch.objs[at]

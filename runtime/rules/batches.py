@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from restante.runtime.rules.lifecycle import Obj
 
 APPLY, TOGETHER, LOOKUP = range(3)
+CYCLES = -2  # the op of a TOGETHER batch that holds more than one
 
 
 class Batch(NamedTuple):

@@ -21,6 +21,7 @@ from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.plan import ClassPlan
 from restante.runtime.rules.readiness import CHECK, POLL, RETRY, WAKING, enqueue, place, wake_page
 
+_CYCLE_ROWS = 256  # in a batch of several cycles
 WORK_A_STEP = 8192  # messages admitted or woken before the step commits
 _FIRST_BATCH = 16
 _SEARCH_STEPS = 512  # in one turn
@@ -310,15 +311,33 @@ class Dispatcher:
         )
 
     def _dispatch_cycle(self, lane: Any, slot: int) -> None:
-        ledger = self._ledger
-        members = ledger.ready.pop(lane)
-        heads = {obj: head for obj, mid in members if (head := ledger.heads.get(obj)) and head[MID] == mid}
-        objs = [obj for obj, head in heads.items() if head[STATE] == GROUPED]
-        if len(objs) == len(members):
-            self._open(batches.TOGETHER, lane, slot, objs, list(heads.values()), 0)
-        else:  # a newer version took a member's place
-            ledger.unplaced += objs
-            place(ledger)
+        """Cycles whose members have had no trouble share a batch. If that has any, each is then tried by itself."""
+        ledger, taken, cycles = self._ledger, dict[Obj, Head](), 0
+        while ledger.ready.length(lane) and len(taken) < _CYCLE_ROWS:
+            members = ledger.ready.peek(lane)
+            heads = {obj: head for obj, mid in members if (head := ledger.heads.get(obj)) and head[MID] == mid}
+            objs = [obj for obj, head in heads.items() if head[STATE] == GROUPED and obj not in taken]
+            goes_alone = any(head[NOTE] or head[OP] != PUT for head in heads.values())
+            if goes_alone and taken:
+                break
+            ledger.ready.pop(lane)
+            if len(objs) < len(members):  # a newer version took a member's place
+                ledger.unplaced += objs
+                continue
+            taken, cycles = taken | heads, cycles + 1
+            if goes_alone:
+                break
+        if taken:
+            name, op, *rest = lane
+            self._open(
+                batches.TOGETHER,
+                (name, batches.CYCLES if cycles > 1 else op, *rest),
+                slot,
+                list(taken),
+                list(taken.values()),
+                0,
+            )
+        place(ledger)
 
     def _open(self, kind: int, lane: Any, slot: int, objs: list[Obj], heads: list[Head], size: int) -> None:
         """Riders fill the batch up to `size`."""

@@ -34,6 +34,7 @@ MAX_CRASHES = 3
 _LOCKED_ROWS = 512
 _LOCK_PAUSES = (0.25, 1, 2, 5)
 _JITTER = (0.85, 0.95, 1.05, 1.15)  # few values, because each pause has a timer queue of its own
+_MAY_BE_ANOTHERS = (batches.ERROR, batches.KNOTTED, batches.BLOCKED, batches.ABSENT, batches.BUSY)
 
 
 def conclude(ledger: Ledger, report: Report) -> None:
@@ -107,6 +108,9 @@ def _conclude_each(ledger: Ledger, batch: Batch, report: Report) -> None:
             _settle_applied(ledger, applied)
         for obj, mid in messages:
             trouble = report.troubles.get(mid)
+            if trouble and batch.op == batches.CYCLES and trouble.outcome in _MAY_BE_ANOTHERS:
+                ledger.annotate(obj, mid, cap=1)
+                trouble = Trouble(batches.RETURNED)
             if trouble and trouble.outcome != batches.RUNNING and _take_trouble(ledger, obj, mid, trouble):
                 returned.append(obj)
     ledger.outdated.update(dict.fromkeys(returned))

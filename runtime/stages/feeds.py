@@ -96,7 +96,9 @@ class Feeds:
         finally:
             self._slot.beat()
         if cursor is None:
-            self.pauses[name] = Pause.of(min(feed.every, _UNREADY_SECONDS) if self._unready[name] else feed.every, site.clock())
+            self.pauses[name] = Pause.of(
+                min(feed.every, _UNREADY_SECONDS) if self._unready[name] else feed.every, site.clock()
+            )
             changed = FeedState(state.cursor, state.drained if pull.advanced else pull.drain)
         else:
             pull.advanced |= bool(drafts) and cursor != state.cursor
