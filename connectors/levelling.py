@@ -153,7 +153,7 @@ class Levelling:
         self.note_logged(keys)
 
     def _settle_bag(self) -> Steps[None]:
-        """A digest does not say which row to read again. So this waits until no earlier message can change the target."""
+        """A digest does not say which row to read again. So this waits until no earlier message can apply."""
         left: dict[Key, bool] = self._ends.recall.unsettled(self._name)
         cancelled: set[Key] = set()
         while left:

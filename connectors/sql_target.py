@@ -293,7 +293,8 @@ class SqlTarget:
         ]
         predicate = exclusion.predicate or "true"
         return self.query(
-            f"SELECT {self.key_terms(bound, 't.')} FROM (SELECT {terms} FROM ({fresh}) AS t WHERE {predicate}) AS fresh, "
+            f"SELECT {self.key_terms(bound, 't.')} FROM (SELECT {terms} FROM ({fresh}) AS t "
+            f"WHERE {predicate}) AS fresh, "
             f"{bound.rows} AS t WHERE ({predicate}) AND {' AND '.join(tests)}",
             parameters,
         )

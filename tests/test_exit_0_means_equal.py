@@ -18,7 +18,10 @@ from tests.support import Customer, Db, Invoice, restante
 from tests.test_follow import LIVE, follow, from_tables, keep_changing, numbers, wait_until_equal
 from tests.test_sync import contents
 
-ACCOUNTS = "CREATE TABLE account (id int PRIMARY KEY, balance int); CREATE TABLE entry (id int PRIMARY KEY, account int REFERENCES account, amount int);"
+ACCOUNTS = (
+    "CREATE TABLE account (id int PRIMARY KEY, balance int); CREATE TABLE entry (id int PRIMARY KEY, "
+    "account int REFERENCES account, amount int);"
+)
 POST = "UPDATE account SET balance = balance + NEW.amount WHERE id = NEW.account;"
 POSTING = {
     "sqlite": f"CREATE TRIGGER post AFTER INSERT ON entry BEGIN {POST} END;",
@@ -45,7 +48,10 @@ def test_the_targets_triggers_are_refused_skipped_or_fired(new_db, kind):
 
 
 def test_extra_rows_are_counted_deleted_or_kept(new_db, kind):
-    rows = "INSERT INTO customers (id) VALUES (1), (2); INSERT INTO invoices VALUES (1, 0, 2); INSERT INTO notes VALUES (2, 'n')"
+    rows = (
+        "INSERT INTO customers (id) VALUES (1), (2); INSERT INTO invoices VALUES (1, 0, 2); "
+        "INSERT INTO notes VALUES (2, 'n')"
+    )
     source, target = new_db(kind, LIVE + rows), new_db(kind)
     restante("sync", source.url, target.url, "--create")
     source.script("DELETE FROM customers WHERE id = 2; UPDATE customers SET email = 'new'")
@@ -81,7 +87,8 @@ def test_a_follower_deletes_no_row_that_it_did_not_bring(new_db, start, options)
 UNSEEN = """
     CREATE TYPE mood AS ENUM ('good'); CREATE TYPE pair AS (a int, b int);
     CREATE TABLE t (id int PRIMARY KEY, n int, mood mood DEFAULT 'good', state text) PARTITION BY RANGE (id);
-    CREATE TABLE low PARTITION OF t FOR VALUES FROM (0) TO (10); CREATE TABLE high PARTITION OF t FOR VALUES FROM (10) TO (20);
+    CREATE TABLE low PARTITION OF t FOR VALUES FROM (0) TO (10); CREATE TABLE high PARTITION OF t FOR VALUES
+        FROM (10) TO (20);
     CREATE TABLE u (id int PRIMARY KEY, n int); CREATE TABLE other (id int PRIMARY KEY);
     INSERT INTO t (id, n) VALUES (1, 1), (2, 2), (11, 3); INSERT INTO u VALUES (1, 1), (2, 2);
 """
@@ -96,7 +103,8 @@ def test_each_change_that_fires_no_trigger_is_made_good(new_db, start):
         "ALTER TABLE t DROP state, ADD state text DEFAULT 'new'",
         "ALTER TYPE mood RENAME VALUE 'good' TO 'fine'",
         "ALTER TABLE u DISABLE TRIGGER USER; DELETE FROM u WHERE id = 1; ALTER TABLE u ENABLE TRIGGER USER",
-        "CREATE TABLE v (id int PRIMARY KEY, n int); INSERT INTO v VALUES (5, 5); DROP TABLE u; ALTER TABLE v RENAME TO u",
+        "CREATE TABLE v (id int PRIMARY KEY, n int); INSERT INTO v VALUES (5, 5); DROP TABLE u; "
+        "ALTER TABLE v RENAME TO u",
         "CREATE TABLE top PARTITION OF t FOR VALUES FROM (20) TO (30); INSERT INTO t (id) VALUES (21)",
         "ALTER TABLE other ADD u int REFERENCES u; INSERT INTO other VALUES (1, 5); CREATE TABLE new AS SELECT 1 AS n",
     ]:
@@ -167,7 +175,8 @@ def test_handlers_hear_just_what_a_migration_has_changed(new_db, harness, kind):
         else [f"ALTER TABLE {name} DISABLE TRIGGER USER" for name in ("customers", "invoices")]
     )
     db.script(
-        f"BEGIN; {'; '.join(unhook)}; DELETE FROM customers WHERE id = 1; UPDATE customers SET email = 'e' WHERE id = 2; COMMIT"
+        f"BEGIN; {'; '.join(unhook)}; DELETE FROM customers WHERE id = 1; UPDATE customers SET email = 'e' "
+        "WHERE id = 2; COMMIT"
     )
     seen.clear()
     exchange.drain()
@@ -190,12 +199,16 @@ RICH = """
         EXCLUDE USING gist (person WITH =, during WITH &&), UNIQUE NULLS NOT DISTINCT (person, during));
     CREATE TABLE "Sales".offers (id int PRIMARY KEY, person int REFERENCES people (number));
     ALTER TABLE people ADD FOREIGN KEY (best) REFERENCES "Sales".offers, ALTER name SET STORAGE EXTERNAL,
-        ALTER name SET STATISTICS 50, ALTER name SET (n_distinct = 5), REPLICA IDENTITY FULL, CLUSTER ON people_number_key;
+        ALTER name SET STATISTICS 50, ALTER name SET (n_distinct = 5), REPLICA IDENTITY FULL,
+            CLUSTER ON people_number_key;
     CREATE TABLE events (id int, day date NOT NULL DEFAULT now(), PRIMARY KEY (id, day)) PARTITION BY RANGE (day);
     CREATE TABLE "Sales".events_all PARTITION OF events DEFAULT; CREATE INDEX by_day ON events (day) WHERE id > 0;
-    CREATE TABLE cities (id int PRIMARY KEY CHECK (id > 0)); CREATE TABLE capitals (state text, PRIMARY KEY (id)) INHERITS (cities);
-    CREATE STATISTICS together ON tenant, n FROM people; CREATE UNIQUE INDEX by_login ON people (lower(login::text)) INCLUDE (n);
-    CREATE VIEW names WITH (security_barrier) AS SELECT name FROM people; CREATE VIEW first AS SELECT * FROM names LIMIT 1;
+    CREATE TABLE cities (id int PRIMARY KEY CHECK (id > 0)); CREATE TABLE capitals (state text, PRIMARY KEY (id))
+        INHERITS (cities);
+    CREATE STATISTICS together ON tenant, n FROM people;
+    CREATE UNIQUE INDEX by_login ON people (lower(login::text)) INCLUDE (n);
+    CREATE VIEW names WITH (security_barrier) AS SELECT name FROM people; CREATE VIEW first AS SELECT *
+        FROM names LIMIT 1;
     CREATE MATERIALIZED VIEW totals AS SELECT count(*) AS n FROM people; CREATE INDEX by_n ON totals (n);
     CREATE FUNCTION everyone() RETURNS SETOF first LANGUAGE sql SECURITY DEFINER BEGIN ATOMIC SELECT * FROM first; END;
     REVOKE ALL ON FUNCTION everyone FROM PUBLIC; GRANT SELECT (name), INSERT ON people TO pg_monitor;
@@ -204,7 +217,8 @@ RICH = """
     CREATE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.tenant := ''stamped''; RETURN NEW; END';
     ALTER TABLE people ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON people FOR UPDATE USING (tenant = current_user);
     COMMENT ON TABLE people IS 'all'; COMMENT ON COLUMN people.n IS 'many'; COMMENT ON POLICY own ON people IS 'theirs';
-    COMMENT ON FUNCTION is_even IS 'odd'; COMMENT ON DOMAIN qty IS 'pieces'; COMMENT ON CONSTRAINT even ON DOMAIN qty IS 'pairs';
+    COMMENT ON FUNCTION is_even IS 'odd'; COMMENT ON DOMAIN qty IS 'pieces';
+    COMMENT ON CONSTRAINT even ON DOMAIN qty IS 'pairs';
     INSERT INTO people (login, name) VALUES ('Ann', 'A'), ('bo', 'B'); INSERT INTO "Sales".offers VALUES (1, 2);
     UPDATE people SET best = 1; INSERT INTO "Sales".orders (person, during) VALUES (1, '[1,5)'), (2, '[1,5)');
     INSERT INTO events VALUES (1); INSERT INTO cities VALUES (1); INSERT INTO capitals VALUES (1, 's');
@@ -268,13 +282,17 @@ def test_values_keep_their_spelling_and_swaps_get_through(new_db, start):
         """CREATE EXTENSION btree_gist;
         CREATE TABLE vat (rate numeric PRIMARY KEY); CREATE TABLE terms (span interval PRIMARY KEY);
         CREATE TABLE tickets (id int PRIMARY KEY, number int GENERATED ALWAYS AS IDENTITY);
-        CREATE TABLE seats (id int PRIMARY KEY, seat int UNIQUE NULLS NOT DISTINCT, login text, during int4range, EXCLUDE USING gist (during WITH &&));
+        CREATE TABLE seats (id int PRIMARY KEY, seat int UNIQUE NULLS NOT DISTINCT, login text, during int4range,
+            EXCLUDE USING gist (during WITH &&));
         CREATE UNIQUE INDEX ON seats (lower(login)) WHERE id > 0;
         INSERT INTO vat VALUES (7.50); INSERT INTO terms VALUES ('1 day'); INSERT INTO tickets VALUES (1);
         INSERT INTO seats VALUES (1, NULL, 'a', '[1,5)'), (2, 2, 'b', '[5,9)')""",
     )
     follow(start, source, target := new_db("postgres"))
-    swap = "UPDATE seats SET {0} = {1} WHERE id = 1; UPDATE seats SET {0} = {2} WHERE id = 2; UPDATE seats SET {0} = {3} WHERE id = 1"
+    swap = (
+        "UPDATE seats SET {0} = {1} WHERE id = 1; UPDATE seats SET {0} = {2} WHERE id = 2; "
+        "UPDATE seats SET {0} = {3} WHERE id = 1"
+    )
     for change in [
         "SELECT",
         "UPDATE vat SET rate = 7.5; UPDATE terms SET span = '24 hours'; UPDATE tickets SET number = DEFAULT",
@@ -321,7 +339,8 @@ def test_rows_that_cannot_be_copied_fail_alone_by_name(new_db, postgres):
     url = f"postgresql://shop:hunter2@127.0.0.1:{postgres.port}/raw{postgres.count}"
     with closing(Db(f"{url}?client_encoding=UTF8")) as source:
         source.script(r"""CREATE TABLE t (id int PRIMARY KEY, code text, parent int);
-            INSERT INTO t VALUES (1, 'é', NULL), (2, E'caf\351', NULL), (3, '007', NULL), (4, '7', NULL), (5, 'x', 9)""")
+            INSERT INTO t VALUES (1, 'é', NULL), (2, E'caf\351', NULL), (3, '007', NULL), (4, '7', NULL),
+                (5, 'x', 9)""")
     target = new_db("sqlite", "CREATE TABLE t (id INTEGER PRIMARY KEY, code STRING, parent REFERENCES t)")
     output = restante("sync", url, target.url, "--data", "sync", code=3)
     assert target("SELECT id, code FROM t") == [(1, "é"), (4, 7)] and "Traceback" not in output
@@ -334,8 +353,10 @@ def test_rows_that_cannot_be_copied_fail_alone_by_name(new_db, postgres):
 
 
 def test_a_delete_that_row_security_swallows_fails(new_db):
-    table = """CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1); CREATE POLICY sees ON t FOR SELECT USING (true);
-        CREATE POLICY locks ON t FOR UPDATE USING (true); ALTER TABLE t ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY"""
+    table = """CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1);
+        CREATE POLICY sees ON t FOR SELECT USING (true);
+        CREATE POLICY locks ON t FOR UPDATE USING (true); ALTER TABLE t ENABLE ROW LEVEL SECURITY,
+            FORCE ROW LEVEL SECURITY"""
     target, app = new_db("postgres", table), Topology("shop")
     assert "BYPASSRLS" in restante(
         "sync", new_db("sqlite", table.partition(";")[0]).url, target.url, "--delete", code=2
@@ -422,14 +443,17 @@ def test_postgresql_18(newest, start):
         db.script("""CREATE SCHEMA a; SET search_path = a;
             CREATE TABLE rooms (id int4range, valid daterange, n int, twice int GENERATED ALWAYS AS (n * 2) VIRTUAL,
                 PRIMARY KEY (id, valid WITHOUT OVERLAPS));
-            CREATE TABLE owners (id int PRIMARY KEY); CREATE TABLE pets (id int PRIMARY KEY, owner int REFERENCES owners NOT ENFORCED);
-            INSERT INTO rooms VALUES ('[1,2)', '[2027-01-01,2027-03-01)', 1); INSERT INTO pets VALUES (1, 42); RESET search_path""")
+            CREATE TABLE owners (id int PRIMARY KEY); CREATE TABLE pets (id int PRIMARY KEY,
+                owner int REFERENCES owners NOT ENFORCED);
+            INSERT INTO rooms VALUES ('[1,2)', '[2027-01-01,2027-03-01)', 1); INSERT INTO pets VALUES (1, 42);
+            RESET search_path""")
         pair = newest.url, newest.url, "--schema", "a", "--to-schema", "b"
         run = start("sync", *pair, "--create", "--follow", "--workers", "1")
         for change in (
             "SELECT",
             "UPDATE a.rooms SET n = 5",
-            "UPDATE a.rooms SET valid = '[2027-01-01,2027-02-01)'; INSERT INTO a.rooms VALUES ('[1,2)', '[2027-02-01,)', 2)",
+            "UPDATE a.rooms SET valid = '[2027-01-01,2027-02-01)'; INSERT INTO a.rooms VALUES ('[1,2)', "
+            "'[2027-02-01,)', 2)",
         ):
             db.script(change)
             wait_until(

@@ -136,10 +136,16 @@ class Application:
         return self.tables and f"DROP TABLE {self.tables.pop()}"
 
     def rewrite(self, _):
-        return f"ALTER TABLE orders ALTER total TYPE {self.luck.choice(['bigint', 'numeric', 'int'])} USING total % 1000 * 3"
+        return (
+            f"ALTER TABLE orders ALTER total TYPE {self.luck.choice(['bigint', 'numeric', 'int'])} USING total % "
+            "1000 * 3"
+        )
 
     def disable_triggers(self, _):
-        return "ALTER TABLE cards DISABLE TRIGGER USER; DELETE FROM cards WHERE id % 2 = 0; ALTER TABLE cards ENABLE TRIGGER USER"
+        return (
+            "ALTER TABLE cards DISABLE TRIGGER USER; DELETE FROM cards WHERE id % 2 = 0; "
+            "ALTER TABLE cards ENABLE TRIGGER USER"
+        )
 
     def relabel(self, name):
         return self._renamed(

@@ -104,7 +104,8 @@ def test_no_setting_stays_on_a_poolers_connection(new_db, start, pooler):
     direct = new_db("postgres", TABLES + "INSERT INTO a VALUES (1)"), new_db("postgres")
     source, target = (Db(url) for url in map(pooler(1).url, (db.url for db in direct)))
     state = """SELECT name, setting FROM pg_settings WHERE name !~ '^(application_name|plpgsql)'
-        UNION ALL SELECT 'listens', * FROM pg_listening_channels() UNION ALL SELECT 'has', name FROM pg_prepared_statements"""
+        UNION ALL SELECT 'listens', * FROM pg_listening_channels() UNION ALL SELECT 'has', name
+            FROM pg_prepared_statements"""
     with closing(source), closing(target):
         before = set(source(state)), set(target(state))
         restante("sync", source.url, target.url, "--create")

@@ -118,14 +118,16 @@ class PostgresCapture(Capture):
 
     def _functions(self) -> dict[int, _Function]:
         query = """
-            SELECT p.oid, nspname, proname, prosrc, p.xmin::text FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+            SELECT p.oid, nspname, proname, prosrc, p.xmin::text FROM pg_proc p
+                JOIN pg_namespace n ON n.oid = pronamespace
             WHERE starts_with(proname, $1) AND ($2 OR nspname = $3::text) ORDER BY p.oid"""
         rows = self.reader.run(query, [self.name, self.reader.database.all_schemas, self.schema])
         return {oid: _Function(prefix_of(schema) + name, *rest) for oid, schema, name, *rest in rows}
 
     def _triggers(self, functions: dict[int, _Function]) -> dict[tuple[int, str], _Trigger]:
         query = """
-            SELECT tgrelid, tgname, tgrelid::regclass::text, tgfoid, encode(tgargs, 'escape'), tgenabled, oid || ' ' || xmin
+            SELECT tgrelid, tgname, tgrelid::regclass::text, tgfoid, encode(tgargs, 'escape'), tgenabled, oid
+                || ' ' || xmin
             FROM pg_trigger WHERE tgfoid = ANY ($1::oid[]) ORDER BY 1, 2"""
         return {
             (relation, name): _Trigger(relation, name, table, functions[oid].sql, argument[:LABEL_LENGTH], *rest)
@@ -222,7 +224,10 @@ class PostgresCapture(Capture):
 
     def take(self, place: Place, skipping: Collection[str]) -> Round:
         self.log.check(place.serial or 0)
-        query = f"SELECT id, nonce, label FROM {self.log.table} WHERE left(label, {LABEL_LENGTH}) <> ALL ($1::text[]) ORDER BY id"
+        query = (
+            f"SELECT id, nonce, label FROM {self.log.table} WHERE left(label, {LABEL_LENGTH}) <> ALL "
+            "($1::text[]) ORDER BY id"
+        )
         return Round(list(map(Entry._make, self.reader.run(f"{query} LIMIT {ROWS_A_ROUND}", [list(skipping)]))))
 
     def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:
@@ -268,6 +273,7 @@ def _creating(function: str, body: str) -> list[str]:
 def _attaching(name: str, kind: str, store: str, wanted: tuple[str, str, str]) -> list[str]:
     function, argument, _ = wanted
     return [
-        f"CREATE OR REPLACE TRIGGER {name}_{kind} {_EVENTS[kind].format(store)} EXECUTE FUNCTION {function}('{argument}')",
+        f"CREATE OR REPLACE TRIGGER {name}_{kind} {_EVENTS[kind].format(store)} EXECUTE FUNCTION "
+        f"{function}('{argument}')",
         f"ALTER TABLE {store} ENABLE ALWAYS TRIGGER {name}_{kind}",
     ]

@@ -61,11 +61,13 @@ WHERE {_own("pg_namespace")} AND nspname <> {_MAIN}"""
 
 _EXTENSIONS = f"""
 SELECT pg_extension.oid, 'the extension ' || extname, concat('CREATE EXTENSION IF NOT EXISTS ', quote_ident(extname),
-    CASE WHEN nspname IN ('public', 'pg_catalog') OR nspname <> {_MAIN} THEN ' SCHEMA ' || quote_ident(nspname) END), NULL
+    CASE WHEN nspname IN ('public', 'pg_catalog') OR nspname <> {_MAIN} THEN ' SCHEMA '
+        || quote_ident(nspname) END), NULL
 FROM pg_extension JOIN pg_namespace ON pg_namespace.oid = extnamespace WHERE pg_extension.oid {_GIVEN}"""
 
 _COLLATIONS = f"""
-SELECT oid, 'the collation ' || oid::regcollation, format('CREATE COLLATION %s (%s, deterministic = %s%s)', oid::regcollation,
+SELECT oid, 'the collation ' || oid::regcollation, format('CREATE COLLATION %s (%s, deterministic = %s%s)',
+    oid::regcollation,
     CASE collprovider WHEN 'c' THEN format('lc_collate = %L, lc_ctype = %L', collcollate, collctype)
     ELSE format('provider = %s, locale = %L', CASE collprovider WHEN 'i' THEN 'icu' ELSE 'builtin' END,
         coalesce(described ->> 'colllocale', described ->> 'colliculocale', collcollate)) END,
@@ -75,7 +77,8 @@ FROM pg_collation, to_jsonb(pg_collation) AS described WHERE {_own("pg_collation
 _TYPES = f"""
 SELECT own.oid, CASE typtype WHEN 'd' THEN 'the domain ' ELSE 'the type ' END || own.oid::regtype, CASE typtype
     WHEN 'e' THEN format('CREATE TYPE %s AS ENUM (%s)', own.oid::regtype,
-        (SELECT string_agg(quote_literal(enumlabel), ', ' ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = own.oid))
+        (SELECT string_agg(quote_literal(enumlabel), ', ' ORDER BY enumsortorder) FROM pg_enum
+            WHERE enumtypid = own.oid))
     WHEN 'd' THEN concat_ws(' ', 'CREATE DOMAIN', own.oid::regtype, 'AS', format_type(typbasetype, typtypmod),
         (SELECT 'COLLATE ' || own.typcollation::regcollation FROM pg_type base
             WHERE base.oid = own.typbasetype AND base.typcollation <> own.typcollation),
@@ -100,10 +103,12 @@ WHERE {_own("pg_proc")} AND prokind <> 'a'
 AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_proc'::regclass, oid, 'i'))"""
 
 _AGGREGATES = f"""
-SELECT oid, 'the aggregate ' || oid::regprocedure, format('CREATE AGGREGATE %s(%s) (%s)', {_relative("pronamespace", "proname")},
+SELECT oid, 'the aggregate ' || oid::regprocedure, format('CREATE AGGREGATE %s(%s) (%s)',
+    {_relative("pronamespace", "proname")},
     coalesce(nullif(pg_get_function_arguments(oid), ''), '*'), concat_ws(', ', 'sfunc = ' || aggtransfn,
         'stype = ' || aggtranstype::regtype, 'initcond = ' || quote_literal(agginitval),
-        'finalfunc = ' || nullif(aggfinalfn::oid, 0)::regproc, 'combinefunc = ' || nullif(aggcombinefn::oid, 0)::regproc,
+        'finalfunc = ' || nullif(aggfinalfn::oid, 0)::regproc, 'combinefunc = ' || nullif(aggcombinefn::oid,
+            0)::regproc,
         CASE proparallel WHEN 's' THEN 'parallel = safe' WHEN 'r' THEN 'parallel = restricted' END)), NULL
 FROM pg_proc JOIN pg_aggregate ON aggfnoid = oid WHERE {_own("pg_proc")} AND aggkind = 'n' AND NOT aggfinalextra
 AND aggfinalmodify = 'r' AND (aggserialfn::oid, aggmtransfn::oid, aggsortop, aggtransspace) = (0, 0, 0, 0)"""
@@ -123,13 +128,15 @@ WHERE oid {_GIVEN} AND relkind IN ('r', 'p')"""
 # For a table's oid, a column's name, and how the statement begins.
 NEW_COLUMN = f"""
 SELECT attnum, start || {_column(names_sequence=False)}
-    || coalesce(CASE attgenerated WHEN '' THEN ' DEFAULT ' || pg_get_expr(adbin, adrelid) END, ''), start || {_PLAIN_COLUMN}
+    || coalesce(CASE attgenerated WHEN '' THEN ' DEFAULT ' || pg_get_expr(adbin, adrelid) END, ''), start
+        || {_PLAIN_COLUMN}
 FROM {_ATTRIBUTES}, concat($3::text, ' ') AS start WHERE attrelid = $1::oid AND attname = $2::text"""
 
 _COLUMN_DETAILS = f"""
 SELECT coalesce(oid, attrelid), format('the %s of %s.%I', what, attrelid::regclass, attname),
     format('ALTER TABLE ONLY %s ALTER %I SET %s', attrelid::regclass, attname, setting), NULL
-FROM (SELECT pg_attribute.*, pg_attrdef.oid AS default_oid, adbin, typstorage FROM {_ATTRIBUTES}) AS each, LATERAL (VALUES
+FROM (SELECT pg_attribute.*, pg_attrdef.oid AS default_oid, adbin, typstorage FROM {_ATTRIBUTES}) AS each,
+    LATERAL (VALUES
     (default_oid, 'default', CASE attgenerated WHEN '' THEN 'DEFAULT ' || pg_get_expr(adbin, attrelid) END),
     (NULL, 'NOT NULL', CASE WHEN attnotnull AND NOT attislocal THEN 'NOT NULL' END),
     (NULL, 'storage', 'STORAGE ' || CASE nullif(attstorage, typstorage)
@@ -139,13 +146,15 @@ FROM (SELECT pg_attribute.*, pg_attrdef.oid AS default_oid, adbin, typstorage FR
     (NULL, 'estimates', (SELECT '(' || string_agg(option, ', ') || ')' FROM unnest(attoptions) AS option
         WHERE starts_with(option, 'n_distinct')))
 ) AS details (oid, what, setting)
-WHERE attrelid {_GIVEN} AND setting IS NOT NULL AND (SELECT relkind FROM pg_class WHERE pg_class.oid = attrelid) IN ('r', 'p', 'v')"""
+WHERE attrelid {_GIVEN} AND setting IS NOT NULL AND (SELECT relkind FROM pg_class WHERE pg_class.oid = attrelid) IN
+    ('r', 'p', 'v')"""
 
 
 def _constraints(kinds: str) -> str:
     return f"""
     SELECT oid, format('%sthe constraint %I of %s', CASE WHEN contype IN ('p', 'u', 'f') THEN '!' END, conname, owner),
-        format('ALTER %s ADD CONSTRAINT %I %s', owner, conname, definition), format('ALTER %s ADD %s', owner, definition)
+        format('ALTER %s ADD CONSTRAINT %I %s', owner, conname, definition), format('ALTER %s ADD %s', owner,
+            definition)
     FROM pg_constraint, pg_get_constraintdef(oid) AS definition, LATERAL (SELECT CASE conrelid
         WHEN 0 THEN 'domain ' || contypid::regtype ELSE 'table ' || conrelid::regclass END) AS each (owner)
     WHERE oid {_GIVEN} AND contype IN ({kinds}) AND conparentid = 0 AND conislocal
@@ -153,26 +162,33 @@ def _constraints(kinds: str) -> str:
 
 
 _INDEXES = f"""
-SELECT oid, 'the index ' || oid::regclass, definition, replace(definition, ' INDEX ' || quote_ident(relname) || ' ON ', ' INDEX ON ')
-FROM pg_index JOIN pg_class ON oid = indexrelid, replace(pg_get_indexdef(oid, 0, true), ' ON ONLY ', ' ON ') AS definition
+SELECT oid, 'the index ' || oid::regclass, definition, replace(definition, ' INDEX ' || quote_ident(relname)
+    || ' ON ', ' INDEX ON ')
+FROM pg_index JOIN pg_class ON oid = indexrelid, replace(pg_get_indexdef(oid, 0, true), ' ON ONLY ', ' ON ') AS
+    definition
 WHERE oid {_GIVEN} AND NOT relispartition AND (indisvalid OR relkind = 'I')
 AND NOT EXISTS (SELECT FROM pg_constraint WHERE conindid = indexrelid AND contype IN ('p', 'u', 'x'))"""
 
 _VIEWS = f"""
 SELECT oid, 'the view ' || oid::regclass, concat('CREATE ', CASE relkind WHEN 'm' THEN 'MATERIALIZED ' END, 'VIEW ',
-    oid::regclass, {_options("reloptions")}, ' AS ', rtrim(pg_get_viewdef(oid), ';'), CASE relkind WHEN 'm' THEN ' WITH NO DATA' END), NULL
+    oid::regclass, {_options("reloptions")}, ' AS ', rtrim(pg_get_viewdef(oid), ';'), CASE relkind WHEN 'm'
+        THEN ' WITH NO DATA' END), NULL
 FROM pg_class WHERE {_own("pg_class")} AND relkind IN ('v', 'm')"""
 
 _TABLE_DETAILS = f"""
-SELECT oid, format(title, oid::regclass), format('ALTER TABLE %s %s', oid::regclass, setting), NULL FROM pg_class, LATERAL (VALUES
+SELECT oid, format(title, oid::regclass), format('ALTER TABLE %s %s', oid::regclass, setting), NULL FROM pg_class,
+    LATERAL (VALUES
     ('!the row security of %s', CASE WHEN relrowsecurity THEN 'ENABLE ROW LEVEL SECURITY' END),
     ('!the forced row security of %s', CASE WHEN relforcerowsecurity THEN 'FORCE ROW LEVEL SECURITY' END),
     ('the replica identity of %s', 'REPLICA IDENTITY ' || CASE relreplident WHEN 'f' THEN 'FULL' WHEN 'n' THEN 'NOTHING'
-        WHEN 'i' THEN (SELECT 'USING INDEX ' || quote_ident(relname) FROM pg_index JOIN pg_class own ON own.oid = indexrelid
+        WHEN 'i' THEN (SELECT 'USING INDEX ' || quote_ident(relname) FROM pg_index
+            JOIN pg_class own ON own.oid = indexrelid
             WHERE indrelid = pg_class.oid AND indisreplident) END),
-    ('the clustering of %s', (SELECT 'CLUSTER ON ' || quote_ident(relname) FROM pg_index JOIN pg_class own ON own.oid = indexrelid
+    ('the clustering of %s', (SELECT 'CLUSTER ON ' || quote_ident(relname) FROM pg_index
+        JOIN pg_class own ON own.oid = indexrelid
         WHERE indrelid = pg_class.oid AND indisclustered)),
-    ('the tablespace of %s', (SELECT 'SET TABLESPACE ' || quote_ident(spcname) FROM pg_tablespace WHERE oid = reltablespace)),
+    ('the tablespace of %s', (SELECT 'SET TABLESPACE ' || quote_ident(spcname) FROM pg_tablespace
+        WHERE oid = reltablespace)),
     ('the type of %s', 'OF ' || nullif(reloftype, 0)::regtype)
 ) AS details (title, setting) WHERE oid {_GIVEN} AND relkind IN ('r', 'p') AND setting IS NOT NULL"""
 
@@ -184,10 +200,14 @@ WHERE objid {_GIVEN} AND (classid, refclassid, deptype) = ('pg_class'::regclass,
 
 _POLICIES = f"""
 SELECT oid, format('%sthe policy %I on %s', CASE WHEN NOT polpermissive THEN '!' END, polname, polrelid::regclass),
-    concat('CREATE POLICY ', quote_ident(polname), ' ON ', polrelid::regclass, CASE WHEN NOT polpermissive THEN ' AS RESTRICTIVE' END,
-        ' FOR ', CASE polcmd WHEN 'r' THEN 'SELECT' WHEN 'a' THEN 'INSERT' WHEN 'w' THEN 'UPDATE' WHEN 'd' THEN 'DELETE' ELSE 'ALL' END,
-        ' TO ', (SELECT string_agg(coalesce(nullif(role, 0)::regrole::text, 'PUBLIC'), ', ') FROM unnest(polroles) AS role),
-        ' USING (' || pg_get_expr(polqual, polrelid) || ')', ' WITH CHECK (' || pg_get_expr(polwithcheck, polrelid) || ')'), NULL
+    concat('CREATE POLICY ', quote_ident(polname), ' ON ', polrelid::regclass, CASE WHEN NOT polpermissive
+        THEN ' AS RESTRICTIVE' END,
+        ' FOR ', CASE polcmd WHEN 'r' THEN 'SELECT' WHEN 'a' THEN 'INSERT' WHEN 'w' THEN 'UPDATE' WHEN 'd'
+            THEN 'DELETE' ELSE 'ALL' END,
+        ' TO ', (SELECT string_agg(coalesce(nullif(role, 0)::regrole::text, 'PUBLIC'), ', ')
+            FROM unnest(polroles) AS role),
+        ' USING (' || pg_get_expr(polqual, polrelid) || ')', ' WITH CHECK (' || pg_get_expr(polwithcheck, polrelid)
+            || ')'), NULL
 FROM pg_policy WHERE oid {_GIVEN}"""
 
 _STATISTICS = f"""
@@ -206,11 +226,13 @@ FROM (SELECT oid, 'trigger', tgname, tgrelid, pg_get_triggerdef(oid, true), tgen
 ) AS each (oid, kind, name, relation, definition, mode)"""
 
 _NAMED = f"""(
-    SELECT tableoid, oid, 0, CASE relkind WHEN 'v' THEN 'view' WHEN 'm' THEN 'materialized view' WHEN 'S' THEN 'sequence'
+    SELECT tableoid, oid, 0, CASE relkind WHEN 'v' THEN 'view' WHEN 'm' THEN 'materialized view' WHEN 'S'
+        THEN 'sequence'
         WHEN 'i' THEN 'index' WHEN 'I' THEN 'index' ELSE 'table' END || ' ' || oid::regclass,
         CASE relkind WHEN 'S' THEN 'sequence ' ELSE 'table ' END || oid::regclass, relacl, relowner, NULL
         FROM pg_class WHERE {_own("pg_class")}
-    UNION ALL SELECT pg_class.tableoid, oid, attnum, format('column %s.%I', oid::regclass, attname), 'table ' || oid::regclass,
+    UNION ALL SELECT pg_class.tableoid, oid, attnum, format('column %s.%I', oid::regclass, attname), 'table '
+        || oid::regclass,
         attacl, relowner, format(' (%I)', attname)
         FROM pg_class JOIN pg_attribute ON attrelid = oid AND attnum > 0 AND NOT attisdropped WHERE {_own("pg_class")}
     UNION ALL SELECT tableoid, oid, 0, name, name, proacl, proowner, NULL
@@ -218,10 +240,12 @@ _NAMED = f"""(
     UNION ALL SELECT tableoid, oid, 0, name, name, typacl, typowner, NULL
         FROM pg_type, concat('type ', oid::regtype) AS name WHERE {_own("pg_type")}
     UNION ALL SELECT tableoid, oid, 0, name, name, nspacl, nspowner, NULL
-        FROM pg_namespace, concat('schema ', quote_ident(nspname)) AS name WHERE {_own("pg_namespace")} AND nspname <> {_MAIN}
+        FROM pg_namespace, concat('schema ', quote_ident(nspname)) AS name WHERE {_own("pg_namespace")}
+            AND nspname <> {_MAIN}
     UNION ALL SELECT tableoid, oid, 0, name, NULL, NULL, NULL, NULL FROM (
         SELECT tableoid, oid, format('constraint %I on %s', conname,
-            CASE conrelid WHEN 0 THEN 'domain ' || contypid::regtype ELSE conrelid::regclass::text END) FROM pg_constraint
+            CASE conrelid WHEN 0 THEN 'domain ' || contypid::regtype ELSE conrelid::regclass::text END)
+                FROM pg_constraint
         UNION ALL SELECT tableoid, oid, format('trigger %I on %s', tgname, tgrelid::regclass) FROM pg_trigger
         UNION ALL SELECT tableoid, oid, format('policy %I on %s', polname, polrelid::regclass) FROM pg_policy
         UNION ALL SELECT tableoid, oid, format('rule %I on %s', rulename, ev_class::regclass) FROM pg_rewrite
@@ -236,7 +260,8 @@ FROM {_NAMED} JOIN pg_description ON (classoid, objoid, objsubid) = (catalogue, 
 
 GRANTS = f"""
 SELECT oid, format('the rights of %s to %s', role, name), string_agg(format('GRANT %s%s ON %s TO %s%s', privilege_type,
-    granted_column, granted_on, role, CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END), '; ' ORDER BY privilege_type), NULL
+    granted_column, granted_on, role, CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END), '; '
+        ORDER BY privilege_type), NULL
 FROM {_NAMED}, aclexplode(acl), coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC') AS role
 WHERE grantee <> owner GROUP BY oid, role, name"""
 

@@ -165,7 +165,8 @@ class PostgresReader(SqlReader):
     def stored_page(self, table: Table, terms: str, after: Any, size: int) -> tuple[list[Row], Any]:
         ((files, blocks),) = self.run(
             "SELECT string_agg(pg_relation_filenode(oid)::text, ' '), "
-            "coalesce(max(pg_relation_size(oid)), 0) / current_setting('block_size')::int FROM unnest($1::oid[]) AS oid",
+            "coalesce(max(pg_relation_size(oid)), 0) / current_setting('block_size')::int "
+            "FROM unnest($1::oid[]) AS oid",
             [list(table.stores.values())],
         )
         at: _Place = after or _Place(files)

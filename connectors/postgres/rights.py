@@ -20,7 +20,8 @@ FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace, unnest($2::t
 WHERE '"' || replace(nspname, '"', '""') || '"."' || replace(relname, '"', '""') || '"' = ANY ($1::text[])
 AND NOT has_table_privilege(pg_class.oid, privilege) GROUP BY nspname, relname, relkind ORDER BY 1"""
 _HIDDEN_ROWS = f"""
-SELECT format('ALTER ROLE %s BYPASSRLS /* row security hides rows of %s */', {_ROLE}, string_agg(oid::regclass::text, ', '))
+SELECT format('ALTER ROLE %s BYPASSRLS /* row security hides rows of %s */', {_ROLE},
+    string_agg(oid::regclass::text, ', '))
 FROM unnest($1::oid[]) AS oid WHERE row_security_active(oid) HAVING count(*) > 0"""
 _OWNERS = f"""
 SELECT format('GRANT %s TO %s /* the owner of %s, who alone may change its triggers */', relowner::regrole, {_ROLE},

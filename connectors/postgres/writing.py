@@ -76,7 +76,8 @@ class Writes:
     def take_along(self, bound: BoundTable, key: Row, follower: Follower, value: str) -> None:
         refers = f"{follower.reference.match} AND {self._matching(bound, [key])}"
         self._parts.append(
-            f"UPDATE {follower.bound.rows} AS c SET {quote(follower.column)} = {value} FROM {bound.rows} AS t WHERE {refers}"
+            f"UPDATE {follower.bound.rows} AS c SET {quote(follower.column)} = {value} FROM {bound.rows} AS t "
+            f"WHERE {refers}"
         )
 
     def put_back(self, bound: BoundTable, moves: Sequence[Move], spared: Sequence[Row]) -> None:

@@ -112,7 +112,8 @@ class Pair:
             raise UsageError(f"The source and the target are the same database, {self.source}; name another target.")
         if writes and (log := survey.carried_capture()):
             raise UsageError(
-                f"A dump has brought this pair's capture triggers to the target; run `restante uninstall TARGET_URL --log {log}`."
+                "A dump has brought this pair's capture triggers to the target; "
+                f"run `restante uninstall TARGET_URL --log {log}`."
             )
         if triggers := [each.text for each in survey.triggers() if writes]:
             raise UsageError("\n".join(triggers))

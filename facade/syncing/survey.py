@@ -78,7 +78,10 @@ class Survey:
         """Those that keep the two from being compared, too."""
         for name, table in self.chosen.items():
             if table.has_foreign_parts:
-                text = f"{name!r} has a foreign table as a partition, whose changes cannot be seen; leave it out with --exclude."
+                text = (
+                    f"{name!r} has a foreign table as a partition, whose changes cannot be seen; "
+                    "leave it out with --exclude."
+                )
                 yield Mismatch(name, text, stops=True)
             elif name in self.twins:
                 yield from mismatches.of_table(table, self.twins[name], self._keys[name], self.target.database)
@@ -92,14 +95,18 @@ class Survey:
                 yield from mismatches.since(baseline, self.source, self.chosen[name], self.twins[name], self.creation)
             elif name not in self.ours and name not in self.choice.without and (left := find_name(name, self.theirs)):
                 statement = f"DROP TABLE {self.theirs[left].sql}{' CASCADE' * bool(self.theirs[left].schema)}"
-                text = f"The source's table {name!r} has gone, so its rows at the target grow old. To keep them, --exclude it."
+                text = (
+                    f"The source's table {name!r} has gone, so its rows at the target grow old. "
+                    "To keep them, --exclude it."
+                )
                 yield Mismatch(name, text, statement)
 
     def triggers(self) -> Iterator[Mismatch]:
         for name, twin in () if self.options.triggers else self.twins.items():
             if twin.triggers:
                 text = (
-                    f"The target's triggers on {twin.name!r} ({', '.join(twin.triggers)}) would fire on copied rows, and do "
+                    f"The target's triggers on {twin.name!r} ({', '.join(twin.triggers)}) would fire on copied "
+                    "rows, and do "
                     "again what the source's have done. Say --target-triggers skip, or --target-triggers fire."
                 )
                 yield Mismatch(name, text, stops=True)
