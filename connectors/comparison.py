@@ -41,10 +41,6 @@ def _spelled(spellers: Sequence[Speller | None], rows: Sequence[Row]) -> Iterato
     return zip(*(map(spell, column) if spell else column for spell, column in zip(spellers, zip(*rows))))
 
 
-def _lowered(value: Any) -> str:
-    return str(value).lower()
-
-
 class Printer:
     """Makes prints that are equal for what counts as equal at both ends."""
 
@@ -57,9 +53,6 @@ class Printer:
             columns = zip(*([end.table.columns[name] for name in end.columns] for end in ends))
             self._spellers = [speller(*pair) for pair in columns]
         self._key_spellers = list(map(dict(zip(bound.columns, self._spellers)).get, bound.key))
-        if twin and bool(twin.table.schema) != bool(bound.table.schema):  # SQLite folds only ASCII letters
-            pairs = zip(bound.key, self._key_spellers)
-            self._key_spellers = [_lowered if bound.is_folded(name) else own for name, own in pairs]
         self.respells_keys = any(self._key_spellers)
 
     def names(self, keys: Sequence[Row]) -> list[str]:

@@ -122,6 +122,9 @@ class Levelling:
             yield from self._settle_bag() if self._is_bag else self._resend_unsettled()
         elif self._uses_target and not self._is_bag:
             self.note_logged(self._unsettled_keys())
+        elif self._uses_target:
+            while any(self._ends.recall.unsettled(self._name).values()):
+                yield None
         yield from self._compare()
         for page in () if self._is_survey else self._comparison.differences():
             yield from self._spare([each.values for each in page if each.kind == MISSING])
@@ -191,7 +194,7 @@ class Levelling:
 
     def _spare(self, missing: list[Row]) -> Steps[None]:
         """The target may hold such a key in a spelling that is not known here, and then that row is not extra."""
-        if missing and self._source.respells_keys and not self._is_bag:
+        if missing and self._source.respells_keys and not (self._is_bag or self._target.table.bound.clashing_key):
             twin = self._target.table
             found = yield from self._read(twin, lambda: twin.fetch(missing))
             self._spared.update(self._target.names(twin.keys_of(found)))
@@ -214,14 +217,19 @@ class Levelling:
         return joined([self.rows.puts(self.rows.current(keys).rows), *followers])
 
     def deletes(self) -> Steps[None]:
-        progress, extra = self._progress, 0
+        progress, extra, unlike = self._progress, 0, 0
         for start in range(0, len(self._unsettled), _KEYS_A_STEP):
             yield self.rows.deletes((yield from self._current(self._unsettled[start : start + _KEYS_A_STEP])).gone)
         if self._is_compared and not self._may_delete:
             is_read = self._ends.is_log_read()  # or a row whose delete is still in the log would count
             while not is_read():
                 yield None
-        for page in self._comparison.differences() if self._is_compared and self._comparison.counts[TARGET] else ():
+        for page in (
+            self._comparison.differences()
+            if self._is_compared and (self._comparison.counts[TARGET] or self._is_survey)
+            else ()
+        ):
+            unlike += self._is_survey and sum(each.kind != EXTRA for each in self._untouched(page))
             found = self._untouched([each for each in page if each.kind == EXTRA and each.name not in self._spared])
             if not self._may_delete:
                 extra += sum(each.copies for each in found)
@@ -233,7 +241,7 @@ class Levelling:
         if self._is_compared and self._uses_target:
             mirror = self.rows.mapping.mirror
             progress.is_owned, progress.extra = not extra, 0 if mirror and mirror.extra is Extra.KEEP else extra
-        progress.done, progress.levelled = True, self._asked
+        progress.done, progress.levelled, progress.unlike = True, self._asked, unlike
         if progress.asked == self._asked:
             progress.is_repair = progress.is_survey = False
 

@@ -204,6 +204,12 @@ class BoundTable:
             or (self.is_like_source(each) and each.base not in ("", *ONE_KEY_A_VALUE))
         ]
 
+    @property
+    def clashing_key(self) -> list[str]:
+        """Of a sync: key columns in which the target takes two rows of the source for one."""
+        names = self.exact_key if self.mapping.mirror and not self.mapping.is_bag else []
+        return [name for name in names if self.table.columns[name].collation]
+
     def is_like_source(self, column: Column) -> bool:
         mirror = self.mapping.mirror
         return bool(mirror and mirror.is_alike and mirror.source_types.get(column.name) == column.type)

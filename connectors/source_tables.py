@@ -69,14 +69,15 @@ class SourceTables:
         return readable, held
 
     def followers(self, name: str) -> list[tuple[TableRows, Join]]:
-        """The tables that refer to other columns of this one than its key. When a row gets another key, theirs have
-        another parent, though none of them is written."""
-        parent = self.mappings[name]
+        """The tables that refer to other columns of this one than its key, or to its key in any case. When a row gets
+        another key, theirs have another parent, though none of them is written."""
+        parent, bound = self.mappings[name], self.readable[name].table.bound
+        is_loose = any(bound.table.columns[each].collation and not bound.is_folded(each) for each in bound.key)
         return [
             (child, join)
             for child in filter(None, map(self.readable.get, self.lineage.children(name)))
             for join in {field.join for field in child.mapping.derived.values()}
-            if join and join.parent == parent.table and set(join.parent_columns) != set(parent.key)
+            if join and join.parent == parent.table and (is_loose or set(join.parent_columns) != set(parent.key))
         ]
 
     def refresh(self) -> bool:

@@ -9,7 +9,7 @@ from restante.connectors.portable import named_in
 from restante.connectors.schema import ONE_SPELLING, BoundTable, Column, Exclusion, Table, find_name, listed
 from restante.connectors.sqlite.reflection import affinity
 from restante.runtime.calling import leaves
-from restante.runtime.target import Fault, Obstacle, Row, UnfitValue, WrongParent
+from restante.runtime.target import Fault, KeyClash, Obstacle, Row, UnfitValue, WrongParent
 from restante.topology.databases import quote
 from restante.topology.endpoints import Receiver
 from restante.topology.errors import Reject, TopologyError
@@ -78,9 +78,10 @@ def updated_columns(bound: BoundTable) -> list[str]:
     return [each.name for each in changing if not each.is_always_identity]
 
 
-def on_conflict(bound: BoundTable, columns: Sequence[str]) -> str:
+def on_conflict(bound: BoundTable, columns: Sequence[str], only_if: Sequence[str] = ()) -> str:
     """The end of an upsert."""
     update = ", ".join(f"{quote(name)} = excluded.{quote(name)}" for name in columns)
+    update += f" WHERE {' AND '.join(only_if)}" * bool(only_if)
     return f"ON CONFLICT ({listed(bound.key)}) DO {f'UPDATE SET {update}' if update else 'NOTHING'}"
 
 
@@ -146,6 +147,7 @@ class SqlTarget:
         raise NotImplementedError
 
     def write_rows(self, bound: BoundTable, rows: list[Row], *, keep_order: bool) -> None:
+        """Leaves a row alone whose key clashes."""
         raise NotImplementedError
 
     def upsert(self, mapping: TableMapping, rows: list[Row], *, keep_order: bool) -> None:
@@ -155,8 +157,21 @@ class SqlTarget:
             if self.fault(error) is Fault.REFUSED:
                 self.forget_schema()  # an operator may mend the table
             raise
+        if self._clashes(bound, rows):
+            raise KeyClash(f"{bound.table.name} ignores a difference between two keys.")
         for join in {field.join for field in mapping.derived.values() if field.join}:
             self._check_parents(bound, join, rows)
+
+    def _clashes(self, bound: BoundTable, rows: Sequence[Row]) -> list[Row]:
+        """The keys of other rows that stand where these would."""
+        if not (names := bound.clashing_key):
+            return []
+        keys, parts = (
+            [[row[bound.columns.index(name)] for name in bound.key] for row in rows],
+            list(map(bound.key.index, names)),
+        )
+        found = self.select_by(bound, bound.key, keys, self.key_terms(bound, "t."))
+        return [tuple(key) for at, *key in found if any(str(key[part]) != str(keys[at][part]) for part in parts)]
 
     def _check_parents(self, bound: BoundTable, join: Join, rows: list[Row]) -> None:
         """For a foreign key to other columns than the parent's key, which another row may still have."""
@@ -172,8 +187,8 @@ class SqlTarget:
             raise WrongParent(f"A row of {join.parent} does not yet have the value that this one refers to.")
 
     def fault(self, error: BaseException) -> Fault:
-        if isinstance(error, WrongParent):
-            return Fault.REFERENCE
+        if isinstance(error, WrongParent | KeyClash):
+            return Fault.REFERENCE if isinstance(error, WrongParent) else Fault.UNIQUE
         if isinstance(error, UnfitValue | TopologyError):
             return Fault.REFUSED
         if isinstance(error, BaseExceptionGroup):
@@ -279,6 +294,9 @@ class SqlTarget:
             Obstacle(mapping, key, f"still has the same {', '.join(columns)}", columns)
             for key, columns in dict.fromkeys(collisions)
             if key not in own
+        ] + [
+            Obstacle(mapping, key, "has a key that the target takes for the same")
+            for key in self._clashes(bound, [row])
         ]
 
     def _colliding(self, bound: BoundTable, exclusion: Exclusion, row: Row) -> list[Row]:

@@ -82,7 +82,14 @@ class TableFeed:
             for name, progress in self._cursor.copied.items()
             if progress.extra and name in self._tables.mappings
         ]
-        return [*(self._errors | self._tables.held).values(), *extra]
+        unlike = [
+            f"The table {mapping.table!r} differs in {progress.unlike:,} of its rows, whose changes release 0.1 has "
+            "missed. "
+            "Run `restante verify --repair`."
+            for name, mapping in self._tables.mappings.items()
+            if (progress := self._cursor.copied.get(name)) and progress.unlike
+        ]
+        return [*(self._errors | self._tables.held).values(), *extra, *unlike]
 
     def has_caught_up(self) -> bool:
         if not self._capture:

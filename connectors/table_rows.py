@@ -67,6 +67,8 @@ class TableRows:
             with suppress(InvalidMessage, TypeError, ValueError):
                 gone[key] = Deletion(self.codec.name, self.codec.typed_keys(self.codec.keys_from_target([values]))[0])
             gone.setdefault(key, None)
+            if None in values and self.table.reader.has_nulls(self.table.bound.table, self.table.bound.key):
+                gone[key] = InvalidMessage(f"A row of {self.mapping.table} has NULL in its key; give it a value.")
         return self._pulled(gone, forgotten)
 
     def cancellations(self, keys: Sequence[Key]) -> Pulled:

@@ -29,6 +29,10 @@ class WrongParent(Exception):
     """A row refers to a value that another row than its parent still has, and would be taken for that one's."""
 
 
+class KeyClash(Exception):
+    """The target has a row under a key that it takes for this one's, and the source does not."""
+
+
 class Obstacle(NamedTuple):
     """A row that has to change before a message can be applied."""
 

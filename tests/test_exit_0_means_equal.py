@@ -16,6 +16,7 @@ from tests.conftest import serving
 from tests.servers import wait_until
 from tests.support import Customer, Db, Invoice, restante
 from tests.test_follow import LIVE, follow, from_tables, keep_changing, numbers, wait_until_equal
+from tests.test_migrating import do_as_told, everything
 from tests.test_sync import contents
 
 ACCOUNTS = (
@@ -484,3 +485,44 @@ def test_a_blob_that_is_written_in_place_arrives(new_db, start):
         blob.write(b"ok")
     restante("sync", source.url, target.url, "--data", "sync")
     assert target("SELECT data FROM t") == [(b"ok",)]
+
+
+def test_two_keys_that_only_the_target_takes_for_one_lose_no_row_in_silence(new_db, start, kind):
+    source = new_db("sqlite", f"CREATE TABLE t (k text {'COLLATE NOCASE' * (kind == 'postgres')} PRIMARY KEY, n int)")
+    target = new_db(kind, "CREATE TABLE t (k text COLLATE NOCASE PRIMARY KEY, n int)" * (kind == "sqlite"))
+    upper, lower = "Aa" if kind == "sqlite" else "Éé"
+    source.script(
+        "CREATE TABLE c (id INTEGER PRIMARY KEY, k text REFERENCES t ON UPDATE CASCADE); "
+        f"INSERT INTO t VALUES ('{upper}', 1), ('x', 1); INSERT INTO c VALUES (1, 'x')"
+    )
+    follow(start, source, target)
+    wait_until_equal(source, target)
+    source(f"INSERT INTO t VALUES ('{lower}', 2)")
+    wait_until(lambda: "takes for the same" in restante("why", "sync"))
+    restante("verify", source.url, target.url, "--data", "sync", code=3)
+    source.script("DELETE FROM t WHERE n = 2; UPDATE t SET k = 'X' WHERE k = 'x'")
+    wait_until_equal(source, target)
+
+
+def test_sqlite_rows_with_a_null_key_or_behind_a_trigger_that_raises_ignore_arrive(new_db, start):
+    source = new_db(
+        "sqlite",
+        "CREATE TABLE t (k text PRIMARY KEY); CREATE TABLE u (id INTEGER PRIMARY KEY); INSERT INTO u VALUES (0)",
+    )
+    follow(start, source, target := new_db("sqlite"))
+    ignoring = "CREATE TRIGGER quiet AFTER INSERT ON u BEGIN SELECT RAISE(IGNORE); END; INSERT INTO u VALUES (1)"
+    for change in ("SELECT 1", ignoring, "INSERT INTO u VALUES (2)", "INSERT INTO t VALUES (NULL), (NULL)"):
+        source.script(change)
+        wait_until_equal(source, target)
+
+
+@pytest.mark.parametrize("columns", ["id INTEGER PRIMARY KEY, a int, b int", "id INTEGER, a int, b int PRIMARY KEY"])
+def test_the_statements_for_a_new_key_lead_to_an_equal_copy(new_db, start, kind, columns):
+    source = new_db("sqlite", "CREATE TABLE m (a int PRIMARY KEY, b int UNIQUE); INSERT INTO m VALUES (1, 1), (2, 2)")
+    run = follow(start, source, target := new_db(kind))
+    wait_until_equal(source, target)
+    source.script(f"""BEGIN; CREATE TABLE n ({columns}); INSERT INTO n SELECT a + 5, * FROM m;
+        INSERT INTO n VALUES (9, 1, 9);
+        DROP TABLE m; ALTER TABLE n RENAME TO m; COMMIT""")
+    wait_until(lambda: do_as_told(target) and everything(target) == everything(source), every=0.3)
+    assert "Traceback" not in run.output

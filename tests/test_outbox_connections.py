@@ -201,7 +201,7 @@ def test_the_same_name_on_another_server_is_refused_but_a_restart_is_not(other_s
         assert db.count("restante_outbox") == 2
 
 
-def test_a_publish_is_one_statement_once_the_table_is_committed(source, new_db, stack):
+def test_a_publish_is_a_lookup_and_an_insert_once_the_table_is_committed(source, new_db, stack):
     out, _ = source((db := new_db("postgres")).url)
     stack.callback((engine := create_engine(alchemy_url(db))).dispose)
     statements = []
@@ -210,7 +210,7 @@ def test_a_publish_is_one_statement_once_the_table_is_committed(source, new_db, 
         statements.clear()
         with engine.begin() as connection:
             out.publish(Customer(key), db=connection)
-    assert len(statements) == 1
+    assert [statement.split()[0] for statement in statements] == ["SELECT", "INSERT"]
 
 
 def test_a_url_that_does_not_work_in_this_program_has_to_name_its_schema(new_db):

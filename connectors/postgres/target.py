@@ -425,7 +425,7 @@ class PostgresTarget(SqlTarget):
         with ExitStack() as stack:
             for bound, rows in by_table.items():
                 stack.enter_context(self._overriding(bound, renumbered := self._renumbered(bound, rows)))
-                writes.upsert(bound, rows, renumbered)
+                writes.upsert(bound, rows, renumbered, takes_over=True)
             if changes:
                 self._write(list(by_table), writes, checks_now=False)
 

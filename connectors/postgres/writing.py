@@ -49,13 +49,18 @@ class Writes:
         self.parameters += values.parameters(storable(bound, names, rows))
         return f"(SELECT * FROM {source} LIMIT {len(rows)}) AS given", terms
 
-    def upsert(self, bound: BoundTable, rows: Sequence[Row], also: Sequence[str] = ()) -> "Writes":
+    def upsert(
+        self, bound: BoundTable, rows: Sequence[Row], also: Sequence[str], *, takes_over: bool = False
+    ) -> "Writes":
         (source, terms), updated = self.given(bound, bound.columns, rows), [*updated_columns(bound), *also]
         insert = (
-            f"INSERT INTO {bound.table.sql} ({listed(bound.columns)}) OVERRIDING SYSTEM VALUE SELECT {', '.join(terms)}"
+            f"INSERT INTO {bound.table.sql} AS t ({listed(bound.columns)}) OVERRIDING SYSTEM VALUE SELECT "
+            f"{', '.join(terms)}"
         )
         if bound.has_arbiter:
-            self._parts.append(f"{insert} FROM {source} {on_conflict(bound, updated)}")
+            names = [quote(name) for name in bound.clashing_key if not takes_over]
+            same = [f"{exactly(f't.{name}')} = {exactly(f'excluded.{name}')}" for name in names]
+            self._parts.append(f"{insert} FROM {source} {on_conflict(bound, updated, same)}")
             return self
         # Both see the table as it was, and no other worker has these keys.
         term_of = dict(zip(bound.columns, terms))

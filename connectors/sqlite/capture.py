@@ -30,6 +30,7 @@ from restante.runtime.target import Row
 from restante.topology.databases import quote
 
 KEPT_ROWS = 250_000
+_CUTS_SHORT = re.compile(r"raise\s*\(\s*(ignore|fail)", re.IGNORECASE)
 _EVENTS = ("AFTER INSERT", "AFTER UPDATE", "AFTER DELETE")
 
 
@@ -89,6 +90,7 @@ class SqliteCapture(Capture):
         self._planned_for = self.reader.schema_version()
         if any(self.reader.tables().get(bound.table.name) != bound.table for bound in bounds):
             raise Altered(f"{self.reader.database} is being altered.")
+        cut_short: set[str] = set()
         installed, tokens = {name: sql for name, _, sql in found}, self.tokens()
         width = len(self.reader.run("SELECT 1 FROM pragma_table_info($1)", [self.name])) - 3
         widest = max((len(bound.key) for bound in bounds if _has_lasting_key(bound)), default=0)
@@ -104,6 +106,14 @@ class SqliteCapture(Capture):
             own = [sql for name, table, sql in found if label_of(bound) in name and table == bound.table.name]
             if label_of(bound) in tokens and not all(any(event in sql for sql in own) for event in _EVENTS):
                 steps.append(Step(bound.table.name, [self.voiding(label_of(bound))]))
+        for name, table, sql in self.reader.run(
+            "SELECT name, tbl_name, sql FROM sqlite_master WHERE type = 'trigger' ORDER BY rowid DESC"
+        ):
+            # The newest trigger fires first. One that raises IGNORE or FAIL keeps the row, and stops the older ones.
+            if name not in installed and _CUTS_SHORT.search(sql):
+                cut_short.add(table.casefold())
+            elif name in installed and table.casefold() in cut_short:
+                installed[name] = ""
         for table, triggers in wanted:
             outdated = [name for name, sql in triggers.items() if installed.pop(name, None) != sql]
             steps += [Step(table, [f"DROP TRIGGER IF EXISTS {name}", triggers[name]]) for name in outdated]

@@ -198,7 +198,7 @@ class SqliteTarget(SqlTarget):
                 self._execute(f"DROP TRIGGER {quote(name)}")
                 self._muted.append(sql)
 
-    def write_rows(self, bound: BoundTable, rows: list[Row], *, keep_order: bool) -> None:
+    def write_rows(self, bound: BoundTable, rows: list[Row], *, keep_order: bool, takes_over: bool = False) -> None:
         if bound.mapping.is_bag:
             self._replace_copies(bound, rows)
             return
@@ -208,7 +208,10 @@ class SqliteTarget(SqlTarget):
         # Never REPLACE, which deletes first and so cascades. A table's own ON CONFLICT clause may ask for just that.
         verb = "INSERT OR ABORT" if "CONFLICT" in bound.table.ddl[0].upper() else "INSERT"
         head = f"{verb} INTO {quote(bound.table.name)} ({listed(bound.columns)}) VALUES "
-        tail = f" {on_conflict(bound, updated_columns(bound))}"
+        same = [
+            f"{quote(name)} = excluded.{quote(name)} COLLATE BINARY" for name in bound.clashing_key if not takes_over
+        ]
+        tail = f" {on_conflict(bound, updated_columns(bound), same)}"
         for values, parameters in self._in_groups(rows):
             self._execute(head + values + tail, parameters)
 
@@ -273,7 +276,7 @@ class SqliteTarget(SqlTarget):
         # Checked at the commit instead. SQLite switches this off again when the transaction ends.
         self._execute("PRAGMA defer_foreign_keys = ON")
         for change in changes:
-            self.write_rows(self.bound(change.mapping), [change.row], keep_order=True)
+            self.write_rows(self.bound(change.mapping), [change.row], keep_order=True, takes_over=True)
 
     def delete_together(self, changes: Sequence[Change]) -> None:
         for change in changes:

@@ -98,12 +98,13 @@ def sync(
     http: Http = None,
 ) -> None:
     """Copy a database into another, parents first, with the target's foreign keys on."""
+    from restante.cli.follow_run import FollowRun
     from restante.cli.sync_run import SyncRun
 
     pair = _pair(
         source, target, tables, exclude, schema, to_schema, data, target_triggers, delete=delete, keep_extra=keep_extra
     )
-    raise typer.Exit(SyncRun(pair, workers, http).run(create=create, follow=follow))
+    raise typer.Exit((FollowRun if follow else SyncRun)(pair, workers, http).run(create=create))
 
 
 def verify(

@@ -4,14 +4,12 @@ import os
 import shlex
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 
 from restante.actors import wiring
 from restante.cli import foreground
 from restante.cli.output import FAILURE, UNSETTLED, counted, duration, say, say_list
 from restante.connectors.opening import install_capture
-from restante.runtime.operations.drain import FeedHeldBack
 from restante.runtime.operations.review import Review, Selection
 from restante.runtime.operations.status import Status, StatusReader
 from restante.syncing import mirror, sequences
@@ -21,22 +19,19 @@ from restante.syncing.survey import Survey
 from restante.topology.app import Topology
 from restante.topology.errors import RestanteError
 
-_LOOK_SECONDS = 0.5
-_SECOND_LOOK_SECONDS = 5.0  # at a problem whose remedy may not show in the tables, such as a GRANT
-_SEQUENCES_SECONDS = 10.0
-_SETTLING_SECONDS = 2.0
-Wait = Callable[[float], object]
-
 
 class SyncRun:
+    is_following = False
+
     def __init__(self, pair: Pair, workers: int | None = None, http: str | None = None) -> None:
         self._pair = pair
         self._workers = workers
         self._http = http
+        self._began = time.monotonic()
         self.folder_name = shlex.quote(os.path.relpath(pair.folder.path))
 
-    def run(self, *, create: bool, follow: bool) -> int:
-        pair, began = self._pair, time.monotonic()
+    def run(self, *, create: bool) -> int:
+        pair, follow = self._pair, self.is_following
         follows = follow or bool(pair.followed())  # a plain sync of a followed pair catches up
         if pair.earlier() and pair.folder.is_running():
             raise RestanteError(f"This sync is already running; see `restante status {self.folder_name}`.")
@@ -48,11 +43,10 @@ class SyncRun:
             self._tell_made(plan)
             try:
                 with foreground.interruptible():
-                    return self._follow(plan, create=create) if follow else self._copy(plan, began)
+                    return self._go(plan, create=create)
             except foreground.Interrupted:
-                say(
-                    f"Stopped. {'The same command goes on from here' if follows else 'The copy is incomplete; run it again'}."
-                )
+                rest = "The same command goes on from here" if follows else "The copy is incomplete; run it again"
+                say(f"Stopped. {rest}.")
                 return 0 if follow else FAILURE
 
     def _tell_made(self, plan: Plan) -> None:
@@ -96,7 +90,6 @@ class SyncRun:
             with (
                 foreground.running(app, self._http, self.folder_name) as cluster,
                 foreground.progress(label, total(), before.total(*foreground.SETTLED)) as show,
-                suppress(FeedHeldBack),  # which is among the problems
             ):
                 self._retry_failed(app)
                 cluster.drain(progress=show)
@@ -106,7 +99,7 @@ class SyncRun:
             self._pair.forget()
         return status, status.total("applied") - before.total("applied")
 
-    def _copy(self, plan: Plan, began: float) -> int:
+    def _go(self, plan: Plan, *, create: bool) -> int:
         spec, survey, _ = plan
         # Counted while the copy begins.
         total = cache(lambda: None if spec.follows else sum(map(survey.source.count, spec.tables.values())))
@@ -114,7 +107,7 @@ class SyncRun:
         status, applied = self.drain(survey, spec, "Copying", total)
         # Equal rows of a table with no key are one message.
         rows = counted(total() or 0 if is_new and not (status.unsettled or all(spec.keys.values())) else applied, "row")
-        tables, seconds = counted(len(spec.tables), "table"), time.monotonic() - began
+        tables, seconds = counted(len(spec.tables), "table"), time.monotonic() - self._began
         say(f"Copied {rows} of {tables} in {duration(seconds)}, with foreign keys enforced.")
         self._tell_left_out(plan)
         for text in filter(None, [*status.problems, foreground.left_over(status, self.folder_name)]):

@@ -10,6 +10,8 @@ from restante.connectors.sql_reader import SqlReader
 from restante.syncing.mirror import Baseline
 from restante.topology.databases import quote
 
+_ANEW = "It has to be made and filled anew."
+
 
 class Mismatch(NamedTuple):
     table: str
@@ -33,15 +35,27 @@ def keys_of(source: SqlReader, table: Table) -> list[tuple[str, ...]]:
     return list(dict.fromkeys([table.primary_key, *keys])) if is_usable else keys
 
 
-def shared_key(keys: Sequence[tuple[str, ...]], twins: dict[str, Column], twin: Table) -> tuple[str, ...] | None:
-    """Empty if the source has none, and None if the target has none of them."""
+def shared_key(
+    keys: Sequence[tuple[str, ...]], twins: dict[str, Column], twin: Table, target: SqlReader
+) -> tuple[str, ...] | None:
+    """Empty if the source has none, and None if the target has none of them, with a value in every row."""
     theirs = list(map(set, twin.unique_keys))
     written = {name: column.name for name, column in twins.items() if not column.generated}
-    return next((key for key in keys if set(map(written.get, key)) in theirs), None) if keys else ()
+    unique = (key for key in keys if set(map(written.get, key)) in theirs)
+    return (
+        next((key for key in unique if not target.has_nulls(twin, [written[name] for name in key])), None)
+        if keys
+        else ()
+    )
 
 
-def of_table(table: Table, twin: Table, keys: Sequence[tuple[str, ...]], where: object) -> Iterator[Mismatch]:
-    twins, start = twins_of(table, twin), f"The table {twin.name!r} of {where}"
+def dropping(twin: Table) -> str:
+    """No row of another table goes with it."""
+    return f"DROP TABLE {twin.sql} CASCADE" if twin.schema else f"PRAGMA foreign_keys = OFF; DROP TABLE {twin.sql}"
+
+
+def of_table(table: Table, twin: Table, keys: Sequence[tuple[str, ...]], target: SqlReader) -> Iterator[Mismatch]:
+    twins, start = twins_of(table, twin), f"The table {twin.name!r} of {target.database}"
     others = [name for name in twin.columns if find_name(name, table.columns) is None]
     renamed = {new: old for new, old in zip(table.primary_key, twin.primary_key) if new not in twins and old in others}
     for new, old in renamed.items():
@@ -53,9 +67,11 @@ def of_table(table: Table, twin: Table, keys: Sequence[tuple[str, ...]], where: 
     for name in missing:
         order, is_key = Order(columns=[NewColumn(table, name, twin)]), not twins or any(name in key for key in keys[:1])
         yield Mismatch(table.name, f"{start} lacks the source's column {name!r}.", "", True, order, is_key)
-    if shared_key(keys, twins, twin) is None and set(keys[0]) <= twins.keys():
+    if shared_key(keys, twins, twin, target) is None and set(keys[0]) <= twins.keys():
         statement = f"CREATE UNIQUE INDEX {portable.other_name(twin, str(keys[0]))} ON {twin.sql} ({listed(keys[0])})"
         text = f"{start} needs a primary key or unique index on ({', '.join(keys[0])})."
+        if target.has_nulls(twin, [twins[name].name for name in keys[0]]):
+            text, statement = f"{start} has rows without the key ({', '.join(keys[0])}). {_ANEW}", dropping(twin)
         yield Mismatch(table.name, text, statement, stops=True)
     for name, column in twins.items():
         own = table.columns[name]
@@ -101,6 +117,14 @@ def since(baseline: Baseline, source: SqlReader, table: Table, twin: Table, crea
                 yield Mismatch(table.name, text, *creation.retyping(twin, column.name, wanted))
         if own.nullable and not old.nullable and not column.nullable:
             yield Mismatch(table.name, f"{title} may now be NULL.", *creation.allowing_nulls(twin, column.name))
+    old_key = {twins[name].name for name in before.primary_key if name in twins}
+    if old_key and old_key == set(twin.primary_key) and set(before.primary_key) not in map(set, table.unique_keys):
+        text = f"The source's table {table.name!r} no longer has the key ({', '.join(before.primary_key)})."
+        index = next((each.name for each in twin.indexes if each.unique and each.columns == twin.primary_key), "")
+        if twin.schema:
+            yield Mismatch(table.name, text, f"ALTER TABLE {twin.sql} DROP CONSTRAINT {quote(index)} CASCADE")
+        else:
+            yield Mismatch(table.name, f"{text} {_ANEW}", dropping(twin))
     if before.oid and twin.oid:  # release 0.1 kept no labels or partitions
         yield from _new_parts(before, table, twin, creation)
 

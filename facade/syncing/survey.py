@@ -84,7 +84,7 @@ class Survey:
                 )
                 yield Mismatch(name, text, stops=True)
             elif name in self.twins:
-                yield from mismatches.of_table(table, self.twins[name], self._keys[name], self.target.database)
+                yield from mismatches.of_table(table, self.twins[name], self._keys[name], self.target)
             else:
                 text = f"{self.target.database} has no table {name!r}; add --create, or leave it out with --exclude."
                 yield Mismatch(name, text, "", True, Order([table]), stops=True)
@@ -94,7 +94,7 @@ class Survey:
             if name in self.twins:
                 yield from mismatches.since(baseline, self.source, self.chosen[name], self.twins[name], self.creation)
             elif name not in self.ours and name not in self.choice.without and (left := find_name(name, self.theirs)):
-                statement = f"DROP TABLE {self.theirs[left].sql}{' CASCADE' * bool(self.theirs[left].schema)}"
+                statement = mismatches.dropping(self.theirs[left])
                 text = (
                     f"The source's table {name!r} has gone, so its rows at the target grow old. "
                     "To keep them, --exclude it."
@@ -106,8 +106,8 @@ class Survey:
             if twin.triggers:
                 text = (
                     f"The target's triggers on {twin.name!r} ({', '.join(twin.triggers)}) would fire on copied "
-                    "rows, and do "
-                    "again what the source's have done. Say --target-triggers skip, or --target-triggers fire."
+                    "rows, and do again what the source's have done. Say --target-triggers skip, "
+                    "or --target-triggers fire."
                 )
                 yield Mismatch(name, text, stops=True)
 
@@ -163,9 +163,12 @@ class Survey:
         spec.keys, spec.unwritten, spec.folded, spec.target_types = {}, {}, {}, {}
         for name, table in spec.tables.items():
             twins, keys = twins_of(table, twin := self.twins[name]), self._keys[name]
-            spec.keys[name] = key = shared_key(keys, twins, twin) or ()
+            spec.keys[name] = key = shared_key(keys, twins, twin, self.target) or ()
             spec.unwritten[name] = [own for own in table.columns if own not in twins or twins[own].generated]
-            spec.folded[name] = [own for own in key if table.columns[own].collation and twins[own].collation]
+            is_alike = bool(table.schema) == bool(twin.schema)  # SQLite folds only ASCII letters
+            spec.folded[name] = [
+                own for own in key if is_alike and table.columns[own].collation and twins[own].collation
+            ]
             spec.target_types[name] = {own: column.type for own, column in twins.items()}
         spec.target_oids = {name: self.twins[name].oid for name in spec.tables}
         rules = (

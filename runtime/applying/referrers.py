@@ -9,6 +9,7 @@ from restante.runtime.rules import batches
 from restante.runtime.rules.batches import Trouble
 from restante.runtime.rules.lifecycle import Obj
 from restante.runtime.target import Obstacle, Row, Target
+from restante.topology.errors import InvalidMessage
 
 _MOST_OBSTACLES = 1000  # that one message notes; the others show when those have gone
 Obstacles = dict[Obj, str]  # each with what is said of it
@@ -20,7 +21,10 @@ def blocked_by(obstacles: Obstacles) -> Trouble:
 
 def object_of(job: Job, obstacle: Obstacle, at: int) -> Obj:
     codec = job.place.site.codecs[obstacle.mapping.message_class.name]
-    key = digest(obstacle.key) if obstacle.mapping.is_bag else codec.keys_from_target([obstacle.key])[0]
+    try:
+        key = digest(obstacle.key) if obstacle.mapping.is_bag else codec.keys_from_target([obstacle.key])[0]
+    except InvalidMessage:  # a row that no message could have brought, such as one whose key is NULL
+        key = ascii(list(obstacle.key))[:200]
     return job.object(codec.name, key, at)
 
 

@@ -15,10 +15,6 @@ from restante.topology.policies import Retry
 PATIENCE = 30.0  # seconds without a target, or with a store that fails
 
 
-class FeedHeldBack(RestanteError):
-    """All has settled but a part of a feed, such as one table."""
-
-
 def _has_any_to_look_at(status: Status, receiver: str) -> bool:
     timers = status.receivers[receiver].summary.timers
     return bool(status.counts(receiver)["waiting"]) or any(kind == POLL for _, _, kind in timers)
@@ -61,9 +57,10 @@ class Drain:
         if has_follow_ups and self._reader.read() != self.status:
             return False
         for name, source in self._site.app.sources.items():
-            for feed in source.feed_names:
+            is_sync = any(mapping.mirror for mapping in source.tables.values())  # which reports its own
+            for feed in () if is_sync else source.feed_names:
                 if problems := self.status.sources[name].feeds[feed].problems:
-                    raise FeedHeldBack(" ".join(problems))
+                    raise RestanteError(" ".join(problems))
         return True
 
     def _is_link_behind(self) -> bool:

@@ -41,7 +41,8 @@ def test_a_followed_pair_goes_on_from_its_log(new_db, kind):
     target("UPDATE customers SET email = 'not copied again' WHERE id = 3")
     with Cluster(topology_of(pair.spec(follows=True, workers=1), pair.folder)) as cluster:
         source("INSERT INTO customers VALUES (5, 'e')")
-        assert not cluster.drain().unsettled
+        assert not (status := cluster.drain()).unsettled
+    assert [problem.partition(" of")[0] for problem in status.problems] == ["The table 'customers' differs in 1"]
     assert target("SELECT * FROM customers ORDER BY id") == [(2, "a"), (3, "not copied again"), (5, "e")]
     assert target("SELECT * FROM invoices ORDER BY id") == [(2, 2), (4, 3)]
     assert target.column("SELECT note FROM notes ORDER BY note") == ["taken", "twice", "twice"]

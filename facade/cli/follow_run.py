@@ -1,0 +1,105 @@
+"""`restante sync --follow`: watches both databases, and starts the cluster anew when a migration asks for that."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from restante.actors.launcher import lock_folder
+from restante.cli import foreground
+from restante.cli.output import complain, counted, say, say_list
+from restante.cli.sync_run import SyncRun
+from restante.connectors.opening import install_capture
+from restante.runtime.operations.status import Status, StatusReader
+from restante.syncing import mirror
+from restante.syncing.mirror import Spec
+from restante.syncing.pair import Pair, Plan, topology_of
+from restante.topology.app import Topology
+from restante.topology.errors import Unavailable, UsageError
+
+_LOOK_SECONDS = 0.5
+_SECOND_LOOK_SECONDS = 5.0  # at a problem whose remedy may not show in the tables, such as a GRANT
+_SEQUENCES_SECONDS = 10.0
+_SETTLING_SECONDS = 2.0
+Wait = Callable[[float], object]
+
+
+class FollowRun(SyncRun):
+    is_following = True
+
+    def _go(self, plan: Plan, *, create: bool) -> int:
+        is_first, told = True, list[str]()
+        while True:
+            spec, app = self._begin(plan.spec)
+            plan = plan._replace(spec=spec)
+            for text in spec.problems:
+                if text not in told:
+                    complain(text, prefix="")
+            told = spec.problems
+            if not spec.tables:
+                with open(lock_folder(self._pair.folder), "rb"):  # as a cluster would
+                    plan = self._watch(plan, app, time.sleep, create=create)
+                continue
+            if is_first:
+                install_capture(app, of_sync=True)
+            try:
+                with foreground.running(app, self._http, self.folder_name) as cluster:
+                    self._tell_left_out(plan) if is_first else say_list("Not created:", plan.carried.left_out)
+                    tables = counted(len(spec.tables), "table")
+                    say(f"Following {tables}. See `restante status {self.folder_name}`; Ctrl-C stops.")
+                    is_first = False
+                    self._retry_failed(app)
+                    plan = self._watch(plan, app, cluster.wait, create=create)
+            finally:
+                with suppress(Unavailable, UsageError):
+                    self._advance_sequences(plan.survey, plan.spec)
+
+    def _watch(self, plan: Plan, app: Topology, wait: Wait, *, create: bool) -> Plan:
+        """Returns when either end has changed in a way that takes another topology."""
+        reader, told = StatusReader(app), ""
+        surveyed_at = advanced_at = time.monotonic()
+        is_copying, advanced = True, None
+        with foreground.progress("Copying", before=reader.read().total(*foreground.SETTLED)) as show:
+            while True:
+                began, status = time.monotonic(), reader.read()
+                if is_copying := is_copying and not self._is_copied(app, status):
+                    show(status)
+                unformed = (counts["failed"] for counts in status.sources[mirror.SOURCE].classes.values())
+                is_troubled = plan.spec.problems or any(unformed)  # as when a key of SQLite's has become NULL
+                try:
+                    if plan.survey.is_outdated() or (is_troubled and began > surveyed_at + _SECOND_LOOK_SECONDS):
+                        survey, surveyed_at = plan.survey.again(self._pair.followed()), began
+                        changed = self._pair.plan(survey, creates=create, is_first=False)
+                        self._tell_made(changed)
+                        if _outline(changed.spec, self._pair) != _outline(plan.spec, self._pair):
+                            self._let_settle(plan.spec, changed.spec, wait)
+                            return changed
+                        self._pair.remember(changed.spec)
+                        if changed.survey.theirs != plan.survey.theirs:
+                            self._retry_failed(app)
+                        plan = changed
+                    if not is_copying and (advanced is None or began > advanced_at + _SEQUENCES_SECONDS):
+                        if (now := (status.total("applied"), plan.survey.source.counters())) != advanced:
+                            self._advance_sequences(plan.survey, plan.spec)
+                        advanced, advanced_at = now, began
+                except (Unavailable, UsageError) as error:
+                    if told != (told := str(error)):
+                        complain(told, prefix="Waiting: ")
+                wait(min(max(_LOOK_SECONDS, 10 * (time.monotonic() - began)), _SECOND_LOOK_SECONDS))
+
+    def _let_settle(self, old: Spec, new: Spec, wait: Wait) -> None:
+        """The feed has stopped reading a table that has changed. Its last messages are better applied than dropped."""
+        deadline = time.monotonic() + _SETTLING_SECONDS
+        while self._pair.outdated(old, new)[1] and time.monotonic() < deadline:
+            wait(0.1)
+
+    def _is_copied(self, app: Topology, status: Status) -> bool:
+        copied = self._pair.feed()[1].copied
+        is_read = all(name in copied and (copied[name].done or copied[name].is_held) for name in app.classes)
+        return is_read and status.total("queued") < 1000
+
+
+def _outline(spec: Spec, pair: Pair) -> object:
+    """What a running cluster has taken from a spec."""
+    app = topology_of(spec, pair.folder)
+    mirrors = [mapping.mirror and mapping.mirror.stamp for mapping in app.sources[mirror.SOURCE].tables.values()]
+    return mirror.shapes(app), mirrors, spec.target_rules, spec.problems, spec.workers
