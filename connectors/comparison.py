@@ -55,6 +55,9 @@ class Printer:
         self._key_spellers = list(map(dict(zip(bound.columns, self._spellers)).get, bound.key))
         self.respells_keys = any(self._key_spellers)
 
+    def spell(self, column: int, value: Any) -> Any:
+        return spell(value) if (spell := self._spellers[column]) else value
+
     def names(self, keys: Sequence[Row]) -> list[str]:
         spelled = _spelled(self._key_spellers, keys)
         if self.table.bound.mapping.is_bag:

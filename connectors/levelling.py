@@ -21,9 +21,10 @@ from restante.connectors.comparison import (
     printers,
 )
 from restante.connectors.progress import Progress
+from restante.connectors.row_record import is_storable
 from restante.connectors.sql_reader import Locked, SqlReader
 from restante.connectors.table_reader import TableReader
-from restante.connectors.table_rows import TableRows, is_storable, joined
+from restante.connectors.table_rows import TableRows, joined
 from restante.runtime.frames import Key
 from restante.runtime.keys import digest
 from restante.runtime.source import Pulled, Recall
@@ -58,7 +59,7 @@ class Levelling:
         self._name = rows.codec.name
         self._is_bag = rows.mapping.is_bag
         self._asked, self._is_repair, self._is_survey = progress.asked, progress.is_repair, progress.is_survey
-        self._uses_target = bool(ends.target) and (self._is_repair or not rows.keeps_record)
+        self._uses_target = bool(ends.target)
         self._comparison = Comparison(is_bag=self._is_bag)
         self._source, self._target = rows.printer, rows.printer
         self._logged: dict[str, Row] = {}
@@ -77,11 +78,14 @@ class Levelling:
 
     @property
     def _may_delete(self) -> bool:
+        """Any row that the other side has and the source lacks."""
         mirror = self.rows.mapping.mirror
-        if not (mirror and self._uses_target):
-            return not self._is_survey
-        is_allowed = self._is_repair or self._progress.is_owned or mirror.extra is Extra.DELETE
-        return is_allowed and mirror.extra is not Extra.KEEP and not self._is_survey
+        is_allowed = not mirror or self._is_repair or self._progress.is_owned or mirror.extra is Extra.DELETE
+        return is_allowed and not (self._is_survey or self._keeps_extra)
+
+    @property
+    def _keeps_extra(self) -> bool:
+        return bool((mirror := self.rows.mapping.mirror) and mirror.extra is Extra.KEEP)
 
     def _untouched(self, differences: Sequence[Difference]) -> list[Difference]:
         logged, self._logged = list(self._logged.values()), {}
@@ -115,8 +119,8 @@ class Levelling:
             if progress.levelled == self._asked:
                 return
         self._has_begun = True
-        if self._is_survey and self.rows.keeps_record:
-            yield from self._scan(table, lambda rows, _: Pulled(sent=[(self._name, self.rows.record(rows))]))
+        if self._is_survey and not self._uses_target:
+            yield from self._scan(table, lambda rows, _: self.rows.record.adding(rows))
             return
         if self._uses_target and not self._is_survey:
             yield from self._settle_bag() if self._is_bag else self._resend_unsettled()
@@ -173,21 +177,26 @@ class Levelling:
 
     def _compare(self) -> Steps[None]:
         comparison, target = self._comparison, self._ends.target
-        if target and self._uses_target:
+        if target:
             source, self._target = printers(self.rows.table, target, target.tables())
             yield from self._load(TARGET, self._target)
             self._source = source if comparison.counts[TARGET] else self._source  # else rows stay as they are spelled
         else:
-            for page in self._ends.recall.sent(self._name):
-                comparison.add(TARGET, [(name, state, values) for name, (state, values) in page])
+            for prints in self.rows.record.prints(self._ends.recall):
+                comparison.add(TARGET, prints)
                 yield Pulled()
         yield from self._load(SOURCE, self._source)
         self._is_compared = True
 
     def _load(self, side: int, printer: Printer) -> Steps[None]:
-        return self._scan(
-            printer.table, lambda rows, _: self._comparison.add(side, printer.prints(rows) if rows else [])
-        )
+        # A row that the target has already is not sent, and is the source's all the same.
+        records = side == SOURCE and self._uses_target and self._progress.recorded != self.rows.record.edition
+
+        def use(rows: list[Row], _: object) -> Pulled:
+            self._comparison.add(side, printer.prints(rows) if rows else [])
+            return self.rows.record.adding(rows if records else [])
+
+        return self._scan(printer.table, use)
 
     def _current(self, keys: Sequence[Row]) -> Steps[Any]:
         return self._read(self.rows.table, lambda: self.rows.current(keys))
@@ -217,40 +226,56 @@ class Levelling:
         return joined([self.rows.puts(self.rows.current(keys).rows), *followers])
 
     def deletes(self) -> Steps[None]:
-        progress, extra, unlike = self._progress, 0, 0
+        progress, record = self._progress, self.rows.record
         for start in range(0, len(self._unsettled), _KEYS_A_STEP):
             yield self.rows.deletes((yield from self._current(self._unsettled[start : start + _KEYS_A_STEP])).gone)
-        if self._is_compared and not self._may_delete:
-            is_read = self._ends.is_log_read()  # or a row whose delete is still in the log would count
-            while not is_read():
-                yield None
-        for page in (
-            self._comparison.differences()
-            if self._is_compared and (self._comparison.counts[TARGET] or self._is_survey)
-            else ()
-        ):
-            unlike += self._is_survey and sum(each.kind != EXTRA for each in self._untouched(page))
-            found = self._untouched([each for each in page if each.kind == EXTRA and each.name not in self._spared])
-            if not self._may_delete:
-                extra += sum(each.copies for each in found)
-                yield Pulled()
-            elif self._is_bag:
-                yield self.rows.deletes([self.rows.table.key_of(each.values) for each in found])
-            else:
-                yield (yield from self._delete([each.values for each in found]))
-        if self._is_compared and self._uses_target:
-            mirror = self.rows.mapping.mirror
-            progress.is_owned, progress.extra = not extra, 0 if mirror and mirror.extra is Extra.KEEP else extra
-        progress.done, progress.levelled, progress.unlike = True, self._asked, unlike
+        if self._is_compared:
+            yield from self._see_to_extra()
+        if record.is_kept and progress.editions.keys() - {record.edition}:
+            yield from record.clearing(self._ends.recall)
+            progress.editions = {record.edition: progress.editions[record.edition]}
+        progress.done, progress.levelled, progress.recorded = True, self._asked, record.edition * record.is_kept
         if progress.asked == self._asked:
             progress.is_repair = progress.is_survey = False
 
-    def _delete(self, keys: list[Row]) -> Steps[Pulled]:
-        current = yield from self._current(keys)
+    def _see_to_extra(self) -> Steps[None]:
+        extra, unlike, kept = 0, 0, list[Difference]()
+        if not self._may_delete:
+            is_read = self._ends.is_log_read()  # or a row whose delete is still in the log would count
+            while not is_read():
+                yield None
+        for page in self._comparison.differences() if self._comparison.counts[TARGET] or self._is_survey else ():
+            page = self._untouched(page)
+            found = [each for each in page if each.kind == EXTRA and each.name not in self._spared]
+            unlike += self._is_survey and sum(each.kind != EXTRA for each in page)
+            if self._may_delete:
+                yield from self._delete(found)
+                continue
+            extra += sum(each.copies for each in found)
+            kept += found * (self.rows.record.is_kept and not self._is_survey)
+            yield Pulled()
+        if kept:
+            yield from self._delete_own(kept)
+        progress = self._progress
+        progress.is_owned, progress.extra, progress.unlike = not extra, extra * (not self._keeps_extra), unlike
+
+    def _delete_own(self, extra: list[Difference]) -> Steps[None]:
+        """Among rows that are to stay unless they came from here."""
+        twin, rows = self._target.table, [each.values for each in extra]
+        if not self._is_bag:  # their key may have been another then
+            keys, rows = rows, []
+            for part in twin.portions(keys):
+                rows += yield from self._read(twin, partial(twin.fetch, part))
+        by_name = {each.name: each for each in extra}
+        for positions in self.rows.record.find(self._ends.recall, self._progress.editions, self._target, rows):
+            names = self._target.names(twin.keys_of([rows[at] for at in positions]))
+            yield from self._delete(self._untouched([by_name[name] for name in names if name in by_name]))
+
+    def _delete(self, extra: list[Difference]) -> Steps[None]:
+        if self._is_bag:
+            yield self.rows.deletes([self.rows.table.key_of(each.values) for each in extra])
+            return
+        current = yield from self._current(keys := [each.values for each in extra])
         # A key that has a row after all is recorded in another spelling, which goes.
-        names = (
-            set(self.rows.printer.names(keys)) - self.rows.record(current.rows).keys() if self.rows.keeps_record else ()
-        )
-        return joined(
-            [self.rows.deletes(current.gone), Pulled(sent=[(self._name, dict.fromkeys(names))] * bool(names))]
-        )
+        record = self.rows.record
+        yield joined([record.removing(keys), record.adding(current.rows), self.rows.deletes(current.gone)])

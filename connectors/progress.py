@@ -23,6 +23,8 @@ class Progress(Struct, omit_defaults=True):
     is_owned: bool = False  # the target has no rows but those that came from here
     is_held: bool = False  # it cannot be read just now
     extra: int = 0  # rows that only the target has, and that were left there
+    editions: dict[str, list[str]] = msgspec.field(default_factory=dict)  # in the record of rows, with their keys
+    recorded: str = ""  # the edition that has every row
     unlike: int = 0  # other rows that differed when it took stock
     count: int | None = None  # of the source's rows, as far as the log has told
 

@@ -86,6 +86,7 @@ class Table(Struct, frozen=True):
     bare_name: str = ""
     oid: int = 0
     stores: dict[str, int] = {}  # the table or its partitions, as SQL names them, with their oids
+    default_stores: tuple[str, ...] = ()  # partitions for the rows that fit no other
     is_partitioned: bool = False
     heirs: tuple[str, ...] = ()  # tables of their own, whose rows a plain SELECT would mix in
     has_foreign_parts: bool = False
@@ -209,6 +210,9 @@ class BoundTable:
         """Of a sync: key columns in which the target takes two rows of the source for one."""
         names = self.exact_key if self.mapping.mirror and not self.mapping.is_bag else []
         return [name for name in names if self.table.columns[name].collation]
+
+    def key_of(self, row: Sequence[object]) -> list[object]:
+        return [row[self.columns.index(name)] for name in self.key]
 
     def is_like_source(self, column: Column) -> bool:
         mirror = self.mapping.mirror

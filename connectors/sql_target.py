@@ -1,6 +1,6 @@
 """What SQL targets do alike: check mappings against the schema, and find the rows that stand in a message's way."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -157,21 +157,17 @@ class SqlTarget:
             if self.fault(error) is Fault.REFUSED:
                 self.forget_schema()  # an operator may mend the table
             raise
-        if self._clashes(bound, rows):
+        if self._clashes(bound, map(bound.key_of, rows)):
             raise KeyClash(f"{bound.table.name} ignores a difference between two keys.")
         for join in {field.join for field in mapping.derived.values() if field.join}:
             self._check_parents(bound, join, rows)
 
-    def _clashes(self, bound: BoundTable, rows: Sequence[Row]) -> list[Row]:
-        """The keys of other rows that stand where these would."""
-        if not (names := bound.clashing_key):
-            return []
-        keys, parts = (
-            [[row[bound.columns.index(name)] for name in bound.key] for row in rows],
-            list(map(bound.key.index, names)),
-        )
-        found = self.select_by(bound, bound.key, keys, self.key_terms(bound, "t."))
-        return [tuple(key) for at, *key in found if any(str(key[part]) != str(keys[at][part]) for part in parts)]
+    def _clashes(self, bound: BoundTable, keys: Iterable[Row]) -> dict[int, Row]:
+        """By position, the key of another row that the target takes for this one."""
+        if not (parts := list(map(bound.key.index, bound.clashing_key))):
+            return {}
+        found = self.select_by(bound, bound.key, given := list(keys), self.key_terms(bound, "t."))
+        return {at: tuple(key) for at, *key in found if any(str(key[part]) != str(given[at][part]) for part in parts)}
 
     def _check_parents(self, bound: BoundTable, join: Join, rows: list[Row]) -> None:
         """For a foreign key to other columns than the parent's key, which another row may still have."""
@@ -215,7 +211,8 @@ class SqlTarget:
 
     def find(self, mapping: TableMapping, keys: Sequence[Row]) -> list[int]:
         bound = self.bound(mapping)
-        return [row[0] for row in self.select_by(bound, bound.key, keys, "1")]
+        clashes = self._clashes(bound, keys)
+        return [at for at, _ in self.select_by(bound, bound.key, keys, "1") if at not in clashes]
 
     def _declared(self, child: BoundTable, parent: str) -> list[tuple[str, ...]]:
         """The columns in which a table holds keys of a class, by `parents=`."""
@@ -248,7 +245,8 @@ class SqlTarget:
                 join += f" AND ({listed(child.key, 'c.')}) <> ({listed(child.key, 't.')})"
             select = partial(self._select_some, parent, parent.key, self.key_terms(child, "c."), join)
             found += self._obstacles(child, select, keys, most)
-        return found
+        clashes = self._clashes(parent, keys) if found else {}
+        return [pair for pair in found if pair[0] not in clashes]
 
     def children(
         self, mapping: TableMapping, parent: str, keys: Sequence[Row], most: int
@@ -296,7 +294,7 @@ class SqlTarget:
             if key not in own
         ] + [
             Obstacle(mapping, key, "has a key that the target takes for the same")
-            for key in self._clashes(bound, [row])
+            for key in self._clashes(bound, map(bound.key_of, [row])).values()
         ]
 
     def _colliding(self, bound: BoundTable, exclusion: Exclusion, row: Row) -> list[Row]:

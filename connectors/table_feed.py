@@ -101,7 +101,7 @@ class TableFeed:
         is_new, self._is_stored = not self._is_stored, False
         if is_new:
             self._cursor, self._work = Cursor.of(stored), None
-            self._has_started = False
+            self._has_started, self._writes = False, {}
             self._looks.ask()
             self._stop_levelling()
         try:
@@ -117,7 +117,7 @@ class TableFeed:
         for name, progress in self._cursor.copied.items():
             progress.ask()
             progress.count = None
-            if (rows := self._tables.readable.get(name)) and rows.keeps_record:
+            if (rows := self._tables.readable.get(name)) and not rows.mapping.mirror:
                 progress.done, progress.after = False, None
         return Cursor(copied=self._cursor.copied)
 
@@ -211,13 +211,15 @@ class TableFeed:
             self._uncounted.add(name)
             if levelling := self._levelling.pop(name, None):
                 levelling.close()
-        elif is_new and (progress.extra or (progress.done and not rows.keeps_record and self._is_empty(rows))):
+        elif is_new and (progress.extra or (progress.done and rows.mapping.mirror and self._is_empty(rows))):
             progress.ask()  # somebody may have seen to the target meanwhile
         progress.stamp, progress.version = _stamp(rows), version
+        if rows.record.is_kept:
+            progress.editions[rows.record.edition] = rows.table.bound.key
 
     def _is_empty(self, rows: TableRows) -> bool:
         """Whether nothing of the table is known to have arrived."""
-        if rows.keeps_record or not (target := self._ends.target):
+        if not (target := self._ends.target):
             return not any(next(self._ends.recall.sent(rows.codec.name)))
         tables = target.tables()
         return not (name := find_name(rows.mapping.table, tables)) or target.is_empty(tables[name].own_rows)
@@ -226,8 +228,8 @@ class TableFeed:
         if not rows.mapping.is_copied:
             return Progress(_stamp(rows), done=True)
         if self._is_empty(rows):
-            return Progress(_stamp(rows), is_owned=not rows.keeps_record)
-        return Progress(_stamp(rows), done=not rows.keeps_record, asked=1)
+            return Progress(_stamp(rows), is_owned=True)
+        return Progress(_stamp(rows), done=bool(rows.mapping.mirror), asked=1)
 
     def _count(self, capture: Capture, rows: TableRows, progress: Progress) -> None:
         with suppress(UsageError), self._reader.reading():  # the table has just gone, which the next look shows

@@ -52,8 +52,7 @@ class TableReader:
         sql = reader.value(reader.folded(sql, column) if derived and derived.folded else sql, column, is_typed=is_typed)
         if not join:
             return sql
-        match = " AND ".join(f"p.{quote(up)} = t.{quote(own)}" for own, up in zip(join.columns, join.parent_columns))
-        return f"(SELECT {sql} FROM {table.own_rows} AS p WHERE {match})"
+        return f"(SELECT {sql} FROM {table.own_rows} AS p WHERE {_refers(join)})"
 
     def key_of(self, row: Row) -> list[Any]:
         return [row[at] for at in self._key_at]
@@ -98,11 +97,14 @@ class TableReader:
     def referring(self, parent: "TableReader", join: Join, keys: Sequence[Row]) -> list[Row]:
         """The keys of this table's rows that refer to those of the parent."""
         terms = self.key_terms([f"t.{quote(name)}" for name in self.bound.key])
-        start = f"SELECT {terms} FROM {self.bound.rows} AS t WHERE ({listed(join.columns, 't.')}) IN"
-        start += f" (SELECT {listed(join.parent_columns, 't.')} FROM {parent.bound.rows} AS t WHERE"
+        parents = f"SELECT {listed(join.parent_columns, 't.')} FROM {parent.bound.rows} AS t WHERE"
+        children = f"AS p JOIN {self.bound.rows} AS t ON {_refers(join)}"
         with self.reader.looking_at(self.bound.table):
-            conditions = self.reader.matching(parent.bound, keys)
-            return [key for where, values in conditions for key in self.reader.run(f"{start} {where})", values)]
+            return [
+                key
+                for where, values in self.reader.matching(parent.bound, keys)
+                for key in self.reader.run(f"SELECT {terms} FROM ({parents} {where}) {children}", values)
+            ]
 
     def _fetch(self, keys: Sequence[Row]) -> list[Row]:
         with self.reader.attempting():
@@ -111,6 +113,11 @@ class TableReader:
                 for where, values in self.reader.matching(self.bound, keys)
                 for row in self.reader.run(f"{self._select} WHERE {where}{self._grouping}", values)
             ]
+
+
+def _refers(join: Join) -> str:
+    """The parent `p` stands first, so that its collation decides."""
+    return " AND ".join(f"p.{quote(up)} = t.{quote(own)}" for own, up in zip(join.columns, join.parent_columns))
 
 
 def _without_misfits(fetch: Callable[[Sequence[Row]], list[Row]], keys: Sequence[Row]) -> list[Row]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from restante.connectors.comparison import Printer
+from restante.connectors.row_record import RowRecord
 from restante.connectors.table_reader import TableReader
 from restante.runtime.codec import Codec
 from restante.runtime.frames import Key
@@ -14,7 +15,6 @@ from restante.runtime.source import Pulled, States
 from restante.runtime.target import Row
 from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage
-from restante.topology.tables import Extra
 
 
 class Current(NamedTuple):
@@ -28,10 +28,9 @@ class TableRows:
     def __init__(self, table: TableReader, codec: Codec) -> None:
         self.table = table
         self.codec = codec
-        self.mapping = mapping = table.bound.mapping
-        # Only the data folder can say what a handler has been given, or which of a target's rows came from here.
-        self.keeps_record = mapping.is_followed and (not mapping.mirror or mapping.mirror.extra is Extra.KEEP)
+        self.mapping = table.bound.mapping
         self.printer = Printer(table)
+        self.record = RowRecord(self.printer)
 
     def current(self, keys: Sequence[Row]) -> Current:
         table, keys = self.table, list({repr(tuple(key)): key for key in keys}.values())
@@ -54,10 +53,10 @@ class TableRows:
 
     def puts(self, rows: Sequence[Row], *, are_new: bool = False) -> Pulled:
         """`are_new` says that the target has no copy of these rows of a table with no key."""
-        return self._pulled(self._states(rows, are_new), self.record(rows))
+        return self._pulled(self._states(rows, are_new), self.record.adding(rows))
 
     def deletes(self, keys: Sequence[Row]) -> Pulled:
-        forgotten = dict.fromkeys(self.printer.names(keys) if self.keeps_record else ())
+        forgotten = self.record.removing(keys)
         if self.mapping.is_bag:
             unlinked = [None] * len(self.mapping.derived)
             return self._pulled(self._states([(*key, *unlinked, 0) for key in keys], False), forgotten)
@@ -74,15 +73,10 @@ class TableRows:
     def cancellations(self, keys: Sequence[Key]) -> Pulled:
         """For a table with no key: messages that supersede those with these digests, and do nothing."""
         nothing = [None] * (len(self.mapping.stored) + len(self.mapping.derived))
-        return self._pulled(dict(zip(keys, self.codec.build((*nothing, key, 0, True) for key in keys))), {})
+        return self._pulled(dict(zip(keys, self.codec.build((*nothing, key, 0, True) for key in keys))), Pulled())
 
-    def record(self, rows: Sequence[Row]) -> dict[str, Any]:
-        prints = self.printer.prints(rows) if self.keeps_record and rows else ()
-        return {name: (state, values) for name, state, values in prints if is_storable(values)}
-
-    def _pulled(self, states: States, record: dict[str, Any]) -> Pulled:
-        name = self.codec.name
-        return Pulled([(name, states)] * bool(states), sent=[(name, record)] * bool(record))
+    def _pulled(self, states: States, record: Pulled) -> Pulled:
+        return record._replace(states=[(self.codec.name, states)] * bool(states))
 
     def _states(self, rows: Sequence[Row], are_new: bool) -> States:
         if self.mapping.is_bag:
@@ -106,14 +100,6 @@ class TableRows:
 
 def joined(parts: Sequence[Pulled]) -> Pulled:
     return Pulled([pair for part in parts for pair in part.states], sent=[pair for part in parts for pair in part.sent])
-
-
-def is_storable(values: Row) -> bool:
-    try:
-        "".join(value for value in values if type(value) is str).encode()
-    except UnicodeError:
-        return False
-    return True
 
 
 def _rough_key(values: Row) -> Key:

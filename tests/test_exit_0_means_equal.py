@@ -498,7 +498,7 @@ def test_two_keys_that_only_the_target_takes_for_one_lose_no_row_in_silence(new_
     follow(start, source, target)
     wait_until_equal(source, target)
     source(f"INSERT INTO t VALUES ('{lower}', 2)")
-    wait_until(lambda: "takes for the same" in restante("why", "sync"))
+    wait_until(lambda: "in the way" in restante("why", "sync"))
     restante("verify", source.url, target.url, "--data", "sync", code=3)
     source.script("DELETE FROM t WHERE n = 2; UPDATE t SET k = 'X' WHERE k = 'x'")
     wait_until_equal(source, target)
@@ -526,3 +526,77 @@ def test_the_statements_for_a_new_key_lead_to_an_equal_copy(new_db, start, kind,
         DROP TABLE m; ALTER TABLE n RENAME TO m; COMMIT""")
     wait_until(lambda: do_as_told(target) and everything(target) == everything(source), every=0.3)
     assert "Traceback" not in run.output
+
+
+def test_keep_extra_keeps_just_the_others_rows_through_changes_of_key_and_columns(new_db, start):
+    tables = "CREATE TABLE {} (id int {}, n int NOT NULL); INSERT INTO {} VALUES (1, 2), (2, 3), (3, 10);"
+    keys = {"retyped": "PRIMARY KEY", "moved": "PRIMARY KEY", "remade": "PRIMARY KEY", "wider": "", "narrower": ""}
+    source, target = (
+        new_db("postgres", "".join(tables.format(name, key, name) for name, key in keys.items())),
+        new_db("postgres"),
+    )
+    pair = source.url, target.url, "--create", "--data", "sync"
+    run = start("sync", *pair, "--follow", "--keep-extra")
+    wait_until_equal(source, target)
+    run.stop()
+    for name in keys:
+        target(f"INSERT INTO {name} VALUES (50, 1)")
+    for db in (source, target):
+        db.script("ALTER TABLE moved DROP CONSTRAINT moved_pkey, ADD PRIMARY KEY (n); ALTER TABLE narrower DROP n")
+    target("DROP TABLE remade")
+    source.script("ALTER TABLE retyped ALTER id TYPE text; ALTER TABLE wider ADD c int; UPDATE wider SET c = id")
+    for name in keys:
+        source.script(f"ALTER TABLE {name} DISABLE TRIGGER USER; DELETE FROM {name} WHERE id = '2'")
+    restante("sync", *pair)
+    found = {name: sorted(target.column(f"SELECT id::int FROM {name}")) for name in keys}
+    assert found == {name: [1, 3, 50] for name in keys} | {"remade": [1, 3]}
+    restante("verify", source.url, target.url, "--data", "sync")
+
+
+def test_partitions_are_detached_split_and_carved_out_of_the_default(new_db, start):
+    source = new_db("postgres", UNSEEN + "CREATE TABLE rest PARTITION OF t DEFAULT; INSERT INTO t (id) VALUES (25)")
+    follow(start, source, target := new_db("postgres"))
+    part = "CREATE TABLE {} PARTITION OF t FOR VALUES FROM ({}) TO ({});"
+    for changes in [
+        [
+            "ALTER TABLE t DETACH PARTITION low",
+            "UPDATE low SET n = 9",
+            "SELECT pg_sleep(0.1)",
+            "ALTER TABLE t ATTACH PARTITION low FOR VALUES FROM (0) TO (10)",
+        ],
+        ["ALTER TABLE t DETACH PARTITION low"],
+        [
+            f"DROP TABLE high; {part.format('a', 10, 15)} {part.format('b', 15, 20)} INSERT INTO t (id) VALUES "
+            "(12), (17)"
+        ],
+        [f"DELETE FROM rest; {part.format('c', 20, 30)} INSERT INTO t (id) VALUES (25), (35)"],
+    ]:
+        wait_until(lambda: do_as_told(target) and everything(target) == everything(source), every=0.3)
+        for change in changes:
+            source.script(change)
+    wait_until(lambda: do_as_told(target) and contents(target) == contents(source), every=0.3)
+
+
+def test_a_sqlite_file_that_is_replaced_is_noticed(new_db, start):
+    source, other = (
+        new_db("sqlite", f"CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES ({key})") for key in (1, 2)
+    )
+    run = follow(start, source, target := new_db("sqlite"))
+    wait_until_equal(source, target)
+    run.stop()
+    source.close(), other.close()
+    other.path.replace(source.path)
+    assert "restored from a backup" in restante("sync", source.url, target.url, "--data", "sync", code=1)
+    restante("resume", "sync", "--accept")
+    restante("sync", source.url, target.url, "--data", "sync")
+    assert target("SELECT * FROM t") == [(2,)]
+
+
+def test_a_check_that_old_rows_break_is_named_and_a_table_without_columns_refused(new_db, kind):
+    source = new_db(
+        "postgres",
+        "CREATE TABLE t (n int); INSERT INTO t VALUES (0); ALTER TABLE t ADD CONSTRAINT up CHECK (n > 0) NOT VALID",
+    )
+    assert "constraint up" in restante("sync", source.url, (target := new_db(kind)).url, "--create")
+    source("CREATE TABLE nothing ()")
+    assert "has no columns" in restante("sync", source.url, target.url, "--create", code=2)

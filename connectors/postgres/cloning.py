@@ -112,7 +112,10 @@ def script(source: PostgresReader, target: PostgresReader, order: Order) -> Scri
             ours.defined(relevant, each) for each in (definitions.BEFORE_COLUMNS, definitions.AFTER_COLUMNS)
         )
         stores = [oid for table in (*order.chosen, *order.tables) for oid in (table.oid, *table.stores.values())]
-        held = set() if order.has_triggers else {oid for (oid,) in source.run(_REACTIONS, [stores])}
+        reactions = () if order.has_triggers else source.run(_REACTIONS, [stores])
+        held = {oid: ", without --target-triggers" for (oid,) in reactions}
+        unchecked = (each for each in after if re.search(r" CHECK .* NOT VALID$", each.sql, re.DOTALL))
+        held |= {each.oid: ", since it is NOT VALID and would refuse old rows" for each in unchecked}
         new = [each.oid for each in before if each.oid in wanted and each.title not in present]
         owners = [owner for (owner,) in source.run(definitions.OWNERS, [new]) if owner != role]
 
@@ -128,7 +131,7 @@ def script(source: PostgresReader, target: PostgresReader, order: Order) -> Scri
     for each in (*before, *after) if order.chosen else ():
         if each.sql not in planned and present.get(each.title) != each.sql and not each.sql.startswith("GRANT"):
             reason = ", which the target has in another form" if each.title in present else ""
-            left_out.append(each.title.lstrip("!") + (", without --target-triggers" if each.oid in held else reason))
+            left_out.append(each.title.lstrip("!") + held.get(each.oid, reason))
     if order.chosen:
         known = {each.oid for each in (*before, *after)}
         left_out += [text for oid, text in ours.rest.items() if oid not in known and text != "schema"]

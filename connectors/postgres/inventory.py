@@ -40,8 +40,8 @@ def beside_tables(run: Run, scope: Scope) -> list[str]:
         UNION ALL SELECT tableoid, oid FROM pg_trigger WHERE tgrelid IN ({tables}) AND NOT tgisinternal
         UNION ALL SELECT tableoid, oid FROM pg_policy WHERE polrelid IN ({tables})
         UNION ALL SELECT tableoid, oid FROM pg_rewrite WHERE ev_class IN ({tables})
-        UNION ALL SELECT tableoid, oid FROM pg_constraint WHERE conrelid IN ({tables}) AND contype = 'f'
-            AND pg_get_constraintdef(oid) ~ ', PERIOD |NOT ENFORCED'
+        UNION ALL SELECT tableoid, oid FROM pg_constraint WHERE conrelid IN ({tables})
+            AND pg_get_constraintdef(oid) ~ '^FOREIGN.*, PERIOD |NOT ENFORCED$|^CHECK.*NOT VALID$'
     ) AS each WHERE objid NOT IN ({tables})
     UNION ALL SELECT 'the row security of ' || oid::regclass FROM pg_class WHERE oid IN ({tables}) AND relrowsecurity
     UNION ALL SELECT DISTINCT 'the comments in ' || objoid::regclass FROM pg_description

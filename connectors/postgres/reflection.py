@@ -73,6 +73,8 @@ class _Member(NamedTuple):
     file: int
     emptied_at: str | None  # a crash empties an unlogged table, and also resets the server's statistics
     column_versions: str
+    attached: str | None  # changes when it is detached for a moment
+    is_default: bool
 
 
 def _members(scope: Scope) -> str:
@@ -84,7 +86,9 @@ def _members(scope: Scope) -> str:
         JOIN pg_class ON oid = inhrelid AND relispartition
     )
     SELECT root, member, nspname, relname, relkind, relfilenode,
-        CASE relpersistence WHEN 'u' THEN pg_stat_get_bgwriter_stat_reset_time()::text END, {column_versions("member")}
+        CASE relpersistence WHEN 'u' THEN pg_stat_get_bgwriter_stat_reset_time()::text END, {column_versions("member")},
+        (SELECT min(xmin::text) FROM pg_inherits WHERE inhrelid = member),
+        EXISTS (SELECT FROM pg_partitioned_table WHERE partdefid = member)
     FROM tree JOIN pg_class ON oid = member JOIN pg_namespace ON pg_namespace.oid = relnamespace
     ORDER BY root, depth, member"""
 
@@ -160,7 +164,7 @@ _CONSTRAINTS = f"""
 SELECT conrelid, contype, {_names("conrelid", "conkey")}, confrelid, confrelid::regclass::text,
     {_names("confrelid", "confkey")}, confdeltype, confupdtype, pg_get_expr(conbin, conrelid)
 FROM pg_constraint WHERE conrelid = ANY ($1::oid[]) AND contype IN ('f', 'c') AND conparentid = 0
-AND {_IS_ENFORCED} AND NOT {_IS_TEMPORAL} ORDER BY oid"""
+AND {_IS_ENFORCED} AND NOT {_IS_TEMPORAL} AND (convalidated OR contype = 'f') ORDER BY oid"""
 
 # The triggers and rules of the relations $1 that an ordinary write fires, and how each was enabled.
 REACTIONS = f"""
@@ -226,7 +230,7 @@ class _Catalogue:
             elif check and relation == root.oid:
                 checks.append(check)
         shape = tag(
-            [(each.oid, each.emptied_at) for each in members],
+            [(each.oid, each.emptied_at, each.attached) for each in members],
             [(number, name, kind) for _, number, name, kind, *_ in self._columns[root.oid]],
             [versions for *_, versions in types],
         )
@@ -242,6 +246,7 @@ class _Catalogue:
             bare_name=root.name,
             oid=root.oid,
             stores={f"{quote(each.schema)}.{quote(each.name)}": each.oid for each in members if each.kind == "r"},
+            default_stores=tuple(f"{quote(each.schema)}.{quote(each.name)}" for each in members if each.is_default),
             is_partitioned=root.kind == "p",
             heirs=tuple(self._scope.name(schema, name) for _, schema, name in self._heirs[root.oid]),
             has_foreign_parts=any(each.kind == "f" for each in members),

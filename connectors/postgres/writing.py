@@ -92,7 +92,7 @@ class Writes:
             cases[quote(move.column)] += f" WHEN {move.passing} THEN {move.own}"
         assignments = ", ".join(f"{name} = CASE {name}{whens} ELSE {name} END" for name, whens in cases.items())
         is_moved = " OR ".join(f"{quote(move.column)} = {move.passing}" for move in moves)
-        keys = [[row[bound.columns.index(name)] for name in bound.key] for row in spared]
+        keys = list(map(bound.key_of, spared))
         is_spared = f"coalesce({self._matching(bound, keys)}, false)" if keys else "false"
         self._parts.append(f"UPDATE {bound.rows} AS t SET {assignments} WHERE ({is_moved}) AND NOT {is_spared}")
 

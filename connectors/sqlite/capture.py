@@ -57,6 +57,8 @@ class SqliteCapture(Capture):
             with self.reader.writing():
                 columns = "id INTEGER PRIMARY KEY, nonce INTEGER NOT NULL, label TEXT, k0"
                 self.reader.run(f"CREATE TABLE IF NOT EXISTS {self.name} ({columns})")
+                # So that even a file with no change yet can be told from another.
+                self.reader.run(f"INSERT INTO {self.name} (nonce, label) VALUES (random(), '')")
                 if self.tokens():
                     self.reader.run(self.voiding("%"))
 

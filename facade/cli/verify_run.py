@@ -45,10 +45,9 @@ class VerifyRun:
         self._capture = capture_of(survey.source, pair.name, mirror.SOURCE)
         is_running = bool(survey.earlier) and pair.folder.is_running()
         self._follower = Follower(pair, self._capture, StoredRecall(self._site, mirror.SOURCE)) if is_running else None
-        # A sync may be running elsewhere.
-        self._is_followed = is_running or bool(
-            not survey.earlier and connector(pair.source).Capture.names(survey.source)
-        )
+        logs = [] if survey.earlier else connector(pair.source).Capture.names(survey.source)  # of a sync elsewhere
+        self._is_followed = is_running or bool(logs)
+        self._has_sequences_moved = is_running or self._capture.name in logs  # by the sync, every few seconds
 
     def compare(self, tables: Collection[str]) -> Findings:
         source, target = self._survey.source, self._survey.target
@@ -58,7 +57,11 @@ class VerifyRun:
             verifier.progress = lambda read: show(read, max(read, total))
             wanted = ((name, mapping) for name, mapping in self._mappings.items() if mapping.table in tables)
             results = [verifier.compare(mapping, self._site.codecs[name]) for name, mapping in wanted]
-        pairs = [] if self._is_followed else sequences.paired(source, target, self._spec.tables, self._survey.choice)
+        pairs = (
+            []
+            if self._has_sequences_moved
+            else sequences.paired(source, target, self._spec.tables, self._survey.choice)
+        )
         return Findings(results, [twin.name or twin.columns[0][0] for twin, _ in sequences.behind(pairs)])
 
     def repair(self, findings: Findings, *, yes: bool) -> int:

@@ -46,7 +46,7 @@ class Spec(msgspec.Struct):
     named: list[str] = []  # by --table and --exclude
     unchosen: list[str] = []
     target_types: dict[str, dict[str, str]] = {}
-    target_oids: dict[str, int] = {}
+    target_oids: dict[str, int] = {}  # each table's and its partitions', summed
     target_rules: str = ""  # a digest of its keys and triggers, which workers read once
     mended: dict[str, int] = {}  # by table: counts what has been done to it that takes a comparison to make good
     problems: list[str] = []

@@ -1,6 +1,6 @@
 """The ways in which a target's table cannot take the source's rows, or has not had one of its migrations."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from restante.connectors import portable
@@ -18,7 +18,7 @@ class Mismatch(NamedTuple):
     text: str
     statement: str = ""  # for the target
     is_additive: bool = False  # so --create may run it
-    order: Order | None = None  # in place of a statement
+    order: Order | None = None  # to follow the statement, which --create leaves out then
     stops: bool = False  # the table cannot be copied meanwhile
 
 
@@ -135,8 +135,27 @@ def _new_parts(before: Table, table: Table, twin: Table, creation: Any) -> Itera
             if label not in (*twin.enums[enum], *before.enums.get(enum, ())):
                 statement = creation.adding_label(enum, label, labels, twin.enums[enum])
                 yield Mismatch(table.name, f"The source's enum {enum} has the new label {label!r}.", statement, True)
-    known = {store.partition('"."')[2] for store in (*before.stores, *twin.stores)}
+    ours, known = set(map(_bare, table.stores)), set(map(_bare, (*before.stores, *twin.stores)))
+    in_the_way = [f"DROP TABLE IF EXISTS {store}" for store in twin.stores if _bare(store) not in ours]
+    in_the_way += [f"TRUNCATE {store}" for store in twin.default_stores if _bare(store) in ours]  # and filled again
     for store, oid in table.stores.items() if table.is_partitioned and twin.is_partitioned else ():
-        if store.partition('"."')[2] not in known and oid not in before.stores.values():
+        if _bare(store) not in known and oid not in before.stores.values():
             text = f"The source's table {table.name!r} has the new partition {store}."
-            yield Mismatch(table.name, text, "", True, Order(partitions=[oid]))
+            yield Mismatch(table.name, text, "; ".join(in_the_way), True, Order(partitions=[oid]))
+
+
+def _bare(store: str) -> str:
+    return store.partition('"."')[2]
+
+
+def of_missing(table: Table, theirs: Iterable[Table], where: object) -> Mismatch:
+    for whole in theirs:
+        for store in whole.stores if whole.is_partitioned else ():
+            if (
+                store
+                == f"{quote(whole.schema if table.name == table.bare_name else table.schema)}.{quote(table.bare_name)}"
+            ):
+                text = f"The source's table {table.name!r} is a partition of {whole.name!r} in {where}."
+                return Mismatch(table.name, text, f"ALTER TABLE {whole.sql} DETACH PARTITION {store}", stops=True)
+    text = f"{where} has no table {table.name!r}; add --create, or leave it out with --exclude."
+    return Mismatch(table.name, text, "", True, Order([table]), stops=True)

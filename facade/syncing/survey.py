@@ -8,7 +8,6 @@ import msgspec
 
 from restante.connectors.capture import log_name
 from restante.connectors.opening import connector
-from restante.connectors.orders import Order
 from restante.connectors.schema import RECEIPTS, Table, find_name, tag
 from restante.connectors.sql_reader import Needs, SqlReader
 from restante.runtime.sql_outbox import POSITIONS, reader_name
@@ -83,11 +82,12 @@ class Survey:
                     "leave it out with --exclude."
                 )
                 yield Mismatch(name, text, stops=True)
+            elif not table.columns:
+                yield Mismatch(name, f"The table {name!r} has no columns; leave it out with --exclude.", stops=True)
             elif name in self.twins:
                 yield from mismatches.of_table(table, self.twins[name], self._keys[name], self.target)
             else:
-                text = f"{self.target.database} has no table {name!r}; add --create, or leave it out with --exclude."
-                yield Mismatch(name, text, "", True, Order([table]), stops=True)
+                yield mismatches.of_missing(table, self.theirs.values(), self.target.database)
 
     def drift(self) -> Iterator[Mismatch]:
         for name, baseline in self._baselines.items():
@@ -151,7 +151,8 @@ class Survey:
         if mismatch.order:
             try:
                 script = self.creation.script(self.target.database, self.source, mismatch.order)
-                statement = "; ".join(" ".join(each.sql.splitlines()) for each in script.statements)
+                made = (" ".join(each.sql.splitlines()) for each in script.statements)
+                statement = "; ".join(filter(None, [statement, *made]))
             except UsageError as error:
                 return f"{mismatch.text} {error}"
         return mismatch.text + f" Run at the target: {statement};" * bool(statement)
@@ -170,7 +171,9 @@ class Survey:
                 own for own in key if is_alike and table.columns[own].collation and twins[own].collation
             ]
             spec.target_types[name] = {own: column.type for own, column in twins.items()}
-        spec.target_oids = {name: self.twins[name].oid for name in spec.tables}
+        spec.target_oids = {
+            name: sum({self.twins[name].oid, *self.twins[name].stores.values()}) for name in spec.tables
+        }
         rules = (
             (
                 twin.foreign_keys,

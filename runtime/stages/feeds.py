@@ -50,6 +50,7 @@ class Feeds:
         self.pauses: dict[str, Pause] = {}
         self._hurried: set[str] = set()
         self._begun: set[str] = set()
+        self._failures = Counter[str]()  # in a row; storing a pair with no messages does not end that
         self._unready = Counter[str]()  # how often in a row a feed has had nothing new, and not caught up either
 
     def _state(self, txn: Txn, name: str) -> FeedState:
@@ -103,6 +104,8 @@ class Feeds:
         else:
             pull.advanced |= bool(drafts) and cursor != state.cursor
             changed = FeedState(cursor, state.drained)
+        if cursor is None or drafts:
+            self._failures[name] = 0
         changed = changed._replace(problems=tuple(map(safe, feed.problems())))
         for text in changed.problems:
             if text not in state.problems:
@@ -163,17 +166,18 @@ class Feeds:
         text = safe(str(error)) if is_explained else error_line(error)
         with self._site.node.write() as txn:
             state = self._state(txn, name)
+            self._failures[name] = count = max(state.failures, self._failures[name]) + 1
             failed = FeedState(
                 state.cursor,
                 state.drained,
-                state.failures + 1,
+                count,
                 text,
                 isinstance(error, Forked),
                 isinstance(error, Unavailable),
                 pack(error.cursor) if isinstance(error, Forked) and error.cursor else None,
             )
             FEEDS.put(txn, (self._source, name), failed)
-        pause = RETRY.pauses[min(state.failures, len(RETRY.pauses) - 1)]
+        pause = RETRY.pauses[min(count, len(RETRY.pauses)) - 1]
         self.pauses[name] = Pause.asked(error, pause, self._site.clock())
         if state.error != text:
             detail = text if is_explained else "\n" + error_trace(error).rstrip()
