@@ -65,6 +65,8 @@ class Step(NamedTuple):
 class Capture:
     """One reader's triggers and log in a database. Other readers have their own."""
 
+    can_skip = False  # a table's rows, and read them later
+
     def __init__(self, reader: SqlReader, name: str) -> None:
         self.reader = reader
         self.name = name
@@ -106,7 +108,7 @@ class Capture:
         raise NotImplementedError
 
     def take(self, place: Place, skipping: Collection[str]) -> Round:
-        """Inside `reading`. Rows with those labels stay for a later round."""
+        """Inside `reading`. Rows with those labels stay for a later round, if it `can_skip`."""
         raise NotImplementedError
 
     def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:

@@ -42,7 +42,7 @@ class RowRecord:
 
     def prints(self, recall: Recall) -> Iterator[list[Print]]:
         for page in recall.sent(self._name):
-            yield [(name[_EDITION_LENGTH:], *entry) for name, entry in page if name.startswith(self.edition)]
+            yield [(name[_EDITION_LENGTH:], state, key) for name, (state, key) in page if name.startswith(self.edition)]
 
     def clearing(self, recall: Recall) -> Iterator[Pulled]:
         """Of earlier editions."""

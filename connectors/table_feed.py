@@ -26,13 +26,12 @@ from restante.connectors.capture import (
 )
 from restante.connectors.levelling import Ends, Levelling, Steps
 from restante.connectors.looks import Looks
-from restante.connectors.progress import Cursor, Progress
-from restante.connectors.schema import find_name, tag
+from restante.connectors.progress import Cursor
 from restante.connectors.source_tables import SourceTables
 from restante.connectors.sql_reader import Altered, Locked, Misfit, SqlReader
+from restante.connectors.suspicion import Suspicion
 from restante.connectors.table_rows import Current, TableRows, joined
 from restante.runtime.codec import Codecs
-from restante.runtime.keys import digest
 from restante.runtime.source import Forked, Pulled, Recall
 from restante.runtime.target import Row
 from restante.topology.classes import DELETED
@@ -40,7 +39,6 @@ from restante.topology.errors import InvalidMessage, TopologyError, Unavailable,
 from restante.topology.tables import TableMapping
 
 _REST = 4  # times as long as levelling a table took, before it is levelled again
-_IN_PLACE_SECONDS, _IN_PLACE_REST = 60.0, 100
 _RETRY_SECONDS = 1.0
 Pairs = Iterator[tuple[Pulled, Any]]
 
@@ -67,12 +65,9 @@ class TableFeed:
         self._work: Steps[None] | None = None
         self._levelling: dict[str, Levelling] = {}
         self._rests: dict[str, float] = {}  # by class, until when
-        self._spent: dict[str, float] = defaultdict(float)  # on its last levelling
-        self._writes: dict[
-            str, tuple[object, float]
-        ] = {}  # what `unlogged_writes` gave when that was asked for, and when
+        self._suspicion = Suspicion(target, recall)
         self._errors: dict[str, str] = {}  # of the last read
-        self._locked: set[str] = set()  # labels
+        self._locked: set[str] = set()  # labels of tables that a migration has, until the next look
         self._uncounted: set[str] = set()
 
     def problems(self) -> list[str]:
@@ -84,8 +79,7 @@ class TableFeed:
         ]
         unlike = [
             f"The table {mapping.table!r} differs in {progress.unlike:,} of its rows, whose changes release 0.1 has "
-            "missed. "
-            "Run `restante verify --repair`."
+            "missed. Run `restante verify --repair`."
             for name, mapping in self._tables.mappings.items()
             if (progress := self._cursor.copied.get(name)) and progress.unlike
         ]
@@ -101,7 +95,7 @@ class TableFeed:
         is_new, self._is_stored = not self._is_stored, False
         if is_new:
             self._cursor, self._work = Cursor.of(stored), None
-            self._has_started, self._writes = False, {}
+            self._has_started, self._suspicion.writes = False, {}
             self._looks.ask()
             self._stop_levelling()
         try:
@@ -131,7 +125,7 @@ class TableFeed:
                     raise TopologyError(f"{text} Run it again.")
                 for name, rows in self._tables.readable.items():
                     if name not in copied:
-                        copied[name] = self._first_progress(rows)
+                        copied[name] = self._suspicion.first_progress(rows)
                     elif rows.mapping.is_copied:
                         copied[name].done = True
                         copied[name].ask()
@@ -183,69 +177,35 @@ class TableFeed:
             if has_changed or is_new:
                 for name in copied.keys() - tables.readable.keys():  # its rows in the log are passed over
                     copied[name].ask()
-                    if levelling := self._levelling.pop(name, None):
-                        levelling.close()
+                    self._give_up(name)
                 for name, rows in tables.readable.items():
-                    self._check_version(capture, name, rows, is_new)
+                    self._check(capture, name, rows, is_new=is_new)
             for name, progress in copied.items():
                 progress.is_held = name not in tables.readable or name in self._errors
             for name in self._uncounted & tables.readable.keys():
-                self._count(capture, tables.readable[name], copied[name])
+                self._suspicion.check_count(capture, tables.readable[name], copied[name], self._cursor)
                 self._uncounted.remove(name)
             for name, rows in tables.readable.items():
-                self._watch_writes(capture, rows, copied[name])
+                self._suspicion.check_writes(capture, rows, copied[name], is_hurried=self._looks.is_hurried)
         self._has_started = True
         return True
 
-    def _check_version(self, capture: Capture, name: str, rows: TableRows, is_new: bool) -> None:
+    def _check(self, capture: Capture, name: str, rows: TableRows, *, is_new: bool) -> None:
         version, copied = self._tables.versions[name], self._cursor.copied
-        if (progress := copied.get(name)) is None:
-            progress = copied[name] = self._first_progress(rows)
-        elif isinstance(progress.stamp, list) and progress.stamp == _released_stamp(capture, rows):
-            progress.ask()
-            progress.is_survey = not rows.mapping.is_bag or progress.done
-        elif progress.stamp != _stamp(rows) or not (progress.version and version.keeps_values_of(progress.version)):
-            progress.done, progress.after, progress.count = True, None, None
-            progress.ask()
+        if name not in copied:
+            copied[name] = self._suspicion.first_progress(rows, version)
+        elif self._suspicion.check_version(capture, rows, copied[name], version):
             self._rests.pop(name, None)
             self._uncounted.add(name)
-            if levelling := self._levelling.pop(name, None):
-                levelling.close()
-        elif is_new and (progress.extra or (progress.done and rows.mapping.mirror and self._is_empty(rows))):
-            progress.ask()  # somebody may have seen to the target meanwhile
-        progress.stamp, progress.version = _stamp(rows), version
+            self._give_up(name)
+        elif is_new:
+            self._suspicion.check_target(rows, copied[name])
         if rows.record.is_kept:
-            progress.editions[rows.record.edition] = rows.table.bound.key
+            copied[name].editions[rows.record.edition] = rows.table.bound.key
 
-    def _is_empty(self, rows: TableRows) -> bool:
-        """Whether nothing of the table is known to have arrived."""
-        if not (target := self._ends.target):
-            return not any(next(self._ends.recall.sent(rows.codec.name)))
-        tables = target.tables()
-        return not (name := find_name(rows.mapping.table, tables)) or target.is_empty(tables[name].own_rows)
-
-    def _first_progress(self, rows: TableRows) -> Progress:
-        if not rows.mapping.is_copied:
-            return Progress(_stamp(rows), done=True)
-        if self._is_empty(rows):
-            return Progress(_stamp(rows), is_owned=True)
-        return Progress(_stamp(rows), done=bool(rows.mapping.mirror), asked=1)
-
-    def _count(self, capture: Capture, rows: TableRows, progress: Progress) -> None:
-        with suppress(UsageError), self._reader.reading():  # the table has just gone, which the next look shows
-            count = capture.unlogged_count(rows.table.bound, self._cursor)
-            if progress.count not in (None, count):
-                progress.ask()
-            progress.count = count
-
-    def _watch_writes(self, capture: Capture, rows: TableRows, progress: Progress) -> None:
-        """Such writes are rare and such tables large, so this waits longer than other reasons for levelling."""
-        name, now, writes = rows.codec.name, time.monotonic(), capture.unlogged_writes(rows.table.bound)
-        seen, since = self._writes.setdefault(name, (None if progress.done else writes, now))
-        is_time = self._looks.is_hurried or now > since + max(_IN_PLACE_SECONDS, _IN_PLACE_REST * self._spent[name])
-        if writes != seen and is_time and not progress.is_survey:
-            self._writes[name] = writes, now
-            progress.ask()
+    def _give_up(self, name: str) -> None:
+        if levelling := self._levelling.pop(name, None):
+            levelling.close()
 
     def _round(self, capture: Capture) -> tuple[Pulled | None, bool]:
         """Rows first, parents before children; then deletes, children before parents. And whether there are more."""
@@ -290,7 +250,9 @@ class TableFeed:
             current = rows.current(keys := capture.changed_keys(rows.table, entries, KEYED))
             if self._tables.followers(name):
                 followers.append(self._followers(name, capture.changed_keys(rows.table, entries, ARRIVED)))
-        except Locked:
+        except (Locked, Altered):
+            if not capture.can_skip:
+                raise
             self._locked.add(label_of(rows.table.bound))
         except Misfit:  # they were logged when the key had another type
             pass
@@ -353,7 +315,7 @@ class TableFeed:
         for name in self._levelling:
             self._errors.pop(name, None)
             self._rests[name] = time.monotonic() + _REST * spent[name]
-        self._spent |= spent
+        self._suspicion.spent |= spent
         self._stop_levelling()
         yield Pulled()
 
@@ -370,14 +332,13 @@ class TableFeed:
                 raise
             if not isinstance(error, Locked | Altered):
                 self._errors[name] = f"The table {levelling.rows.mapping.table!r} cannot be compared: {error}"
-            self._levelling.pop(name).close()
+            self._give_up(name)
             self._rests[name] = time.monotonic() + _RETRY_SECONDS
             self._looks.ask()
 
     def _stop_levelling(self) -> None:
-        for levelling in self._levelling.values():
-            levelling.close()
-        self._levelling = {}
+        for name in list(self._levelling):
+            self._give_up(name)
 
     def _readable(self, name: str) -> TableRows:
         """As it is now, for a call that may come from outside a pull."""
@@ -414,13 +375,3 @@ class TableFeed:
         if isinstance(made, Exception):
             raise made
         return made
-
-
-def _released_stamp(capture: Capture, rows: TableRows) -> list[Any]:
-    """What release 0.1 has stored for a table whose triggers have been in place ever since."""
-    return [capture.tokens().get(label_of(rows.table.bound)), digest(rows.codec.field_names)]
-
-
-def _stamp(rows: TableRows) -> str:
-    mirror = rows.mapping.mirror
-    return tag(rows.codec.field_names, rows.table.bound.columns, rows.table.bound.key, mirror and mirror.stamp)

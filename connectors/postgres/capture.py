@@ -59,6 +59,8 @@ class _Trigger(NamedTuple):
 
 
 class PostgresCapture(Capture):
+    can_skip = True
+
     def __init__(self, reader: SqlReader, name: str) -> None:
         super().__init__(reader, name)
         self._waits: dict[str, Iterator[int]] = defaultdict(lambda: cycle(_LOCK_MILLISECONDS))

@@ -426,7 +426,8 @@ class PostgresTarget(SqlTarget):
             for bound, rows in by_table.items():
                 stack.enter_context(self._overriding(bound, renumbered := self._renumbered(bound, rows)))
                 writes.upsert(bound, rows, renumbered, takes_over=True)
-            if changes:
+            # A key that is respelled cascades to rows that this statement has just written.
+            for _ in range(bool(changes) + any(bound.clashing_key for bound in by_table)):
                 self._write(list(by_table), writes, checks_now=False)
 
     def delete_together(self, changes: Sequence[Change]) -> None:

@@ -1,0 +1,83 @@
+"""Tells when a table has to be levelled, because it may have changed with no trigger firing."""
+
+import time
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+from restante.connectors.capture import Capture, Place, label_of
+from restante.connectors.progress import Progress
+from restante.connectors.schema import Version, find_name, tag
+from restante.connectors.sql_reader import SqlReader
+from restante.connectors.table_rows import TableRows
+from restante.runtime.keys import digest
+from restante.runtime.source import Recall
+from restante.topology.errors import UsageError
+
+_IN_PLACE_SECONDS, _IN_PLACE_REST = 60.0, 100
+
+
+class Suspicion:
+    def __init__(self, target: SqlReader | None, recall: Recall) -> None:
+        self._target = target
+        self._recall = recall
+        self.spent: dict[str, float] = defaultdict(float)  # by class, on its last levelling
+        self.writes: dict[str, tuple[object, float]] = {}  # `unlogged_writes` when it last asked, and the time
+
+    def _is_empty(self, rows: TableRows) -> bool:
+        """Whether nothing of the table is known to have arrived."""
+        if not self._target:
+            return not next(self._recall.sent(rows.codec.name))
+        tables = self._target.tables()
+        return not (name := find_name(rows.mapping.table, tables)) or self._target.is_empty(tables[name].own_rows)
+
+    def first_progress(self, rows: TableRows, version: Version | None = None) -> Progress:
+        if not rows.mapping.is_copied:
+            return Progress(_stamp(rows), version, done=True)
+        if self._is_empty(rows):
+            return Progress(_stamp(rows), version, is_owned=True)
+        return Progress(_stamp(rows), version, done=bool(rows.mapping.mirror), asked=1)
+
+    def check_version(self, capture: Capture, rows: TableRows, progress: Progress, version: Version) -> bool:
+        """Returns whether the table has changed, so that any levelling has to begin anew."""
+        has_changed = False
+        if isinstance(progress.stamp, list) and progress.stamp == _released_stamp(capture, rows):
+            progress.ask()
+            progress.is_survey = not rows.mapping.is_bag or progress.done
+        elif progress.stamp != _stamp(rows) or not (progress.version and version.keeps_values_of(progress.version)):
+            progress.done, progress.after, progress.count, has_changed = True, None, None, True
+            progress.ask()
+        progress.stamp, progress.version = _stamp(rows), version
+        return has_changed
+
+    def check_target(self, rows: TableRows, progress: Progress) -> None:
+        """At a start, since somebody may have seen to it meanwhile."""
+        if progress.extra or (progress.is_level and rows.mapping.mirror and self._is_empty(rows)):
+            progress.ask()
+
+    @staticmethod
+    def check_count(capture: Capture, rows: TableRows, progress: Progress, place: Place) -> None:
+        with suppress(UsageError), capture.reader.reading():  # the table has just gone, which the next look shows
+            count = capture.unlogged_count(rows.table.bound, place)
+            if progress.count not in (None, count):
+                progress.ask()
+            progress.count = count
+
+    def check_writes(self, capture: Capture, rows: TableRows, progress: Progress, *, is_hurried: bool) -> None:
+        """Writes in place are rare and such tables large, so this waits longer than other reasons for levelling."""
+        name, now, writes = rows.codec.name, time.monotonic(), capture.unlogged_writes(rows.table.bound)
+        seen, since = self.writes.setdefault(name, (None if progress.done else writes, now))
+        is_time = is_hurried or now > since + max(_IN_PLACE_SECONDS, _IN_PLACE_REST * self.spent[name])
+        if writes != seen and is_time and not progress.is_survey:
+            self.writes[name] = writes, now
+            progress.ask()
+
+
+def _released_stamp(capture: Capture, rows: TableRows) -> list[Any]:
+    """What release 0.1 has stored for a table whose triggers have been in place ever since."""
+    return [capture.tokens().get(label_of(rows.table.bound)), digest(rows.codec.field_names)]
+
+
+def _stamp(rows: TableRows) -> str:
+    mirror = rows.mapping.mirror
+    return tag(rows.codec.field_names, rows.table.bound.columns, rows.table.bound.key, mirror and mirror.stamp)
