@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from restante.connectors.schema import Column, ForeignKey, Table, find_name, listed, tag
+from restante.connectors.schema import Column, Constraint, ForeignKey, Index, Table, find_name, listed, tag
 from restante.topology.databases import quote
 
 TOKEN = re.compile(
@@ -29,6 +29,32 @@ def named_in(expression: str, columns: Collection[str]) -> tuple[str, ...]:
 
 def without_casts(expression: str) -> str:
     return _CAST.sub(lambda match: match[1] or "", expression)
+
+
+def plain_tokens(expression: str) -> list[str]:
+    """The same however names are quoted, and whichever casts a database has added."""
+    tokens = (token for token in TOKEN.findall(without_casts(expression)) if not token.startswith(("--", "/*")))
+    return [token if token[0] == "'" else unquoted(token).lower() for token in tokens]
+
+
+def of_check(expression: str, columns: Collection[str], dropping: str = "") -> Constraint:
+    terms = " ".join(token for token in plain_tokens(expression) if token not in "()")
+    return Constraint("check", named_in(expression, columns), terms, dropping)
+
+
+def of_foreign_key(key: ForeignKey, dropping: str = "") -> Constraint:
+    return Constraint(
+        f"foreign key to {key.parent.casefold()}", key.columns, str(key.parent_columns).casefold(), dropping
+    )
+
+
+def of_index(index: Index, predicate: str, dropping: str = "") -> Constraint:
+    rule = index.exclusion
+    terms = [*rule.terms, *rule.operators, "nulls" * rule.are_nulls_equal] if rule else []
+    kind = "unique key" if index.unique else "exclusion"
+    return Constraint(
+        kind, rule.columns if rule else index.columns, " ".join(plain_tokens(" ".join([*terms, predicate]))), dropping
+    )
 
 
 def is_simple(expression: str, columns: Collection[str]) -> bool:

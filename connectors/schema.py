@@ -61,6 +61,24 @@ class Index(Struct, frozen=True):
     exclusion: Exclusion | None = None
 
 
+class Constraint(Struct, frozen=True):
+    """Any reason for which a table refuses rows, in a form that can be compared with another table's."""
+
+    kind: str
+    columns: tuple[str, ...]
+    terms: str = ""  # what else tells it from another
+    dropping: str = ""  # SQL; empty if it goes only with its table
+
+    @property
+    def subject(self) -> str:
+        """The same in any kind of database."""
+        return tag(self.kind, sorted(map(str.casefold, self.columns)))
+
+    @property
+    def meaning(self) -> str:
+        return tag(self.subject, self.terms)
+
+
 class Version(Struct, frozen=True, array_like=True):
     """Of a table's definition. Tells when its values may have changed without a row being written."""
 
@@ -81,6 +99,7 @@ class Table(Struct, frozen=True):
     checks: tuple[str, ...] = ()
     ddl: tuple[str, ...] = ()  # SQLite: the statements that made it
     triggers: tuple[str, ...] = ()  # the user's own that fire
+    constraints: tuple[Constraint, ...] = ()
     # The rest is PostgreSQL's.
     schema: str = ""
     bare_name: str = ""
@@ -91,6 +110,7 @@ class Table(Struct, frozen=True):
     heirs: tuple[str, ...] = ()  # tables of their own, whose rows a plain SELECT would mix in
     has_foreign_parts: bool = False
     enums: dict[str, tuple[str, ...]] = {}  # the labels of each enum that its columns use
+    composites: dict[str, list[tuple[str, str]]] = {}  # likewise, each attribute's name and type
     version: Version = Version()
 
     @property
@@ -101,12 +121,6 @@ class Table(Struct, frozen=True):
     def own_rows(self) -> str:
         """SQL for the table without its heirs."""
         return f"ONLY {self.sql}" if self.schema and not self.is_partitioned else self.sql
-
-    def check_readable(self) -> None:
-        if self.has_foreign_parts:
-            raise TopologyError(
-                f"{self.name!r} has a foreign table as a partition, whose changes cannot be seen; leave it out."
-            )
 
     @property
     def unique_columns(self) -> list[tuple[str, ...]]:
@@ -170,7 +184,10 @@ class BoundTable:
         return self
 
     def for_reading(self) -> "BoundTable":
-        self.table.check_readable()
+        if self.table.has_foreign_parts:
+            raise TopologyError(
+                f"{self.table.name!r} has a foreign table as a partition, whose changes cannot be seen; leave it out."
+            )
         derived = [field.column for field in self.mapping.derived.values() if not field.join]
         known = {*self.columns, *derived, *(find_name(column, self.table.columns) for column in self.mapping.ignored)}
         if unread := [column for column in self.table.columns if column not in known]:

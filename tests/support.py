@@ -238,3 +238,10 @@ class Run:
     def __exit__(self, *_):
         self.kill()
         self._log.close()
+
+
+def followed_spec(pair, workers, creates=False):
+    """What `sync --follow` would run, for a test that drives the cluster itself."""
+    with pair.surveying(follows=True, workers=workers) as survey:
+        pair.check(survey, creates=creates)
+        return pair.plan(survey, creates=creates).spec

@@ -15,7 +15,7 @@ from tests import servers
 from tests.conftest import serving
 from tests.servers import wait_until
 from tests.support import Customer, Db, Invoice, restante
-from tests.test_follow import LIVE, follow, from_tables, keep_changing, numbers, wait_until_equal
+from tests.test_follow import LIVE, PAIRS, follow, from_tables, keep_changing, numbers, wait_until_equal
 from tests.test_migrating import do_as_told, everything
 from tests.test_sync import contents
 
@@ -148,6 +148,47 @@ def test_what_is_not_carried_is_named_with_its_statement_and_the_rest_flows(new_
     wait_until_equal(source, target)
     assert len(told) == 4
     wait_until(lambda: not problems())
+
+
+STRICT = """
+    CREATE TABLE parent (id int PRIMARY KEY);
+    CREATE TABLE {name} (id int PRIMARY KEY, parent int {key}, code int {unique}, n int CHECK (n > {least}), m int);
+"""
+
+
+@pytest.mark.parametrize("kinds", PAIRS, ids=str)
+def test_constraints_that_the_source_drops_are_named_with_their_statements(new_db, start, kinds):
+    schema = STRICT.format(name="t", key="REFERENCES parent ON DELETE CASCADE", unique="UNIQUE", least=0)
+    source = new_db(kinds[0], f"{schema} INSERT INTO parent VALUES (1); INSERT INTO t VALUES (1, 1, 1, 1, 1)")
+    follow(start, source, target := new_db(kinds[1]))
+    wait_until_equal(source, target)
+    loose = STRICT.format(name="new", key="", unique="", least=-5).partition(";")[2]
+    source.script(f"""BEGIN; {loose} INSERT INTO new SELECT * FROM t; DROP TABLE t; ALTER TABLE new RENAME TO t;
+        DELETE FROM parent; INSERT INTO t VALUES (2, 7, 1, -1, 1); COMMIT""")
+    lost = ["unique key on (code)", "foreign key to parent on (parent)", "check on (n)"]
+    wait_until(lambda: all(f"has lost its {each}" in problems() for each in lost))
+    assert target.count("t") == 1
+    wait_until(lambda: do_as_told(target) and everything(target) == everything(source), every=0.3)
+
+
+def test_so_are_a_dropped_index_a_domains_rules_and_a_composites_attributes(new_db, start):
+    source = new_db(
+        "postgres",
+        """CREATE DOMAIN small AS int NOT NULL CHECK (VALUE < 9); CREATE TYPE pair AS (a int, b int);
+        CREATE TABLE t (id int PRIMARY KEY, n small, login text, CONSTRAINT kept CHECK (id > 0));
+        CREATE UNIQUE INDEX one ON t (lower(login)) WHERE id > 0; CREATE TABLE u (id int PRIMARY KEY, pair pair);
+        INSERT INTO t VALUES (1, 1, 'a'); INSERT INTO u VALUES (1, '(1,2)')""",
+    )
+    follow(start, source, target := new_db("postgres"))
+    wait_until_equal(source, target)
+    target("ALTER TABLE t ADD CONSTRAINT own CHECK (login <> '')")
+    source.script("""DROP INDEX one; ALTER DOMAIN small DROP NOT NULL; ALTER DOMAIN small DROP CONSTRAINT small_check;
+        ALTER TYPE pair DROP ATTRIBUTE a, ADD ATTRIBUTE c int; ALTER TABLE t ALTER id TYPE bigint;
+        INSERT INTO t VALUES (2, NULL, 'A'), (3, 10, 'a'); INSERT INTO u VALUES (2, '(3,4)')""")
+    wait_until(lambda: problems().count("Run at the target") == 4)
+    wait_until(lambda: do_as_told(target) and everything(target) == everything(source), every=0.3)
+    assert target("SELECT (pair).b, (pair).c FROM u ORDER BY id") == [(2, None), (3, 4)]
+    assert target.count("pg_constraint WHERE conname IN ('kept', 'own')") == 2
 
 
 def test_a_row_that_failed_is_tried_again_when_the_target_is_altered(new_db, start):

@@ -79,7 +79,9 @@ def test_a_worker_that_waits_for_the_lock_is_not_taken_for_hung(start):
     start("run", file)
     folder, sending = Folder(app.data_dir), Worker(SENDING, "", 0)
     slot = slots.Slot(folder.slot(sending))
-    os.kill(pid := slot.pid, signal.SIGSTOP)  # so that the publisher's message is left for it
+    with node.open_node(folder).write():  # or the worker might be stopped with the lock in its hands
+        os.kill(pid := slot.pid, signal.SIGSTOP)  # so that the publisher's message is left for it
+        wait_until(lambda: file_locks.is_suspended(pid))
     with holding_the_lock():
         os.kill(pid, signal.SIGCONT)
         wait_until(lambda: slot.calls()[0][0] > time.monotonic() + 10 * slots.PATIENCE)

@@ -19,7 +19,7 @@ from restante.testing import Harness
 from restante.topology.databases import parse_database
 from restante.topology.errors import TopologyError
 from tests.servers import wait_until
-from tests.support import Customer, Invoice, Run, into_list, restante, shop
+from tests.support import Customer, Invoice, Run, followed_spec, into_list, restante, shop
 from tests.test_sync import PAIRS, contents, plainly
 
 LIVE = """
@@ -62,7 +62,7 @@ def stepped(source, target, seed, folder, changes=CHANGES):
     luck, pair = random.Random(seed), Pair(parse_database(source.url), parse_database(target.url), data_dir=folder)
     keys, odds = luck.choice((4, 8, 20)), luck.choice((0.3, 0.6, 0.9))
     with Harness(
-        topology_of(pair.spec(follows=True, workers=luck.choice((1, 3)), creates=True), pair.folder), raises=False
+        topology_of(followed_spec(pair, luck.choice((1, 3)), creates=True), pair.folder), raises=False
     ) as exchange:
         driven = exchange._exchange
         for _ in range(600):

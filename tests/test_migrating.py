@@ -91,7 +91,7 @@ class Application:
             self.rename_table,
             self.rebuild,
         ]
-        common += [self.add_table, self.drop_table]
+        common += [self.add_table, self.drop_table, self.loosen]
         own = [self.rewrite, self.disable_triggers, self.relabel, self.repartition, self.rename_schema, self.truncate]
         with self.turn:
             sql = self.luck.choice(common + own * (not self.db.is_sqlite))(f"n{self.luck.randrange(10**6)}")
@@ -134,6 +134,9 @@ class Application:
 
     def drop_table(self, _):
         return self.tables and f"DROP TABLE {self.tables.pop()}"
+
+    def loosen(self, _):
+        return "DROP INDEX IF EXISTS by_login"
 
     def rewrite(self, _):
         return (

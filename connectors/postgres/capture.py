@@ -120,16 +120,16 @@ class PostgresCapture(Capture):
 
     def _functions(self) -> dict[int, _Function]:
         query = """
-            SELECT p.oid, nspname, proname, prosrc, p.xmin::text FROM pg_proc p
-                JOIN pg_namespace n ON n.oid = pronamespace
+            SELECT p.oid, nspname, proname, prosrc, p.xmin::text
+            FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
             WHERE starts_with(proname, $1) AND ($2 OR nspname = $3::text) ORDER BY p.oid"""
         rows = self.reader.run(query, [self.name, self.reader.database.all_schemas, self.schema])
         return {oid: _Function(prefix_of(schema) + name, *rest) for oid, schema, name, *rest in rows}
 
     def _triggers(self, functions: dict[int, _Function]) -> dict[tuple[int, str], _Trigger]:
         query = """
-            SELECT tgrelid, tgname, tgrelid::regclass::text, tgfoid, encode(tgargs, 'escape'), tgenabled, oid
-                || ' ' || xmin
+            SELECT tgrelid, tgname, tgrelid::regclass::text, tgfoid, encode(tgargs, 'escape'), tgenabled,
+                oid || ' ' || xmin
             FROM pg_trigger WHERE tgfoid = ANY ($1::oid[]) ORDER BY 1, 2"""
         return {
             (relation, name): _Trigger(relation, name, table, functions[oid].sql, argument[:LABEL_LENGTH], *rest)
@@ -227,8 +227,8 @@ class PostgresCapture(Capture):
     def take(self, place: Place, skipping: Collection[str]) -> Round:
         self.log.check(place.serial or 0)
         query = (
-            f"SELECT id, nonce, label FROM {self.log.table} WHERE left(label, {LABEL_LENGTH}) <> ALL "
-            "($1::text[]) ORDER BY id"
+            f"SELECT id, nonce, label FROM {self.log.table} WHERE left(label, {LABEL_LENGTH}) "
+            "<> ALL ($1::text[]) ORDER BY id"
         )
         return Round(list(map(Entry._make, self.reader.run(f"{query} LIMIT {ROWS_A_ROUND}", [list(skipping)]))))
 

@@ -18,9 +18,8 @@ SELECT objid, refobjid, refobjsubid, deptype IN ('a', 'i') FROM pg_depend
 WHERE objid >= {_FIRST_USERS_OID} AND refobjid >= {_FIRST_USERS_OID}
 AND objid NOT IN (SELECT reltoastrelid FROM pg_class)"""
 _REACTIONS = """
-SELECT oid FROM (SELECT oid, tgrelid FROM pg_trigger UNION ALL SELECT oid, ev_class FROM pg_rewrite) AS each (oid,
-    relation)
-WHERE relation = ANY ($1::oid[])"""
+SELECT oid FROM (SELECT oid, tgrelid FROM pg_trigger UNION ALL SELECT oid, ev_class FROM pg_rewrite)
+AS each (oid, relation) WHERE relation = ANY ($1::oid[])"""
 
 
 class _Definition(NamedTuple):

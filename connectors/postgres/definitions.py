@@ -61,8 +61,8 @@ WHERE {_own("pg_namespace")} AND nspname <> {_MAIN}"""
 
 _EXTENSIONS = f"""
 SELECT pg_extension.oid, 'the extension ' || extname, concat('CREATE EXTENSION IF NOT EXISTS ', quote_ident(extname),
-    CASE WHEN nspname IN ('public', 'pg_catalog') OR nspname <> {_MAIN} THEN ' SCHEMA '
-        || quote_ident(nspname) END), NULL
+    CASE WHEN nspname IN ('public', 'pg_catalog') OR nspname <> {_MAIN} THEN ' SCHEMA ' || quote_ident(nspname) END),
+    NULL
 FROM pg_extension JOIN pg_namespace ON pg_namespace.oid = extnamespace WHERE pg_extension.oid {_GIVEN}"""
 
 _COLLATIONS = f"""
@@ -107,8 +107,8 @@ SELECT oid, 'the aggregate ' || oid::regprocedure, format('CREATE AGGREGATE %s(%
     {_relative("pronamespace", "proname")},
     coalesce(nullif(pg_get_function_arguments(oid), ''), '*'), concat_ws(', ', 'sfunc = ' || aggtransfn,
         'stype = ' || aggtranstype::regtype, 'initcond = ' || quote_literal(agginitval),
-        'finalfunc = ' || nullif(aggfinalfn::oid, 0)::regproc, 'combinefunc = ' || nullif(aggcombinefn::oid,
-            0)::regproc,
+        'finalfunc = ' || nullif(aggfinalfn::oid, 0)::regproc,
+        'combinefunc = ' || nullif(aggcombinefn::oid, 0)::regproc,
         CASE proparallel WHEN 's' THEN 'parallel = safe' WHEN 'r' THEN 'parallel = restricted' END)), NULL
 FROM pg_proc JOIN pg_aggregate ON aggfnoid = oid WHERE {_own("pg_proc")} AND aggkind = 'n' AND NOT aggfinalextra
 AND aggfinalmodify = 'r' AND (aggserialfn::oid, aggmtransfn::oid, aggsortop, aggtransspace) = (0, 0, 0, 0)"""
@@ -128,8 +128,8 @@ WHERE oid {_GIVEN} AND relkind IN ('r', 'p')"""
 # For a table's oid, a column's name, and how the statement begins.
 NEW_COLUMN = f"""
 SELECT attnum, start || {_column(names_sequence=False)}
-    || coalesce(CASE attgenerated WHEN '' THEN ' DEFAULT ' || pg_get_expr(adbin, adrelid) END, ''), start
-        || {_PLAIN_COLUMN}
+    || coalesce(CASE attgenerated WHEN '' THEN ' DEFAULT ' || pg_get_expr(adbin, adrelid) END, ''),
+    start || {_PLAIN_COLUMN}
 FROM {_ATTRIBUTES}, concat($3::text, ' ') AS start WHERE attrelid = $1::oid AND attname = $2::text"""
 
 _COLUMN_DETAILS = f"""
@@ -146,15 +146,15 @@ FROM (SELECT pg_attribute.*, pg_attrdef.oid AS default_oid, adbin, typstorage FR
     (NULL, 'estimates', (SELECT '(' || string_agg(option, ', ') || ')' FROM unnest(attoptions) AS option
         WHERE starts_with(option, 'n_distinct')))
 ) AS details (oid, what, setting)
-WHERE attrelid {_GIVEN} AND setting IS NOT NULL AND (SELECT relkind FROM pg_class WHERE pg_class.oid = attrelid) IN
-    ('r', 'p', 'v')"""
+WHERE attrelid {_GIVEN} AND setting IS NOT NULL
+AND (SELECT relkind FROM pg_class WHERE pg_class.oid = attrelid) IN ('r', 'p', 'v')"""
 
 
 def _constraints(kinds: str) -> str:
     return f"""
     SELECT oid, format('%sthe constraint %I of %s', CASE WHEN contype IN ('p', 'u', 'f') THEN '!' END, conname, owner),
-        format('ALTER %s ADD CONSTRAINT %I %s', owner, conname, definition), format('ALTER %s ADD %s', owner,
-            definition)
+        format('ALTER %s ADD CONSTRAINT %I %s', owner, conname, definition),
+        format('ALTER %s ADD %s', owner, definition)
     FROM pg_constraint, pg_get_constraintdef(oid) AS definition, LATERAL (SELECT CASE conrelid
         WHEN 0 THEN 'domain ' || contypid::regtype ELSE 'table ' || conrelid::regclass END) AS each (owner)
     WHERE oid {_GIVEN} AND contype IN ({kinds}) AND conparentid = 0 AND conislocal
@@ -162,17 +162,17 @@ def _constraints(kinds: str) -> str:
 
 
 _INDEXES = f"""
-SELECT oid, 'the index ' || oid::regclass, definition, replace(definition, ' INDEX ' || quote_ident(relname)
-    || ' ON ', ' INDEX ON ')
-FROM pg_index JOIN pg_class ON oid = indexrelid, replace(pg_get_indexdef(oid, 0, true), ' ON ONLY ', ' ON ') AS
-    definition
+SELECT oid, 'the index ' || oid::regclass, definition,
+    replace(definition, ' INDEX ' || quote_ident(relname) || ' ON ', ' INDEX ON ')
+FROM pg_index JOIN pg_class ON oid = indexrelid,
+    replace(pg_get_indexdef(oid, 0, true), ' ON ONLY ', ' ON ') AS definition
 WHERE oid {_GIVEN} AND NOT relispartition AND (indisvalid OR relkind = 'I')
 AND NOT EXISTS (SELECT FROM pg_constraint WHERE conindid = indexrelid AND contype IN ('p', 'u', 'x'))"""
 
 _VIEWS = f"""
 SELECT oid, 'the view ' || oid::regclass, concat('CREATE ', CASE relkind WHEN 'm' THEN 'MATERIALIZED ' END, 'VIEW ',
-    oid::regclass, {_options("reloptions")}, ' AS ', rtrim(pg_get_viewdef(oid), ';'), CASE relkind WHEN 'm'
-        THEN ' WITH NO DATA' END), NULL
+    oid::regclass, {_options("reloptions")}, ' AS ', rtrim(pg_get_viewdef(oid), ';'),
+    CASE relkind WHEN 'm' THEN ' WITH NO DATA' END), NULL
 FROM pg_class WHERE {_own("pg_class")} AND relkind IN ('v', 'm')"""
 
 _TABLE_DETAILS = f"""
@@ -200,14 +200,14 @@ WHERE objid {_GIVEN} AND (classid, refclassid, deptype) = ('pg_class'::regclass,
 
 _POLICIES = f"""
 SELECT oid, format('%sthe policy %I on %s', CASE WHEN NOT polpermissive THEN '!' END, polname, polrelid::regclass),
-    concat('CREATE POLICY ', quote_ident(polname), ' ON ', polrelid::regclass, CASE WHEN NOT polpermissive
-        THEN ' AS RESTRICTIVE' END,
-        ' FOR ', CASE polcmd WHEN 'r' THEN 'SELECT' WHEN 'a' THEN 'INSERT' WHEN 'w' THEN 'UPDATE' WHEN 'd'
-            THEN 'DELETE' ELSE 'ALL' END,
+    concat('CREATE POLICY ', quote_ident(polname), ' ON ', polrelid::regclass,
+        CASE WHEN NOT polpermissive THEN ' AS RESTRICTIVE' END,
+        ' FOR ', CASE polcmd WHEN 'r' THEN 'SELECT' WHEN 'a' THEN 'INSERT' WHEN 'w' THEN 'UPDATE'
+            WHEN 'd' THEN 'DELETE' ELSE 'ALL' END,
         ' TO ', (SELECT string_agg(coalesce(nullif(role, 0)::regrole::text, 'PUBLIC'), ', ')
             FROM unnest(polroles) AS role),
-        ' USING (' || pg_get_expr(polqual, polrelid) || ')', ' WITH CHECK (' || pg_get_expr(polwithcheck, polrelid)
-            || ')'), NULL
+        ' USING (' || pg_get_expr(polqual, polrelid) || ')',
+        ' WITH CHECK (' || pg_get_expr(polwithcheck, polrelid) || ')'), NULL
 FROM pg_policy WHERE oid {_GIVEN}"""
 
 _STATISTICS = f"""
@@ -226,14 +226,12 @@ FROM (SELECT oid, 'trigger', tgname, tgrelid, pg_get_triggerdef(oid, true), tgen
 ) AS each (oid, kind, name, relation, definition, mode)"""
 
 _NAMED = f"""(
-    SELECT tableoid, oid, 0, CASE relkind WHEN 'v' THEN 'view' WHEN 'm' THEN 'materialized view' WHEN 'S'
-        THEN 'sequence'
-        WHEN 'i' THEN 'index' WHEN 'I' THEN 'index' ELSE 'table' END || ' ' || oid::regclass,
+    SELECT tableoid, oid, 0, CASE relkind WHEN 'v' THEN 'view' WHEN 'm' THEN 'materialized view'
+        WHEN 'S' THEN 'sequence' WHEN 'i' THEN 'index' WHEN 'I' THEN 'index' ELSE 'table' END || ' ' || oid::regclass,
         CASE relkind WHEN 'S' THEN 'sequence ' ELSE 'table ' END || oid::regclass, relacl, relowner, NULL
         FROM pg_class WHERE {_own("pg_class")}
-    UNION ALL SELECT pg_class.tableoid, oid, attnum, format('column %s.%I', oid::regclass, attname), 'table '
-        || oid::regclass,
-        attacl, relowner, format(' (%I)', attname)
+    UNION ALL SELECT pg_class.tableoid, oid, attnum, format('column %s.%I', oid::regclass, attname),
+        'table ' || oid::regclass, attacl, relowner, format(' (%I)', attname)
         FROM pg_class JOIN pg_attribute ON attrelid = oid AND attnum > 0 AND NOT attisdropped WHERE {_own("pg_class")}
     UNION ALL SELECT tableoid, oid, 0, name, name, proacl, proowner, NULL
         FROM pg_proc, concat('routine ', oid::regprocedure) AS name WHERE {_own("pg_proc")}

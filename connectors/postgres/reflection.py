@@ -1,11 +1,22 @@
 """Reads the tables of one PostgreSQL schema, or of all. Partitions count as parts of their root table."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from restante.connectors.portable import named_in
-from restante.connectors.schema import LOG, OWN_TABLE, Column, Exclusion, ForeignKey, Index, Table, Version, tag
+from restante.connectors.portable import named_in, of_check, of_foreign_key, of_index, plain_tokens
+from restante.connectors.schema import (
+    LOG,
+    OWN_TABLE,
+    Column,
+    Constraint,
+    Exclusion,
+    ForeignKey,
+    Index,
+    Table,
+    Version,
+    tag,
+)
 from restante.topology.databases import literal, quote
 
 Run = Callable[[str, Sequence[Any]], list[Any]]
@@ -51,7 +62,8 @@ def fingerprint(scope: Scope) -> str:
         UNION ALL SELECT xmin FROM pg_trigger WHERE tgrelid = ANY (oids)
         UNION ALL SELECT xmin FROM pg_rewrite WHERE ev_class = ANY (oids)
         UNION ALL SELECT xmin FROM pg_class WHERE oid = ANY (oids)
-        UNION ALL SELECT xmin FROM pg_constraint WHERE conrelid = ANY (oids)
+        UNION ALL SELECT xmin FROM pg_constraint WHERE conrelid = ANY (oids) OR contypid <> 0
+        UNION ALL SELECT xmin FROM pg_type WHERE typtype = 'd'
         UNION ALL SELECT xmin FROM pg_index WHERE indrelid = ANY (oids)
         UNION ALL SELECT xmin FROM pg_inherits WHERE inhparent = ANY (oids)
         UNION ALL SELECT xmin FROM pg_enum
@@ -75,6 +87,10 @@ class _Member(NamedTuple):
     column_versions: str
     attached: str | None  # changes when it is detached for a moment
     is_default: bool
+
+    @property
+    def sql(self) -> str:
+        return f"{quote(self.schema)}.{quote(self.name)}"
 
 
 def _members(scope: Scope) -> str:
@@ -109,7 +125,7 @@ LEFT JOIN pg_attrdef ON (adrelid, adnum) = (relation, number)
 LEFT JOIN pg_collation ON pg_collation.oid = attcollation
 ORDER BY relation, number"""
 
-# The enums and composites within each table's columns. Altering one changes values, and no table.
+# The enums, composites and domains within each table's columns. Altering one changes no table.
 _TYPES = """
 WITH RECURSIVE used (relation, type) AS (
     SELECT attrelid, atttypid FROM pg_attribute WHERE attrelid = ANY ($1::oid[]) AND attnum > 0 AND atttypid >= 16384
@@ -118,11 +134,34 @@ WITH RECURSIVE used (relation, type) AS (
         UNION ALL SELECT rngsubtype FROM pg_range WHERE rngtypid = type
     ) AS parts (inner_type) WHERE inner_type >= 16384
 )
-SELECT relation, type::regtype::text, typtype = 'e',
+SELECT relation, type::regtype::text, typtype, typnotnull,
     ARRAY(SELECT enumlabel::text FROM pg_enum WHERE enumtypid = type ORDER BY enumsortorder),
+    ARRAY(SELECT ARRAY[attname::text, format_type(atttypid, atttypmod)] FROM pg_attribute
+        WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),
+    ARRAY(SELECT ARRAY[conname::text, pg_get_expr(conbin, 0)] FROM pg_constraint
+        WHERE contypid = type AND contype = 'c' ORDER BY oid),
     ARRAY(SELECT xmin::text FROM pg_enum WHERE enumtypid = type
         UNION ALL SELECT xmin::text FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0 ORDER BY 1)
-FROM used JOIN pg_type ON oid = type AND typtype IN ('e', 'c') ORDER BY relation, type"""
+FROM used JOIN pg_type ON oid = type AND typtype IN ('e', 'c', 'd') ORDER BY relation, type"""
+
+
+class _Type(NamedTuple):
+    relation: int
+    name: str
+    kind: str
+    is_not_null: bool
+    labels: list[str]
+    attributes: list[list[str]]  # each with its name and type
+    checks: list[list[str]]  # each with its name and expression
+    versions: list[str]  # of what decides how its values are spelled
+
+    def constraints(self) -> Iterator[Constraint]:
+        start = f"ALTER DOMAIN {self.name} DROP"
+        if self.is_not_null:
+            yield Constraint(f"NOT NULL of the domain {self.name}", (), dropping=f"{start} NOT NULL")
+        for name, check in self.checks:
+            terms, dropping = " ".join(plain_tokens(check)), f"{start} CONSTRAINT IF EXISTS {quote(name)}"
+            yield Constraint(f"check of the domain {self.name}", (), terms, dropping)
 
 
 def _names(relation: str, numbers: str) -> str:
@@ -143,6 +182,7 @@ class _Index(NamedTuple):
     predicate: str | None
     terms: list[str | None]
     operators: list[str]  # of an exclusion constraint
+    constraint: str | None
 
 
 _INDEXES = f"""
@@ -155,16 +195,33 @@ SELECT indrelid, relname, {_names("indrelid", "indkey[:indnkeyatts - 1]")}, indi
             WHERE oid = indcollation[at - 1] AND NOT collisdeterministic), '')
         FROM generate_series(1, indnkeyatts) AS at WHERE indisunique OR indisexclusion ORDER BY at),
     ARRAY(SELECT oprname::text FROM pg_constraint, unnest(conexclop) WITH ORDINALITY AS part (operator, at), pg_operator
-        WHERE (conrelid, conindid) = (indrelid, indexrelid) AND pg_operator.oid = operator ORDER BY at)
+        WHERE (conrelid, conindid) = (indrelid, indexrelid) AND pg_operator.oid = operator ORDER BY at),
+    (SELECT conname::text FROM pg_constraint WHERE (conrelid, conindid) = (indrelid, indexrelid) AND contype <> 'f')
 FROM pg_index JOIN pg_class ON oid = indexrelid WHERE indrelid = ANY ($1::oid[]) AND indisvalid ORDER BY oid"""
+
+
+class _Constraint(NamedTuple):
+    relation: int
+    name: str
+    columns: list[str]
+    parent: int  # 0 for a check
+    parent_name: str
+    parent_columns: list[str]
+    on_delete: str
+    on_update: str
+    check: str | None
+    is_valid: bool
+    is_inherited: bool
+
 
 _IS_ENFORCED = newer_field("pg_constraint", "conenforced", "true")
 _IS_TEMPORAL = newer_field("pg_constraint", "conperiod", "false")  # such a key refers to any number of rows
 _CONSTRAINTS = f"""
-SELECT conrelid, contype, {_names("conrelid", "conkey")}, confrelid, confrelid::regclass::text,
-    {_names("confrelid", "confkey")}, confdeltype, confupdtype, pg_get_expr(conbin, conrelid)
+SELECT conrelid, conname, {_names("conrelid", "conkey")}, confrelid, confrelid::regclass::text,
+    {_names("confrelid", "confkey")}, confdeltype, confupdtype, pg_get_expr(conbin, conrelid), convalidated,
+    coninhcount > 0
 FROM pg_constraint WHERE conrelid = ANY ($1::oid[]) AND contype IN ('f', 'c') AND conparentid = 0
-AND {_IS_ENFORCED} AND NOT {_IS_TEMPORAL} AND (convalidated OR contype = 'f') ORDER BY oid"""
+AND {_IS_ENFORCED} AND NOT {_IS_TEMPORAL} ORDER BY oid"""
 
 # The triggers and rules of the relations $1 that an ordinary write fires, and how each was enabled.
 REACTIONS = f"""
@@ -207,10 +264,11 @@ class _Catalogue:
         self._members = self._by_root(members)
         every, roots = [list(self._root_of)], [list(self._names)]
         self._columns = self._by_root(run(_COLUMNS, roots))
-        self._types = self._by_root(run(_TYPES, roots))
+        self._types = self._by_root([_Type(*row) for row in run(_TYPES, roots)])
         self._indexes = self._by_root([_Index(*row) for row in run(_INDEXES, roots)])
         self._heirs = self._by_root(run(_HEIRS, roots))
-        self._constraints = self._by_root(run(_CONSTRAINTS, every))  # a partition may have foreign keys of its own
+        # A partition may have constraints of its own.
+        self._constraints = self._by_root([_Constraint(*row) for row in run(_CONSTRAINTS, every)])
         self._reactions = self._by_root(run(REACTIONS, every))
 
     def _by_root(self, rows: Sequence[Any]) -> dict[int, list[Any]]:
@@ -219,38 +277,63 @@ class _Catalogue:
             groups[self._root_of[row[0]]].append(row)
         return groups
 
+    def _foreign_key(self, row: _Constraint) -> ForeignKey:
+        parent, actions = (
+            self._names.get(self._root_of.get(row.parent, 0), row.parent_name),
+            (row.on_delete, row.on_update),
+        )
+        return ForeignKey(tuple(row.columns), parent, tuple(row.parent_columns), *map(_ACTIONS.__getitem__, actions))
+
+    def _all_constraints(self, root: _Member, columns: Sequence[str]) -> Iterator[Constraint]:
+        members = {each.oid: each.sql for each in self._members[root.oid]}
+
+        def dropping(relation: int, name: str) -> str:
+            return f"ALTER TABLE {members[relation]} DROP CONSTRAINT IF EXISTS {quote(name)} CASCADE"
+
+        for row in (row for row in self._indexes[root.oid] if row.is_unique or row.operators):
+            statement = f"DROP INDEX IF EXISTS {quote(root.schema)}.{quote(row.name)} CASCADE"
+            statement = dropping(root.oid, row.constraint) if row.constraint else statement
+            yield of_index(_index(row, columns), row.predicate or "", statement)
+        for row in (row for row in self._constraints[root.oid] if not row.is_inherited):
+            statement = dropping(row.relation, row.name)
+            yield (
+                of_check(row.check, columns, statement)
+                if row.check
+                else of_foreign_key(self._foreign_key(row), statement)
+            )
+        for kind in self._types[root.oid]:
+            yield from kind.constraints()
+
     def table(self, root: _Member) -> Table:
         members, indexes, types = self._members[root.oid], self._indexes[root.oid], self._types[root.oid]
         columns = {name: Column(name, *rest) for _, _, name, *rest in self._columns[root.oid]}
-        keys, checks = [], []
-        for relation, kind, own, parent, written, theirs, on_delete, on_update, check in self._constraints[root.oid]:
-            if kind == "f":
-                name = self._names.get(self._root_of.get(parent, 0), written)
-                keys.append(ForeignKey(tuple(own), name, tuple(theirs), _ACTIONS[on_delete], _ACTIONS[on_update]))
-            elif check and relation == root.oid:
-                checks.append(check)
+        constraints = self._constraints[root.oid]
         shape = tag(
             [(each.oid, each.emptied_at, each.attached) for each in members],
             [(number, name, kind) for _, number, name, kind, *_ in self._columns[root.oid]],
-            [versions for *_, versions in types],
+            [each.versions for each in types if each.kind != "d"],
         )
         return Table(
             self._names[root.oid],
             columns,
             next((tuple(index.columns) for index in indexes if index.is_primary), ()),
-            tuple(dict.fromkeys(keys)),
+            tuple(dict.fromkeys(self._foreign_key(each) for each in constraints if each.parent)),
             tuple(_index(index, list(columns)) for index in indexes),
-            tuple(checks),
+            tuple(each.check for each in constraints if each.check and each.is_valid and each.relation == root.oid),
             triggers=tuple(dict.fromkeys(name for _, _, name, _ in self._reactions[root.oid])),
+            constraints=tuple(self._all_constraints(root, list(columns))),
             schema=root.schema,
             bare_name=root.name,
             oid=root.oid,
-            stores={f"{quote(each.schema)}.{quote(each.name)}": each.oid for each in members if each.kind == "r"},
-            default_stores=tuple(f"{quote(each.schema)}.{quote(each.name)}" for each in members if each.is_default),
+            stores={each.sql: each.oid for each in members if each.kind == "r"},
+            default_stores=tuple(each.sql for each in members if each.is_default),
             is_partitioned=root.kind == "p",
             heirs=tuple(self._scope.name(schema, name) for _, schema, name in self._heirs[root.oid]),
             has_foreign_parts=any(each.kind == "f" for each in members),
-            enums={name: tuple(labels) for _, name, is_enum, labels, _ in types if is_enum},
+            enums={each.name: tuple(each.labels) for each in types if each.kind == "e"},
+            composites={
+                each.name: [(name, kind) for name, kind in each.attributes] for each in types if each.kind == "c"
+            },
             version=Version(shape, root.column_versions or "", tag([each.file for each in members])),
         )
 

@@ -3,11 +3,12 @@
 import re
 import sqlite3
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import dropwhile, groupby
 from typing import Any
 
-from restante.connectors.portable import TOKEN, named_in
+from restante.connectors.portable import TOKEN, named_in, of_check, of_foreign_key, of_index
 from restante.connectors.schema import LOG, OWN_TABLE, Column, Exclusion, ForeignKey, Index, Table, find_name
+from restante.topology.databases import quote
 
 
 def _rows(connection: sqlite3.Connection, sql: str, *parameters: Any) -> list[Any]:
@@ -50,7 +51,13 @@ def _table(connection: sqlite3.Connection, name: str, tables: list[str]) -> Tabl
         indexes.append(Index(index, columns, bool(unique), bool(partial), False, origin != "c", exclusion))
         if unique:
             collations.update({column: rule.upper() for column, rule in parts if rule.upper() != "BINARY"})
-    generators = _parenthesised(texts[name], "AS")
+    generators, checks = _parenthesised(texts[name], "AS"), tuple(_parenthesised(texts[name], "CHECK"))
+    key, foreign_keys = _primary_key(described), tuple(_foreign_keys(connection, name, names, tables))
+    constraints = [of_index(Index("", key, unique=True), "")] * bool(key)  # a rowid has no index
+    for each in (each for each in indexes if each.unique):
+        dropping = "" if each.is_constraint else f"DROP INDEX IF EXISTS {quote(each.name)}"
+        constraints.append(of_index(each, _predicate(texts[each.name]) if each.partial else "", dropping))
+    constraints += [*map(of_foreign_key, foreign_keys), *(of_check(check, names) for check in checks)]
     return Table(
         name,
         {
@@ -64,12 +71,13 @@ def _table(connection: sqlite3.Connection, name: str, tables: list[str]) -> Tabl
             )
             for column, kind, required, default, _, hidden in described
         },
-        _primary_key(described),
-        tuple(_foreign_keys(connection, name, names, tables)),
+        key,
+        foreign_keys,
         tuple(indexes),
-        tuple(_parenthesised(texts[name], "CHECK")),
+        checks,
         ddl=tuple(texts.values()),
         triggers=tuple(own for kind, own, _ in made if kind == "trigger" and not re.match(LOG, own)),
+        constraints=tuple(dict.fromkeys(constraints)),
     )
 
 
@@ -104,9 +112,12 @@ def _exclusion(create_index: str, columns: list[str]) -> Exclusion:
     tokens = _tokens(create_index)
     next(token for token in tokens if token[0] == "(")
     terms = tuple("(" + re.sub(r"(?i)\s+(asc|desc)$", "", term) + ")" for term in _items(create_index, tokens))
-    rest = list(tokens)[1:]  # after WHERE
-    predicate = create_index[rest[0].start() : rest[-1].end()] if rest else ""
-    return Exclusion(terms, ("=",) * len(terms), named_in(" ".join(terms), columns), predicate)
+    return Exclusion(terms, ("=",) * len(terms), named_in(" ".join(terms), columns), _predicate(create_index))
+
+
+def _predicate(create_index: str) -> str:
+    rest = list(dropwhile(lambda token: token[0].upper() != "WHERE", _tokens(create_index)))[1:]
+    return create_index[rest[0].start() : rest[-1].end()] if rest else ""
 
 
 def _foreign_keys(connection: sqlite3.Connection, table: str, own: list[str], tables: list[str]) -> list[ForeignKey]:

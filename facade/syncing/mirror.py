@@ -25,6 +25,7 @@ class Baseline(msgspec.Struct):
 
     table: Table
     target_types: dict[str, str]  # by the source's name for the column
+    target_constraints: list[str] = []  # their meanings
 
 
 class Spec(msgspec.Struct):
@@ -46,6 +47,7 @@ class Spec(msgspec.Struct):
     named: list[str] = []  # by --table and --exclude
     unchosen: list[str] = []
     target_types: dict[str, dict[str, str]] = {}
+    target_constraints: dict[str, list[str]] = {}
     target_oids: dict[str, int] = {}  # each table's and its partitions', summed
     target_rules: str = ""  # a digest of its keys and triggers, which workers read once
     mended: dict[str, int] = {}  # by table: counts what has been done to it that takes a comparison to make good
@@ -53,7 +55,10 @@ class Spec(msgspec.Struct):
     behind: dict[str, Baseline] = {}  # the tables that those are about
 
     def baselines(self) -> dict[str, Baseline]:
-        agreed = {name: Baseline(table, self.target_types.get(name, {})) for name, table in self.tables.items()}
+        agreed = {
+            name: Baseline(table, self.target_types.get(name, {}), self.target_constraints.get(name, []))
+            for name, table in self.tables.items()
+        }
         return agreed | self.behind
 
     def mending(self, tables: Iterable[str]) -> "Spec":

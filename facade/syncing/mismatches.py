@@ -1,16 +1,15 @@
-"""The ways in which a target's table cannot take the source's rows, or has not had one of its migrations."""
+"""The ways in which a target's table cannot take the source's rows."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from restante.connectors import portable
 from restante.connectors.orders import NewColumn, Order
 from restante.connectors.schema import Column, Table, find_name, listed
 from restante.connectors.sql_reader import SqlReader
-from restante.syncing.mirror import Baseline
 from restante.topology.databases import quote
 
-_ANEW = "It has to be made and filled anew."
+ANEW = "It has to be made and filled anew."
 
 
 class Mismatch(NamedTuple):
@@ -71,7 +70,7 @@ def of_table(table: Table, twin: Table, keys: Sequence[tuple[str, ...]], target:
         statement = f"CREATE UNIQUE INDEX {portable.other_name(twin, str(keys[0]))} ON {twin.sql} ({listed(keys[0])})"
         text = f"{start} needs a primary key or unique index on ({', '.join(keys[0])})."
         if target.has_nulls(twin, [twins[name].name for name in keys[0]]):
-            text, statement = f"{start} has rows without the key ({', '.join(keys[0])}). {_ANEW}", dropping(twin)
+            text, statement = f"{start} has rows without the key ({', '.join(keys[0])}). {ANEW}", dropping(twin)
         yield Mismatch(table.name, text, statement, stops=True)
     for name, column in twins.items():
         own = table.columns[name]
@@ -88,64 +87,8 @@ def of_table(table: Table, twin: Table, keys: Sequence[tuple[str, ...]], target:
 
 
 def computes_alike(one: Column, other: Column) -> bool:
-    def tokens(column: Column) -> list[str]:
-        found = portable.TOKEN.findall(portable.without_casts(column.default or ""))
-        return [token if token[0] == "'" else portable.unquoted(token).lower() for token in found]
-
-    return (
-        tokens(one) == tokens(other)
-        or ["(", *tokens(one), ")"] == tokens(other)
-        or tokens(one) == ["(", *tokens(other), ")"]
-    )
-
-
-def since(baseline: Baseline, source: SqlReader, table: Table, twin: Table, creation: Any) -> Iterator[Mismatch]:
-    """Only what the source has changed counts. Other differences are the user's own choice."""
-    before, twins = baseline.table, twins_of(table, twin)
-    for name, old in before.columns.items():
-        title, own, column = f"The source's column {table.name}.{name}", table.columns.get(name), twins.get(name)
-        if own is None and (left := find_name(name, twin.columns)) and left not in twin.primary_key:
-            statement = f"ALTER TABLE {twin.sql} DROP {quote(left)}"
-            yield Mismatch(table.name, f"{title} has gone, so its values at the target grow old.", statement)
-            if twin.schema and not twin.columns[left].nullable:
-                yield Mismatch(table.name, f"{title} is NOT NULL at the target.", *creation.allowing_nulls(twin, left))
-        if own is None or column is None:
-            continue
-        if own.type != old.type and column.type == baseline.target_types.get(name, column.type):
-            if not creation.holds(column.type, wanted := creation.column_type(source, table, name)):
-                text = f"{title} is now {own.type}, and the target's is {column.type}."
-                yield Mismatch(table.name, text, *creation.retyping(twin, column.name, wanted))
-        if own.nullable and not old.nullable and not column.nullable:
-            yield Mismatch(table.name, f"{title} may now be NULL.", *creation.allowing_nulls(twin, column.name))
-    old_key = {twins[name].name for name in before.primary_key if name in twins}
-    if old_key and old_key == set(twin.primary_key) and set(before.primary_key) not in map(set, table.unique_keys):
-        text = f"The source's table {table.name!r} no longer has the key ({', '.join(before.primary_key)})."
-        index = next((each.name for each in twin.indexes if each.unique and each.columns == twin.primary_key), "")
-        if twin.schema:
-            yield Mismatch(table.name, text, f"ALTER TABLE {twin.sql} DROP CONSTRAINT {quote(index)} CASCADE")
-        else:
-            yield Mismatch(table.name, f"{text} {_ANEW}", dropping(twin))
-    if before.oid and twin.oid:  # release 0.1 kept no labels or partitions
-        yield from _new_parts(before, table, twin, creation)
-
-
-def _new_parts(before: Table, table: Table, twin: Table, creation: Any) -> Iterator[Mismatch]:
-    for enum, labels in table.enums.items():
-        for label in labels if enum in twin.enums else ():
-            if label not in (*twin.enums[enum], *before.enums.get(enum, ())):
-                statement = creation.adding_label(enum, label, labels, twin.enums[enum])
-                yield Mismatch(table.name, f"The source's enum {enum} has the new label {label!r}.", statement, True)
-    ours, known = set(map(_bare, table.stores)), set(map(_bare, (*before.stores, *twin.stores)))
-    in_the_way = [f"DROP TABLE IF EXISTS {store}" for store in twin.stores if _bare(store) not in ours]
-    in_the_way += [f"TRUNCATE {store}" for store in twin.default_stores if _bare(store) in ours]  # and filled again
-    for store, oid in table.stores.items() if table.is_partitioned and twin.is_partitioned else ():
-        if _bare(store) not in known and oid not in before.stores.values():
-            text = f"The source's table {table.name!r} has the new partition {store}."
-            yield Mismatch(table.name, text, "; ".join(in_the_way), True, Order(partitions=[oid]))
-
-
-def _bare(store: str) -> str:
-    return store.partition('"."')[2]
+    ours, theirs = (portable.plain_tokens(column.default or "") for column in (one, other))
+    return ours in (theirs, ["(", *theirs, ")"]) or ["(", *ours, ")"] == theirs
 
 
 def of_missing(table: Table, theirs: Iterable[Table], where: object) -> Mismatch:

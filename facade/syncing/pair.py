@@ -149,11 +149,6 @@ class Pair:
             self.remember(earlier := earlier.mending(each.table for each in mismatches))
         return earlier
 
-    def spec(self, *, follows: bool, workers: int | None = None, creates: bool = False) -> Spec:
-        with self.surveying(follows=follows, workers=workers) as survey:
-            self.check(survey, creates=creates)
-            return self.plan(survey, creates=creates).spec
-
     def require_followed_tables(self, survey: Survey) -> None:
         """Only `--follow` changes which tables have triggers."""
         if earlier := survey.earlier:

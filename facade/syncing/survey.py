@@ -11,7 +11,7 @@ from restante.connectors.opening import connector
 from restante.connectors.schema import RECEIPTS, Table, find_name, tag
 from restante.connectors.sql_reader import Needs, SqlReader
 from restante.runtime.sql_outbox import POSITIONS, reader_name
-from restante.syncing import mismatches, sequences
+from restante.syncing import drift, mismatches, sequences
 from restante.syncing.mirror import SOURCE, Spec
 from restante.syncing.mismatches import Mismatch, shared_key, twins_of
 from restante.topology.databases import POSTGRES, SQLITE
@@ -92,7 +92,7 @@ class Survey:
     def drift(self) -> Iterator[Mismatch]:
         for name, baseline in self._baselines.items():
             if name in self.twins:
-                yield from mismatches.since(baseline, self.source, self.chosen[name], self.twins[name], self.creation)
+                yield from drift.since(baseline, self.source, self.chosen[name], self.twins[name], self.creation)
             elif name not in self.ours and name not in self.choice.without and (left := find_name(name, self.theirs)):
                 statement = mismatches.dropping(self.theirs[left])
                 text = (
@@ -171,6 +171,9 @@ class Survey:
                 own for own in key if is_alike and table.columns[own].collation and twins[own].collation
             ]
             spec.target_types[name] = {own: column.type for own, column in twins.items()}
+        spec.target_constraints = {
+            name: [each.meaning for each in self.twins[name].constraints] for name in spec.tables
+        }
         spec.target_oids = {
             name: sum({self.twins[name].oid, *self.twins[name].stores.values()}) for name in spec.tables
         }

@@ -8,6 +8,7 @@ from restante.runtime.operations.status import StatusReader
 from restante.syncing.pair import Pair, stored_spec, topology_of
 from restante.topology.databases import parse_database
 from tests.formats import story
+from tests.support import followed_spec
 
 
 def test_a_data_folder_with_its_outbox_receipts_and_log_is_finished(new_db, kind):
@@ -39,7 +40,7 @@ def test_a_followed_pair_goes_on_from_its_log(new_db, kind):
     assert stored_spec(pair.folder).tables.keys() == {"customers", "invoices", "notes"}
     source("INSERT INTO invoices VALUES (4, 3)")  # through the old triggers
     target("UPDATE customers SET email = 'not copied again' WHERE id = 3")
-    with Cluster(topology_of(pair.spec(follows=True, workers=1), pair.folder)) as cluster:
+    with Cluster(topology_of(followed_spec(pair, 1), pair.folder)) as cluster:
         source("INSERT INTO customers VALUES (5, 'e')")
         assert not (status := cluster.drain()).unsettled
     assert [problem.partition(" of")[0] for problem in status.problems] == ["The table 'customers' differs in 1"]
