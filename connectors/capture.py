@@ -4,7 +4,7 @@ A trigger never fails, whatever has become of its table or of the log. Where it 
 says that the table has. Where it cannot even do that, the table's version shows it afterwards.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -92,6 +92,11 @@ class Capture:
         self.apply(steps)
         return {}
 
+    def write(self, work: Callable[[], None]) -> None:
+        """In a transaction, perhaps after attempts that are rolled back."""
+        with self.reader.writing():
+            work()
+
     def provide_log(self) -> None:
         """Finds it, or makes it."""
         raise NotImplementedError
@@ -169,7 +174,8 @@ class Capture:
         """Returns whether there was anything to remove."""
         reader, has_log = self.reader, self.find_log()
         self.apply(steps := self.steps([]))
-        with reader.writing():
+
+        def clear() -> None:
             if has_log:
                 reader.run(f"DROP TABLE {self.log.table}")
             if self._has_positions():
@@ -178,4 +184,7 @@ class Capture:
                 others = (name for name in [OUTBOX, *self.names(reader)] if self.schema in reader.homes_of(name))
                 if reader.is_empty(positions) and not any(others):
                     reader.run(f"DROP TABLE {positions}")
+
+        if has_log or self._has_positions():
+            self.write(clear)
         return bool(has_log or steps)

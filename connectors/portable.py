@@ -43,9 +43,7 @@ def of_check(expression: str, columns: Collection[str], dropping: str = "") -> C
 
 
 def of_foreign_key(key: ForeignKey, dropping: str = "") -> Constraint:
-    return Constraint(
-        f"foreign key to {key.parent.casefold()}", key.columns, str(key.parent_columns).casefold(), dropping
-    )
+    return Constraint(f"foreign key to {key.parent.casefold()}", key.columns, dropping=dropping, is_reference=True)
 
 
 def of_index(index: Index, predicate: str, dropping: str = "") -> Constraint:

@@ -59,6 +59,7 @@ class Index(Struct, frozen=True):
     deferrable: bool = False
     is_constraint: bool = False  # SQLite: then its columns cannot be dropped
     exclusion: Exclusion | None = None
+    uses: tuple[str, ...] = ()  # SQLite: every column that its statement names
 
 
 class Constraint(Struct, frozen=True):
@@ -68,6 +69,7 @@ class Constraint(Struct, frozen=True):
     columns: tuple[str, ...]
     terms: str = ""  # what else tells it from another
     dropping: str = ""  # SQL; empty if it goes only with its table
+    is_reference: bool = False
 
     @property
     def subject(self) -> str:

@@ -10,11 +10,14 @@ from dataclasses import dataclass
 import pytest
 
 from restante import Deletion, RestanteError, Topology
+from restante.syncing import carrying
+from restante.syncing.pair import Pair
 from restante.testing import Harness
+from restante.topology.databases import parse_database
 from tests import servers
 from tests.conftest import serving
 from tests.servers import wait_until
-from tests.support import Customer, Db, Invoice, restante
+from tests.support import Customer, Db, Invoice, followed_spec, restante
 from tests.test_follow import LIVE, PAIRS, follow, from_tables, keep_changing, numbers, wait_until_equal
 from tests.test_migrating import do_as_told, everything
 from tests.test_sync import contents
@@ -189,6 +192,104 @@ def test_so_are_a_dropped_index_a_domains_rules_and_a_composites_attributes(new_
     wait_until(lambda: do_as_told(target) and everything(target) == everything(source), every=0.3)
     assert target("SELECT (pair).b, (pair).c FROM u ORDER BY id") == [(2, None), (3, 4)]
     assert target.count("pg_constraint WHERE conname IN ('kept', 'own')") == 2
+
+
+def test_no_delete_cascades_into_a_table_that_is_not_copied(new_db, start, kind):
+    source, target = new_db(kind, f"{LIVE} INSERT INTO customers (id) VALUES (1), (2)"), new_db(kind, LIVE)
+    start("sync", source.url, target.url, "--follow", "--data", "sync", "--exclude", "notes")
+    wait_until(lambda: target.count("customers") == 2)
+    target("INSERT INTO notes VALUES (1, 'theirs')")
+    source("DELETE FROM customers")
+    wait_until(lambda: "still referred to by a row of the table" in restante("why", "sync"), every=0.3)
+    assert target.count("notes") == 1 and target.column("SELECT id FROM customers") == [1]
+    target("DELETE FROM notes")
+    wait_until(lambda: not target.count("customers"))
+
+
+def run_in_order(target):
+    for problem in restante("status", "sync", "--json")["problems"]:
+        target.script(problem.partition("Run at the target:")[2])
+
+
+def test_what_is_done_to_the_target_while_the_sync_is_stopped_is_made_good(new_db, start):
+    schema = "CREATE TYPE pair AS (a text, b int); CREATE TABLE t (id int PRIMARY KEY, pair pair, note text);"
+    source = new_db("postgres", schema + "INSERT INTO t VALUES (1, '(x,7)', 'n')")
+    run = follow(start, source, target := new_db("postgres"))
+    wait_until_equal(source, target)
+    source("ALTER TYPE pair RENAME ATTRIBUTE a TO c")
+    wait_until(lambda: 'RENAME ATTRIBUTE "a" TO "c"' in problems())
+    run.stop()
+    for change in [
+        "ALTER TYPE pair DROP ATTRIBUTE a, DROP ATTRIBUTE b, ADD ATTRIBUTE c text, ADD ATTRIBUTE b int",
+        "ALTER TABLE t DROP note, ADD note text",
+        """CREATE FUNCTION mark() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.note = 1; RETURN NEW; END';
+        CREATE TRIGGER mark BEFORE UPDATE ON t FOR EACH ROW EXECUTE FUNCTION mark(); UPDATE t SET id = id""",
+    ]:
+        target.script(change)
+        restante("sync", source.url, target.url, "--data", "sync", "--target-triggers", "skip")
+        assert everything(target) == everything(source)
+
+
+def test_the_statements_work_in_the_order_given(new_db, start):
+    source = new_db(
+        "postgres",
+        """CREATE DOMAIN up AS int CHECK (VALUE > 0);
+        CREATE TABLE p (id int PRIMARY KEY, code int UNIQUE, n int CHECK (n > 0), digits text, ups up[]);
+        CREATE TABLE r (id int PRIMARY KEY, code int REFERENCES p (code), n int) PARTITION BY RANGE (id);
+        CREATE TABLE low PARTITION OF r DEFAULT; ALTER TABLE low ADD UNIQUE (n);
+        INSERT INTO p VALUES (1, 1, 1, '5'); INSERT INTO r VALUES (1, 1, 1)""",
+    )
+    run = follow(start, source, target := new_db("postgres"))
+    wait_until_equal(source, target)
+    assert target.count("pg_constraint WHERE conname = 'up_check'")
+    source.script("""ALTER TABLE r DROP code; ALTER TABLE low DROP CONSTRAINT low_n_key; INSERT INTO r VALUES (2, 1);
+        ALTER TABLE p DROP code, DROP CONSTRAINT p_n_check, ALTER n TYPE bool USING n > 0,
+            ALTER digits TYPE int USING digits::int, ADD twice int GENERATED ALWAYS AS (id * 2) STORED""")
+    wait_until(lambda: "Carried over" in run.output and problems().count("Run at the target") == 7)
+    run_in_order(target)
+    wait_until(lambda: not problems() and everything(target) == everything(source), every=0.3)
+
+
+@pytest.mark.parametrize("column", ["int REFERENCES p", "int UNIQUE", "int CHECK (old > 0)", "int"])
+def test_a_column_that_sqlite_cannot_just_drop_gets_a_statement_that_works(new_db, start, column):
+    source = new_db(
+        "postgres",
+        f"""CREATE TABLE p (id int PRIMARY KEY); CREATE TABLE t (id int PRIMARY KEY, old {column});
+        CREATE INDEX by_old ON t (old); INSERT INTO t VALUES (1)""",
+    )
+    target = new_db("sqlite")
+    start("sync", source.url, target.url, "--create", "--follow", "--data", "sync", "--keep-extra")
+    wait_until_equal(source, target)
+    source("ALTER TABLE t DROP old")
+    wait_until(lambda: "has gone" in problems())
+    assert ("erases others' rows" in problems()) == (column != "int")
+    run_in_order(target)
+    wait_until(lambda: not problems() and everything(target) == everything(source), every=0.3)
+
+
+def test_a_column_that_goes_while_its_table_is_being_made_is_named(new_db, tmp_path, monkeypatch):
+    source, target = new_db("sqlite", "CREATE TABLE first (id int)"), new_db("sqlite")
+    pair, carry = (
+        Pair(parse_database(source.url), parse_database(target.url), data_dir=tmp_path / "sync"),
+        carrying.carry,
+    )
+    pair.remember(followed_spec(pair, 1, creates=True))
+    source("CREATE TABLE t (id int PRIMARY KEY, brief text NOT NULL)")
+    monkeypatch.setattr(carrying, "carry", lambda *a, **k: (carry(*a, **k), source("ALTER TABLE t DROP brief"))[0])
+    (problem,) = followed_spec(pair, 1, creates=True).problems
+    assert "t.brief has gone" in problem
+
+
+def test_a_change_of_case_is_no_problem_and_an_excluded_table_stays_out_under_a_new_name(new_db, start):
+    source = new_db("sqlite", "CREATE TABLE item (id int PRIMARY KEY, v int); CREATE TABLE secret (id int)")
+    target = new_db("sqlite")
+    run = start("sync", source.url, target.url, "--create", "--follow", "--data", "sync", "--exclude", "secret")
+    source.script("""BEGIN; ALTER TABLE item RENAME TO other; ALTER TABLE other RENAME TO Item;
+        ALTER TABLE Item RENAME v TO V; INSERT INTO Item VALUES (1, 1); ALTER TABLE secret RENAME TO secrets;
+        CREATE VIRTUAL TABLE words USING fts5 (word); COMMIT""")
+    wait_until(lambda: target.count("item") and "the virtual table words" in run.output)
+    (problem,) = restante("status", "sync", "--json")["problems"]
+    assert "--exclude secrets" in problem and everything(target).keys() == {"item"}
 
 
 def test_a_row_that_failed_is_tried_again_when_the_target_is_altered(new_db, start):

@@ -167,6 +167,17 @@ def test_a_follower_never_writes_to_sqlite_so_a_transaction_may_read_and_then_wr
     source("COMMIT")
 
 
+@pytest.mark.parametrize("journal", ["wal", "delete"])
+def test_new_triggers_wait_for_a_transaction_that_has_read_and_will_write(new_db, start, journal):
+    source, target = new_db("sqlite", f"PRAGMA journal_mode = {journal}; {TABLES}"), new_db("sqlite")
+    follow(start, source, target)
+    source.script("CREATE TABLE new (id INTEGER PRIMARY KEY); BEGIN; SELECT * FROM a")
+    wait_until(lambda: "always has a transaction open" in str(restante("status", "sync", "--json")["problems"]))
+    source("INSERT INTO new VALUES (1)")
+    source("COMMIT")
+    wait_until_equal(source, target)
+
+
 def test_sqlites_log_is_bounded_and_a_follower_that_it_has_left_behind_catches_up(new_db, start):
     source, target = new_db("sqlite", TABLES + "INSERT INTO a VALUES (-1), (-2)"), new_db("sqlite")
     run = follow(start, source, target)

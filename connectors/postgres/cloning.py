@@ -113,7 +113,7 @@ def script(source: PostgresReader, target: PostgresReader, order: Order) -> Scri
         stores = [oid for table in (*order.chosen, *order.tables) for oid in (table.oid, *table.stores.values())]
         reactions = () if order.has_triggers else source.run(_REACTIONS, [stores])
         held = {oid: ", without --target-triggers" for (oid,) in reactions}
-        unchecked = (each for each in after if re.search(r" CHECK .* NOT VALID$", each.sql, re.DOTALL))
+        unchecked = (each for each in (*before, *after) if re.search(r" CHECK .* NOT VALID$", each.sql, re.DOTALL))
         held |= {each.oid: ", since it is NOT VALID and would refuse old rows" for each in unchecked}
         new = [each.oid for each in before if each.oid in wanted and each.title not in present]
         owners = [owner for (owner,) in source.run(definitions.OWNERS, [new]) if owner != role]

@@ -150,14 +150,14 @@ WHERE attrelid {_GIVEN} AND setting IS NOT NULL
 AND (SELECT relkind FROM pg_class WHERE pg_class.oid = attrelid) IN ('r', 'p', 'v')"""
 
 
-def _constraints(kinds: str) -> str:
+def _constraints(condition: str) -> str:
     return f"""
     SELECT oid, format('%sthe constraint %I of %s', CASE WHEN contype IN ('p', 'u', 'f') THEN '!' END, conname, owner),
         format('ALTER %s ADD CONSTRAINT %I %s', owner, conname, definition),
         format('ALTER %s ADD %s', owner, definition)
     FROM pg_constraint, pg_get_constraintdef(oid) AS definition, LATERAL (SELECT CASE conrelid
         WHEN 0 THEN 'domain ' || contypid::regtype ELSE 'table ' || conrelid::regclass END) AS each (owner)
-    WHERE oid {_GIVEN} AND contype IN ({kinds}) AND conparentid = 0 AND conislocal
+    WHERE oid {_GIVEN} AND {condition} AND conparentid = 0 AND conislocal
     AND {not_of_extension("pg_type", "contypid")}"""
 
 
@@ -271,8 +271,21 @@ AND NOT EXISTS (SELECT FROM aclexplode(acl) WHERE grantee = 0)"""
 # The roles that own any of them.
 OWNERS = f"SELECT DISTINCT pg_get_userbyid(owner) FROM {_NAMED} WHERE owner IS NOT NULL ORDER BY 1"
 
-BEFORE_COLUMNS = (_SCHEMAS, _EXTENSIONS, _COLLATIONS, _TYPES, _FUNCTIONS, _AGGREGATES, _SEQUENCES, _TABLES)
+_DOMAIN_CHECKS = _constraints("contype = 'c' AND conrelid = 0")  # refused once a table has an array of the domain
+_OWN_CONSTRAINTS = _constraints("contype IN ('p', 'u', 'c', 'x') AND conrelid <> 0")
+
+BEFORE_COLUMNS = (
+    _SCHEMAS,
+    _EXTENSIONS,
+    _COLLATIONS,
+    _TYPES,
+    _FUNCTIONS,
+    _AGGREGATES,
+    _SEQUENCES,
+    _DOMAIN_CHECKS,
+    _TABLES,
+)
 AFTER_COLUMNS = (
-    *(_COLUMN_DETAILS, _constraints("'p', 'u', 'c', 'x'"), _VIEWS, _INDEXES, _constraints("'f'"), _TABLE_DETAILS),
+    *(_COLUMN_DETAILS, _OWN_CONSTRAINTS, _VIEWS, _INDEXES, _constraints("contype = 'f'"), _TABLE_DETAILS),
     *(_OWNED_SEQUENCES, _POLICIES, _STATISTICS, _REACTIONS, _COMMENTS, _REVOCATIONS, GRANTS),
 )

@@ -197,7 +197,8 @@ SELECT indrelid, relname, {_names("indrelid", "indkey[:indnkeyatts - 1]")}, indi
     ARRAY(SELECT oprname::text FROM pg_constraint, unnest(conexclop) WITH ORDINALITY AS part (operator, at), pg_operator
         WHERE (conrelid, conindid) = (indrelid, indexrelid) AND pg_operator.oid = operator ORDER BY at),
     (SELECT conname::text FROM pg_constraint WHERE (conrelid, conindid) = (indrelid, indexrelid) AND contype <> 'f')
-FROM pg_index JOIN pg_class ON oid = indexrelid WHERE indrelid = ANY ($1::oid[]) AND indisvalid ORDER BY oid"""
+FROM pg_index JOIN pg_class ON oid = indexrelid WHERE indrelid = ANY ($1::oid[]) AND indisvalid
+AND NOT relispartition ORDER BY oid"""
 
 
 class _Constraint(NamedTuple):
@@ -265,9 +266,9 @@ class _Catalogue:
         every, roots = [list(self._root_of)], [list(self._names)]
         self._columns = self._by_root(run(_COLUMNS, roots))
         self._types = self._by_root([_Type(*row) for row in run(_TYPES, roots)])
-        self._indexes = self._by_root([_Index(*row) for row in run(_INDEXES, roots)])
         self._heirs = self._by_root(run(_HEIRS, roots))
         # A partition may have constraints of its own.
+        self._indexes = self._by_root([_Index(*row) for row in run(_INDEXES, every)])
         self._constraints = self._by_root([_Constraint(*row) for row in run(_CONSTRAINTS, every)])
         self._reactions = self._by_root(run(REACTIONS, every))
 
@@ -285,14 +286,14 @@ class _Catalogue:
         return ForeignKey(tuple(row.columns), parent, tuple(row.parent_columns), *map(_ACTIONS.__getitem__, actions))
 
     def _all_constraints(self, root: _Member, columns: Sequence[str]) -> Iterator[Constraint]:
-        members = {each.oid: each.sql for each in self._members[root.oid]}
+        members = {each.oid: each for each in self._members[root.oid]}
 
         def dropping(relation: int, name: str) -> str:
-            return f"ALTER TABLE {members[relation]} DROP CONSTRAINT IF EXISTS {quote(name)} CASCADE"
+            return f"ALTER TABLE {members[relation].sql} DROP CONSTRAINT IF EXISTS {quote(name)} CASCADE"
 
         for row in (row for row in self._indexes[root.oid] if row.is_unique or row.operators):
-            statement = f"DROP INDEX IF EXISTS {quote(root.schema)}.{quote(row.name)} CASCADE"
-            statement = dropping(root.oid, row.constraint) if row.constraint else statement
+            statement = f"DROP INDEX IF EXISTS {quote(members[row.relation].schema)}.{quote(row.name)} CASCADE"
+            statement = dropping(row.relation, row.constraint) if row.constraint else statement
             yield of_index(_index(row, columns), row.predicate or "", statement)
         for row in (row for row in self._constraints[root.oid] if not row.is_inherited):
             statement = dropping(row.relation, row.name)
@@ -305,7 +306,8 @@ class _Catalogue:
             yield from kind.constraints()
 
     def table(self, root: _Member) -> Table:
-        members, indexes, types = self._members[root.oid], self._indexes[root.oid], self._types[root.oid]
+        members, types = self._members[root.oid], self._types[root.oid]
+        indexes = [each for each in self._indexes[root.oid] if each.relation == root.oid]
         columns = {name: Column(name, *rest) for _, _, name, *rest in self._columns[root.oid]}
         constraints = self._constraints[root.oid]
         shape = tag(

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from restante.connectors.portable import TOKEN
 from restante.connectors.schema import LOG, BoundTable, Column, Counter, Table, listed
 from restante.connectors.sql_reader import Altered, Needs, SqlReader
+from restante.connectors.sqlite import lull
 from restante.connectors.sqlite.connection import OUTAGES, VARIABLES, code_of, connect
 from restante.connectors.sqlite.reflection import reflect
 from restante.connectors.sqlite.snapshot import private_copy
@@ -74,6 +75,9 @@ class SqliteReader(SqlReader):
 
     def begin(self, *, writes: bool, is_patient: bool) -> None:
         self.run("BEGIN IMMEDIATE" if writes else "BEGIN")
+
+    def write_in_a_lull(self, work: Callable[[], None], seconds: float) -> bool:
+        return self._connected(lambda connection: lull.write(connection, work, seconds))
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:

@@ -48,7 +48,8 @@ def _table(connection: sqlite3.Connection, name: str, tables: list[str]) -> Tabl
         parts = _rows(connection, "SELECT name, coll FROM pragma_index_xinfo(?) WHERE key ORDER BY seqno", index)
         columns = () if any(column is None for column, _ in parts) else tuple(column for column, _ in parts)
         exclusion = _exclusion(texts[index], names) if unique and not columns else None
-        indexes.append(Index(index, columns, bool(unique), bool(partial), False, origin != "c", exclusion))
+        uses = named_in(texts.get(index, "").partition("(")[2], names)
+        indexes.append(Index(index, columns, bool(unique), bool(partial), False, origin != "c", exclusion, uses))
         if unique:
             collations.update({column: rule.upper() for column, rule in parts if rule.upper() != "BINARY"})
     generators, checks = _parenthesised(texts[name], "AS"), tuple(_parenthesised(texts[name], "CHECK"))

@@ -81,6 +81,7 @@ class FollowRun(SyncRun):
                         if (now := (status.total("applied"), plan.survey.source.counters())) != advanced:
                             self._advance_sequences(plan.survey, plan.spec)
                         advanced, advanced_at = now, began
+                        self._tell_new(plan.survey.source.uncopied())
                 except (Unavailable, UsageError) as error:
                     if told != (told := str(error)):
                         complain(told, prefix="Waiting: ")

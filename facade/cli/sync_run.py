@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Callable
 from functools import cache
+from string import digits
 
 from restante.actors import wiring
 from restante.cli import foreground
@@ -28,6 +29,7 @@ class SyncRun:
         self._workers = workers
         self._http = http
         self._began = time.monotonic()
+        self._left_out: set[str] = set()  # as told so far
         self.folder_name = shlex.quote(os.path.relpath(pair.folder.path))
 
     def run(self, *, create: bool) -> int:
@@ -56,10 +58,14 @@ class SyncRun:
             if each not in tables:
                 say(f"Carried over: {each.text}")
 
-    @staticmethod
-    def _tell_left_out(plan: Plan) -> None:
+    def _tell_left_out(self, plan: Plan) -> None:
         say_list("Not created:", plan.carried.left_out)
-        say_list("Left out:", plan.survey.left_out())
+        self._tell_new(plan.survey.left_out())
+
+    def _tell_new(self, left_out: list[str]) -> None:
+        subjects = {text.lstrip(digits): text for text in left_out}  # a count that grows is no news
+        say_list("Left out:", [text for subject, text in subjects.items() if subject not in self._left_out])
+        self._left_out.update(subjects)
 
     def _begin(self, spec: Spec) -> tuple[Spec, Topology]:
         pair = self._pair

@@ -25,7 +25,7 @@ class Baseline(msgspec.Struct):
 
     table: Table
     target_types: dict[str, str]  # by the source's name for the column
-    target_constraints: list[str] = []  # their meanings
+    target_constraints: list[str] | None = None  # their meanings; None for a twin that is about to be made
 
 
 class Spec(msgspec.Struct):
@@ -45,10 +45,11 @@ class Spec(msgspec.Struct):
     triggers: str = ""  # the target's: skip or fire
     skipped: list[str] = []  # tables that a repair has found equal
     named: list[str] = []  # by --table and --exclude
+    excluded: list[str] = []  # the names given to --exclude that have stood for a table
     unchosen: list[str] = []
     target_types: dict[str, dict[str, str]] = {}
     target_constraints: dict[str, list[str]] = {}
-    target_oids: dict[str, int] = {}  # each table's and its partitions', summed
+    target_versions: dict[str, str] = {}  # change with what may have changed a table's rows there
     target_rules: str = ""  # a digest of its keys and triggers, which workers read once
     mended: dict[str, int] = {}  # by table: counts what has been done to it that takes a comparison to make good
     problems: list[str] = []
@@ -60,6 +61,16 @@ class Spec(msgspec.Struct):
             for name, table in self.tables.items()
         }
         return agreed | self.behind
+
+    def expecting(self, tables: Iterable[Table]) -> "Spec":
+        """These are about to be made, or to get columns. The source may lose some again before the next look."""
+        baselines, behind = self.baselines(), dict(self.behind)
+        for table in tables:
+            old = baselines.get(table.name, Baseline(table, {}))
+            behind[table.name] = msgspec.structs.replace(
+                old, table=msgspec.structs.replace(old.table, columns=table.columns | old.table.columns)
+            )
+        return msgspec.structs.replace(self, behind=behind)
 
     def mending(self, tables: Iterable[str]) -> "Spec":
         return msgspec.structs.replace(
@@ -174,7 +185,7 @@ class _Class:
         declared: MessageClass = app.message_class(cls)
         declared.is_row = True
         types = {name: column.type for name, column in table.columns.items()}
-        at_target = [each.get(table.name) for each in (spec.target_types, spec.target_oids, spec.mended)]
+        at_target = [each.get(table.name) for each in (spec.target_types, spec.target_versions, spec.mended)]
         stamp = tag(types, self._derived, at_target, str(spec.extra))
         is_alike = parse_database(spec.source).dialect == target.dialect
         return TableMapping(

@@ -9,8 +9,6 @@ from restante.connectors.schema import Column, Table, find_name, listed
 from restante.connectors.sql_reader import SqlReader
 from restante.topology.databases import quote
 
-ANEW = "It has to be made and filled anew."
-
 
 class Mismatch(NamedTuple):
     table: str
@@ -19,6 +17,8 @@ class Mismatch(NamedTuple):
     is_additive: bool = False  # so --create may run it
     order: Order | None = None  # to follow the statement, which --create leaves out then
     stops: bool = False  # the table cannot be copied meanwhile
+    erases: bool = False  # the statement takes rows away, which the sync brings again
+    goes_first: bool = False  # other statements may fail until it has run
 
 
 def twins_of(table: Table, twin: Table) -> dict[str, Column]:
@@ -53,6 +53,10 @@ def dropping(twin: Table) -> str:
     return f"DROP TABLE {twin.sql} CASCADE" if twin.schema else f"PRAGMA foreign_keys = OFF; DROP TABLE {twin.sql}"
 
 
+def anew(table: Table, twin: Table, text: str) -> Mismatch:
+    return Mismatch(table.name, f"{text} The table has to be made and filled anew.", dropping(twin), erases=True)
+
+
 def of_table(table: Table, twin: Table, keys: Sequence[tuple[str, ...]], target: SqlReader) -> Iterator[Mismatch]:
     twins, start = twins_of(table, twin), f"The table {twin.name!r} of {target.database}"
     others = [name for name in twin.columns if find_name(name, table.columns) is None]
@@ -70,8 +74,9 @@ def of_table(table: Table, twin: Table, keys: Sequence[tuple[str, ...]], target:
         statement = f"CREATE UNIQUE INDEX {portable.other_name(twin, str(keys[0]))} ON {twin.sql} ({listed(keys[0])})"
         text = f"{start} needs a primary key or unique index on ({', '.join(keys[0])})."
         if target.has_nulls(twin, [twins[name].name for name in keys[0]]):
-            text, statement = f"{start} has rows without the key ({', '.join(keys[0])}). {ANEW}", dropping(twin)
-        yield Mismatch(table.name, text, statement, stops=True)
+            yield anew(table, twin, f"{start} has rows without the key ({', '.join(keys[0])}).")._replace(stops=True)
+        else:
+            yield Mismatch(table.name, text, statement, stops=True)
     for name, column in twins.items():
         own = table.columns[name]
         if column.generated and not (

@@ -51,6 +51,11 @@ def tables_of(target: SqlReader) -> dict[str, Table]:
     return {} if is_missing else target.tables()
 
 
+def _version_of(twin: Table) -> str:
+    """A trigger that is new may have fired before it was noticed."""
+    return tag(twin.version.shape, twin.version.files, twin.ddl[:1], twin.triggers)
+
+
 class Survey:
     """`options` is a spec with no tables yet. `earlier` is that of a pair which is being followed."""
 
@@ -66,6 +71,9 @@ class Survey:
         self.theirs = tables_of(target)
         self.twins = {name: self.theirs[other] for name in self.chosen if (other := find_name(name, self.theirs))}
         self._baselines = earlier.baselines() if earlier else {}
+        self._excluded = [
+            name for name in choice.without if _named(name, self.ours) or name in (earlier or options).excluded
+        ]
 
     def again(self, earlier: Spec | None) -> "Survey":
         return Survey(self.source, self.target, self.choice, self.options, earlier)
@@ -75,6 +83,7 @@ class Survey:
 
     def mismatches(self) -> Iterator[Mismatch]:
         """Those that keep the two from being compared, too."""
+        vanished = [name for name in self._excluded if not _named(name, self.ours)]
         for name, table in self.chosen.items():
             if table.has_foreign_parts:
                 text = (
@@ -86,6 +95,12 @@ class Survey:
                 yield Mismatch(name, f"The table {name!r} has no columns; leave it out with --exclude.", stops=True)
             elif name in self.twins:
                 yield from mismatches.of_table(table, self.twins[name], self._keys[name], self.target)
+            elif vanished and name not in self._baselines:
+                text = (
+                    f"The source's table {name!r} is new, and may be the excluded {vanished[0]!r}, which has gone. "
+                    f"Start the sync without --exclude {vanished[0]}, and with --exclude {name} if it is."
+                )
+                yield Mismatch(name, text, stops=True)
             else:
                 yield mismatches.of_missing(table, self.theirs.values(), self.target.database)
 
@@ -93,7 +108,9 @@ class Survey:
         for name, baseline in self._baselines.items():
             if name in self.twins:
                 yield from drift.since(baseline, self.source, self.chosen[name], self.twins[name], self.creation)
-            elif name not in self.ours and name not in self.choice.without and (left := find_name(name, self.theirs)):
+            elif not (find_name(name, self.ours) or name in self.choice.without) and (
+                left := find_name(name, self.theirs)
+            ):
                 statement = mismatches.dropping(self.theirs[left])
                 text = (
                     f"The source's table {name!r} has gone, so its rows at the target grow old. "
@@ -155,7 +172,10 @@ class Survey:
                 statement = "; ".join(filter(None, [statement, *made]))
             except UsageError as error:
                 return f"{mismatch.text} {error}"
-        return mismatch.text + f" Run at the target: {statement};" * bool(statement)
+        warning = " The statement erases others' rows too, so save them first." * (
+            mismatch.erases and self.options.extra is Extra.KEEP
+        )
+        return mismatch.text + warning + f" Run at the target: {statement};" * bool(statement)
 
     def spec(self, found: Sequence[Mismatch] = ()) -> Spec:
         spec = msgspec.structs.replace(self.options, mended=self.earlier.mended if self.earlier else {})
@@ -174,9 +194,7 @@ class Survey:
         spec.target_constraints = {
             name: [each.meaning for each in self.twins[name].constraints] for name in spec.tables
         }
-        spec.target_oids = {
-            name: sum({self.twins[name].oid, *self.twins[name].stores.values()}) for name in spec.tables
-        }
+        spec.target_versions = {name: _version_of(self.twins[name]) for name in spec.tables}
         rules = (
             (
                 twin.foreign_keys,
@@ -188,8 +206,9 @@ class Survey:
             for twin in map(self.twins.__getitem__, spec.tables)
         )
         spec.target_rules = tag(*rules)
+        spec.excluded = self._excluded
         spec.unchosen = [name for name in self.ours if name not in self.chosen]
-        spec.problems = list(dict.fromkeys(map(self.told, found)))
+        spec.problems = list(dict.fromkeys(map(self.told, sorted(found, key=lambda each: not each.goes_first))))
         spec.behind = {each.table: self._baselines[each.table] for each in found if each.table in self._baselines}
         if spec.triggers == "skip" and any(twin.triggers for twin in self.twins.values()):
             spec.workers = 1  # it locks each table that has any

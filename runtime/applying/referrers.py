@@ -61,14 +61,14 @@ def mapped_referrers(job: Job, target: Target, span: Iterable[int]) -> dict[int,
     return dict(found)
 
 
-def held_by_handlers(job: Job, target: Target, span: Iterable[int]) -> dict[int, Trouble]:
-    """Deletes of `table()` rows that a handler's rows may refer to.
+def held_by_other_tables(job: Job, target: Target, span: Iterable[int]) -> dict[int, Trouble]:
+    """Deletes of `table()` rows that a handler's rows may refer to, or those of a table that a sync does not copy.
 
-    Which object a handler wrote a row for is not known, so such a delete names itself as what it waits for.
+    Which object such a row stands for is not known, so the delete names itself as what it waits for.
     """
     tables, held = job.place.receiver.tables, {}
     for name, positions, keys in _by_class(job, span):
-        if any(child not in tables for child in _routed_children(job, name)):
+        if tables[name].mirror or any(child not in tables for child in _routed_children(job, name)):
             for index, table in target.unmapped_referrers(tables[name], keys, to_delete=True).items():
                 way_out = "delete those rows, or make them refer to another"
                 reason = f"is still referred to by a row of the table {table}; {way_out}"

@@ -4,7 +4,7 @@ from functools import cached_property
 from itertools import islice
 
 from restante.runtime.applying.job import Job, Span
-from restante.runtime.applying.referrers import Obstacles, blocked_by, held_by_handlers, mapped_referrers, object_of
+from restante.runtime.applying.referrers import Obstacles, blocked_by, held_by_other_tables, mapped_referrers, object_of
 from restante.runtime.applying.workplace import Workplace
 from restante.runtime.frames import PUT
 from restante.runtime.rules import batches
@@ -41,7 +41,7 @@ class TableJob(Job):
             target.upsert(self._tables[batch.name], rows, keep_order=batch.ordered)
             return None
         blocked = {at: blocked_by(obstacles) for at, obstacles in mapped_referrers(self, target, span).items()}
-        blocked |= held_by_handlers(self, target, [at for at in span if at not in blocked])
+        blocked |= held_by_other_tables(self, target, [at for at in span if at not in blocked])
         blocked |= self._in_doubt(span)
         # The row of a marker in doubt was not there, and one that has come since is not this route's.
         spared = {*blocked, *(batch.extra or ())}
@@ -71,7 +71,7 @@ class TableJob(Job):
         for holder in holders.values():
             target.vacate(holder)
         target.upsert_together([Change(self._mapping(at), self.values[at]) for at in puts])
-        referrers, blocked = mapped_referrers(self, target, deletes), held_by_handlers(self, target, deletes)
+        referrers, blocked = mapped_referrers(self, target, deletes), held_by_other_tables(self, target, deletes)
         deletes -= blocked.keys()
         while True:
             going = {objs[at] for at in deletes}
