@@ -237,3 +237,11 @@ def test_a_role_is_told_the_rights_that_it_lacks_before_anything_is_changed(new_
     start("sync", *urls, "--create", "--follow")
     with postgres.admin(target.url.rpartition("/")[2]) as admin:
         wait_until(lambda: admin.execute("SELECT * FROM hr.staff").fetchall() == [(1,)])
+
+
+def test_so_is_a_role_that_cannot_see_what_refers_to_a_row_that_it_may_delete(new_db, postgres):
+    source, target = (new_db("postgres", "CREATE TABLE t (id int PRIMARY KEY)") for _ in range(2))
+    with postgres.admin(target.url.rpartition("/")[2]) as admin:
+        admin.execute("CREATE TABLE theirs (t int REFERENCES t ON DELETE CASCADE)")
+    restante("sync", source.url, target.url)
+    assert "GRANT SELECT ON public.theirs" in restante("sync", source.url, target.url, "--delete", code=2)

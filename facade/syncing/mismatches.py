@@ -50,7 +50,8 @@ def shared_key(
 
 def dropping(twin: Table) -> str:
     """No row of another table goes with it."""
-    return f"DROP TABLE {twin.sql} CASCADE" if twin.schema else f"PRAGMA foreign_keys = OFF; DROP TABLE {twin.sql}"
+    drop = f"DROP TABLE IF EXISTS {twin.sql}"
+    return f"{drop} CASCADE" if twin.schema else f"PRAGMA foreign_keys = OFF; {drop}"
 
 
 def anew(table: Table, twin: Table, text: str) -> Mismatch:

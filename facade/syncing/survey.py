@@ -150,6 +150,11 @@ class Survey:
         schemas = {table.schema * options.all_schemas for table in tables if table.name not in self.twins}
         privileges = ["SELECT", "INSERT", "UPDATE", *["DELETE"] * deletes]
         yield self.target, Needs(twins, privileges, muted, written, RECEIPTS, schemas)
+        # A delete looks for rows that refer to its own, also in tables that are not copied.
+        parents, copied = {twin.name for twin in twins if deletes}, {twin.name for twin in self.twins.values()}
+        others = (table for name, table in self.theirs.items() if name not in copied)
+        if children := [table for table in others if any(key.parent in parents for key in table.foreign_keys)]:
+            yield self.target, Needs(children, ["SELECT"])
 
     def lacking_rights(self) -> Iterator[Mismatch]:
         def lacking(names: Sequence[str]) -> list[str]:
@@ -208,7 +213,8 @@ class Survey:
         spec.target_rules = tag(*rules)
         spec.excluded = self._excluded
         spec.unchosen = [name for name in self.ours if name not in self.chosen]
-        spec.problems = list(dict.fromkeys(map(self.told, sorted(found, key=lambda each: not each.goes_first))))
+        in_order = sorted(found, key=lambda each: (each.erases, not each.goes_first))
+        spec.problems = list(dict.fromkeys(map(self.told, in_order)))
         spec.behind = {each.table: self._baselines[each.table] for each in found if each.table in self._baselines}
         if spec.triggers == "skip" and any(twin.triggers for twin in self.twins.values()):
             spec.workers = 1  # it locks each table that has any
