@@ -4,7 +4,7 @@ A trigger never fails, whatever has become of its table or of the log. Where it 
 says that the table has. Where it cannot even do that, the table's version shows it afterwards.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -92,10 +92,10 @@ class Capture:
         self.apply(steps)
         return {}
 
-    def write(self, work: Callable[[], None]) -> None:
-        """In a transaction, perhaps after attempts that are rolled back."""
+    def write(self, statements: Sequence[str]) -> None:
         with self.reader.writing():
-            work()
+            for statement in statements:
+                self.reader.run(statement)
 
     def provide_log(self) -> None:
         """Finds it, or makes it."""
@@ -174,17 +174,13 @@ class Capture:
         """Returns whether there was anything to remove."""
         reader, has_log = self.reader, self.find_log()
         self.apply(steps := self.steps([]))
-
-        def clear() -> None:
-            if has_log:
-                reader.run(f"DROP TABLE {self.log.table}")
-            if self._has_positions():
-                positions = self.log.positions
-                reader.run(f"DELETE FROM {positions} WHERE substr(name, 1, $1) = $2", [len(self.name), self.name])
-                others = (name for name in [OUTBOX, *self.names(reader)] if self.schema in reader.homes_of(name))
-                if reader.is_empty(positions) and not any(others):
-                    reader.run(f"DROP TABLE {positions}")
-
-        if has_log or self._has_positions():
-            self.write(clear)
+        drops = [f"DROP TABLE {self.log.table}"] * has_log
+        if self._has_positions():
+            positions, is_own = self.log.positions, f"substr(name, 1, {len(self.name)}) = '{self.name}'"
+            others = {OUTBOX, *self.names(reader)} - {self.name}
+            is_shared = any(self.schema in reader.homes_of(name) for name in others)
+            is_shared = is_shared or not reader.is_empty(f"{positions} WHERE NOT {is_own}")
+            drops.append(f"DELETE FROM {positions} WHERE {is_own}" if is_shared else f"DROP TABLE {positions}")
+        if drops:
+            self.write(drops)
         return bool(has_log or steps)

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import pytest
 
 from restante import Deletion, RestanteError, Topology
+from restante.cli.sync_run import SyncRun
+from restante.connectors.postgres import cloning
 from restante.syncing import carrying
 from restante.syncing.pair import Pair
 from restante.testing import Harness
@@ -280,13 +282,37 @@ def test_a_column_that_goes_while_its_table_is_being_made_is_named(new_db, tmp_p
     assert "t.brief has gone" in problem
 
 
-def test_a_change_of_case_is_no_problem_and_an_excluded_table_stays_out_under_a_new_name(new_db, start):
+def test_a_table_that_is_renamed_while_it_is_being_made_is_made_under_its_last_name(new_db, monkeypatch):
+    source, target = new_db("postgres", "CREATE TABLE first (id int)"), new_db("postgres")
+    script = cloning.script
+    monkeypatch.setattr(
+        cloning, "script", lambda *a: (source("ALTER TABLE IF EXISTS first RENAME TO last"), script(*a))[1]
+    )
+    pair = Pair(parse_database(source.url), parse_database(target.url))
+    with pair.surveying(follows=False) as survey:
+        assert (
+            SyncRun(pair)._first_plan(survey, create=True).spec.tables.keys() == everything(target).keys() == {"last"}
+        )
+
+
+def test_a_row_that_a_passing_trigger_has_changed_is_made_good(new_db, start):
+    source = new_db("sqlite", "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 1)")
+    follow(start, source, target := new_db("sqlite"))
+    wait_until_equal(source, target)
+    target.script("CREATE TRIGGER mark AFTER UPDATE ON t BEGIN UPDATE t SET n = 7; END; UPDATE t SET n = 1")
+    wait_until(lambda: "(mark)" in problems())
+    target("DROP TRIGGER mark")
+    wait_until_equal(source, target)
+
+
+@pytest.mark.parametrize("successor", ["", "CREATE TABLE secret (other int);"])
+def test_a_change_of_case_is_no_problem_and_an_excluded_table_stays_out_under_a_new_name(new_db, start, successor):
     source = new_db("sqlite", "CREATE TABLE item (id int PRIMARY KEY, v int); CREATE TABLE secret (id int)")
     target = new_db("sqlite")
     run = start("sync", source.url, target.url, "--create", "--follow", "--data", "sync", "--exclude", "secret")
-    source.script("""BEGIN; ALTER TABLE item RENAME TO other; ALTER TABLE other RENAME TO Item;
+    source.script(f"""BEGIN; ALTER TABLE item RENAME TO other; ALTER TABLE other RENAME TO Item;
         ALTER TABLE Item RENAME v TO V; INSERT INTO Item VALUES (1, 1); ALTER TABLE secret RENAME TO secrets;
-        CREATE VIRTUAL TABLE words USING fts5 (word); COMMIT""")
+        {successor} CREATE VIRTUAL TABLE words USING fts5 (word); COMMIT""")
     wait_until(lambda: target.count("item") and "the virtual table words" in run.output)
     (problem,) = restante("status", "sync", "--json")["problems"]
     assert "--exclude secrets" in problem and everything(target).keys() == {"item"}

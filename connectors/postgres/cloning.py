@@ -102,9 +102,11 @@ def script(source: PostgresReader, target: PostgresReader, order: Order) -> Scri
         columns = []
         for table, name, twin in order.columns:
             start = f"ALTER TABLE {twin.sql} ADD IF NOT EXISTS"
-            ((number, sql, otherwise),) = source.run(definitions.NEW_COLUMN, [table.oid, name, start])
-            columns.append(Statement(sql, "", otherwise))
-            seeds |= ours.on_column[table.oid, number] | ours.needs_of(table)
+            for number, sql, otherwise in source.run(
+                definitions.NEW_COLUMN, [table.oid, name, start]
+            ):  # if still there
+                columns.append(Statement(sql, "", otherwise))
+                seeds |= ours.on_column[table.oid, number] | ours.needs_of(table)
         wanted = ours.with_needs(seeds)
         relevant = wanted | ours.with_needs(table.oid for table in order.chosen)
         before, after = (

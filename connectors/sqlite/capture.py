@@ -6,9 +6,7 @@ every transaction of the application that has read and is about to write. The lo
 """
 
 import re
-import time
-from collections.abc import Callable, Collection, Sequence
-from functools import partial
+from collections.abc import Collection, Sequence
 
 from restante.connectors.capture import (
     ADDED,
@@ -34,7 +32,6 @@ from restante.topology.errors import RestanteError
 
 KEPT_ROWS = 250_000
 _PATIENCE_SECONDS, _ATTEMPT_SECONDS = 20.0, 0.3
-_STILL_SECONDS = 0.25  # one migration follows another
 _NO_LULL = (
     "Another program always has a transaction open on the file, which a write from here could make fail. "
     "Pause that program for a moment."
@@ -54,32 +51,33 @@ def _key_columns(bound: BoundTable) -> list[str]:
 
 class SqliteCapture(Capture):
     reader: SqliteReader
-    _planned_for = 0  # the schema version
+    # The schema's version. A trigger is not checked until it fires, so one for an older schema would fail a write.
+    _planned_for = 0
 
     @staticmethod
     def names(reader: SqlReader) -> list[str]:
         found = (re.match(LOG, name) for (name,) in reader.run("SELECT name FROM sqlite_master"))
         return sorted({match[0] for match in found if match})
 
-    def write(self, work: Callable[[], None]) -> None:
-        if not self.reader.write_in_a_lull(work, _PATIENCE_SECONDS):
+    def write(self, statements: Sequence[str], version: int | None = None) -> None:
+        if not self.reader.write_in_a_lull(statements, _PATIENCE_SECONDS, version):
             raise RestanteError(f"{self.reader.database} was not changed in {_PATIENCE_SECONDS:.0f} s. {_NO_LULL}")
 
     def provide_log(self) -> None:
         if self.find_log():
             return
+        statements = [
+            f"CREATE TABLE IF NOT EXISTS {self.name} (id INTEGER PRIMARY KEY, nonce INTEGER NOT NULL, label TEXT, k0)",
+            self._noting(""),  # so that even a file with no change yet can be told from another
+            *[self.voiding("%")] * bool(self.tokens()),
+        ]
         if self.name in self.names(self.reader):  # its triggers are failing every write, so this cannot wait
-            super().write(self._make_log)
+            super().write(statements)
         else:
-            self.write(self._make_log)
+            self.write(statements)
 
-    def _make_log(self) -> None:
-        columns = "id INTEGER PRIMARY KEY, nonce INTEGER NOT NULL, label TEXT, k0"
-        self.reader.run(f"CREATE TABLE IF NOT EXISTS {self.name} ({columns})")
-        # So that even a file with no change yet can be told from another.
-        self.reader.run(f"INSERT INTO {self.name} (nonce, label) VALUES (random(), '')")
-        if self.tokens():
-            self.reader.run(self.voiding("%"))
+    def _noting(self, label: str) -> str:
+        return f"INSERT INTO {self.name} (nonce, label) VALUES (random(), '{label}')"
 
     def _triggers(self, bound: BoundTable) -> dict[str, str]:
         def log(mark: str, columns: Sequence[str] = (), values: str = "", where: str = "") -> str:
@@ -142,27 +140,13 @@ class SqliteCapture(Capture):
 
     def apply(self, steps: Sequence[Step]) -> None:
         if steps:
-            self.write(partial(self._take, steps))
+            self.write([statement for step in steps for statement in step.statements], self._planned_for)
 
     def try_to_apply(self, steps: Sequence[Step]) -> dict[str, str]:
-        if not steps:
-            return {}
-        time.sleep(_STILL_SECONDS)
-        self._check_plan()
-        if self.reader.write_in_a_lull(partial(self._take, steps), _ATTEMPT_SECONDS):
+        statements = [statement for step in steps for statement in step.statements]
+        if not steps or self.reader.write_in_a_lull(statements, _ATTEMPT_SECONDS, self._planned_for):
             return {}
         return dict.fromkeys((step.table for step in steps), _NO_LULL)
-
-    def _check_plan(self) -> None:
-        """A trigger is not checked until it fires, so one for a table that has just changed would fail a write."""
-        if self.reader.schema_version() != self._planned_for:
-            raise Altered(f"{self.reader.database} is being altered.")
-
-    def _take(self, steps: Sequence[Step]) -> None:
-        self._check_plan()
-        for step in steps:
-            for statement in step.statements:
-                self.reader.run(statement)
 
     def versions(self, bounds: Sequence[BoundTable]) -> dict[str, Version]:
         """SQLite does not say which table a migration has touched."""
@@ -228,7 +212,4 @@ class SqliteCapture(Capture):
         return self.reader.run("PRAGMA data_version") if has_blobs else None
 
     def note(self, label: str) -> None:
-        def insert() -> None:
-            self.reader.run(f"INSERT INTO {self.name} (nonce, label) VALUES (random(), $1)", [label])
-
-        self.write(insert)
+        self.write([self._noting(label)])

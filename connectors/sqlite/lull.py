@@ -1,61 +1,57 @@
-"""Writes to an application's SQLite file without failing any of its transactions.
+"""A program that writes to an application's SQLite file without failing any of its transactions.
 
-One that has read, and writes only after another connection has begun to, fails at once whatever its busy timeout. So
-this writes only while no other process is in such a transaction, which SQLite's documented file locks show.
+One that has read, and writes only after another connection has begun to, fails at once whatever its busy timeout. So this
+waits for an instant with no transaction open, and keeps new ones waiting, by SQLite's documented file locks. Those belong
+to a whole process, so it has one of its own, with a single connection and only the standard library.
 """
 
+import fcntl
+import json
 import os
 import sqlite3
+import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Sequence
+from pathlib import Path
 
-from restante.connectors.sqlite.connection import code_of
-from restante.runtime.store.file_locks import holder_of
-
+WRITTEN, NO_LULL, ALTERED = 0, 3, 4  # exit codes
 _LOOK_SECONDS = 0.001
-_CALM_LOOKS = 5
-_RESERVED, _SHARED = (0x4000_0001, 1), (0x4000_0002, 510)  # offsets and lengths in the file
-_WAL_WRITER, _WAL_READERS = (120, 1), (123, 5)  # in the -shm file
+_FILE_LOCKS, _WAL_READERS = (512, 0x4000_0000), (5, 123)  # lengths and offsets
 
 
-def _descriptor_of(path: str) -> int:
-    """SQLite's own. Closing a second one would drop all of this process's locks on the file."""
-    wanted = os.stat(path)
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        with suppress(OSError):
-            if os.path.samestat(os.fstat(descriptor), wanted):
-                return descriptor
-    raise FileNotFoundError(0, "It has just been replaced", path)
-
-
-def write(connection: sqlite3.Connection, work: Callable[[], None], seconds: float) -> bool:
-    """Does the work in a transaction, and returns True, if there is a lull within that time."""
-    path = connection.execute("SELECT file FROM pragma_database_list WHERE name = 'main'").fetchall()[0][0]
-    is_wal = connection.execute("PRAGMA journal_mode").fetchall() == [("wal",)]
-    descriptor = _descriptor_of(f"{path}-shm" if is_wal else path)
-    writer, readers = (_WAL_WRITER, _WAL_READERS) if is_wal else (_RESERVED, _SHARED)
-    deadline, calm = time.monotonic() + seconds, 0
+def _write(path: str, statements: Sequence[str], version: int | None, seconds: float) -> int:
+    connection = sqlite3.connect(f"{Path(path).as_uri()}?mode=rw", uri=True, timeout=0, isolation_level=None)
+    deadline, descriptors = time.monotonic() + seconds, dict[str, int]()  # closing one would drop SQLite's locks too
     while time.monotonic() < deadline:
-        time.sleep(_LOOK_SECONDS)
-        is_read = holder_of(descriptor, *readers)
-        calm = 0 if is_read and not holder_of(descriptor, *writer) else calm + 1
-        if calm < _CALM_LOOKS or is_read or not _has_begun(connection):
-            continue
+        held = None
         try:
-            work()
-            if not holder_of(descriptor, *readers):  # WAL lets one begin meanwhile
-                connection.execute("COMMIT")
-                return True
+            connection.execute("PRAGMA synchronous = EXTRA")
+            connection.execute("BEGIN")
+            if version not in (connection.execute("PRAGMA schema_version").fetchone()[0], None):
+                return ALTERED
+            is_wal = connection.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+            name, locks = (f"{path}-shm", _WAL_READERS) if is_wal else (path, _FILE_LOCKS)
+            descriptors[name] = descriptors.get(name) or os.open(name, os.O_RDWR)
+            fcntl.lockf(descriptors[name], fcntl.LOCK_EX | fcntl.LOCK_NB, *locks)
+            held = descriptors[name], fcntl.LOCK_UN, *locks
+            for statement in (*statements, "COMMIT"):
+                connection.execute(statement)
+            return WRITTEN
+        except BlockingIOError:
+            pass
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                raise
         finally:
             connection.rollback()
-    return False
+            if held:
+                fcntl.lockf(*held)
+        time.sleep(_LOOK_SECONDS)
+    return NO_LULL
 
 
-def _has_begun(connection: sqlite3.Connection) -> bool:
+if __name__ == "__main__":
     try:
-        connection.execute("BEGIN EXCLUSIVE")
-    except sqlite3.OperationalError as error:
-        if code_of(error) != sqlite3.SQLITE_BUSY:
-            raise
-    return connection.in_transaction
+        sys.exit(_write(*json.load(sys.stdin)))
+    except (OSError, sqlite3.Error) as error:
+        sys.exit(str(error))

@@ -1,9 +1,12 @@
 """Reads a SQLite database."""
 
+import json
 import os
 import re
 import shlex
 import sqlite3
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -76,8 +79,15 @@ class SqliteReader(SqlReader):
     def begin(self, *, writes: bool, is_patient: bool) -> None:
         self.run("BEGIN IMMEDIATE" if writes else "BEGIN")
 
-    def write_in_a_lull(self, work: Callable[[], None], seconds: float) -> bool:
-        return self._connected(lambda connection: lull.write(connection, work, seconds))
+    def write_in_a_lull(self, statements: Sequence[str], seconds: float, version: int | None = None) -> bool:
+        """Returns whether there was one in that time. `version` is the one that the schema must still have."""
+        order = json.dumps([os.path.realpath(self.database.location), statements, version, seconds])
+        done = subprocess.run([sys.executable, "-IS", lull.__file__], input=order, capture_output=True, text=True)
+        if done.returncode == lull.ALTERED:
+            raise Altered(f"{self.database} is being altered.")
+        if done.returncode not in (lull.WRITTEN, lull.NO_LULL):
+            raise UsageError(f"{self.database} cannot be written: {done.stderr.strip() or 'its writer was killed'}.")
+        return done.returncode == lull.WRITTEN
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:

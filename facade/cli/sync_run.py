@@ -4,6 +4,7 @@ import os
 import shlex
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from string import digits
 
@@ -11,6 +12,7 @@ from restante.actors import wiring
 from restante.cli import foreground
 from restante.cli.output import FAILURE, UNSETTLED, counted, duration, say, say_list
 from restante.connectors.opening import install_capture
+from restante.connectors.sql_reader import Altered
 from restante.runtime.operations.review import Review, Selection
 from restante.runtime.operations.status import Status, StatusReader
 from restante.syncing import mirror, sequences
@@ -38,10 +40,7 @@ class SyncRun:
         if pair.earlier() and pair.folder.is_running():
             raise RestanteError(f"This sync is already running; see `restante status {self.folder_name}`.")
         with pair.surveying(follows=follows, workers=self._workers) as survey:
-            if not follow:
-                pair.require_followed_tables(survey)
-            pair.check(survey, creates=create)
-            plan = pair.plan(survey, creates=create)
+            plan = self._first_plan(survey, create=create)
             self._tell_made(plan)
             try:
                 with foreground.interruptible():
@@ -50,6 +49,15 @@ class SyncRun:
                 rest = "The same command goes on from here" if follows else "The copy is incomplete; run it again"
                 say(f"Stopped. {rest}.")
                 return 0 if follow else FAILURE
+
+    def _first_plan(self, survey: Survey, *, create: bool) -> Plan:
+        while True:
+            with suppress(Altered):  # by a migration that is going on
+                if not self.is_following:
+                    self._pair.require_followed_tables(survey)
+                self._pair.check(survey, creates=create)
+                return self._pair.plan(survey, creates=create)
+            survey = survey.again(self._pair.followed())
 
     def _tell_made(self, plan: Plan) -> None:
         if tables := [each for each in plan.carried.done if each.order and each.order.tables]:

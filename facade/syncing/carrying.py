@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from restante.connectors.orders import Order, Statement
 from restante.connectors.schema import find_name
+from restante.connectors.sql_reader import Altered
 from restante.syncing.mismatches import Mismatch
 from restante.syncing.survey import Survey
 from restante.topology.errors import UsageError
@@ -39,6 +40,11 @@ def _make(survey: Survey, found: Sequence[Mismatch], *, is_whole: bool) -> list[
     )
     check_parents(survey, found)
     statements, left_out = survey.creation.script(survey.target.database, survey.source, order)
+    # The statements are of the source as it is now, and what is made must be what the survey has recorded.
+    now = survey.source.tables()
+    for old in (survey.ours[each.table] for each in found):
+        if not (new := now.get(old.name)) or (new.oid, new.columns, new.stores) != (old.oid, old.columns, old.stores):
+            raise Altered(f"The table {old.name!r} of {survey.source.database} is being altered.")
     return [*(survey.creation.run(survey.target.database, statements) if statements else ()), *left_out]
 
 
@@ -60,7 +66,7 @@ def carry(survey: Survey, found: Sequence[Mismatch], *, is_whole: bool, is_stric
     for each in found:  # each by itself, since a new label cannot be used before its commit
         if each.is_additive and not each.order:
             attempt([each], lambda each=each: survey.creation.run(database, [Statement(each.statement)]))  # type: ignore[misc]
-    ordered = [each for each in found if each.order]
+    ordered = [each for each in found if each.is_additive and each.order]
     if (
         (ordered or is_whole)
         and not attempt(ordered, lambda: _make(survey, ordered, is_whole=is_whole))

@@ -45,7 +45,7 @@ class Spec(msgspec.Struct):
     triggers: str = ""  # the target's: skip or fire
     skipped: list[str] = []  # tables that a repair has found equal
     named: list[str] = []  # by --table and --exclude
-    excluded: list[str] = []  # the names given to --exclude that have stood for a table
+    excluded: dict[str, list[str]] = {}  # by a name given to --exclude, the likenesses of the tables that have had it
     unchosen: list[str] = []
     target_types: dict[str, dict[str, str]] = {}
     target_constraints: dict[str, list[str]] = {}

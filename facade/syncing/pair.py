@@ -133,7 +133,9 @@ class Pair:
         found = [*survey.mismatches(), *survey.drift()]
         if creates and (is_first or any(each.is_additive for each in found)):
             # Stored first: nothing else would tell that a column or a table had been missing, and is empty.
-            earlier = earlier and earlier.expecting(survey.chosen[each.table] for each in found if each.order)
+            earlier = earlier and earlier.expecting(
+                survey.chosen[each.table] for each in found if each.is_additive and each.order
+            )
             self._remember_mending(earlier, [each for each in found if each.order])
             carried = carrying.carry(survey, found, is_whole=is_first, is_strict=not earlier)
             survey = survey.again(self._remember_mending(earlier, [each for each in carried.done if each.order]))

@@ -8,6 +8,7 @@ import msgspec
 
 from restante.connectors.capture import log_name
 from restante.connectors.opening import connector
+from restante.connectors.orders import Order
 from restante.connectors.schema import RECEIPTS, Table, find_name, tag
 from restante.connectors.sql_reader import Needs, SqlReader
 from restante.runtime.sql_outbox import POSITIONS, reader_name
@@ -51,6 +52,10 @@ def tables_of(target: SqlReader) -> dict[str, Table]:
     return {} if is_missing else target.tables()
 
 
+def _likeness(table: Table) -> str:
+    return tag(table.schema, list(table.columns))
+
+
 def _version_of(twin: Table) -> str:
     """A trigger that is new may have fired before it was noticed."""
     return tag(twin.version.shape, twin.version.files, twin.ddl[:1], twin.triggers)
@@ -71,9 +76,6 @@ class Survey:
         self.theirs = tables_of(target)
         self.twins = {name: self.theirs[other] for name in self.chosen if (other := find_name(name, self.theirs))}
         self._baselines = earlier.baselines() if earlier else {}
-        self._excluded = [
-            name for name in choice.without if _named(name, self.ours) or name in (earlier or options).excluded
-        ]
 
     def again(self, earlier: Spec | None) -> "Survey":
         return Survey(self.source, self.target, self.choice, self.options, earlier)
@@ -83,7 +85,6 @@ class Survey:
 
     def mismatches(self) -> Iterator[Mismatch]:
         """Those that keep the two from being compared, too."""
-        vanished = [name for name in self._excluded if not _named(name, self.ours)]
         for name, table in self.chosen.items():
             if table.has_foreign_parts:
                 text = (
@@ -95,14 +96,23 @@ class Survey:
                 yield Mismatch(name, f"The table {name!r} has no columns; leave it out with --exclude.", stops=True)
             elif name in self.twins:
                 yield from mismatches.of_table(table, self.twins[name], self._keys[name], self.target)
-            elif vanished and name not in self._baselines:
+            elif excluded := self._excluded_as(table):
                 text = (
-                    f"The source's table {name!r} is new, and may be the excluded {vanished[0]!r}, which has gone. "
-                    f"Start the sync without --exclude {vanished[0]}, and with --exclude {name} if it is."
+                    f"The source's new table {name!r} may be the excluded {excluded!r} under another name. "
+                    f"If it is, add --exclude {name}. Only if it is not:"
                 )
-                yield Mismatch(name, text, stops=True)
+                yield Mismatch(name, text, order=Order([table]), stops=True)
             else:
                 yield mismatches.of_missing(table, self.theirs.values(), self.target.database)
+
+    def _excluded_as(self, table: Table) -> str:
+        """A name that was excluded and has gone, or has stood for a table with these columns."""
+        if not self.earlier or table.name in self._baselines:
+            return ""
+        known = ((name, self.earlier.excluded.get(name)) for name in self.choice.without)
+        return next(
+            (name for name, own in known if own and (_likeness(table) in own or not _named(name, self.ours))), ""
+        )
 
     def drift(self) -> Iterator[Mismatch]:
         for name, baseline in self._baselines.items():
@@ -185,6 +195,7 @@ class Survey:
     def spec(self, found: Sequence[Mismatch] = ()) -> Spec:
         spec = msgspec.structs.replace(self.options, mended=self.earlier.mended if self.earlier else {})
         stopped = {each.table for each in found if each.stops}
+        spec = spec.mending(stopped.intersection(self.earlier.tables if self.earlier else ()))
         spec.tables = {name: table for name, table in self.chosen.items() if name not in stopped}
         spec.keys, spec.unwritten, spec.folded, spec.target_types = {}, {}, {}, {}
         for name, table in spec.tables.items():
@@ -211,7 +222,11 @@ class Survey:
             for twin in map(self.twins.__getitem__, spec.tables)
         )
         spec.target_rules = tag(*rules)
-        spec.excluded = self._excluded
+        before = self.earlier.excluded if self.earlier else {}
+        spec.excluded = {
+            name: sorted({*before.get(name, ()), *(_likeness(self.ours[own]) for own in _named(name, self.ours))})
+            for name in self.choice.without
+        }
         spec.unchosen = [name for name in self.ours if name not in self.chosen]
         in_order = sorted(found, key=lambda each: (each.erases, not each.goes_first))
         spec.problems = list(dict.fromkeys(map(self.told, in_order)))

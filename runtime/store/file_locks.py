@@ -35,9 +35,9 @@ class Holder(NamedTuple):
         return f"process {self.pid}" if self.pid else "a process in another container"
 
 
-def holder_of(descriptor: int, start: int = 0, length: int = 1) -> Holder | None:
-    """One other process that has a lock on any of those bytes."""
-    question = {"type": fcntl.F_WRLCK, "whence": os.SEEK_SET, "start": start, "length": length, "pid": 0}
+def holder_of(descriptor: int) -> Holder | None:
+    """One other process that has a lock on the file's first byte."""
+    question = {"type": fcntl.F_WRLCK, "whence": os.SEEK_SET, "start": 0, "length": 1, "pid": 0}
     packed = fcntl.fcntl(descriptor, fcntl.F_GETLK, _FLOCK.pack(*map(question.get, _FLOCK_FIELDS)))
     answer = dict(zip(_FLOCK_FIELDS, _FLOCK.unpack(packed)))
     return None if answer["type"] == fcntl.F_UNLCK else Holder(answer["pid"], answer["length"])
