@@ -1,8 +1,8 @@
 """A program that writes to an application's SQLite file without failing any of its transactions.
 
-One that has read, and writes only after another connection has begun to, fails at once whatever its busy timeout. So this
-waits for an instant with no transaction open, and keeps new ones waiting, by SQLite's documented file locks. Those belong
-to a whole process, so it has one of its own, with a single connection and only the standard library.
+One that has read, and writes only after another connection has begun to, fails at once whatever its busy timeout. So
+this waits for an instant with no transaction open, and keeps new ones waiting, by SQLite's documented file locks. Those
+belong to a whole process, so it has one of its own, with a single connection and only the standard library.
 """
 
 import fcntl
