@@ -70,18 +70,20 @@ class Member(servers.Nats):
 def test_every_payment_arrives_once_and_in_order_whatever_the_network_does(stack, new_db, start):
     network = Network(stack)
     try:
-        members = [stack.enter_context(Member(network, f"n{at}")) for at in range(3)]
+        members = [stack.enter_context(Member(network, f"n{at}")) for at in range(2)]
     except servers.NotInstalled as missing:
         lacking(str(missing))
-    bus = ",".join(f"nats://{ADDRESSES[member.host]}:4222" for member in members)
+    bus = ",".join(f"nats://{ADDRESSES[f'n{at}']}:4222" for at in range(3))
     exchange = Chain(bus, new_db, lambda *arguments: start(*arguments, prefix=network.inside(arguments[-1])))
+    wait_until(lambda: any("metadata leader" in (member.folder / "log").read_text() for member in members))
+    members.append(stack.enter_context(Member(network, "n2")))  # late, and still it gets its replicas
 
     def pay_and_wait():
         exchange.pay(1000)
         exchange.wait_until_paid(150)
 
     pay_and_wait()
-    assert all(list(member.folder.rglob("restante_chain_to_branch")) for member in members)
+    assert all(list(member.folder.rglob(f"restante_chain_to_{node}")) for member in members for node in exchange.runs)
 
     exchange.pay(20_000)
     leader = max(members, key=Member.leads)

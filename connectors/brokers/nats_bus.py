@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import anyio
 from nats.aio.client import Client
 from nats.js import api
 from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
@@ -13,6 +14,7 @@ from restante.topology.brokers import Broker
 _LARGEST = 2**20
 _IN_FLIGHT = 32  # packets; a server drops a client that has 64 MiB waiting
 _INBOX_BYTES, _INBOX_PACKETS = (_IN_FLIGHT + 1) * _LARGEST, 10_000
+_JOINING_SECONDS, _NO_PEERS = 20, 10005  # servers that start together join their cluster one by one
 _STREAM_SECONDS = 86_400.0  # an older packet is sent again by its node when it is needed
 
 
@@ -60,17 +62,23 @@ class Bus(Background):
         try:
             await jetstream.stream_info(self._stream)
         except NotFoundError:
-            for replicas in (3, 2, 1):  # as many as the servers can hold
-                try:
-                    await jetstream.add_stream(stream.evolve(num_replicas=replicas))
-                    break
-                except APIError as error:
-                    if replicas == 1 or isinstance(error, ServiceUnavailableError):
-                        raise
+            await self._add_stream(stream)
         consumer = api.ConsumerConfig(
             durable_name="link", deliver_subject=delivery, max_ack_pending=_IN_FLIGHT, ack_wait=CALL_SECONDS
         )
         await jetstream.add_consumer(self._stream, consumer)
+
+    async def _add_stream(self, stream: api.StreamConfig) -> None:
+        """With as many replicas as the servers can hold. Two outlive the loss of neither, so a third is waited for."""
+        for replicas in (*[3] * _JOINING_SECONDS, 2, 1):
+            try:
+                await self._client.jetstream(timeout=CALL_SECONDS).add_stream(stream.evolve(num_replicas=replicas))
+                return
+            except APIError as error:
+                if replicas == 1 or isinstance(error, ServiceUnavailableError):
+                    raise
+                if error.err_code == _NO_PEERS:
+                    await anyio.sleep(1)
 
     async def _receive(self, message: Any) -> None:
         """While the link is busy, redeliveries and heartbeats keep coming. What is dropped here is sent again."""
