@@ -20,10 +20,10 @@ class ChangeLog:
         self.reader = reader
         self.table = prefix_of(schema) + table
         self.positions = prefix_of(schema) + POSITIONS
-        self._name = name
+        self.name = name
 
     def position(self) -> int:
-        rows = self.reader.run(f"SELECT value FROM {self.positions} WHERE name = $1", [self._name])
+        rows = self.reader.run(f"SELECT value FROM {self.positions} WHERE name = $1", [self.name])
         return int(rows[0][0]) if rows else 0
 
     def check(self, serial: int) -> None:
@@ -38,7 +38,7 @@ class ChangeLog:
             if position != serial - 1 or sorted(map(tuple, self.delete(taken))) != sorted(map(tuple, taken)):
                 raise forked(self.reader)
             upsert = f"INSERT INTO {self.positions} VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2"
-            self.reader.run(upsert, [self._name, serial])
+            self.reader.run(upsert, [self.name, serial])
 
     def delete(self, taken: Taken) -> list[Any]:
         """Returns the id and nonce of each row that was there."""

@@ -33,7 +33,7 @@ def _imported(module: str, needed_by: object, extra: str) -> Any:
 
 
 def connector(database: Database) -> Any:
-    """The package for the database. Each has a Reader, a Target, a Capture and a module `creation`."""
+    """The package for the database. Each has a Reader, a Target, a Capture, an OutboxLog and a module `creation`."""
     return _imported("sqlite" if database.dialect == SQLITE else "postgres", database, "postgres")
 
 
@@ -90,7 +90,8 @@ class Inlets:
             self.formers = {name: partial(tables.form, name) for name in source.tables}
             self.snapshots = {name: partial(tables.keys, name) for name in source.tables}
         if source.database and source.has_outbox:
-            outbox = OutboxFeed(reader := self._open(source.database, writable=True), site.app, source.name)
+            reader = self._open(source.database, writable=True)
+            outbox = OutboxFeed(reader, connector(source.database).OutboxLog, site.app, source.name)
             self.feeds[OUTBOX_FEED] = Feed(outbox.pull, reader.poll_seconds, outbox.looks.has_caught_up)
         for name, listener in source.listeners.items():
             from restante.connectors.brokers.listening import Listening

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-from restante.connectors.change_log import ChangeLog, Taken, forked
+from restante.connectors.change_log import Taken, forked
 from restante.connectors.looks import Looks
+from restante.connectors.outbox_log import OutboxLog
 from restante.connectors.sql_reader import SqlReader
 from restante.runtime import sql_outbox
 from restante.runtime.drafts import regrouped
@@ -27,22 +28,13 @@ _MAY_BE_A_REPEAT = (
 )
 
 
-class _OutboxLog(ChangeLog):
-    def delete(self, taken: Taken) -> list[Any]:
-        """The ids that were noted for a row go with it."""
-        if nonces := ", ".join(str(int(nonce)) for _, nonce in taken if nonce < 0):
-            self.reader.run(f"DELETE FROM {self.positions} WHERE value IN ({nonces})")
-        return super().delete(taken)
-
-
 class OutboxFeed:
-    def __init__(self, reader: SqlReader, app: Topology, source: str) -> None:
+    def __init__(self, reader: SqlReader, log_type: type[OutboxLog], app: Topology, source: str) -> None:
         self._reader = reader
         self._app = app
         self._folder = Folder(app.data_dir)
         self._name = sql_outbox.reader_name(app.name, source)
-        self._position_name = f"{OUTBOX}/{self._name}"
-        self._log = _OutboxLog(reader, "", OUTBOX, self._position_name)
+        self._log = log_type(reader, "", self._name)
         self._schema, self._has_table = "", False
         self._next_look = 0.0
         self.looks = Looks()
@@ -70,7 +62,7 @@ class OutboxFeed:
         reader = self._reader
         with self.looks.taking(), reader.reading():
             schema, homes = reader.home(), reader.homes_of(OUTBOX)
-        self._log = _OutboxLog(reader, schema, OUTBOX, self._position_name)
+        self._log = type(self._log)(reader, schema, self._name)
         self._has_table = schema in homes
         if cursor.schema not in ("", schema) and cursor.schema in homes and not reader.database.schema:
             raise UsageError(
@@ -94,7 +86,7 @@ class OutboxFeed:
                 self._log.confirm(serial, cursor.taken)
             has_more = True
             while has_more:  # rows that have come meanwhile wait for the next pull, which makes fewer, larger rounds
-                rows, has_more = self._oldest(serial)
+                rows, has_more = self._oldest(serial, cursor.taken)
                 if not rows:
                     break
                 pulled, count = self._read(rows, cursor.is_restored)
@@ -102,12 +94,14 @@ class OutboxFeed:
                 cursor = cursor._replace(serial=serial, schema=self._schema, taken=[row[:2] for row in rows[:count]])
                 yield pulled, cursor
                 self._log.confirm(serial, cursor.taken)
+            if is_thorough:
+                self._log.tidy(serial, cursor.taken)
         elif cursor.serial is not None:
             raise forked(self._reader)
         if (ended := cursor._replace(read_into=sql_outbox.identity_of(self._folder), is_restored=False)) != cursor:
             yield Pulled(), ended
         if time.monotonic() >= self._next_look:
-            self._reader.check_other_outboxes(self._name, self._position_name)
+            self._reader.check_other_outboxes(self._name, self._log.name)
             self._next_look = time.monotonic() + _LOOK_SECONDS
 
     def _read(self, rows: Sequence[Any], is_restored: bool) -> tuple[Pulled, int]:
@@ -135,11 +129,10 @@ class OutboxFeed:
             return Undecodable(_MAY_BE_A_REPEAT, OUTBOX_FEED, body, None, doubt=_MAY_BE_A_REPEAT)
         return contents
 
-    def _oldest(self, serial: int) -> tuple[list[Any], bool]:
+    def _oldest(self, serial: int, taken: Taken) -> tuple[list[Any], bool]:
         """Also says whether they may not be all."""
-        reader, own = self._reader, f"FROM {self._log.table} WHERE reader = $1"
-        with reader.reading():
-            self._log.check(serial)
+        with (reader := self._reader).reading():
+            own = f"FROM {self._log.table} WHERE reader = $1 AND {self._log.unread(serial, taken)}"
             sizes = reader.run(f"SELECT id, length(body) {own} ORDER BY id LIMIT {ROWS_A_ROUND}", [self._name])
             if not sizes:
                 return [], False

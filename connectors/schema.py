@@ -102,10 +102,10 @@ class Table(Struct, frozen=True):
     ddl: tuple[str, ...] = ()  # SQLite: the statements that made it
     triggers: tuple[str, ...] = ()  # the user's own that fire
     constraints: tuple[Constraint, ...] = ()
+    oid: int = 0  # stays through a rename. In SQLite it is the rowid in sqlite_master, which VACUUM may lower
     # The rest is PostgreSQL's.
     schema: str = ""
     bare_name: str = ""
-    oid: int = 0
     stores: dict[str, int] = {}  # the table or its partitions, as SQL names them, with their oids
     default_stores: tuple[str, ...] = ()  # partitions for the rows that fit no other
     is_partitioned: bool = False

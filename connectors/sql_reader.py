@@ -69,6 +69,9 @@ class SqlReader:
         """The same object for as long as the schema stays the same."""
         raise NotImplementedError
 
+    def reserve_oids(self) -> None:
+        """Of a target: sees to it that a table which is dropped and made again gets another oid."""
+
     def looking_at(self, table: Table) -> AbstractContextManager[None]:
         """Goes around reads of a table, inside `reading`, and leaves no lock. Raises Altered if the table is no
         longer as `tables` gave it, and Locked."""

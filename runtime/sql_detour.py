@@ -124,8 +124,10 @@ class Detour:
                 self._has_table = bool(db.rows(f"SELECT 1 FROM sqlite_master WHERE name = '{OUTBOX}'"))
             else:
                 self._has_table = bool(db.rows(f"SELECT 1 WHERE to_regclass({first}) IS NOT NULL", [table]))
-        newest = f"WHERE reader = {first} AND id <= {second} ORDER BY id DESC LIMIT {ROWS_A_ROUND + 1}"
-        query = f"SELECT id, nonce FROM {db.escaped(table)} {newest}"
+        waiting = f"reader = {first} AND id <= {second}"
+        if db.dialect == SQLITE:  # rows of many rounds may have been taken and not deleted
+            waiting += f" AND id > coalesce(({sql_outbox.last_read(table, self._cursor().taken)}), 0)"
+        query = f"SELECT id, nonce FROM {db.escaped(table)} WHERE {waiting} ORDER BY id DESC LIMIT {ROWS_A_ROUND + 1}"
         return db.rows(query, [self._writer.reader, last]) if self._has_table else []
 
     def _refusal(self, error: Unreachable) -> StoreError:

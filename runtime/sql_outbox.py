@@ -79,6 +79,12 @@ def cursor_after_restore(data: bytes | None) -> bytes:
     return pack(Cursor(read_into=Cursor.stored(data).read_into, is_restored=True))
 
 
+def last_read(table: str, taken: Sequence[Sequence[int]]) -> str:
+    """A query for the id of a round's last row, if that very row is still there."""
+    match = f"id = {int(taken[-1][0])} AND nonce = {int(taken[-1][1])}" if taken else "false"
+    return f"SELECT id FROM {table} WHERE {match}"
+
+
 def positions_ddl(prefix: str = "") -> str:
     return f"CREATE TABLE IF NOT EXISTS {prefix}{POSITIONS} (name text PRIMARY KEY, value bigint NOT NULL)"
 

@@ -242,6 +242,53 @@ def test_a_change_of_case_is_no_problem_and_an_excluded_table_stays_out_under_a_
     assert "--exclude secrets" in problem and everything(target).keys() == {"item"}
 
 
+SECRET = """CREATE TABLE gap (id int); CREATE TABLE secret (id int PRIMARY KEY, v text);
+    CREATE TABLE item (id int PRIMARY KEY, v text); CREATE TABLE other (id int PRIMARY KEY); DROP TABLE gap;
+    INSERT INTO secret VALUES (1, 'secret'); INSERT INTO item VALUES (1, 'plain');"""
+
+
+def follow_without_secret(start, source, target, *options):
+    return start("sync", source.url, target.url, "--create", "--follow", "--data", "sync", "--exclude=secret", *options)
+
+
+@pytest.mark.parametrize("then", ["ALTER TABLE item ADD w int", "ALTER TABLE old RENAME TO secret"])
+def test_an_excluded_table_stays_out_under_the_name_of_a_copied_one(new_db, start, kind, then):
+    run = follow_without_secret(start, source := new_db(kind, SECRET), target := new_db(kind))
+    wait_until(lambda: target.count("item"))
+    source.script(f"BEGIN; ALTER TABLE item RENAME TO old; ALTER TABLE secret RENAME TO item; {then}; COMMIT")
+    wait_until(lambda: "excluded as 'secret'" in problems())
+    run.stop()
+    source("VACUUM")
+    source("INSERT INTO other VALUES (1)")
+    run = follow_without_secret(start, source, target)
+    wait_until(lambda: target.count("other"))
+    assert "add --table '*' --table item." in problems() and target("SELECT * FROM item") == [(1, "plain")]
+    run.stop()
+    follow_without_secret(start, source, target, "--table=*", "--table=item")
+    wait_until(lambda: target.column("SELECT v FROM item") == ["secret"])
+
+
+def test_a_table_that_is_rebuilt_or_vacuumed_is_not_taken_for_an_excluded_one(new_db, start):
+    source = new_db("sqlite", SECRET.replace("PRIMARY KEY", ""))  # with no index between them, item gets secret's oid
+    follow_without_secret(start, source, target := new_db("sqlite"))
+    wait_until(lambda: target.count("item"))
+    rebuild = "BEGIN; CREATE TABLE new (id int, v text); DROP TABLE item; ALTER TABLE new RENAME TO item; COMMIT"
+    for migration in ("VACUUM", rebuild):
+        source.script(f"{migration}; DELETE FROM item; INSERT INTO item VALUES (2, '{migration[0]}')")
+        wait_until(lambda: target("SELECT * FROM item") == source("SELECT * FROM item") and not problems())
+
+
+def test_a_table_that_is_dropped_and_made_again_at_the_target_is_filled(new_db, start, kind):
+    table = "CREATE TABLE {} (id int PRIMARY KEY);"
+    source, target = new_db(kind, table.format("early") + "INSERT INTO early VALUES (1)"), new_db(kind)
+    follow(start, source, target)
+    source.script(table.format("late") + "INSERT INTO late VALUES (1)")
+    wait_until(lambda: everything(target) == everything(source))
+    for name in ("late", "early", "early"):
+        target.script(f"BEGIN; DROP TABLE {name}; {table.format(name)} INSERT INTO {name} VALUES (9); COMMIT")
+        wait_until(lambda name=name: (1,) in target(f"SELECT id FROM {name}"))
+
+
 def test_a_row_that_failed_is_tried_again_when_the_target_is_altered(new_db, start):
     source = new_db(
         "postgres",

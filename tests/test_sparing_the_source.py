@@ -178,6 +178,32 @@ def test_new_triggers_wait_for_a_transaction_that_has_read_and_will_write(new_db
     wait_until_equal(source, target)
 
 
+def test_nor_does_the_outbox_while_it_is_read_and_its_rows_go_later(new_db, harness):
+    app, seen = with_outbox((db := new_db("sqlite", TABLES)).url)
+    out = (exchange := harness(app)).publisher()
+    for key in range(3):
+        out.publish(Customer(key), db=db.connection)
+        db.script("BEGIN; SELECT * FROM a")
+        exchange.drain()
+        db("INSERT INTO a VALUES (?)", key)
+        db("COMMIT")
+    out.publish(Customer(3))
+    assert db.count("restante_outbox") == 3  # that one had nothing to wait for, and went to the folder
+    exchange.drain()
+    assert seen == list(map(Customer, range(4))) and not db.count("restante_outbox")
+
+
+def test_a_write_to_a_wal_that_is_all_checkpointed_keeps_new_transactions_waiting(new_db):
+    db = new_db("sqlite", TABLES + "PRAGMA wal_checkpoint")
+    wal, filling = db.path.with_name(f"{db.path.name}-wal"), f"{numbers(400_000)} INSERT INTO log SELECT i, i FROM n"
+    before = wal.stat().st_size
+    with open_reader(parse_database(db.url), writable=True) as reader, ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(reader.write_in_a_lull, [filling], 10)
+        wait_until(lambda: wal.stat().st_size > before, every=0.001)  # more than its cache holds
+        db.script("BEGIN; SELECT * FROM a; INSERT INTO a VALUES (1); COMMIT")
+        assert writing.result() and db.count("log") == 400_000
+
+
 def test_sqlites_log_is_bounded_and_a_follower_that_it_has_left_behind_catches_up(new_db, start):
     source, target = new_db("sqlite", TABLES + "INSERT INTO a VALUES (-1), (-2)"), new_db("sqlite")
     run = follow(start, source, target)

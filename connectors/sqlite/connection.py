@@ -4,6 +4,7 @@ import sqlite3
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from restante.connectors.schema import RECEIPTS
 from restante.topology.databases import Database
 
 BUSY_SECONDS = 2.0
@@ -12,6 +13,10 @@ OUTAGES = {
     *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_PROTOCOL, sqlite3.SQLITE_NOMEM),
 }
 UNUSABLE = {sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT}
+RECEIPTS_DDL = (
+    f"CREATE TABLE IF NOT EXISTS {RECEIPTS} (ledger TEXT NOT NULL, receiver TEXT NOT NULL, slot INT NOT NULL,"
+    " serial INT NOT NULL, reports BLOB NOT NULL, PRIMARY KEY (ledger, receiver, slot)) WITHOUT ROWID"
+)
 C = TypeVar("C", bound=sqlite3.Connection)
 
 

@@ -8,15 +8,44 @@ belong to a whole process, so it has one of its own, with a single connection an
 import fcntl
 import json
 import os
+import socket
 import sqlite3
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 WRITTEN, NO_LULL, ALTERED = 0, 3, 4  # exit codes
 _LOOK_SECONDS = 0.001
-_FILE_LOCKS, _WAL_READERS = (512, 0x4000_0000), (5, 123)  # lengths and offsets
+_FILE_LOCKS, _WAL_READERS, _FIRST_READER = (512, 0x4000_0000), (5, 123), (1, 123)  # lengths and offsets
+
+
+@contextmanager
+def _first_reader_taken(descriptor: int) -> Iterator[None]:
+    """A transaction that begins under that lock starts the WAL anew when it writes, and SQLite then lets go of all the
+    readers' locks. It takes another if a second process has that one."""
+    ours, theirs = socket.socketpair()
+    if not (child := os.fork()):
+        try:
+            ours.close()
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, *_FIRST_READER)
+            theirs.send(b"!")
+            theirs.recv(1)
+        finally:
+            os._exit(0)
+    theirs.close()
+    try:
+        if not ours.recv(1):
+            raise BlockingIOError
+        yield
+    finally:
+        ours.close()
+        os.waitpid(child, 0)
+
+
+def _is_wal(connection: sqlite3.Connection) -> bool:
+    return bool(connection.execute("PRAGMA journal_mode").fetchone() == ("wal",))
 
 
 def _write(path: str, statements: Sequence[str], version: int | None, seconds: float) -> int:
@@ -26,12 +55,17 @@ def _write(path: str, statements: Sequence[str], version: int | None, seconds: f
         held = None
         try:
             connection.execute("PRAGMA synchronous = EXTRA")
-            connection.execute("BEGIN")
-            if version not in (connection.execute("PRAGMA schema_version").fetchone()[0], None):
-                return ALTERED
-            is_wal = connection.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+            connection.execute("PRAGMA schema_version").fetchall()  # finds out the journal's mode
+            is_wal = _is_wal(connection)
             name, locks = (f"{path}-shm", _WAL_READERS) if is_wal else (path, _FILE_LOCKS)
             descriptors[name] = descriptors.get(name) or os.open(name, os.O_RDWR)
+            with _first_reader_taken(descriptors[name]) if is_wal else nullcontext():
+                connection.execute("BEGIN")
+                (found,) = connection.execute("PRAGMA schema_version").fetchone()
+            if version not in (found, None):
+                return ALTERED
+            if _is_wal(connection) != is_wal:
+                continue
             fcntl.lockf(descriptors[name], fcntl.LOCK_EX | fcntl.LOCK_NB, *locks)
             held = descriptors[name], fcntl.LOCK_UN, *locks
             for statement in (*statements, "COMMIT"):

@@ -15,10 +15,10 @@ from operator import methodcaller
 from typing import Any, TypeVar
 
 from restante.connectors.portable import TOKEN
-from restante.connectors.schema import LOG, BoundTable, Column, Counter, Table, listed
+from restante.connectors.schema import LOG, RECEIPTS, BoundTable, Column, Counter, Table, listed
 from restante.connectors.sql_reader import Altered, Needs, SqlReader
 from restante.connectors.sqlite import lull
-from restante.connectors.sqlite.connection import OUTAGES, VARIABLES, code_of, connect
+from restante.connectors.sqlite.connection import OUTAGES, RECEIPTS_DDL, VARIABLES, code_of, connect
 from restante.connectors.sqlite.reflection import reflect
 from restante.connectors.sqlite.snapshot import private_copy
 from restante.connectors.sqlite.values import as_stored, folded
@@ -114,6 +114,18 @@ class SqliteReader(SqlReader):
             if (version := self.schema_version()) != self._schema[0]:
                 self._schema = version, self._connected(reflect)
         return self._schema[1]
+
+    def reserve_oids(self) -> None:
+        """SQLite gives out the rowid of its newest table again, so the receipts are made the newest."""
+        if self.run("SELECT name FROM sqlite_master WHERE type = 'table' ORDER BY rowid DESC LIMIT 1") == [(RECEIPTS,)]:
+            return
+        with self.writing():
+            self.run(RECEIPTS_DDL)
+            receipts = self.run(f"SELECT * FROM {RECEIPTS}")
+            self.run(f"DROP TABLE {RECEIPTS}")
+            self.run(RECEIPTS_DDL)
+            for receipt in receipts:
+                self.run(f"INSERT INTO {RECEIPTS} VALUES ($1, $2, $3, $4, $5)", receipt)
 
     @contextmanager
     def looking_at(self, table: Table) -> Iterator[None]:

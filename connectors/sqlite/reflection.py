@@ -19,12 +19,13 @@ def _rows(connection: sqlite3.Connection, sql: str, *parameters: Any) -> list[An
 def reflect(connection: sqlite3.Connection) -> dict[str, Table]:
     """The ordinary tables, in the order in which they were made."""
     kinds = dict(_rows(connection, "SELECT name, type FROM pragma_table_list WHERE schema = 'main'"))
-    names = [
-        name
-        for (name,) in _rows(connection, "SELECT name FROM sqlite_master WHERE type = 'table' ORDER BY rowid")
+    oids = {
+        name: oid
+        for name, oid in _rows(connection, "SELECT name, rowid FROM sqlite_master WHERE type = 'table' ORDER BY rowid")
         if kinds[name] == "table" and not name.startswith("sqlite_") and not OWN_TABLE.fullmatch(name)
-    ]
-    return {name: _table(connection, name, names) for name in names}
+    }
+    names = list(oids)
+    return {name: _table(connection, name, oid, names) for name, oid in oids.items()}
 
 
 def _described(connection: sqlite3.Connection, table: str) -> list[Any]:
@@ -35,7 +36,7 @@ def _primary_key(described: list[Any]) -> tuple[str, ...]:
     return tuple(row[0] for row in sorted(described, key=lambda row: row[4]) if row[4])
 
 
-def _table(connection: sqlite3.Connection, name: str, tables: list[str]) -> Table:
+def _table(connection: sqlite3.Connection, name: str, oid: int, tables: list[str]) -> Table:
     described = _described(connection, name)
     names = [row[0] for row in described]
     made = _rows(connection, "SELECT type, name, sql FROM sqlite_master WHERE tbl_name = ? COLLATE NOCASE", name)
@@ -79,6 +80,7 @@ def _table(connection: sqlite3.Connection, name: str, tables: list[str]) -> Tabl
         ddl=tuple(texts.values()),
         triggers=tuple(own for kind, own, _ in made if kind == "trigger" and not re.match(LOG, own)),
         constraints=tuple(dict.fromkeys(constraints)),
+        oid=oid,
     )
 
 

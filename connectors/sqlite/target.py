@@ -12,7 +12,7 @@ from typing import Any
 from restante.connectors.guard import TransactionGone
 from restante.connectors.schema import LOG, RECEIPTS, BoundTable, Column, Table, listed
 from restante.connectors.sql_target import Follower, Reference, SqlTarget, in_key_order, on_conflict, updated_columns
-from restante.connectors.sqlite.connection import OUTAGES, UNUSABLE, VARIABLES, code_of, connect
+from restante.connectors.sqlite.connection import OUTAGES, RECEIPTS_DDL, UNUSABLE, VARIABLES, code_of, connect
 from restante.connectors.sqlite.guard import GuardedConnection, GuardedCursor
 from restante.connectors.sqlite.reflection import affinity, reflect
 from restante.connectors.sqlite.values import folded, same_value, storable
@@ -137,10 +137,7 @@ class SqliteTarget(SqlTarget):
         return GuardedCursor(self.db).execute(sql, parameters)
 
     def lock_receipt(self, key: ReceiptKey) -> tuple[int, bytes]:
-        self._execute(
-            f"CREATE TABLE IF NOT EXISTS {RECEIPTS} (ledger TEXT NOT NULL, receiver TEXT NOT NULL, slot INT NOT NULL,"
-            " serial INT NOT NULL, reports BLOB NOT NULL, PRIMARY KEY (ledger, receiver, slot)) WITHOUT ROWID"
-        )
+        self._execute(RECEIPTS_DDL)
         query = f"SELECT serial, reports FROM {RECEIPTS} WHERE (ledger, receiver, slot) = (?, ?, ?)"
         return self._execute(query, key).fetchone() or (0, b"")
 

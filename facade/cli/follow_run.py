@@ -102,5 +102,5 @@ class FollowRun(SyncRun):
 def _outline(spec: Spec, pair: Pair) -> object:
     """What a running cluster has taken from a spec."""
     app = topology_of(spec, pair.folder)
-    mirrors = [mapping.mirror and mapping.mirror.stamp for mapping in app.sources[mirror.SOURCE].tables.values()]
+    mirrors = [mapping.mirror for mapping in app.sources[mirror.SOURCE].tables.values()]
     return mirror.shapes(app), mirrors, spec.target_rules, spec.problems, spec.workers

@@ -35,7 +35,7 @@ def _make(survey: Survey, found: Sequence[Mismatch], *, is_whole: bool) -> list[
         [column for each in orders for column in each.columns],
         [oid for each in orders for oid in each.partitions],
         list(survey.chosen.values()) * is_whole,
-        has_the_rest=is_whole and not survey.choice.only,
+        has_the_rest=is_whole and not survey.choice.picks_tables,
         has_triggers=bool(survey.options.triggers),
     )
     check_parents(survey, found)
@@ -66,7 +66,7 @@ def carry(survey: Survey, found: Sequence[Mismatch], *, is_whole: bool, is_stric
     for each in found:  # each by itself, since a new label cannot be used before its commit
         if each.is_additive and not each.order:
             attempt([each], lambda each=each: survey.creation.run(database, [Statement(each.statement)]))  # type: ignore[misc]
-    ordered = [each for each in found if each.is_additive and each.order]
+    ordered = [each for each in found if each.is_made]
     if (
         (ordered or is_whole)
         and not attempt(ordered, lambda: _make(survey, ordered, is_whole=is_whole))

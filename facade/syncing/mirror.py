@@ -28,6 +28,15 @@ class Baseline(msgspec.Struct):
     target_constraints: list[str] | None = None  # their meanings; None for a twin that is about to be made
 
 
+class Excluded(msgspec.Struct):
+    """A table that is to stay out, as it was last seen."""
+
+    given: str  # to --exclude
+    name: str
+    oid: int
+    columns: list[str]
+
+
 class Spec(msgspec.Struct):
     """All that decides the topology, so that every process builds the same one."""
 
@@ -46,6 +55,7 @@ class Spec(msgspec.Struct):
     skipped: list[str] = []  # tables that a repair has found equal
     named: list[str] = []  # by --table and --exclude
     excluded: dict[str, list[str]] = {}  # by a name given to --exclude, the likenesses of the tables that have had it
+    excluded_tables: list[Excluded] = []
     unchosen: list[str] = []
     target_types: dict[str, dict[str, str]] = {}
     target_constraints: dict[str, list[str]] = {}
@@ -188,6 +198,7 @@ class _Class:
         at_target = [each.get(table.name) for each in (spec.target_types, spec.target_versions, spec.mended)]
         stamp = tag(types, self._derived, at_target, str(spec.extra))
         is_alike = parse_database(spec.source).dialect == target.dialect
+        oid = table.oid if spec.excluded else 0
         return TableMapping(
             declared,
             table.name,
@@ -197,5 +208,5 @@ class _Class:
             is_bag=not key,
             is_followed=spec.follows,
             is_copied=table.name not in spec.skipped,
-            mirror=Mirror(target, types, is_alike, spec.extra, spec.triggers == "skip", stamp),
+            mirror=Mirror(target, types, is_alike, spec.extra, spec.triggers == "skip", stamp, oid),
         )

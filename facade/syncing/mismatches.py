@@ -20,6 +20,11 @@ class Mismatch(NamedTuple):
     erases: bool = False  # the statement takes rows away, which the sync brings again
     goes_first: bool = False  # other statements may fail until it has run
 
+    @property
+    def is_made(self) -> bool:
+        """Whether --create makes a table, column or partition for it."""
+        return self.is_additive and self.order is not None
+
 
 def twins_of(table: Table, twin: Table) -> dict[str, Column]:
     """The target's columns, by the source's names."""

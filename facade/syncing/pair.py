@@ -24,9 +24,10 @@ from restante.runtime.operations.prune import prune
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.store import local_pool, node, unformed
 from restante.syncing import carrying, mirror
+from restante.syncing.choice import Choice
 from restante.syncing.mirror import Spec
 from restante.syncing.mismatches import Mismatch
-from restante.syncing.survey import Choice, Survey
+from restante.syncing.survey import Survey
 from restante.topology.app import Topology
 from restante.topology.databases import POSTGRES, SQLITE, Database
 from restante.topology.endpoints import TABLES_FEED
@@ -133,9 +134,7 @@ class Pair:
         found = [*survey.mismatches(), *survey.drift()]
         if creates and (is_first or any(each.is_additive for each in found)):
             # Stored first: nothing else would tell that a column or a table had been missing, and is empty.
-            earlier = earlier and earlier.expecting(
-                survey.chosen[each.table] for each in found if each.is_additive and each.order
-            )
+            earlier = earlier and earlier.expecting(survey.chosen[each.table] for each in found if each.is_made)
             self._remember_mending(earlier, [each for each in found if each.order])
             carried = carrying.carry(survey, found, is_whole=is_first, is_strict=not earlier)
             survey = survey.again(self._remember_mending(earlier, [each for each in carried.done if each.order]))
@@ -190,6 +189,9 @@ class Pair:
                 spec = spec.mending(busy)
                 self._drop_messages()
         self.remember(spec)
+        if spec.follows and spec.tables:
+            with open_reader(self.target, writable=True) as target:
+                target.reserve_oids()
         return spec
 
     def _drop_messages(self) -> None:

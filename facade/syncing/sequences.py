@@ -1,14 +1,11 @@
 """Keeps a target's sequences from giving out an id that the source has given, or that a row has."""
 
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING
 
 from restante.connectors.schema import Counter, find_name
 from restante.connectors.sql_reader import SqlReader
+from restante.syncing.choice import Choice
 from restante.topology.databases import quote
-
-if TYPE_CHECKING:
-    from restante.syncing.survey import Choice
 
 Pairs = list[tuple[Counter | None, Counter | None]]  # the source's and the target's
 _INTEGERS = ("", "int2", "int4", "int8")
@@ -19,7 +16,7 @@ def _fed(counter: Counter) -> set[tuple[str, str]]:
 
 
 def paired(
-    source: SqlReader, target: SqlReader, tables: Collection[str], choice: "Choice", *, has_target: bool = True
+    source: SqlReader, target: SqlReader, tables: Collection[str], choice: Choice, *, has_target: bool = True
 ) -> Pairs:
     """By the column that they feed, or else by name. One that feeds none goes along unless tables are picked."""
     chosen, theirs = {name.casefold() for name in tables}, target.counters() if has_target else []
@@ -27,7 +24,7 @@ def paired(
     by_name = {twin.name: twin for twin in theirs if twin.name}
     pairs: Pairs = []
     for own in source.counters():
-        is_left_out = choice.only or f"{own.name.partition('.')[0]}.*" in choice.without
+        is_left_out = choice.picks_tables or f"{own.name.partition('.')[0]}.*" in choice.without
         if any(table in chosen for table, _ in _fed(own)) if own.columns else not is_left_out:
             twins = {by_column[column] for column in _fed(own) if column in by_column}
             pairs += [(own, twin) for twin in twins or [by_name.get(own.name)]]

@@ -1,8 +1,7 @@
 """Looks at both databases of a sync, and works out which tables can be copied, and how."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
@@ -13,38 +12,12 @@ from restante.connectors.schema import RECEIPTS, Table, find_name, tag
 from restante.connectors.sql_reader import Needs, SqlReader
 from restante.runtime.sql_outbox import POSITIONS, reader_name
 from restante.syncing import drift, mismatches, sequences
+from restante.syncing.choice import Choice, Exclusions
 from restante.syncing.mirror import SOURCE, Spec
 from restante.syncing.mismatches import Mismatch, shared_key, twins_of
 from restante.topology.databases import POSTGRES, SQLITE
-from restante.topology.errors import UsageError, choices
+from restante.topology.errors import UsageError
 from restante.topology.tables import Extra
-
-
-class Choice(NamedTuple):
-    """Of tables, by name. `schema.*` stands for all of a schema."""
-
-    only: Sequence[str] = ()
-    without: Sequence[str] = ()
-
-    def of(self, tables: dict[str, Table]) -> dict[str, Table]:
-        only, without = ({own for name in names for own in _named(name, tables)} for names in self)
-        return {
-            name: table for name, table in tables.items() if (not self.only or name in only) and name not in without
-        }
-
-    def check(self, tables: dict[str, Table], where: object, known: Collection[str] | None) -> None:
-        """`known` are the names that a followed pair has had, whose tables may have gone since."""
-        for name in (*self.only, *self.without):
-            if not _named(name, tables) and name not in (known or ()):
-                raise UsageError(f"{where} has no table {name!r}. {choices(name, tables)}")
-        if not self.of(tables) and known is None:
-            raise UsageError(f"{where} has no tables to copy; check the URL and the schema.")
-
-
-def _named(name: str, tables: dict[str, Table]) -> list[str]:
-    if found := find_name(name, tables):
-        return [found]
-    return [own for own, table in tables.items() if name in (f"{table.schema}.{table.bare_name}", f"{table.schema}.*")]
 
 
 def tables_of(target: SqlReader) -> dict[str, Table]:
@@ -52,13 +25,9 @@ def tables_of(target: SqlReader) -> dict[str, Table]:
     return {} if is_missing else target.tables()
 
 
-def _likeness(table: Table) -> str:
-    return tag(table.schema, list(table.columns))
-
-
 def _version_of(twin: Table) -> str:
     """A trigger that is new may have fired before it was noticed."""
-    return tag(twin.version.shape, twin.version.files, twin.ddl[:1], twin.triggers)
+    return tag(twin.oid, twin.version.shape, twin.version.files, twin.ddl[:1], twin.triggers)
 
 
 class Survey:
@@ -76,6 +45,7 @@ class Survey:
         self.theirs = tables_of(target)
         self.twins = {name: self.theirs[other] for name in self.chosen if (other := find_name(name, self.theirs))}
         self._baselines = earlier.baselines() if earlier else {}
+        self._exclusions = Exclusions(choice, self.ours, earlier)
 
     def again(self, earlier: Spec | None) -> "Survey":
         return Survey(self.source, self.target, self.choice, self.options, earlier)
@@ -94,9 +64,16 @@ class Survey:
                 yield Mismatch(name, text, stops=True)
             elif not table.columns:
                 yield Mismatch(name, f"The table {name!r} has no columns; leave it out with --exclude.", stops=True)
+            elif excluded := self._exclusions.renamed_to(table):
+                choosing = "--table '*' " * (not self.choice.only) + f"--table {name}"
+                text = (
+                    f"The source's table {name!r} is now the one that was excluded as {excluded!r}. To keep it out, "
+                    f"add --exclude {name}. To copy whatever has that name, add {choosing}."
+                )
+                yield Mismatch(name, text, stops=True)
             elif name in self.twins:
                 yield from mismatches.of_table(table, self.twins[name], self._keys[name], self.target)
-            elif excluded := self._excluded_as(table):
+            elif excluded := self._exclusions.resembled_by(table):
                 text = (
                     f"The source's new table {name!r} may be the excluded {excluded!r} under another name. "
                     f"If it is, add --exclude {name}. Only if it is not:"
@@ -105,19 +82,11 @@ class Survey:
             else:
                 yield mismatches.of_missing(table, self.theirs.values(), self.target.database)
 
-    def _excluded_as(self, table: Table) -> str:
-        """A name that was excluded and has gone, or has stood for a table with these columns."""
-        if not self.earlier or table.name in self._baselines:
-            return ""
-        known = ((name, self.earlier.excluded.get(name)) for name in self.choice.without)
-        return next(
-            (name for name, own in known if own and (_likeness(table) in own or not _named(name, self.ours))), ""
-        )
-
     def drift(self) -> Iterator[Mismatch]:
         for name, baseline in self._baselines.items():
             if name in self.twins:
-                yield from drift.since(baseline, self.source, self.chosen[name], self.twins[name], self.creation)
+                if not self._exclusions.renamed_to(table := self.chosen[name]):
+                    yield from drift.since(baseline, self.source, table, self.twins[name], self.creation)
             elif not (find_name(name, self.ours) or name in self.choice.without) and (
                 left := find_name(name, self.theirs)
             ):
@@ -222,11 +191,8 @@ class Survey:
             for twin in map(self.twins.__getitem__, spec.tables)
         )
         spec.target_rules = tag(*rules)
-        before = self.earlier.excluded if self.earlier else {}
-        spec.excluded = {
-            name: sorted({*before.get(name, ()), *(_likeness(self.ours[own]) for own in _named(name, self.ours))})
-            for name in self.choice.without
-        }
+        spec.excluded = self._exclusions.likenesses()
+        spec.excluded_tables = self._exclusions.tables([self.chosen[name] for name in self.chosen.keys() & stopped])
         spec.unchosen = [name for name in self.ours if name not in self.chosen]
         in_order = sorted(found, key=lambda each: (each.erases, not each.goes_first))
         spec.problems = list(dict.fromkeys(map(self.told, in_order)))
