@@ -50,9 +50,8 @@ def of_index(index: Index, predicate: str, dropping: str = "") -> Constraint:
     rule = index.exclusion
     terms = [*rule.terms, *rule.operators, "nulls" * rule.are_nulls_equal] if rule else []
     kind = "unique key" if index.unique else "exclusion"
-    return Constraint(
-        kind, rule.columns if rule else index.columns, " ".join(plain_tokens(" ".join([*terms, predicate]))), dropping
-    )
+    spelled = " ".join(plain_tokens(" ".join([*terms, predicate])))
+    return Constraint(kind, rule.columns if rule else index.columns, spelled, dropping)
 
 
 def is_simple(expression: str, columns: Collection[str]) -> bool:

@@ -70,15 +70,18 @@ class Bus(Background):
 
     async def _add_stream(self, stream: api.StreamConfig) -> None:
         """With as many replicas as the servers can hold. Two outlive the loss of neither, so a third is waited for."""
-        for replicas in (*[3] * _JOINING_SECONDS, 2, 1):
+        replicas, waited = 3, 0
+        while True:
             try:
                 await self._client.jetstream(timeout=CALL_SECONDS).add_stream(stream.evolve(num_replicas=replicas))
                 return
             except APIError as error:
                 if replicas == 1 or isinstance(error, ServiceUnavailableError):
                     raise
-                if error.err_code == _NO_PEERS:
+                if error.err_code == _NO_PEERS and (waited := waited + 1) < _JOINING_SECONDS:
                     await anyio.sleep(1)
+                else:
+                    replicas -= 1
 
     async def _receive(self, message: Any) -> None:
         """While the link is busy, redeliveries and heartbeats keep coming. What is dropped here is sent again."""

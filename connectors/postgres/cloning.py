@@ -102,9 +102,8 @@ def script(source: PostgresReader, target: PostgresReader, order: Order) -> Scri
         columns = []
         for table, name, twin in order.columns:
             start = f"ALTER TABLE {twin.sql} ADD IF NOT EXISTS"
-            for number, sql, otherwise in source.run(
-                definitions.NEW_COLUMN, [table.oid, name, start]
-            ):  # if still there
+            found = source.run(definitions.NEW_COLUMN, [table.oid, name, start])  # nothing, if it has gone again
+            for number, sql, otherwise in found:
                 columns.append(Statement(sql, "", otherwise))
                 seeds |= ours.on_column[table.oid, number] | ours.needs_of(table)
         wanted = ours.with_needs(seeds)

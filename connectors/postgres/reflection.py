@@ -279,11 +279,9 @@ class _Catalogue:
         return groups
 
     def _foreign_key(self, row: _Constraint) -> ForeignKey:
-        parent, actions = (
-            self._names.get(self._root_of.get(row.parent, 0), row.parent_name),
-            (row.on_delete, row.on_update),
-        )
-        return ForeignKey(tuple(row.columns), parent, tuple(row.parent_columns), *map(_ACTIONS.__getitem__, actions))
+        parent = self._names.get(self._root_of.get(row.parent, 0), row.parent_name)
+        actions = _ACTIONS[row.on_delete], _ACTIONS[row.on_update]
+        return ForeignKey(tuple(row.columns), parent, tuple(row.parent_columns), *actions)
 
     def _all_constraints(self, root: _Member, columns: Sequence[str]) -> Iterator[Constraint]:
         members = {each.oid: each for each in self._members[root.oid]}

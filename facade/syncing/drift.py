@@ -36,7 +36,7 @@ def _columns(baseline: Baseline, source: SqlReader, table: Table, twin: Table, c
                 yield Mismatch(table.name, f"{title} is NOT NULL at the target.", *creation.allowing_nulls(twin, left))
         if own is None or column is None:
             continue
-        if own.type != old.type and column.type == baseline.target_types.get(name, column.type):
+        if own.type != old.type and column.type == baseline.twin.types.get(name, column.type):
             is_text_no_more = column.base == "text" and own.base not in ("", "text", "varchar")
             if not creation.holds(column.type, wanted := creation.column_type(source, table, name)) or is_text_no_more:
                 text = f"{title} is now {own.type}, and the target's is {column.type}."
@@ -67,7 +67,7 @@ def _constraints(baseline: Baseline, table: Table, twin: Table) -> Iterator[Mism
     kept = {each.meaning for each in table.constraints}
     lost = {each.subject for each in baseline.table.constraints if each.meaning not in kept}
     for each in (each for each in twin.constraints if each.subject in lost and each.meaning not in kept):
-        is_old = baseline.target_constraints is None or each.meaning in baseline.target_constraints
+        is_old = baseline.twin.constraints is None or each.meaning in baseline.twin.constraints
         # One that goes with its column is worth naming only if it may stand in the way of another column's drop.
         gone = [name for name in each.columns if not find_name(name, table.columns)]
         if is_old and (not gone or (twin.schema and each.is_reference and not set(gone) & set(twin.primary_key))):

@@ -20,12 +20,19 @@ SOURCE, TARGET = "source", "target"
 _FAMILIES = {"int2": "int8", "int4": "int8", "varchar": "text"}
 
 
+class Twin(msgspec.Struct):
+    """The target's table."""
+
+    types: dict[str, str] = {}  # by the source's name for the column
+    constraints: list[str] | None = None  # their meanings; None for a twin that is about to be made
+    version: str = ""  # changes with what may have changed its rows
+
+
 class Baseline(msgspec.Struct):
     """A table as both ends had it when they last agreed."""
 
     table: Table
-    target_types: dict[str, str]  # by the source's name for the column
-    target_constraints: list[str] | None = None  # their meanings; None for a twin that is about to be made
+    twin: Twin = msgspec.field(default_factory=Twin)
 
 
 class Excluded(msgspec.Struct):
@@ -57,26 +64,25 @@ class Spec(msgspec.Struct):
     excluded: dict[str, list[str]] = {}  # by a name given to --exclude, the likenesses of the tables that have had it
     excluded_tables: list[Excluded] = []
     unchosen: list[str] = []
-    target_types: dict[str, dict[str, str]] = {}
-    target_constraints: dict[str, list[str]] = {}
-    target_versions: dict[str, str] = {}  # change with what may have changed a table's rows there
+    twins: dict[str, Twin] = {}
     target_rules: str = ""  # a digest of its keys and triggers, which workers read once
     mended: dict[str, int] = {}  # by table: counts what has been done to it that takes a comparison to make good
     problems: list[str] = []
     behind: dict[str, Baseline] = {}  # the tables that those are about
 
+    def twin_of(self, name: str) -> Twin:
+        """Release 0.1 kept none."""
+        return self.twins.get(name) or Twin(constraints=[])
+
     def baselines(self) -> dict[str, Baseline]:
-        agreed = {
-            name: Baseline(table, self.target_types.get(name, {}), self.target_constraints.get(name, []))
-            for name, table in self.tables.items()
-        }
+        agreed = {name: Baseline(table, self.twin_of(name)) for name, table in self.tables.items()}
         return agreed | self.behind
 
     def expecting(self, tables: Iterable[Table]) -> "Spec":
         """These are about to be made, or to get columns. The source may lose some again before the next look."""
         baselines, behind = self.baselines(), dict(self.behind)
         for table in tables:
-            old = baselines.get(table.name, Baseline(table, {}))
+            old = baselines.get(table.name, Baseline(table))
             behind[table.name] = msgspec.structs.replace(
                 old, table=msgspec.structs.replace(old.table, columns=table.columns | old.table.columns)
             )
@@ -195,8 +201,8 @@ class _Class:
         declared: MessageClass = app.message_class(cls)
         declared.is_row = True
         types = {name: column.type for name, column in table.columns.items()}
-        at_target = [each.get(table.name) for each in (spec.target_types, spec.target_versions, spec.mended)]
-        stamp = tag(types, self._derived, at_target, str(spec.extra))
+        twin = spec.twin_of(table.name)
+        stamp = tag(types, self._derived, twin.types, twin.version, spec.mended.get(table.name), str(spec.extra))
         is_alike = parse_database(spec.source).dialect == target.dialect
         oid = table.oid if spec.excluded else 0
         return TableMapping(

@@ -13,7 +13,7 @@ from restante.connectors.sql_reader import Needs, SqlReader
 from restante.runtime.sql_outbox import POSITIONS, reader_name
 from restante.syncing import drift, mismatches, sequences
 from restante.syncing.choice import Choice, Exclusions
-from restante.syncing.mirror import SOURCE, Spec
+from restante.syncing.mirror import SOURCE, Spec, Twin
 from restante.syncing.mismatches import Mismatch, shared_key, twins_of
 from restante.topology.databases import POSTGRES, SQLITE
 from restante.topology.errors import UsageError
@@ -166,7 +166,7 @@ class Survey:
         stopped = {each.table for each in found if each.stops}
         spec = spec.mending(stopped.intersection(self.earlier.tables if self.earlier else ()))
         spec.tables = {name: table for name, table in self.chosen.items() if name not in stopped}
-        spec.keys, spec.unwritten, spec.folded, spec.target_types = {}, {}, {}, {}
+        spec.keys, spec.unwritten, spec.folded, spec.twins = {}, {}, {}, {}
         for name, table in spec.tables.items():
             twins, keys = twins_of(table, twin := self.twins[name]), self._keys[name]
             spec.keys[name] = key = shared_key(keys, twins, twin, self.target) or ()
@@ -175,11 +175,8 @@ class Survey:
             spec.folded[name] = [
                 own for own in key if is_alike and table.columns[own].collation and twins[own].collation
             ]
-            spec.target_types[name] = {own: column.type for own, column in twins.items()}
-        spec.target_constraints = {
-            name: [each.meaning for each in self.twins[name].constraints] for name in spec.tables
-        }
-        spec.target_versions = {name: _version_of(self.twins[name]) for name in spec.tables}
+            types = {own: column.type for own, column in twins.items()}
+            spec.twins[name] = Twin(types, [each.meaning for each in twin.constraints], _version_of(twin))
         rules = (
             (
                 twin.foreign_keys,
