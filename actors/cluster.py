@@ -10,7 +10,7 @@ from restante.actors import wiring
 from restante.actors.launcher import Launcher
 from restante.actors.signals import reprieve
 from restante.runtime import loading
-from restante.runtime.operations import watchdog
+from restante.runtime.operations import restores, watchdog
 from restante.runtime.operations.drain import Drain
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.slot import Slot
@@ -55,6 +55,7 @@ class Cluster:
             raise
         self._launcher = launcher
         watchdog.start(site, launcher.settled, launcher.ended)
+        restores.keep_looking(site, launcher.settled, launcher.ended)
         launcher.start()
         atexit.register(self.stop)
         try:
@@ -98,6 +99,7 @@ class Cluster:
         self._check_alive()
         site, began = self._site, time.monotonic()
         slots = [Slot(site.folder.slot(worker)) for worker in site.layout.workers]
+        restores.look(site)
         drain = Drain(site, site.folder.ring, lambda: [trouble for slot in slots if (trouble := slot.trouble)[1]])
         while not drain.is_done():
             if progress:

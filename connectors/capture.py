@@ -133,8 +133,8 @@ class Capture:
         """If rows can leave the table with no trigger firing: how many it has, less those that are yet to be read."""
         return None
 
-    def unlogged_writes(self, bound: BoundTable) -> object:
-        """If the table's values can change with no trigger firing: something that changes whenever they may have."""
+    def unlogged_writes(self) -> object:
+        """If a write can pass the triggers and leave no trace: something that changes with every write."""
         return None
 
     def note(self, label: str) -> None:

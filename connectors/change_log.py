@@ -42,8 +42,10 @@ class ChangeLog:
 
     def delete(self, taken: Taken) -> list[Any]:
         """Returns the id and nonce of each row that was there."""
-        ids = ", ".join(str(int(id_)) for id_, _ in taken) or "NULL"
-        return self.reader.run(f"DELETE FROM {self.table} WHERE id IN ({ids}) RETURNING id, nonce")
+        ids, nonces = (", ".join(str(int(row[at])) for row in taken) or "NULL" for at in (0, 1))
+        # With + 0 no index is searched for every id with every nonce.
+        query = f"DELETE FROM {self.table} WHERE id IN ({ids}) AND nonce + 0 IN ({nonces}) RETURNING id, nonce"
+        return self.reader.run(query)
 
 
 def forked(reader: SqlReader) -> Forked:

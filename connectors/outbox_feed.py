@@ -95,7 +95,7 @@ class OutboxFeed:
                 yield pulled, cursor
                 self._log.confirm(serial, cursor.taken)
             if is_thorough:
-                self._log.tidy(serial, cursor.taken)
+                self._log.tidy()
         elif cursor.serial is not None:
             raise forked(self._reader)
         if (ended := cursor._replace(read_into=sql_outbox.identity_of(self._folder), is_restored=False)) != cursor:

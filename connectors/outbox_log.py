@@ -17,7 +17,7 @@ class OutboxLog(ChangeLog):
         self.check(serial)
         return "true"
 
-    def tidy(self, serial: int, taken: Taken) -> None:
+    def tidy(self) -> None:
         """Deletes what `confirm` has left."""
 
     def delete(self, taken: Taken) -> list[Any]:

@@ -120,6 +120,11 @@ class Table(Struct, frozen=True):
         return f"{quote(self.schema)}.{quote(self.bare_name)}" if self.schema else quote(self.name)
 
     @property
+    def oids(self) -> frozenset[int]:
+        """With those of its partitions."""
+        return frozenset([self.oid, *self.stores.values()])
+
+    @property
     def own_rows(self) -> str:
         """SQL for the table without its heirs."""
         return f"ONLY {self.sql}" if self.schema and not self.is_partitioned else self.sql

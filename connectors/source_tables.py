@@ -27,7 +27,7 @@ def bind(
         ]
         if (
             not table
-            or mirror.source_oid not in (0, table.oid)
+            or (mirror.source_oids and not table.oids <= mirror.source_oids)
             or {name: column.type for name, column in table.columns.items()} != mirror.source_types
             or not all(parent in tables and name in tables[parent].columns for parent, name in wanted)
             or not (mapping.is_bag or set(mapping.key) in map(set, table.unique_keys))

@@ -14,7 +14,7 @@ from restante.runtime.keys import digest
 from restante.runtime.source import Recall
 from restante.topology.errors import UsageError
 
-_IN_PLACE_SECONDS, _IN_PLACE_REST = 60.0, 100
+_SWEEP_SECONDS, _SWEEP_REST = 120.0, 100
 
 
 class Suspicion:
@@ -32,11 +32,16 @@ class Suspicion:
         return not (name := find_name(rows.mapping.table, tables)) or self._target.is_empty(tables[name].own_rows)
 
     def first_progress(self, rows: TableRows, version: Version | None = None) -> Progress:
+        progress, mirror = Progress(_stamp(rows), version), rows.mapping.mirror
+        if mirror:
+            progress.target_oid, progress.accepts = mirror.target_oid, self._recall.accepts()
         if not rows.mapping.is_copied:
-            return Progress(_stamp(rows), version, done=True)
-        if self._is_empty(rows):
-            return Progress(_stamp(rows), version, is_owned=True)
-        return Progress(_stamp(rows), version, done=bool(rows.mapping.mirror), asked=1)
+            progress.done = True
+        elif self._is_empty(rows):
+            progress.is_owned = True
+        else:
+            progress.done, progress.asked = bool(mirror), 1
+        return progress
 
     def check_version(self, capture: Capture, rows: TableRows, progress: Progress, version: Version) -> bool:
         """Returns whether the table has changed, so that any levelling has to begin anew."""
@@ -47,6 +52,8 @@ class Suspicion:
         elif progress.stamp != _stamp(rows) or not (progress.version and version.keeps_values_of(progress.version)):
             progress.done, progress.after, progress.count, has_changed = True, None, None, True
             progress.ask()
+        if (mirror := rows.mapping.mirror) and mirror.target_oid != progress.target_oid:  # it may hold anybody's rows
+            progress.is_owned, progress.target_oid = False, mirror.target_oid
         progress.stamp, progress.version = _stamp(rows), version
         return has_changed
 
@@ -64,13 +71,22 @@ class Suspicion:
             progress.count = count
 
     def check_writes(self, capture: Capture, rows: TableRows, progress: Progress, *, is_hurried: bool) -> None:
-        """Writes in place are rare and such tables large, so this waits longer than other reasons for levelling."""
-        name, now, writes = rows.codec.name, time.monotonic(), capture.unlogged_writes(rows.table.bound)
-        seen, since = self.writes.setdefault(name, (None if progress.done else writes, now))
-        is_time = is_hurried or now > since + max(_IN_PLACE_SECONDS, _IN_PLACE_REST * self.spent[name])
-        if writes != seen and is_time and not progress.is_survey:
+        """Such writes are rare, so this waits longer than other reasons for levelling. A drain hurries it only once,
+        or beside a busy application it would never end."""
+        name, now, writes = rows.codec.name, time.monotonic(), capture.unlogged_writes()
+        seen, since = self.writes.setdefault(name, (None if progress.is_level else writes, now))
+        rest = max(_SWEEP_SECONDS, _SWEEP_REST * sum(self.spent.values()))
+        if writes != seen and (now > since + rest or (is_hurried and seen is None)) and not progress.is_survey:
             self.writes[name] = writes, now
             progress.ask()
+
+    def check_accepts(self, copied: dict[str, Progress]) -> None:
+        """A sync's target may have been restored, or a damaged frame given up."""
+        accepts = self._recall.accepts() if self._target else 0
+        for progress in copied.values():
+            if progress.accepts != accepts:
+                progress.accepts = accepts
+                progress.ask()
 
 
 def _released_stamp(capture: Capture, rows: TableRows) -> list[Any]:

@@ -182,6 +182,7 @@ class TableFeed:
                     self._check(capture, name, rows, is_new=is_new)
             for name, progress in copied.items():
                 progress.is_held = name not in tables.readable or name in self._errors
+            self._suspicion.check_accepts(copied)
             for name in self._uncounted & tables.readable.keys():
                 self._suspicion.check_count(capture, tables.readable[name], copied[name], self._cursor)
                 self._uncounted.remove(name)

@@ -31,6 +31,9 @@ class Recall(Protocol):
     def unsettled(self, name: str) -> dict[Key, bool]:
         """The keys that have a message somewhere on this node, and whether it is moving."""
 
+    def accepts(self) -> int:
+        """How often an operator has accepted a restore or a loss."""
+
 
 class Forked(RestanteError):
     """The source's database no longer has the past that was read from it."""

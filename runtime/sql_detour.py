@@ -7,6 +7,7 @@ in the SQL outbox, since it would overtake them. So its messages go there too, i
 
 import hashlib
 import os
+import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from restante.runtime.drafts import Draft
 from restante.runtime.folder import Folder
 from restante.runtime.frames import Key
 from restante.runtime.packing import pack
-from restante.runtime.sql_connections import Connection, connection_of
+from restante.runtime.sql_connections import Connection, connection_of, error_code
 from restante.runtime.sql_outbox import OUTBOX, POSITIONS, ROWS_A_ROUND, Cursor
 from restante.runtime.sql_own_connection import OwnConnections, Unreachable
 from restante.runtime.sql_writer import OutboxWriter
@@ -187,6 +188,8 @@ class Detour:
             try:
                 db.run("COMMIT")
             except own.Error as error:
+                if error_code(error) == sqlite3.SQLITE_BUSY:  # a reader is in the way, and nothing was written
+                    raise
                 raise CommitInDoubt(
                     f"{database} failed during a commit: {error}. It may stand or not, so publish those messages "
                     "again only with their ids."

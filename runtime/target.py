@@ -90,7 +90,7 @@ class Target(Protocol):
         """Reads a receipt, after any transaction that may still be writing it has ended."""
 
     def read_receipts(self, ledger: str, receiver: str) -> dict[int, tuple[int, bytes]]:
-        """Every slot's, as last committed, without waiting for any. It follows `lock_receipt`."""
+        """Every slot's, as last committed, without waiting for any."""
 
     def write_receipt(self, key: ReceiptKey, serial: int, reports: bytes) -> None: ...
     def upsert(self, mapping: TableMapping, rows: list[Row], *, keep_order: bool) -> None: ...

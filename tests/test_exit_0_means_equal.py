@@ -388,6 +388,45 @@ def test_a_blob_that_is_written_in_place_arrives(new_db, start):
     assert target("SELECT data FROM t") == [(b"ok",)]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "REPLACE INTO t (rowid, id) VALUES (1, 'b')",
+        "CREATE TEMP TRIGGER hush AFTER UPDATE ON t BEGIN SELECT RAISE(IGNORE); END; UPDATE t SET id = 'b'",
+    ],
+)
+def test_so_does_any_other_write_that_passes_sqlites_triggers(new_db, start, change):
+    source = new_db("sqlite", "CREATE TABLE t (id text PRIMARY KEY); INSERT INTO t VALUES ('a')")
+    run = follow(start, source, target := new_db("sqlite"))
+    wait_until_equal(source, target)
+    run.stop()
+    source.script(change)
+    restante("sync", source.url, target.url, "--data", "sync")
+    assert target.column("SELECT id FROM t") == ["b"]
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_a_target_that_is_restored_while_nothing_flows_halts_and_is_levelled_once_accepted(
+    new_db, start, kind, is_running
+):
+    source = new_db("postgres", "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2)")
+    run = follow(start, source, target := new_db(kind))
+    wait_until_equal(source, target)
+    catching_up = ["sync", source.url, target.url, "--data", "sync"]
+    run.stop()
+    restante(*catching_up)
+    if is_running:
+        follow(start, source, target)
+    target.script("BEGIN; DELETE FROM t WHERE id = 2; UPDATE restante_receipts SET serial = serial - 1; COMMIT")
+    if not is_running:
+        assert "fewer commits" in restante(*catching_up, code=1)
+    wait_until(lambda: "fewer commits" in problems())
+    restante("resume", "sync", "--accept")
+    if not is_running:
+        restante(*catching_up)
+    wait_until_equal(source, target)
+
+
 def test_two_keys_that_only_the_target_takes_for_one_lose_no_row_in_silence(new_db, start, kind):
     source = new_db("sqlite", f"CREATE TABLE t (k text {'COLLATE NOCASE' * (kind == 'postgres')} PRIMARY KEY, n int)")
     target = new_db(kind, "CREATE TABLE t (k text COLLATE NOCASE PRIMARY KEY, n int)" * (kind == "sqlite"))

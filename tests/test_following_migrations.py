@@ -4,6 +4,8 @@ import pytest
 
 from restante.cli.sync_run import SyncRun
 from restante.connectors.postgres import cloning
+from restante.runtime.operations.status import StatusReader
+from restante.runtime.rules.pool import FORMATION, Worker
 from restante.syncing import carrying
 from restante.syncing.pair import Pair
 from restante.topology.databases import parse_database
@@ -12,6 +14,7 @@ from tests.support import Customer, Invoice, followed_spec, restante
 from tests.test_exit_0_means_equal import problems
 from tests.test_follow import LIVE, PAIRS, follow, from_tables, wait_until_equal
 from tests.test_migrating import do_as_told, everything
+from tests.test_sparing_the_source import log_of
 from tests.test_sync import contents
 
 UNSEEN = """
@@ -229,64 +232,27 @@ def test_a_row_that_a_passing_trigger_has_changed_is_made_good(new_db, start):
     wait_until_equal(source, target)
 
 
-@pytest.mark.parametrize("successor", ["", "CREATE TABLE secret (other int);"])
-def test_a_change_of_case_is_no_problem_and_an_excluded_table_stays_out_under_a_new_name(new_db, start, successor):
-    source = new_db("sqlite", "CREATE TABLE item (id int PRIMARY KEY, v int); CREATE TABLE secret (id int)")
-    target = new_db("sqlite")
-    run = start("sync", source.url, target.url, "--create", "--follow", "--data", "sync", "--exclude", "secret")
-    source.script(f"""BEGIN; ALTER TABLE item RENAME TO other; ALTER TABLE other RENAME TO Item;
-        ALTER TABLE Item RENAME v TO V; INSERT INTO Item VALUES (1, 1); ALTER TABLE secret RENAME TO secrets;
-        {successor} CREATE VIRTUAL TABLE words USING fts5 (word); COMMIT""")
-    wait_until(lambda: target.count("item") and "the virtual table words" in run.output)
-    (problem,) = restante("status", "sync", "--json")["problems"]
-    assert "--exclude secrets" in problem and everything(target).keys() == {"item"}
-
-
-SECRET = """CREATE TABLE gap (id int); CREATE TABLE secret (id int PRIMARY KEY, v text);
-    CREATE TABLE item (id int PRIMARY KEY, v text); CREATE TABLE other (id int PRIMARY KEY); DROP TABLE gap;
-    INSERT INTO secret VALUES (1, 'secret'); INSERT INTO item VALUES (1, 'plain');"""
-
-
-def follow_without_secret(start, source, target, *options):
-    return start("sync", source.url, target.url, "--create", "--follow", "--data", "sync", "--exclude=secret", *options)
-
-
-@pytest.mark.parametrize("then", ["ALTER TABLE item ADD w int", "ALTER TABLE old RENAME TO secret"])
-def test_an_excluded_table_stays_out_under_the_name_of_a_copied_one(new_db, start, kind, then):
-    run = follow_without_secret(start, source := new_db(kind, SECRET), target := new_db(kind))
-    wait_until(lambda: target.count("item"))
-    source.script(f"BEGIN; ALTER TABLE item RENAME TO old; ALTER TABLE secret RENAME TO item; {then}; COMMIT")
-    wait_until(lambda: "excluded as 'secret'" in problems())
-    run.stop()
-    source("VACUUM")
-    source("INSERT INTO other VALUES (1)")
-    run = follow_without_secret(start, source, target)
-    wait_until(lambda: target.count("other"))
-    assert "add --table '*' --table item." in problems() and target("SELECT * FROM item") == [(1, "plain")]
-    run.stop()
-    follow_without_secret(start, source, target, "--table=*", "--table=item")
-    wait_until(lambda: target.column("SELECT v FROM item") == ["secret"])
-
-
-def test_a_table_that_is_rebuilt_or_vacuumed_is_not_taken_for_an_excluded_one(new_db, start):
-    source = new_db("sqlite", SECRET.replace("PRIMARY KEY", ""))  # with no index between them, item gets secret's oid
-    follow_without_secret(start, source, target := new_db("sqlite"))
-    wait_until(lambda: target.count("item"))
-    rebuild = "BEGIN; CREATE TABLE new (id int, v text); DROP TABLE item; ALTER TABLE new RENAME TO item; COMMIT"
-    for migration in ("VACUUM", rebuild):
-        source.script(f"{migration}; DELETE FROM item; INSERT INTO item VALUES (2, '{migration[0]}')")
-        wait_until(lambda: target("SELECT * FROM item") == source("SELECT * FROM item") and not problems())
-
-
-def test_a_table_that_is_dropped_and_made_again_at_the_target_is_filled(new_db, start, kind):
+def test_a_table_that_is_dropped_and_made_again_at_the_target_is_filled_and_keeps_its_own_rows(new_db, start, kind):
     table = "CREATE TABLE {} (id int PRIMARY KEY);"
     source, target = new_db(kind, table.format("early") + "INSERT INTO early VALUES (1)"), new_db(kind)
     follow(start, source, target)
     source.script(table.format("late") + "INSERT INTO late VALUES (1)")
     wait_until(lambda: everything(target) == everything(source))
-    for name in ("late", "early", "early"):
+    for name in ("late", "early"):
         target.script(f"BEGIN; DROP TABLE {name}; {table.format(name)} INSERT INTO {name} VALUES (9); COMMIT")
         wait_until(lambda name=name: (1,) in target(f"SELECT id FROM {name}"))
+        wait_until(lambda name=name: f"{name!r} has 1 row that the source lacks" in problems())
+
+
+def test_a_foreign_key_that_has_gone_along_with_a_renamed_parent_is_named(new_db, start, kind):
+    schema = "CREATE TABLE p (id int PRIMARY KEY); CREATE TABLE c (id int PRIMARY KEY, p int REFERENCES p)"
+    source = new_db(kind, schema)
+    follow(start, source, target := new_db(kind))
+    target("ALTER TABLE p RENAME TO old")
+    source.script("INSERT INTO p VALUES (1); INSERT INTO c VALUES (1, 1)")
+    wait_until(lambda: "now has a foreign key to old" in problems())
+    run_in_order(target)
+    wait_until(lambda: not problems() and target.count("c"))
 
 
 def test_a_row_that_failed_is_tried_again_when_the_target_is_altered(new_db, start):
@@ -321,6 +287,30 @@ def test_handlers_hear_just_what_a_migration_has_changed(new_db, harness, kind):
     seen.clear()
     exchange.drain()
     assert sorted(seen, key=lambda each: type(each) is tuple) == [Customer(2, "e"), (Invoice, 1), (Customer, 1)]
+
+
+def test_a_running_source_finds_a_write_that_has_passed_sqlites_triggers(new_db, harness, monkeypatch):
+    db = new_db("sqlite", LIVE + "INSERT INTO customers (id) VALUES (1)")
+    app, seen = from_tables(db.url, ignore=["agent"])
+    (exchange := harness(app)).drain()
+    db("CREATE TEMP TRIGGER hush AFTER UPDATE ON customers BEGIN SELECT RAISE(IGNORE); END")
+    db("UPDATE customers SET email = 'e'")
+    monkeypatch.setattr("restante.connectors.suspicion._SWEEP_SECONDS", 0)
+    wait_until(lambda: exchange.advance(1) or seen == [Customer(1), Customer(1, "e")])
+
+
+def test_a_source_that_has_halted_is_never_shown_as_well_while_it_tries_again(new_db, harness):
+    db = new_db("sqlite", LIVE)
+    (exchange := harness(from_tables(db.url, ignore=["agent"])[0])).drain()
+    db("INSERT INTO customers (id) VALUES (1)")
+    exchange.drain()
+    db.script(f"UPDATE {log_of(db)} SET nonce = 0; INSERT INTO customers (id) VALUES (2)")
+    shown, driven = [], exchange._exchange
+    for _ in range(20):
+        driven.now += 60
+        driven.step(Worker(FORMATION, "erp", 0))
+        shown.append(bool(StatusReader(driven.site.app).read().problems))
+    assert shown == sorted(shown) and shown[-1]
 
 
 def test_partitions_are_detached_split_and_carved_out_of_the_default(new_db, start):

@@ -9,8 +9,9 @@ from contextlib import closing
 
 import pytest
 
-from restante import Publisher
+from restante import Publisher, RestanteError
 from restante.connectors.opening import open_reader
+from restante.testing import Harness
 from restante.topology.databases import parse_database
 from tests import servers
 from tests.servers import wait_until
@@ -83,6 +84,12 @@ def test_neither_triggers_nor_the_outbox_notify_or_open_a_subtransaction_that_wr
         source("NOTIFY last")
         assert next(listener.notifies(timeout=30)).channel == "last"
     assert source(f"SELECT count(*), count(DISTINCT xmin::text) FROM {log_of(source)}") == [(200, 1)]
+
+
+def test_the_triggers_leave_lastval_alone(new_db, start):
+    follow(start, source := new_db("postgres", "CREATE TABLE t (id serial PRIMARY KEY)"), new_db("sqlite"))
+    source.script("SELECT setval('t_id_seq', 41); INSERT INTO t DEFAULT VALUES")
+    assert source("SELECT lastval()") == [(42,)]
 
 
 def test_the_outbox_moves_with_its_schema(new_db, harness):
@@ -193,6 +200,29 @@ def test_nor_does_the_outbox_while_it_is_read_and_its_rows_go_later(new_db, harn
     assert seen == list(map(Customer, range(4))) and not db.count("restante_outbox")
 
 
+def test_rows_that_stay_for_want_of_a_lull_are_not_read_again_into_a_new_folder(new_db, tmp_path):
+    db, deliveries = new_db("sqlite", TABLES), []
+    for key in range(2):
+        app, seen = with_outbox(db.url)
+        with Harness(app) as exchange:
+            exchange.publisher().publish(Customer(key), db=db.connection)
+            db.script("BEGIN; SELECT * FROM a")
+            exchange.drain()
+            db("COMMIT")
+        deliveries += seen
+    assert deliveries == [Customer(0), Customer(1)] and db.count("restante_outbox") == 2
+    with Harness(with_outbox(db.url)[0]) as exchange:
+        exchange.drain()
+    assert not db.count("restante_outbox") and not list(tmp_path.glob("*-restante-*"))
+
+
+def test_a_call_that_a_reader_keeps_from_committing_is_refused_and_not_in_doubt(new_db, monkeypatch):
+    monkeypatch.setattr("restante.runtime.sql_own_connection.CONNECT_SECONDS", 0)
+    db = new_db("sqlite", f"PRAGMA journal_mode = DELETE; {TABLES} BEGIN; SELECT * FROM a")
+    with Publisher(with_outbox(db.url)[0], "erp") as out, pytest.raises(RestanteError, match="Give db="):
+        out.publish(Customer(1))
+
+
 def test_a_write_to_a_wal_that_is_all_checkpointed_keeps_new_transactions_waiting(new_db):
     db = new_db("sqlite", TABLES + "PRAGMA wal_checkpoint")
     wal, filling = db.path.with_name(f"{db.path.name}-wal"), f"{numbers(400_000)} INSERT INTO log SELECT i, i FROM n"
@@ -213,8 +243,8 @@ def test_sqlites_log_is_bounded_and_a_follower_that_it_has_left_behind_catches_u
         f"DELETE FROM a WHERE id = -1; {numbers(150_000)} INSERT INTO a SELECT i FROM n; DELETE FROM a WHERE id > 5"
     )
     assert source.count(log_of(source)) < 260_000
-    restante("sync", source.url, target.url, "--data", "sync")
-    assert target.column("SELECT id FROM a ORDER BY id") == [-2, 0, 1, 2, 3, 4, 5]
+    follow(start, source, target)  # a catch-up would compare the table in any case
+    wait_until(lambda: target.column("SELECT id FROM a ORDER BY id") == [-2, 0, 1, 2, 3, 4, 5])
 
 
 def test_a_migration_that_holds_one_table_holds_up_no_other(new_db, start):

@@ -45,7 +45,8 @@ class Mirror(NamedTuple):
     extra: Extra
     skips_triggers: bool  # the target's own
     stamp: str  # changes whenever the table has to be compared again
-    source_oid: int  # unless 0, another table of that name is not read: it may be one that is excluded
+    source_oids: frozenset[int]  # if any, no other table or partition is read: it may be one that is excluded
+    target_oid: int
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,11 @@ _LOCK_MILLISECONDS = (200, 200, 200, 1000)
 _PAUSE_SECONDS = 0.5  # in which they catch up
 _QUIET_ATTEMPTS = 3
 _PATIENCE_SECONDS = 60
+# Not a sequence: that would change what lastval() gives the application. Rows of one instant differ in their nonce.
+_NEXT_ID = "date_part('epoch', clock_timestamp()) * 1e6"
 _EVENTS = {"rows": "AFTER INSERT OR UPDATE OR DELETE ON {} FOR EACH ROW", "all": "BEFORE TRUNCATE ON {}"}
+_SEQUENCED_KEY = """SELECT conname FROM pg_constraint JOIN pg_attribute ON attrelid = conrelid
+    WHERE conrelid = to_regclass($1) AND contype = 'p' AND attidentity <> ''"""
 
 
 class _Function(NamedTuple):
@@ -76,9 +80,13 @@ class PostgresCapture(Capture):
             with self.reader.writing():
                 self.reader.run(
                     f"{positions_ddl(prefix_of(self.schema))}; {self.voiding('%')}; "
-                    f"CREATE TABLE IF NOT EXISTS {self.log.table} (id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, "
-                    "nonce bigint NOT NULL DEFAULT random() * 4e18, label text NOT NULL, key text[] NOT NULL)"
+                    f"CREATE TABLE IF NOT EXISTS {self.log.table} (id bigint DEFAULT {_NEXT_ID}, nonce bigint "
+                    "DEFAULT random() * 4e18, label text NOT NULL, key text[] NOT NULL, PRIMARY KEY (id, nonce))"
                 )
+        for (key,) in self.reader.run(_SEQUENCED_KEY, [self.log.table]):  # as release 0.1 made it
+            changes = f"DROP CONSTRAINT {quote(key)}, ADD PRIMARY KEY (id, nonce), ALTER id DROP IDENTITY"
+            start = f"ALTER TABLE {self.log.table}"
+            self.apply([Step(self.name, [f"{start} {changes}", f"{start} ALTER id SET DEFAULT {_NEXT_ID}"])])
 
     def _log_state(self) -> tuple[int, str]:
         """Its oid, and what changes with its name and with the rights to it."""

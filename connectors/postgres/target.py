@@ -89,10 +89,12 @@ class PostgresTarget(SqlTarget):
         self._schema = self.database.schema or self._run("SELECT current_schema()")[0][0] or "public"
         self.db.keep_as_is()
 
+    def _finds_receipts(self) -> bool:
+        query = "SELECT FROM pg_tables WHERE (schemaname, tablename) = ($1::text, $2::text)"
+        return bool(self._run(query, [self._schema, RECEIPTS]))
+
     def _create_receipts(self) -> None:
-        if not self._run(
-            "SELECT FROM pg_tables WHERE (schemaname, tablename) = ($1::text, $2::text)", [self._schema, RECEIPTS]
-        ):
+        if not self._finds_receipts():
             self._run(
                 f"BEGIN READ WRITE; {self._settings}SELECT pg_advisory_xact_lock(hashtext('{RECEIPTS}')); "
                 f"CREATE TABLE IF NOT EXISTS {self._receipts} (ledger text, receiver text, slot int, "
@@ -206,6 +208,8 @@ class PostgresTarget(SqlTarget):
         return receipt  # type: ignore[no-any-return]
 
     def read_receipts(self, ledger: str, receiver: str) -> dict[int, tuple[int, bytes]]:
+        if not self._finds_receipts():
+            return {}
         query = f"SELECT slot, serial, reports FROM {self._receipts} WHERE (ledger, receiver) = ($1, $2)"
         return {slot: (serial, reports) for slot, serial, reports in self._run(query, [ledger, receiver])}
 

@@ -206,10 +206,9 @@ class SqliteCapture(Capture):
         unread = f"SELECT coalesce(sum({change}), 0) FROM {self.name} WHERE id > {place.last[0] if place.last else 0}"
         return self.reader.count(table) - int(self.reader.run(unread)[0][0])
 
-    def unlogged_writes(self, bound: BoundTable) -> object:
-        """sqlite3_blob_write changes a value in place."""
-        has_blobs = any("BLOB" in column.type.upper() for column in bound.table.columns.values())
-        return self.reader.run("PRAGMA data_version") if has_blobs else None
+    def unlogged_writes(self) -> object:
+        """A connection can switch triggers off for itself, write a blob in place, or REPLACE a row by its rowid."""
+        return self.reader.run("PRAGMA data_version")
 
     def note(self, label: str) -> None:
         self.write([self._noting(label)])

@@ -142,6 +142,8 @@ class SqliteTarget(SqlTarget):
         return self._execute(query, key).fetchone() or (0, b"")
 
     def read_receipts(self, ledger: str, receiver: str) -> dict[int, tuple[int, bytes]]:
+        if not self.query("SELECT 1 FROM sqlite_master WHERE name = ?", [RECEIPTS]):
+            return {}
         query = f"SELECT slot, serial, reports FROM {RECEIPTS} WHERE (ledger, receiver) = (?, ?)"
         return {slot: (serial, reports) for slot, serial, reports in self._execute(query, (ledger, receiver))}
 

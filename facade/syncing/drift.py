@@ -1,6 +1,7 @@
 """The migrations that a source's table has had, and its twin has not.
 
-Only what the source has changed counts. Other differences are the user's own choice.
+Only what the source has changed counts, and what a rename at the target has changed unasked. Other differences are the
+user's own choice.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ from restante.topology.databases import quote
 def since(baseline: Baseline, source: SqlReader, table: Table, twin: Table, creation: Any) -> Iterator[Mismatch]:
     yield from _columns(baseline, source, table, twin, creation)
     yield from _constraints(baseline, table, twin)
+    yield from _references(baseline, table, twin)
     if baseline.table.oid and twin.oid:  # release 0.1 kept no types or partitions
         yield from _labels(baseline.table, table, twin, creation)
         yield from _attributes(baseline.table, table, twin)
@@ -76,6 +78,17 @@ def _constraints(baseline: Baseline, table: Table, twin: Table) -> Iterator[Mism
             yield (
                 Mismatch(table.name, text, each.dropping, goes_first=True) if each.dropping else anew(table, twin, text)
             )
+
+
+def _references(baseline: Baseline, table: Table, twin: Table) -> Iterator[Mismatch]:
+    """A foreign key goes along with a parent that is renamed, and then refuses the children of new rows."""
+    had, ours = baseline.twin.constraints or (), {each.meaning for each in table.constraints}
+    gone = ours.intersection(had) - {each.meaning for each in twin.constraints}
+    moved = {each.columns for each in table.constraints if each.is_reference and each.meaning in gone}
+    for each in twin.constraints:
+        if each.is_reference and each.columns in moved and each.meaning not in {*had, *ours}:
+            text = f"The target's table {twin.name!r} now has a {each.kind}, which is not the source's parent."
+            yield Mismatch(table.name, text, each.dropping) if each.dropping else anew(table, twin, text)
 
 
 def _labels(before: Table, table: Table, twin: Table, creation: Any) -> Iterator[Mismatch]:

@@ -25,6 +25,7 @@ class Twin(msgspec.Struct):
 
     types: dict[str, str] = {}  # by the source's name for the column
     constraints: list[str] | None = None  # their meanings; None for a twin that is about to be made
+    oid: int = 0
     version: str = ""  # changes with what may have changed its rows
 
 
@@ -40,8 +41,10 @@ class Excluded(msgspec.Struct):
 
     given: str  # to --exclude
     name: str
-    oid: int
+    schema: str
+    oid: int  # 0 if it has gone, or is only guessed to be in the table of that name
     columns: list[str]
+    is_held: bool = False  # under a name that is chosen
 
 
 class Spec(msgspec.Struct):
@@ -61,8 +64,7 @@ class Spec(msgspec.Struct):
     triggers: str = ""  # the target's: skip or fire
     skipped: list[str] = []  # tables that a repair has found equal
     named: list[str] = []  # by --table and --exclude
-    excluded: dict[str, list[str]] = {}  # by a name given to --exclude, the likenesses of the tables that have had it
-    excluded_tables: list[Excluded] = []
+    excluded: list[Excluded] = []
     unchosen: list[str] = []
     twins: dict[str, Twin] = {}
     target_rules: str = ""  # a digest of its keys and triggers, which workers read once
@@ -204,7 +206,7 @@ class _Class:
         twin = spec.twin_of(table.name)
         stamp = tag(types, self._derived, twin.types, twin.version, spec.mended.get(table.name), str(spec.extra))
         is_alike = parse_database(spec.source).dialect == target.dialect
-        oid = table.oid if spec.excluded else 0
+        oids = table.oids if spec.excluded else frozenset()
         return TableMapping(
             declared,
             table.name,
@@ -214,5 +216,5 @@ class _Class:
             is_bag=not key,
             is_followed=spec.follows,
             is_copied=table.name not in spec.skipped,
-            mirror=Mirror(target, types, is_alike, spec.extra, spec.triggers == "skip", stamp, oid),
+            mirror=Mirror(target, types, is_alike, spec.extra, spec.triggers == "skip", stamp, oids, twin.oid),
         )

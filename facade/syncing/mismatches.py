@@ -111,5 +111,5 @@ def of_missing(table: Table, theirs: Iterable[Table], where: object) -> Mismatch
             ):
                 text = f"The source's table {table.name!r} is a partition of {whole.name!r} in {where}."
                 return Mismatch(table.name, text, f"ALTER TABLE {whole.sql} DETACH PARTITION {store}", stops=True)
-    text = f"{where} has no table {table.name!r}; add --create, or leave it out with --exclude."
+    text = f"{where} has no table {table.name!r}; make it, as --create does, or leave it out with --exclude."
     return Mismatch(table.name, text, "", True, Order([table]), stops=True)

@@ -155,7 +155,8 @@ class Pair:
         """Only `--follow` changes which tables have triggers."""
         if earlier := survey.earlier:
             dropped = (earlier.tables.keys() & survey.ours.keys()) - survey.chosen.keys()
-            if others := dropped | (survey.chosen.keys() & earlier.unchosen):
+            let_in = {each.given for each in earlier.excluded if each.oid or each.is_held} - set(self.without)
+            if others := dropped | let_in | (survey.chosen.keys() & earlier.unchosen):
                 raise UsageError(
                     f"This pair is followed with another choice of tables, as to {min(others)!r}. "
                     "Give the options that its sync has, or change the choice with `sync --follow`."

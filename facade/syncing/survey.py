@@ -7,12 +7,12 @@ import msgspec
 
 from restante.connectors.capture import log_name
 from restante.connectors.opening import connector
-from restante.connectors.orders import Order
 from restante.connectors.schema import RECEIPTS, Table, find_name, tag
 from restante.connectors.sql_reader import Needs, SqlReader
 from restante.runtime.sql_outbox import POSITIONS, reader_name
 from restante.syncing import drift, mismatches, sequences
-from restante.syncing.choice import Choice, Exclusions
+from restante.syncing.choice import Choice
+from restante.syncing.exclusions import Exclusions
 from restante.syncing.mirror import SOURCE, Spec, Twin
 from restante.syncing.mismatches import Mismatch, shared_key, twins_of
 from restante.topology.databases import POSTGRES, SQLITE
@@ -64,29 +64,18 @@ class Survey:
                 yield Mismatch(name, text, stops=True)
             elif not table.columns:
                 yield Mismatch(name, f"The table {name!r} has no columns; leave it out with --exclude.", stops=True)
-            elif excluded := self._exclusions.renamed_to(table):
-                choosing = "--table '*' " * (not self.choice.only) + f"--table {name}"
-                text = (
-                    f"The source's table {name!r} is now the one that was excluded as {excluded!r}. To keep it out, "
-                    f"add --exclude {name}. To copy whatever has that name, add {choosing}."
-                )
-                yield Mismatch(name, text, stops=True)
+            elif name in self._exclusions.held:
+                yield self._exclusions.mismatch(name)
             elif name in self.twins:
                 yield from mismatches.of_table(table, self.twins[name], self._keys[name], self.target)
-            elif excluded := self._exclusions.resembled_by(table):
-                text = (
-                    f"The source's new table {name!r} may be the excluded {excluded!r} under another name. "
-                    f"If it is, add --exclude {name}. Only if it is not:"
-                )
-                yield Mismatch(name, text, order=Order([table]), stops=True)
             else:
                 yield mismatches.of_missing(table, self.theirs.values(), self.target.database)
 
     def drift(self) -> Iterator[Mismatch]:
         for name, baseline in self._baselines.items():
             if name in self.twins:
-                if not self._exclusions.renamed_to(table := self.chosen[name]):
-                    yield from drift.since(baseline, self.source, table, self.twins[name], self.creation)
+                if name not in self._exclusions.held:
+                    yield from drift.since(baseline, self.source, self.chosen[name], self.twins[name], self.creation)
             elif not (find_name(name, self.ours) or name in self.choice.without) and (
                 left := find_name(name, self.theirs)
             ):
@@ -176,7 +165,7 @@ class Survey:
                 own for own in key if is_alike and table.columns[own].collation and twins[own].collation
             ]
             types = {own: column.type for own, column in twins.items()}
-            spec.twins[name] = Twin(types, [each.meaning for each in twin.constraints], _version_of(twin))
+            spec.twins[name] = Twin(types, [each.meaning for each in twin.constraints], twin.oid, _version_of(twin))
         rules = (
             (
                 twin.foreign_keys,
@@ -188,8 +177,7 @@ class Survey:
             for twin in map(self.twins.__getitem__, spec.tables)
         )
         spec.target_rules = tag(*rules)
-        spec.excluded = self._exclusions.likenesses()
-        spec.excluded_tables = self._exclusions.tables([self.chosen[name] for name in self.chosen.keys() & stopped])
+        spec.excluded = self._exclusions.remembered()
         spec.unchosen = [name for name in self.ours if name not in self.chosen]
         in_order = sorted(found, key=lambda each: (each.erases, not each.goes_first))
         spec.problems = list(dict.fromkeys(map(self.told, in_order)))

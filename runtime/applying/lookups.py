@@ -11,9 +11,9 @@ from restante.runtime.frames import DELETE
 from restante.runtime.logs import log
 from restante.runtime.rules.batches import Batch, Report
 from restante.runtime.target import Fault
-from restante.runtime.text import error_trace
+from restante.runtime.text import error_line, error_trace
 from restante.topology.endpoints import is_async
-from restante.topology.errors import Unavailable
+from restante.topology.errors import TopologyError, Unavailable
 
 
 def look_up(place: Workplace, batch: Batch) -> Report:
@@ -94,7 +94,8 @@ def _forgive(place: Workplace, name: str, error: BaseException) -> None:
     if isinstance(error, Unavailable) or (place.target and place.target.fault(error) in (Fault.OUTAGE, Fault.LOCKED)):
         raise error
     place.site.on_error(error)
-    log.error("The lookup of a %s at %r raised:\n%s", name, place.receiver.name, error_trace(error).rstrip())
+    detail = f" {error_line(error)}" if isinstance(error, TopologyError) else f"\n{error_trace(error).rstrip()}"
+    log.error("The lookup of a %s at %r raised:%s", name, place.receiver.name, detail)
     if place.target:
         place.target.rollback()
         place.target.begin_reading()

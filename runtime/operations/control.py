@@ -49,6 +49,8 @@ def accept(site: Site, review: Review, only: Sequence[str] | None = None) -> int
             receiver, [(commands.ACCEPT, local_pool.new_pool_id()), *((commands.LOSE, *each) for each in given_up)]
         )
         site.folder.ring(site.layout.receiving.worker_for(receiver))
+    with site.node.write() as txn:
+        node.META.put(txn, "accepts", node.META.get(txn, "accepts", 0) + 1)
     review.record(commands.ACCEPT, receivers, count=lost)
     return lost
 

@@ -22,6 +22,10 @@ class StoredRecall:
                 rows, start = sent_rows.page(txn, self._source, name, start)
             yield rows
 
+    def accepts(self) -> int:
+        with self._site.node.read() as txn:
+            return int(node.META.get(txn, "accepts", 0))
+
     def unsettled(self, name: str) -> dict[Key, bool]:
         """Reading downstream misses none."""
         site, lane = self._site, (self._source, name)

@@ -103,7 +103,8 @@ class Feeds:
             changed = FeedState(state.cursor, state.drained if pull.advanced else pull.drain)
         else:
             pull.advanced |= bool(drafts) and cursor != state.cursor
-            changed = FeedState(cursor, state.drained)
+            is_still_halted = state.is_forked and not drafts  # it may be about to find the same again
+            changed = state._replace(cursor=cursor) if is_still_halted else FeedState(cursor, state.drained)
         if cursor is None or drafts:
             self._failures[name] = 0
         changed = changed._replace(problems=tuple(map(safe, feed.problems())))

@@ -47,6 +47,7 @@ def test_a_followed_pair_goes_on_from_its_log(new_db, kind):
     assert target("SELECT * FROM customers ORDER BY id") == [(2, "a"), (3, "not copied again"), (5, "e")]
     assert target("SELECT * FROM invoices ORDER BY id") == [(2, 2), (4, 3)]
     assert target.column("SELECT note FROM notes ORDER BY note") == ["taken", "twice", "twice"]
+    assert source.is_sqlite or not source.count("pg_sequences WHERE sequencename ~ '^restante_changes'")
 
 
 def test_packets_that_were_on_the_bus_are_taken_in():

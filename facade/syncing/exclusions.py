@@ -1,0 +1,82 @@
+"""Keeps the rows of an excluded table out when a migration brings them under a name that is chosen."""
+
+import re
+import shlex
+
+from msgspec.structs import replace
+
+from restante.connectors.schema import Table, find_name
+from restante.syncing.choice import Choice, named
+from restante.syncing.mirror import Excluded, Spec
+from restante.syncing.mismatches import Mismatch
+
+
+class Exclusions:
+    """`earlier` is the spec of a pair that is being followed."""
+
+    def __init__(self, choice: Choice, tables: dict[str, Table], earlier: Spec | None) -> None:
+        self._choice = choice
+        self._tables = tables
+        self._copied = {name: each.table for name, each in earlier.baselines().items()} if earlier else {}
+        self._seen = {*self._copied, *(earlier.unchosen if earlier else ())}
+        self._known = [each for each in (earlier.excluded if earlier else ()) if each.given in choice.without]
+        asked_for = {own for name in choice.only if not name.endswith("*") for own in named(name, tables)}
+        others = (table for name, table in choice.of(tables).items() if name not in asked_for)
+        self.held = {table.name: found for table in others if (found := self._found_in(table) or self._guess(table))}
+
+    def mismatch(self, name: str) -> Mismatch:
+        choosing = "--table '*' " * (not self._choice.only) + f"--table {shlex.quote(name)}"
+        text = (
+            f"The source's table {name!r} may have the rows of one that was excluded as {self.held[name][0].given!r}. "
+            f"To keep it out, add --exclude {shlex.quote(name)}. To copy it, add {choosing}."
+        )
+        return Mismatch(name, text, stops=True)
+
+    def remembered(self) -> list[Excluded]:
+        """A name that stands for no table any more is kept for the sake of its columns."""
+        remembered = [each for found in self.held.values() for each in found]
+        for given in self._choice.without:
+            tables = map(self._tables.__getitem__, named(given, self._tables))
+            present = [Excluded(given, table.name, table.schema, table.oid, list(table.columns)) for table in tables]
+            earlier = (each for each in self._known if each.given == given and not each.is_held)
+            remembered += present or [replace(each, oid=0) for each in earlier]
+        return remembered
+
+    def _found_in(self, table: Table) -> list[Excluded]:
+        """As the table itself, or as one of its partitions."""
+        copied, found = self._copied.get(find_name(table.name, self._copied) or ""), []
+        new = table.oids.difference(copied.oids if copied else ())
+        for each in (each for each in self._known if each.oid):
+            if each.oid in new and (table.schema or not copied or self._has_kept_its_oid(each, table, copied)):
+                found.append(replace(each, name=table.name, is_held=True))
+            elif each.name == table.name and table.oid in new:  # it was held already, and has been numbered anew
+                found.append(replace(each, oid=table.oid))
+        return found
+
+    def _has_kept_its_oid(self, excluded: Excluded, table: Table, copied: Table) -> bool:
+        """SQLite gives out the oid of a dropped table again, and VACUUM moves all down in their order."""
+        namesake = self._tables.get(excluded.name)
+        is_vacuumed = namesake and namesake.oid < table.oid < copied.oid
+        return not is_vacuumed and _share(table, excluded) >= 1 / 2
+
+    def _guess(self, table: Table) -> list[Excluded]:
+        for each in () if find_name(table.name, self._seen) else self._known:
+            # A table of SQLite's that has just lost its name may be any new one.
+            is_lost = each.oid and not each.schema and each.name not in self._tables
+            if is_lost or (each.name == table.name if each.is_held else _resembles(table, each)):
+                return [replace(each, name=table.name, oid=0, is_held=True)]
+        return []
+
+
+def _share(table: Table, excluded: Excluded) -> float:
+    """Of the excluded table's columns, that this one has too."""
+    return len(table.columns.keys() & excluded.columns) / (len(excluded.columns) or 1)
+
+
+def _resembles(table: Table, excluded: Excluded) -> bool:
+    """As the copy does that a migration or a backup makes."""
+    if table.schema != excluded.schema:
+        return False
+    if re.search(f"(?i)(?<![a-z]){re.escape(excluded.name.rpartition('.')[2])}(?![a-z])", table.name):
+        return _share(table, excluded) >= 1 / 2
+    return 3 * len(table.columns.keys() & excluded.columns) >= 2 * len({*table.columns, *excluded.columns})
