@@ -74,7 +74,8 @@ class Suspicion:
         """Such writes are rare, so this waits longer than other reasons for levelling. A drain hurries it only once,
         or beside a busy application it would never end."""
         name, now, writes = rows.codec.name, time.monotonic(), capture.unlogged_writes()
-        seen, since = self.writes.setdefault(name, (None if progress.is_level else writes, now))
+        will_be_read = progress.asked > progress.levelled or not (progress.done or progress.after is not None)
+        seen, since = self.writes.setdefault(name, (writes if will_be_read else None, now))
         rest = max(_SWEEP_SECONDS, _SWEEP_REST * sum(self.spent.values()))
         if writes != seen and (now > since + rest or (is_hurried and seen is None)) and not progress.is_survey:
             self.writes[name] = writes, now
