@@ -10,8 +10,8 @@ from restante.actors import wiring
 from restante.actors.launcher import Launcher
 from restante.actors.signals import reprieve
 from restante.runtime import loading
-from restante.runtime.operations import restores, watchdog
-from restante.runtime.operations.drain import Drain
+from restante.runtime.operations import watchdog
+from restante.runtime.operations.drain import Audits, Drain
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.slot import Slot
 from restante.topology.app import Topology
@@ -55,7 +55,6 @@ class Cluster:
             raise
         self._launcher = launcher
         watchdog.start(site, launcher.settled, launcher.ended)
-        restores.keep_looking(site, launcher.settled, launcher.ended)
         launcher.start()
         atexit.register(self.stop)
         try:
@@ -99,9 +98,9 @@ class Cluster:
         self._check_alive()
         site, began = self._site, time.monotonic()
         slots = [Slot(site.folder.slot(worker)) for worker in site.layout.workers]
-        restores.look(site)
+        audits = Audits(site)
         drain = Drain(site, site.folder.ring, lambda: [trouble for slot in slots if (trouble := slot.trouble)[1]])
-        while not drain.is_done():
+        while not all([audits.are_done(), drain.is_done()]):  # in this order, so that a halt is seen
             if progress:
                 progress(drain.status)
             elapsed = time.monotonic() - began

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from restante.connectors.change_log import ChangeLog
-from restante.connectors.schema import OWN_PREFIX, BoundTable, Version, tag
+from restante.connectors.schema import OWN_PREFIX, BoundTable, Table, Version, tag
 from restante.connectors.sql_reader import SqlReader
 from restante.connectors.table_reader import TableReader
 from restante.runtime.sql_outbox import OUTBOX, POSITIONS
@@ -128,6 +128,10 @@ class Capture:
 
     def is_read_up_to(self, place: Place, id_: int) -> bool:
         raise NotImplementedError
+
+    def has_left(self, table: Table) -> bool:
+        """Whether the table has none of these triggers, in a database where only that shows it to be another one."""
+        return False
 
     def unlogged_count(self, bound: BoundTable, place: Place) -> int | None:
         """If rows can leave the table with no trigger firing: how many it has, less those that are yet to be read."""

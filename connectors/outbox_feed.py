@@ -14,6 +14,7 @@ from restante.runtime import sql_outbox
 from restante.runtime.drafts import regrouped
 from restante.runtime.folder import Folder
 from restante.runtime.frames import FULL_BYTES
+from restante.runtime.logs import log
 from restante.runtime.source import Pulled, States, Undecodable
 from restante.runtime.sql_outbox import OUTBOX, ROWS_A_ROUND, Contents, Cursor
 from restante.runtime.store.ids import own_id_seconds
@@ -22,6 +23,7 @@ from restante.topology.endpoints import OUTBOX_FEED
 from restante.topology.errors import InvalidMessage, UsageError
 
 _LOOK_SECONDS = 10.0  # between two looks for outboxes in other schemas
+_UNTIDY_SECONDS = 600.0  # between two warnings
 _TRUSTED_SHARE = 0.99  # of the time for which an id is kept; the rest allows for clocks that differ
 _MAY_BE_A_REPEAT = (
     f"This row of {OUTBOX} came back with a restored database, and may have been applied too long ago to tell."
@@ -36,7 +38,7 @@ class OutboxFeed:
         self._name = sql_outbox.reader_name(app.name, source)
         self._log = log_type(reader, "", self._name)
         self._schema, self._has_table = "", False
-        self._next_look = 0.0
+        self._next_look, self._tidy_at = 0.0, time.monotonic()
         self.looks = Looks()
 
     def pull(self, stored: Sequence[Any] | None) -> Iterator[tuple[Pulled, Cursor]]:
@@ -82,7 +84,9 @@ class OutboxFeed:
             self._schema = self._find_table(cursor)
         if self._has_table:  # the first publisher makes it
             serial = self._log.position() if cursor.serial is None else cursor.serial
-            if is_thorough and self._log.position() != serial:
+            if cursor.serial is None and not cursor.is_restored:
+                self._log.check_untouched()
+            elif is_thorough and self._log.position() != serial:
                 self._log.confirm(serial, cursor.taken)
             has_more = True
             while has_more:  # rows that have come meanwhile wait for the next pull, which makes fewer, larger rounds
@@ -95,7 +99,7 @@ class OutboxFeed:
                 yield pulled, cursor
                 self._log.confirm(serial, cursor.taken)
             if is_thorough:
-                self._log.tidy()
+                self._tidy(serial, cursor.taken)
         elif cursor.serial is not None:
             raise forked(self._reader)
         if (ended := cursor._replace(read_into=sql_outbox.identity_of(self._folder), is_restored=False)) != cursor:
@@ -103,6 +107,14 @@ class OutboxFeed:
         if time.monotonic() >= self._next_look:
             self._reader.check_other_outboxes(self._name, self._log.name)
             self._next_look = time.monotonic() + _LOOK_SECONDS
+
+    def _tidy(self, serial: int, taken: Taken) -> None:
+        now = time.monotonic()
+        if self._log.tidy(serial, taken):
+            self._tidy_at = now
+        elif now > self._tidy_at + _UNTIDY_SECONDS:
+            log.warning("The outbox of %s grows, since a transaction is always open there.", self._reader.database)
+            self._tidy_at = now
 
     def _read(self, rows: Sequence[Any], is_restored: bool) -> tuple[Pulled, int]:
         """Good rows and then failed ones, which is the order in which they get their numbers; and how many."""

@@ -17,8 +17,12 @@ class OutboxLog(ChangeLog):
         self.check(serial)
         return "true"
 
-    def tidy(self) -> None:
-        """Deletes what `confirm` has left."""
+    def tidy(self, serial: int, taken: Taken) -> bool:
+        """Deletes what `confirm` has left. Returns whether it could."""
+        return True
+
+    def check_untouched(self) -> None:
+        """Before a data folder's first round. Raises if another has left rows that it has taken."""
 
     def delete(self, taken: Taken) -> list[Any]:
         """The ids that were noted for a row go with it."""

@@ -22,7 +22,6 @@ class Progress(Struct, omit_defaults=True):
     is_survey: bool = False  # release 0.1 has copied it, so the next comparison only takes stock
     is_owned: bool = False  # the target has no rows but those that came from here
     target_oid: int = 0  # of the table that this was found for
-    accepts: int = 0  # an operator's, that it has been levelled for
     is_held: bool = False  # it cannot be read just now
     extra: int = 0  # rows that only the target has, and that were left there
     editions: dict[str, list[str]] = msgspec.field(default_factory=dict)  # in the record of rows, with their keys
@@ -40,6 +39,7 @@ class Progress(Struct, omit_defaults=True):
 
 class Cursor(Place):
     copied: dict[str, Progress] = msgspec.field(default_factory=dict)  # by class
+    accepts: int = 0  # an operator's, that the tables have been levelled for
 
     @classmethod
     def of(cls, plain: Any) -> "Cursor":

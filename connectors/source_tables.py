@@ -56,6 +56,7 @@ class SourceTables:
         self.readable: dict[str, TableRows] = {}  # by class, parents first
         self.held: dict[str, str] = {}  # why the others are not
         self.versions: dict[str, Version] = {}
+        self._followed: set[str] = set()  # the classes whose tables have had their triggers in this run
         self.labels: dict[str, str] = {}  # the class of each
 
     def bound(self) -> tuple[dict[str, TableRows], dict[str, str]]:
@@ -67,6 +68,19 @@ class SourceTables:
                 readable[name] = TableRows(table, self._codecs[name])
             except TopologyError as error:
                 held[name] = str(error)
+        return readable, held
+
+    def _bound_and_not_swapped(self, capture: Capture) -> tuple[dict[str, TableRows], dict[str, str]]:
+        """After VACUUM a table of SQLite's may have the very oid of the one that it has replaced."""
+        readable, held = self.bound()
+        for name, rows in list(readable.items()):
+            mirror, table = rows.mapping.mirror, rows.table.bound.table
+            if mirror and mirror.has_lookalike and name in self._followed and capture.has_left(table):
+                held[name] = (
+                    f"The table {table.name!r} has been replaced, perhaps by an excluded one. "
+                    "If this lasts, start the sync again."
+                )
+                del readable[name]
         return readable, held
 
     def followers(self, name: str) -> list[tuple[TableRows, Join]]:
@@ -92,11 +106,11 @@ class SourceTables:
                 return True
         capture.provide_log()
         with reader.reading(is_patient=False):
-            readable, held = self.bound()
+            readable, held = self._bound_and_not_swapped(capture)
             steps = capture.steps([rows.table.bound for rows in readable.values()])
         troubles = capture.try_to_apply([step for step in steps if step.is_needed or not held])
         with reader.reading(is_patient=False):
-            tables, (readable, held) = reader.tables(), self.bound()
+            tables, (readable, held) = reader.tables(), self._bound_and_not_swapped(capture)
             bounds = {name: rows.table.bound for name, rows in readable.items()}
             steps, versions = capture.steps(list(bounds.values())), capture.versions(list(bounds.values()))
         is_settled = not any(step.is_needed or not held for step in steps)
@@ -106,6 +120,7 @@ class SourceTables:
                 held[name] = f"The table {table!r} waits for its capture triggers. {troubles.get(table, '')}".strip()
                 del readable[name]
         self._tables, self.readable, self.held = tables if is_settled else None, readable, held
+        self._followed |= readable.keys()
         self.versions = {name: versions[bounds[name].table.name] for name in readable}
         self.labels |= {label_of(bound): name for name, bound in bounds.items()}
         return True

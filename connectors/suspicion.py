@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from restante.connectors.capture import Capture, Place, label_of
-from restante.connectors.progress import Progress
+from restante.connectors.progress import Cursor, Progress
 from restante.connectors.schema import Version, find_name, tag
 from restante.connectors.sql_reader import SqlReader
 from restante.connectors.table_rows import TableRows
@@ -33,8 +33,7 @@ class Suspicion:
 
     def first_progress(self, rows: TableRows, version: Version | None = None) -> Progress:
         progress, mirror = Progress(_stamp(rows), version), rows.mapping.mirror
-        if mirror:
-            progress.target_oid, progress.accepts = mirror.target_oid, self._recall.accepts()
+        progress.target_oid = mirror.target_oid if mirror else 0
         if not rows.mapping.is_copied:
             progress.done = True
         elif self._is_empty(rows):
@@ -70,23 +69,23 @@ class Suspicion:
                 progress.ask()
             progress.count = count
 
-    def check_writes(self, capture: Capture, rows: TableRows, progress: Progress, *, is_hurried: bool) -> None:
-        """Such writes are rare, so this waits longer than other reasons for levelling. A drain hurries it only once,
-        or beside a busy application it would never end."""
-        name, now, writes = rows.codec.name, time.monotonic(), capture.unlogged_writes()
-        will_be_read = progress.asked > progress.levelled or not (progress.done or progress.after is not None)
-        seen, since = self.writes.setdefault(name, (writes if will_be_read else None, now))
+    def check_writes(self, capture: Capture, copied: dict[str, Progress], *, is_hurried: bool) -> None:
+        """Writes that leave no trace are rare, so this waits longer than other reasons for levelling. A drain hurries
+        it only once, or beside a busy application it would never end."""
+        now, writes = time.monotonic(), capture.unlogged_writes()
         rest = max(_SWEEP_SECONDS, _SWEEP_REST * sum(self.spent.values()))
-        if writes != seen and (now > since + rest or (is_hurried and seen is None)) and not progress.is_survey:
-            self.writes[name] = writes, now
-            progress.ask()
+        for name, progress in copied.items():
+            will_be_read = progress.asked > progress.levelled or not (progress.done or progress.after is not None)
+            seen, since = self.writes.setdefault(name, (writes if will_be_read else None, now))
+            if writes != seen and (now > since + rest or (is_hurried and seen is None)) and not progress.is_survey:
+                self.writes[name] = writes, now
+                progress.ask()
 
-    def check_accepts(self, copied: dict[str, Progress]) -> None:
+    def check_accepts(self, cursor: Cursor) -> None:
         """A sync's target may have been restored, or a damaged frame given up."""
-        accepts = self._recall.accepts() if self._target else 0
-        for progress in copied.values():
-            if progress.accepts != accepts:
-                progress.accepts = accepts
+        if self._target and (accepts := self._recall.accepts()) != cursor.accepts:
+            cursor.accepts = accepts
+            for progress in cursor.copied.values():
                 progress.ask()
 
 

@@ -69,6 +69,7 @@ class TableFeed:
         self._errors: dict[str, str] = {}  # of the last read
         self._locked: set[str] = set()  # labels of tables that a migration has, until the next look
         self._uncounted: set[str] = set()
+        self._owed: dict[str, int] | None = None  # by class, the reasons for levelling that a drain has found
 
     def problems(self) -> list[str]:
         extra = [
@@ -88,13 +89,23 @@ class TableFeed:
     def has_caught_up(self) -> bool:
         if not self._capture:
             return True
-        is_busy = self._is_overtaken or self._work or self._locked or self._due(hurried=True)
-        return self._looks.has_caught_up(is_busy=bool(is_busy))
+        is_blind = self._is_overtaken or bool(self._locked)
+        if self._looks.is_hurried and self._owed is None and not is_blind:
+            self._owed = {name: progress.asked for name, progress in self._cursor.copied.items()}
+        is_busy = is_blind or self._owed is None or any(map(self._is_owed, [*self._levelling, *self._due()]))
+        if is_done := self._looks.has_caught_up(is_busy=is_busy):
+            self._owed = None
+        return is_done
+
+    def _is_owed(self, name: str) -> bool:
+        """Whether a drain waits for its levelling. Later reasons do not count, or beside writers it might never end."""
+        progress = self._cursor.copied[name]
+        return self._owed is not None and (not progress.done or progress.levelled < self._owed.get(name, 0))
 
     def pull(self, stored: Any) -> Pairs:
         is_new, self._is_stored = not self._is_stored, False
         if is_new:
-            self._cursor, self._work = Cursor.of(stored), None
+            self._cursor, self._work, self._owed = Cursor.of(stored), None, None
             self._has_started, self._suspicion.writes = False, {}
             self._looks.ask()
             self._stop_levelling()
@@ -130,7 +141,7 @@ class TableFeed:
                         copied[name].done = True
                         copied[name].ask()
                 yield Pulled()
-                yield from (pulled or Pulled() for pulled in self._level(self._due(hurried=True)))
+                yield from (pulled or Pulled() for pulled in self._level(self._due()))
 
     def _follow(self, capture: Capture) -> Iterator[Pulled]:
         while True:
@@ -145,7 +156,7 @@ class TableFeed:
                 if changes is not None:
                     yield changes
                     capture.confirm(self._cursor)
-            if not self._work and (due := self._due(hurried=self._looks.is_hurried)):
+            if not self._work and (due := self._due()):
                 self._work = self._level(due)
             if self._work and (step := next(self._work, False)) is False:
                 self._work = None
@@ -182,12 +193,12 @@ class TableFeed:
                     self._check(capture, name, rows, is_new=is_new)
             for name, progress in copied.items():
                 progress.is_held = name not in tables.readable or name in self._errors
-            self._suspicion.check_accepts(copied)
+            self._suspicion.check_accepts(self._cursor)
             for name in self._uncounted & tables.readable.keys():
                 self._suspicion.check_count(capture, tables.readable[name], copied[name], self._cursor)
                 self._uncounted.remove(name)
-            for name, rows in tables.readable.items():
-                self._suspicion.check_writes(capture, rows, copied[name], is_hurried=self._looks.is_hurried)
+            readable = {name: copied[name] for name in tables.readable}
+            self._suspicion.check_writes(capture, readable, is_hurried=self._looks.is_hurried)
         self._has_started = True
         return True
 
@@ -297,10 +308,11 @@ class TableFeed:
             self._note_sent(child.codec.name, own)
         return joined(parts)
 
-    def _due(self, *, hurried: bool) -> list[str]:
+    def _due(self) -> list[str]:
         copied, now = self._cursor.copied, time.monotonic()
         due = [name for name in self._tables.readable if not copied[name].is_level]
-        rested = [name for name in due if self._rests.get(name, 0) <= now or (hurried and name not in self._errors)]
+        hurried = {name for name in due if (not self._capture or self._is_owed(name)) and name not in self._errors}
+        rested = [name for name in due if self._rests.get(name, 0) <= now or name in hurried]
         # Those that rest go along with an ancestor, or their deletes would come after its own.
         return [name for name in due if name in rested or self._tables.lineage.ancestors(name).intersection(rested)]
 

@@ -16,7 +16,7 @@ from restante.runtime.folder import Folder
 from restante.runtime.frames import Key
 from restante.runtime.packing import pack, unpack
 from restante.topology.databases import POSTGRES, SQLITE, Database, quote
-from restante.topology.errors import InvalidMessage, RestanteError, brief
+from restante.topology.errors import InvalidMessage, RestanteError, UsageError, brief
 
 OUTBOX, POSITIONS = "restante_outbox", "restante_positions"
 FORMAT = 1
@@ -83,6 +83,22 @@ def last_read(table: str, taken: Sequence[Sequence[int]]) -> str:
     """A query for the id of a round's last row, if that very row is still there."""
     match = f"id = {int(taken[-1][0])} AND nonce = {int(taken[-1][1])}" if taken else "false"
     return f"SELECT id FROM {table} WHERE {match}"
+
+
+def publications_of(table: str) -> str:
+    """A query for those that send a table of PostgreSQL's to subscribers, which stop at a table that they lack."""
+    return (
+        f"SELECT pubname FROM pg_publication_tables WHERE tablename = '{table}' AND EXISTS "
+        "(SELECT FROM pg_replication_slots WHERE plugin = 'pgoutput' AND database = current_database())"
+    )
+
+
+def published(database: Database, publication: str, statements: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"The publication {publication!r} of {database} would send Restante's tables to its subscribers, and one that "
+        "lacks them would stop. Run this on each subscriber, and then here in Restante's role: "
+        + "".join(f"{statement}; " for statement in statements).rstrip()
+    )
 
 
 def positions_ddl(prefix: str = "") -> str:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from restante.runtime.sql_connections import Connection, error_code
-from restante.runtime.sql_outbox import OUTBOX, PATH_ORIGIN, ddl, is_placed_by_environment
+from restante.runtime.sql_outbox import OUTBOX, PATH_ORIGIN, ddl, is_placed_by_environment, publications_of, published
 from restante.topology.databases import SQLITE, Database, literal, quote
 from restante.topology.errors import UsageError
 
@@ -90,7 +90,12 @@ class OutboxWriter:
             if fresh != location:
                 return self._insert(db, row, fresh)
             db.run(f"SELECT pg_advisory_xact_lock(hashtext('{OUTBOX}'))")
+            if db.rows(_lookup(table, location))[0][0]:  # another publisher has made it meanwhile
+                return self._insert(db, row, location)
             self._create(db)
+            for (publication,) in db.rows(publications_of(OUTBOX)):
+                db.run(f"DROP TABLE {table}")
+                raise published(self.database, publication, ddl(self.database, self.prefix()))
         db.run(f"INSERT INTO {db.escaped(table)} (nonce, reader, body) VALUES ({', '.join(db.marks(3))})", row)
         return True
 

@@ -89,6 +89,33 @@ def test_nor_does_it_flow_into_a_table_that_the_target_has_too(new_db, start, ki
     assert not target.count("hidden")
 
 
+@pytest.mark.parametrize("is_running", [False, True])
+@pytest.mark.parametrize("then", ["", "CREATE TABLE secret (id int, v text);"])
+def test_nor_when_vacuum_gives_it_the_oid_of_the_table_that_it_replaces(new_db, start, is_running, then):
+    schema = """CREATE TABLE item (id int, v text); CREATE TABLE secret (id int, v text);
+        INSERT INTO item VALUES (1, 'plain'); INSERT INTO secret VALUES (1, 'secret')"""
+    run = follow_without_secret(start, source := new_db("sqlite", schema), target := new_db("sqlite"))
+    wait_until(lambda: target.count("item"))
+    if not is_running:
+        run.stop()
+    source.script(f"BEGIN; DROP TABLE item; ALTER TABLE secret RENAME TO item; {then} COMMIT; VACUUM")
+    if is_running:
+        wait_until(lambda: "excluded" in problems())
+        run.stop()
+    assert "add --exclude item." in catch_up(source, target, "--exclude=secret", code=3)
+    assert target("SELECT * FROM item") == [(1, "plain")]
+
+
+def test_nor_do_its_partitions_or_a_copy_in_another_schema(new_db, start):
+    schema = """CREATE SCHEMA archive; CREATE TABLE item (n int); INSERT INTO item VALUES (1);
+        CREATE TABLE secret (id int, v text) PARTITION BY RANGE (id); CREATE TABLE part PARTITION OF secret DEFAULT"""
+    source, target = stopped_pair(new_db, start, "postgres", schema)
+    source.script("""ALTER TABLE secret DETACH PARTITION part; ALTER TABLE part SET SCHEMA archive;
+        ALTER TABLE archive.part RENAME v TO w; CREATE TABLE archive.secret AS TABLE secret""")
+    output = catch_up(source, target, "--exclude=secret", code=3)
+    assert "add --exclude archive.part." in output and "add --exclude archive.secret." in output
+
+
 def test_nor_as_a_partition(new_db, start):
     whole = "CREATE TABLE whole (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);"
     follow_without_secret(start, source := new_db("postgres", SECRET + whole), target := new_db("sqlite"))

@@ -4,6 +4,7 @@ import random
 import re
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -425,6 +426,16 @@ def test_a_target_that_is_restored_while_nothing_flows_halts_and_is_levelled_onc
     if not is_running:
         restante(*catching_up)
     wait_until_equal(source, target)
+
+
+def test_a_catch_up_ends_beside_a_writer_that_always_gives_a_reason_to_level(new_db, start):
+    source = new_db("sqlite", "CREATE TABLE t (n int); INSERT INTO t VALUES (0)")
+    follow(start, source, target := new_db("sqlite")).stop()
+    source("UPDATE t SET n = 1000000")
+    with ThreadPoolExecutor(1) as pool:
+        catching_up = pool.submit(restante, "sync", source.url, target.url, "--data", "sync")
+        wait_until(lambda: source("UPDATE t SET n = n + 1") or catching_up.done(), every=0.002)
+    assert catching_up.result() and max(target.column("SELECT n FROM t")) >= 1_000_000
 
 
 def test_two_keys_that_only_the_target_takes_for_one_lose_no_row_in_silence(new_db, start, kind):

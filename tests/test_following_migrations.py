@@ -313,6 +313,16 @@ def test_a_source_that_has_halted_is_never_shown_as_well_while_it_tries_again(ne
     assert shown == sorted(shown) and shown[-1]
 
 
+def test_a_table_that_is_copied_and_then_attached_gives_way_first(new_db, start):
+    source = new_db("postgres", UNSEEN + "CREATE TABLE top (LIKE t); INSERT INTO top (id) VALUES (25)")
+    follow(start, source, target := new_db("postgres"))
+    wait_until(lambda: target.count("top"))
+    source("ALTER TABLE t ATTACH PARTITION top FOR VALUES FROM (20) TO (30)")
+    wait_until(lambda: problems().startswith("The source's table 'top' is now in 't'"))
+    target(problems().partition("Run at the target: ")[2].partition(";")[0])
+    wait_until(lambda: not problems() and target.count("t") == 4)
+
+
 def test_partitions_are_detached_split_and_carved_out_of_the_default(new_db, start):
     source = new_db("postgres", UNSEEN + "CREATE TABLE rest PARTITION OF t DEFAULT; INSERT INTO t (id) VALUES (25)")
     follow(start, source, target := new_db("postgres"))

@@ -1,5 +1,7 @@
 """Nothing that Restante installs or sets makes an application's statement fail, or wait for long."""
 
+import os
+import re
 import sqlite3
 import subprocess
 import threading
@@ -86,10 +88,31 @@ def test_neither_triggers_nor_the_outbox_notify_or_open_a_subtransaction_that_wr
     assert source(f"SELECT count(*), count(DISTINCT xmin::text) FROM {log_of(source)}") == [(200, 1)]
 
 
-def test_the_triggers_leave_lastval_alone(new_db, start):
+def test_the_triggers_leave_lastval_and_random_alone(new_db, start):
     follow(start, source := new_db("postgres", "CREATE TABLE t (id serial PRIMARY KEY)"), new_db("sqlite"))
     source.script("SELECT setval('t_id_seq', 41); INSERT INTO t DEFAULT VALUES")
     assert source("SELECT lastval()") == [(42,)]
+    draw = "SELECT setseed(0.5); INSERT INTO {} DEFAULT VALUES; CREATE TABLE {} AS SELECT random()"
+    source.script(f"CREATE TEMP TABLE bare (); {draw.format('bare', 'one')}; {draw.format('t', 'other')}")
+    assert source("TABLE one") == source("TABLE other")
+
+
+def test_no_table_is_made_that_would_stop_a_subscriber(stack, start, new_db):
+    server = stack.enter_context(servers.Postgres("wal_level=logical"))
+    source, target = stack.enter_context(closing(Db(server.database()))), new_db("sqlite")
+    source.script(TABLES + "INSERT INTO a VALUES (1)")
+    with server.admin("db1") as admin:
+        admin.execute("CREATE PUBLICATION everything FOR ALL TABLES")
+        admin.execute("SELECT pg_create_logical_replication_slot('subscriber', 'pgoutput')")
+    output = restante("sync", source.url, target.url, "--create", "--follow", "--data", "sync", code=2)
+    with Publisher(with_outbox(source.url)[0], "erp") as out:
+        with pytest.raises(RestanteError, match="'everything'") as refusal:
+            out.publish(Customer(1), db=source.connection)
+        assert not source.count("pg_tables WHERE tablename ~ '^restante_(changes|outbox)'")
+        source.script("".join(text.partition("role: ")[2] for text in (output, str(refusal.value))))
+        out.publish(Customer(1), db=source.connection)
+    follow(start, source, target)
+    wait_until(lambda: target.count("a"))
 
 
 def test_the_outbox_moves_with_its_schema(new_db, harness):
@@ -200,19 +223,24 @@ def test_nor_does_the_outbox_while_it_is_read_and_its_rows_go_later(new_db, harn
     assert seen == list(map(Customer, range(4))) and not db.count("restante_outbox")
 
 
-def test_rows_that_stay_for_want_of_a_lull_are_not_read_again_into_a_new_folder(new_db, tmp_path):
-    db, deliveries = new_db("sqlite", TABLES), []
-    for key in range(2):
+@pytest.mark.parametrize("were_applied", [True, False])
+def test_a_new_folder_asks_about_rows_that_have_stayed_for_want_of_a_lull(new_db, tmp_path, were_applied):
+    db = new_db("sqlite", TABLES)
+
+    def drain(key):
         app, seen = with_outbox(db.url)
-        with Harness(app) as exchange:
+        with Harness(app) as exchange, closing(db.connect()) as reader:
             exchange.publisher().publish(Customer(key), db=db.connection)
-            db.script("BEGIN; SELECT * FROM a")
+            reader.executescript("BEGIN; SELECT * FROM a" * (key == 0))
             exchange.drain()
-            db("COMMIT")
-        deliveries += seen
-    assert deliveries == [Customer(0), Customer(1)] and db.count("restante_outbox") == 2
-    with Harness(with_outbox(db.url)[0]) as exchange:
-        exchange.drain()
+        return [each.id for each in seen]
+
+    assert drain(0) == [0]
+    with pytest.raises(RestanteError, match="Another data folder") as refusal:
+        drain(1)
+    statement, file = re.search(r"run there: (.*); .* remove (.*)\.$", str(refusal.value)).groups()
+    db(statement) if were_applied else os.remove(file)
+    assert drain(2) == [0, 1, 2][were_applied:]
     assert not db.count("restante_outbox") and not list(tmp_path.glob("*-restante-*"))
 
 

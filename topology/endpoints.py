@@ -200,6 +200,11 @@ class Receiver:
         return any(handler.is_concurrent for handler in self.handlers.values())
 
     @property
+    def keeps_receipts(self) -> bool:
+        policies = [self.policy, *(handler.policy for handler in self.handlers.values())]
+        return bool(self.database) and any(each.delivery is Delivery.EFFECTIVELY_ONCE for each in policies)
+
+    @property
     def workers(self) -> int:
         needs_one = self.is_concurrent or (self.database and self.database.dialect == SQLITE)
         return self.pool_size or (1 if needs_one else 4)

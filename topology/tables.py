@@ -46,6 +46,7 @@ class Mirror(NamedTuple):
     skips_triggers: bool  # the target's own
     stamp: str  # changes whenever the table has to be compared again
     source_oids: frozenset[int]  # if any, no other table or partition is read: it may be one that is excluded
+    has_lookalike: bool  # among the excluded tables
     target_oid: int
 
 

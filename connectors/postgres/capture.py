@@ -29,7 +29,7 @@ from restante.connectors.schema import LOG, BoundTable, Version, tag
 from restante.connectors.sql_reader import Altered, Locked, SqlReader, prefix_of
 from restante.connectors.table_reader import TableReader
 from restante.runtime.logs import log
-from restante.runtime.sql_outbox import POSITIONS, positions_ddl
+from restante.runtime.sql_outbox import POSITIONS, positions_ddl, publications_of, published
 from restante.runtime.target import Row
 from restante.topology.databases import literal, quote
 from restante.topology.errors import RestanteError, UsageError
@@ -41,6 +41,8 @@ _QUIET_ATTEMPTS = 3
 _PATIENCE_SECONDS = 60
 # Not a sequence: that would change what lastval() gives the application. Rows of one instant differ in their nonce.
 _NEXT_ID = "date_part('epoch', clock_timestamp()) * 1e6"
+_NONCE = "uuid_hash_extended(gen_random_uuid(), 0)"  # random() would repeat after the application's setseed()
+_MOST_ROWS_TO_INDEX = 100_000  # while every captured write waits
 _EVENTS = {"rows": "AFTER INSERT OR UPDATE OR DELETE ON {} FOR EACH ROW", "all": "BEFORE TRUNCATE ON {}"}
 _SEQUENCED_KEY = """SELECT conname FROM pg_constraint JOIN pg_attribute ON attrelid = conrelid
     WHERE conrelid = to_regclass($1) AND contype = 'p' AND attidentity <> ''"""
@@ -77,16 +79,27 @@ class PostgresCapture(Capture):
 
     def provide_log(self) -> None:
         if not (self.find_log() and self.schema in self.reader.homes_of(POSITIONS)):
+            tables = [
+                positions_ddl(prefix_of(self.schema)),
+                f"CREATE TABLE IF NOT EXISTS {self.log.table} (id bigint DEFAULT {_NEXT_ID}, nonce bigint "
+                f"DEFAULT {_NONCE}, label text NOT NULL, key text[] NOT NULL, PRIMARY KEY (id, nonce))",
+            ]
             with self.reader.writing():
-                self.reader.run(
-                    f"{positions_ddl(prefix_of(self.schema))}; {self.voiding('%')}; "
-                    f"CREATE TABLE IF NOT EXISTS {self.log.table} (id bigint DEFAULT {_NEXT_ID}, nonce bigint "
-                    "DEFAULT random() * 4e18, label text NOT NULL, key text[] NOT NULL, PRIMARY KEY (id, nonce))"
-                )
-        for (key,) in self.reader.run(_SEQUENCED_KEY, [self.log.table]):  # as release 0.1 made it
-            changes = f"DROP CONSTRAINT {quote(key)}, ADD PRIMARY KEY (id, nonce), ALTER id DROP IDENTITY"
-            start = f"ALTER TABLE {self.log.table}"
-            self.apply([Step(self.name, [f"{start} {changes}", f"{start} ALTER id SET DEFAULT {_NEXT_ID}"])])
+                self.reader.run("; ".join([*tables, self.voiding("%")]))
+                for (publication,) in self.reader.run(publications_of(self.name)):
+                    raise published(self.reader.database, publication, tables)
+        self._give_up_sequence()
+
+    def _give_up_sequence(self) -> None:
+        """In a log of release 0.1. A long one is left for a later start, and one that subscribers have too stays."""
+        for (key,) in self.reader.run(_SEQUENCED_KEY, [self.log.table]):
+            is_long = self.reader.run(f"SELECT FROM {self.log.table} OFFSET {_MOST_ROWS_TO_INDEX} LIMIT 1")
+            if not (is_long or self.reader.run(publications_of(self.name))):
+                changes = [
+                    f"DROP CONSTRAINT {quote(key)}, ADD PRIMARY KEY (id, nonce), ALTER id DROP IDENTITY",
+                    f"ALTER id SET DEFAULT {_NEXT_ID}, ALTER nonce SET DEFAULT {_NONCE}",
+                ]
+                self.apply([Step(self.name, [f"ALTER TABLE {self.log.table} {each}" for each in changes])])
 
     def _log_state(self) -> tuple[int, str]:
         """Its oid, and what changes with its name and with the rights to it."""

@@ -22,7 +22,7 @@ from restante.runtime.site import Site
 from restante.runtime.target import Change, Fault, ReceiptKey, Row, UnfitValue
 from restante.topology.databases import literal, quote
 from restante.topology.endpoints import Receiver
-from restante.topology.errors import TopologyError
+from restante.topology.errors import TopologyError, Unavailable
 from restante.topology.tables import TableMapping
 
 _FAULTS = {
@@ -208,6 +208,8 @@ class PostgresTarget(SqlTarget):
         return receipt  # type: ignore[no-any-return]
 
     def read_receipts(self, ledger: str, receiver: str) -> dict[int, tuple[int, bytes]]:
+        if self._run("SELECT pg_is_in_recovery()") == [(True,)]:
+            raise Unavailable(f"{self.database} is a standby, whose receipts may lag.")
         if not self._finds_receipts():
             return {}
         query = f"SELECT slot, serial, reports FROM {self._receipts} WHERE (ledger, receiver) = ($1, $2)"

@@ -22,7 +22,7 @@ from restante.connectors.capture import (
     label_of,
 )
 from restante.connectors.change_log import forked
-from restante.connectors.schema import LOG, BoundTable, Version, listed
+from restante.connectors.schema import LOG, BoundTable, Table, Version, listed
 from restante.connectors.sql_reader import Altered, SqlReader
 from restante.connectors.sqlite.reader import SqliteReader
 from restante.connectors.table_reader import TableReader
@@ -191,6 +191,10 @@ class SqliteCapture(Capture):
 
     def is_read_up_to(self, place: Place, id_: int) -> bool:
         return place.last is not None and place.last[0] >= id_
+
+    def has_left(self, table: Table) -> bool:
+        query = "SELECT 1 FROM sqlite_master WHERE tbl_name = $1 COLLATE NOCASE AND substr(name, 1, $2) = $3"
+        return not self.reader.run(query, [table.name, len(self.name), self.name])
 
     def unlogged_count(self, bound: BoundTable, place: Place) -> int | None:
         """REPLACE evicts the rows that it collides with, and fires no trigger for them."""

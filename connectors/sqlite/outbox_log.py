@@ -1,7 +1,8 @@
-"""The outbox in SQLite, where a delete could fail a transaction of the application. So rows stay until a lull, and
-meanwhile a small file beside the database says which of them count as deleted.
+"""The outbox in SQLite, where a delete could fail a transaction of the application. So rows stay until a lull.
 
-Writers take turns there, so a row that commits later has a greater id than any that is still in the table.
+Writers take turns there, so a row that commits later has a greater id than any that is still in the table. Rows up to
+the cursor's last one have thus been read, for as long as that row is there. A small file beside the database names it
+too, for a data folder that has no cursor.
 """
 
 import os
@@ -10,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
 
 from restante.connectors.change_log import Taken, forked
 from restante.connectors.outbox_log import OutboxLog
@@ -23,67 +23,58 @@ _ATTEMPT_SECONDS = 0.05
 _ROWS_A_DELETE, _BYTES_A_DELETE = 10_000, 16 << 20  # the application waits for each
 
 
-class _Mark(NamedTuple):
-    """A round, and its last row."""
-
-    serial: int
-    id: int
-    nonce: int
-
-
 class SqliteOutboxLog(OutboxLog):
     reader: SqliteReader
 
-    def position(self) -> int:
-        return mark.serial if (mark := self._mark()) else super().position()
+    def check_untouched(self) -> None:
+        """Only an operator knows whether the target has those rows: it may have been restored with the database."""
+        with self._mark() as mark, suppress(FileNotFoundError, ValueError):  # a power cut may have emptied it
+            id_, nonce = map(int, mark.read_text().split())
+            if self.reader.run(last_read(self.table, [(id_, nonce)])):
+                raise UsageError(
+                    f"Another data folder has taken rows of the outbox in {self.reader.database}, and could not delete "
+                    f"them yet. If they have been applied, run there: DELETE {self._own_rows} AND id <= {id_}; "
+                    f"to have them delivered, remove {mark}."
+                )
 
     def confirm(self, serial: int, taken: Taken) -> None:
-        """No fsync is needed: a mark that is lost is made again from the cursor."""
-        if (position := self.position()) == serial:
-            return
-        if position > serial or not self.reader.run(last_read(self.table, taken)):
-            raise forked(self.reader)
-        with self._file() as file:
-            (draft := file.with_name(f"{file.name}-new")).write_text(" ".join(map(str, _Mark(serial, *taken[-1]))))
-            draft.replace(file)
+        with self._mark() as mark:
+            mark.write_text(" ".join(map(str, taken[-1])))
 
     def unread(self, serial: int, taken: Taken) -> str:
-        self.confirm(serial, taken)
-        return f"id > {mark.id}" if (mark := self._mark()) else "true"
+        if not (last := self.reader.run(last_read(self.table, taken))):
+            return super().unread(serial, taken)
+        if self.position() > serial:
+            raise forked(self.reader)
+        return f"id > {last[0][0]}"
 
-    def tidy(self) -> None:
-        while mark := self._mark():
-            if not self.reader.write_in_a_lull(self._deleting(mark), _ATTEMPT_SECONDS):
-                return
-        with self._file() as file:
-            file.unlink(missing_ok=True)
+    def tidy(self, serial: int, taken: Taken) -> bool:
+        last = f"({last_read(self.table, taken)})"  # NULL if the database has been replaced meanwhile
+        read = f"{self._own_rows} AND id <= {last}"
+        while sizes := self.reader.run(f"SELECT id, length(body) {read} ORDER BY id LIMIT {_ROWS_A_DELETE}"):
+            end, _ = sizes[min(bisect(list(accumulate(size for _, size in sizes)), _BYTES_A_DELETE), len(sizes) - 1)]
+            statements = [
+                f"REPLACE INTO {self.positions} SELECT {_text(self.name)}, {serial} WHERE {last} IS NOT NULL",
+                f"DELETE FROM {self.positions} WHERE value IN (SELECT nonce {read} AND id <= {end} AND nonce < 0)",
+                f"DELETE {read} AND id <= {end}",
+            ]
+            if not self.reader.write_in_a_lull(statements, _ATTEMPT_SECONDS):
+                return False
+        with self._mark() as mark:
+            mark.unlink(missing_ok=True)
+        return True
 
-    def _deleting(self, mark: _Mark) -> list[str]:
-        """The oldest rows. The statements do nothing if the database has been replaced meanwhile."""
-        last = f"({last_read(self.table, [(mark.id, mark.nonce)])})"
-        read = f"FROM {self.table} WHERE id <= {last} AND (reader = {_text(self.owner)} OR id = {mark.id})"
-        sizes = self.reader.run(f"SELECT id, length(body) {read} ORDER BY id LIMIT {_ROWS_A_DELETE}") or [(0, 0)]
-        end, _ = sizes[min(bisect(list(accumulate(size for _, size in sizes)), _BYTES_A_DELETE), len(sizes) - 1)]
-        return [
-            f"REPLACE INTO {self.positions} SELECT {_text(self.name)}, {mark.serial} WHERE {last} = {end}",
-            f"DELETE FROM {self.positions} WHERE value IN (SELECT nonce {read} AND id <= {end} AND nonce < 0)",
-            f"DELETE {read} AND id <= {end}",
-        ]
-
-    def _mark(self) -> _Mark | None:
-        """It holds only while its row is there."""
-        with self._file() as file, suppress(FileNotFoundError, TypeError, ValueError):  # a power cut may empty it
-            mark = _Mark(*map(int, file.read_text().split()))
-            return mark if self.reader.run(last_read(self.table, [(mark.id, mark.nonce)])) else None
-        return None
+    @property
+    def _own_rows(self) -> str:
+        return f"FROM {self.table} WHERE reader = {_text(self.owner)}"
 
     @contextmanager
-    def _file(self) -> Iterator[Path]:
-        file = Path(f"{os.path.realpath(self.reader.database.location)}-restante-{tag(self.owner)}")
+    def _mark(self) -> Iterator[Path]:
+        mark = Path(f"{os.path.realpath(self.reader.database.location)}-restante-{tag(self.owner)}")
         try:
-            yield file
+            yield mark
         except OSError as error:
-            raise UsageError(f"{file}: {error.strerror}. Let the cluster write to that folder.") from None
+            raise UsageError(f"{mark}: {error.strerror}. Let the cluster write to that folder.") from None
 
 
 def _text(text: str) -> str:

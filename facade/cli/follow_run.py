@@ -78,6 +78,8 @@ class FollowRun(SyncRun):
                             self._retry_failed(app)
                         plan = changed
                     if not is_copying and (advanced is None or began > advanced_at + _SEQUENCES_SECONDS):
+                        if plan.spec.tables:
+                            plan.survey.target.reserve_oids()
                         if (now := (status.total("applied"), plan.survey.source.counters())) != advanced:
                             self._advance_sequences(plan.survey, plan.spec)
                         advanced, advanced_at = now, began

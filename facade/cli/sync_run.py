@@ -98,7 +98,7 @@ class SyncRun:
         """Also returns how many messages it applied. A one-off run that leaves none removes its data folder."""
         spec, app = self._begin(spec)
         reader = StatusReader(app)
-        before = reader.read()
+        status = before = reader.read()
         if spec.tables:
             install_capture(app, of_sync=True)
             with (
@@ -106,8 +106,7 @@ class SyncRun:
                 foreground.progress(label, total(), before.total(*foreground.SETTLED)) as show,
             ):
                 self._retry_failed(app)
-                cluster.drain(progress=show)
-        status = reader.read()
+                status = cluster.drain(progress=show)  # what the source's writers add after that is for the next run
         self._advance_sequences(survey, spec)
         if not (status.unsettled or spec.follows):
             self._pair.forget()

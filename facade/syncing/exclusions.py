@@ -5,6 +5,7 @@ import shlex
 
 from msgspec.structs import replace
 
+from restante.connectors.capture import Capture
 from restante.connectors.schema import Table, find_name
 from restante.syncing.choice import Choice, named
 from restante.syncing.mirror import Excluded, Spec
@@ -14,7 +15,8 @@ from restante.syncing.mismatches import Mismatch
 class Exclusions:
     """`earlier` is the spec of a pair that is being followed."""
 
-    def __init__(self, choice: Choice, tables: dict[str, Table], earlier: Spec | None) -> None:
+    def __init__(self, choice: Choice, tables: dict[str, Table], earlier: Spec | None, capture: Capture) -> None:
+        self._capture = capture
         self._choice = choice
         self._tables = tables
         self._copied = {name: each.table for name, each in earlier.baselines().items()} if earlier else {}
@@ -37,7 +39,9 @@ class Exclusions:
         remembered = [each for found in self.held.values() for each in found]
         for given in self._choice.without:
             tables = map(self._tables.__getitem__, named(given, self._tables))
-            present = [Excluded(given, table.name, table.schema, table.oid, list(table.columns)) for table in tables]
+            present = [
+                Excluded(given, own.name, own.schema, oid, list(own.columns)) for own in tables for oid in own.oids
+            ]
             earlier = (each for each in self._known if each.given == given and not each.is_held)
             remembered += present or [replace(each, oid=0) for each in earlier]
         return remembered
@@ -47,25 +51,31 @@ class Exclusions:
         copied, found = self._copied.get(find_name(table.name, self._copied) or ""), []
         new = table.oids.difference(copied.oids if copied else ())
         for each in (each for each in self._known if each.oid):
-            if each.oid in new and (table.schema or not copied or self._has_kept_its_oid(each, table, copied)):
-                found.append(replace(each, name=table.name, is_held=True))
+            if self._is_swapped_in(each, table, copied) if copied and not table.schema else each.oid in new:
+                found.append(replace(each, name=table.name, oid=each.oid if table.schema else table.oid, is_held=True))
             elif each.name == table.name and table.oid in new:  # it was held already, and has been numbered anew
                 found.append(replace(each, oid=table.oid))
         return found
 
-    def _has_kept_its_oid(self, excluded: Excluded, table: Table, copied: Table) -> bool:
-        """SQLite gives out the oid of a dropped table again, and VACUUM moves all down in their order."""
+    def _is_swapped_in(self, excluded: Excluded, table: Table, copied: Table) -> bool:
+        """In SQLite, which gives out the oid of a dropped table again, and where VACUUM numbers all tables anew."""
         namesake = self._tables.get(excluded.name)
-        is_vacuumed = namesake and namesake.oid < table.oid < copied.oid
-        return not is_vacuumed and _share(table, excluded) >= 1 / 2
+        if namesake and namesake is not table and namesake.oid == excluded.oid and table.oid != copied.oid:
+            return False  # it has stayed where it was, and this one is a rebuild
+        has_its_oid = table.oid == excluded.oid and _share(table, excluded) >= 1 / 2
+        return (has_its_oid or namesake is table or _resembles(table, excluded)) and self._capture.has_left(table)
 
     def _guess(self, table: Table) -> list[Excluded]:
         for each in () if find_name(table.name, self._seen) else self._known:
-            # A table of SQLite's that has just lost its name may be any new one.
-            is_lost = each.oid and not each.schema and each.name not in self._tables
-            if is_lost or (each.name == table.name if each.is_held else _resembles(table, each)):
+            if self._is_lost(each) or (each.name == table.name if each.is_held else _resembles(table, each)):
                 return [replace(each, name=table.name, oid=0, is_held=True)]
         return []
+
+    def _is_lost(self, excluded: Excluded) -> bool:
+        """Whether it has just gone, so that any new table may be its successor. Under a pattern that is routine."""
+        if not excluded.oid or excluded.name in self._tables or excluded.given.endswith("*"):
+            return False
+        return not excluded.schema or not any(excluded.oid in table.oids for table in self._tables.values())
 
 
 def _share(table: Table, excluded: Excluded) -> float:
@@ -75,7 +85,7 @@ def _share(table: Table, excluded: Excluded) -> float:
 
 def _resembles(table: Table, excluded: Excluded) -> bool:
     """As the copy does that a migration or a backup makes."""
-    if table.schema != excluded.schema:
+    if table.schema != excluded.schema and excluded.given.endswith("*"):  # such as another tenant's
         return False
     if re.search(f"(?i)(?<![a-z]){re.escape(excluded.name.rpartition('.')[2])}(?![a-z])", table.name):
         return _share(table, excluded) >= 1 / 2

@@ -207,6 +207,8 @@ class _Class:
         stamp = tag(types, self._derived, twin.types, twin.version, spec.mended.get(table.name), str(spec.extra))
         is_alike = parse_database(spec.source).dialect == target.dialect
         oids = table.oids if spec.excluded else frozenset()
+        has_lookalike = any(each.oid and each.columns == list(table.columns) for each in spec.excluded)
+        skips = spec.triggers == "skip"
         return TableMapping(
             declared,
             table.name,
@@ -216,5 +218,5 @@ class _Class:
             is_bag=not key,
             is_followed=spec.follows,
             is_copied=table.name not in spec.skipped,
-            mirror=Mirror(target, types, is_alike, spec.extra, spec.triggers == "skip", stamp, oids, twin.oid),
+            mirror=Mirror(target, types, is_alike, spec.extra, skips, stamp, oids, has_lookalike, twin.oid),
         )

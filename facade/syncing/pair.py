@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -31,7 +31,7 @@ from restante.syncing.survey import Survey
 from restante.topology.app import Topology
 from restante.topology.databases import POSTGRES, SQLITE, Database
 from restante.topology.endpoints import TABLES_FEED
-from restante.topology.errors import UsageError
+from restante.topology.errors import Unavailable, UsageError
 from restante.topology.tables import Extra
 
 _SPEC = "sync"  # in the node's store, for operators' commands
@@ -191,7 +191,7 @@ class Pair:
                 self._drop_messages()
         self.remember(spec)
         if spec.follows and spec.tables:
-            with open_reader(self.target, writable=True) as target:
+            with suppress(Unavailable), open_reader(self.target, writable=True) as target:  # a follower tries again
                 target.reserve_oids()
         return spec
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from restante.connectors.capture import log_name
-from restante.connectors.opening import connector
+from restante.connectors.opening import capture_of, connector
 from restante.connectors.schema import RECEIPTS, Table, find_name, tag
 from restante.connectors.sql_reader import Needs, SqlReader
 from restante.runtime.sql_outbox import POSITIONS, reader_name
@@ -45,7 +45,7 @@ class Survey:
         self.theirs = tables_of(target)
         self.twins = {name: self.theirs[other] for name in self.chosen if (other := find_name(name, self.theirs))}
         self._baselines = earlier.baselines() if earlier else {}
-        self._exclusions = Exclusions(choice, self.ours, earlier)
+        self._exclusions = Exclusions(choice, self.ours, earlier, capture_of(source, options.name, SOURCE))
 
     def again(self, earlier: Spec | None) -> "Survey":
         return Survey(self.source, self.target, self.choice, self.options, earlier)
@@ -72,6 +72,7 @@ class Survey:
                 yield mismatches.of_missing(table, self.theirs.values(), self.target.database)
 
     def drift(self) -> Iterator[Mismatch]:
+        wholes = [table for table in self.chosen.values() if table.is_partitioned]
         for name, baseline in self._baselines.items():
             if name in self.twins:
                 if name not in self._exclusions.held:
@@ -80,11 +81,14 @@ class Survey:
                 left := find_name(name, self.theirs)
             ):
                 statement = mismatches.dropping(self.theirs[left])
+                whole = next((each for each in wholes if baseline.table.oid in each.oids), None)
                 text = (
-                    f"The source's table {name!r} has gone, so its rows at the target grow old. "
+                    f"The source's table {name!r} is now in {whole.name!r}, and its rows will be copied there."
+                    if whole
+                    else f"The source's table {name!r} has gone, so its rows at the target grow old. "
                     "To keep them, --exclude it."
                 )
-                yield Mismatch(name, text, statement)
+                yield Mismatch(name, text, statement, goes_first=bool(whole))
 
     def triggers(self) -> Iterator[Mismatch]:
         for name, twin in () if self.options.triggers else self.twins.items():

@@ -20,6 +20,26 @@ def _has_any_to_look_at(status: Status, receiver: str) -> bool:
     return bool(status.counts(receiver)["waiting"]) or any(kind == POLL for _, _, kind in timers)
 
 
+class Audits:
+    """Has each target's receipts read. A restore shows in nothing else while there is nothing to apply."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._receivers = [name for name, receiver in site.app.receivers.items() if receiver.keeps_receipts]
+        for name in self._receivers:
+            with site.pool(name).write() as txn:
+                local_pool.META.put(txn, local_pool.AUDIT_WANTED, True)
+            site.folder.ring(site.layout.processing(name).workers[0])
+
+    def are_done(self) -> bool:
+        self._receivers = list(filter(self._is_wanted, self._receivers))
+        return not self._receivers
+
+    def _is_wanted(self, receiver: str) -> bool:
+        with self._site.pool(receiver).read() as txn:
+            return bool(local_pool.META.get(txn, local_pool.AUDIT_WANTED))
+
+
 class Drain:
     """Feeds catch up, retries run, and waiting messages get a last look, again and again while that moves any."""
 

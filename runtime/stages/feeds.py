@@ -49,6 +49,7 @@ class Feeds:
         self._pulls: dict[str, _Pull] = {}
         self.pauses: dict[str, Pause] = {}
         self._hurried: set[str] = set()
+        self._asked_for: dict[str, int] = {}  # the drain, by feed, until it has caught up
         self._begun: set[str] = set()
         self._failures = Counter[str]()  # in a row; storing a pair with no messages does not end that
         self._unready = Counter[str]()  # how often in a row a feed has had nothing new, and not caught up either
@@ -89,7 +90,7 @@ class Feeds:
             pulled, cursor = self._next_pair(pull)
             drafts = [*pulled.drafts, *(draft for pair in pulled.states for draft in self._formers.draft(*pair))]
             if cursor is None and not pull.advanced and state.drained != pull.drain:
-                pull.advanced = not feed.has_caught_up()
+                pull.advanced = not self._has_caught_up(name, pull.drain)
                 self._unready[name] = (self._unready[name] + 1) * pull.advanced
         except BaseException as error:
             self._failed(name, calling.failure(error))
@@ -127,6 +128,11 @@ class Feeds:
         if cursor is not None:
             self._pulls[name] = pull
         return {draft.frame.label.name for draft in drafts}
+
+    def _has_caught_up(self, name: str, drain: int) -> bool:
+        """An answer that was begun for an earlier drain says nothing of what has been written since."""
+        self._asked_for.setdefault(name, drain)
+        return self._feeds[name].has_caught_up() and self._asked_for.pop(name) == drain
 
     def catch_up(self, name: str) -> set[str] | None:
         """Pulls to the end. Returns the classes that got messages, or None if the feed fails or has no end soon."""

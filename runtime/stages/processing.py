@@ -4,6 +4,7 @@ A batch that an earlier worker may have started is never simply run again. Its r
 that was left on the desk, says what happened, and the deferral actor hands out whatever is left.
 """
 
+import math
 import threading
 from typing import TYPE_CHECKING
 
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 _PROBE_PAUSES = (0.1, 0.25, 0.5, 1, 2, 5)
 _STUCK_SECONDS = 0.05
+_AUDIT_SECONDS = 5.0
 
 
 class Processing(Stage):
@@ -48,6 +50,9 @@ class Processing(Stage):
         self._place = Workplace(site, receiver, slot)
         self._target = self._place.target
         self._audit = Audit(site, receiver.name)
+        # The testing kit's clock leaps, and nothing restores its targets unasked.
+        self._is_auditor = site.is_worker and receiver.keeps_receipts and not worker.number
+        self._is_audit_wanted, self._audit_pause = False, Pause()
         self._mailbox: Mailbox[tuple[str, int]] = Mailbox()
         self._batches: dict[int, Batch] = {}
         self._open: set[int] = set()  # every worker's
@@ -68,6 +73,14 @@ class Processing(Stage):
             site.threads.watch(self.look, _STUCK_SECONDS, during=self._running)
 
     def step(self) -> Turn:
+        turn = self._step()
+        if not self._is_auditor:
+            return turn
+        if self._is_audit_wanted or not self._audit_pause.ends(self.site.clock()):
+            self._audit_between_batches()
+        return turn._replace(wake_at=min(turn.wake_at or math.inf, self._audit_pause.until))
+
+    def _step(self) -> Turn:
         self._collect()
         if self._unfiled:
             return self._file()
@@ -86,14 +99,41 @@ class Processing(Stage):
         try:
             report = self._process(batch, summary)
         except Mismatch as mismatch:
-            with self.site.pool(self._receiver.name).write() as txn:
-                local_pool.post_command(txn, (commands.HALT, str(mismatch)))
-            self._pause = Pause.of(1, self.site.clock())  # until the halt shows
+            self._halt(mismatch)
             return Turn(True, [self._deferral])
         if report is None:
             return Turn(again=True)
         self._unfiled.append(report)
         return self._file()
+
+    def _audit_between_batches(self) -> None:
+        """A target may be restored while no batch comes that would show it."""
+        pool, target = self.site.pool(self._receiver.name), self._target
+        with pool.read() as txn:
+            summary = local_pool.read_summary(txn)
+        if target and summary.serials and not (summary.halt or self._pause.ends(self.site.clock())):
+            try:
+                with self._place.waiting():
+                    target.begin_reading()
+                    self._audit.run(target, summary)
+            except Mismatch as mismatch:
+                self._halt(mismatch)
+                self.site.folder.ring(self._deferral)
+            except Exception as error:
+                if not isinstance(error, Unavailable) and target.fault(error) is Fault.OTHER:
+                    raise
+                self._audit.is_due = True  # so the next batch does it, or reports why it cannot
+            finally:
+                target.rollback()
+        if self._is_audit_wanted:
+            with pool.write() as txn:
+                local_pool.META.put(txn, local_pool.AUDIT_WANTED, False)
+        self._is_audit_wanted, self._audit_pause = False, Pause.of(_AUDIT_SECONDS, self.site.clock())
+
+    def _halt(self, mismatch: Mismatch) -> None:
+        with self.site.pool(self._receiver.name).write() as txn:
+            local_pool.post_command(txn, (commands.HALT, str(mismatch)))
+        self._pause = Pause.of(1, self.site.clock())  # until the halt shows
 
     def finish(self) -> None:
         if self._flights:
@@ -117,6 +157,7 @@ class Processing(Stage):
             own = [key for key in keys if pool.worker_for(key[1]) == self.worker]
             self._batches = {key[0]: self._batches.get(key[0]) or local_pool.read_batch(txn, key) for key in own}
             summary = local_pool.read_summary(txn)
+            self._is_audit_wanted = self._is_auditor and local_pool.META.get(txn, local_pool.AUDIT_WANTED)
         self._open = {key[0] for key in keys}
         if summary.resumes != self._resumes:
             self._pause, self._resumes = Pause(), summary.resumes

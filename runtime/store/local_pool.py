@@ -65,6 +65,9 @@ class PooledFrame(NamedTuple):
         return list(self.positions)
 
 
+AUDIT_WANTED = "audit wanted"  # in META, until the first worker has read the receipts for a drain
+
+
 def open_pool(path: Path, max_bytes: int = 0, *, durable: bool = True) -> LmdbFile:
     tables = table_names(META, FRAMES, KEPT, ARRIVALS, ADMITTED, CURSORS, WRITERS, ANNOUNCED, DUPLICATES, COMMANDS)
     tables += table_names(BATCHES, MEMOS, FOLLOW_UPS, TRACED, JOURNAL, *LEDGER.values())
