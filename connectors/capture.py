@@ -184,7 +184,9 @@ class Capture:
             others = {OUTBOX, *self.names(reader)} - {self.name}
             is_shared = any(self.schema in reader.homes_of(name) for name in others)
             is_shared = is_shared or not reader.is_empty(f"{positions} WHERE NOT {is_own}")
-            drops.append(f"DELETE FROM {positions} WHERE {is_own}" if is_shared else f"DROP TABLE {positions}")
+            drops.append(f"DELETE FROM {positions} WHERE {is_own}")  # a subscriber hears of that, and of no DROP
+            if not is_shared:
+                drops.append(f"DROP TABLE {positions}")
         if drops:
             self.write(drops)
         return bool(has_log or steps)

@@ -9,9 +9,12 @@ from contextlib import closing
 from dataclasses import dataclass
 
 import pytest
+from msgspec.structs import replace
 
 from restante import Deletion, RestanteError, Topology
+from restante.syncing.pair import Pair, topology_of
 from restante.testing import Harness
+from restante.topology.databases import parse_database
 from tests import servers
 from tests.conftest import serving
 from tests.servers import wait_until
@@ -436,6 +439,20 @@ def test_a_catch_up_ends_beside_a_writer_that_always_gives_a_reason_to_level(new
         catching_up = pool.submit(restante, "sync", source.url, target.url, "--data", "sync")
         wait_until(lambda: source("UPDATE t SET n = n + 1") or catching_up.done(), every=0.002)
     assert catching_up.result() and max(target.column("SELECT n FROM t")) >= 1_000_000
+
+
+def test_a_catch_up_leaves_later_changes_to_the_next_run(new_db, tmp_path):
+    source, target = new_db("sqlite", "CREATE TABLE t (id INTEGER PRIMARY KEY)"), new_db("sqlite")
+    pair = Pair(parse_database(source.url), parse_database(target.url), data_dir=tmp_path / "sync")
+    with pair.surveying(follows=True) as survey:
+        spec = replace(pair.plan(survey, creates=True).spec, catches_up=True)
+    with Harness(topology_of(spec, pair.folder)) as exchange:
+        for key in (1, 2):
+            source("INSERT INTO t VALUES (?)", key)
+            exchange.advance(10)
+            assert target.count("t") == key - 1
+            exchange.drain()
+            assert target.count("t") == key
 
 
 def test_two_keys_that_only_the_target_takes_for_one_lose_no_row_in_silence(new_db, start, kind):

@@ -11,8 +11,9 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from restante import RestanteError
+from restante import Cluster, RestanteError
 from restante.cli import uninstall_run
+from restante.runtime.loading import from_factory
 from restante.runtime.operations.why import Why
 from restante.syncing.pair import Pair, topology_of
 from restante.testing import Harness
@@ -387,6 +388,17 @@ def from_tables(url, **options):
     erp.table(Customer, "customers", **options)
     erp.table(Invoice, "invoices")
     return app, into_list(app, classes=[Customer, Invoice])
+
+
+def tables_app(url):
+    return from_tables(url, ignore=["agent"])[0]
+
+
+def test_drains_that_overlap_all_return(new_db):
+    db = new_db("sqlite", LIVE + "INSERT INTO customers (id) VALUES (1)")
+    with Cluster(from_factory(tables_app, db.url)) as cluster, ThreadPoolExecutor(3) as pool:
+        drains = [pool.submit(cluster.drain, timeout=30) for _ in range(3)]
+        assert [each.result().total("applied") for each in drains] == [1] * 3
 
 
 def test_a_table_in_code_feeds_handlers(harness, new_db, kind):

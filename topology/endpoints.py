@@ -72,6 +72,7 @@ class Source:
     feeds: dict[str, Feed] = field(default_factory=dict)
     tables: dict[str, TableMapping] = field(default_factory=dict)
     has_outbox: bool = True
+    stops_once_drained: bool = False  # for a run that then exits, which busy writers would otherwise keep going
     problems: Sequence[str] = ()  # of a sync: migrations that the target has yet to get
     has_follow_ups: bool = False  # those of the receiver of the same name
 

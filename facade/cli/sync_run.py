@@ -8,6 +8,8 @@ from contextlib import suppress
 from functools import cache
 from string import digits
 
+from msgspec.structs import replace
+
 from restante.actors import wiring
 from restante.cli import foreground
 from restante.cli.output import FAILURE, UNSETTLED, counted, duration, say, say_list
@@ -96,7 +98,7 @@ class SyncRun:
 
     def drain(self, survey: Survey, spec: Spec, label: str, total: Callable[[], int | None]) -> tuple[Status, int]:
         """Also returns how many messages it applied. A one-off run that leaves none removes its data folder."""
-        spec, app = self._begin(spec)
+        spec, app = self._begin(replace(spec, catches_up=spec.follows))
         reader = StatusReader(app)
         status = before = reader.read()
         if spec.tables:
@@ -106,7 +108,7 @@ class SyncRun:
                 foreground.progress(label, total(), before.total(*foreground.SETTLED)) as show,
             ):
                 self._retry_failed(app)
-                status = cluster.drain(progress=show)  # what the source's writers add after that is for the next run
+                status = cluster.drain(progress=show)
         self._advance_sequences(survey, spec)
         if not (status.unsettled or spec.follows):
             self._pair.forget()

@@ -58,6 +58,7 @@ class Spec(msgspec.Struct):
     unwritten: dict[str, list[str]] = {}  # columns that the target generates, or lacks as yet
     folded: dict[str, list[str]] = {}  # key columns that both sides compare without case
     follows: bool = False
+    catches_up: bool = False  # and then exits
     workers: int | None = None
     all_schemas: bool = False
     extra: Extra = Extra.COUNT
@@ -111,7 +112,7 @@ def build(plain: Mapping[str, Any], data_dir: str) -> Topology:
     source.database, target.database = databases(
         *map(parse_database, (spec.source, spec.target)), all_schemas=spec.all_schemas
     )
-    source.has_outbox, source.problems = False, spec.problems
+    source.has_outbox, source.problems, source.stops_once_drained = False, spec.problems, spec.catches_up
     for table in spec.tables.values():
         mapping = _Class(spec, table).declare(app, target.database)
         source.tables[mapping.message_class.name] = target.tables[mapping.message_class.name] = mapping

@@ -88,6 +88,8 @@ class Drain:
             return bool(self._site.layout.other_nodes and node.META.get(txn, "link drained") != self._token)
 
     def _looks_done(self) -> bool:
+        with self._site.node.read() as txn:
+            self._token = node.META.get(txn, "drain", self._token)  # a drain that began later asks for both
         is_link_behind = self._is_link_behind()  # first, since the link is upstream of all that is read next
         status = self.status = self._reader.read()
         self.has_just_asked = False

@@ -13,7 +13,10 @@ from restante.runtime.rules.readiness import arm, place, relink, settle
 
 HALT, ACCEPT, SWEEP, PAUSE, RESUME = "halt", "accept", "sweep", "pause", "resume"
 RETRY, DISCARD, EDIT, LOSE, PRUNE = "retry", "discard", "edit", "lose", "prune"
-HALT_ADVICE = "Restore the matching backup, or go on from here with `restante resume APP --accept`."
+HALT_ADVICE = (
+    "Restore the matching backup, or go on from here with `restante resume APP --accept` and `resend` what the target "
+    "lacks; a sync finds that by itself."
+)
 Named = Sequence[tuple[Obj, int]]  # objects, each with the id of the message that the operator saw
 
 

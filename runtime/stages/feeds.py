@@ -46,6 +46,7 @@ class Feeds:
         self._formers = formers
         pool, names = site.layout.formation(worker.owner), site.app.sources[worker.owner].feed_names
         self._names = [name for at, name in enumerate(names) if pool.worker_for(at) == worker]
+        self._stops_once_drained = site.app.sources[worker.owner].stops_once_drained
         self._pulls: dict[str, _Pull] = {}
         self.pauses: dict[str, Pause] = {}
         self._hurried: set[str] = set()
@@ -70,7 +71,10 @@ class Feeds:
             state = self._state(txn, name)
             is_draining = state.drained != drain and self._unready[name] < 2
             is_wanted = not state.failures and (is_draining or name in self._hurried)
-            due[name] = 0 if name in self._pulls or is_wanted else self.pauses.get(name, Pause()).ends(now)
+            if name in self._pulls or is_wanted:
+                due[name] = 0
+            elif state.failures or state.drained != drain or not self._stops_once_drained:
+                due[name] = self.pauses.get(name, Pause()).ends(now)
         return due
 
     def run(self, name: str) -> set[str]:
