@@ -66,7 +66,7 @@ class Feeds:
         self.pauses = {name: pause for name, pause in self.pauses.items() if not self._state(txn, name).failures}
 
     def due(self, txn: Txn) -> dict[str, float]:
-        drain, due, now = META.get(txn, "drain", 0), {}, self._site.clock()
+        drain, due, now = META.get(txn, "drain", 0), dict[str, float](), self._site.clock()
         for name in self._names:
             state = self._state(txn, name)
             is_draining = state.drained != drain and self._unready[name] < 2
