@@ -86,13 +86,17 @@ class Inlets:
             target = self._open(mirror.target) if mirror else None
             tables = TableFeed(reader, capture, target, source.tables, codecs, StoredRecall(site, source.name))
             every = reader.poll_seconds if capture else 3600
-            self.feeds[TABLES_FEED] = Feed(tables.pull, every, tables.has_caught_up, problems=tables.problems)
+            self.feeds[TABLES_FEED] = Feed(
+                tables.pull, every, tables.has_caught_up, problems=tables.problems, reads_to_the_end=True
+            )
             self.formers = {name: partial(tables.form, name) for name in source.tables}
             self.snapshots = {name: partial(tables.keys, name) for name in source.tables}
         if source.database and source.has_outbox:
             reader = self._open(source.database, writable=True)
             outbox = OutboxFeed(reader, connector(source.database).OutboxLog, site.app, source.name)
-            self.feeds[OUTBOX_FEED] = Feed(outbox.pull, reader.poll_seconds, outbox.looks.has_caught_up)
+            self.feeds[OUTBOX_FEED] = Feed(
+                outbox.pull, reader.poll_seconds, outbox.looks.has_caught_up, reads_to_the_end=True
+            )
         for name, listener in source.listeners.items():
             from restante.connectors.brokers.listening import Listening
 

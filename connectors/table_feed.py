@@ -61,7 +61,7 @@ class TableFeed:
         self._cursor = Cursor()
         self._is_stored = False  # whether all that was yielded has been, so that what is in memory holds
         self._has_started = False  # from the stored cursor
-        self._is_overtaken = False  # the last look was, by a migration
+        self._is_overtaken = False  # the last look or round was, by a migration
         self._work: Steps[None] | None = None
         self._levelling: dict[str, Levelling] = {}
         self._rests: dict[str, float] = {}  # by class, until when
@@ -234,6 +234,7 @@ class TableFeed:
                     if name in by_class
                 }
         except (Locked, Altered):
+            self._is_overtaken = True
             self._looks.ask()
             return None, False
         if not (taken := [entry for entry in entries if entry.label[:LABEL_LENGTH] not in self._locked]):

@@ -432,12 +432,15 @@ def test_a_target_that_is_restored_while_nothing_flows_halts_and_is_levelled_onc
 
 
 def test_a_catch_up_ends_beside_a_writer_that_always_gives_a_reason_to_level(new_db, start):
-    source = new_db("sqlite", "CREATE TABLE t (n int); INSERT INTO t VALUES (0)")
+    source = new_db(
+        "sqlite", "CREATE TABLE t (n int); INSERT INTO t VALUES (0); CREATE TABLE u (id INTEGER PRIMARY KEY)"
+    )
     follow(start, source, target := new_db("sqlite")).stop()
     source("UPDATE t SET n = 1000000")
     with ThreadPoolExecutor(1) as pool:
         catching_up = pool.submit(restante, "sync", source.url, target.url, "--data", "sync")
-        wait_until(lambda: source("UPDATE t SET n = n + 1") or catching_up.done(), every=0.002)
+        writes = "UPDATE t SET n = n + 1; INSERT INTO u DEFAULT VALUES"
+        wait_until(lambda: source.script(writes) or catching_up.done(), every=0)
     assert catching_up.result() and max(target.column("SELECT n FROM t")) >= 1_000_000
 
 

@@ -55,6 +55,7 @@ class Feed:
     has_caught_up: Callable[[], bool] = lambda: True  # for a drain, once a pull has ended with nothing new
     needs_room: bool = False  # its first pull waits for room in the store, since a broker counts each delivery
     problems: Callable[[], Sequence[str]] = tuple  # what `status` is to show, while the rest of it goes on
+    reads_to_the_end: bool = False  # in each pull, so a drain need not wait for one with nothing new
 
 
 @dataclass(eq=False)

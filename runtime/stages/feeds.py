@@ -93,7 +93,7 @@ class Feeds:
                 pull = _Pull(calling.iterate(feed.pull, state.cursor and unpack_values(state.cursor)), drain)
             pulled, cursor = self._next_pair(pull)
             drafts = [*pulled.drafts, *(draft for pair in pulled.states for draft in self._formers.draft(*pair))]
-            if cursor is None and not pull.advanced and state.drained != pull.drain:
+            if cursor is None and (feed.reads_to_the_end or not pull.advanced) and state.drained != pull.drain:
                 pull.advanced = not self._has_caught_up(name, pull.drain)
                 self._unready[name] = (self._unready[name] + 1) * pull.advanced
         except BaseException as error:
