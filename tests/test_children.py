@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -96,10 +97,9 @@ def test_the_next_worker_runs_only_when_the_last_ones_children_are_gone(start, e
         run.descendants()[0].kill()
     elif end == "everyone":  # stopped first, so that none can tidy up
         everyone = [psutil.Process(run.process.pid), *run.descendants()]
-        for process in everyone:
-            process.suspend()
-        for process in reversed(everyone):
-            process.kill()
+        for act in [*(each.suspend for each in everyone), *(each.kill for each in reversed(everyone))]:
+            with suppress(psutil.NoSuchProcess):  # the daemon's parent ends by itself
+                act()
         assert not is_gone(daemon())
         run.restart()
     wait_for_count(app, 1)
