@@ -16,13 +16,14 @@ def urgent_messages_overtake(world):
     before = len(world.promises.effects)
     world.application.unpublished.append([*teams, *users])
     world.application.publish(1)
-    for _ in range(2):  # a clock that was set back may meet a rest of sending again
+    for _ in range(2):  # sending rests between its turns
         world.cluster.run_only((SENDING, ROUTING, LINK, RECEIVING))
         world.cluster.skip_time(0.1)
     world.cluster.run_only((DEFERRAL, PROCESSING))
     order = [obj.name for obj, _ in world.promises.effects[before:]]
     require(order.count("User") == _EACH, 5, "only {} of {} urgent messages were applied", order.count("User"), _EACH)
-    ahead = len(order) - order[::-1].index("User") - _EACH
+    urgent = _EACH + 1  # the users, and the team that one of them needs
+    ahead = len(order) - order[::-1].index("User") - urgent
     require(ahead <= _EACH // 2, 6, "{} of {} slow messages went before the last urgent one", ahead, _EACH)
     # Several workers get through the urgent ones in too few turns for that to show.
-    require(ahead > 1 or world.config.workers > 1, 6, "the slow class starved while {} urgent messages ran", _EACH)
+    require(ahead > 0 or world.config.workers > 1, 6, "the slow class starved while {} urgent messages ran", _EACH)

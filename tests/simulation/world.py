@@ -70,6 +70,8 @@ class World:
             self.is_poisoned = False
             self._recover()
         if "rush" in self.config:
+            for node in self.cluster.nodes:  # a clock that was set back would meet old pauses again
+                self.cluster.set_clock(node, max(_CLOCK_ERRORS))
             rush.urgent_messages_overtake(self)
 
     def _rough_times(self):
