@@ -1,15 +1,21 @@
 """A catch-up ends beside busy writers, and exits 0 only with all that came before it."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import anyio
 import pytest
 from msgspec.structs import replace
 
+from restante import Cluster, Delivery, Publisher
+from restante.runtime.folder import Folder
+from restante.runtime.loading import from_factory
 from restante.syncing.pair import Pair, topology_of
 from restante.testing import Harness
 from restante.topology.databases import parse_database
 from tests.servers import wait_until
-from tests.support import restante
+from tests.support import Customer, Invoice, restante, shop, status_of
 from tests.test_exit_0_means_equal import problems
 from tests.test_follow import follow, wait_until_equal
 
@@ -77,6 +83,51 @@ def test_a_catch_up_ends_beside_a_writer_that_always_gives_a_reason_to_level(new
         writes = "UPDATE t SET n = n + 1; INSERT INTO u DEFAULT VALUES"
         wait_until(lambda: source.script(writes) or catching_up.done(), every=0)
     assert catching_up.result() and max(target.column("SELECT n FROM t")) >= 1_000_000
+
+
+def test_a_catch_up_names_the_table_that_a_migration_keeps_locked(new_db, start):
+    source = new_db("postgres", "CREATE TABLE t (id int PRIMARY KEY, n int DEFAULT 1 CHECK (n > 0))")
+    follow(start, source, target := new_db("postgres")).stop()
+    source.script("BEGIN; ALTER TABLE t ADD COLUMN m int")
+    assert "keeps 't' of" in restante("sync", source.url, target.url, "--data", "sync", code=1)
+
+
+def test_a_catch_up_that_a_migration_overtakes_says_so(new_db, start):
+    source = new_db("postgres", "CREATE TABLE t (id int PRIMARY KEY)")
+    follow(start, source, target := new_db("postgres")).stop()
+    source("INSERT INTO t VALUES (1)")
+    source.script("BEGIN; ALTER TABLE t ADD COLUMN n int DEFAULT 3")
+    catching_up = ["sync", source.url, target.url, "--data", "sync", "--create"]
+    with ThreadPoolExecutor(1) as pool:
+        overtaken = pool.submit(restante, *catching_up, code=3)
+        wait_until(Folder(Path("sync")).is_running)
+        source.script("COMMIT")
+    assert "run the same command again" in overtaken.result()
+    restante(*catching_up)
+    assert target("SELECT * FROM t") == [(1, 3)]
+
+
+def trickle():
+    """Its receiver keeps up, and yet is never idle."""
+    app, pulls = shop(), itertools.count()
+    app.sources["erp"].feed(name="pull", every=0.01)(lambda _: [([Customer(at := next(pulls))] * (at % 2), at)])
+    receiver = app.receiver("slow", delivery=Delivery.AT_LEAST_ONCE, workers=1)
+
+    @receiver.handler(Customer)
+    @receiver.handler(Invoice)
+    async def handle(message, ctx):
+        await anyio.sleep(0.1)
+
+    app.route(app.sources["erp"], receiver)
+    return app
+
+
+@pytest.mark.parametrize("orphans", [0, 1])
+def test_a_drain_ends_beside_a_feed_that_always_has_a_little_more(orphans):
+    with Cluster(app := from_factory(trickle)) as cluster, Publisher(app, "erp") as out:
+        out.publish_many([Invoice(1, 1), *[Invoice(2, 0)] * orphans])
+        wait_until(lambda: status_of(app).total("applied") > 10)
+        assert cluster.drain(timeout=30).unsettled == orphans
 
 
 def test_a_catch_up_leaves_later_changes_to_the_next_run(new_db, tmp_path):

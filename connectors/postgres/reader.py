@@ -32,6 +32,9 @@ SELECT nspname, has_schema_privilege(n.oid, 'USAGE') AND bool_and(has_table_priv
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
 WHERE relname IN ('{OUTBOX}', '{POSITIONS}') AND nspname <> $1 AND relpersistence <> 't'
 GROUP BY n.oid, nspname HAVING count(*) = 2"""
+_LOCKED_TABLES = """
+SELECT DISTINCT relname FROM pg_locks JOIN pg_class c ON c.oid = relation JOIN pg_database d ON d.oid = database
+WHERE datname = current_database() AND mode = 'AccessExclusiveLock' AND relkind IN ('r', 'p') ORDER BY 1"""
 
 
 class Refused(UsageError):
@@ -107,6 +110,19 @@ class PostgresReader(SqlReader):
         self._send(
             f"BEGIN ISOLATION LEVEL {mode}; {self._settings}{'' if is_patient else 'SET LOCAL lock_timeout = 20'}"
         )
+
+    @contextmanager
+    def _transaction(self, *, writes: bool, is_patient: bool = True) -> Iterator[None]:
+        try:
+            with super()._transaction(writes=writes, is_patient=is_patient):
+                yield
+        except Locked:
+            if is_patient and not writes and (locked := self._send(_LOCKED_TABLES)):  # the server's error names none
+                raise Locked(
+                    f"Another transaction, perhaps a migration, keeps {', '.join(repr(name) for (name,) in locked)} of "
+                    f"{self.database} locked; try again when it has ended."
+                ) from None
+            raise
 
     def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         with self.reading():  # for its settings

@@ -127,4 +127,7 @@ class SyncRun:
         self._tell_left_out(plan)
         for text in filter(None, [*status.problems, foreground.left_over(status, self.folder_name)]):
             say(text)
+        if (spec.follows or status.problems) and survey.has_other_columns():
+            say("A migration has overtaken this sync; run the same command again.")
+            return UNSETTLED
         return UNSETTLED if status.unsettled or status.problems else 0

@@ -53,6 +53,11 @@ class Survey:
     def is_outdated(self) -> bool:
         return (self.source.tables(), tables_of(self.target)) != (self.ours, self.theirs)
 
+    def has_other_columns(self) -> bool:
+        """Whether a migration has changed the columns of a chosen table since."""
+        now = self.source.tables()
+        return any(name not in now or now[name].columns != table.columns for name, table in self.chosen.items())
+
     def mismatches(self) -> Iterator[Mismatch]:
         """Those that keep the two from being compared, too."""
         for name, table in self.chosen.items():

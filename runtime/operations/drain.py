@@ -2,9 +2,11 @@
 
 import secrets
 from collections.abc import Callable
+from typing import NamedTuple
 
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.rules import commands
+from restante.runtime.rules.pauses import Pause
 from restante.runtime.rules.pool import Worker
 from restante.runtime.rules.readiness import POLL
 from restante.runtime.site import Site
@@ -13,6 +15,12 @@ from restante.topology.errors import RestanteError
 from restante.topology.policies import Retry
 
 PATIENCE = 30.0  # seconds without a target, or with a store that fails
+_REST_SECONDS = 1.0
+
+
+class _Progress(NamedTuple):
+    settled: int
+    waiting: int
 
 
 def _has_any_to_look_at(status: Status, receiver: str) -> bool:
@@ -51,8 +59,10 @@ class Drain:
         self._troubles = troubles
         self._reader = StatusReader(site.app)
         self._began = site.clock()
-        self._token = secrets.randbits(62) + 1
-        self._swept_at: object = None
+        self._token = 0
+        self._may_rest_at: float | None = None  # for feeds
+        self._has_rested = False
+        self._swept_at: _Progress | None = None
         self._feed_well_at: dict[tuple[str, str], float] = {}
         self._failures_before = {
             (source, feed): state.failures
@@ -61,12 +71,28 @@ class Drain:
         }
         self.status = self._reader.read()
         self.has_just_asked = False  # for a last look
-        if site.layout.other_nodes or any(source.feed_names for source in site.app.sources.values()):
+        self._has_feeds = any(source.feed_names for source in site.app.sources.values())
+        self._ask_to_catch_up()
+
+    def _ask_to_catch_up(self) -> None:
+        site, self._token = self._site, secrets.randbits(62) + 1
+        self._may_rest_at, self._has_rested = None, False
+        if site.layout.other_nodes or self._has_feeds:
             with site.node.write() as txn:
                 node.META.put(txn, "drain", self._token)
             for pool in [site.layout.link, *map(site.layout.formation, site.app.sources)]:
                 for worker in pool.workers:
-                    ring(worker)
+                    self._ring(worker)
+
+    def _rest_feeds(self) -> None:
+        """Beside steady writers something is always on its way, so feeds that have caught up rest half of the time."""
+        now = self._site.clock()
+        if self._may_rest_at is None:
+            self._may_rest_at = now + _REST_SECONDS
+        elif self._has_feeds and now >= self._may_rest_at:
+            with self._site.node.write() as txn:
+                node.META.put(txn, "feeds rest", Pause.of(_REST_SECONDS, now))
+            self._may_rest_at, self._has_rested = now + 2 * _REST_SECONDS, True
 
     def is_done(self) -> bool:
         """Looks once. Raises RestanteError if waiting longer is useless."""
@@ -94,17 +120,22 @@ class Drain:
         status = self.status = self._reader.read()
         self.has_just_asked = False
         receivers = [status.receivers[name] for name in self._site.app.receivers]
-        if self._feeds_behind(status) or status.is_upstream_moving or is_link_behind:
+        is_applying = any(each.is_moving and not each.summary.halt for each in receivers)
+        is_behind = self._feeds_behind(status) or is_link_behind
+        if is_behind or status.is_upstream_moving or is_applying:
             self._check_patience(status, is_quiet=False)
-            return False
-        if any(receiver.is_moving and not receiver.summary.halt for receiver in receivers):
-            self._check_patience(status, is_quiet=False)
+            if not is_behind:
+                self._rest_feeds()
             return False
         self._check_patience(status, is_quiet=True)
-        progress = status.total("applied", "superseded", "filtered", "failed"), status.total("waiting")
+        progress = _Progress(status.total("applied", "superseded", "filtered", "failed"), status.total("waiting"))
         looking = [name for name in self._site.app.receivers if _has_any_to_look_at(status, name)]
         if progress == self._swept_at or not looking:
             return True
+        if self._has_rested:  # so messages may wait for what a feed has yet to read, and new ones may always come
+            if self._swept_at and self._swept_at.waiting == progress.waiting:
+                return True
+            self._ask_to_catch_up()
         self._swept_at, self.has_just_asked = progress, True
         for name in looking:
             with self._site.pool(name).write() as txn:

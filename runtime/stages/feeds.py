@@ -67,6 +67,7 @@ class Feeds:
 
     def due(self, txn: Txn) -> dict[str, float]:
         drain, due, now = META.get(txn, "drain", 0), dict[str, float](), self._site.clock()
+        rests_until = Pause(*META.get(txn, "feeds rest", ())).ends(now)  # for a drain
         for name in self._names:
             state = self._state(txn, name)
             is_draining = state.drained != drain and self._unready[name] < 2
@@ -75,6 +76,8 @@ class Feeds:
                 due[name] = 0
             elif state.failures or state.drained != drain or not self._stops_once_drained:
                 due[name] = self.pauses.get(name, Pause()).ends(now)
+            if name in due and state.drained == drain:
+                due[name] = max(due[name], rests_until)
         return due
 
     def run(self, name: str) -> set[str]:
