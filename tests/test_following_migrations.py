@@ -209,6 +209,29 @@ def test_a_column_that_goes_while_its_table_is_being_made_is_named(new_db, tmp_p
     assert "t.brief has gone" in problem
 
 
+def test_a_table_that_an_operator_makes_just_as_the_source_loses_it_is_named(new_db, tmp_path, kind):
+    source, target = (new_db(kind, "CREATE TABLE first (id int)") for _ in range(2))
+    pair = Pair(parse_database(source.url), parse_database(target.url), data_dir=tmp_path / "sync")
+    pair.remember(followed_spec(pair, 1))
+    source("CREATE TABLE brief (id int PRIMARY KEY)")
+    pair.remember(spec := followed_spec(pair, 1))
+    target.script(spec.problems[0].partition("Run at the target:")[2])
+    source("DROP TABLE brief")
+    (problem,) = followed_spec(pair, 1).problems
+    assert "'brief' has gone" in problem
+
+
+def test_a_table_that_comes_while_another_is_being_made_is_made_too(new_db, tmp_path, monkeypatch):
+    source, target = new_db("sqlite", "CREATE TABLE first (id int)"), new_db("sqlite")
+    pair = Pair(parse_database(source.url), parse_database(target.url), data_dir=tmp_path / "sync")
+    pair.remember(followed_spec(pair, 1, creates=True))
+    source("CREATE TABLE second (id int)")
+    carry, third = carrying.carry, "CREATE TABLE IF NOT EXISTS third (id int)"
+    monkeypatch.setattr(carrying, "carry", lambda *a, **k: (carry(*a, **k), source(third))[0])
+    spec = followed_spec(pair, 1, creates=True)
+    assert not spec.problems and spec.tables.keys() == everything(target).keys() == {"first", "second", "third"}
+
+
 def test_a_table_that_is_renamed_while_it_is_being_made_is_made_under_its_last_name(new_db, monkeypatch):
     source, target = new_db("postgres", "CREATE TABLE first (id int)"), new_db("postgres")
     script = cloning.script

@@ -16,6 +16,9 @@ class Carried(NamedTuple):
     left_out: list[str]
     refused: dict[str, str]  # by the text of a mismatch, why
 
+    def then(self, later: "Carried") -> "Carried":
+        return Carried(self.done + later.done, self.left_out + later.left_out, self.refused | later.refused)
+
 
 def check_parents(survey: Survey, found: Sequence[Mismatch]) -> None:
     for table in (table for each in found if each.order for table in each.order.tables):

@@ -50,6 +50,10 @@ def topology_of(spec: Spec, folder: Folder) -> Topology:
     return from_factory(mirror.build, msgspec.json.decode(msgspec.json.encode(spec)), str(folder.path))
 
 
+def _additive(found: Sequence[Mismatch]) -> set[str]:
+    return {each.text for each in found if each.is_additive}
+
+
 class Plan(NamedTuple):
     spec: Spec
     survey: Survey
@@ -130,21 +134,27 @@ class Pair:
 
     def plan(self, survey: Survey, *, creates: bool, is_first: bool = True) -> Plan:
         """With `creates`, this first adds to the target what it can."""
-        earlier, carried = survey.earlier, carrying.Carried([], [], {})
+        is_new, carried, tried = not survey.earlier, carrying.Carried([], [], {}), set[str]()
         found = [*survey.mismatches(), *survey.drift()]
-        if creates and (is_first or any(each.is_additive for each in found)):
-            # Stored first: nothing else would tell that a column or a table had been missing, and is empty.
-            earlier = earlier and earlier.expecting(survey.chosen[each.table] for each in found if each.is_made)
-            self._remember_mending(earlier, [each for each in found if each.order])
-            carried = carrying.carry(survey, found, is_whole=is_first, is_strict=not earlier)
-            survey = survey.again(self._remember_mending(earlier, [each for each in carried.done if each.order]))
+        # A follower goes on to what has come meanwhile, lest it tell an operator to do what it is about to do itself.
+        while creates and (is_first or (survey.options.follows and _additive(found) - tried)):
+            survey, last = self._carry(survey, found, is_whole=is_first)
+            is_first, carried, tried = False, carried.then(last), tried | {each.text for each in found}
             found = [*survey.mismatches(), *survey.drift()]
-        if not earlier and carried.done:
+        if is_new and carried.done:
             self.check(survey)
-        elif earlier:
+        elif not is_new:
             found += [*survey.triggers(), *survey.lacking_rights()]
         explained = [each._replace(text=f"{each.text} {carried.refused.get(each.text, '')}".strip()) for each in found]
         return Plan(survey.spec(explained), survey, carried)
+
+    def _carry(self, survey: Survey, found: Sequence[Mismatch], *, is_whole: bool) -> tuple[Survey, carrying.Carried]:
+        # Stored first: nothing else would tell that a column or a table had been missing, and is empty.
+        made = [survey.chosen[each.table] for each in found if each.is_made]
+        earlier = survey.earlier and survey.earlier.expecting(made)
+        self._remember_mending(earlier, [each for each in found if each.order])
+        carried = carrying.carry(survey, found, is_whole=is_whole, is_strict=not earlier)
+        return survey.again(self._remember_mending(earlier, [each for each in carried.done if each.order])), carried
 
     def _remember_mending(self, earlier: Spec | None, mismatches: Sequence[Mismatch]) -> Spec | None:
         if earlier:

@@ -193,7 +193,8 @@ class Survey:
         spec.behind = {each.table: self._baselines[each.table] for each in found if each.table in self._baselines}
         if spec.triggers == "skip" and any(twin.triggers for twin in self.twins.values()):
             spec.workers = 1  # it locks each table that has any
-        return spec
+        # An operator may make a missing table just as the source loses it again.
+        return spec.expecting(table for each in found if each.order for table in each.order.tables)
 
     def left_out(self) -> list[str]:
         """The source's data that is neither copied nor compared."""
