@@ -190,6 +190,8 @@ def do_as_told(target):
     status = StatusReader(apps.load_whole("sync")).read()
     for problem in status.problems:
         if statement := problem.partition("Run at the target:")[2]:
+            if target.is_sqlite:  # its DROP COLUMN goes by the schema that the connection last read
+                target.count("sqlite_master")
             with suppress(sqlite3.OperationalError, psycopg.ProgrammingError, psycopg.OperationalError):  # done already
                 target.script(statement)
     return not (status.problems or status.unsettled)
