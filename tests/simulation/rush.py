@@ -22,8 +22,7 @@ def urgent_messages_overtake(world):
     world.cluster.run_only((DEFERRAL, PROCESSING))
     order = [obj.name for obj, _ in world.promises.effects[before:]]
     require(order.count("User") == _EACH, 5, "only {} of {} urgent messages were applied", order.count("User"), _EACH)
-    urgent = _EACH + 1  # the users, and the team that one of them needs
-    ahead = len(order) - order[::-1].index("User") - urgent
+    ahead = len(order) - order[::-1].index("User") - _EACH
     require(ahead <= _EACH // 2, 6, "{} of {} slow messages went before the last urgent one", ahead, _EACH)
     # Several workers get through the urgent ones in too few turns for that to show.
-    require(ahead > 0 or world.config.workers > 1, 6, "the slow class starved while {} urgent messages ran", _EACH)
+    require(ahead > 1 or world.config.workers > 1, 6, "the slow class starved while {} urgent messages ran", _EACH)
