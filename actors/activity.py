@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from restante.runtime.slot import PATIENCE
+from restante.runtime.processes.heartbeat import PATIENCE
 
 _ASLEEP_LOOKS = 3
 

@@ -9,11 +9,11 @@ from typing import Self
 from restante.actors import wiring
 from restante.actors.launcher import Launcher
 from restante.actors.signals import reprieve
-from restante.runtime import loading
 from restante.runtime.operations import watchdog
 from restante.runtime.operations.drain import Audits, Drain
 from restante.runtime.operations.status import Status, StatusReader
-from restante.runtime.slot import Slot
+from restante.runtime.processes import loading
+from restante.runtime.processes.heartbeat import Heartbeat
 from restante.topology.app import Topology
 from restante.topology.errors import RestanteError, UsageError
 
@@ -34,7 +34,7 @@ class Cluster:
         loading.refuse_while_importing("Cluster")
         wiring.check(app := app.at(node))
         self._recipe = loading.recipe_of(app.whole)
-        self._site = wiring.site_of(app)
+        self._context = wiring.context_of(app)
         self._launcher: Launcher | None = None
 
     def __enter__(self) -> Self:
@@ -46,15 +46,15 @@ class Cluster:
 
     def start(self) -> None:
         """Returns when every worker is up."""
-        site = self._site
-        launcher = Launcher(site.folder.prepare(), self._recipe, site.app.node, site.layout.workers)
+        context = self._context
+        launcher = Launcher(context.folder.prepare(), self._recipe, context.app.node, context.layout.workers)
         try:
-            wiring.prepare(site)
+            wiring.prepare(context)
         except BaseException:
             launcher.release()
             raise
         self._launcher = launcher
-        watchdog.start(site, launcher.settled, launcher.ended)
+        watchdog.start(context, launcher.settled, launcher.ended)
         launcher.start()
         atexit.register(self.stop)
         try:
@@ -74,7 +74,7 @@ class Cluster:
                 launcher.stop(at_once=True)
                 launcher.ended.wait()
                 self._launcher = None
-                self._site.files.clear()
+                self._context.files.clear()
                 atexit.unregister(self.stop)
                 reprieve.uninstall_if_idle()
 
@@ -83,7 +83,7 @@ class Cluster:
         return bool(self._launcher and self._launcher.is_up)
 
     def status(self) -> Status:
-        return StatusReader(self._site.app).read()
+        return StatusReader(self._context.app).read()
 
     def wait(self, seconds: float | None = None) -> None:
         """Blocks for that long, by default for ever. Raises RestanteError if the cluster cannot go on."""
@@ -96,10 +96,14 @@ class Cluster:
         Raises RestanteError after 30 s without a target, and TimeoutError after `timeout` seconds.
         """
         self._check_alive()
-        site, began = self._site, time.monotonic()
-        slots = [Slot(site.folder.slot(worker)) for worker in site.layout.workers]
-        audits = Audits(site)
-        drain = Drain(site, site.folder.ring, lambda: [trouble for slot in slots if (trouble := slot.trouble)[1]])
+        context, began = self._context, time.monotonic()
+        heartbeats = [Heartbeat(context.folder.heartbeat(worker)) for worker in context.layout.workers]
+        audits = Audits(context)
+        drain = Drain(
+            context,
+            context.folder.ring,
+            lambda: [problem for heartbeat in heartbeats if (problem := heartbeat.problem)[1]],
+        )
         while not all([audits.are_done(), drain.is_done()]):  # in this order, so that a halt is seen
             if progress:
                 progress(drain.status)

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from restante.actors.activity import activity_of
-from restante.runtime.logs import log
+from restante.runtime.faults.logs import log
 
 _LOOK_SECONDS = 0.002
 

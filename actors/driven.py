@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from restante.actors import wiring
-from restante.runtime.bus import Bus
-from restante.runtime.publisher import Publisher
-from restante.runtime.rules.pool import Worker
-from restante.runtime.slot import Slot
-from restante.runtime.stages.base import Stage, Turn
-from restante.runtime.threads import DrivenThreads
+from restante.runtime.ports.bus import Bus
+from restante.runtime.processes.heartbeat import Heartbeat
+from restante.runtime.processes.threads import DrivenThreads
+from restante.runtime.publishing.publisher import Publisher
+from restante.runtime.scheduling.pool import Worker
+from restante.runtime.stages.base import Stage, StepResult
 from restante.topology.app import Topology
 from restante.topology.databases import parse_database
 
@@ -35,40 +35,40 @@ class DrivenExchange:
         wiring.check(app)
         self.now = _START
         self.stages: dict[Worker, Stage] = {}
-        self.site = site = wiring.site_of(app)
-        site.clock, site.is_durable, site.wait_for = lambda: self.now, False, self._step_and_ring
-        site.threads, site.open_bus = DrivenThreads(), open_bus or site.open_bus
-        self._lock = site.folder.prepare().try_lock()  # so that operators' commands find the exchange running
+        self.context = context = wiring.context_of(app)
+        context.clock, context.is_durable, context.wait_for = lambda: self.now, False, self._step_and_ring
+        context.threads, context.open_bus = DrivenThreads(), open_bus or context.open_bus
+        self._lock = context.folder.prepare().try_lock()  # so that operators' commands find the exchange running
         try:
-            wiring.prepare(site)
+            wiring.prepare(context)
         except BaseException:
             self.close()
             raise
-        self.publishers = {name: Publisher.within(app, site.folder, name, site.clock) for name in app.sources}
-        self.slots = {worker: Slot() for worker in site.layout.workers}
+        self.publishers = {name: Publisher.within(app, context.folder, name, context.clock) for name in app.sources}
+        self.heartbeats = {worker: Heartbeat() for worker in context.layout.workers}
         self.wake_at: dict[Worker, float | None] = {}
-        for worker in self.slots:
+        for worker in self.heartbeats:
             self.restart(worker)
 
     def restart(self, worker: Worker) -> None:
         """Replaces a worker by one that knows only what the store and the slot tell it."""
         if stage := self.stages.pop(worker, None):
             stage.close()
-        self.slots[worker].occupy()
-        self.stages[worker] = wiring.build_stage(self.site, worker, self.slots[worker])
+        self.heartbeats[worker].occupy()
+        self.stages[worker] = wiring.build_stage(self.context, worker, self.heartbeats[worker])
 
-    def step(self, worker: Worker) -> Turn:
-        turn = self.stages[worker].step()
-        self.wake_at[worker] = turn.wake_at
-        return turn
+    def step(self, worker: Worker) -> StepResult:
+        result = self.stages[worker].step()
+        self.wake_at[worker] = result.wake_at
+        return result
 
     def _step_and_ring(self, worker: Worker) -> None:
         for each in (worker, *self.step(worker).tell):
-            self.site.folder.ring(each)
+            self.context.folder.ring(each)
 
-    def run(self, step: Callable[[Worker], Turn] | None = None) -> None:
+    def run(self, step: Callable[[Worker], StepResult] | None = None) -> None:
         """Steps every worker in turn until none has anything to do at this time."""
-        while any([(turn := (step or self.step)(worker)).again or bool(turn.tell) for worker in self.slots]):  # noqa: C419
+        while any([(result := (step or self.step)(worker)).again or bool(result.tell) for worker in self.heartbeats]):  # noqa: C419
             pass
 
     def next_timer(self) -> float | None:
@@ -77,7 +77,7 @@ class DrivenExchange:
     def close(self) -> None:
         for stage in self.stages.values():
             stage.close()
-        for file in self.site.files.values():
+        for file in self.context.files.values():
             file.close()
         if self._lock is not None:
             os.close(self._lock)

@@ -3,7 +3,7 @@
 As it comes, Thespian listens on every interface, unpickles whatever reaches its ports, buffers junk without bound, asks
 DNS about the machine, daemonises, takes over signals and logging, and logs to a shared temporary file. It loses a
 timer now and then, and gives up on a slow start.
-`tests/test_hardening.py` fails if a release moves any of what is replaced below.
+`tests/cluster/test_hardening.py` fails if a release moves any of what is replaced below.
 """
 
 import hmac
@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from restante.actors import inheritance
+from restante.actors import fork_state
 
 LOOPBACK = "127.0.0.1"
 MAX_PACKET = 2**20  # actors exchange only short notes
@@ -74,7 +74,7 @@ def _accept_within_limit(accept: Any) -> Any:
 
 
 def _start_admin_in_place(start_admin: Any) -> Any:
-    """Keeps the admin a child of the keeper and in its process group, where one signal ends everything."""
+    """Keeps the admin a child of the root process and in its process group, where one signal ends everything."""
 
     def start(*arguments: Any) -> None:
         setsid, fork = os.setsid, os.fork
@@ -84,7 +84,7 @@ def _start_admin_in_place(start_admin: Any) -> Any:
             return 0
 
         os.setsid, os.fork = lambda: None, stay
-        inheritance.end_cluster_when_a_child_dies()
+        fork_state.end_cluster_when_a_child_dies()
         start_admin(*arguments)
 
     return start

@@ -1,4 +1,4 @@
-"""Keeps the keeper's process group alive: it starts it again when one of its unsupervised processes dies."""
+"""Keeps the root process's process group alive: it starts it again when one of its unsupervised processes dies."""
 
 import fcntl
 import os
@@ -11,15 +11,16 @@ from contextlib import suppress
 
 import anyio
 
-from restante.actors import descendants, inheritance
-from restante.actors.inheritance import START_SECONDS
+from restante.actors import descendants, fork_state
+from restante.actors.fork_state import START_SECONDS
 from restante.actors.signals import STOPS, reprieve
-from restante.runtime.folder import Folder
-from restante.runtime.loading import Recipe
-from restante.runtime.logs import log
-from restante.runtime.packing import pack
-from restante.runtime.rules.pool import SUPERVISOR, Worker
-from restante.runtime.slot import Slot
+from restante.runtime.faults.backoff import backoff
+from restante.runtime.faults.logs import log
+from restante.runtime.messages.packing import pack
+from restante.runtime.processes.heartbeat import Heartbeat
+from restante.runtime.processes.loading import Recipe
+from restante.runtime.scheduling.pool import SUPERVISOR, Worker
+from restante.runtime.store.folder import Folder
 from restante.topology.errors import RestanteError
 
 _WATCH_SECONDS = 0.5
@@ -60,10 +61,10 @@ class Launcher:
         self._lock = lock_folder(folder)
         _private.add(self._lock)
         for worker in workers:
-            Slot(folder.slot(worker)).forget_starts()
-        self._supervisor = Slot(folder.slot(SUPERVISOR))
+            Heartbeat(folder.heartbeat(worker)).forget_starts()
+        self._supervisor = Heartbeat(folder.heartbeat(SUPERVISOR))
         self._pid = os.getpid()
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._root: subprocess.Popen[bytes] | None = None
         self.is_up = self._is_stopping = False
         self._changing = threading.RLock()
         self.settled = threading.Event()  # it has started, or never will
@@ -82,16 +83,16 @@ class Launcher:
     def stop(self, *, at_once: bool = False) -> None:
         with self._changing:
             self._is_stopping = True
-            if self._keeper and self._supervisor.pid and not at_once:  # calls may begin before all workers are up
-                self._keeper.send_signal(signal.SIGUSR2)
-            elif self._keeper:
-                _kill_group(self._keeper)
+            if self._root and self._supervisor.pid and not at_once:  # calls may begin before all workers are up
+                self._root.send_signal(signal.SIGUSR2)
+            elif self._root:
+                _kill_group(self._root)
 
     def release(self) -> None:
         _close(self._lock)
 
     def _run(self) -> None:
-        # They are for the main thread. The keeper inherits this mask, which shields it until it has its own handlers.
+        # They are for the main thread. The root process inherits this mask, a shield until it has its own handlers.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
         try:
             anyio.run(self._keep_running)
@@ -113,37 +114,37 @@ class Launcher:
             if failures == len(_RESTART_PAUSES):
                 raise RestanteError(f"The cluster failed to start {failures} times in a row; the log above says why.")
             log.warning("A supervising process died, so the whole cluster is being started again.")
-            await anyio.sleep(_RESTART_PAUSES[failures])
+            await anyio.sleep(backoff(_RESTART_PAUSES, failures))
 
     async def _run_once(self) -> bool:
         for worker in [SUPERVISOR, *self._workers]:
-            Slot(self._folder.slot(worker)).vacate()
+            Heartbeat(self._folder.heartbeat(worker)).vacate()
         their_lifeline, lifeline = os.pipe()
         answers, their_answers = os.pipe()
         _private.update((their_lifeline, lifeline, answers, their_answers))
         passed = (their_lifeline, their_answers, self._lock)
         with self._changing:
             # A session of its own: Ctrl-C reaches the launcher alone, and one signal to the group ends all the rest.
-            command = [sys.executable, "-P", "-m", "restante.actors.keeper", *map(str, passed)]
-            keeper = self._keeper = subprocess.Popen(
+            command = [sys.executable, "-P", "-m", "restante.actors.root", *map(str, passed)]
+            root = self._root = subprocess.Popen(
                 command, stdin=subprocess.PIPE, pass_fds=passed, start_new_session=True
             )
             if self._is_stopping:
-                _kill_group(keeper)
-        _tie_group(keeper, their_lifeline)
+                _kill_group(root)
+        _tie_group(root, their_lifeline)
         _close(their_lifeline, their_answers)
         try:
-            assert keeper.stdin
-            with suppress(BrokenPipeError), keeper.stdin:
+            assert root.stdin
+            with suppress(BrokenPipeError), root.stdin:
                 orders = self._recipe, self._node, str(self._folder.path), list(map(str, sys.path)), sys.argv
-                keeper.stdin.write(pack(orders))
-            await self._watch(keeper, answers)
+                root.stdin.write(pack(orders))
+            await self._watch(root, answers)
             return self.is_up
         finally:
             with self._changing:
-                _kill_group(keeper)
-                self._keeper, self.is_up = None, False
-            keeper.wait()
+                _kill_group(root)
+                self._root, self.is_up = None, False
+            root.wait()
             with suppress(BrokenPipeError):
                 os.write(lifeline, b"!")  # for the sweeper
             descendants.end(self._folder.worker_locks())  # the sweeper may be the one that died
@@ -152,23 +153,23 @@ class Launcher:
                     pass
             _close(lifeline, answers)
 
-    async def _watch(self, keeper: subprocess.Popen[bytes], answers: int) -> None:
+    async def _watch(self, root: subprocess.Popen[bytes], answers: int) -> None:
         supervisor = self._supervisor
         overdue = unborn = 0
         while True:
             with anyio.move_on_after(_WATCH_SECONDS):
                 lines = (await _read(answers)).splitlines(keepends=True)
                 for line in lines:
-                    if line == inheritance.STARTED:
+                    if line == fork_state.STARTED:
                         self.is_up = True
                         self.settled.set()
-                    elif line != inheritance.STOPPED:
+                    elif line != fork_state.STOPPED:
                         raise RestanteError(line.decode(errors="replace").strip())
-                if not lines or inheritance.STOPPED in lines:
+                if not lines or fork_state.STOPPED in lines:
                     return
             overdue = overdue + 1 if supervisor.is_overdue else 0  # several looks, in case the machine was suspended
             has_died = supervisor.pid and not self._folder.is_held(SUPERVISOR)
-            if keeper.poll() is not None or has_died or overdue > _OVERDUE_LOOKS:
+            if root.poll() is not None or has_died or overdue > _OVERDUE_LOOKS:
                 return
             unborn = 0 if supervisor.pid else unborn + 1  # from its birth on, the supervisor times the start
             if unborn > _START_LOOKS:
@@ -180,16 +181,16 @@ async def _read(descriptor: int) -> bytes:
     return os.read(descriptor, 65536)
 
 
-def _tie_group(keeper: subprocess.Popen[bytes], lifeline: int) -> None:
+def _tie_group(root: subprocess.Popen[bytes], lifeline: int) -> None:
     """Has the kernel kill the group when the lifeline ends. Thespian's own processes do not watch it, and would keep
     the folder's lock for ever if they were the last ones left."""
     if sys.platform == "linux":
         with suppress(ProcessLookupError):
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -keeper.pid)
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -root.pid)
             fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def _kill_group(keeper: subprocess.Popen[bytes]) -> None:
+def _kill_group(root: subprocess.Popen[bytes]) -> None:
     with suppress(ProcessLookupError, PermissionError):
-        os.killpg(keeper.pid, signal.SIGKILL)
+        os.killpg(root.pid, signal.SIGKILL)

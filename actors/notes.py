@@ -1,13 +1,13 @@
-"""What the keeper, the supervisor and the workers say to each other. None of it holds a message's data."""
+"""What the root process, the supervisor and the workers say to each other. None of it holds a message's data."""
 
 from dataclasses import dataclass
 
-from restante.runtime.rules.pool import Worker
+from restante.runtime.scheduling.pool import Worker
 
 
 @dataclass
 class Start:
-    """From the keeper to the supervisor, and from there to each new worker."""
+    """From the root process to the supervisor, and from there to each new worker."""
 
 
 @dataclass
@@ -20,4 +20,4 @@ class Started:
 
 @dataclass
 class Stop:
-    """From the keeper to the supervisor, and from there to each worker."""
+    """From the root process to the supervisor, and from there to each worker."""

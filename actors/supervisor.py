@@ -14,17 +14,18 @@ from datetime import timedelta
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from restante.actors import descendants, inheritance, signals
+from restante.actors import descendants, fork_state, signals
 from restante.actors.activity import Lateness, activity_of
+from restante.actors.fork_state import START_SECONDS
 from restante.actors.hardening import forget_dead_children, newest_child, reclaim_process, thespian
-from restante.actors.inheritance import START_SECONDS
 from restante.actors.notes import Start, Started, Stop
 from restante.actors.worker import StageActor
-from restante.runtime.folder import Folder
-from restante.runtime.logs import log
-from restante.runtime.planning import Layout
-from restante.runtime.rules.pool import DEFERRAL, SUPERVISOR, Worker
-from restante.runtime.slot import Slot
+from restante.runtime.faults.backoff import backoff
+from restante.runtime.faults.logs import log
+from restante.runtime.processes.heartbeat import Heartbeat
+from restante.runtime.scheduling.layout import Layout
+from restante.runtime.scheduling.pool import DEFERRAL, SUPERVISOR, Worker
+from restante.runtime.store.folder import Folder
 
 _WATCH_SECONDS = 1.0
 _START_LOOKS = START_SECONDS / _WATCH_SECONDS  # looks are counted, since time also passes while a machine is suspended
@@ -57,13 +58,15 @@ class Child:
 class Supervisor(thespian.Actor):  # type: ignore[misc]
     def __init__(self) -> None:
         reclaim_process()
-        self._caught = inheritance.open_signal_pipe()
+        self._caught = fork_state.open_signal_pipe()
         signal.signal(signal.SIGCHLD, signals.disregard)
-        self._folder = folder = Folder(inheritance.current.app.data_dir)
-        self._slots = {worker: Slot(folder.slot(worker)) for worker in Layout(inheritance.current.app).workers}
-        self._own = Slot(folder.slot(SUPERVISOR))
+        self._folder = folder = Folder(fork_state.current.app.data_dir)
+        self._heartbeats = {
+            worker: Heartbeat(folder.heartbeat(worker)) for worker in Layout(fork_state.current.app).workers
+        }
+        self._own = Heartbeat(folder.heartbeat(SUPERVISOR))
         self._children: dict[Worker, Child] = {}
-        self._awaited = set(self._slots)  # until each has started once
+        self._awaited = set(self._heartbeats)  # until each has started once
         self._idle_looks = 0  # since one of those last did
         self._deaths: Counter[Worker] = Counter()
         self._watched_at = time.monotonic()
@@ -74,14 +77,14 @@ class Supervisor(thespian.Actor):  # type: ignore[misc]
             self._receive(message)
         except Exception:
             traceback.print_exc()
-            inheritance.end_cluster()
-        return thespian.ThespianWatch([inheritance.current.lifeline, self._caught])
+            fork_state.end_cluster()
+        return thespian.ThespianWatch([fork_state.current.lifeline, self._caught])
 
     def _receive(self, message: Any) -> None:
         if isinstance(message, Start) and not self._own.is_mine:
             self._folder.wait_for_lock(SUPERVISOR)
             self._own.occupy()
-            for worker in self._slots:
+            for worker in self._heartbeats:
                 self._start(worker)
             self._watch()
         elif isinstance(message, Started):
@@ -95,11 +98,11 @@ class Supervisor(thespian.Actor):  # type: ignore[misc]
             os.read(self._caught, 65536)
             self._reap()
         elif isinstance(message, thespian.WatchMessage | thespian.ActorExitRequest):
-            inheritance.end_cluster()
+            fork_state.end_cluster()
 
     def _start(self, worker: Worker) -> None:
         if not self._is_stopping:
-            inheritance.current.worker = worker
+            fork_state.current.worker = worker
             address = self.createActor(StageActor)
             self._children[worker] = Child(address, newest_child(self, address))
             self.send(address, Start())
@@ -112,7 +115,7 @@ class Supervisor(thespian.Actor):  # type: ignore[misc]
             self._awaited.remove(note.worker)
             self._idle_looks = 0
             if not self._awaited:
-                inheritance.current.answer(inheritance.STARTED)
+                fork_state.current.answer(fork_state.STARTED)
 
     def _reap(self) -> None:
         """Thespian says nothing of a child that died before it had an address, so the kernel is asked."""
@@ -125,17 +128,17 @@ class Supervisor(thespian.Actor):  # type: ignore[misc]
                 self._stop_next()
 
     def _on_death(self, worker: Worker, child: Child) -> None:
-        slot = self._slots[worker]
-        slot.vacate()
+        heartbeat = self._heartbeats[worker]
+        heartbeat.vacate()
         if self._is_stopping:
             return
         if child.is_hung or not child.is_young:
             self._deaths[worker] = 0
-        pause = _RESTART_PAUSES[min(self._deaths[worker], len(_RESTART_PAUSES) - 1)]
+        pause = backoff(_RESTART_PAUSES, self._deaths[worker])
         # A death in users' code is counted against a message, which is set aside in the end. That is no loop.
-        self._deaths[worker] = min(2, self._deaths[worker] + 1) if slot.is_in_call else self._deaths[worker] + 1
+        self._deaths[worker] = min(2, self._deaths[worker] + 1) if heartbeat.is_in_call else self._deaths[worker] + 1
         if self._deaths[worker] >= _HOPELESS:
-            inheritance.current.fail(f"The worker {worker} died {_HOPELESS} times in a row; the log above says why.")
+            fork_state.current.fail(f"The worker {worker} died {_HOPELESS} times in a row; the log above says why.")
         log.warning("The worker %s died, and is being started again.", worker)
         self.wakeupAfter(timedelta(seconds=pause or 0.001), worker)
 
@@ -147,23 +150,23 @@ class Supervisor(thespian.Actor):  # type: ignore[misc]
         self.wakeupAfter(timedelta(seconds=_WATCH_SECONDS))
         self._idle_looks += 1
         if self._awaited and self._idle_looks > _START_LOOKS:
-            inheritance.current.fail(f"The worker {min(self._awaited)} did not start within {START_SECONDS} s.")
+            fork_state.current.fail(f"The worker {min(self._awaited)} did not start within {START_SECONDS} s.")
         for worker, child in self._children.items():
-            slot = self._slots[worker]
+            heartbeat = self._heartbeats[worker]
             child.looks += 1
             if was_suspended:
-                slot.extend()
+                heartbeat.extend()
             else:
-                self._end_if_hung(worker, child, slot)
+                self._end_if_hung(worker, child, heartbeat)
 
-    def _end_if_hung(self, worker: Worker, child: Child, slot: Slot) -> None:
-        is_in_place = slot.pid == child.process.pid
-        if not (slot.is_overdue if is_in_place else child.looks > _START_LOOKS):
+    def _end_if_hung(self, worker: Worker, child: Child, heartbeat: Heartbeat) -> None:
+        is_in_place = heartbeat.pid == child.process.pid
+        if not (heartbeat.is_overdue if is_in_place else child.looks > _START_LOOKS):
             child.lateness = None
             return
-        if is_in_place and slot.is_in_call:
+        if is_in_place and heartbeat.is_in_call:
             log.error("The worker %s ran past its timeout; ending it.", worker)
-            slot.mark_timed_out()
+            heartbeat.mark_timed_out()
         elif child.is_starved():
             return
         else:
@@ -180,5 +183,5 @@ class Supervisor(thespian.Actor):  # type: ignore[misc]
                 self.send(child.address, Stop())
         if not self._children:
             self._own.vacate()
-            inheritance.current.answer(inheritance.STOPPED)
-            inheritance.end_cluster()
+            fork_state.current.answer(fork_state.STOPPED)
+            fork_state.end_cluster()

@@ -7,28 +7,28 @@ from contextlib import contextmanager
 from functools import partial
 
 from restante.connectors.opening import (
-    Inlets,
+    SourceConnections,
     check_brokers,
     check_databases,
     install_capture,
     open_bus,
     open_target,
 )
-from restante.runtime.folder import Folder
-from restante.runtime.rules import pool
-from restante.runtime.rules.pool import Worker
-from restante.runtime.site import Site
-from restante.runtime.slot import Slot
+from restante.runtime.processes.heartbeat import Heartbeat
+from restante.runtime.scheduling import pool
+from restante.runtime.scheduling.pool import Worker
 from restante.runtime.stages.base import Stage
+from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.deferral import Deferral, check_scopes, name_pool
-from restante.runtime.stages.formation import Formation
-from restante.runtime.stages.link import Link
-from restante.runtime.stages.processing import Processing
+from restante.runtime.stages.formation.stage import Formation
+from restante.runtime.stages.link.stage import Link
+from restante.runtime.stages.processing.stage import Processing
 from restante.runtime.stages.receiving import Receiving
 from restante.runtime.stages.routing import Routing
 from restante.runtime.stages.sending import Sending
 from restante.runtime.store import node
 from restante.runtime.store.file_locks import WriteLock
+from restante.runtime.store.folder import Folder
 from restante.topology.app import Topology
 from restante.topology.validation import validate
 
@@ -50,41 +50,43 @@ def check(app: Topology) -> None:
     check_databases(app)
 
 
-def site_of(app: Topology) -> Site:
-    return Site(app, Folder(app.data_dir), open_target, Inlets, open_bus)
+def context_of(app: Topology) -> NodeContext:
+    return NodeContext(app, Folder(app.data_dir), open_target, SourceConnections, open_bus)
 
 
-def prepared_site(app: Topology) -> Site:
+def prepared_context(app: Topology) -> NodeContext:
     """For operating on the stores, with or without a cluster."""
-    site = site_of(app)
-    site.folder.prepare()
-    node.claim(site.node, app)
-    return site
+    context = context_of(app)
+    context.folder.prepare()
+    node.claim(context.node, app)
+    return context
 
 
-def prepare(site: Site) -> None:
-    node.claim(site.node, site.app.name)
-    for receiver in site.app.receivers:
-        check_scopes(site, receiver)
-        name_pool(site, receiver)
-        site.desk(receiver).clear_dead_readers()  # made now: on a full disk, a new lock file would fault its worker
-    install_capture(site.app)
+def prepare(context: NodeContext) -> None:
+    node.claim(context.node, context.app.name)
+    for receiver in context.app.receivers:
+        check_scopes(context, receiver)
+        name_pool(context, receiver)
+        context.report_store(
+            receiver
+        ).clear_dead_readers()  # made now: on a full disk, a new lock file would fault its worker
+    install_capture(context.app)
 
 
 @contextmanager
-def _excused(slot: Slot) -> Iterator[None]:
+def _excused(heartbeat: Heartbeat) -> Iterator[None]:
     """A worker that waits for another process's write lock does not hang. A call of users' code keeps its timeout."""
-    if slot.is_in_call or threading.current_thread() is not threading.main_thread():
+    if heartbeat.is_in_call or threading.current_thread() is not threading.main_thread():
         yield
         return
-    slot.beat(math.inf)
+    heartbeat.beat(math.inf)
     try:
         yield
     finally:
-        slot.beat()
+        heartbeat.beat()
 
 
-def build_stage(site: Site, worker: Worker, slot: Slot) -> Stage:
-    WriteLock.waiting = partial(_excused, slot)
-    site.is_worker = True
-    return _STAGES[worker.stage](site, worker, slot)
+def build_stage(context: NodeContext, worker: Worker, heartbeat: Heartbeat) -> Stage:
+    WriteLock.waiting = partial(_excused, heartbeat)
+    context.is_worker = True
+    return _STAGES[worker.stage](context, worker, heartbeat)

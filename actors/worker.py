@@ -16,15 +16,16 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from restante.actors import descendants, inheritance, signals
+from restante.actors import descendants, fork_state, signals
 from restante.actors.hardening import reclaim_process, thespian
 from restante.actors.notes import Start, Started, Stop
-from restante.actors.wiring import build_stage, site_of
+from restante.actors.wiring import build_stage, context_of
 from restante.runtime import telemetry
-from restante.runtime.logs import log
-from restante.runtime.rules.pool import DEFERRAL, Worker
-from restante.runtime.slot import Slot
-from restante.runtime.stages.base import STORE_PAUSE, Stage, Turn
+from restante.runtime.faults.logs import log
+from restante.runtime.operations import gauges
+from restante.runtime.processes.heartbeat import Heartbeat
+from restante.runtime.scheduling.pool import DEFERRAL, SENDING, Worker
+from restante.runtime.stages.base import STORE_PAUSE, Stage, StepResult
 from restante.topology.errors import StoreError
 
 RESCAN_SECONDS = 5.0  # finds work whose bell was not rung, as when a publisher dies just after its commit
@@ -49,20 +50,20 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
             return self._receive(message, sender)
         except BaseException:
             # Thespian would run the step again on whatever state it left. A new process starts from the store.
-            log.error("%s ended on an error:\n%s", inheritance.current.worker, traceback.format_exc().rstrip())
+            log.error("%s ended on an error:\n%s", fork_state.current.worker, traceback.format_exc().rstrip())
             _exit(1)
 
     def _receive(self, message: Any, sender: Any) -> Any:
         if isinstance(message, Start) and self._stage is None:
-            self._begin(inheritance.current.worker, sender)
+            self._begin(fork_state.current.worker, sender)
         if (stage := self._stage) is None:
             return None
         if isinstance(message, Stop | thespian.ActorExitRequest):
             with suppress(StoreError):
                 stage.finish()
             stage.close()
-            if stage.site.recorder:
-                stage.site.recorder.flush()
+            if stage.context.recorder:
+                stage.context.recorder.flush()
             _exit(0)
         if isinstance(message, thespian.WakeupMessage):
             self._timers.discard(message.payload)
@@ -75,49 +76,51 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
     def _begin(self, worker: Worker, supervisor: Any) -> None:
         # Frames and ledgers make many tuples and no cycles. Users' code may, and a deferral actor runs none.
         gc.set_threshold(600_000 if worker.stage == DEFERRAL else 50_000, 20, 100)
-        site = site_of(inheritance.current.app)
-        site.folder.wait_for_lock(worker)
-        descendants.adopt(site.folder.worker_lock(worker))
-        slot = Slot(site.folder.slot(worker))
-        slot.occupy()
-        site.recorder = telemetry.recorder_for(site.app, worker)
-        self._bell = site.folder.open_bell(worker)
-        self._stage = build_stage(site, worker, slot)
+        context = context_of(fork_state.current.app)
+        context.folder.wait_for_lock(worker)
+        descendants.adopt(context.folder.worker_lock(worker))
+        heartbeat = Heartbeat(context.folder.heartbeat(worker))
+        heartbeat.occupy()
+        context.recorder = telemetry.recorder_for(context.app, worker)
+        if context.recorder and worker == Worker(SENDING, "", 0):  # every node has one
+            gauges.observe(context.recorder.meter, context.app)
+        self._bell = context.folder.open_bell(worker)
+        self._stage = build_stage(context, worker, heartbeat)
         self.send(supervisor, Started(worker, os.getpid()))
         # Its last process may have died just after a commit, which others see only once a step has opened the stores.
-        self._untold = site.layout.followers(worker)
-        site.folder.ring(worker)
+        self._untold = context.layout.followers(worker)
+        context.folder.ring(worker)
         self._turns_to_yield = _TRANSPORT_TURNS
 
     def _work(self, stage: Stage) -> None:
         with suppress(BlockingIOError):
             os.read(self._bell, 65536)
         until = time.monotonic() + _SPELL_SECONDS
-        while (turn := self._step(stage)).again:
+        while (result := self._step(stage)).again:
             if time.monotonic() > until:
                 with suppress(BlockingIOError):  # the bell brings us back
                     os.write(self._bell, b"!")
                 self._turns_to_yield = _TRANSPORT_TURNS
                 return
         # The rescan bounds what a step of the wall clock can do to this timer.
-        self._wake_by(min(self._rescan_at, time.monotonic() + (turn.wake_at or math.inf) - stage.site.clock()))
+        self._wake_by(min(self._rescan_at, time.monotonic() + (result.wake_at or math.inf) - stage.context.clock()))
 
-    def _step(self, stage: Stage) -> Turn:
-        stage.slot.beat()
+    def _step(self, stage: Stage) -> StepResult:
+        stage.heartbeat.beat()
         try:
             if (now := time.monotonic()) >= self._rescan_at:
                 self._rescan_at = now + RESCAN_SECONDS
-                for file in stage.site.files.values():
+                for file in stage.context.files.values():
                     file.clear_dead_readers()
-            turn = stage.step()
+            result = stage.step()
         except StoreError as error:
             stage.complain(str(error))
-            turn = Turn(wake_at=stage.site.clock() + STORE_PAUSE)
-        stage.slot.beat()
-        for worker in (*turn.tell, *self._untold):
-            stage.site.folder.ring(worker)
+            result = StepResult(wake_at=stage.context.clock() + STORE_PAUSE)
+        stage.heartbeat.beat()
+        for worker in (*result.tell, *self._untold):
+            stage.context.folder.ring(worker)
         self._untold = []
-        return turn
+        return result
 
     def _wake_by(self, when: float) -> None:
         # Thespian's timers cannot be cancelled, so one is added only if it is earlier than all the others.
@@ -128,8 +131,8 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
 
 def _follow_launcher() -> None:
     """In a thread, so that it works even while a handler hangs."""
-    inheritance.wait_readable(inheritance.current.lifeline)
-    inheritance.end_cluster()
+    fork_state.wait_readable(fork_state.current.lifeline)
+    fork_state.end_cluster()
 
 
 def _exit(code: int) -> None:

@@ -14,7 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 from bench.load import busy_loops
-from restante.runtime.planning import Layout
+from restante.runtime.scheduling.layout import Layout
 from tests.births import ROLES, Births
 from tests.support import ROOT
 

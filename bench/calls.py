@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 
 from restante import Cluster, Delivery, Publisher, Topology
-from restante.runtime.loading import from_factory
+from restante.runtime.processes.loading import from_factory
 from tests.servers import wait_until
 
 CONCURRENCY, AWAITED = 200, 0.02

@@ -12,7 +12,7 @@ from bench.app import Way, build, in_pages
 from bench.measure import Go, Result, measure
 from bench.orders import Workload
 from restante import Cluster, Publisher
-from restante.runtime.loading import from_factory
+from restante.runtime.processes.loading import from_factory
 from tests.support import Run, app_file, restante
 
 

@@ -14,7 +14,7 @@ from bench import orders
 from bench.measure import in_background, spawn
 from bench.orders import Customer, Workload
 from restante import Cluster, Publisher, Topology
-from restante.runtime.loading import from_factory
+from restante.runtime.processes.loading import from_factory
 from tests.servers import Nats, wait_until
 from tests.support import Run
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from bench import orders
 from bench.measure import Go, Result, measure
 from restante import Cluster, Publisher, Topology
-from restante.runtime.loading import from_factory
+from restante.runtime.processes.loading import from_factory
 
 CHAIN, HOT, FAN, CLASSES, RECEIVERS = SHAPES = (
     "A chain, leaf first",

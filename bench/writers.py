@@ -13,11 +13,11 @@ from typing import Any
 import psycopg
 
 from restante import Publisher, Topology
-from restante.runtime import sql_outbox
-from restante.runtime.codec import Codecs
-from restante.runtime.drafts import Drafter
-from restante.runtime.sql_connections import Connection
-from restante.runtime.sql_writer import OutboxWriter
+from restante.runtime.messages.codec import Codecs
+from restante.runtime.messages.drafts import Drafter
+from restante.runtime.publishing import sql_outbox
+from restante.runtime.publishing.sql_connections import Connection
+from restante.runtime.publishing.sql_writer import OutboxWriter
 from restante.topology.databases import POSTGRES, parse_database
 from tests.servers import program, wait_until
 from tests.support import Db, Run, app_file, status_of

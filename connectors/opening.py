@@ -6,18 +6,18 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from restante.connectors.capture import Capture, log_name
-from restante.connectors.outbox_feed import OutboxFeed
-from restante.connectors.schema import BoundTable
-from restante.connectors.source_tables import bind
-from restante.connectors.sql_reader import Needs, SqlReader
-from restante.connectors.table_feed import TableFeed
-from restante.runtime.bus import Bus
-from restante.runtime.drafts import Drafter
+from restante.connectors.sql.capture.source_tables import bind
+from restante.connectors.sql.capture.table_feed import TableFeed
+from restante.connectors.sql.capture.triggers import Capture, log_name
+from restante.connectors.sql.outbox.feed import OutboxFeed
+from restante.connectors.sql.reader import Needs, SqlReader
+from restante.connectors.sql.schema import BoundTable
+from restante.runtime.messages.drafts import Drafter
 from restante.runtime.operations.recall import StoredRecall
-from restante.runtime.site import Site
-from restante.runtime.sql_outbox import POSITIONS, reader_name
-from restante.runtime.target import Target
+from restante.runtime.ports.bus import Bus
+from restante.runtime.ports.target import Target
+from restante.runtime.publishing.sql_outbox import POSITIONS, reader_name
+from restante.runtime.stages.context import NodeContext
 from restante.topology.app import Topology
 from restante.topology.brokers import RABBITMQ, Broker
 from restante.topology.databases import SQLITE, Database
@@ -34,7 +34,7 @@ def _imported(module: str, needed_by: object, extra: str) -> Any:
 
 def connector(database: Database) -> Any:
     """The package for the database. Each has a Reader, a Target, a Capture, an OutboxLog and a module `creation`."""
-    return _imported("sqlite" if database.dialect == SQLITE else "postgres", database, "postgres")
+    return _imported("sql.sqlite" if database.dialect == SQLITE else "sql.postgres", database, "postgres")
 
 
 def broker_connector(broker: Broker) -> Any:
@@ -46,10 +46,10 @@ def open_reader(database: Database, *, writable: bool = False) -> SqlReader:
     return connector(database).Reader(database, writable=writable)  # type: ignore[no-any-return]
 
 
-def open_target(receiver: Receiver, site: Site) -> Target:
+def open_target(receiver: Receiver, context: NodeContext) -> Target:
     """It connects on first use."""
     assert receiver.database
-    return connector(receiver.database).Target(receiver, site)  # type: ignore[no-any-return]
+    return connector(receiver.database).Target(receiver, context)  # type: ignore[no-any-return]
 
 
 def capture_of(reader: SqlReader, topology: str, source: str) -> Capture:
@@ -69,11 +69,11 @@ def _is_sync(end: Source | Receiver) -> bool:
     return any(mapping.mirror for mapping in end.tables.values())
 
 
-class Inlets:
+class SourceConnections:
     """A source's tables, outbox and brokers. Each connects on its first use, so only in the worker that pulls it."""
 
-    def __init__(self, source: Source, site: Site) -> None:
-        codecs = site.codecs
+    def __init__(self, source: Source, context: NodeContext) -> None:
+        codecs = context.codecs
         self.feeds: dict[str, Feed] = {}
         self.formers: dict[str, Callable[[Any], Any]] = {}
         self.snapshots: dict[str, Callable[[], Iterable[Any]]] = {}
@@ -81,10 +81,10 @@ class Inlets:
         self._consumers: dict[str, Any] = {}
         if source.database and source.tables:
             reader = self._open(source.database, writable=_is_followed(source))
-            capture = capture_of(reader, site.app.name, source.name) if _is_followed(source) else None
+            capture = capture_of(reader, context.app.name, source.name) if _is_followed(source) else None
             mirror = next(iter(source.tables.values())).mirror
             target = self._open(mirror.target) if mirror else None
-            tables = TableFeed(reader, capture, target, source.tables, codecs, StoredRecall(site, source.name))
+            tables = TableFeed(reader, capture, target, source.tables, codecs, StoredRecall(context, source.name))
             every = reader.poll_seconds if capture else 3600
             self.feeds[TABLES_FEED] = Feed(
                 tables.pull, every, tables.has_caught_up, problems=tables.problems, reads_to_the_end=True
@@ -93,7 +93,7 @@ class Inlets:
             self.snapshots = {name: partial(tables.keys, name) for name in source.tables}
         if source.database and source.has_outbox:
             reader = self._open(source.database, writable=True)
-            outbox = OutboxFeed(reader, connector(source.database).OutboxLog, site.app, source.name)
+            outbox = OutboxFeed(reader, connector(source.database).OutboxLog, context.app, source.name)
             self.feeds[OUTBOX_FEED] = Feed(
                 outbox.pull, reader.poll_seconds, outbox.looks.has_caught_up, reads_to_the_end=True
             )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from restante.actors.cluster import Cluster as Cluster
-    from restante.runtime.publisher import Publisher as Publisher
+    from restante.runtime.publishing.publisher import Publisher as Publisher
     from restante.topology.app import Topology as Topology
     from restante.topology.classes import DELETED as DELETED
     from restante.topology.classes import Deletion as Deletion
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "actors.cluster": "Cluster",
-    "runtime.publisher": "Publisher",
+    "runtime.publishing.publisher": "Publisher",
     "topology.app": "Topology",
     "topology.classes": "DELETED Deletion Ref",
     "topology.context": "Context",

@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import Any, Self
 
 from restante.actors.driven import DrivenExchange
-from restante.runtime.calling import Abort
-from restante.runtime.frames import FILTERED, PUT, FrameView
+from restante.runtime.faults.calling import Abort
+from restante.runtime.faults.text import error_line
+from restante.runtime.ledger.lifecycle import APPLIED, LEFT_OUT, OP, Head, ObjectId
+from restante.runtime.messages.frames import FILTERED, PUT, FrameView
 from restante.runtime.operations.drain import Drain
 from restante.runtime.operations.review import Failure, Review, Selection
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.operations.why import Why
-from restante.runtime.publisher import Publisher
-from restante.runtime.rules.lifecycle import APPLIED, LEFT_OUT, OP, Head, Obj
-from restante.runtime.rules.pool import PROCESSING, RECEIVING, SENDING, Worker
+from restante.runtime.publishing.publisher import Publisher
+from restante.runtime.scheduling.pool import PROCESSING, RECEIVING, SENDING, Worker
 from restante.runtime.stages import receiving
-from restante.runtime.stages.base import Turn
+from restante.runtime.stages.base import StepResult
 from restante.runtime.store import node
-from restante.runtime.text import error_line
 from restante.topology.app import Topology
 from restante.topology.errors import UsageError, choices
 
@@ -35,18 +35,18 @@ class _Outcomes:
     def __init__(self) -> None:
         self.states: dict[tuple[Any, ...], str | None] = {}  # by class and key
 
-    def admitted(self, first: int, objs: Sequence[Obj], frame: FrameView) -> None:
+    def admitted(self, first: int, object_ids: Sequence[ObjectId], frame: FrameView) -> None:
         pass
 
-    def looked_at(self, objs: Sequence[Obj]) -> None:
+    def looked_at(self, object_ids: Sequence[ObjectId]) -> None:
         pass
 
-    def settled(self, objs: Sequence[Obj], heads: Sequence[Head], state: int) -> None:
-        for obj, head in zip(objs, heads):
+    def settled(self, object_ids: Sequence[ObjectId], heads: Sequence[Head], state: int) -> None:
+        for object_id, head in zip(object_ids, heads):
             if state == APPLIED:
-                self.states[obj[:2]] = {PUT: "applied", FILTERED: "filtered"}.get(head[OP])
+                self.states[object_id[:2]] = {PUT: "applied", FILTERED: "filtered"}.get(head[OP])
             elif state == LEFT_OUT:
-                self.states[obj[:2]] = self.states.get(obj[:2]) or "filtered"
+                self.states[object_id[:2]] = self.states.get(object_id[:2]) or "filtered"
 
 
 class Harness:
@@ -59,12 +59,12 @@ class Harness:
     def __init__(self, app: Topology, *, databases: Mapping[str, str] | None = None, raises: bool = True) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="restante-")
         self._exchange = DrivenExchange(app, Path(self._folder.name), databases)
-        self._site = self._exchange.site
+        self._context = self._exchange.context
         self._raises = raises
         self._errors: list[BaseException] = []
-        self._site.on_error = self._errors.append
+        self._context.on_error = self._errors.append
         self._outcomes = {name: _Outcomes() for name in app.whole.receivers}
-        self._site.observers.update(self._outcomes)
+        self._context.observers.update(self._outcomes)
         self._reported: set[tuple[Any, ...]] = set()
         self._shipped: list[tuple[str, receiving.Shipment]] = []
         self._crashes = 0
@@ -85,7 +85,7 @@ class Harness:
 
     def publisher(self, source: str | None = None) -> Publisher:
         """For deletes, ids and registered keys. The name may be left out if there is one source."""
-        return self._exchange.publishers[_one("source", source, self._site.app.sources)]
+        return self._exchange.publishers[_one("source", source, self._context.app.sources)]
 
     def publish(self, *messages: Any, source: str | None = None, id: str | int | None = None) -> None:
         """Publishes each message on its own. Nothing moves until `drain` or `advance`."""
@@ -99,8 +99,12 @@ class Harness:
     def drain(self) -> Status:
         """Like `Cluster.drain`. The clock moves as far as pending retries need."""
         exchange = self._exchange
-        slots = exchange.slots.values()
-        drain = Drain(self._site, lambda worker: None, lambda: [slot.trouble for slot in slots if slot.trouble[1]])
+        heartbeats = exchange.heartbeats.values()
+        drain = Drain(
+            self._context,
+            lambda worker: None,
+            lambda: [heartbeat.problem for heartbeat in heartbeats if heartbeat.problem[1]],
+        )
         exchange.run(self._step)
         while not drain.is_done():
             if not drain.has_just_asked:
@@ -127,7 +131,7 @@ class Harness:
     def redeliver(self) -> None:
         """Has the bus deliver everything so far again. Receivers count those as duplicates."""
         for receiver, shipment in self._shipped:
-            receiving.store(self._site, receiver, [shipment])
+            receiving.store(self._context, receiver, [shipment])
 
     def crash_before_acknowledging(self) -> None:
         """Kills the worker after its next batch has run. What follows is up to the delivery promise."""
@@ -135,8 +139,8 @@ class Harness:
 
     def state(self, cls: type | str, key: Any, *, receiver: str | None = None) -> str | None:
         """That of the object's oldest unsettled message; else "applied" or "filtered"; None if it is not there."""
-        codec, name = self._site.codecs[cls], _one("receiver", receiver, self._site.app.receivers)
-        findings = Why(self._site).about(codec.name, keys := codec.keys([key]), [name])
+        codec, name = self._context.codecs[cls], _one("receiver", receiver, self._context.app.receivers)
+        findings = Why(self._context).about(codec.name, keys := codec.keys([key]), [name])
         state = findings[0].state if findings else "unknown"
         if state == "unknown":
             return self._outcomes[name].states.get((codec.name, keys[0]))
@@ -144,20 +148,20 @@ class Harness:
 
     def counts(self, receiver: str | None = None) -> dict[str, int]:
         """Messages by state, for the states that have any."""
-        counts = StatusReader(self._site.app).read().counts(_one("receiver", receiver, self._site.app.receivers))
+        counts = StatusReader(self._context.app).read().counts(_one("receiver", receiver, self._context.app.receivers))
         return {state: count for state, count in counts.items() if count}
 
     def failures(self) -> list[Failure]:
-        return list(Review(self._site).failures(self._everywhere(), payloads=True))
+        return list(Review(self._context).failures(self._everywhere(), payloads=True))
 
     def retry(self) -> int:
         """Retries every failed message, as `restante errors APP retry --all` does."""
-        return Review(self._site).retry(self._everywhere())
+        return Review(self._context).retry(self._everywhere())
 
     def _everywhere(self) -> Selection:
-        return Selection(self._site.app.places())
+        return Selection(self._context.app.places())
 
-    def _step(self, worker: Worker) -> Turn:
+    def _step(self, worker: Worker) -> StepResult:
         stage = self._exchange.stages[worker]
         if worker.stage == RECEIVING:
             self._remember_shipments()
@@ -168,7 +172,7 @@ class Harness:
         except _Crash:
             self._crashes -= 1
             self._exchange.restart(worker)
-            return Turn(again=True)
+            return StepResult(again=True)
         finally:
             vars(stage).pop("file_reports", None)
 
@@ -177,7 +181,7 @@ class Harness:
             (receiver, shipment.frame.label[:3], shipment.frame.numbers[-1])
             for receiver, shipment in self._shipped[-256:]
         }
-        with self._site.node.read() as txn:
+        with self._context.node.read() as txn:
             for queue in node.QUEUES.totals(txn):
                 for entry in node.QUEUES.entries(txn, queue):
                     data = node.FRAMES.get(txn, (*queue[1:], entry.number))
@@ -186,7 +190,7 @@ class Harness:
 
     def _raise_failure(self) -> None:
         for failure in self.failures() if self._raises and self._errors else ():
-            identity = (failure.place, failure.obj, tuple(failure.history))
+            identity = (failure.place, failure.object_id, tuple(failure.history))
             raised = [error for error in self._errors if error_line(error) == failure.error]
             if raised and identity not in self._reported:
                 self._reported.add(identity)

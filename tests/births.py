@@ -9,10 +9,10 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from restante.runtime.folder import file_name
 from restante.runtime.stages.base import Stage
+from restante.runtime.store.folder import file_name
 
-ROLES = ("keeper", "admin", "logger", "supervisor", "worker")
+ROLES = ("root", "admin", "logger", "supervisor", "worker")
 
 
 class Births:
@@ -21,7 +21,7 @@ class Births:
     def __init__(self, folder):
         self._folder = Path(folder, "births").absolute()
         self._folder.mkdir(exist_ok=True)
-        self._role, self._forks = "keeper", 0
+        self._role, self._forks = "root", 0
 
     def kill_next(self, role):
         self._order(role, "kill")
@@ -48,13 +48,13 @@ class Births:
         return self._lines("doubled")
 
     def attend(self):
-        if getattr(sys.modules["__main__"].__spec__, "name", None) != "restante.actors.keeper":
+        if getattr(sys.modules["__main__"].__spec__, "name", None) != "restante.actors.root":
             return
         build = Stage.__init__
 
-        def witnessed(stage, site, worker, slot):
+        def witnessed(stage, context, worker, heartbeat):
             self._witness(str(worker))
-            build(stage, site, worker, slot)
+            build(stage, context, worker, heartbeat)
 
         Stage.__init__ = witnessed
         os.register_at_fork(before=self._count_fork, after_in_child=self._after_fork)
@@ -65,7 +65,7 @@ class Births:
 
     def _after_fork(self):
         of_admin = "logger" if self._forks == 1 else "supervisor"
-        self._role = {"keeper": "admin", "admin": of_admin, "supervisor": "worker"}.get(self._role, "handler's child")
+        self._role = {"root": "admin", "admin": of_admin, "supervisor": "worker"}.get(self._role, "handler's child")
         self._forks = 0
         self._obey()
 

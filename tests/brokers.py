@@ -15,11 +15,11 @@ import nats as nats_client
 import pytest
 
 from restante import Topology, Unavailable
-from restante.actors.wiring import site_of
-from restante.connectors.opening import Inlets
-from restante.runtime.frames import DELETE
-from restante.runtime.packing import pack, unpack_values
-from restante.runtime.source import Forked
+from restante.actors.wiring import context_of
+from restante.connectors.opening import SourceConnections
+from restante.runtime.messages.frames import DELETE
+from restante.runtime.messages.packing import pack, unpack_values
+from restante.runtime.ports.source import Forked
 from tests.servers import wait_until
 
 
@@ -123,16 +123,16 @@ class Reader:
     def __init__(self, broker, cursor=None, subject=None, **options):
         self.app = listening(broker.url, subject or broker.queue, "sqlite:///unused.db", options)
         self.cursor, self.commits, self.failed, self.keys, self.ids = cursor, [], [], [], []
-        self.trouble, self._accepted = "", None
+        self.problem, self._accepted = "", None
 
     def __enter__(self):
-        self._inlets = Inlets(self.app.sources["erp"], site_of(self.app))
-        (self._feed,) = self._inlets.feeds.values()
+        self._connections = SourceConnections(self.app.sources["erp"], context_of(self.app))
+        (self._feed,) = self._connections.feeds.values()
         self.consumer = self._feed.has_caught_up.__self__
         return self
 
     def __exit__(self, *_):
-        self._inlets.close()
+        self._connections.close()
 
     def pull(self, commits=None):
         """Returns whether the listener is well. With `commits`, the store is full after so many."""
@@ -142,7 +142,7 @@ class Reader:
                 self._store(pulled, cursor)
             next(pairs, None)
         except Unavailable as outage:
-            self.trouble = str(outage)
+            self.problem = str(outage)
             return False
         return True
 
@@ -187,5 +187,5 @@ class Reader:
     def accept(self):
         self.cursor = self._accepted
 
-    def wait_for_trouble(self, text):
-        wait_until(lambda: not self.pull() and text in self.trouble)
+    def wait_for_problem(self, text):
+        wait_until(lambda: not self.pull() and text in self.problem)

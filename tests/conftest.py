@@ -4,7 +4,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from restante.runtime.logs import Throttle, log
+from restante.runtime.faults.logs import Throttle, log
 from restante.testing import Harness
 from tests import servers
 from tests.collector import Collector

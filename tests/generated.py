@@ -14,10 +14,10 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 from restante import Topology
-from restante.runtime.codec import Codecs
-from restante.runtime.drafts import Draft
-from restante.runtime.frames import FrameView
-from restante.runtime.reading import read_messages
+from restante.runtime.messages.codec import Codecs
+from restante.runtime.messages.drafts import Draft
+from restante.runtime.messages.frames import FrameView
+from restante.runtime.messages.reading import read_messages
 
 
 def seeded(examples):

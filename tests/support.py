@@ -14,10 +14,10 @@ from pathlib import Path
 import psutil
 
 from restante import Topology
-from restante.runtime.folder import Folder
 from restante.runtime.operations.status import StatusReader
-from restante.runtime.planning import Layout
-from restante.runtime.slot import Slot
+from restante.runtime.processes.heartbeat import Heartbeat
+from restante.runtime.scheduling.layout import Layout
+from restante.runtime.store.folder import Folder
 from tests.servers import wait_until
 
 ROOT = Path(__file__).parents[1]
@@ -166,7 +166,7 @@ def wait_for_count(app, count, state="applied", seconds=60):
 
 def worker_pids(app):
     folder = Folder(app.data_dir)
-    return {str(worker): Slot(folder.slot(worker)).pid for worker in Layout(app).workers}
+    return {str(worker): Heartbeat(folder.heartbeat(worker)).pid for worker in Layout(app).workers}
 
 
 def kill(pid):

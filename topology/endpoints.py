@@ -35,10 +35,10 @@ def checked_function(role: str, function: Any, *parameters: str, may_be_async: b
         raise TopologyError(f"{role} takes {inspect.signature(function)}; write `{wanted}`.") from None
 
 
-def _attach(registry: dict[Any, Any], slot: Any, value: Any, role: str) -> None:
-    if slot in registry:
+def _attach(registry: dict[Any, Any], key: Any, value: Any, role: str) -> None:
+    if key in registry:
         raise TopologyError(f"{role} is declared twice; keep one.")
-    registry[slot] = value
+    registry[key] = value
 
 
 def _check_table(role: str, name: object, database: Database | None) -> None:

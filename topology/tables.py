@@ -9,7 +9,7 @@ from typing import NamedTuple
 from restante.topology.classes import MessageClass
 from restante.topology.databases import Database
 
-BAG_FIELDS = ("digest", "copies", "is_first")
+KEYLESS_FIELDS = ("digest", "copies", "is_first")
 """The last fields of a table that has no key. Equal rows are one object: its key is their digest, it says how many
 copies there are, and whether the target is known to have none yet."""
 
@@ -57,7 +57,7 @@ class TableMapping:
     renamed: Mapping[str, str]
     ignored: tuple[str, ...] = ()  # columns of a source table that are left out on purpose
     derived: Mapping[str, Derived] = field(default_factory=dict)  # these fields follow the stored ones
-    is_bag: bool = False
+    is_keyless: bool = False
     is_followed: bool = True
     is_copied: bool = True
     mirror: Mirror | None = None
@@ -70,7 +70,7 @@ class TableMapping:
     @cached_property
     def stored(self) -> list[str]:
         """The attributes that have a column of their own."""
-        hidden = {*self.derived, *(BAG_FIELDS if self.is_bag else ())}
+        hidden = {*self.derived, *(KEYLESS_FIELDS if self.is_keyless else ())}
         return [attribute for attribute in self.message_class.fields if attribute not in hidden]
 
     @property
@@ -79,4 +79,4 @@ class TableMapping:
 
     @property
     def key(self) -> list[str]:
-        return self.columns if self.is_bag else [self.column(attribute) for attribute in self.message_class.key]
+        return self.columns if self.is_keyless else [self.column(attribute) for attribute in self.message_class.key]

@@ -8,7 +8,8 @@ from typing import Any
 import anyio
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
-from restante.runtime.text import error_line
+from restante.runtime.faults.backoff import backoff
+from restante.runtime.faults.text import error_line
 from restante.topology.brokers import Broker
 
 _PAUSES = (0.1, 0.25, 0.5, 1, 2)
@@ -18,7 +19,7 @@ CALL_SECONDS = 5.0
 class Background:
     def __init__(self, broker: Broker) -> None:
         self.broker = broker
-        self.trouble = f"{broker} has not answered yet."
+        self.problem = f"{broker} has not answered yet."
         self.has_failed = False
         self.inbox: deque[Any] = deque()
         self._portal: BlockingPortal | None = None
@@ -47,13 +48,13 @@ class Background:
             try:
                 await self.serve()
             except Exception as error:
-                failures = failures + 1 if self.trouble else 0
-                self.trouble, self.has_failed = f"{self.broker} cannot be used: {error_line(error)}", True
+                failures = failures + 1 if self.problem else 0
+                self.problem, self.has_failed = f"{self.broker} cannot be used: {error_line(error)}", True
                 self.wake()
-            await anyio.sleep(_PAUSES[min(failures, len(_PAUSES) - 1)])
+            await anyio.sleep(backoff(_PAUSES, failures))
 
     def connected(self) -> None:
-        self.trouble, self.has_failed = "", False
+        self.problem, self.has_failed = "", False
         self.wake()
 
     def deliver(self, item: Any) -> None:

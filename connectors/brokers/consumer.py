@@ -134,7 +134,7 @@ class Consumer(Background):
         await self.wait_until(lambda: not self.in_hand)
 
     def has_caught_up(self) -> bool:
-        if not self.trouble and not self.in_hand and self.attempt(self.is_empty) and not self.in_hand:
+        if not self.problem and not self.in_hand and self.attempt(self.is_empty) and not self.in_hand:
             return True
         if not self.inbox:
             self.start().call(anyio.sleep, 0.05)  # a drain asks again at once

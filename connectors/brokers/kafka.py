@@ -21,7 +21,7 @@ from confluent_kafka import KafkaError, KafkaException, TopicPartition
 from restante.connectors.brokers import consumer
 from restante.connectors.brokers.background import CALL_SECONDS
 from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Loss, MadeAnew, Place, Received
-from restante.runtime.logs import log
+from restante.runtime.faults.logs import log
 from restante.topology.brokers import Listener
 
 # An offset is committed in the background, but only once `acknowledge` has stored it.

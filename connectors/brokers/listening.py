@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from restante.connectors.brokers.consumer import PREFETCH, Consumer, Cursor, Received
 from restante.connectors.brokers.tombstones import deletion_of
-from restante.runtime.drafts import Draft, Drafter
-from restante.runtime.frames import FULL_BYTES
-from restante.runtime.json_messages import JsonReader
-from restante.runtime.source import Forked, Pulled, States, Undecodable, id_of
-from restante.runtime.trace_marks import origin_of
+from restante.runtime.faults.halving import isolating
+from restante.runtime.messages.drafts import Draft, Drafter
+from restante.runtime.messages.frames import FULL_BYTES
+from restante.runtime.messages.json_messages import JsonReader
+from restante.runtime.messages.trace_marks import origin_of
+from restante.runtime.ports.source import Forked, Pulled, States, Undecodable, id_of
 from restante.topology.brokers import Listener
 from restante.topology.errors import InvalidMessage, Unavailable
 
@@ -71,7 +72,7 @@ class Listening:
         if consumer.cursor and consumer.cursor.loss:
             raise Halted(consumer.broker, consumer.cursor)
         if consumer.has_failed:
-            raise Unavailable(consumer.trouble, retry_after=0.5)
+            raise Unavailable(consumer.problem, retry_after=0.5)
 
     def _offers(self) -> Iterator[tuple[Pulled, Cursor, int]]:
         consumer = self._consumer
@@ -98,17 +99,12 @@ class Listening:
 
     def _decode(self, received: Sequence[Received]) -> Iterator[_Decoded]:
         """One that is no message fails alone."""
-        try:
-            drafts = self._drafts(received)
-        except InvalidMessage as error:
-            if len(received) == 1:
-                yield _Decoded(1, [], self._failure(received[0], error))
-                return
-        else:
-            yield _Decoded(len(received), drafts, {})
-            return
-        yield from self._decode(received[: len(received) // 2])
-        yield from self._decode(received[len(received) // 2 :])
+        return isolating(
+            received,
+            lambda some: _Decoded(len(some), self._drafts(some), {}),
+            InvalidMessage,
+            lambda one, error: _Decoded(1, [], self._failure(one, error)),
+        )
 
     def _drafts(self, received: Sequence[Received]) -> list[Draft]:
         messages = self._reader.messages(bodies := [one.body for one in received if not one.is_tombstone])

@@ -46,7 +46,7 @@ class Bus(Background):
                     await client.jetstream(timeout=CALL_SECONDS).consumer_info(self._stream, "link")
                 except NotFoundError:
                     await self._create(f"{own}.packets")
-                if self.trouble:
+                if self.problem:
                     self.connected()
                 await connection.rest()
 
@@ -94,7 +94,7 @@ class Bus(Background):
         return min(_LARGEST, self._client.max_payload)
 
     def send(self, node: str, packet: bytes, *, is_kept: bool) -> None:
-        if not self.trouble:
+        if not self.problem:
             subject = f"{self._prefix}.{'kept' if is_kept else 'live'}.{node}.{self._node}"
             self.attempt(self._client.publish, subject, packet)
 
@@ -109,7 +109,7 @@ class Bus(Background):
         self.attempt(acknowledge_all, self._client, self._unacknowledged)
 
     def is_empty(self) -> bool:
-        info = None if self.trouble else self.attempt(self._client.jetstream().consumer_info, self._stream, "link")
+        info = None if self.problem else self.attempt(self._client.jetstream().consumer_info, self._stream, "link")
         return bool(info and not info.num_pending and not info.num_ack_pending)
 
     def reset(self) -> None:

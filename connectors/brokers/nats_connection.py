@@ -4,7 +4,6 @@ Credentials and TLS come from the variables of the `nats` command: NATS_CREDS, N
 NATS_CA, and NATS_CERT with NATS_KEY.
 """
 
-import hashlib
 import os
 import re
 import ssl
@@ -16,6 +15,7 @@ import anyio
 from nats.aio.client import Client
 
 from restante.topology.brokers import Broker
+from restante.topology.names import fingerprint, slug
 
 _CHECK_SECONDS = 2.0
 
@@ -24,7 +24,7 @@ def token(name: str) -> str:
     """A name as one part of a subject or a stream's name."""
     if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,59}", name):
         return name
-    return f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}-X{hashlib.blake2b(name.encode(), digest_size=6).hexdigest()}"
+    return f"{slug(name, '-')[:40]}-X{fingerprint(name.encode(), 6)}"
 
 
 def _credentials() -> dict[str, Any]:

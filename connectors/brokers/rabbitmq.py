@@ -116,7 +116,7 @@ class Consumer(consumer.Consumer):
         stream = self._stream
         await self._count(channel)
         while not await self.wait_until(lambda: self._must_end() or channel.is_closed, _QUIET_SECONDS / 5):
-            if self.trouble:
+            if self.problem:
                 self.connected()
             if stream and stream.awaits_anchor and await self._is_quiet(channel, CALL_SECONDS):
                 self._ending = stream.made_anew()

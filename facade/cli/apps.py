@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from restante.actors.wiring import prepared_site
-from restante.runtime import loading
-from restante.runtime.folder import Folder
-from restante.runtime.site import Site
+from restante.actors.wiring import prepared_context
+from restante.runtime.processes import loading
+from restante.runtime.stages.context import NodeContext
+from restante.runtime.store.folder import Folder
 from restante.syncing.pair import stored_spec, topology_of
 from restante.topology.app import Topology
 from restante.topology.errors import UsageError, choices
@@ -28,8 +28,8 @@ def load_whole(spec: str) -> Topology:
     return app
 
 
-def open_site(spec: str, node_name: str | None) -> Site:
-    return prepared_site(load(spec, node_name))
+def open_context(spec: str, node_name: str | None) -> NodeContext:
+    return prepared_context(load(spec, node_name))
 
 
 def receivers(app: Topology, at: str | None) -> list[str]:

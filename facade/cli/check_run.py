@@ -2,13 +2,13 @@
 
 import os
 
-from restante.actors.wiring import prepared_site
+from restante.actors.wiring import prepared_context
 from restante.cli import apps
 from restante.cli.output import FAILURE, complain, counted, say
 from restante.connectors.opening import check_brokers, check_databases
-from restante.runtime.folder import Folder
 from restante.runtime.operations import audit, backlog, prune
 from restante.runtime.stages.deferral import check_scopes
+from restante.runtime.store.folder import Folder
 from restante.topology.app import Topology
 from restante.topology.errors import StoreError, TopologyError
 
@@ -33,14 +33,16 @@ def run(spec: str, node: str | None) -> int:
 def _try_backlog(app: Topology) -> list[str]:
     if not Folder(app.data_dir).node.exists():
         return []
-    site = prepared_site(app)
-    if damage := audit.damage(site):
+    context = prepared_context(app)
+    if damage := audit.damage(context):
         raise StoreError("\n".join(damage))
     for receiver in app.receivers:
-        check_scopes(site, receiver)
-    tried, errors = backlog.unreadable(site)
+        check_scopes(context, receiver)
+    tried, errors = backlog.unreadable(context)
     if errors:
         lines = [f"{counted(count, 'message')}: {text}" for text, count in errors.most_common()]
         raise TopologyError("\n".join(["This code cannot read all of the stored backlog.", *lines]))
-    kept = [f"{count:,} {name} at {place} have no route; they are kept." for place, name, count in prune.stranded(site)]
+    kept = [
+        f"{count:,} {name} at {place} have no route; they are kept." for place, name, count in prune.stranded(context)
+    ]
     return [f"It reads the stored backlog of {counted(tried, 'message')}."] * bool(tried) + kept

@@ -158,7 +158,7 @@ def uninstall(
 def ddl(app: App) -> None:
     """Print the SQL that creates each source's outbox, for your own migrations."""
     from restante.cli import apps
-    from restante.runtime import sql_outbox
+    from restante.runtime.publishing import sql_outbox
     from restante.topology.errors import UsageError
 
     databases = {source.database for source in apps.load_whole(app).sources.values() if source.database}

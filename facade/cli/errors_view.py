@@ -10,11 +10,11 @@ import msgspec
 
 from restante.cli import files
 from restante.cli.output import UNSETTLED, columns, counted, say, say_json
-from restante.runtime.json_messages import JsonReader
+from restante.runtime.messages.json_messages import JsonReader
 from restante.runtime.operations.at_source import DONE, FAILED, SUPERSEDED
 from restante.runtime.operations.review import Failure, Review, Selection, listed
-from restante.runtime.site import Site
-from restante.runtime.sql_outbox import OUTBOX
+from restante.runtime.publishing.sql_outbox import OUTBOX
+from restante.runtime.stages.context import NodeContext
 from restante.topology.errors import InvalidMessage, UsageError, brief, choices
 
 
@@ -27,9 +27,9 @@ def _key(failure: Failure) -> str:
 
 
 class Errors:
-    def __init__(self, site: Site, selection: Selection, *, as_json: bool) -> None:
-        self._site = site
-        self._review = Review(site)
+    def __init__(self, context: NodeContext, selection: Selection, *, as_json: bool) -> None:
+        self._context = context
+        self._review = Review(context)
         self._as_json = as_json
         self._selection = selection
 
@@ -87,7 +87,7 @@ class Errors:
             raise UsageError(f"Say what to {verb}: --id ID, CLASS KEY, CLASS, --error TEXT, or --all.")
         outcomes = self._review.decide(verb, self._chosen(), rate=rate, force=force)
         done = f"{'Retrying' if verb == 'retry' else 'Discarded'} {counted(outcomes[DONE], 'message')}."
-        if verb == "retry" and outcomes[DONE] and not self._site.folder.is_running():
+        if verb == "retry" and outcomes[DONE] and not self._context.folder.is_running():
             done += " They run when the cluster does."
         if outcomes[SUPERSEDED]:
             done += f" Superseded by a later message of the same object: {outcomes[SUPERSEDED]:,}."
@@ -108,7 +108,7 @@ class Errors:
         (failure,) = found
         if failure.name == OUTBOX:
             raise UsageError(f"A row of {OUTBOX} cannot be edited; retry it, or discard it and publish again.")
-        reader = JsonReader(self._site.codecs[failure.name])
+        reader = JsonReader(self._context.codecs[failure.name])
         if file:  # stored fields have been through __post_init__ already
             message = reader.message(files.read_text(file), is_new=failure.body is not None)
         else:
@@ -119,7 +119,7 @@ class Errors:
 
     def _changed(self, failure: Failure, changes: list[str]) -> dict[str, bytes]:
         """The new values, as JSON."""
-        codec = self._site.codecs[failure.name]
+        codec = self._context.codecs[failure.name]
         fields = {field.field.name: field for field in codec.fields.values()}
         values = {}
         for name, equals, text in (change.partition("=") for change in changes):

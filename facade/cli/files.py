@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from restante.runtime.documents import Malformed, not_utf8
-from restante.runtime.json_messages import JsonReader
-from restante.runtime.publisher import Publisher
-from restante.runtime.splitting import JsonStream
-from restante.runtime.spool import Spool
+from restante.runtime.messages.documents import Malformed, not_utf8
+from restante.runtime.messages.json_messages import JsonReader
+from restante.runtime.messages.splitting import JsonStream
+from restante.runtime.publishing.publisher import Publisher
+from restante.runtime.publishing.spool import Spool
 from restante.topology.app import Topology
 from restante.topology.errors import InvalidMessage, UsageError
 

@@ -29,12 +29,12 @@ def status(
     """Count messages by receiver, class and state."""
     from restante.cli import apps, status_view
 
-    site = apps.open_site(app, node)
+    context = apps.open_context(app, node)
     if watch:
-        status_view.watch(site, as_json=as_json)
+        status_view.watch(context, as_json=as_json)
     else:
         raise typer.Exit(
-            status_view.show(site, app, as_json=as_json, check=check or max_age is not None, max_age=max_age)
+            status_view.show(context, app, as_json=as_json, check=check or max_age is not None, max_age=max_age)
         )
 
 
@@ -52,12 +52,14 @@ def why(
     """Say where an object is and what it waits for; with no object, the root causes, largest first."""
     from restante.cli import apps, why_view
 
-    site = apps.open_site(app, node)
-    receivers = apps.receivers(site.app, at)
+    context = apps.open_context(app, node)
+    receivers = apps.receivers(context.app, at)
     if message_class is None:
-        why_view.show_causes(site, app, receivers, exact=exact, as_json=as_json)
+        why_view.show_causes(context, app, receivers, exact=exact, as_json=as_json)
     else:
-        why_view.show_object(site, app, receivers, site.app.message_class(message_class).name, key, as_json=as_json)
+        why_view.show_object(
+            context, app, receivers, context.app.message_class(message_class).name, key, as_json=as_json
+        )
 
 
 class Verb(enum.StrEnum):
@@ -110,8 +112,8 @@ def errors(
     given: dict[str, object] = {"--limit": limit, "--rate": rate, "--set": changes, "--file": file, "--all": every}
     given |= {"CLASS": message_class, "--at": at, "--error": error, "--source": source, "--id": ids, "--force": force}
     refuse_options(f"`errors {verb}`", {name: value for name, value in given.items() if name not in _READ_BY[verb]})
-    site = apps.open_site(app, node)
-    view = Errors(site, selection_of(site, at, message_class, key, error, source, ids or None), as_json=as_json)
+    context = apps.open_context(app, node)
+    view = Errors(context, selection_of(context, at, message_class, key, error, source, ids or None), as_json=as_json)
     if verb in (Verb.RETRY, Verb.DISCARD):
         raise typer.Exit(view.decide(verb.value, every=every, rate=rate, force=force))
     if verb is Verb.EDIT:
@@ -126,9 +128,9 @@ def pause(app: App, at: At = None, only_class: OneClass = None, node: Node = Non
     from restante.runtime.operations import control
     from restante.runtime.operations.review import Review
 
-    site = apps.open_site(app, node)
-    receivers = apps.receivers(site.app, at)
-    control.pause(site, Review(site), receivers, only_class and site.app.message_class(only_class).name)
+    context = apps.open_context(app, node)
+    receivers = apps.receivers(context.app, at)
+    control.pause(context, Review(context), receivers, only_class and context.app.message_class(only_class).name)
     done = f"Paused {only_class or 'all classes'} at {', '.join(receivers)}."
     say_json({"paused": receivers, "class": only_class}) if as_json else say(done)
 
@@ -148,11 +150,11 @@ def resume(
     from restante.runtime.operations import control
     from restante.runtime.operations.review import Review
 
-    site = apps.open_site(app, node)
-    receivers, review = apps.receivers(site.app, at), Review(site)
-    control.resume(site, review, receivers, only_class and site.app.message_class(only_class).name)
-    lost = control.accept(site, review, receivers if at else None) if accept else 0
-    done = f"Resumed {only_class or 'all classes'} at {', '.join(receivers or site.app.sources)}."
+    context = apps.open_context(app, node)
+    receivers, review = apps.receivers(context.app, at), Review(context)
+    control.resume(context, review, receivers, only_class and context.app.message_class(only_class).name)
+    lost = control.accept(context, review, receivers if at else None) if accept else 0
+    done = f"Resumed {only_class or 'all classes'} at {', '.join(receivers or context.app.sources)}."
     if as_json:
         say_json({"resumed": receivers, "class": only_class, "discarded": lost})
     else:
@@ -170,10 +172,10 @@ def resend(
     from restante.cli import apps
     from restante.runtime.operations import resend
 
-    site = apps.open_site(app, node)
-    counts, unlisted = resend.resend(site, to, only_class and site.app.message_class(only_class).name)
+    context = apps.open_context(app, node)
+    counts, unlisted = resend.resend(context, to, only_class and context.app.message_class(only_class).name)
     sent = ", ".join(f"{count:,} {name}" for name, count in counts.items())
-    later = "" if site.folder.is_running() else " They go when the cluster runs."
+    later = "" if context.folder.is_running() else " They go when the cluster runs."
     later += " Objects that only the target has are left there."
     say_json({"resent": counts, "unlisted": unlisted}) if as_json else say(f"Resending {sent} to {to}.{later}")
     if unlisted:
@@ -185,13 +187,13 @@ def prune(app: App, yes: Yes = False, node: Node = None) -> None:
     from restante.cli import apps
     from restante.runtime.operations import prune
 
-    site = apps.open_site(app, node)
-    if not (found := prune.stranded(site)):
+    context = apps.open_context(app, node)
+    if not (found := prune.stranded(context)):
         say("Every stored message has a route.")
         return
     say(f"These have no route, and will be discarded:\n{columns(['at', 'class', 'messages'], found)}")
     confirmed(yes)
-    say(f"Discarded {counted(prune.prune(site), 'message')}.")
+    say(f"Discarded {counted(prune.prune(context), 'message')}.")
 
 
 def token(
@@ -204,7 +206,7 @@ def token(
     from restante.cli import apps
     from restante.web.tokens import Tokens
 
-    say(Tokens(apps.open_site(app, node)).of(source, renew=renew))
+    say(Tokens(apps.open_context(app, node)).of(source, renew=renew))
 
 
 COMMANDS = [status, why, errors, pause, resume, resend, prune, token]

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from restante.runtime.text import safe
+from restante.runtime.faults.text import safe
 
 FAILURE, USAGE, UNSETTLED = 1, 2, 3
 

@@ -6,17 +6,17 @@ from typing import Any
 
 from restante.cli import why_view
 from restante.cli.output import FAILURE, UNSETTLED, columns, duration, say, say_json
+from restante.runtime.ledger.lifecycle import VISIBLE
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.operations.why import Why
-from restante.runtime.rules.lifecycle import VISIBLE
-from restante.runtime.site import Site
+from restante.runtime.stages.context import NodeContext
 
 _ALWAYS = ("queued", "waiting", "retrying", "failed", "applied")
 _CAUSES = 3
 
 
-def _text(site: Site, status: Status, rates: dict[Any, float] | None = None) -> str:
-    lines = [f"{site.app.name} is {'running' if status.is_running else 'not running'}."]
+def _text(context: NodeContext, status: Status, rates: dict[Any, float] | None = None) -> str:
+    lines = [f"{context.app.name} is {'running' if status.is_running else 'not running'}."]
     states = [
         state for state in VISIBLE if state in _ALWAYS or any(status.counts(name)[state] for name in status.receivers)
     ]
@@ -49,14 +49,14 @@ def _ago(now: float, then: float | None) -> str:
     return "never" if then is None else f"{duration(max(0.0, now - then))} ago"
 
 
-def show(site: Site, app: str, *, as_json: bool, check: bool, max_age: float | None) -> int:
-    status = StatusReader(site.app).inspect()
-    stuck = list(site.app.receivers) if status.total("waiting", "failed") else []
-    causes = why_view.readable_causes(site, status, lambda at: Why(site, app).causes(at, _CAUSES), stuck)
+def show(context: NodeContext, app: str, *, as_json: bool, check: bool, max_age: float | None) -> int:
+    status = StatusReader(context.app).inspect()
+    stuck = list(context.app.receivers) if status.total("waiting", "failed") else []
+    causes = why_view.readable_causes(context, status, lambda at: Why(context, app).causes(at, _CAUSES), stuck)
     if as_json:
         say_json({**status.as_json(), "causes": [cause.as_json() for cause in causes.largest]})
     else:
-        say(_text(site, status))
+        say(_text(context, status))
         if causes.largest:
             say("\n" + why_view.causes_text(causes))
     if not check:
@@ -67,11 +67,11 @@ def show(site: Site, app: str, *, as_json: bool, check: bool, max_age: float | N
     return UNSETTLED if status.problems or status.total("failed") or is_late else 0 if status.is_running else FAILURE
 
 
-def watch(site: Site, *, as_json: bool) -> None:
+def watch(context: NodeContext, *, as_json: bool) -> None:
     from rich.live import Live
     from rich.text import Text
 
-    reader, then = StatusReader(site.app), 0.0
+    reader, then = StatusReader(context.app), 0.0
     before: dict[Any, int] = {}
     with suppress(KeyboardInterrupt), Live(auto_refresh=False, redirect_stdout=False) as live:
         while True:
@@ -86,7 +86,7 @@ def watch(site: Site, *, as_json: bool) -> None:
             if as_json:
                 say_json(status.as_json())
             elif live.console.is_terminal:
-                live.update(Text(_text(site, status, rates), no_wrap=True), refresh=True)
+                live.update(Text(_text(context, status, rates), no_wrap=True), refresh=True)
             else:
-                say(_text(site, status, rates) + "\n")
+                say(_text(context, status, rates) + "\n")
             time.sleep(1)

@@ -14,7 +14,7 @@ from restante.actors import wiring
 from restante.cli import foreground
 from restante.cli.output import FAILURE, UNSETTLED, counted, duration, say, say_list
 from restante.connectors.opening import install_capture
-from restante.connectors.sql_reader import Altered
+from restante.connectors.sql.reader import Altered
 from restante.runtime.operations.review import Review, Selection
 from restante.runtime.operations.status import Status, StatusReader
 from restante.syncing import mirror, sequences
@@ -90,7 +90,7 @@ class SyncRun:
     def _retry_failed(app: Topology) -> None:
         """The target may have been altered to take them."""
         if StatusReader(app).read().counts(mirror.TARGET)["failed"]:
-            Review(wiring.site_of(app), "the sync").retry(Selection([mirror.TARGET]))
+            Review(wiring.context_of(app), "the sync").retry(Selection([mirror.TARGET]))
 
     @staticmethod
     def _advance_sequences(survey: Survey, spec: Spec) -> None:

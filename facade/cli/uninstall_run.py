@@ -6,7 +6,7 @@ from dataclasses import replace
 from restante.actors.launcher import lock_folder
 from restante.cli import apps
 from restante.connectors.opening import capture_named, connector, open_reader, uninstall_capture
-from restante.runtime.folder import Folder
+from restante.runtime.store.folder import Folder
 from restante.syncing import mirror
 from restante.syncing.pair import Pair
 from restante.topology.databases import POSTGRES, Database

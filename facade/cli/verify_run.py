@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 import msgspec
 
-from restante.actors.wiring import site_of
+from restante.actors.wiring import context_of
 from restante.cli import foreground
 from restante.cli.options import confirmed
 from restante.cli.output import FAILURE, UNSETTLED, columns, complain, counted, say, say_json, say_list
 from restante.cli.sync_run import SyncRun
-from restante.connectors.capture import REPAIR, label_of
-from restante.connectors.comparison import DIFFERENT, EXTRA, MISSING
 from restante.connectors.opening import capture_of, connector
-from restante.connectors.schema import BoundTable
+from restante.connectors.sql.capture.triggers import REPAIR, label_of
+from restante.connectors.sql.comparison import DIFFERENT, EXTRA, MISSING
+from restante.connectors.sql.schema import BoundTable
 from restante.runtime.operations.recall import StoredRecall
 from restante.syncing import mirror, sequences
 from restante.syncing.pair import Pair, topology_of
@@ -40,11 +40,13 @@ class Findings(NamedTuple):
 class VerifyRun:
     def __init__(self, pair: Pair, survey: Survey) -> None:
         self._pair, self._survey, self._spec = pair, survey, survey.spec()
-        self._site = site_of(app := topology_of(self._spec, pair.folder))
+        self._context = context_of(app := topology_of(self._spec, pair.folder))
         self._mappings = app.sources[mirror.SOURCE].tables
         self._capture = capture_of(survey.source, pair.name, mirror.SOURCE)
         is_running = bool(survey.earlier) and pair.folder.is_running()
-        self._follower = Follower(pair, self._capture, StoredRecall(self._site, mirror.SOURCE)) if is_running else None
+        self._follower = (
+            Follower(pair, self._capture, StoredRecall(self._context, mirror.SOURCE)) if is_running else None
+        )
         logs = [] if survey.earlier else connector(pair.source).Capture.names(survey.source)  # of a sync elsewhere
         self._is_followed = is_running or bool(logs)
         self._has_sequences_moved = is_running or self._capture.name in logs  # by the sync, every few seconds
@@ -56,7 +58,7 @@ class VerifyRun:
             total = 2 * sum(source.count(self._spec.tables[name]) for name in tables)
             verifier.progress = lambda read: show(read, max(read, total))
             wanted = ((name, mapping) for name, mapping in self._mappings.items() if mapping.table in tables)
-            results = [verifier.compare(mapping, self._site.codecs[name]) for name, mapping in wanted]
+            results = [verifier.compare(mapping, self._context.codecs[name]) for name, mapping in wanted]
         pairs = (
             []
             if self._has_sequences_moved

@@ -7,7 +7,7 @@ from restante.cli.output import counted, say, say_json
 from restante.runtime.operations.reading import parse_key
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.operations.why import Causes, Finding, Why
-from restante.runtime.site import Site
+from restante.runtime.stages.context import NodeContext
 from restante.runtime.store.damage import DamagedStore, naming_damage
 from restante.topology.errors import UsageError
 
@@ -24,20 +24,24 @@ def causes_text(found: Causes) -> str:
     return "\n".join(lines + [f"  ... and {total - len(causes):,} more."] * (total > len(causes)))
 
 
-def readable_causes(site: Site, status: Status, find: Callable[[list[str]], Causes], receivers: list[str]) -> Causes:
+def readable_causes(
+    context: NodeContext, status: Status, find: Callable[[list[str]], Causes], receivers: list[str]
+) -> Causes:
     """Those of the receivers whose pools can be read. Damage goes to the status's problems."""
     try:
-        with naming_damage(site.node.path):
+        with naming_damage(context.node.path):
             return find(receivers)
     except DamagedStore as error:
         status.note_damage(error)
-        others = [name for name in receivers if site.pool(name).path != error.path]
-        return readable_causes(site, status, find, others) if others != receivers else Causes([], 0, False)
+        others = [name for name in receivers if context.pool(name).path != error.path]
+        return readable_causes(context, status, find, others) if others != receivers else Causes([], 0, False)
 
 
-def show_causes(site: Site, app: str, receivers: list[str], *, exact: bool, as_json: bool) -> None:
-    status = StatusReader(site.app).inspect()
-    causes, total, _ = found = readable_causes(site, status, partial(Why(site, app).causes, exact=exact), receivers)
+def show_causes(context: NodeContext, app: str, receivers: list[str], *, exact: bool, as_json: bool) -> None:
+    status = StatusReader(context.app).inspect()
+    causes, total, _ = found = readable_causes(
+        context, status, partial(Why(context, app).causes, exact=exact), receivers
+    )
     if as_json:
         say_json({"causes": [cause.as_json() for cause in causes], "total": total, "problems": status.problems})
         return
@@ -55,16 +59,20 @@ def show_causes(site: Site, app: str, receivers: list[str], *, exact: bool, as_j
     say("\n".join([*notes, *[causes_text(found)] * bool(causes)]) or "Nothing is stuck.")
 
 
-def show_object(site: Site, app: str, receivers: list[str], name: str, key: str | None, *, as_json: bool) -> None:
+def show_object(
+    context: NodeContext, app: str, receivers: list[str], name: str, key: str | None, *, as_json: bool
+) -> None:
     if key is None:
         raise UsageError(f"Give the key of the {name} too, as in `restante why {app} {name} 42`.")
-    keys = parse_key(site.codecs[name], key)
-    with naming_damage(site.node.path):
-        findings = Why(site, app).about(name, keys, receivers)
+    keys = parse_key(context.codecs[name], key)
+    with naming_damage(context.node.path):
+        findings = Why(context, app).about(name, keys, receivers)
     if as_json:
         say_json({"findings": [finding.as_json() for finding in findings]})
         return
-    nodes = {site.layout.remote.get(route.receiver.name) for route in site.app.routes if name in route.classes} - {None}
+    nodes = {
+        context.layout.remote.get(route.receiver.name) for route in context.app.routes if name in route.classes
+    } - {None}
     lines = [
         f"{name} goes to the node {node!r}; ask there too, with --node {node}." for node in sorted(map(str, nodes))
     ]

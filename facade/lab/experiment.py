@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from restante.actors.cluster import Cluster
-from restante.runtime.loading import from_factory
-from restante.runtime.logs import log
-from restante.runtime.publisher import Publisher
+from restante.runtime.faults.logs import log
+from restante.runtime.processes.loading import from_factory
+from restante.runtime.publishing.publisher import Publisher
 from restante.topology.app import Topology
 from restante.topology.context import Context
 from restante.topology.policies import Delivery

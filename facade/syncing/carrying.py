@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from restante.connectors.orders import Order, Statement
-from restante.connectors.schema import find_name
-from restante.connectors.sql_reader import Altered
+from restante.connectors.sql.orders import Order, Statement
+from restante.connectors.sql.reader import Altered
+from restante.connectors.sql.schema import find_name
 from restante.syncing.mismatches import Mismatch
 from restante.syncing.survey import Survey
 from restante.topology.errors import UsageError

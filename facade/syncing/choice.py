@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from restante.connectors.schema import Table, find_name
+from restante.connectors.sql.schema import Table, find_name
 from restante.topology.errors import UsageError, choices
 
 

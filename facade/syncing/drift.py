@@ -7,10 +7,10 @@ user's own choice.
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from restante.connectors.orders import NewColumn, Order
-from restante.connectors.portable import named_in
-from restante.connectors.schema import Table, find_name
-from restante.connectors.sql_reader import SqlReader
+from restante.connectors.sql.orders import NewColumn, Order
+from restante.connectors.sql.portable import named_in
+from restante.connectors.sql.reader import SqlReader
+from restante.connectors.sql.schema import Table, find_name
 from restante.syncing.mirror import Baseline
 from restante.syncing.mismatches import Mismatch, anew, twins_of
 from restante.topology.databases import quote

@@ -5,8 +5,8 @@ import shlex
 
 from msgspec.structs import replace
 
-from restante.connectors.capture import Capture
-from restante.connectors.schema import Table, find_name
+from restante.connectors.sql.capture.triggers import Capture
+from restante.connectors.sql.schema import Table, find_name
 from restante.syncing.choice import Choice, named
 from restante.syncing.mirror import Excluded, Spec
 from restante.syncing.mismatches import Mismatch

@@ -1,6 +1,5 @@
 """The topology of a `sync`: a class for each table, with its foreign keys as parents."""
 
-import hashlib
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -9,12 +8,13 @@ from typing import Any
 
 import msgspec
 
-from restante.connectors.schema import Column, ForeignKey, Table, tag
-from restante.connectors.sqlite.reflection import affinity
+from restante.connectors.sql.schema import Column, ForeignKey, Table, tag
+from restante.connectors.sql.sqlite.reflection import affinity
 from restante.topology.app import Topology
 from restante.topology.classes import MAX_NAME_BYTES, MessageClass
 from restante.topology.databases import POSTGRES, Database, parse_database
-from restante.topology.tables import BAG_FIELDS, Derived, Extra, Join, Mirror, TableMapping
+from restante.topology.names import fingerprint, slug
+from restante.topology.tables import KEYLESS_FIELDS, Derived, Extra, Join, Mirror, TableMapping
 
 SOURCE, TARGET = "source", "target"
 _FAMILIES = {"int2": "int8", "int4": "int8", "varchar": "text"}
@@ -139,9 +139,7 @@ def _plain_name(name: str, longest: int = MAX_NAME_BYTES) -> str:
     """The name itself, if a class or field may be called that."""
     if name and name.isprintable() and not re.search(r'["\\]', name) and len(name.encode()) <= longest:
         return name
-    return (
-        f"{re.sub(r'[^A-Za-z0-9]+', '_', name)[:60]}_{hashlib.blake2b(ascii(name).encode(), digest_size=4).hexdigest()}"
-    )
+    return f"{slug(name, '_')[:60]}_{fingerprint(ascii(name).encode(), 4)}"
 
 
 def _compares_alike(one: Column, other: Column) -> bool:
@@ -196,11 +194,11 @@ class _Class:
         key = tuple(self._field(Derived(name, name in spec.folded[table.name])) for name in spec.keys[table.name])
         for foreign_key in table.foreign_keys:
             self._link(foreign_key)
-        hidden = [*self._derived, *(() if key else BAG_FIELDS)]
+        hidden = [*self._derived, *(() if key else KEYLESS_FIELDS)]
         names = {attribute: _plain_name(column, 1000) for column, attribute in self._attributes.items()}
         names |= {attribute: f"(restante {attribute})" for attribute in hidden}
         cls = msgspec.defstruct("Row", [(attribute, Any) for attribute in names], rename=names, gc=False)
-        app.message(key=key or BAG_FIELDS[0], parents=self._parents, name=_plain_name(table.name))(cls)
+        app.message(key=key or KEYLESS_FIELDS[0], parents=self._parents, name=_plain_name(table.name))(cls)
         declared: MessageClass = app.message_class(cls)
         declared.is_row = True
         types = {name: column.type for name, column in table.columns.items()}
@@ -216,7 +214,7 @@ class _Class:
             renamed={attribute: column for column, attribute in self._attributes.items()},
             ignored=tuple(spec.unwritten[table.name]),
             derived=self._derived,
-            is_bag=not key,
+            is_keyless=not key,
             is_followed=spec.follows,
             is_copied=table.name not in spec.skipped,
             mirror=Mirror(target, types, is_alike, spec.extra, skips, stamp, oids, has_lookalike, twin.oid),

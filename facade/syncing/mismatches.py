@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from restante.connectors import portable
-from restante.connectors.orders import NewColumn, Order
-from restante.connectors.schema import Column, Table, find_name, listed
-from restante.connectors.sql_reader import SqlReader
+from restante.connectors.sql import portable
+from restante.connectors.sql.orders import NewColumn, Order
+from restante.connectors.sql.reader import SqlReader
+from restante.connectors.sql.schema import Column, Table, find_name, listed
 from restante.topology.databases import quote
 
 

@@ -1,8 +1,6 @@
 """A source database and its copy, and the data folder of the sync between them."""
 
-import hashlib
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,17 +10,17 @@ from typing import NamedTuple
 import msgspec
 
 from restante.actors.launcher import lock_folder
-from restante.actors.wiring import prepared_site
+from restante.actors.wiring import prepared_context
 from restante.connectors.opening import open_reader, require_rights
-from restante.connectors.progress import Cursor
-from restante.connectors.schema import RECEIPTS
-from restante.connectors.sql_reader import prefix_of
-from restante.runtime.applying.receipts import ledger_name
-from restante.runtime.folder import Folder
-from restante.runtime.loading import from_factory
+from restante.connectors.sql.capture.progress import Cursor
+from restante.connectors.sql.reader import prefix_of
+from restante.connectors.sql.schema import RECEIPTS
 from restante.runtime.operations.prune import prune
 from restante.runtime.operations.status import StatusReader
-from restante.runtime.store import local_pool, node, unformed
+from restante.runtime.processes.loading import from_factory
+from restante.runtime.stages.processing.receipts import ledger_name
+from restante.runtime.store import local_pool, node, opening, unformed
+from restante.runtime.store.folder import Folder
 from restante.syncing import carrying, mirror
 from restante.syncing.choice import Choice
 from restante.syncing.mirror import Spec
@@ -32,6 +30,7 @@ from restante.topology.app import Topology
 from restante.topology.databases import POSTGRES, SQLITE, Database
 from restante.topology.endpoints import TABLES_FEED
 from restante.topology.errors import Unavailable, UsageError
+from restante.topology.names import fingerprint, slug
 from restante.topology.tables import Extra
 
 _SPEC = "sync"  # in the node's store, for operators' commands
@@ -41,7 +40,7 @@ _UNSETTLED = ("registered", "queued", "waiting", "retrying", "failed")
 def stored_spec(folder: Folder) -> Spec | None:
     if not folder.node.is_file():
         return None
-    with node.open_node(folder).read() as txn:
+    with opening.open_node(folder).read() as txn:
         data = node.META.get(txn, _SPEC)
     return msgspec.json.decode(data, type=Spec) if data else None
 
@@ -71,8 +70,10 @@ class Pair:
     triggers: str = ""
 
     def __post_init__(self) -> None:
-        ends = [re.sub(r"\W+", "_", Path(end.shown.partition("?")[0]).stem)[:30] for end in (self.source, self.target)]
-        both = hashlib.blake2b(f"{self.source} {self.target}".encode(errors="replace"), digest_size=4).hexdigest()
+        ends = [
+            slug(Path(end.shown.partition("?")[0]).stem, "_", keep=r"\w")[:30] for end in (self.source, self.target)
+        ]
+        both = fingerprint(f"{self.source} {self.target}".encode(errors="replace"), 4)
         self.name = f"sync-{ends[0]}-{ends[1]}-{both}"
         self.folder = Folder(
             Path(self.data_dir or os.environ.get("RESTANTE_DATA") or Path(".restante", self.name)).absolute()
@@ -81,14 +82,14 @@ class Pair:
     def earlier(self) -> Spec | None:
         """What the data folder was last used for."""
         if self.folder.node.is_file():
-            node.claim(node.open_node(self.folder), self.name)
+            node.claim(opening.open_node(self.folder), self.name)
         return stored_spec(self.folder)
 
     def followed(self) -> Spec | None:
         return earlier if (earlier := self.earlier()) and earlier.follows else None
 
     def feed(self) -> tuple[node.FeedState, Cursor]:
-        with node.open_node(self.folder).read() as txn:
+        with opening.open_node(self.folder).read() as txn:
             state = node.FeedState(*node.FEEDS.get(txn, (mirror.SOURCE, TABLES_FEED), ()))
         return state, Cursor.stored(state.cursor)
 
@@ -174,7 +175,7 @@ class Pair:
 
     def remember(self, spec: Spec) -> None:
         """Stores the spec, without passwords, so that the data folder can stand for the topology."""
-        store = node.open_node(self.folder.prepare())
+        store = opening.open_node(self.folder.prepare())
         node.claim(store, self.name)
         with store.write() as txn:
             public = msgspec.structs.replace(spec, source=self.source.shown, target=self.target.shown)
@@ -206,16 +207,16 @@ class Pair:
         return spec
 
     def _drop_messages(self) -> None:
-        site, ledger = prepared_site(Topology(self.name, data_dir=self.folder.path)), self._ledger()
-        prune(site)
-        with site.node.write() as txn:
+        context, ledger = prepared_context(Topology(self.name, data_dir=self.folder.path)), self._ledger()
+        prune(context)
+        with context.node.write() as txn:
             for address, note in list(node.UNFORMED.items(txn)):
                 unformed.remove(txn, address, note)
         if not self.folder.pool(mirror.TARGET).exists():
             self._drop_receipts(ledger)
 
     def _ledger(self) -> str:
-        with local_pool.open_pool(self.folder.pool(mirror.TARGET)).read() as txn:
+        with opening.open_pool(self.folder.pool(mirror.TARGET)).read() as txn:
             return ledger_name(local_pool.read_summary(txn))
 
     def _drop_receipts(self, ledger: str) -> None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterator
 
-from restante.connectors.schema import Counter, find_name
-from restante.connectors.sql_reader import SqlReader
+from restante.connectors.sql.reader import SqlReader
+from restante.connectors.sql.schema import Counter, find_name
 from restante.syncing.choice import Choice
 from restante.topology.databases import quote
 

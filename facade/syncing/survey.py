@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from restante.connectors.capture import log_name
 from restante.connectors.opening import capture_of, connector
-from restante.connectors.schema import RECEIPTS, Table, find_name, tag
-from restante.connectors.sql_reader import Needs, SqlReader
-from restante.runtime.sql_outbox import POSITIONS, reader_name
+from restante.connectors.sql.capture.triggers import log_name
+from restante.connectors.sql.reader import Needs, SqlReader
+from restante.connectors.sql.schema import RECEIPTS, Table, find_name, tag
+from restante.runtime.publishing.sql_outbox import POSITIONS, reader_name
 from restante.syncing import drift, mismatches, sequences
 from restante.syncing.choice import Choice
 from restante.syncing.exclusions import Exclusions

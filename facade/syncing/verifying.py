@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
-from restante.connectors.capture import Capture
-from restante.connectors.comparison import (
+from restante.connectors.sql.capture.table_rows import TableRows
+from restante.connectors.sql.capture.triggers import Capture
+from restante.connectors.sql.comparison import (
     EXTRA,
     SOURCE,
     TARGET,
@@ -20,14 +21,13 @@ from restante.connectors.comparison import (
     merged,
     printers,
 )
-from restante.connectors.schema import BoundTable
-from restante.connectors.sql_reader import Altered, SqlReader
-from restante.connectors.table_reader import TableReader
-from restante.connectors.table_rows import TableRows
-from restante.runtime.codec import Codec
-from restante.runtime.frames import Key
-from restante.runtime.source import Recall
-from restante.runtime.target import Row
+from restante.connectors.sql.reader import Altered, SqlReader
+from restante.connectors.sql.schema import BoundTable
+from restante.connectors.sql.table_reader import TableReader
+from restante.runtime.messages.codec import Codec
+from restante.runtime.messages.frames import Key
+from restante.runtime.ports.source import Recall
+from restante.runtime.ports.target import Row
 from restante.syncing.pair import Pair
 from restante.topology.tables import Extra, TableMapping
 
@@ -129,7 +129,7 @@ class Verifier:
         table = TableReader(self._source, BoundTable(mapping, tables, self._source.database), tables)
         ends = printers(table, self._target, self._target.tables())
         keeps_extra = mapping.mirror and mapping.mirror.extra is Extra.KEEP
-        with closing(Comparison(is_bag=mapping.is_bag)) as comparison:
+        with closing(Comparison(is_keyless=mapping.is_keyless)) as comparison:
             for side in (TARGET, SOURCE):
                 for page in self._pages(ends[side]):
                     comparison.add(side, ends[side].prints(page))
@@ -158,15 +158,17 @@ class Verifier:
                 return
 
     def _states(self, printer: Printer, suspects: dict[str, _Suspect]) -> dict[str, tuple[Any, Row]]:
-        table, is_bag = printer.table, printer.table.bound.mapping.is_bag
+        table, is_keyless = printer.table, printer.table.bound.mapping.is_keyless
 
         def fetched(keys: Sequence[Row]) -> list[Row]:
             with table.reader.reading():
                 return table.fetch(keys)
 
         keys = [each.difference.values for each in suspects.values()]
-        pages = self._pages(printer) if is_bag else filter(None, map(fetched, table.portions(keys)))
-        return merged([each for page in pages for each in printer.prints(page) if each[0] in suspects], is_bag=is_bag)
+        pages = self._pages(printer) if is_keyless else filter(None, map(fetched, table.portions(keys)))
+        return merged(
+            [each for page in pages for each in printer.prints(page) if each[0] in suspects], is_keyless=is_keyless
+        )
 
     def _lasting(
         self, rows: TableRows, ends: tuple[Printer, Printer], differences: list[Difference]
@@ -179,7 +181,7 @@ class Verifier:
                 self._follower.wait_for_reading(name, deadline - time.monotonic())
             unsettled = self._follower.recall.unsettled(name) if self._follower else None
             target = self._states(ends[TARGET], suspects)
-            for each in differing(source, target, is_bag=rows.mapping.is_bag):
+            for each in differing(source, target, is_keyless=rows.mapping.is_keyless):
                 suspects[each.name].difference = each
             keys = rows.keys([each.difference.values[:width] for each in suspects.values()])
             for (own, suspect), key in zip(list(suspects.items()), keys):

@@ -10,15 +10,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from restante.runtime.documents import parse_json
+from restante.runtime.ledger import commands
+from restante.runtime.messages.documents import parse_json
 from restante.runtime.operations import control
 from restante.runtime.operations.at_source import DONE, FAILED, SUPERSEDED
 from restante.runtime.operations.outline import outline_of
 from restante.runtime.operations.review import Review, Selection, selection_of
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.operations.why import Why
-from restante.runtime.rules import commands
-from restante.runtime.site import Site
+from restante.runtime.stages.context import NodeContext
 from restante.topology.errors import InvalidMessage
 from restante.web.replies import Refusal, answer, body_of, require
 from restante.web.tokens import Tokens
@@ -35,11 +35,11 @@ class Asked(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Console:
-    def __init__(self, site: Site, tokens: Tokens, app_name: str) -> None:
-        self._site = site
+    def __init__(self, context: NodeContext, tokens: Tokens, app_name: str) -> None:
+        self._context = context
         self._tokens = tokens
-        self._why = Why(site, app_name)
-        self._review = Review(site, "the console")
+        self._why = Why(context, app_name)
+        self._review = Review(context, "the console")
         looks = (self.overview, self.causes, self.why, self.errors, self.failed)
         actions = (self.retry, self.discard, self.pause, self.resume)
         self.routes = [self._route(each, "GET") for each in looks] + [self._route(each, "POST") for each in actions]
@@ -61,19 +61,19 @@ class Console:
         return Route(f"/api/{operation.__name__}", handle, methods=[method])
 
     def _selection(self, asked: Asked) -> Selection:
-        return selection_of(self._site, asked.place, asked.name, asked.key, asked.error, ids=asked.ids)
+        return selection_of(self._context, asked.place, asked.name, asked.key, asked.error, ids=asked.ids)
 
     def _receivers(self, asked: Asked) -> list[str]:
-        return [name for name in self._site.app.places(asked.place) if name in self._site.app.receivers]
+        return [name for name in self._context.app.places(asked.place) if name in self._context.app.receivers]
 
     def overview(self, asked: Asked) -> Any:
-        status = StatusReader(self._site.app).inspect()
+        status = StatusReader(self._context.app).inspect()
         depths: dict[str, int] = {}
         for (stage, _), count in status.depths.items():
             depths[stage] = depths.get(stage, 0) + count
         return {
-            "outline": outline_of(self._site.app),
-            "node": self._site.app.node,
+            "outline": outline_of(self._context.app),
+            "node": self._context.app.node,
             "depths": depths,
             **status.as_json(),
         }
@@ -110,9 +110,9 @@ class Console:
         return self._decide(commands.DISCARD, asked)
 
     def pause(self, asked: Asked) -> Any:
-        control.pause(self._site, self._review, self._receivers(asked), self._selection(asked).name)
+        control.pause(self._context, self._review, self._receivers(asked), self._selection(asked).name)
         return {}
 
     def resume(self, asked: Asked) -> Any:
-        control.resume(self._site, self._review, self._receivers(asked), self._selection(asked).name)
+        control.resume(self._context, self._review, self._receivers(asked), self._selection(asked).name)
         return {}

@@ -6,8 +6,8 @@ from urllib.parse import quote
 
 import msgspec
 
-from restante.runtime.json_messages import JsonReader
-from restante.runtime.site import Site
+from restante.runtime.messages.json_messages import JsonReader
+from restante.runtime.stages.context import NodeContext
 from restante.topology.annotations import DERIVABLE
 from restante.web.publishing import JSON, LINES, MSGPACK
 
@@ -52,10 +52,10 @@ def _schema_of_base(cls: type) -> dict[str, Any]:
     return msgspec.json.schema(base) if base else {"title": cls.__name__}
 
 
-def document(site: Site, sources: list[str]) -> dict[str, Any]:
-    lanes = [lane for lane in site.layout.routes if lane[0] in sources]
+def document(context: NodeContext, sources: list[str]) -> dict[str, Any]:
+    lanes = [lane for lane in context.layout.routes if lane[0] in sources]
     names = list(dict.fromkeys(name for _, name in lanes))
-    shapes = [Accepted, Refused, *(JsonReader(site.codecs[name]).shape for name in names)]
+    shapes = [Accepted, Refused, *(JsonReader(context.codecs[name]).shape for name in names)]
     (accepted, refused, *own), schemas = msgspec.json.schema_components(
         shapes, ref_template="#/components/schemas/{name}", schema_hook=_schema_of_base
     )
@@ -73,14 +73,14 @@ def document(site: Site, sources: list[str]) -> dict[str, Any]:
             "parameters": [once, _parameter("id", "query", "The field by which a repeated item is recognised.")],
             "requestBody": {"required": True, "content": {JSON: either, MSGPACK: either, LINES: {"schema": one}}},
         }
-        key = _parameter("key", "path", f"The key: {','.join(site.app.classes[name].key)}.")
+        key = _parameter("key", "path", f"The key: {','.join(context.app.classes[name].key)}.")
         paths[path] = {"post": {**publish, "responses": responses}}
         paths[f"{path}/{{key}}"] = {
             "delete": {"summary": f"Delete {name}", "parameters": [key, once], "responses": responses}
         }
     return {
         "openapi": "3.1.0",
-        "info": {"title": site.app.name, "version": version("restante")},
+        "info": {"title": context.app.name, "version": version("restante")},
         "paths": paths,
         "security": [{"token": []}],
         "components": {"schemas": schemas, "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},

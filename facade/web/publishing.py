@@ -10,18 +10,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from restante.runtime.codec import Codec
-from restante.runtime.documents import InvalidField, Malformed
-from restante.runtime.drafts import Draft, Drafter
-from restante.runtime.json_messages import JsonReader
-from restante.runtime.keys import MAX_KEY_BYTES
+from restante.runtime.messages.codec import Codec
+from restante.runtime.messages.documents import InvalidField, Malformed
+from restante.runtime.messages.drafts import Draft, Drafter
+from restante.runtime.messages.json_messages import JsonReader
+from restante.runtime.messages.keys import MAX_KEY_BYTES
+from restante.runtime.messages.splitting import json_batches, line_batches, msgpack_batches
+from restante.runtime.messages.trace_marks import origin_of
 from restante.runtime.operations.reading import key_to_delete
-from restante.runtime.publisher import Publisher
-from restante.runtime.site import Site
-from restante.runtime.source import id_of
-from restante.runtime.splitting import json_batches, line_batches, msgpack_batches
-from restante.runtime.spool import Spool
-from restante.runtime.trace_marks import origin_of
+from restante.runtime.ports.source import id_of
+from restante.runtime.publishing.publisher import Publisher
+from restante.runtime.publishing.spool import Spool
+from restante.runtime.stages.context import NodeContext
 from restante.topology.classes import Deletion, Field
 from restante.topology.errors import InvalidMessage, MessageTooLarge, StoreFull, brief, choices
 from restante.web.replies import Refusal, answer, body_of, decoded, require
@@ -34,14 +34,14 @@ _AT_ONCE = 32  # requests, whose bodies are all in memory
 
 
 class Publishing:
-    def __init__(self, site: Site, tokens: Tokens) -> None:
-        self._site = site
+    def __init__(self, context: NodeContext, tokens: Tokens) -> None:
+        self._context = context
         self._tokens = tokens
         self._open = 0
         self._publisher = cache(
-            lambda source: Publisher.within(site.app, site.folder, source, site.clock, is_patient=True)
+            lambda source: Publisher.within(context.app, context.folder, source, context.clock, is_patient=True)
         )
-        self._reader = cache(lambda name, kind: JsonReader(site.codecs[name], is_msgpack=kind == MSGPACK))
+        self._reader = cache(lambda name, kind: JsonReader(context.codecs[name], is_msgpack=kind == MSGPACK))
         self.routes = [
             Route("/sources/{source}/{name}", self._handle, methods=["POST"]),
             Route("/sources/{source}/{name}/{key:path}", self._handle, methods=["DELETE"]),
@@ -50,7 +50,7 @@ class Publishing:
     async def _handle(self, request: Request) -> Response:
         source, name = request.path_params["source"], request.path_params["name"]
         require(self._tokens, request, source)
-        if name not in (routed := [kind for own, kind in self._site.layout.routes if own == source]):
+        if name not in (routed := [kind for own, kind in self._context.layout.routes if own == source]):
             raise Refusal(404, f"No route carries {brief(name)} from {source!r}. {choices(name, routed)}")
         if self._open >= _AT_ONCE:
             raise Refusal(429, f"{_AT_ONCE} requests are open already; send more messages in each.")
@@ -95,7 +95,7 @@ class Publishing:
     def _continue_trace(self, drafts: list[Draft], traceparent: str | None) -> None:
         if traceparent and (origin := origin_of(traceparent)):
             for frame, *_ in drafts:
-                frame.traces = dict.fromkeys(range(min(len(frame), self._site.app.traces_per_second)), origin)
+                frame.traces = dict.fromkeys(range(min(len(frame), self._context.app.traces_per_second)), origin)
 
 
 def _batches(kind: str, body: bytes) -> Iterator[Sequence[Any]]:

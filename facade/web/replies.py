@@ -11,7 +11,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from restante.runtime.text import safe
+from restante.runtime.faults.text import safe
 from restante.topology.errors import brief
 from restante.web.tokens import Tokens
 

@@ -13,9 +13,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from restante.actors.wiring import prepared_site
+from restante.actors.wiring import prepared_context
 from restante.runtime.operations.status import StatusReader
-from restante.runtime.site import Site
+from restante.runtime.stages.context import NodeContext
 from restante.topology.app import Topology
 from restante.topology.errors import RestanteError, UsageError, brief
 from restante.web import openapi
@@ -44,20 +44,20 @@ def _refused(request: Request, error: Exception) -> Response:
     return error.response()
 
 
-def application(site: Site, tokens: Tokens, app_name: str, is_up: Callable[[], bool]) -> Starlette:
+def application(context: NodeContext, tokens: Tokens, app_name: str, is_up: Callable[[], bool]) -> Starlette:
     def ready(request: Request) -> Response:
-        is_ready = is_up() and not StatusReader(site.app).inspect().problems
+        is_ready = is_up() and not StatusReader(context.app).inspect().problems
         return answer({"ready": is_ready}, 200 if is_ready else 503)
 
     def described(request: Request) -> Response:
         require(tokens, request, *tokens.owners)
         given = request.headers["Authorization"]
-        sources = [name for name in site.app.sources if tokens.admits(None, given) or tokens.admits(name, given)]
-        return answer(openapi.document(site, sources))
+        sources = [name for name in context.app.sources if tokens.admits(None, given) or tokens.admits(name, given)]
+        return answer(openapi.document(context, sources))
 
     routes = [
-        *Publishing(site, tokens).routes,
-        *Console(site, tokens, app_name).routes,
+        *Publishing(context, tokens).routes,
+        *Console(context, tokens, app_name).routes,
         Route("/openapi.json", described),
         Route("/health", lambda request: answer({"alive": True})),
         Route("/ready", ready),
@@ -84,7 +84,7 @@ def _listen(address: str) -> socket.socket:
 def serving(app: Topology, address: str, app_name: str, is_up: Callable[[], bool]) -> Iterator[str]:
     """Yields the console's link. Its token is in the fragment, which a browser never sends."""
     with _listen(address) as listener:
-        tokens = Tokens(site := prepared_site(app))
+        tokens = Tokens(context := prepared_context(app))
         options: Any = {
             "log_config": None,
             "access_log": False,
@@ -93,7 +93,7 @@ def serving(app: Topology, address: str, app_name: str, is_up: Callable[[], bool
             "ws": "none",
         }
         server = uvicorn.Server(
-            uvicorn.Config(application(site, tokens, app_name, is_up), timeout_graceful_shutdown=2, **options)
+            uvicorn.Config(application(context, tokens, app_name, is_up), timeout_graceful_shutdown=2, **options)
         )
         host, port = listener.getsockname()[:2]
         link = f"http://{f'[{host}]' if ':' in host else host}:{port}/#token={tokens.of(None)}"

@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 
-from restante.runtime.site import Site
+from restante.runtime.stages.context import NodeContext
 from restante.runtime.store.node import META
 from restante.topology.errors import UsageError, brief, choices
 
@@ -19,25 +19,25 @@ def variable_of(source: str | None) -> str:
 class Tokens:
     """A source of None stands for the console."""
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self.owners: list[str | None] = [None, *site.app.sources]
+    def __init__(self, context: NodeContext) -> None:
+        self._context = context
+        self.owners: list[str | None] = [None, *context.app.sources]
         self._given = {owner: text for owner in self.owners if (text := os.environ.get(variable_of(owner)))}
         for owner, text in self._given.items():
             if len(text) < _SHORTEST or list(self._given.values()).count(text) > 1:
                 raise UsageError(f"{variable_of(owner)} needs {_SHORTEST} characters or more, and a value of its own.")
 
     def _known(self, owner: str | None) -> str | None:
-        with self._site.node.read() as txn:
+        with self._context.node.read() as txn:
             return self._given.get(owner) or META.get(txn, ("token", owner))
 
     def of(self, owner: str | None, *, renew: bool = False) -> str:
         """Made on first use."""
         if owner not in self.owners:
-            raise UsageError(f"{brief(owner)} is no source here. {choices(owner, self._site.app.sources)}")
+            raise UsageError(f"{brief(owner)} is no source here. {choices(owner, self._context.app.sources)}")
         if renew and owner in self._given:
             raise UsageError(f"That token comes from {variable_of(owner)}; change it there.")
-        with self._site.node.write() as txn:
+        with self._context.node.write() as txn:
             if renew or not META.get(txn, ("token", owner)):
                 META.put(txn, ("token", owner), secrets.token_hex(24))
         return self._known(owner) or ""

@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from restante.runtime import sql_outbox
-from restante.runtime.drafts import Drafter
-from restante.runtime.json_messages import JsonReader
-from restante.runtime.site import Site
-from restante.runtime.source import id_of
-from restante.runtime.sql_outbox import OUTBOX, Contents
+from restante.runtime.messages.drafts import Drafter
+from restante.runtime.messages.json_messages import JsonReader
+from restante.runtime.ports.source import id_of
+from restante.runtime.publishing import sql_outbox
+from restante.runtime.publishing.sql_outbox import OUTBOX, Contents
+from restante.runtime.scheduling.pool import Lane
+from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import node, registry, unformed
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.unformed import Address, Note
@@ -31,9 +32,9 @@ class Shown(NamedTuple):
 
 
 class AtSource:
-    def __init__(self, site: Site, *, force: bool = False) -> None:
+    def __init__(self, context: NodeContext, *, force: bool = False) -> None:
         """`force` also lets in a message that may be a repeat, or older than its object's present version."""
-        self._site = site
+        self._context = context
         self._force = force
         self._outboxes: dict[str, node.Outbox] = {}
         self._readers: dict[tuple[str, bool], JsonReader] = {}
@@ -41,7 +42,7 @@ class AtSource:
     def discard(self, shown: Sequence[Shown]) -> Counter[str]:
         outcomes: Counter[str] = Counter()
         for page in _pages(shown):
-            with self._site.node.write() as txn:
+            with self._context.node.write() as txn:
                 for each, note in _standing(txn, page).items():
                     unformed.remove(txn, each.address, note)
                     unformed.count(txn, *each.address[:2], DISCARDED, 1)
@@ -52,13 +53,13 @@ class AtSource:
         """Oldest first, so that no version is skipped without need."""
         outcomes: Counter[str] = Counter()
         for page in _pages(sorted(shown, key=lambda each: each.number)):
-            with self._site.node.read() as txn:
+            with self._context.node.read() as txn:
                 notes = _standing(txn, page)
             outcomes += self._commit({each: self._decoded(each.address, note) for each, note in notes.items()})
         return outcomes
 
     def edit(self, shown: Shown, message: Any) -> Counter[str]:
-        with self._site.node.read() as txn:
+        with self._context.node.read() as txn:
             if not (note := _standing(txn, [shown]).get(shown)):
                 return Counter()
         self._refuse_doubtful(note)
@@ -73,54 +74,54 @@ class AtSource:
         """What today's code makes of the bytes, or None for a key that has to be formed again."""
         if not (received := note.get("received")):
             return None
-        (source, name, _), app = address, self._site.app
+        (source, name, _), app = address, self._context.app
         try:
             self._refuse_doubtful(note)
             if name == OUTBOX:
                 return sql_outbox.decode(received["body"], app.classes)
             listener = app.sources[source].listeners.get(received["listener"])
             if (kind := (name, bool(listener and listener.ignore_unknown))) not in self._readers:
-                self._readers[kind] = JsonReader(self._site.codecs[name], ignore_unknown=kind[1])
+                self._readers[kind] = JsonReader(self._context.codecs[name], ignore_unknown=kind[1])
             return self._contents(address, note, self._readers[kind].message(received["body"]))
         except UsageError as error:
             return error
 
     def _contents(self, address: Address, note: Note, message: Any) -> Contents:
         (source, name, _), id_ = address, note["received"]["id"]
-        listeners = self._site.app.sources[source].listeners
+        listeners = self._context.app.sources[source].listeners
         listener = listeners.get(note["received"]["listener"])
         if listener and listener.id_field:
             id_ = id_of(name, getattr(message, listener.id_field))
-        return Contents(Drafter(self._site.codecs, source).drafts([message], [id_]), [])
+        return Contents(Drafter(self._context.codecs, source).drafts([message], [id_]), [])
 
     def _commit(self, decoded: dict[Shown, Contents | UsageError | None]) -> Counter[str]:
-        site, sources = self._site, {each.address[0] for each in decoded}
+        context, sources = self._context, {each.address[0] for each in decoded}
         for source in sources - self._outboxes.keys():
-            self._outboxes[source] = node.Outbox(site.node, site.app, source)
-        with site.node.write() as txn:
+            self._outboxes[source] = node.Outbox(context.node, context.app, source)
+        with context.node.write() as txn:
             notes = _standing(txn, list(decoded))
             outcomes = Counter(self._settle(txn, each, note, decoded[each]) for each, note in notes.items())
-        for pool in [site.layout.sending, *map(site.layout.formation, sources)]:
+        for pool in [context.layout.sending, *map(context.layout.formation, sources)]:
             for worker in pool.workers:
-                site.folder.ring(worker)
+                context.folder.ring(worker)
         return outcomes
 
     def _settle(self, txn: Txn, shown: Shown, note: Note, contents: Contents | UsageError | None) -> str:
-        (source, name, key), now, outcome = shown.address, self._site.clock(), DONE
+        (source, name, key), now, outcome = shown.address, self._context.clock(), DONE
         if isinstance(contents, UsageError):
             node.UNFORMED.put(txn, shown.address, {**note, "error": str(contents), "attempts": note["attempts"] + 1})
             return FAILED
         if contents is None:
-            registry.register(txn, registry.Lane(source, name, note["only"]), [key], now)
+            registry.register(txn, Lane(source, name, note["only"]), [key], now)
         else:
             for kind, keys in contents.registered:
-                registry.register(txn, registry.Lane(source, kind), keys, now)
+                registry.register(txn, Lane(source, kind), keys, now)
             for draft in contents.drafts:
                 kind = draft.frame.label.name
                 superseded, resent = self._outboxes[source].append_late(txn, draft, shown.number, now)
                 unformed.count(txn, source, kind, SUPERSEDED, superseded)
-                if kind in self._site.app.sources[source].formed:  # the other receivers lack that newer version
-                    registry.register(txn, registry.Lane(source, kind), resent, now)
+                if kind in self._context.app.sources[source].formed:  # the other receivers lack that newer version
+                    registry.register(txn, Lane(source, kind), resent, now)
                 outcome = SUPERSEDED if superseded else outcome
         unformed.remove(txn, shown.address, note)
         return outcome

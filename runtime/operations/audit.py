@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from restante.runtime.frames import FrameView
+from restante.runtime.ledger.lifecycle import APPLIED, BEHIND, MID, POSITION_BITS, STATE, WORDS
+from restante.runtime.messages.frames import FrameView
+from restante.runtime.messages.packing import unpack, unseal
 from restante.runtime.operations.reading import LedgerView
-from restante.runtime.packing import unpack, unseal
-from restante.runtime.rules.lifecycle import APPLIED, BEHIND, MID, POSITION_BITS, STATE, WORDS
-from restante.runtime.site import Site
+from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.damage import DamagedStore, naming_damage
 from restante.runtime.store.lmdb_file import LmdbFile, Txn
@@ -23,11 +23,14 @@ class _Flaw(Exception):
     pass
 
 
-def damage(site: Site) -> list[str]:
+def damage(context: NodeContext) -> list[str]:
     """What is wrong with each file, and the way out. Each is read in one snapshot, so the cluster may be running."""
-    audits: list[tuple[LmdbFile, Callable[[Txn], Iterator[str]]]] = [(site.node, _node)]
-    for receiver in site.app.receivers:
-        audits += [(site.pool(receiver), partial(_pool, site, receiver)), (site.desk(receiver), lambda txn: iter(()))]
+    audits: list[tuple[LmdbFile, Callable[[Txn], Iterator[str]]]] = [(context.node, _node)]
+    for receiver in context.app.receivers:
+        audits += [
+            (context.pool(receiver), partial(_pool, context, receiver)),
+            (context.report_store(receiver), lambda txn: iter(())),
+        ]
     findings: list[str] = []
     for file, audit in audits:
         try:
@@ -70,15 +73,18 @@ def _node(txn: Txn) -> Iterator[str]:
                 yield from _frame(txn, node.FRAMES, (*lane[-2:], entry.number), entry.messages, lane[-2:])
 
 
-def _pool(site: Site, receiver: str, txn: Txn) -> Iterator[str]:
+def _pool(context: NodeContext, receiver: str, txn: Txn) -> Iterator[str]:
     for lane in local_pool.ARRIVALS.totals(txn):
         for entry in local_pool.ARRIVALS.entries(txn, lane):
             yield from _frame(txn, local_pool.FRAMES, entry.number, entry.messages, lane)
-    seen, states, turns = LedgerView(site, receiver, txn), Counter[tuple[str, str]](), Counter[int]()
-    for obj, head in seen.ledger.heads.items():
-        for mid, state in [(head[MID], head[STATE]), *((mid, BEHIND) for mid, _ in seen.ledger.behind(head))]:
-            states[obj[0], WORDS[state]] += 1
-            turns[mid >> POSITION_BITS] += 1
+    seen, states, turns = LedgerView(context, receiver, txn), Counter[tuple[str, str]](), Counter[int]()
+    for object_id, head in seen.ledger.heads.items():
+        for message_id, state in [
+            (head[MID], head[STATE]),
+            *((message_id, BEHIND) for message_id, _ in seen.ledger.behind(head)),
+        ]:
+            states[object_id[0], WORDS[state]] += 1
+            turns[message_id >> POSITION_BITS] += 1
     for name, counts in seen.ledger.summary.counts.items():
         for word, count in zip(WORDS[:APPLIED], counts):
             states[name, word] -= count

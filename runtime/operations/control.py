@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from restante.runtime import sql_outbox
-from restante.runtime.frames import FrameView
+from restante.runtime.ledger import commands
+from restante.runtime.messages.frames import FrameView
 from restante.runtime.operations.review import Review
-from restante.runtime.rules import commands
-from restante.runtime.site import Site
+from restante.runtime.publishing import sql_outbox
+from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.receiving import acknowledge, skip_to
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import Txn
@@ -16,53 +16,53 @@ from restante.topology.endpoints import OUTBOX_FEED
 from restante.topology.errors import DamagedRecord, UsageError
 
 
-def pause(site: Site, review: Review, receivers: Sequence[str], name: str | None) -> None:
+def pause(context: NodeContext, review: Review, receivers: Sequence[str], name: str | None) -> None:
     """Messages keep arriving and are stored. Calls that are in flight finish."""
     if not receivers:
-        raise UsageError(f"Node {site.app.node!r} has no receiver to pause; name the receiver's node with --node.")
+        raise UsageError(f"Node {context.app.node!r} has no receiver to pause; name the receiver's node with --node.")
     review.record(commands.PAUSE, receivers, objects=[name or "all classes"])
     for receiver in receivers:
         review.order(receiver, [(commands.PAUSE, name or "")])
 
 
-def resume(site: Site, review: Review, receivers: Sequence[str], name: str | None) -> None:
+def resume(context: NodeContext, review: Review, receivers: Sequence[str], name: str | None) -> None:
     review.record(commands.RESUME, receivers, objects=[name or "all classes"])
     for receiver in receivers:
         review.order(receiver, [(commands.RESUME, name or "")])
-    with site.node.write() as txn:
+    with context.node.write() as txn:
         node.META.put(txn, "resumes", node.META.get(txn, "resumes", 0) + 1)
-    for pool in map(site.layout.formation, site.app.sources):
+    for pool in map(context.layout.formation, context.app.sources):
         for worker in pool.workers:
-            site.folder.ring(worker)
+            context.folder.ring(worker)
 
 
-def accept(site: Site, review: Review, only: Sequence[str] | None = None) -> int:
+def accept(context: NodeContext, review: Review, only: Sequence[str] | None = None) -> int:
     """Lifts halts and gives up damaged frames, at some receivers or on the whole node. Returns how many messages that
     loses."""
-    receivers = list(site.app.receivers) if only is None else only
-    lost = _accept_upstream(site) if only is None else 0
+    receivers = list(context.app.receivers) if only is None else only
+    lost = _accept_upstream(context) if only is None else 0
     for receiver in receivers:
-        given_up = _give_up_queued(site, receiver)
-        given_up += give_up_arrived(site, receiver, lambda txn, _, place: _is_damaged(txn, local_pool.FRAMES, place))
+        given_up = _give_up_queued(context, receiver)
+        given_up += give_up_arrived(context, receiver, lambda txn, _, place: _is_damaged(txn, local_pool.FRAMES, place))
         lost += sum(count for _, count in given_up)
         review.order(
             receiver, [(commands.ACCEPT, local_pool.new_pool_id()), *((commands.LOSE, *each) for each in given_up)]
         )
-        site.folder.ring(site.layout.receiving.worker_for(receiver))
-    with site.node.write() as txn:
+        context.folder.ring(context.layout.receiving.worker_for(receiver))
+    with context.node.write() as txn:
         node.META.put(txn, "accepts", node.META.get(txn, "accepts", 0) + 1)
     review.record(commands.ACCEPT, receivers, count=lost)
     return lost
 
 
-def _accept_upstream(site: Site) -> int:
+def _accept_upstream(context: NodeContext) -> int:
     """For feeds, and frames that are bound for other nodes. Those nodes then halt at the gap."""
-    with site.node.write() as txn:
+    with context.node.write() as txn:
         for (source, feed), record in list(node.FEEDS.items(txn)):
             if (state := node.FeedState(*record)).is_forked:
                 cursor = sql_outbox.cursor_after_restore(state.cursor) if feed == OUTBOX_FEED else state.accepted
                 node.FEEDS.put(txn, (source, feed), node.FeedState(cursor))
-    return sum(count for receiver in site.layout.remote for _, count in _give_up_queued(site, receiver))
+    return sum(count for receiver in context.layout.remote for _, count in _give_up_queued(context, receiver))
 
 
 def _is_damaged(txn: Txn, frames: Blobs, key: Any) -> bool:
@@ -73,27 +73,29 @@ def _is_damaged(txn: Txn, frames: Blobs, key: Any) -> bool:
     return False
 
 
-def _give_up_queued(site: Site, receiver: str) -> list[tuple[str, int]]:
+def _give_up_queued(context: NodeContext, receiver: str) -> list[tuple[str, int]]:
     given_up = []
-    epoch = node.claim(site.node, site.app.name)
-    with site.node.write() as txn:
+    epoch = node.claim(context.node, context.app.name)
+    with context.node.write() as txn:
         for queue in node.QUEUES.totals(txn):
             while queue[0] == receiver and (first := node.QUEUES.first(txn, queue, 1, entries=1)):
                 if not _is_damaged(txn, node.FRAMES, (*queue[1:], first[0].number)):
                     break
                 stream = (queue[1], epoch, queue[2])
-                if receiver in site.app.receivers:
-                    with site.pool(receiver).write() as pool:
+                if receiver in context.app.receivers:
+                    with context.pool(receiver).write() as pool:
                         skip_to(pool, stream, first[0].number)
                 acknowledge(txn, queue, first)
                 given_up.append((queue[2], first[0].messages))
     return given_up
 
 
-def give_up_arrived(site: Site, receiver: str, is_lost: Callable[[Txn, str, int], bool]) -> list[tuple[str, int]]:
+def give_up_arrived(
+    context: NodeContext, receiver: str, is_lost: Callable[[Txn, str, int], bool]
+) -> list[tuple[str, int]]:
     """Takes frames from the front of each stream. Returns the arguments of a LOSE command for each."""
     given_up = []
-    with site.pool(receiver).write() as txn:
+    with context.pool(receiver).write() as txn:
         for source, name in local_pool.ARRIVALS.totals(txn):
             while first := local_pool.ARRIVALS.first(txn, (source, name), 1, entries=1):
                 if not is_lost(txn, name, first[0].number):

@@ -4,12 +4,12 @@ import secrets
 from collections.abc import Callable
 from typing import NamedTuple
 
+from restante.runtime.ledger import commands
+from restante.runtime.ledger.readiness import POLL
 from restante.runtime.operations.status import Status, StatusReader
-from restante.runtime.rules import commands
-from restante.runtime.rules.pauses import Pause
-from restante.runtime.rules.pool import Worker
-from restante.runtime.rules.readiness import POLL
-from restante.runtime.site import Site
+from restante.runtime.scheduling.pauses import Pause
+from restante.runtime.scheduling.pool import Worker
+from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import local_pool, node
 from restante.topology.errors import RestanteError
 from restante.topology.policies import Retry
@@ -31,20 +31,20 @@ def _has_any_to_look_at(status: Status, receiver: str) -> bool:
 class Audits:
     """Has each target's receipts read. A restore shows in nothing else while there is nothing to apply."""
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
-        self._receivers = [name for name, receiver in site.app.receivers.items() if receiver.keeps_receipts]
+    def __init__(self, context: NodeContext) -> None:
+        self._context = context
+        self._receivers = [name for name, receiver in context.app.receivers.items() if receiver.keeps_receipts]
         for name in self._receivers:
-            with site.pool(name).write() as txn:
+            with context.pool(name).write() as txn:
                 local_pool.META.put(txn, local_pool.AUDIT_WANTED, True)
-            site.folder.ring(site.layout.processing(name).workers[0])
+            context.folder.ring(context.layout.processing(name).workers[0])
 
     def are_done(self) -> bool:
         self._receivers = list(filter(self._is_wanted, self._receivers))
         return not self._receivers
 
     def _is_wanted(self, receiver: str) -> bool:
-        with self._site.pool(receiver).read() as txn:
+        with self._context.pool(receiver).read() as txn:
             return bool(local_pool.META.get(txn, local_pool.AUDIT_WANTED))
 
 
@@ -52,13 +52,13 @@ class Drain:
     """Feeds catch up, retries run, and waiting messages get a last look, again and again while that moves any."""
 
     def __init__(
-        self, site: Site, ring: Callable[[Worker], None], troubles: Callable[[], list[tuple[float, str]]]
+        self, context: NodeContext, ring: Callable[[Worker], None], problems: Callable[[], list[tuple[float, str]]]
     ) -> None:
-        self._site = site
+        self._context = context
         self._ring = ring
-        self._troubles = troubles
-        self._reader = StatusReader(site.app)
-        self._began = site.clock()
+        self._troubles = problems
+        self._reader = StatusReader(context.app)
+        self._began = context.clock()
         self._token = 0
         self._may_rest_at: float | None = None  # for feeds
         self._has_rested = False
@@ -71,26 +71,26 @@ class Drain:
         }
         self.status = self._reader.read()
         self.has_just_asked = False  # for a last look
-        self._has_feeds = any(source.feed_names for source in site.app.sources.values())
+        self._has_feeds = any(source.feed_names for source in context.app.sources.values())
         self._ask_to_catch_up()
 
     def _ask_to_catch_up(self) -> None:
-        site, self._token = self._site, secrets.randbits(62) + 1
+        context, self._token = self._context, secrets.randbits(62) + 1
         self._may_rest_at, self._has_rested = None, False
-        if site.layout.other_nodes or self._has_feeds:
-            with site.node.write() as txn:
+        if context.layout.other_nodes or self._has_feeds:
+            with context.node.write() as txn:
                 node.META.put(txn, "drain", self._token)
-            for pool in [site.layout.link, *map(site.layout.formation, site.app.sources)]:
+            for pool in [context.layout.link, *map(context.layout.formation, context.app.sources)]:
                 for worker in pool.workers:
                     self._ring(worker)
 
     def _rest_feeds(self) -> None:
         """Beside steady writers something is always on its way, so feeds that have caught up rest half of the time."""
-        now = self._site.clock()
+        now = self._context.clock()
         if self._may_rest_at is None:
             self._may_rest_at = now + _REST_SECONDS
         elif self._has_feeds and now >= self._may_rest_at:
-            with self._site.node.write() as txn:
+            with self._context.node.write() as txn:
                 node.META.put(txn, "feeds rest", Pause.of(_REST_SECONDS, now))
             self._may_rest_at, self._has_rested = now + 2 * _REST_SECONDS, True
 
@@ -99,10 +99,10 @@ class Drain:
         if not self._looks_done():
             return False
         # A follow-up moves against the order of reading, so one look may miss it.
-        has_follow_ups = any(source.has_follow_ups for source in self._site.app.sources.values())
+        has_follow_ups = any(source.has_follow_ups for source in self._context.app.sources.values())
         if has_follow_ups and self._reader.read() != self.status:
             return False
-        for name, source in self._site.app.sources.items():
+        for name, source in self._context.app.sources.items():
             is_sync = any(mapping.mirror for mapping in source.tables.values())  # which reports its own
             for feed in () if is_sync else source.feed_names:
                 if problems := self.status.sources[name].feeds[feed].problems:
@@ -110,16 +110,16 @@ class Drain:
         return True
 
     def _is_link_behind(self) -> bool:
-        with self._site.node.read() as txn:
-            return bool(self._site.layout.other_nodes and node.META.get(txn, "link drained") != self._token)
+        with self._context.node.read() as txn:
+            return bool(self._context.layout.other_nodes and node.META.get(txn, "link drained") != self._token)
 
     def _looks_done(self) -> bool:
-        with self._site.node.read() as txn:
+        with self._context.node.read() as txn:
             self._token = node.META.get(txn, "drain", self._token)  # a drain that began later asks for both
         is_link_behind = self._is_link_behind()  # first, since the link is upstream of all that is read next
         status = self.status = self._reader.read()
         self.has_just_asked = False
-        receivers = [status.receivers[name] for name in self._site.app.receivers]
+        receivers = [status.receivers[name] for name in self._context.app.receivers]
         is_applying = any(each.is_moving and not each.summary.halt for each in receivers)
         is_behind = self._feeds_behind(status) or is_link_behind
         if is_behind or status.is_upstream_moving or is_applying:
@@ -129,7 +129,7 @@ class Drain:
             return False
         self._check_patience(status, is_quiet=True)
         progress = _Progress(status.total("applied", "superseded", "filtered", "failed"), status.total("waiting"))
-        looking = [name for name in self._site.app.receivers if _has_any_to_look_at(status, name)]
+        looking = [name for name in self._context.app.receivers if _has_any_to_look_at(status, name)]
         if progress == self._swept_at or not looking:
             return True
         if self._has_rested:  # so messages may wait for what a feed has yet to read, and new ones may always come
@@ -138,20 +138,20 @@ class Drain:
             self._ask_to_catch_up()
         self._swept_at, self.has_just_asked = progress, True
         for name in looking:
-            with self._site.pool(name).write() as txn:
+            with self._context.pool(name).write() as txn:
                 local_pool.post_command(txn, (commands.SWEEP,))
-            self._ring(self._site.layout.deferral(name))
+            self._ring(self._context.layout.deferral(name))
         return False
 
     def _feeds_behind(self, status: Status) -> bool:
         behind = False
-        for name, source in self._site.app.sources.items():
+        for name, source in self._context.app.sources.items():
             for feed in source.feed_names:
                 state = status.sources[name].feeds.get(feed, node.FeedState())
                 failures = state.failures - self._failures_before.get((name, feed), 0)
-                waited = abs(self._site.clock() - self._feed_well_at.setdefault((name, feed), self._site.clock()))
+                waited = abs(self._context.clock() - self._feed_well_at.setdefault((name, feed), self._context.clock()))
                 if not state.failures:
-                    self._feed_well_at[name, feed] = self._site.clock()
+                    self._feed_well_at[name, feed] = self._context.clock()
                     self._failures_before[name, feed] = 0
                 elif failures and (
                     waited > PATIENCE if state.is_away else state.is_forked or failures >= Retry().attempts
@@ -161,15 +161,15 @@ class Drain:
         return behind
 
     def _check_patience(self, status: Status, *, is_quiet: bool) -> None:
-        troubles = self._troubles()
-        for name in self._site.app.receivers:
+        problems = self._troubles()
+        for name in self._context.app.receivers:
             summary = status.receivers[name].summary
             if summary.halt and is_quiet:
                 raise RestanteError(f"Receiver {name!r} is halted. {summary.halt} {commands.HALT_ADVICE}")
             if summary.outage_since and status.receivers[name].is_moving:
-                troubles.append((summary.outage_since, f"Receiver {name!r} cannot reach its target: {summary.outage}."))
-        now = self._site.clock()
+                problems.append((summary.outage_since, f"Receiver {name!r} cannot reach its target: {summary.outage}."))
+        now = self._context.clock()
         self._began = min(self._began, now)  # the clock may have been set back
-        for since, text in troubles:
+        for since, text in problems:
             if is_quiet or now - max(since if since <= now + 1 else 0, self._began) > PATIENCE:
                 raise RestanteError(f"{text} The drain gave up; nothing is lost, and the next run goes on from here.")

@@ -1,58 +1,58 @@
 """Discards the messages that are kept for routes which the topology no longer has. Nothing else ever does."""
 
+from restante.runtime.ledger import commands
 from restante.runtime.operations import control
 from restante.runtime.operations.reading import view
 from restante.runtime.operations.review import Review
 from restante.runtime.operations.status import StatusReader
-from restante.runtime.rules import commands
-from restante.runtime.site import Site
+from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.receiving import acknowledge
 from restante.runtime.store import local_pool, node, registry
 from restante.runtime.store.lmdb_file import Txn
 from restante.topology.errors import RestanteError
 
 
-def stranded(site: Site) -> list[tuple[str, str, int]]:
+def stranded(context: NodeContext) -> list[tuple[str, str, int]]:
     """The receiver or source, the class, and how many."""
-    status = (reader := StatusReader(site.app)).read()
+    status = (reader := StatusReader(context.app)).read()
     sources = status.sources.items()
     unrouted = [(name, kind, counts["unrouted"]) for name, end in sources for kind, counts in end.classes.items()]
     return [*reader.stranded(status), *(each for each in unrouted if each[2])]
 
 
-def prune(site: Site) -> int:
-    if site.folder.is_running():
+def prune(context: NodeContext) -> int:
+    if context.folder.is_running():
         raise RestanteError("The cluster is running, perhaps with the old routes; stop it first.")
-    found, review = stranded(site), Review(site)
+    found, review = stranded(context), Review(context)
     places = list(dict.fromkeys(place for place, _, _ in found))
-    gone = [place for place in places if place not in site.app.receivers and site.folder.pool(place).exists()]
+    gone = [place for place in places if place not in context.app.receivers and context.folder.pool(place).exists()]
     review.record(commands.PRUNE, places, count=sum(each[2] for each in found), objects=[each[1] for each in found])
-    with site.node.write() as txn:
-        _prune_node(site, txn, [receiver for receiver in gone if receiver not in site.app.whole.receivers])
+    with context.node.write() as txn:
+        _prune_node(context, txn, [receiver for receiver in gone if receiver not in context.app.whole.receivers])
         for receiver in gone:  # should it come back, its old receipts are not its own
             node.META.put(txn, ("pool id", receiver), local_pool.new_pool_id())
     for receiver in gone:
-        for path in (site.folder.pool(receiver), site.folder.desk(receiver)):
+        for path in (context.folder.pool(receiver), context.folder.report_store(receiver)):
             path.unlink(missing_ok=True)
             path.with_name(f"{path.name}-lock").unlink(missing_ok=True)
-    for receiver in site.app.receivers.keys() & places:
-        _prune_pool(site, review, receiver)
+    for receiver in context.app.receivers.keys() & places:
+        _prune_pool(context, review, receiver)
     return sum(each[2] for each in found)
 
 
-def _prune_node(site: Site, txn: Txn, gone: list[str]) -> None:
+def _prune_node(context: NodeContext, txn: Txn, gone: list[str]) -> None:
     for table in (node.BUS, node.OUTBOX):
-        for lane in table.totals(txn).keys() - site.layout.routes.keys():
+        for lane in table.totals(txn).keys() - context.layout.routes.keys():
             while entries := table.first(txn, lane, 2**20):
                 table.remove(txn, lane, entries)
                 for entry in entries:
                     node.FRAMES.delete(txn, (*lane, entry.number))
                 node.ROUTED.put(txn, lane, entries[-1].number)
     for keys in registry.lanes(txn):
-        while not site.layout.is_formed(keys) and (entries := node.REGISTERED.first(txn, keys, 2**20)):
+        while not context.layout.is_formed(keys) and (entries := node.REGISTERED.first(txn, keys, 2**20)):
             node.REGISTERED.remove(txn, keys, entries)
     for queue in node.QUEUES.totals(txn):
-        if not site.layout.is_carried(queue):
+        if not context.layout.is_carried(queue):
             # Should the route come back, its receiver must find no gap.
             node.ROUTED.put(txn, queue, node.Queued(*next(node.QUEUES.entries(txn, queue)).value).previous)
             while entries := node.QUEUES.first(txn, queue, 2**20):
@@ -60,11 +60,11 @@ def _prune_node(site: Site, txn: Txn, gone: list[str]) -> None:
     node.ROUTED.put_all(txn, [(key, None) for key, _ in node.ROUTED.items(txn) if len(key) == 3 and key[0] in gone])
 
 
-def _prune_pool(site: Site, review: Review, receiver: str) -> None:
-    routed = site.layout.plan(site.app.receivers[receiver]).classes
-    given_up = control.give_up_arrived(site, receiver, lambda txn, name, place: name not in routed)
-    with view(site, receiver) as seen:
-        objs = [obj for obj, _ in seen.ledger.heads.items() if obj[0] not in routed]
-    pages = [(commands.PRUNE, objs[start : start + 1024]) for start in range(0, len(objs), 1024)]
+def _prune_pool(context: NodeContext, review: Review, receiver: str) -> None:
+    routed = context.layout.plan(context.app.receivers[receiver]).classes
+    given_up = control.give_up_arrived(context, receiver, lambda txn, name, place: name not in routed)
+    with view(context, receiver) as seen:
+        object_ids = [object_id for object_id, _ in seen.ledger.heads.items() if object_id[0] not in routed]
+    pages = [(commands.PRUNE, object_ids[start : start + 1024]) for start in range(0, len(object_ids), 1024)]
     if orders := [*((commands.LOSE, *each) for each in given_up), *pages]:
         review.order(receiver, orders)

@@ -9,14 +9,14 @@ from typing import Any
 
 import msgspec
 
-from restante.runtime.codec import Codec
-from restante.runtime.frames import FrameView, Key
-from restante.runtime.keys import keys_of
-from restante.runtime.packing import pack
-from restante.runtime.reading import read_messages
-from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import MID, NOTE, POSITION_BITS, Head
-from restante.runtime.site import Site
+from restante.runtime.ledger.ledger import Ledger
+from restante.runtime.ledger.lifecycle import MID, NOTE, POSITION_BITS, Head
+from restante.runtime.messages.codec import Codec
+from restante.runtime.messages.frames import FrameView, Key
+from restante.runtime.messages.keys import keys_of
+from restante.runtime.messages.packing import pack
+from restante.runtime.messages.reading import read_messages
+from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.damage import naming_damage
 from restante.runtime.store.journal import Journal
@@ -26,19 +26,19 @@ from restante.topology.errors import DamagedRecord, InvalidMessage, UsageError, 
 
 
 class LedgerView:
-    def __init__(self, site: Site, receiver: str, txn: Txn) -> None:
-        self._site = site
+    def __init__(self, context: NodeContext, receiver: str, txn: Txn) -> None:
+        self._context = context
         self.txn = txn
         self.receiver = receiver
-        self.ledger: Ledger = Journal(txn, site.layout.plan(site.app.receivers[receiver])).ledger
+        self.ledger: Ledger = Journal(txn, context.layout.plan(context.app.receivers[receiver])).ledger
 
     def pooled(self, turn: int) -> local_pool.PooledFrame:
         place, *_ = self.ledger.frames.get(turn) or (0,)
         return local_pool.read_frame(self.txn, place)
 
-    def frame_of(self, mid: int) -> tuple[FrameView, int]:
-        frame = self.pooled(mid >> POSITION_BITS)
-        return FrameView(bytes(frame.view.data)), frame.position(mid)
+    def frame_of(self, message_id: int) -> tuple[FrameView, int]:
+        frame = self.pooled(message_id >> POSITION_BITS)
+        return FrameView(bytes(frame.view.data)), frame.position(message_id)
 
     def payload(self, name: str, head: Head) -> dict[str, Any] | None:
         """The message's fields as they are stored, or None if it has none that can be read."""
@@ -56,8 +56,8 @@ class LedgerView:
     def queued_sources(self, name: str, key: Key) -> list[str]:
         """The source of each of an object's messages that the ledger has not admitted yet."""
         txn, found = self.txn, []
-        with naming_damage(self._site.node.path), self._site.node.read(buffers=True) as upstream:
-            for each in node.backlogs(upstream, self._site.layout.routes):
+        with naming_damage(self._context.node.path), self._context.node.read(buffers=True) as upstream:
+            for each in node.backlogs(upstream, self._context.layout.routes):
                 for entry in each.entries if (each.receiver, each.name) == (self.receiver, name) else ():
                     found += [each.source] * _count(upstream, node.FRAMES, (each.source, name, entry.number), key)
         for lane in local_pool.ARRIVALS.totals(txn):
@@ -76,9 +76,9 @@ def _count(txn: Txn, frames: Blobs, place: Any, key: Key) -> int:
 
 
 @contextmanager
-def view(site: Site, receiver: str) -> Iterator[LedgerView]:
-    with naming_damage((pool := site.pool(receiver)).path), pool.read(buffers=True) as txn:
-        yield LedgerView(site, receiver, txn)
+def view(context: NodeContext, receiver: str) -> Iterator[LedgerView]:
+    with naming_damage((pool := context.pool(receiver)).path), pool.read(buffers=True) as txn:
+        yield LedgerView(context, receiver, txn)
 
 
 def parse_key(codec: Codec, text: str) -> list[Key]:

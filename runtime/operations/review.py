@@ -16,15 +16,15 @@ from typing import Any
 
 import msgspec
 
-from restante.runtime.frames import DELETE, FILTERED, Key
+from restante.runtime.ledger import admission, commands
+from restante.runtime.ledger.lifecycle import MID, NOTE, OP, POSITION_BITS, STATE, WORDS, Head, ObjectId, title
+from restante.runtime.messages.frames import DELETE, FILTERED, Key
+from restante.runtime.messages.packing import pack
 from restante.runtime.operations.at_source import DONE, AtSource, Shown
 from restante.runtime.operations.reading import LedgerView, key_text, parse_key, view
-from restante.runtime.packing import pack
-from restante.runtime.rules import admission, commands
-from restante.runtime.rules.lifecycle import MID, NOTE, OP, POSITION_BITS, STATE, WORDS, Head, Obj, title
-from restante.runtime.site import Site
-from restante.runtime.slot import Slot
-from restante.runtime.sql_outbox import OUTBOX
+from restante.runtime.processes.heartbeat import Heartbeat
+from restante.runtime.publishing.sql_outbox import OUTBOX
+from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.deferral import Deferral, check_scopes
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.records import Entry
@@ -48,17 +48,17 @@ class Selection:
     def is_everything(self) -> bool:
         return not (self.name or self.error) and self.ids is None
 
-    def admits(self, place: str, obj: Obj, number: int, note: Any) -> bool:
+    def admits(self, place: str, object_id: ObjectId, number: int, note: Any) -> bool:
         return (
-            self.name in (None, obj[0])
-            and (self.keys is None or obj[1] in self.keys)
+            self.name in (None, object_id[0])
+            and (self.keys is None or object_id[1] in self.keys)
             and (self.error or "").casefold() in note.get("error", "").casefold()
-            and (self.ids is None or _id(place, obj, number) in self.ids)
+            and (self.ids is None or _id(place, object_id, number) in self.ids)
         )
 
 
 def selection_of(
-    site: Site,
+    context: NodeContext,
     at: str | None,
     name: str | None,
     key: str | None,
@@ -67,20 +67,20 @@ def selection_of(
     ids: Iterable[str] | None = None,
 ) -> Selection:
     """From what an operator typed."""
-    if source is not None and source not in (sources := site.app.whole.sources):
-        raise UsageError(f"{brief(source)} is not a source of {site.app.name!r}. {choices(source, sources)}")
+    if source is not None and source not in (sources := context.app.whole.sources):
+        raise UsageError(f"{brief(source)} is not a source of {context.app.name!r}. {choices(source, sources)}")
     keys = None
     if name and name != OUTBOX:
-        name = site.app.message_class(name).name
+        name = context.app.message_class(name).name
     if name and key is not None:
-        with site.node.read() as txn:  # what could not be decoded stands under a name that need not be a key
-            is_name = name == OUTBOX or any(node.UNFORMED.get(txn, (each, name, key)) for each in site.app.sources)
-        keys = [key] if is_name else parse_key(site.codecs[name], key)
-    return Selection(site.app.places(at), name, keys, error, source, None if ids is None else set(ids))
+        with context.node.read() as txn:  # what could not be decoded stands under a name that need not be a key
+            is_name = name == OUTBOX or any(node.UNFORMED.get(txn, (each, name, key)) for each in context.app.sources)
+        keys = [key] if is_name else parse_key(context.codecs[name], key)
+    return Selection(context.app.places(at), name, keys, error, source, None if ids is None else set(ids))
 
 
-def _id(place: str, obj: Obj, number: int) -> str:
-    return hashlib.blake2b(pack((place, obj, number)), digest_size=8).hexdigest()
+def _id(place: str, object_id: ObjectId, number: int) -> str:
+    return hashlib.blake2b(pack((place, object_id, number)), digest_size=8).hexdigest()
 
 
 @dataclass
@@ -100,13 +100,13 @@ class Failure:
     payload: dict[str, Any] | None = None
     source: str | None = None  # if the key alone does not name the object
     body: str | None = None  # what could not be decoded; bytes that are not UTF-8 are spelled \xNN
-    obj: Obj = field(default=(), repr=False)
+    object_id: ObjectId = field(default=(), repr=False)
     number: int = 0  # in the receiver's ledger, or at the source
     is_at_source: bool = False
 
     @property
     def shown(self) -> Shown:
-        return Shown(self.number, (self.place, self.name, self.obj[1]))
+        return Shown(self.number, (self.place, self.name, self.object_id[1]))
 
     def payload_text(self) -> str:
         return "" if self.payload is None else msgspec.json.format(msgspec.json.encode(self.payload).decode())
@@ -115,48 +115,48 @@ class Failure:
         return {name: value for name, value in vars(self).items() if name not in ("obj", "number", "is_at_source")}
 
 
-def _failure(place: str, obj: Obj, number: int, note: Any, state: str = "failed") -> Failure:
+def _failure(place: str, object_id: ObjectId, number: int, note: Any, state: str = "failed") -> Failure:
     attempts = note.get("attempts", 0) + note.get("crashes", 0)
     texts = note.get("error", ""), note.get("kind", "")
     history = list(note.get("history", ()))
     return Failure(
-        _id(place, obj, number),
+        _id(place, object_id, number),
         place,
-        obj[0],
-        key_text(obj[1]),
-        title(obj),
+        object_id[0],
+        key_text(object_id[1]),
+        title(object_id),
         state,
         *texts,
         attempts,
         history,
         note.get("traceback", ""),
         body=note["received"]["body"].decode(errors="backslashreplace") if "received" in note else None,
-        source=obj[2] if obj[2:] else None,
-        obj=obj,
+        source=object_id[2] if object_id[2:] else None,
+        object_id=object_id,
         number=number,
     )
 
 
 class Review:
-    def __init__(self, site: Site, by: str = "") -> None:
-        self._site = site
+    def __init__(self, context: NodeContext, by: str = "") -> None:
+        self._context = context
         self._by = by or _user()
 
     def failures(self, selection: Selection, *, payloads: bool = False) -> Iterator[Failure]:
         """Failed messages. One that is named by its key is found even if it is only waiting or retrying."""
         yield from self._at_sources(selection)
         for receiver in selection.places:
-            if receiver in self._site.app.receivers:
-                with view(self._site, receiver) as seen:
-                    for obj, head in self._stuck(seen, selection):
-                        failure = _failure(receiver, obj, head[MID], head[NOTE] or {}, WORDS[head[STATE]])
+            if receiver in self._context.app.receivers:
+                with view(self._context, receiver) as seen:
+                    for object_id, head in self._stuck(seen, selection):
+                        failure = _failure(receiver, object_id, head[MID], head[NOTE] or {}, WORDS[head[STATE]])
                         failure.is_delete = head[OP] in (DELETE, FILTERED)
-                        failure.payload = seen.payload(obj[0], head) if payloads else None
+                        failure.payload = seen.payload(object_id[0], head) if payloads else None
                         yield failure
 
     def _at_sources(self, selection: Selection) -> Iterator[Failure]:
-        per_source = {name for name, each in self._site.app.classes.items() if each.scope == "source"}
-        with self._site.node.read() as txn:
+        per_source = {name for name, each in self._context.app.classes.items() if each.scope == "source"}
+        with self._context.node.read() as txn:
             for (source, name, key), note in node.UNFORMED.items(txn):
                 is_here, number = source in selection.places and selection.source in (None, source), number_of(note)
                 if is_here and selection.admits(source, (name, key), number, note):
@@ -165,26 +165,26 @@ class Review:
                     failure.is_at_source = True
                     yield failure
 
-    def _stuck(self, seen: LedgerView, selection: Selection) -> Iterator[tuple[Obj, Head]]:
-        objs: Any = (obj for _, obj in seen.ledger.failed.items())
+    def _stuck(self, seen: LedgerView, selection: Selection) -> Iterator[tuple[ObjectId, Head]]:
+        object_ids: Any = (object_id for _, object_id in seen.ledger.failed.items())
         if selection.keys is not None:
-            scopes = [(), *((source,) for source in self._site.app.whole.sources)]
-            objs = [(selection.name, key, *scope) for key in selection.keys for scope in scopes]
-        for obj in objs:
-            head = seen.ledger.heads.get(obj)
+            scopes = [(), *((source,) for source in self._context.app.whole.sources)]
+            object_ids = [(selection.name, key, *scope) for key in selection.keys for scope in scopes]
+        for object_id in object_ids:
+            head = seen.ledger.heads.get(object_id)
             if (
                 head
                 and WORDS[head[STATE]] != "queued"
-                and selection.admits(seen.receiver, obj, head[MID], head[NOTE] or {})
-                and (selection.source is None or selection.source == _source_of(seen, obj, head))
+                and selection.admits(seen.receiver, object_id, head[MID], head[NOTE] or {})
+                and (selection.source is None or selection.source == _source_of(seen, object_id, head))
             ):
-                yield obj, head
+                yield object_id, head
 
     def chosen(self, selection: Selection, *, payloads: bool = False) -> list[Failure]:
         """The messages to act on. A class and a key that name several objects are refused."""
         found = list(self.failures(selection, payloads=payloads))
         is_by_key = selection.keys is not None and selection.ids is None
-        if is_by_key and len({(each.obj[1], each.source) for each in found}) > 1:
+        if is_by_key and len({(each.object_id[1], each.source) for each in found}) > 1:
             raise UsageError(f"That names several objects; choose with --source or --id: {listed(found)}.")
         return found
 
@@ -199,13 +199,13 @@ class Review:
         self, verb: str, failures: Sequence[Failure], *, rate: float | None = None, force: bool = False
     ) -> Counter[str]:
         """Retries or discards those that have not moved on, `rate` a second. Counts them by what became of them."""
-        named: dict[str, list[tuple[Obj, int]]] = defaultdict(list)
+        named: dict[str, list[tuple[ObjectId, int]]] = defaultdict(list)
         for failure in failures:
             if not failure.is_at_source:
-                named[failure.place].append((failure.obj, failure.number))
+                named[failure.place].append((failure.object_id, failure.number))
         if failures:
             self._record_on(verb, failures)
-        at_source, shown = AtSource(self._site, force=force), [each.shown for each in failures if each.is_at_source]
+        at_source, shown = AtSource(self._context, force=force), [each.shown for each in failures if each.is_at_source]
         outcomes = at_source.retry(shown) if verb == commands.RETRY else at_source.discard(shown)
         for receiver, own in named.items():
             starts = range(0, len(own), _A_COMMAND)
@@ -221,18 +221,18 @@ class Review:
 
     def edit(self, failure: Failure, message: Any, *, force: bool = False) -> Counter[str]:
         """Puts another message of the same object in a failed one's place, and retries it."""
-        site, receiver = self._site, failure.place
+        context, receiver = self._context, failure.place
         if failure.body is not None:
-            if not (outcomes := AtSource(site, force=force).edit(failure.shown, message)):
+            if not (outcomes := AtSource(context, force=force).edit(failure.shown, message)):
                 raise UsageError(f"{failure.title} has been settled meanwhile.")
             self._record_on(commands.EDIT, [failure], before=failure.body)
             return outcomes
         if failure.is_at_source or failure.is_delete:
             raise UsageError(f"{failure.title} has no stored fields to edit; retry or discard it.")
-        frame = site.codecs[failure.name].frame([message])
-        if frame.keys[0] != failure.obj[1]:
+        frame = context.codecs[failure.name].frame([message])
+        if frame.keys[0] != failure.object_id[1]:
             raise UsageError(f"An edit cannot change the key of {failure.title}; discard it and publish a new message.")
-        with view(site, receiver) as seen:
+        with view(context, receiver) as seen:
             try:
                 frame.label = frame.label._replace(source=seen.frame_of(failure.number)[0].label.source)
             except DamagedRecord:
@@ -240,19 +240,19 @@ class Review:
             frame.numbers = [0]
             (refs,) = admission.parents(seen.ledger.plan, frame.parents, frame.label.source, 1)
         self._record_on(commands.EDIT, [failure], before=failure.payload)
-        refs = tuple(ref for ref in refs if ref != failure.obj)
-        self.order(receiver, [(commands.EDIT, failure.obj, failure.number, frame.encode(), refs)])
+        refs = tuple(ref for ref in refs if ref != failure.object_id)
+        self.order(receiver, [(commands.EDIT, failure.object_id, failure.number, frame.encode(), refs)])
         return Counter([DONE])
 
     def order(self, receiver: str, orders: Sequence[Sequence[Any]]) -> None:
         """Returns when the ledger has obeyed. If no cluster is running, this process stands in for its actor."""
-        site, pool = self._site, self._site.pool(receiver)
-        check_scopes(site, receiver)  # a step under another scope would make the ledger forget the old one
+        context, pool = self._context, self._context.pool(receiver)
+        check_scopes(context, receiver)  # a step under another scope would make the ledger forget the old one
         with pool.write() as txn:
             last = max(local_pool.post_command(txn, order) for order in orders)
-        worker, deadline, stand_in = site.layout.deferral(receiver), time.monotonic() + _PATIENCE, None
-        site.folder.ring(worker)
-        lock = site.folder.try_lock()
+        worker, deadline, stand_in = context.layout.deferral(receiver), time.monotonic() + _PATIENCE, None
+        context.folder.ring(worker)
+        lock = context.folder.try_lock()
         try:
             while True:
                 with pool.read() as txn:
@@ -260,28 +260,28 @@ class Review:
                 if not pending or pending[0].number > last:
                     return
                 if lock is not None:
-                    stand_in = stand_in or Deferral(site, worker, Slot())
+                    stand_in = stand_in or Deferral(context, worker, Heartbeat())
                     stand_in.step(dispatch=False)
                 elif time.monotonic() > deadline:
                     raise RestanteError(
                         f"Receiver {receiver!r} has not answered. The order is stored, and it will obey."
                     )
                 else:
-                    site.wait_for(worker)
-                    lock = site.folder.try_lock()
+                    context.wait_for(worker)
+                    lock = context.folder.try_lock()
         finally:
             if lock is not None:
                 os.close(lock)
 
     def record(self, verb: str, places: Sequence[str], **details: Any) -> None:
-        now = self._site.clock()
+        now = self._context.clock()
         action = {"at": now, "by": self._by, "did": verb, "places": list(places), **details}
-        with self._site.node.write() as txn:
+        with self._context.node.write() as txn:
             node.ACTIONS.append(txn, "", [Entry(node.next_numbers(txn, 1, now)[0], 1, action)])
 
     def actions(self, most: int) -> list[dict[str, Any]]:
         """The newest, oldest first."""
-        with self._site.node.read() as txn:
+        with self._context.node.read() as txn:
             skipped = max(0, node.ACTIONS.totals(txn).get("", 0) - most)
             return [entry.value for entry in islice(node.ACTIONS.entries(txn, ""), skipped, None)]
 
@@ -291,9 +291,9 @@ def listed(failures: Sequence[Failure]) -> str:
     return "; ".join(f"{each.title} at {each.place} is {each.id}" for each in failures)
 
 
-def _source_of(seen: LedgerView, obj: Obj, head: Head) -> str | None:
-    if obj[2:]:
-        return str(obj[2])
+def _source_of(seen: LedgerView, object_id: ObjectId, head: Head) -> str | None:
+    if object_id[2:]:
+        return str(object_id[2])
     with suppress(DamagedRecord):
         return seen.pooled(head[MID] >> POSITION_BITS).view.label.source
     return None

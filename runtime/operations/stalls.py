@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from restante.runtime.frames import DELETE
+from restante.runtime.ledger.causes import Tracer
+from restante.runtime.ledger.ledger import Summary
+from restante.runtime.ledger.lifecycle import BEHIND, GROUPED, NOTE, OP, READY, STATE, WAITING
+from restante.runtime.messages.frames import DELETE
 from restante.runtime.operations.reading import view
-from restante.runtime.rules.causes import Tracer
-from restante.runtime.rules.ledger import Summary
-from restante.runtime.rules.lifecycle import BEHIND, GROUPED, NOTE, OP, READY, STATE, WAITING
-from restante.runtime.rules.pool import DEFERRAL, FORMATION, PROCESSING, Worker
-from restante.runtime.site import Site
+from restante.runtime.scheduling.pool import DEFERRAL, FORMATION, PROCESSING, Worker
+from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import local_pool, node, registry
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import Arrived
@@ -39,9 +39,9 @@ def _head(txn: Txn, table: Lanes, lane: Any) -> int:
     return table.head(txn, lane).number
 
 
-def upstream(site: Site) -> Iterator[tuple[Place, Ready]]:
-    layout, sources = site.layout, site.app.sources
-    with site.node.read() as txn:
+def upstream(context: NodeContext) -> Iterator[tuple[Place, Ready]]:
+    layout, sources = context.layout, context.app.sources
+    with context.node.read() as txn:
         for lane in registry.lanes(txn):
             if lane.source in sources and lane.name in sources[lane.source].formed:
                 place = Place(FORMATION, f"the registered keys of {lane.name} at {lane.source!r}", lane)
@@ -60,21 +60,25 @@ def upstream(site: Site) -> Iterator[tuple[Place, Ready]]:
 
 
 class AtReceiver:
-    def __init__(self, site: Site, receiver: str) -> None:
-        self._site = site
+    def __init__(self, context: NodeContext, receiver: str) -> None:
+        self._context = context
         self._name = receiver
-        self._classes = site.layout.plan(site.app.receivers[receiver]).classes
-        self._pool = site.layout.processing(receiver)
+        self._classes = context.layout.plan(context.app.receivers[receiver]).classes
+        self._pool = context.layout.processing(receiver)
         self._explained: dict[str, Any] = {}  # by class: the counts at which all its deletes had a reason to wait
 
     def __call__(self) -> Iterator[tuple[Place, Ready]]:
-        site, at = self._site, self._name
-        with site.pool(at).read() as txn:
-            if local_pool.FOLLOW_UPS.totals(txn) and at in site.app.sources and site.app.sources[at].has_follow_ups:
+        context, at = self._context, self._name
+        with context.pool(at).read() as txn:
+            if (
+                local_pool.FOLLOW_UPS.totals(txn)
+                and at in context.app.sources
+                and context.app.sources[at].has_follow_ups
+            ):
                 ready = Ready(_head(txn, local_pool.FOLLOW_UPS, ""), [Worker(FORMATION, at, 0)])
                 yield Place(FORMATION, f"the follow-ups of {at!r}"), ready
             if local_pool.COMMANDS.totals(txn):
-                ready = Ready(_head(txn, local_pool.COMMANDS, ""), [site.layout.deferral(at)])
+                ready = Ready(_head(txn, local_pool.COMMANDS, ""), [context.layout.deferral(at)])
                 yield Place(DEFERRAL, f"an operator's order to {at!r}"), ready
             summary = local_pool.read_summary(txn)
             if summary.halt or summary.outage:
@@ -82,7 +86,7 @@ class AtReceiver:
             for key in local_pool.BATCHES.keys(txn):
                 place = Place(PROCESSING, f"a batch of {local_pool.read_batch(txn, key).name} at {at!r}", key)
                 yield place, Ready(key, [self._pool.worker_for(key[1])])
-            is_paced = summary.rate_pause.holds(site.clock())
+            is_paced = summary.rate_pause.holds(context.clock())
             for place, ready in [*self._arrivals(txn, summary), *self._ledger(summary)]:
                 yield place, ready._replace(is_paced=is_paced)
 
@@ -119,21 +123,25 @@ class AtReceiver:
 
     def _is_late(self, queue: Any) -> bool:
         """A timer that is further off than its pause allows was set before the clock went back, and is due too."""
-        with view(self._site, self._name) as seen:
+        with view(self._context, self._name) as seen:
             if queue not in seen.ledger.timers.ends:
                 return False
-            left: float = seen.ledger.timers.peek(queue)[0] - self._site.clock()
+            left: float = seen.ledger.timers.peek(queue)[0] - self._context.clock()
         return not -_LATE_SECONDS < left < 2 * queue[1] + _LATE_SECONDS
 
     def _has_free_delete(self, name: str, counts: Any) -> bool:
         if self._explained.get(name) == counts:
             return False
-        with view(self._site, self._name) as seen:
+        with view(self._context, self._name) as seen:
             ledger, tracer = seen.ledger, Tracer(seen.ledger)
-            for obj, _ in ledger.doomed.items():
-                head = ledger.heads.get(obj)
-                if obj[0] == name and head and (head[OP], head[STATE]) == (DELETE, WAITING):
-                    if obj not in ledger.running and "due" not in (head[NOTE] or {}) and not tracer.blocker(obj):
+            for object_id, _ in ledger.doomed.items():
+                head = ledger.heads.get(object_id)
+                if object_id[0] == name and head and (head[OP], head[STATE]) == (DELETE, WAITING):
+                    if (
+                        object_id not in ledger.running
+                        and "due" not in (head[NOTE] or {})
+                        and not tracer.blocker(object_id)
+                    ):
                         return True
         self._explained[name] = counts
         return False

@@ -8,16 +8,25 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from restante.runtime.folder import Folder
-from restante.runtime.planning import Layout
-from restante.runtime.rules.commands import HALT_ADVICE
-from restante.runtime.rules.ledger import Summary
-from restante.runtime.rules.lifecycle import APPLIED, VISIBLE, WORDS
-from restante.runtime.rules.link import SILENT_SECONDS
-from restante.runtime.rules.pool import DEFERRAL, FORMATION, PROCESSING, RECEIVING, ROUTING, SENDING, SUPERVISOR, Worker
-from restante.runtime.slot import Slot
-from restante.runtime.store import local_pool, node, registry
+from restante.runtime.ledger.commands import HALT_ADVICE
+from restante.runtime.ledger.ledger import Summary
+from restante.runtime.ledger.lifecycle import APPLIED, VISIBLE, WORDS
+from restante.runtime.processes.heartbeat import Heartbeat
+from restante.runtime.scheduling.layout import Layout
+from restante.runtime.scheduling.pool import (
+    DEFERRAL,
+    FORMATION,
+    PROCESSING,
+    RECEIVING,
+    ROUTING,
+    SENDING,
+    SUPERVISOR,
+    Worker,
+)
+from restante.runtime.stages.link.protocol import SILENT_SECONDS
+from restante.runtime.store import local_pool, node, opening, registry
 from restante.runtime.store.damage import DamagedStore, naming_damage
+from restante.runtime.store.folder import Folder
 from restante.runtime.store.lmdb_file import LmdbFile, Txn
 from restante.runtime.store.local_pool import Arrived
 from restante.runtime.store.node import FeedState
@@ -154,12 +163,12 @@ class StatusReader:
             peers={name: PeerStatus() for name in self._layout.other_nodes},
         )
         if self._folder.node.exists():
-            store = self._files["node"] = self._files.get("node") or node.open_node(self._folder)
+            store = self._files["node"] = self._files.get("node") or opening.open_node(self._folder)
             with _noting_damage(status, store), store.read() as txn:
                 self._read_node(txn, status)
                 self._read_queues(txn, status)
         for path in self._folder.pools():
-            pool = self._files[path] = self._files.get(path) or local_pool.open_pool(path)
+            pool = self._files[path] = self._files.get(path) or opening.open_pool(path)
             with _noting_damage(status, pool), pool.read() as txn:
                 if name := local_pool.META.get(txn, "receiver"):
                     self._read_pool(txn, name, status)
@@ -196,8 +205,14 @@ class StatusReader:
         """
         status = self._read()
         status.is_running = self._folder.is_running()
-        desks = [local_pool.open_desk(path) for path in map(self._folder.desk, self._app.receivers) if path.exists()]
-        status.problems += filter(None, (file.write_lock.blockage() for file in [*self._files.values(), *desks]))
+        report_stores = [
+            opening.open_report_store(path)
+            for path in map(self._folder.report_store, self._app.receivers)
+            if path.exists()
+        ]
+        status.problems += filter(
+            None, (file.write_lock.blockage() for file in [*self._files.values(), *report_stores])
+        )
         if status.is_running:
             status.problems += self._troubles()
         now = time.time()
@@ -215,13 +230,13 @@ class StatusReader:
 
     def _troubles(self) -> Iterator[str]:
         for worker in self._layout.workers:
-            if text := Slot(self._folder.slot(worker)).trouble[1]:
+            if text := Heartbeat(self._folder.heartbeat(worker)).problem[1]:
                 yield f"{worker}: {text}"
-        watchdog = Slot(self._folder.slot(WATCHDOG))
-        if stalls := watchdog.trouble[1].splitlines():
+        watchdog = Heartbeat(self._folder.heartbeat(WATCHDOG))
+        if stalls := watchdog.problem[1].splitlines():
             yield from stalls[:-1]
             yield f"{stalls[-1]} {_RESTART}"
-        supervisor = Slot(self._folder.slot(SUPERVISOR))
+        supervisor = Heartbeat(self._folder.heartbeat(SUPERVISOR))
         if watchdog.is_overdue and supervisor.pid and not supervisor.is_overdue:  # else both are an earlier run's
             yield f"The launcher, process {watchdog.pid}, has not looked for stalls for a minute. Is it suspended?"
 

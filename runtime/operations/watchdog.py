@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 from restante.runtime.operations import stalls
 from restante.runtime.operations.stalls import Place, Ready
 from restante.runtime.operations.status import WATCHDOG
-from restante.runtime.rules.pool import PROCESSING, Worker
-from restante.runtime.site import Site
-from restante.runtime.slot import PATIENCE, Slot
+from restante.runtime.processes.heartbeat import PATIENCE, Heartbeat
+from restante.runtime.scheduling.pool import PROCESSING, Worker
+from restante.runtime.stages.context import NodeContext
 from restante.runtime.store.damage import naming_damage
 from restante.runtime.store.file_locks import is_suspended
 from restante.topology.databases import SQLITE
@@ -37,20 +37,22 @@ class _Standstill(NamedTuple):
 
 
 class Watchdog:
-    def __init__(self, site: Site, slot_of: Callable[[Worker], Slot], glance: Callable[[], object]) -> None:
+    def __init__(
+        self, context: NodeContext, heartbeat_of: Callable[[Worker], Heartbeat], glance: Callable[[], object]
+    ) -> None:
         """`glance` lets a moment pass."""
-        self._site = site
-        self._slot_of = slot_of
+        self._context = context
+        self._heartbeat_of = heartbeat_of
         self._glance = glance
-        self._lookers: list[Callable[[], Iterator[tuple[Place, Ready]]]] = [partial(stalls.upstream, site)]
-        self._lookers += [stalls.AtReceiver(site, receiver) for receiver in site.app.receivers]
+        self._lookers: list[Callable[[], Iterator[tuple[Place, Ready]]]] = [partial(stalls.upstream, context)]
+        self._lookers += [stalls.AtReceiver(context, receiver) for receiver in context.app.receivers]
         self._still: dict[Place, _Standstill] = {}
 
     def look(self, seconds: float) -> list[str]:
         """`seconds` have passed since the last look. Returns a sentence for each place that has stalled."""
         places: dict[Place, Ready] = {}
         for looker in self._lookers:
-            with suppress(StoreError), naming_damage(self._site.folder.store):  # `status` names that by itself
+            with suppress(StoreError), naming_damage(self._context.folder.store):  # `status` names that by itself
                 places.update(looker())
         unmoved = {
             place: ready
@@ -74,42 +76,44 @@ class Watchdog:
         """Those in a long call, or behind one on their SQLite file, and those whose trouble `status` shows already."""
         if not workers:
             return set()
-        slots = {worker: self._slot_of(worker) for worker in self._site.layout.workers}
-        earlier = {worker: slot.calls() for worker, slot in slots.items()}
+        heartbeats = {worker: self._heartbeat_of(worker) for worker in self._context.layout.workers}
+        earlier = {worker: heartbeat.calls() for worker, heartbeat in heartbeats.items()}
         self._glance()
-        busy = {worker for worker, slot in slots.items() if _is_at_work(slot, earlier[worker])}
+        busy = {worker for worker, heartbeat in heartbeats.items() if _is_at_work(heartbeat, earlier[worker])}
         files = set(map(self._sqlite_file, busy)) - {None}
-        return {each for each in workers if each in busy or self._sqlite_file(each) in files or slots[each].trouble[1]}
+        return {
+            each for each in workers if each in busy or self._sqlite_file(each) in files or heartbeats[each].problem[1]
+        }
 
     def _sqlite_file(self, worker: Worker) -> str | None:
-        database = self._site.app.receivers[worker.owner].database if worker.stage == PROCESSING else None
+        database = self._context.app.receivers[worker.owner].database if worker.stage == PROCESSING else None
         return database.location if database and database.dialect == SQLITE else None
 
 
-def _is_at_work(slot: Slot, earlier: list[tuple[Any, ...]]) -> bool:
+def _is_at_work(heartbeat: Heartbeat, earlier: list[tuple[Any, ...]]) -> bool:
     """In the same call as a moment ago, or further on in the same batch, and within its timeout."""
     now = time.monotonic()
-    for call, before in zip(slot.calls(), earlier):
+    for call, before in zip(heartbeat.calls(), earlier):
         deadline, batch, first, _ = call
         is_in_call = now < deadline < math.inf and (batch or deadline > now + PATIENCE)  # a lifespan has no batch
         if is_in_call and (call == before or (batch == before[1] and first > before[2])):
-            return not is_suspended(slot.pid)
+            return not is_suspended(heartbeat.pid)
     return False
 
 
-def start(site: Site, started: threading.Event, ended: threading.Event) -> None:
+def start(context: NodeContext, started: threading.Event, ended: threading.Event) -> None:
     """Watches from when the cluster has started until it has ended."""
-    own = Slot(site.folder.slot(WATCHDOG))
+    own = Heartbeat(context.folder.heartbeat(WATCHDOG))
     own.occupy()
     own.beat(_SILENT_SECONDS)
-    thread = threading.Thread(target=_watch, args=(replace(site, files={}), own, started, ended), daemon=True)
+    thread = threading.Thread(target=_watch, args=(replace(context, files={}), own, started, ended), daemon=True)
     thread.name = "restante watchdog"
     thread.start()
 
 
-def _watch(site: Site, own: Slot, started: threading.Event, ended: threading.Event) -> None:
+def _watch(context: NodeContext, own: Heartbeat, started: threading.Event, ended: threading.Event) -> None:
     watchdog = Watchdog(
-        site, cache(lambda worker: Slot(site.folder.slot(worker))), partial(ended.wait, _GLANCE_SECONDS)
+        context, cache(lambda worker: Heartbeat(context.folder.heartbeat(worker))), partial(ended.wait, _GLANCE_SECONDS)
     )
     then = time.monotonic()
     while not ended.wait(LOOK_SECONDS):

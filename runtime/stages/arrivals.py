@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import islice
 
-from restante.runtime.frames import FrameView
-from restante.runtime.rules.arrivals import Arrival
-from restante.runtime.rules.streams import Cursor, Stream
-from restante.runtime.site import Site
+from restante.runtime.ledger.arrivals import Arrival
+from restante.runtime.messages.frames import FrameView
+from restante.runtime.scheduling.streams import Cursor, Stream
+from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.receiving import damaged_frame
 from restante.runtime.store import local_pool, node, registry
 from restante.runtime.store.lmdb_file import Txn
@@ -17,8 +17,8 @@ from restante.topology.errors import DamagedRecord
 
 
 class PoolArrivals:
-    def __init__(self, site: Site, receiver: str, txn: Txn) -> None:
-        self._site = site
+    def __init__(self, context: NodeContext, receiver: str, txn: Txn) -> None:
+        self._context = context
         self._receiver = receiver
         self._txn = txn
         self._streams: dict[Stream, Iterator[Entry]] = {
@@ -46,7 +46,7 @@ class PoolArrivals:
             frame = FrameView(FRAMES.get(self._txn, entry.number)).verified()
         except DamagedRecord:
             self.damage = str(damaged_frame(entry.messages, stream[1], stream[0], self._receiver))
-            epoch, is_apart = self.firsts.pop(stream).epoch, self._site.app.classes[stream[1]].scope == "source"
+            epoch, is_apart = self.firsts.pop(stream).epoch, self._context.app.classes[stream[1]].scope == "source"
             sharing = [other for other, first in self.firsts.items() if (other[1], first.epoch) == (stream[1], epoch)]
             for other in () if is_apart else sharing:  # these wait behind it too
                 del self.firsts[other]
@@ -92,38 +92,38 @@ class PoolArrivals:
 
     def _is_to_come(self, stream: Stream, epoch: int, number: int) -> bool:
         """Whether a message up to this number has yet to reach the pool. One that a restore has taken never will."""
-        site, (source, name) = self._site, stream
+        context, (source, name) = self._context, stream
         cursor = self._cursor((source, epoch, name))
-        if source not in site.layout.sources_of(self._receiver, name):
+        if source not in context.layout.sources_of(self._receiver, name):
             return False
-        if source not in site.app.sources:
+        if source not in context.app.sources:
             return cursor.complete < number and epoch not in local_pool.epochs_of(self._txn, source)[:-1]
-        if epoch != node.claim(site.node, site.app):
+        if epoch != node.claim(context.node, context.app):
             return False
-        with site.node.read() as txn:
+        with context.node.read() as txn:
             if node.holds(txn, self._receiver, stream, number):
                 return True
-        with site.pool(self._receiver).read() as txn:  # it may have been stored since this step began
+        with context.pool(self._receiver).read() as txn:  # it may have been stored since this step began
             fresh = local_pool.read_cursor(txn, (source, epoch, name))
         return fresh != cursor and (cursor.last < number or fresh.forked_at != cursor.forked_at)
 
     def accepted(self, names: Collection[str]) -> dict[tuple[str, int, str], int]:
-        site, receiver = self._site, self._receiver
+        context, receiver = self._context, self._receiver
         lasts = {key: Cursor(*cursor).last for key, cursor in CURSORS.items(self._txn) if key[2] in names}
         for key, number in ANNOUNCED.items(self._txn):
-            if key[2] in names and key[0] in site.layout.sources_of(receiver, key[2]):
+            if key[2] in names and key[0] in context.layout.sources_of(receiver, key[2]):
                 lasts[key] = max(number, lasts.get(key, 0))
-        epoch = node.claim(site.node, site.app)
-        with site.node.read() as txn:
+        epoch = node.claim(context.node, context.app)
+        with context.node.read() as txn:
             for name in names:
-                for source in site.app.sources.keys() & site.layout.sources_of(receiver, name):
+                for source in context.app.sources.keys() & context.layout.sources_of(receiver, name):
                     lasts[source, epoch, name] = node.last_for(txn, receiver, (source, name))
         return lasts
 
     @cached_property
     def _upstream(self) -> set[str]:
-        layout, receiver = self._site.layout, self._receiver
-        with self._site.node.read() as txn:
+        layout, receiver = self._context.layout, self._receiver
+        with self._context.node.read() as txn:
             coming = [(each.receiver, each.name) for each in node.backlogs(txn, layout.routes)]
             peers = (backlog for peer, (_, backlog) in node.PEERS.items(txn) if peer in layout.other_nodes)
             coming += [pair for backlog in peers for pair in backlog]

@@ -3,18 +3,18 @@
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from restante.runtime.logs import log
-from restante.runtime.rules.mailbox import Mailbox, Rank
-from restante.runtime.rules.pauses import Pause
-from restante.runtime.rules.pool import Worker
-from restante.runtime.site import Site
-from restante.runtime.slot import Slot
+from restante.runtime.faults.logs import log
+from restante.runtime.processes.heartbeat import Heartbeat
+from restante.runtime.scheduling.mailbox import Mailbox, Rank
+from restante.runtime.scheduling.pauses import Pause
+from restante.runtime.scheduling.pool import Worker
+from restante.runtime.stages.context import NodeContext
 from restante.topology.errors import StoreError
 
 STORE_PAUSE = 0.5  # seconds before a store that failed is tried again
 
 
-class Turn(NamedTuple):
+class StepResult(NamedTuple):
     """The result of a step, all of which is committed."""
 
     again: bool = False  # there may be more to do at once
@@ -25,18 +25,18 @@ class Turn(NamedTuple):
 class Stage:
     """A stage keeps nothing that it cannot rebuild from the store, so it may be killed at any instant."""
 
-    def __init__(self, site: Site, worker: Worker, slot: Slot) -> None:
-        self.site = site
+    def __init__(self, context: NodeContext, worker: Worker, heartbeat: Heartbeat) -> None:
+        self.context = context
         self.worker = worker
-        self.slot = slot
+        self.heartbeat = heartbeat
 
-    def step(self) -> Turn:
+    def step(self) -> StepResult:
         """Does one bounded piece of work."""
         raise NotImplementedError
 
     def wake(self) -> None:
         """Asks for another step, from any thread."""
-        self.site.folder.ring(self.worker)
+        self.context.folder.ring(self.worker)
 
     def watched(self) -> list[int]:
         """Descriptors that become readable when there is work, beside the worker's bell."""
@@ -50,16 +50,16 @@ class Stage:
 
     def complain(self, text: str) -> None:
         """Shows trouble in `status`, and logs it when it is new."""
-        if text and text[:40] != self.slot.trouble[1][:40]:
+        if text and text[:40] != self.heartbeat.problem[1][:40]:
             log.error("%s: %s", self.worker, text)
-        self.slot.complain(text, self.site.clock())
+        self.heartbeat.complain(text, self.context.clock())
 
 
 class LaneStage(Stage):
     """A stage that serves lanes by priority. A lane that cannot be stored or read rests, and the others go on."""
 
-    def __init__(self, site: Site, worker: Worker, slot: Slot) -> None:
-        super().__init__(site, worker, slot)
+    def __init__(self, context: NodeContext, worker: Worker, heartbeat: Heartbeat) -> None:
+        super().__init__(context, worker, heartbeat)
         self._mailbox: Mailbox[Hashable] = Mailbox()
         self._resting: dict[Hashable, tuple[Pause, str]] = {}
         self.wake_at: float | None = None
@@ -74,8 +74,8 @@ class LaneStage(Stage):
     def wake_by(self, when: float) -> None:
         self.wake_at = when if self.wake_at is None else min(when, self.wake_at)
 
-    def step(self) -> Turn:
-        now, self.wake_at = self.site.clock(), None
+    def step(self) -> StepResult:
+        now, self.wake_at = self.context.clock(), None
         lanes = dict(self.lanes())
         self._resting = {lane: rest for lane, rest in self._resting.items() if lane in lanes}
         self.complain(next((text for _, text in self._resting.values()), ""))
@@ -84,12 +84,12 @@ class LaneStage(Stage):
                 del lanes[lane]
                 self.wake_by(until)
         if not lanes:
-            return Turn(wake_at=self.wake_at)
+            return StepResult(wake_at=self.wake_at)
         lane = self._mailbox.choose(lanes)
         try:
             tell = self.work(lane)
         except StoreError as error:
             self._resting[lane] = (Pause.of(STORE_PAUSE, now), str(error))
-            return Turn(again=True)
+            return StepResult(again=True)
         self._resting.pop(lane, None)
-        return Turn(True, tell)
+        return StepResult(True, tell)

@@ -7,16 +7,16 @@ import math
 import secrets
 from typing import TYPE_CHECKING
 
-from restante.runtime.logs import log
-from restante.runtime.rules import commands, outcomes, replanning
-from restante.runtime.rules.batches import Report
-from restante.runtime.rules.dispatch import Dispatcher
-from restante.runtime.rules.lifecycle import title
-from restante.runtime.rules.pool import FORMATION, Worker
-from restante.runtime.site import Site
-from restante.runtime.slot import Slot
+from restante.runtime.faults.logs import log
+from restante.runtime.ledger import commands, outcomes, replanning
+from restante.runtime.ledger.batches import Report
+from restante.runtime.ledger.dispatch import Dispatcher
+from restante.runtime.ledger.lifecycle import title
+from restante.runtime.processes.heartbeat import Heartbeat
+from restante.runtime.scheduling.pool import FORMATION, Worker
 from restante.runtime.stages.arrivals import PoolArrivals
-from restante.runtime.stages.base import STORE_PAUSE, Stage, Turn
+from restante.runtime.stages.base import STORE_PAUSE, Stage, StepResult
+from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import Txn
@@ -32,19 +32,19 @@ _SIZEABLE = 0.1
 
 
 class Deferral(Stage):
-    def __init__(self, site: Site, worker: Worker, slot: Slot) -> None:
-        super().__init__(site, worker, slot)
+    def __init__(self, context: NodeContext, worker: Worker, heartbeat: Heartbeat) -> None:
+        super().__init__(context, worker, heartbeat)
         self._receiver = worker.owner
-        self._plan = site.layout.plan(site.app.receivers[worker.owner])
+        self._plan = context.layout.plan(context.app.receivers[worker.owner])
         self._loaded: tuple[Journal, Dispatcher, Shedding] | None = None
         self._last_change = 0.0
         self._owes_slice = self._gave_way = False
         self._waits: Waits | None = None
 
-    def step(self, *, dispatch: bool = True) -> Turn:
+    def step(self, *, dispatch: bool = True) -> StepResult:
         # Memory runs ahead of the disk during a step. Unless the step ends well, the next one loads the ledger again.
         loaded, self._loaded = self._loaded, None
-        pool, now = self.site.pool(self._receiver), self.site.clock()
+        pool, now = self.context.pool(self._receiver), self.context.clock()
         if loaded and self._owes_slice:  # only now, when the workers have heard of their batches and are busy
             self._checkpoint(loaded[0])
         with pool.read(buffers=True) as txn:
@@ -53,7 +53,7 @@ class Deferral(Stage):
             journal.txn, journal.ledger.now = txn, now
             ledger, before = journal.ledger, (journal.ledger.summary.halt, journal.ledger.summary.outage)
             resumes, self._last_change = ledger.summary.resumes, min(self._last_change, now)
-            ledger.coming = arrivals = PoolArrivals(self.site, self._receiver, txn)
+            ledger.coming = arrivals = PoolArrivals(self.context, self._receiver, txn)
             if is_new:
                 replanning.replan(ledger)
             orders = COMMANDS.first(txn, "", 64)
@@ -69,11 +69,11 @@ class Deferral(Stage):
             shedding.review(txn)
             if self._waits:
                 self._waits.review()
-        tell = [ledger.batches[batch].slot for batch in ledger.changed_batches if batch in ledger.batches]
+        tell = [ledger.batches[batch].worker_index for batch in ledger.changed_batches if batch in ledger.batches]
         if (before[0] and not ledger.summary.halt) or resumes != ledger.summary.resumes:
             tell += range(self._plan.workers)
-        told = set(map(self.site.layout.processing(self._receiver).worker_for, tell))
-        if ledger.follow_ups and self._receiver in self.site.app.sources:
+        told = set(map(self.context.layout.processing(self._receiver).worker_for, tell))
+        if ledger.follow_ups and self._receiver in self.context.app.sources:
             told.add(Worker(FORMATION, self._receiver, 0))
         record = journal.changes()
         if record is not None or orders or shedding.rewritten:
@@ -99,7 +99,7 @@ class Deferral(Stage):
         self.complain(arrivals.damage)
         if arrivals.damage:
             wake_at = min(wake_at or math.inf, now + STORE_PAUSE)
-        return Turn(again or self._owes_slice, told, wake_at)
+        return StepResult(again or self._owes_slice, told, wake_at)
 
     def finish(self) -> None:
         self.step(dispatch=False)
@@ -110,7 +110,7 @@ class Deferral(Stage):
         urgency = self._plan.urgency
         urgent = {name for name, plan in self._plan.classes.items() if plan.priority == urgency}
         while True:
-            with self.site.pool(self._receiver).write() as txn:
+            with self.context.pool(self._receiver).write() as txn:
                 if may_give_way and any(name in urgent for _, name in ARRIVALS.totals(txn)):
                     self._gave_way = True
                     return
@@ -124,28 +124,28 @@ class Deferral(Stage):
         summary.pool_id = summary.pool_id or self._first_pool_id()
         # A ledger that was restored from a backup must not use an id again, and take an old receipt for its own.
         summary.last_id += secrets.randbits(32)
-        journal.ledger.observer = self.site.observers.get(self._receiver)
-        if self.site.recorder and self.site.recorder.is_tracing:
-            journal.ledger.observer = self._waits = self.site.recorder.waits(self._receiver, journal.ledger, txn)
+        journal.ledger.observer = self.context.observers.get(self._receiver)
+        if self.context.recorder and self.context.recorder.is_tracing:
+            journal.ledger.observer = self._waits = self.context.recorder.waits(self._receiver, journal.ledger, txn)
         return journal, Dispatcher(journal.ledger), Shedding(journal.ledger)
 
     def _first_pool_id(self) -> int:
         """The node's store gives it, so that a backup from before the first step finds the same receipts."""
-        epoch = node.claim(self.site.node, self.site.app)
-        with self.site.node.read() as txn:
+        epoch = node.claim(self.context.node, self.context.app)
+        with self.context.node.read() as txn:
             return int(node.META.get(txn, ("pool id", self._receiver), epoch))
 
     def _reports(self, batches: list[int]) -> list[Report]:
         if not batches:
             return []
-        with self.site.desk(self._receiver).read() as txn:
+        with self.context.report_store(self._receiver).read() as txn:
             return [Report.read(record) for batch in batches if (record := REPORTS.get(txn, batch))]
 
     def _announce(self, journal: Journal, halt: str, outage: str) -> None:
         ledger, summary = journal.ledger, journal.ledger.summary
-        for obj, _, note in ledger.failures:
+        for object_id, _, note in ledger.failures:
             trace = f"\n{note['traceback'].rstrip()}" if "traceback" in note else ""
-            log.error("%s failed at %r: %s%s", title(obj), self._receiver, note.get("error"), trace)
+            log.error("%s failed at %r: %s%s", title(object_id), self._receiver, note.get("error"), trace)
         ledger.failures.clear()
         if summary.halt and not halt:
             log.error("Receiver %r is halted. %s %s", self._receiver, summary.halt, commands.HALT_ADVICE)
@@ -155,20 +155,20 @@ class Deferral(Stage):
             log.info("Receiver %r has its target back.", self._receiver)
 
 
-def check_scopes(site: Site, receiver: str) -> None:
+def check_scopes(context: NodeContext, receiver: str) -> None:
     """Under another scope an object would be a second one, with no order between the two."""
-    with site.pool(receiver).read() as txn:
+    with context.pool(receiver).read() as txn:
         summary = local_pool.read_summary(txn)
-    for name in replanning.rescoped(site.layout.plan(site.app.receivers[receiver]), summary):
+    for name in replanning.rescoped(context.layout.plan(context.app.receivers[receiver]), summary):
         raise TopologyError(
             f"{name} has gained or lost scope='source', and receiver {receiver!r} knows its objects the other way. "
             "Put it back; or let the backlog drain, give the class a new name=, and resend it."
         )
 
 
-def name_pool(site: Site, receiver: str) -> None:
+def name_pool(context: NodeContext, receiver: str) -> None:
     """Stores the receiver's name in its pool, so that a backlog still shows after the receiver is removed."""
-    with site.pool(receiver).write() as txn:
+    with context.pool(receiver).write() as txn:
         META.put(txn, "receiver", receiver)
         # With a new place, what the ledger said of itself under the last topology no longer counts.
         META.put(txn, "started at", local_pool.next_place(txn))

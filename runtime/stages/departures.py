@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat, takewhile
 
-from restante.runtime.planning import Layout
+from restante.runtime.scheduling.layout import Layout
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import BUS, OUTBOX, QUEUES, Queue
 from restante.runtime.store.records import Entry

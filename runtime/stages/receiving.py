@@ -5,15 +5,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from restante.runtime.frames import FrameView, Label
-from restante.runtime.packing import Buffer
-from restante.runtime.rules import commands
-from restante.runtime.rules.mailbox import Rank
-from restante.runtime.rules.pool import Worker
-from restante.runtime.rules.streams import Cursor, Fit, Stream, fit, repeated
-from restante.runtime.site import Site
-from restante.runtime.slot import Slot
+from restante.runtime.ledger import commands
+from restante.runtime.messages.frames import FrameView, Label
+from restante.runtime.messages.packing import Buffer
+from restante.runtime.processes.heartbeat import Heartbeat
+from restante.runtime.scheduling.mailbox import Rank
+from restante.runtime.scheduling.pool import Worker
+from restante.runtime.scheduling.streams import Cursor, Fit, Stream, fit, repeated
 from restante.runtime.stages.base import LaneStage
+from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.departures import Departure, in_turn, sharing_keys
 from restante.runtime.stages.sending import MESSAGES_A_STEP
 from restante.runtime.store import local_pool, node
@@ -66,7 +66,7 @@ def load(txn: Txn, offered: Iterable[Departure], room: int) -> tuple[list[Depart
 
 
 def store(
-    site: Site, receiver: str, shipments: Sequence[Shipment], accepted: Mapping[Stream, int] | None = None
+    context: NodeContext, receiver: str, shipments: Sequence[Shipment], accepted: Mapping[Stream, int] | None = None
 ) -> int:
     """Puts frames of one class and node into the local pool. They are on disk when this returns.
 
@@ -74,10 +74,10 @@ def store(
     this returns the highest, and otherwise 0.
     """
     stream = shipments[0].frame.label[:3]
-    pool = site.pool(receiver)
+    pool = context.pool(receiver)
     # A pool that is full of waiting children must still have room for their parents.
-    limit = site.app.max_bytes * (2 if site.layout.lineage.children(shipments[0].frame.label.name) else 1)
-    passage = site.recorder and site.recorder.passage("receive", shipments[0].frame.label.name, receiver)
+    limit = context.app.max_bytes * (2 if context.layout.lineage.children(shipments[0].frame.label.name) else 1)
+    passage = context.recorder and context.recorder.passage("receive", shipments[0].frame.label.name, receiver)
     with pool.write() as txn:
         pool.check_in_place()
         size = sum(len(shipment.frame.data) for shipment in shipments)
@@ -91,7 +91,9 @@ def store(
         for source, epoch, _ in sorted(before):
             local_pool.note_epoch(txn, source, epoch)
         for shipment in shipments:
-            if (new := _store_one(txn, shipment, site.clock(), is_local=stream[0] in site.app.sources)) and passage:
+            if (
+                new := _store_one(txn, shipment, context.clock(), is_local=stream[0] in context.app.sources)
+            ) and passage:
                 passage.add(new)
         for (source, name), number in (accepted or {}).items():
             ANNOUNCED.put(txn, key := (source, stream[1], name), max(number, ANNOUNCED.get(txn, key, 0)))
@@ -180,28 +182,28 @@ def skip_to(txn: Txn, stream: tuple[str, int, str], last: int) -> None:
     CURSORS.put(txn, stream, cursor._replace(last=last, complete=max(last, cursor.complete)))
 
 
-def notice_forks(site: Site, receiver: str, epoch: int, finished: Mapping[Stream, int], number: int) -> int:
+def notice_forks(context: NodeContext, receiver: str, epoch: int, finished: Mapping[Stream, int], number: int) -> int:
     """A pool that is ahead of a finished stream shows a restored source, unless that message may be newer than the
     node's word, which it gave at `number`. Returns the highest number that the node has forgotten, or 0."""
-    pool, used = site.pool(receiver), 0
+    pool, used = context.pool(receiver), 0
     with pool.read() as txn:
         cursors = {stream: local_pool.read_cursor(txn, (stream[0], epoch, stream[1])) for stream in finished}
     for (source, name), cursor in cursors.items():
         if (last := finished[source, name]) < cursor.last <= number:
             with pool.write() as txn:
                 _halt(txn, Fit.FORK, source, name)
-                place = _started_at(txn) if source in site.app.sources else local_pool.next_place(txn)
+                place = _started_at(txn) if source in context.app.sources else local_pool.next_place(txn)
                 CURSORS.put(txn, (source, epoch, name), Cursor(last, cursor.complete, place, cursor.complete))
             used = max(used, cursor.complete)
     return used
 
 
-def align(site: Site, receiver: str, epoch: int, finished: Mapping[Stream, int], number: int) -> None:
+def align(context: NodeContext, receiver: str, epoch: int, finished: Mapping[Stream, int], number: int) -> None:
     """Takes a node's word that, when its counter stood at `number`, these streams had ended with these messages.
 
     A pool that was restored is thus noticed without a new message, and nothing waits for what will never come.
     """
-    pool, streams = site.pool(receiver), {(source, epoch, name): last for (source, name), last in finished.items()}
+    pool, streams = context.pool(receiver), {(source, epoch, name): last for (source, name), last in finished.items()}
     with pool.read() as txn:
         if all(local_pool.read_cursor(txn, stream).complete >= number for stream in streams):
             return
@@ -217,32 +219,34 @@ def align(site: Site, receiver: str, epoch: int, finished: Mapping[Stream, int],
 
 
 class Receiving(LaneStage):
-    def __init__(self, site: Site, worker: Worker, slot: Slot) -> None:
-        super().__init__(site, worker, slot)
+    def __init__(self, context: NodeContext, worker: Worker, heartbeat: Heartbeat) -> None:
+        super().__init__(context, worker, heartbeat)
         self._stored: list[Departure] = []
         self._groups: dict[Queue, list[Queue]] = {}  # by the queue whose turn it is
         self._is_aligned = False
 
     def _align(self) -> None:
-        site, layout = self.site, self.site.layout
-        own = [name for name in site.app.receivers if layout.receiving.worker_for(name) == self.worker]
-        routes = {stream: routes for stream, routes in layout.routes.items() if stream[0] in site.app.sources}
+        context, layout = self.context, self.context.layout
+        own = [name for name in context.app.receivers if layout.receiving.worker_for(name) == self.worker]
+        routes = {stream: routes for stream, routes in layout.routes.items() if stream[0] in context.app.sources}
         for receiver in own:
-            with site.node.read() as txn:
+            with context.node.read() as txn:
                 finished, number = node.finished_streams(txn, receiver, routes), node.last_number(txn)
-            if used := notice_forks(site, receiver, epoch := node.claim(site.node, site.app), finished, sys.maxsize):
-                with site.node.write() as txn:
+            if used := notice_forks(
+                context, receiver, epoch := node.claim(context.node, context.app), finished, sys.maxsize
+            ):
+                with context.node.write() as txn:
                     node.skip_numbers(txn, used)
-            align(site, receiver, epoch, finished, number)
-            site.folder.ring(layout.deferral(receiver))
+            align(context, receiver, epoch, finished, number)
+            context.folder.ring(layout.deferral(receiver))
         self._is_aligned = True
 
     def lanes(self) -> Mapping[Any, Rank]:
         if not self._is_aligned:
             self._align()
         self.finish()  # one step after storing, so that the deferral actor does not wait for it
-        layout, receivers = self.site.layout, self.site.app.receivers
-        with self.site.node.read() as txn:
+        layout, receivers = self.context.layout, self.context.app.receivers
+        with self.context.node.read() as txn:
             queues = (queue for queue in QUEUES.totals(txn) if queue[0] in receivers)
             own = (queue for queue in queues if layout.receiving.worker_for(queue[0]) == self.worker)
             turns = ((next(in_turn(txn, layout, group), None), group) for group in sharing_keys(layout, own))
@@ -250,28 +254,28 @@ class Receiving(LaneStage):
         return {queue: layout.rank(queue[2]) for queue in self._groups}
 
     def work(self, lane: Any) -> Iterable[Worker]:
-        receiver, room = lane[0], min(_BYTES_A_STEP, self.site.app.max_bytes // 4)
-        with self.site.node.read() as txn:
-            offered = in_turn(txn, self.site.layout, self._groups[lane])
+        receiver, room = lane[0], min(_BYTES_A_STEP, self.context.app.max_bytes // 4)
+        with self.context.node.read() as txn:
+            offered = in_turn(txn, self.context.layout, self._groups[lane])
             taken, shipments = load(txn, leading(offered, lambda each: each[1].messages, MESSAGES_A_STEP), room)
         try:
-            used = store(self.site, receiver, shipments)
+            used = store(self.context, receiver, shipments)
         except StoreFull:  # there may be room for one
-            used = store(self.site, receiver, shipments[:1])
+            used = store(self.context, receiver, shipments[:1])
             del taken[1:]
         if used:
-            with self.site.node.write() as txn:
+            with self.context.node.write() as txn:
                 node.skip_numbers(txn, used)
         self._stored = taken
-        return [self.site.layout.deferral(receiver)]
+        return [self.context.layout.deferral(receiver)]
 
     def finish(self) -> None:
         if self._stored:
-            with self.site.node.write(is_repeatable=True) as txn:
+            with self.context.node.write(is_repeatable=True) as txn:
                 for queue, own in groupby(self._stored, lambda departure: departure[0]):
                     acknowledge(txn, queue, [entry for _, entry in own])
             self._stored = []
-            self.site.folder.ring(self.site.layout.deferral(queue[0]))  # a frame may wait until these have left
+            self.context.folder.ring(self.context.layout.deferral(queue[0]))  # a frame may wait until these have left
 
 
 def acknowledge(txn: Txn, queue: Queue, entries: Sequence[Entry]) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from restante.runtime import calling
-from restante.runtime.frames import FILTERED, PUT, UNDECIDED, FrameView
-from restante.runtime.reading import read_messages
-from restante.runtime.rules.mailbox import Rank
-from restante.runtime.rules.pool import Worker
-from restante.runtime.rules.streams import Stream
+from restante.runtime.faults import calling
+from restante.runtime.messages.frames import FILTERED, PUT, UNDECIDED, FrameView
+from restante.runtime.messages.reading import read_messages
+from restante.runtime.scheduling.mailbox import Rank
+from restante.runtime.scheduling.pool import Worker
+from restante.runtime.scheduling.streams import Stream
 from restante.runtime.stages.base import LaneStage
 from restante.runtime.stages.sending import MESSAGES_A_STEP
 from restante.runtime.store.lmdb_file import Txn
@@ -20,24 +20,24 @@ from restante.topology.errors import DamagedRecord
 
 class Routing(LaneStage):
     def lanes(self) -> Mapping[Any, Rank]:
-        layout = self.site.layout
-        with self.site.node.read() as txn:
+        layout = self.context.layout
+        with self.context.node.read() as txn:
             lanes = BUS.totals(txn)
         # A lane whose route was removed stays where it is, and shows in `status`.
         own = [lane for lane in lanes if lane in layout.routes and layout.routing.worker_for(lane) == self.worker]
         return {lane: layout.rank(lane[1]) for lane in own}
 
     def work(self, lane: Any) -> Iterable[Worker]:
-        site, routes = self.site, self.site.layout.routes[lane]
+        context, routes = self.context, self.context.layout.routes[lane]
         filtering = [route for route in routes if route.where]
-        passage = site.recorder and site.recorder.passage("route", lane[1])
-        with site.node.read(buffers=True) as txn:
+        passage = context.recorder and context.recorder.passage("route", lane[1])
+        with context.node.read(buffers=True) as txn:
             entries = BUS.first(txn, lane, MESSAGES_A_STEP, entries=16 if filtering else 1024)
             if passage:
                 passage.add_stored(txn, lane, entries)
         verdicts = [self._filter(lane, entry, filtering) if filtering else {} for entry in entries]
         holds = dict.fromkeys([entry.number for entry in entries], 0)
-        with site.node.write(is_repeatable=True) as txn:
+        with context.node.write(is_repeatable=True) as txn:
             for route in routes:
                 queue = (route.receiver.name, *lane)
                 queued, previous = [], ROUTED.get(txn, queue, 0)
@@ -56,11 +56,11 @@ class Routing(LaneStage):
             BUS.remove(txn, lane, entries)
         if passage:
             passage.end()
-        return {site.layout.taker(route.receiver.name) for route in routes}
+        return {context.layout.taker(route.receiver.name) for route in routes}
 
     def _after(self, txn: Txn, route: Route, name: str, after: Mapping[Stream, int]) -> dict[Stream, int]:
         """A receiver can wait only for what it will get. Frames of one class reach it in order."""
-        receiver, sources_of = route.receiver.name, self.site.layout.sources_of
+        receiver, sources_of = route.receiver.name, self.context.layout.sources_of
         routed = (stream for stream in after if stream[1] != name and stream[0] in sources_of(receiver, stream[1]))
         return {stream: last for stream in routed if (last := last_for(txn, receiver, stream, after[stream]))}
 
@@ -71,25 +71,25 @@ class Routing(LaneStage):
         with all its means of retrying, isolating and showing a failure.
         """
         try:
-            with self.site.node.read() as txn:
+            with self.context.node.read() as txn:
                 frame = FrameView(FRAMES.get(txn, (*lane, entry.number))).verified()
         except DamagedRecord:
             return {}  # receiving reports it
         puts = [at for at, op in enumerate(frame.ops) if op == PUT]
-        killed = self.slot.interrupted and self.slot.interrupted.batch == entry.number
+        killed = self.heartbeat.interrupted and self.heartbeat.interrupted.batch == entry.number
         verdicts = {}
         for route in (route for route in routes if frame.label.only in ("", route.receiver.name)):
             # Read anew for each route, since a filter may change what it is given.
-            messages = [] if killed else read_messages(self.site.codecs[lane[1]], frame, puts, as_objects=True)
+            messages = [] if killed else read_messages(self.context.codecs[lane[1]], frame, puts, as_objects=True)
             ops = bytearray(bytes(frame.ops).replace(bytes([PUT]), bytes([UNDECIDED])))
             for at, message in zip(puts, messages):
-                self.slot.enter(entry.number, at, at + 1, route.receiver.policy.timeout)
+                self.heartbeat.enter(entry.number, at, at + 1, route.receiver.policy.timeout)
                 try:
                     if not isinstance(message, Exception):
                         ops[at] = PUT if calling.call(route.where, message) else FILTERED  # type: ignore[arg-type]
                 except BaseException as error:
                     calling.failure(error)
-            self.slot.beat()
+            self.heartbeat.beat()
             if ops != frame.ops:
                 verdicts[route] = bytes(ops)
         return verdicts

@@ -8,14 +8,14 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from restante.runtime.frames import FULL_BYTES, MAX_MESSAGES, Frame, FrameView, join
-from restante.runtime.rules.gathering import Gathering
-from restante.runtime.rules.mailbox import Rank
-from restante.runtime.rules.pauses import Pause
-from restante.runtime.rules.pool import Worker
-from restante.runtime.site import Site
-from restante.runtime.slot import Slot
+from restante.runtime.messages.frames import FULL_BYTES, MAX_MESSAGES, Frame, FrameView, join
+from restante.runtime.processes.heartbeat import Heartbeat
+from restante.runtime.scheduling.gathering import Gathering
+from restante.runtime.scheduling.mailbox import Rank
+from restante.runtime.scheduling.pauses import Pause
+from restante.runtime.scheduling.pool import Worker
 from restante.runtime.stages.base import LaneStage
+from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import ids
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import BUS, FRAMES, META, OUTBOX, Parcel
@@ -28,22 +28,22 @@ _LONGEST_UNSWEPT = 86400.0
 
 
 class Sending(LaneStage):
-    def __init__(self, site: Site, worker: Worker, slot: Slot) -> None:
-        super().__init__(site, worker, slot)
+    def __init__(self, context: NodeContext, worker: Worker, heartbeat: Heartbeat) -> None:
+        super().__init__(context, worker, heartbeat)
         self._gathering = Gathering()
         self._lifetimes = {
-            table: seconds for table, seconds in ids.lifetimes(site.app.retention).items() if seconds < math.inf
+            table: seconds for table, seconds in ids.lifetimes(context.app.retention).items() if seconds < math.inf
         }
         self._sweeps: dict[Records, bytes] = {}  # where each that is under way goes on
 
     def _is_resting(self, lane: Any, count: int) -> bool:
-        if until := count < _SMALL and self._gathering.rests_until(lane, self.site.clock()):
+        if until := count < _SMALL and self._gathering.rests_until(lane, self.context.clock()):
             self.wake_by(until)
         return bool(until)
 
     def lanes(self) -> Mapping[Any, Rank]:
-        layout = self.site.layout
-        with self.site.node.read() as txn:
+        layout = self.context.layout
+        with self.context.node.read() as txn:
             waiting = [lane for lane, count in OUTBOX.totals(txn).items() if not self._is_resting(lane, count)]
             lanes: dict[Any, Rank] = {lane: layout.rank(lane[1]) for lane in waiting}
             lanes = {lane: rank for lane, rank in lanes.items() if layout.sending.worker_for(lane) == self.worker}
@@ -55,29 +55,31 @@ class Sending(LaneStage):
         if isinstance(lane, Records):
             self._forget_ids(lane)
             return []
-        passage = self.site.recorder and self.site.recorder.passage("send", lane[1])
-        with self.site.node.write(is_repeatable=True) as txn:
+        passage = self.context.recorder and self.context.recorder.passage("send", lane[1])
+        with self.context.node.write(is_repeatable=True) as txn:
             entries = OUTBOX.first(txn, lane, MESSAGES_A_STEP)
             OUTBOX.remove(txn, lane, entries)
-            accepted, began = [entry.number / 1e9 for entry in entries], self.site.clock()
+            accepted, began = [entry.number / 1e9 for entry in entries], self.context.clock()
             entries = [merged for run in _runs(entries) for merged in _merged(txn, lane, run)]
             BUS.append(txn, lane, entries)
             if passage:
                 passage.add_stored(txn, lane, entries)
         if passage:
             passage.end()
-        self._gathering.note_turn(lane, accepted, began, self.site.clock())
-        return [self.site.layout.routing.worker_for(lane)]
+        self._gathering.note_turn(lane, accepted, began, self.context.clock())
+        return [self.context.layout.routing.worker_for(lane)]
 
     def _needs_sweep(self, txn: Txn, table: Records) -> bool:
         """A sweep reads the whole table, so each id is looked at a few times in its life."""
         if table in self._sweeps:
             return True
-        return bool(table.count(txn)) and not Pause(*META.get(txn, ("swept", table.name), ())).holds(self.site.clock())
+        return bool(table.count(txn)) and not Pause(*META.get(txn, ("swept", table.name), ())).holds(
+            self.context.clock()
+        )
 
     def _forget_ids(self, table: Records) -> None:
-        now, lifetime = self.site.clock(), self._lifetimes[table]
-        with self.site.node.write() as txn:
+        now, lifetime = self.context.clock(), self._lifetimes[table]
+        with self.context.node.write() as txn:
             if (following := ids.sweep(txn, table, self._sweeps.pop(table, b""), now - lifetime)) is None:
                 META.put(txn, ("swept", table.name), Pause.of(min(max(1, lifetime / 4), _LONGEST_UNSWEPT), now))
             else:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from restante.runtime.text import error_line
+from restante.runtime.faults.text import error_line
 from restante.topology.errors import DamagedRecord, StoreError
 
 WAY_OUT = (

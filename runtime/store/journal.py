@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from restante.runtime.packing import pack, pack_plain, unpack
-from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.plan import Plan
-from restante.runtime.rules.tables import Table
+from restante.runtime.ledger.ledger import Ledger
+from restante.runtime.ledger.tables import Table
+from restante.runtime.messages.packing import pack, pack_plain, unpack
+from restante.runtime.scheduling.plan import Plan
 from restante.runtime.store import local_pool
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import ADMITTED, BATCHES, FOLLOW_UPS, FRAMES, JOURNAL, KEPT, LEDGER, MEMOS, META
@@ -71,7 +71,7 @@ class Journal:
         self._owed = 0  # entries that the checkpoint should have done, to keep well ahead of the changes
         for key in BATCHES.keys(txn):
             self.ledger.open_batch(local_pool.read_batch(txn, key))
-        self._slots = {batch.id: batch.slot for batch in self.ledger.batches.values()}
+        self._worker_indexes = {batch.id: batch.worker_index for batch in self.ledger.batches.values()}
         self.ledger.changed_batches.clear()
         self._stored_summary = pack(vars(self.ledger.summary))
 
@@ -89,10 +89,10 @@ class Journal:
             self._append(txn, record)
         for batch_id in ledger.changed_batches:
             if batch := ledger.batches.get(batch_id):
-                self._slots[batch_id] = batch.slot
-                BATCHES.put(txn, (batch_id, batch.slot), batch)
+                self._worker_indexes[batch_id] = batch.worker_index
+                BATCHES.put(txn, (batch_id, batch.worker_index), batch)
             else:
-                BATCHES.put(txn, (batch_id, self._slots.pop(batch_id)), None)
+                BATCHES.put(txn, (batch_id, self._worker_indexes.pop(batch_id)), None)
         for place, *stream in ledger.freed_frames:
             FRAMES.delete(txn, place)
             KEPT.put(txn, place, None)

@@ -6,8 +6,8 @@ Nobody knows which object such a message is of. When it is retried, this tells w
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from restante.runtime.frames import Frame, Key
-from restante.runtime.rules.streams import Stream
+from restante.runtime.messages.frames import Frame, Key
+from restante.runtime.scheduling.streams import Stream
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.records import Records
 

@@ -6,7 +6,7 @@ import errno
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
@@ -25,6 +25,8 @@ _MAP_BYTES = 2**38  # address space only. One size everywhere, because growing i
 _DISK_RESERVE = 64 * 2**20
 _DAMAGE = (lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.InvalidError, lmdb.IncompatibleError, lmdb.BadTxnError)
 _PAGE_KINDS = ("branch_pages", "leaf_pages", "overflow_pages")
+# Takes the environment, its path, its tables and its lock file's descriptor, and yields after each commit.
+Upgrade = Callable[[Any, Path, Sequence[str], int], Iterator[None]]
 
 
 class Sync(enum.Enum):
@@ -52,12 +54,13 @@ class LmdbFile:
     _state: ClassVar[threading.Condition] = threading.Condition()  # guards opening, closing and `_users`, of all files
     _forks: ClassVar[int] = 0  # that wait for transactions to end
 
-    def __init__(self, path: Path, tables: Sequence[str], max_bytes: int, sync: Sync) -> None:
+    def __init__(self, path: Path, tables: Sequence[str], max_bytes: int, sync: Sync, upgrade: Upgrade) -> None:
         self.path = path
         self.write_lock = WriteLock(path)
         self._tables = tables
         self._map_bytes = max(_MAP_BYTES, 4 * max_bytes)
         self._sync = sync
+        self._upgrade = upgrade
         self._env: Any = None
         self._dbs: dict[str, Any] = {}
         self._is_writable = False
@@ -66,13 +69,13 @@ class LmdbFile:
         self._inode = 0
 
     @classmethod
-    def open(cls, path: Path, tables: Sequence[str], max_bytes: int, sync: Sync) -> "LmdbFile":
+    def open(cls, path: Path, tables: Sequence[str], max_bytes: int, sync: Sync, upgrade: Upgrade) -> "LmdbFile":
         """LMDB allows one handle for each file and process. It closes when its last user lets go of it."""
         path = path.resolve()
         with cls._state:
             shared = cls._shared.get(path)
             if shared is None or shared._is_replaced():
-                shared = cls._shared[path] = cls(path, tables, max_bytes, sync)
+                shared = cls._shared[path] = cls(path, tables, max_bytes, sync, upgrade)
             return shared
 
     @classmethod
@@ -246,10 +249,8 @@ class LmdbFile:
 
     def _migrate(self, env: Any) -> None:
         """Closes `env`, since closing any descriptor of the lock file ends all of this process's locks on it."""
-        from restante.runtime.migrations import runner  # its steps use the tables, which use this module
-
         with open(f"{self.path}-lock", "rb") as lock_file, env:
-            for _ in runner.slices(env, self.path, self._tables, lock_file.fileno()):
+            for _ in self._upgrade(env, self.path, self._tables, lock_file.fileno()):
                 self.write_lock.renew()
 
     def _sync_header(self, env: Any) -> None:

@@ -6,16 +6,15 @@ The desk is a file of its own so that a worker never waits for the lock of the d
 import math
 import secrets
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from restante.runtime.frames import FrameView
-from restante.runtime.rules.batches import Batch
-from restante.runtime.rules.ledger import Summary
-from restante.runtime.rules.lifecycle import POSITION_MASK
-from restante.runtime.rules.pauses import Pause
-from restante.runtime.rules.streams import Cursor, Stream
-from restante.runtime.store.lmdb_file import LmdbFile, Sync, Txn
+from restante.runtime.ledger.batches import Batch
+from restante.runtime.ledger.ledger import Summary
+from restante.runtime.ledger.lifecycle import POSITION_MASK
+from restante.runtime.messages.frames import FrameView
+from restante.runtime.scheduling.pauses import Pause
+from restante.runtime.scheduling.streams import Cursor, Stream
+from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.records import Blobs, Entry, Lanes, Records, table_names
 
 META = Records("meta")
@@ -28,7 +27,7 @@ WRITERS = Records("writers")  # by source, epoch, class and writer: the last num
 ANNOUNCED = Records("announced")  # by source, epoch and class: the last number that another node has accepted
 DUPLICATES = Records("duplicates")  # by class
 COMMANDS = Lanes("commands")
-BATCHES = Records("batches")  # by id and slot
+BATCHES = Records("batches")  # by id and worker index
 MEMOS = Records("memos")  # by object: what a handler remembered. Workers read it, so it is not in the journal.
 FOLLOW_UPS = Lanes("follow_ups")  # stored drafts, until formation has moved them to the outbox
 TRACED = Records("traced")  # by message: the trace of one that is unsettled, and its present wait
@@ -37,7 +36,7 @@ _LEDGER_TABLES = "heads later present left_out failed waiters wanted referrers d
 LEDGER = {name: Records(f"ledger.{name}") for name in _LEDGER_TABLES.split()}
 
 REPORTS = Records("reports")  # by batch
-WILLS = Records("wills")  # by batch: the report that stands if the worker dies
+CRASH_REPORTS = Records("wills")  # by batch: the report that stands if the worker dies
 
 
 class Arrived(NamedTuple):
@@ -58,8 +57,8 @@ class PooledFrame(NamedTuple):
     view: FrameView
     positions: Sequence[int] | Mapping[int, int]  # where each message is now, by where it was when it was admitted
 
-    def position(self, mid: int) -> int:
-        return self.positions[mid & POSITION_MASK]
+    def position(self, message_id: int) -> int:
+        return self.positions[message_id & POSITION_MASK]
 
     def first_positions(self) -> list[int]:
         return list(self.positions)
@@ -68,14 +67,11 @@ class PooledFrame(NamedTuple):
 AUDIT_WANTED = "audit wanted"  # in META, until the first worker has read the receipts for a drain
 
 
-def open_pool(path: Path, max_bytes: int = 0, *, durable: bool = True) -> LmdbFile:
-    tables = table_names(META, FRAMES, KEPT, ARRIVALS, ADMITTED, CURSORS, WRITERS, ANNOUNCED, DUPLICATES, COMMANDS)
-    tables += table_names(BATCHES, MEMOS, FOLLOW_UPS, TRACED, JOURNAL, *LEDGER.values())
-    return LmdbFile.open(path, tables, max_bytes, Sync.BEFORE_VISIBLE if durable else Sync.NEVER)
-
-
-def open_desk(path: Path, *, durable: bool = True) -> LmdbFile:
-    return LmdbFile.open(path, table_names(REPORTS, WILLS), 0, Sync.BEFORE_VISIBLE if durable else Sync.NEVER)
+POOL_TABLES = [
+    *table_names(META, FRAMES, KEPT, ARRIVALS, ADMITTED, CURSORS, WRITERS, ANNOUNCED, DUPLICATES, COMMANDS),
+    *table_names(BATCHES, MEMOS, FOLLOW_UPS, TRACED, JOURNAL, *LEDGER.values()),
+]
+REPORT_TABLES = table_names(REPORTS, CRASH_REPORTS)
 
 
 def new_pool_id() -> int:

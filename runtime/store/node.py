@@ -12,15 +12,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from restante.runtime import trace_marks
-from restante.runtime.drafts import Draft
-from restante.runtime.folder import Folder
-from restante.runtime.frames import DELETE, Frame, FrameView, Key
-from restante.runtime.precedence import Precedence
-from restante.runtime.rules.streams import Stream
+from restante.runtime.messages import trace_marks
+from restante.runtime.messages.drafts import Draft
+from restante.runtime.messages.frames import DELETE, Frame, FrameView, Key
+from restante.runtime.scheduling.precedence import Precedence
+from restante.runtime.scheduling.streams import Stream
 from restante.runtime.store import latest
 from restante.runtime.store.ids import IDS, OWN_IDS, REQUESTS, Ids
-from restante.runtime.store.lmdb_file import LmdbFile, Sync, Txn
+from restante.runtime.store.lmdb_file import LmdbFile, Txn
 from restante.runtime.store.records import Blobs, Entry, Lanes, Records, table_names
 from restante.topology.app import Route, Topology
 from restante.topology.errors import DamagedRecord, UsageError
@@ -43,7 +42,7 @@ FEEDS = Records("feeds")  # by source and feed: FeedState
 SENT = Records("sent")  # by table and row; see sent_rows
 PEERS = Records("peers")  # by node: when it was last heard, and what it had for this one, by receiver and class
 ACTIONS = Lanes("actions")  # what operators did
-_TABLES = table_names(
+TABLES = table_names(
     *(META, MARKS, DUPLICATES, IDS, OWN_IDS, REQUESTS, FRAMES, OUTBOX, BUS, QUEUES, ROUTED, HOLDS),
     *(REGISTERED, RESENDS, TOUCHED, UNFORMED, SETTLED, latest.WATCHED, latest.LATEST, FEEDS, SENT, PEERS, ACTIONS),
 )
@@ -83,11 +82,6 @@ class FeedState(NamedTuple):
     is_away: bool = False  # the failure is an outage
     accepted: bytes | None = None  # the cursor to go on from, if it is forked and the operator agrees
     problems: Sequence[str] = ()  # that leave the rest of the feed going
-
-
-def open_node(folder: Folder, max_bytes: int = 0, *, durable: bool = True) -> LmdbFile:
-    # Nothing leaves an outbox but by a later commit, which puts the earlier ones on disk.
-    return LmdbFile.open(folder.node, _TABLES, max_bytes, Sync.AFTER_VISIBLE if durable else Sync.NEVER)
 
 
 def claim(node: LmdbFile, app: Topology | str) -> int:

@@ -6,7 +6,7 @@ from itertools import compress, islice, repeat
 from operator import attrgetter, itemgetter, not_
 from typing import Any, NamedTuple, TypeVar
 
-from restante.runtime.packing import Buffer, pack, pack_plain, seal, unpack, unseal
+from restante.runtime.messages.packing import Buffer, pack, pack_plain, seal, unpack, unseal
 from restante.runtime.store.lmdb_file import Txn
 from restante.topology.errors import DamagedRecord
 

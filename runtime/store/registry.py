@@ -2,26 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 from zlib import crc32
 
-from restante.runtime.frames import Key
-from restante.runtime.packing import packer
+from restante.runtime.messages.frames import Key
+from restante.runtime.messages.packing import packer
+from restante.runtime.messages.trace_marks import Mark
+from restante.runtime.scheduling.pool import Lane
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import REGISTERED, RESENDS, next_numbers
 from restante.runtime.store.records import Entry
-from restante.runtime.trace_marks import Mark
 
 SHARDS = 16  # fixed, so that a key has one lane, and so one worker, even after the pool is resized
 _KEYS_AN_ENTRY = 256
-
-
-class Lane(NamedTuple):
-    source: str
-    name: str
-    only: str = ""  # the one receiver that a resend is for
-    failures: int = 0
-    shard: int = 0
 
 
 def lanes(txn: Txn) -> dict[Lane, int]:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-from restante.runtime.packing import pack_plain
+from restante.runtime.messages.packing import pack_plain
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import SENT
 

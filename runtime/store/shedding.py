@@ -1,9 +1,9 @@
 """Rewrites frames without their settled messages, so that one that is stuck does not keep its neighbours on disk."""
 
-from restante.runtime.rules import admission
-from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import MID, POSITION_BITS
-from restante.runtime.rules.pauses import Pause
+from restante.runtime.ledger import admission
+from restante.runtime.ledger.ledger import Ledger
+from restante.runtime.ledger.lifecycle import MID, POSITION_BITS
+from restante.runtime.scheduling.pauses import Pause
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import FRAMES, KEPT, PooledFrame, read_frame
 from restante.topology.errors import DamagedRecord
@@ -60,12 +60,12 @@ class Shedding:
     def _unsettled(self, turn: int, pooled: PooledFrame) -> dict[int, int]:
         """The first position of each unsettled message, by its present one."""
         ledger, view = self._ledger, pooled.view
-        objs = admission.objects(ledger.plan, view.label.name, view.index[0], view.label.source)
-        mids = ((at, turn << POSITION_BITS | first, first) for at, first in enumerate(pooled.first_positions()))
+        object_ids = admission.objects(ledger.plan, view.label.name, view.index[0], view.label.source)
+        message_ids = ((at, turn << POSITION_BITS | first, first) for at, first in enumerate(pooled.first_positions()))
         return {
             at: first
-            for (at, mid, first), head in zip(mids, map(ledger.heads.get, objs))
-            if head and (head[MID] == mid or ledger.later.get(mid))
+            for (at, message_id, first), head in zip(message_ids, map(ledger.heads.get, object_ids))
+            if head and (head[MID] == message_id or ledger.later.get(message_id))
         }
 
     def commit(self, txn: Txn) -> None:

@@ -3,12 +3,12 @@
 import hashlib
 from typing import Any
 
-from restante.runtime.frames import Key
-from restante.runtime.sql_outbox import OUTBOX
+from restante.runtime.messages.frames import Key
 from restante.runtime.store import latest
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import SETTLED, UNFORMED, next_numbers
 
+OUTBOX_ROW = "restante_outbox"  # stands for the class of a row in that table whose own class cannot be read
 Address = tuple[str, str, Key]  # a source, a class and a key
 Note = dict[str, Any]
 
@@ -48,4 +48,4 @@ def count(txn: Txn, source: str, name: str, state: str, messages: int) -> None:
 
 def _watch(txn: Txn, address: Address, change: int) -> None:
     source, name, _ = address
-    latest.watch(txn, (source, latest.ANY_CLASS if name == OUTBOX else name), change)
+    latest.watch(txn, (source, latest.ANY_CLASS if name == OUTBOX_ROW else name), change)

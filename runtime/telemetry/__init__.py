@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING
 
-from restante.runtime.rules.pool import Worker
+from restante.runtime.scheduling.pool import Worker
 from restante.topology.app import Topology
 
 if TYPE_CHECKING:

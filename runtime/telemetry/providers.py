@@ -18,8 +18,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_ON, DEFAULT_OFF
 
-from restante.runtime.logs import Throttle
-from restante.runtime.rules.pool import PROCESSING, Worker
+from restante.runtime.faults.logs import Throttle
+from restante.runtime.scheduling.pool import PROCESSING, Worker
 from restante.runtime.telemetry import METRICS, TRACES, exporter_names
 from restante.topology.app import Topology
 from restante.topology.errors import UsageError

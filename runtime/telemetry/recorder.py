@@ -9,19 +9,19 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.semconv._incubating.attributes.messaging_attributes import MESSAGING_BATCH_MESSAGE_COUNT
 
-from restante.runtime.frames import FrameView
-from restante.runtime.rules import pool
-from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import Obj
-from restante.runtime.rules.pool import Worker
+from restante.runtime.ledger.ledger import Ledger
+from restante.runtime.ledger.lifecycle import ObjectId
+from restante.runtime.messages.frames import FrameView
+from restante.runtime.messages.trace_marks import Mark
+from restante.runtime.scheduling import pool
+from restante.runtime.scheduling.pool import Worker
 from restante.runtime.store import node
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.records import Entry
-from restante.runtime.telemetry import TRACES, exporter_names, gauges
+from restante.runtime.telemetry import TRACES, exporter_names
 from restante.runtime.telemetry.providers import Providers
 from restante.runtime.telemetry.spans import CREATE, PROCESS, RECEIVE, ROUTE, SEND, GivenIds, Spans, Traced, mark_failed
 from restante.runtime.telemetry.waits import Waits
-from restante.runtime.trace_marks import Mark
 from restante.topology.app import Topology
 from restante.topology.errors import DamagedRecord, MissingParent
 
@@ -39,8 +39,7 @@ class Recorder:
         self._delays = providers.meter.create_histogram(
             "restante.delay", "s", "From accepted to applied", explicit_bucket_boundaries_advisory=_DELAY_BOUNDS
         )
-        if worker == Worker(pool.SENDING, "", 0):  # every node has one
-            gauges.observe(providers.meter, app)
+        self.meter = providers.meter
 
     def passage(self, step: str, name: str, receiver: str = "") -> "Passage":
         return Passage(self, step, name, receiver)
@@ -75,10 +74,10 @@ class Recorder:
             for span in (*inner, *spans):
                 span.end()
 
-    def failed(self, step: str, obj: Obj, place: str, kind: str, number: int = 0) -> None:
+    def failed(self, step: str, object_id: ObjectId, place: str, kind: str, number: int = 0) -> None:
         """A trace of its own, for a message that was not traced."""
         if self.is_tracing:
-            traced = Traced(Mark(os.urandom(16), b"", 0), number, obj)
+            traced = Traced(Mark(os.urandom(16), b"", 0), number, object_id)
             mark_failed(span := self.spans.start(step, traced, place * (step != CREATE), is_root=True), kind)
             span.end()
 

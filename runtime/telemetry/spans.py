@@ -24,8 +24,8 @@ from opentelemetry.semconv._incubating.attributes import messaging_attributes as
 from opentelemetry.semconv.attributes.error_attributes import ERROR_TYPE
 from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, TraceFlags
 
-from restante.runtime.rules.lifecycle import Obj
-from restante.runtime.trace_marks import Mark
+from restante.runtime.ledger.lifecycle import ObjectId
+from restante.runtime.messages.trace_marks import Mark
 
 CREATE, SEND, ROUTE, RECEIVE, WAIT, PROCESS = "create", "send", "route", "receive", "wait", "process"
 _KINDS = {CREATE: SpanKind.PRODUCER, SEND: SpanKind.CLIENT, RECEIVE: SpanKind.CLIENT, PROCESS: SpanKind.CONSUMER}
@@ -34,7 +34,7 @@ _KINDS = {CREATE: SpanKind.PRODUCER, SEND: SpanKind.CLIENT, RECEIVE: SpanKind.CL
 class Traced(NamedTuple):
     mark: Mark
     number: int
-    obj: Obj
+    object_id: ObjectId
 
     def span_id(self, step: str, receiver: str = "") -> int:
         identity = repr((self.mark[0], self.number, step, receiver)).encode()
@@ -86,7 +86,7 @@ class Spans:
         is_root: bool = False,
         more: dict[str, Any] | None = None,
     ) -> Span:
-        (trace_id, origin, _), (name, key) = traced.mark, traced.obj[:2]
+        (trace_id, origin, _), (name, key) = traced.mark, traced.object_id[:2]
         if step == CREATE or is_root:
             parent = _context(trace_id, int.from_bytes(origin)) if origin else None
         else:

@@ -4,10 +4,10 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from restante.runtime.frames import FrameView
-from restante.runtime.rules.ledger import Ledger
-from restante.runtime.rules.lifecycle import MID, NOTE, ORPHANED, STATE, WAITING, Head, Obj, title
-from restante.runtime.rules.parents import unmet
+from restante.runtime.ledger.ledger import Ledger
+from restante.runtime.ledger.lifecycle import MID, NOTE, ORPHANED, STATE, WAITING, Head, ObjectId, title
+from restante.runtime.ledger.parents import unmet
+from restante.runtime.messages.frames import FrameView
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import TRACED
 from restante.runtime.telemetry.spans import CREATE, PROCESS, WAIT, Traced, mark_failed
@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 _MOST = 10_000  # unsettled messages that are watched, and settled ones that a wait can still link to
 # No worker has traced these.
 _LEDGERS_OWN = {"MissingParent", "Cycle", "UnknownOrder", "MutualBlock", "Blocked", "Crash", "Timeout"}
-_REFERRERS: Obj = ("the messages that refer to it",)
+_REFERRERS: ObjectId = ("the messages that refer to it",)
 
 
 class _Watched(NamedTuple):
     traced: Traced
-    awaited: Obj | None = None
+    awaited: ObjectId | None = None
     since: int = 0
 
 
@@ -32,66 +32,68 @@ class Waits:
         self._recorder = recorder
         self._receiver = receiver
         self._ledger = ledger
-        self._watched = {mid: _Watched(Traced(*traced), *rest) for mid, (traced, *rest) in TRACED.items(txn)}
-        self._mids: dict[Obj, list[int]] = {}
-        for mid in sorted(self._watched):
-            self._mids.setdefault(self._watched[mid].traced.obj, []).append(mid)
-        self._settled: dict[Obj, Traced] = {}
-        self._touched: set[Obj] = set(self._mids)
+        self._watched = {
+            message_id: _Watched(Traced(*traced), *rest) for message_id, (traced, *rest) in TRACED.items(txn)
+        }
+        self._message_ids: dict[ObjectId, list[int]] = {}
+        for message_id in sorted(self._watched):
+            self._message_ids.setdefault(self._watched[message_id].traced.object_id, []).append(message_id)
+        self._settled: dict[ObjectId, Traced] = {}
+        self._touched: set[ObjectId] = set(self._message_ids)
         self._changed: set[int] = set()
 
-    def admitted(self, first: int, objs: Sequence[Obj], frame: FrameView) -> None:
+    def admitted(self, first: int, object_ids: Sequence[ObjectId], frame: FrameView) -> None:
         for at, traced in self._recorder.sampled(frame).items() if len(self._watched) < _MOST else ():
-            self._watched[first + at] = _Watched(traced._replace(obj=objs[at]))
-            self._mids.setdefault(objs[at], []).append(first + at)
-            self._touched.add(objs[at])
+            self._watched[first + at] = _Watched(traced._replace(object_id=object_ids[at]))
+            self._message_ids.setdefault(object_ids[at], []).append(first + at)
+            self._touched.add(object_ids[at])
             self._changed.add(first + at)
 
-    def looked_at(self, objs: Sequence[Obj]) -> None:
-        if self._mids:
-            self._touched.update(filter(self._mids.__contains__, objs))
+    def looked_at(self, object_ids: Sequence[ObjectId]) -> None:
+        if self._message_ids:
+            self._touched.update(filter(self._message_ids.__contains__, object_ids))
 
-    def settled(self, objs: Sequence[Obj], heads: Sequence[Head], state: int) -> None:
-        self.looked_at(objs)
+    def settled(self, object_ids: Sequence[ObjectId], heads: Sequence[Head], state: int) -> None:
+        self.looked_at(object_ids)
 
     def review(self) -> None:
         """At the end of a step."""
         now, ended = time.time_ns(), []
-        for obj, mid, note in self._ledger.failures:
+        for object_id, message_id, note in self._ledger.failures:
             if note["kind"] in _LEDGERS_OWN:
-                self._trace_failure(obj, mid, note["kind"])
-        for obj in self._touched:
-            head = self._ledger.heads.get(obj)
-            for mid in list(self._mids[obj]):
-                watched, is_settled = self._watched[mid], head is None or head[MID] > mid
-                if (awaited := None if is_settled else self._awaited(obj, mid, head)) != watched.awaited:
+                self._trace_failure(object_id, message_id, note["kind"])
+        for object_id in self._touched:
+            head = self._ledger.heads.get(object_id)
+            for message_id in list(self._message_ids[object_id]):
+                watched, is_settled = self._watched[message_id], head is None or head[MID] > message_id
+                if (awaited := None if is_settled else self._awaited(object_id, message_id, head)) != watched.awaited:
                     ended += [watched] * bool(watched.awaited)
-                    self._watched[mid] = _Watched(watched.traced, awaited, now)
-                    self._changed.add(mid)
+                    self._watched[message_id] = _Watched(watched.traced, awaited, now)
+                    self._changed.add(message_id)
                 if is_settled:
-                    self._forget(obj, mid)
+                    self._forget(object_id, message_id)
         self._touched.clear()
         for watched in ended:
             self._end_wait(watched, now)
 
     def commit(self, txn: Txn) -> None:
-        TRACED.put_all(txn, ((mid, self._watched.get(mid)) for mid in self._changed))
+        TRACED.put_all(txn, ((message_id, self._watched.get(message_id)) for message_id in self._changed))
         self._changed.clear()
 
-    def _awaited(self, obj: Obj, mid: int, head: Any) -> Obj | None:
-        if head[MID] != mid:
-            return None if obj in self._ledger.running and not self._watched[mid].awaited else obj
+    def _awaited(self, object_id: ObjectId, message_id: int, head: Any) -> ObjectId | None:
+        if head[MID] != message_id:
+            return None if object_id in self._ledger.running and not self._watched[message_id].awaited else object_id
         if head[STATE] not in (WAITING, ORPHANED):
             return None
         return next(iter(unmet(self._ledger, head)), None) or (head[NOTE] or {}).get("needs", _REFERRERS)
 
-    def _forget(self, obj: Obj, mid: int) -> None:
-        self._settled.pop(obj, None)
-        self._settled[obj] = self._watched.pop(mid).traced
-        self._changed.add(mid)
-        self._mids[obj].remove(mid)
-        if not self._mids[obj]:
-            del self._mids[obj]
+    def _forget(self, object_id: ObjectId, message_id: int) -> None:
+        self._settled.pop(object_id, None)
+        self._settled[object_id] = self._watched.pop(message_id).traced
+        self._changed.add(message_id)
+        self._message_ids[object_id].remove(message_id)
+        if not self._message_ids[object_id]:
+            del self._message_ids[object_id]
         if len(self._settled) > _MOST:
             del self._settled[next(iter(self._settled))]
 
@@ -103,9 +105,9 @@ class Waits:
         spans = self._recorder.spans
         spans.start(WAIT, watched.traced, self._receiver, at=watched.since, links=links, more=more).end(now)
 
-    def _trace_failure(self, obj: Obj, mid: int, kind: str) -> None:
-        if watched := self._watched.get(mid):
+    def _trace_failure(self, object_id: ObjectId, message_id: int, kind: str) -> None:
+        if watched := self._watched.get(message_id):
             mark_failed(span := self._recorder.spans.start(PROCESS, watched.traced, self._receiver), kind)
             span.end()
         else:
-            self._recorder.failed(PROCESS, obj, self._receiver, kind)
+            self._recorder.failed(PROCESS, object_id, self._receiver, kind)

@@ -2,6 +2,7 @@
 
     /path/to/that/release/.venv/bin/python -m tests.formats.generate
 
+Run it in a checkout of the commit that last changed the archives, where the helpers that it imports fit that release.
 Each archive holds what the release stored, and in notes.json what the release itself made of it in the end.
 """
 

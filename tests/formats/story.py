@@ -16,7 +16,7 @@ import httpx
 
 from restante import Defer, Deletion, Delivery, MissingParent, Publisher, Reject, Retry, Topology
 from restante.actors import wiring
-from restante.runtime.slot import Slot
+from restante.runtime.processes.heartbeat import Heartbeat
 from restante.web.server import application
 from restante.web.tokens import Tokens
 
@@ -157,11 +157,11 @@ def exchange(source_url, target_url):
     return app
 
 
-def post(site, token):
+def post(context, token):
     """The same request every time. Returns the answer."""
 
     async def request():
-        transport = httpx.ASGITransport(application(site, Tokens(site), "app.py", lambda: True))
+        transport = httpx.ASGITransport(application(context, Tokens(context), "app.py", lambda: True))
         headers = {"Authorization": f"Bearer {token}", "Idempotency-Key": "request-1"}
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost", headers=headers) as client:
             body = {"content": b'[{"id": 20, "name": "posted"}]', "headers": {"Content-Type": "application/json"}}
@@ -188,7 +188,7 @@ def finish(source, target, token, *retry_options):
     with Publisher(app, "erp") as out:
         seen["is new"] = [out.publish(Customer(1, "again"), id=id_) for id_ in ("first", 2)]
         out.publish_many([Customer(50, "late"), Customer(51, "late"), Customer(52, "late"), Deletion(Order, 100)])
-    seen["posted again"] = post(wiring.prepared_site(app), token)
+    seen["posted again"] = post(wiring.prepared_context(app), token)
     command("resume", "app.py")
     command("errors", "app.py", "retry", "--all", *retry_options)
     command("run", "app.py", "--drain")
@@ -226,7 +226,7 @@ def nodes():
 class Wire:
     """A bus whose packets stay in lists, by the node that they are for."""
 
-    largest, trouble = 400, ""
+    largest, problem = 400, ""
 
     def __init__(self, packets, node):
         self._packets, self._node = packets, node
@@ -248,11 +248,11 @@ class Node:
     """One node's stages in this thread, on a clock that stands still."""
 
     def __init__(self, name, packets, now):
-        self.site = site = wiring.site_of(nodes().at(name))
-        site.clock, site.is_driven, site.open_bus = lambda: now, True, lambda app: Wire(packets, name)
-        site.folder.prepare()
-        wiring.prepare(site)
-        self._stages = [wiring.build_stage(site, worker, Slot()) for worker in site.layout.workers]
+        self.context = context = wiring.context_of(nodes().at(name))
+        context.clock, context.is_driven, context.open_bus = lambda: now, True, lambda app: Wire(packets, name)
+        context.folder.prepare()
+        wiring.prepare(context)
+        self._stages = [wiring.build_stage(context, worker, Heartbeat()) for worker in context.layout.workers]
 
     def run(self):
         while [turn for stage in self._stages if (turn := stage.step()).again or turn.tell]:

@@ -18,8 +18,8 @@ def test_a_data_folder_with_its_outbox_receipts_and_log_is_finished(new_db, kind
     # The release did not note where an undecodable message stood among its object's versions.
     result = story.finish(source, target, notes["token"], "--force")
     new_keys = []  # of messages that are accepted only now
-    for obj, calls in expected["calls"].items():
-        for theirs, ours in zip(calls, result["calls"].get(obj, ())):
+    for object_id, calls in expected["calls"].items():
+        for theirs, ours in zip(calls, result["calls"].get(object_id, ())):
             if theirs[1] is None:
                 new_keys.append(ours[1])
                 ours[1] = None
@@ -61,9 +61,9 @@ def test_packets_that_were_on_the_bus_are_taken_in():
     assert order.index(("Order 1", "deleted")) < order.index(("Customer 1", "deleted"))
 
     hq, later = story.Node("hq", wire := {"hq": for_hq, "branch": []}, 1_800_000_000), packets["hq"]
-    assert StatusReader(hq.site.app).read().unsettled == 5
+    assert StatusReader(hq.context.app).read().unsettled == 5
     hq.run()
-    assert StatusReader(hq.site.app).read().unsettled == 4
+    assert StatusReader(hq.context.app).read().unsettled == 4
     wire["hq"] += later
     hq.run()
-    assert StatusReader(hq.site.app).read().unsettled == 0
+    assert StatusReader(hq.context.app).read().unsettled == 0

@@ -12,23 +12,23 @@ import lmdb
 import pytest
 
 from restante.actors import wiring
-from restante.runtime.folder import Folder
-from restante.runtime.migrations import format_1, runner
+from restante.runtime.ledger import replanning
+from restante.runtime.ledger.lifecycle import APPLIED, WORDS
+from restante.runtime.messages.packing import pack_plain
 from restante.runtime.operations import audit
-from restante.runtime.packing import pack_plain
-from restante.runtime.rules import replanning
-from restante.runtime.rules.lifecycle import APPLIED, WORDS
-from restante.runtime.rules.plan import Plan
-from restante.runtime.store import local_pool, node
+from restante.runtime.scheduling.plan import Plan
+from restante.runtime.store import local_pool, opening
+from restante.runtime.store.folder import Folder
+from restante.runtime.store.migrations import format_1, runner
 from restante.topology.errors import StoreError
 from tests.formats import story
 from tests.support import ROOT
 
 FOLDER = Folder(Path("data"))
 OPENERS = {
-    FOLDER.node: lambda: node.open_node(FOLDER, durable=False),
-    FOLDER.pool("crm"): lambda: local_pool.open_pool(FOLDER.pool("crm"), durable=False),
-    FOLDER.desk("crm"): lambda: local_pool.open_desk(FOLDER.desk("crm"), durable=False),
+    FOLDER.node: lambda: opening.open_node(FOLDER, durable=False),
+    FOLDER.pool("crm"): lambda: opening.open_pool(FOLDER.pool("crm"), durable=False),
+    FOLDER.report_store("crm"): lambda: opening.open_report_store(FOLDER.report_store("crm"), durable=False),
 }
 each_file = pytest.mark.parametrize("path", OPENERS, ids=["node", "pool", "desk"])
 
@@ -96,7 +96,7 @@ def test_an_upgrade_that_is_cut_short_after_each_slice_ends_the_same(path, monke
 
 
 def test_the_records_of_an_upgraded_folder_agree_with_each_other():
-    assert audit.damage(wiring.site_of(story.exchange("sqlite:///source", "sqlite:///target"))) == []
+    assert audit.damage(wiring.context_of(story.exchange("sqlite:///source", "sqlite:///target"))) == []
 
 
 HALTING = """
@@ -165,7 +165,7 @@ def test_the_upgrade_notes_the_scope_of_each_class_that_has_objects():
 
 
 def test_a_delete_in_the_journal_is_no_sign_that_a_tables_keys_were_kept():
-    file = local_pool.open_pool(Path("pool.lmdb").absolute(), durable=False)
+    file = opening.open_pool(Path("pool.lmdb").absolute(), durable=False)
     applied = [int(state == APPLIED) for state in range(len(WORDS))]
     old = {"counts": {"Kept": applied, "Unkept": applied}, "paused_until": 0, "next_call_at": 0}
     with file.write() as txn:

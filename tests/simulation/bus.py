@@ -34,7 +34,7 @@ class Connection:
         self.largest = broker.largest
 
     @property
-    def trouble(self):
+    def problem(self):
         return "The broker is down." if self._broker.is_down else ""
 
     def send(self, node, packet, *, is_kept):

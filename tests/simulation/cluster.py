@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from restante.actors.driven import DrivenExchange
-from restante.runtime.rules.pool import LINK, PROCESSING, Worker
+from restante.runtime.scheduling.pool import LINK, PROCESSING, Worker
 from tests.simulation.bus import Broker, Connection
 from tests.simulation.interrupts import Killed, require
 from tests.simulation.topology import FAR, MAIN, NEAR
@@ -55,7 +55,7 @@ class Cluster:
         for node in self.nodes:
             self.exchanges[node] = self._exchange(app, node)
         self._set_clocks()
-        self.processes = [Process(node, worker) for node in self.nodes for worker in self.exchanges[node].slots]
+        self.processes = [Process(node, worker) for node in self.nodes for worker in self.exchanges[node].heartbeats]
         self._timers, self._rung, self._hints = {}, set(), list(self.processes)
 
     def _exchange(self, app, node):
@@ -73,8 +73,8 @@ class Cluster:
         return self.exchanges[NEAR].publishers[source]
 
     @property
-    def receiving_site(self):
-        return self.exchanges[self.nodes[-1]].site
+    def receiving_context(self):
+        return self.exchanges[self.nodes[-1]].context
 
     def calm_down(self):
         self.is_rough = self.broker.is_rough = self.broker.is_down = False
@@ -158,7 +158,9 @@ class Cluster:
         node, worker = process
         with self.undisturbed():
             self.exchanges[node].restart(worker)
-        self._hints += [Process(node, each) for each in (worker, *self.exchanges[node].site.layout.followers(worker))]
+        self._hints += [
+            Process(node, each) for each in (worker, *self.exchanges[node].context.layout.followers(worker))
+        ]
 
     @contextmanager
     def undisturbed(self):

@@ -1,7 +1,7 @@
 """The two ways in which the simulation breaks into the product's code."""
 
 try:
-    from restante.runtime.calling import Abort
+    from restante.runtime.faults.calling import Abort
 except ImportError:  # the simulation is proved on the first release, whose faults it must find
     Abort = BaseException
 

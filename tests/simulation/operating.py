@@ -23,7 +23,7 @@ class Operator:
         self.has_seen_a_halt = False
 
     def statuses(self):
-        return [StatusReader(exchange.site.app).read() for exchange in self._cluster.exchanges.values()]
+        return [StatusReader(exchange.context.app).read() for exchange in self._cluster.exchanges.values()]
 
     def unsettled(self):
         """By state, on all nodes. What a receiver that is away for good holds is left out."""
@@ -37,36 +37,36 @@ class Operator:
 
     def why(self, obj):
         """The finding on an object's oldest unsettled message, if it has one."""
-        site, config = self._cluster.receiving_site, self._world.config
-        findings = Why(site).about(obj.name, site.codecs[obj.name].keys([config.key_of(obj.id)]), [MAIN])
+        context, config = self._cluster.receiving_context, self._world.config
+        findings = Why(context).about(obj.name, context.codecs[obj.name].keys([config.key_of(obj.id)]), [MAIN])
         if "source_scope" in config:
             findings = [each for each in findings if each.title.endswith(config.source_of(obj))]
         return next((each for each in findings if each.state in UNSETTLED), None)
 
     def retry(self, error):
-        site = self._cluster.receiving_site
-        if count := Review(site).retry(Selection(site.app.places(), error=error)):
+        context = self._cluster.receiving_context
+        if count := Review(context).retry(Selection(context.app.places(), error=error)):
             self._world.note("the operator retries {} that failed with {!r}", count, error)
         return count
 
     def lift_halts(self):
-        site = self._cluster.receiving_site
-        receivers = StatusReader(site.app).read().receivers
+        context = self._cluster.receiving_context
+        receivers = StatusReader(context.app).read().receivers
         halts = {name: halt for name in self._receivers if (halt := receivers[name].summary.halt)}
         if halts:
             self._world.note("the operator accepts {}", halts)
             self.has_seen_a_halt = True
-            control.accept(site, Review(site), list(halts))
+            control.accept(context, Review(context), list(halts))
         return halts
 
     def _files(self):
         """Those that the run's kind of restore puts back."""
-        folder = self._cluster.exchanges[self._node].site.folder
-        pools = self._cluster.receiving_site.folder
+        folder = self._cluster.exchanges[self._node].context.folder
+        pools = self._cluster.receiving_context.folder
         return {
             "folder": list(folder.store.glob("*.lmdb")),
             "node store": [folder.node],
-            "pool": [pools.pool(MAIN), pools.desk(MAIN)],
+            "pool": [pools.pool(MAIN), pools.report_store(MAIN)],
             "target": [],
         }[self._world.config.restored]
 

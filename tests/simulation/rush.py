@@ -1,6 +1,6 @@
 """Promise 6, seen from the target: urgent users meet a backlog of teams, and one of them needs the last team."""
 
-from restante.runtime.rules.pool import DEFERRAL, LINK, PROCESSING, RECEIVING, ROUTING, SENDING
+from restante.runtime.scheduling.pool import DEFERRAL, LINK, PROCESSING, RECEIVING, ROUTING, SENDING
 from tests.simulation.interrupts import require
 from tests.simulation.model import Change, Obj, Row
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from random import Random
 from unittest import mock
 
-from restante.connectors.sqlite.target import SqliteTarget
-from restante.runtime import planning
-from restante.runtime.folder import Folder
-from restante.runtime.rules import dispatch, timers
-from restante.runtime.rules.pool import FORMATION, ROUTING, SENDING
+from restante.connectors.sql.sqlite.target import SqliteTarget
+from restante.runtime.ledger import dispatch, timers
+from restante.runtime.scheduling import layout
+from restante.runtime.scheduling.pool import FORMATION, ROUTING, SENDING
+from restante.runtime.store.folder import Folder
 from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import LmdbFile
 from tests.simulation import outcome, rush, topology
@@ -177,7 +177,7 @@ def _wired(world):
         mock.patch.object(Journal, "SLICE", random.choice((2, 8000, 8000))),
         mock.patch.object(Journal, "RESIDENT", random.choice((0, 20_000))),
         mock.patch.object(timers, "POLL_SECONDS", topology.LONGEST_PAUSE),
-        mock.patch.object(planning, "KEY_LOG_BYTES", 10_000 if world.config.first_batch % 2 else 2**25),
+        mock.patch.object(layout, "KEY_LOG_BYTES", 10_000 if world.config.first_batch % 2 else 2**25),
         mock.patch.object(dispatch, "_FIRST_BATCH", world.config.first_batch),
         mock.patch.object(
             dispatch, "_EARLY_FRAME", 2 if world.config.looks == 3 and "rush" not in world.config else 1024

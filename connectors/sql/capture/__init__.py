@@ -1,0 +1,1 @@
+"""Change data capture: publishes the rows of tables, and then their changes."""

@@ -1,0 +1,99 @@
+"""Tells when a table has to be levelled, because it may have changed with no trigger firing."""
+
+import time
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+from restante.connectors.sql.capture.progress import Cursor, Progress
+from restante.connectors.sql.capture.table_rows import TableRows
+from restante.connectors.sql.capture.triggers import Capture, Place, label_of
+from restante.connectors.sql.reader import SqlReader
+from restante.connectors.sql.schema import Version, find_name, tag
+from restante.runtime.messages.keys import digest
+from restante.runtime.ports.source import Recall
+from restante.topology.errors import UsageError
+
+_SWEEP_SECONDS, _SWEEP_REST = 120.0, 100
+
+
+class Suspicion:
+    def __init__(self, target: SqlReader | None, recall: Recall) -> None:
+        self._target = target
+        self._recall = recall
+        self.spent: dict[str, float] = defaultdict(float)  # by class, on its last levelling
+        self.writes: dict[str, tuple[object, float]] = {}  # `unlogged_writes` when it last asked, and the time
+
+    def _is_empty(self, rows: TableRows) -> bool:
+        """Whether nothing of the table is known to have arrived."""
+        if not self._target:
+            return not next(self._recall.sent(rows.codec.name))
+        tables = self._target.tables()
+        return not (name := find_name(rows.mapping.table, tables)) or self._target.is_empty(tables[name].own_rows)
+
+    def first_progress(self, rows: TableRows, version: Version | None = None) -> Progress:
+        progress, mirror = Progress(_stamp(rows), version), rows.mapping.mirror
+        progress.target_oid = mirror.target_oid if mirror else 0
+        if not rows.mapping.is_copied:
+            progress.done = True
+        elif self._is_empty(rows):
+            progress.is_owned = True
+        else:
+            progress.done, progress.asked = bool(mirror), 1
+        return progress
+
+    def check_version(self, capture: Capture, rows: TableRows, progress: Progress, version: Version) -> bool:
+        """Returns whether the table has changed, so that any levelling has to begin anew."""
+        has_changed = False
+        if isinstance(progress.stamp, list) and progress.stamp == _released_stamp(capture, rows):
+            progress.ask()
+            progress.is_survey = not rows.mapping.is_keyless or progress.done
+        elif progress.stamp != _stamp(rows) or not (progress.version and version.keeps_values_of(progress.version)):
+            progress.done, progress.after, progress.count, has_changed = True, None, None, True
+            progress.ask()
+        if (mirror := rows.mapping.mirror) and mirror.target_oid != progress.target_oid:  # it may hold anybody's rows
+            progress.is_owned, progress.target_oid = False, mirror.target_oid
+        progress.stamp, progress.version = _stamp(rows), version
+        return has_changed
+
+    def check_target(self, rows: TableRows, progress: Progress) -> None:
+        """At a start, since somebody may have seen to it meanwhile."""
+        if progress.extra or (progress.is_level and rows.mapping.mirror and self._is_empty(rows)):
+            progress.ask()
+
+    @staticmethod
+    def check_count(capture: Capture, rows: TableRows, progress: Progress, place: Place) -> None:
+        with suppress(UsageError), capture.reader.reading():  # the table has just gone, which the next look shows
+            count = capture.unlogged_count(rows.table.bound, place)
+            if progress.count not in (None, count):
+                progress.ask()
+            progress.count = count
+
+    def check_writes(self, capture: Capture, copied: dict[str, Progress], *, is_hurried: bool) -> None:
+        """Writes that leave no trace are rare, so this waits longer than other reasons for levelling. A drain hurries
+        it only once, or beside a busy application it would never end."""
+        now, writes = time.monotonic(), capture.unlogged_writes()
+        rest = max(_SWEEP_SECONDS, _SWEEP_REST * sum(self.spent.values()))
+        for name, progress in copied.items():
+            will_be_read = progress.asked > progress.levelled or not (progress.done or progress.after is not None)
+            seen, since = self.writes.setdefault(name, (writes if will_be_read else None, now))
+            if writes != seen and (now > since + rest or (is_hurried and seen is None)) and not progress.is_survey:
+                self.writes[name] = writes, now
+                progress.ask()
+
+    def check_accepts(self, cursor: Cursor) -> None:
+        """A sync's target may have been restored, or a damaged frame given up."""
+        if self._target and (accepts := self._recall.accepts()) != cursor.accepts:
+            cursor.accepts = accepts
+            for progress in cursor.copied.values():
+                progress.ask()
+
+
+def _released_stamp(capture: Capture, rows: TableRows) -> list[Any]:
+    """What release 0.1 has stored for a table whose triggers have been in place ever since."""
+    return [capture.tokens().get(label_of(rows.table.bound)), digest(rows.codec.field_names)]
+
+
+def _stamp(rows: TableRows) -> str:
+    mirror = rows.mapping.mirror
+    return tag(rows.codec.field_names, rows.table.bound.columns, rows.table.bound.key, mirror and mirror.stamp)

@@ -1,0 +1,56 @@
+"""Takes rows out of a log table in a source's database: PostgreSQL's capture log, or the outbox.
+
+The reader always takes the oldest rows that are there, and deletes exactly those that it has stored. So a transaction
+that commits late is never skipped, and a gap in the ids blocks nothing. A position in the same database counts these
+rounds. If it is not where the cursor says, the database was restored or has another reader.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from restante.connectors.sql.reader import SqlReader, prefix_of
+from restante.runtime.ports.source import Forked
+from restante.runtime.publishing.sql_outbox import POSITIONS
+
+Taken = Sequence[Sequence[int]]  # ids, each with its nonce: a restored database gives the same ids to other rows
+
+
+class ChangeLog:
+    def __init__(self, reader: SqlReader, schema: str, table: str, name: str) -> None:
+        self.reader = reader
+        self.table = prefix_of(schema) + table
+        self.positions = prefix_of(schema) + POSITIONS
+        self.name = name
+
+    def position(self) -> int:
+        rows = self.reader.run(f"SELECT value FROM {self.positions} WHERE name = $1", [self.name])
+        return int(rows[0][0]) if rows else 0
+
+    def check(self, serial: int) -> None:
+        if self.position() != serial:
+            raise forked(self.reader)
+
+    def confirm(self, serial: int, taken: Taken) -> None:
+        """Deletes the rows of round `serial`, unless that is done."""
+        with self.reader.writing():
+            if (position := self.position()) == serial:
+                return
+            if position != serial - 1 or sorted(map(tuple, self.delete(taken))) != sorted(map(tuple, taken)):
+                raise forked(self.reader)
+            upsert = f"INSERT INTO {self.positions} VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2"
+            self.reader.run(upsert, [self.name, serial])
+
+    def delete(self, taken: Taken) -> list[Any]:
+        """Returns the id and nonce of each row that was there."""
+        ids, nonces = (", ".join(str(int(row[at])) for row in taken) or "NULL" for at in (0, 1))
+        # With + 0 no index is searched for every id with every nonce.
+        query = f"DELETE FROM {self.table} WHERE id IN ({ids}) AND nonce + 0 IN ({nonces}) RETURNING id, nonce"
+        return self.reader.run(query)
+
+
+def forked(reader: SqlReader) -> Forked:
+    return Forked(
+        f"{reader.database} has forgotten changes that were read from it: it or the data folder was restored from a "
+        "backup, or another data folder reads it too. To go on from its present state, run "
+        "`restante resume APP --accept`."
+    )

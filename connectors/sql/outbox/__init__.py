@@ -1,0 +1,1 @@
+"""The outbox table in a source's own database."""

@@ -1,0 +1,302 @@
+"""Capture triggers for PostgreSQL. Each partition has its own, so that a write straight to one is seen too.
+
+Nothing depends on them, and they on no column, so they stand in no migration's way. A function's text has the names of
+the key and the log, and tries them in a block that writes nothing, and so costs no transaction id.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from itertools import cycle
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from restante.connectors.sql.capture.triggers import (
+    ADDED,
+    ANY_ROW,
+    LABEL_LENGTH,
+    ROWS_A_ROUND,
+    Capture,
+    Entry,
+    Place,
+    Round,
+    Step,
+    label_of,
+)
+from restante.connectors.sql.postgres.connection import SPELLING
+from restante.connectors.sql.reader import Altered, Locked, SqlReader, prefix_of
+from restante.connectors.sql.schema import LOG, BoundTable, Version, tag
+from restante.connectors.sql.table_reader import TableReader
+from restante.runtime.faults.logs import log
+from restante.runtime.ports.target import Row
+from restante.runtime.publishing.sql_outbox import POSITIONS, positions_ddl, publications_of, published
+from restante.topology.databases import literal, quote
+from restante.topology.errors import RestanteError, UsageError
+
+# The table's writers queue behind a request for its lock. The long wait outlasts transactions that always overlap.
+_LOCK_MILLISECONDS = (200, 200, 200, 1000)
+_PAUSE_SECONDS = 0.5  # in which they catch up
+_QUIET_ATTEMPTS = 3
+_PATIENCE_SECONDS = 60
+# Not a sequence: that would change what lastval() gives the application. Rows of one instant differ in their nonce.
+_NEXT_ID = "date_part('epoch', clock_timestamp()) * 1e6"
+_NONCE = "uuid_hash_extended(gen_random_uuid(), 0)"  # random() would repeat after the application's setseed()
+_MOST_ROWS_TO_INDEX = 100_000  # while every captured write waits
+_EVENTS = {"rows": "AFTER INSERT OR UPDATE OR DELETE ON {} FOR EACH ROW", "all": "BEFORE TRUNCATE ON {}"}
+_SEQUENCED_KEY = """SELECT conname FROM pg_constraint JOIN pg_attribute ON attrelid = conrelid
+    WHERE conrelid = to_regclass($1) AND contype = 'p' AND attidentity <> ''"""
+
+
+class _Function(NamedTuple):
+    sql: str
+    body: str
+    version: str
+
+
+class _Trigger(NamedTuple):
+    relation: int
+    name: str
+    table: str
+    function: str
+    argument: str
+    enabled: str
+    version: str
+
+
+class PostgresCapture(Capture):
+    can_skip = True
+
+    def __init__(self, reader: SqlReader, name: str) -> None:
+        super().__init__(reader, name)
+        self._waits: dict[str, Iterator[int]] = defaultdict(lambda: cycle(_LOCK_MILLISECONDS))
+
+    @staticmethod
+    def names(reader: SqlReader) -> list[str]:
+        named = "SELECT relname FROM pg_class UNION SELECT proname FROM pg_proc"
+        query = f"SELECT DISTINCT substring(relname FROM '^{LOG}') FROM ({named}) AS each WHERE relname ~ '^{LOG}'"
+        return sorted(name for (name,) in reader.run(query))
+
+    def provide_log(self) -> None:
+        if not (self.find_log() and self.schema in self.reader.homes_of(POSITIONS)):
+            tables = [
+                positions_ddl(prefix_of(self.schema)),
+                f"CREATE TABLE IF NOT EXISTS {self.log.table} (id bigint DEFAULT {_NEXT_ID}, nonce bigint "
+                f"DEFAULT {_NONCE}, label text NOT NULL, key text[] NOT NULL, PRIMARY KEY (id, nonce))",
+            ]
+            with self.reader.writing():
+                self.reader.run("; ".join([*tables, self.voiding("%")]))
+                for (publication,) in self.reader.run(publications_of(self.name)):
+                    raise published(self.reader.database, publication, tables)
+        self._give_up_sequence()
+
+    def _give_up_sequence(self) -> None:
+        """In a log of release 0.1. A long one is left for a later start, and one that subscribers have too stays."""
+        for (key,) in self.reader.run(_SEQUENCED_KEY, [self.log.table]):
+            is_long = self.reader.run(f"SELECT FROM {self.log.table} OFFSET {_MOST_ROWS_TO_INDEX} LIMIT 1")
+            if not (is_long or self.reader.run(publications_of(self.name))):
+                changes = [
+                    f"DROP CONSTRAINT {quote(key)}, ADD PRIMARY KEY (id, nonce), ALTER id DROP IDENTITY",
+                    f"ALTER id SET DEFAULT {_NEXT_ID}, ALTER nonce SET DEFAULT {_NONCE}",
+                ]
+                self.apply([Step(self.name, [f"ALTER TABLE {self.log.table} {each}" for each in changes])])
+
+    def _log_state(self) -> tuple[int, str]:
+        """Its oid, and what changes with its name and with the rights to it."""
+        rows = self.reader.run(
+            "SELECT c.oid, c.xmin || ' ' || n.xmin FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
+            "WHERE (nspname, relname) = ($1::text, $2::text)",
+            [self.schema, self.name],
+        )
+        if not rows:
+            raise Altered(f"The table {self.name} of {self.reader.database} has been moved or dropped.")
+        return rows[0]  # type: ignore[no-any-return]
+
+    def _body(self, bound: BoundTable, log_oid: int, log_version: str) -> str:
+        def key(row: str) -> str:
+            return f"ARRAY[{', '.join(f'{row}.{quote(name)}::text' for name in bound.key)}]"
+
+        insert, label = f"INSERT INTO {self.log.table} (label, key) VALUES", label_of(bound)
+        return f"""
+            -- {log_version}
+            DECLARE old_key text[]; new_key text[]; has_log bool := false; has_keys bool := false;
+            BEGIN
+                BEGIN
+                    LOCK {self.log.table} IN ROW EXCLUSIVE MODE;
+                    has_log := to_regclass({literal(self.log.table)}) = {log_oid}
+                        AND has_table_privilege({log_oid}, 'INSERT') AND NOT row_security_active({log_oid});
+                    IF TG_OP IN ('UPDATE', 'DELETE') THEN old_key := {key("OLD")}; END IF;
+                    IF TG_OP IN ('UPDATE', 'INSERT') THEN new_key := {key("NEW")}; END IF;
+                    has_keys := TG_OP <> 'TRUNCATE';
+                EXCEPTION WHEN syntax_error_or_access_rule_violation OR invalid_schema_name OR data_exception THEN NULL;
+                END;
+                IF NOT has_log THEN RETURN NULL; END IF;
+                IF NOT has_keys THEN {insert} ('{label}{ANY_ROW}', '{{}}'); RETURN NULL; END IF;
+                IF old_key IS NOT NULL THEN {insert} ('{label}', old_key); END IF;
+                IF new_key IS NOT NULL AND new_key IS DISTINCT FROM old_key THEN
+                    {insert} ('{label}{ADDED}', new_key);
+                END IF;
+                RETURN NULL;
+            END"""
+
+    def _functions(self) -> dict[int, _Function]:
+        query = """
+            SELECT p.oid, nspname, proname, prosrc, p.xmin::text
+            FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
+            WHERE starts_with(proname, $1) AND ($2 OR nspname = $3::text) ORDER BY p.oid"""
+        rows = self.reader.run(query, [self.name, self.reader.database.all_schemas, self.schema])
+        return {oid: _Function(prefix_of(schema) + name, *rest) for oid, schema, name, *rest in rows}
+
+    def _triggers(self, functions: dict[int, _Function]) -> dict[tuple[int, str], _Trigger]:
+        query = """
+            SELECT tgrelid, tgname, tgrelid::regclass::text, tgfoid, encode(tgargs, 'escape'), tgenabled,
+                oid || ' ' || xmin
+            FROM pg_trigger WHERE tgfoid = ANY ($1::oid[]) ORDER BY 1, 2"""
+        return {
+            (relation, name): _Trigger(relation, name, table, functions[oid].sql, argument[:LABEL_LENGTH], *rest)
+            for relation, name, table, oid, argument, *rest in self.reader.run(query, [list(functions)])
+        }
+
+    def steps(self, bounds: Sequence[BoundTable]) -> list[Step]:
+        functions = self._functions()
+        bodies, triggers, steps = {each.sql: each.body for each in functions.values()}, self._triggers(functions), []
+        firing = defaultdict(list)
+        for trigger in triggers.values():
+            if trigger.enabled in "OA":
+                firing[trigger.name[len(self.name) + 1 :][:LABEL_LENGTH]].append(trigger.relation)
+        log_state = self._log_state() if bounds else (0, "")
+        for bound in bounds:
+            name, body = f"{self.name}_{label_of(bound)}", self._body(bound, *log_state)
+            function, own = prefix_of(self.schema) + name, []
+            if bodies.pop(function, None) != body:
+                own.append(_creating(function, body))
+            # A transaction may still be running an older text. Replacing the trigger waits for it to end, and the
+            # argument says that this was done.
+            wanted = (function, tag(body), "A")  # always: also for a session that replicates
+            for store, oid in bound.table.stores.items():
+                found = [triggers.pop((oid, f"{name}_{kind}"), None) for kind in _EVENTS]
+                if not all(each and (each.function, each.argument, each.enabled) == wanted for each in found):
+                    own.append([statement for kind in _EVENTS for statement in _attaching(name, kind, store, wanted)])
+            if own and sorted(firing[label_of(bound)]) != sorted([*bound.table.stores.values()] * len(_EVENTS)):
+                own[0].append(self.voiding(label_of(bound)))
+            steps += [Step(bound.table.name, statements) for statements in own]
+        drops = [
+            (each.table, f"DROP TRIGGER IF EXISTS {quote(each.name)} ON {each.table}") for each in triggers.values()
+        ]
+        drops += [(self.name, f"DROP FUNCTION IF EXISTS {function}()") for function in bodies]
+        return steps + [Step(table, [statement], is_needed=False) for table, statement in drops]
+
+    def versions(self, bounds: Sequence[BoundTable]) -> dict[str, Version]:
+        functions, parts = self._functions(), defaultdict(list)
+        versions = {each.sql: each.version for each in functions.values()}
+        for trigger in self._triggers(functions).values():
+            parts[trigger.name.rpartition("_")[0]].append((trigger.version, versions[trigger.function]))
+        return {
+            bound.table.name: replace(
+                bound.table.version, shape=tag(bound.table.version.shape, parts[f"{self.name}_{label_of(bound)}"])
+            )
+            for bound in bounds
+        }
+
+    def _take(self, step: Step) -> None:
+        """A transaction that locked several tables would hold up their writers while it waited for the last, and could
+        deadlock with them."""
+        with self.reader.writing():
+            self.reader.run("; ".join([f"SET LOCAL lock_timeout = {next(self._waits[step.table])}", *step.statements]))
+        del self._waits[step.table]
+
+    def apply(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            self._take_when_free(step)
+
+    def _take_when_free(self, step: Step) -> None:
+        deadline, attempts = time.monotonic() + _PATIENCE_SECONDS, 0
+        while True:
+            try:
+                return self._take(step)
+            except Locked:
+                if time.monotonic() > deadline:
+                    raise RestanteError(
+                        f"The triggers on {step.table!r} could not be changed in {_PATIENCE_SECONDS} s without holding "
+                        "up its users: it always had a long transaction open. End that, or choose a quieter time, "
+                        "and run this command again."
+                    ) from None
+                if (attempts := attempts + 1) == _QUIET_ATTEMPTS:
+                    log.warning("Waiting for the open transactions on %r to end, to change its triggers.", step.table)
+                time.sleep(_PAUSE_SECONDS)
+
+    def try_to_apply(self, steps: Sequence[Step]) -> dict[str, str]:
+        troubles: dict[str, str] = {}
+        for step in steps:
+            try:
+                if step.table not in troubles and (step.is_needed or not troubles):
+                    self._take(step)
+            except (Locked, Altered):
+                troubles[step.table] = "It has a long transaction open."
+            except UsageError as error:
+                troubles[step.table] = str(error)
+        return troubles
+
+    def start(self, place: Place) -> None:
+        if place.serial is None:
+            place.serial, place.taken = self.log.position(), []
+        self.confirm(place)
+
+    def has_news(self, place: Place) -> bool:
+        return bool(self.reader.peek(f"SELECT FROM {self.log.table} ORDER BY id LIMIT 1"))
+
+    def take(self, place: Place, skipping: Collection[str]) -> Round:
+        self.log.check(place.serial or 0)
+        query = (
+            f"SELECT id, nonce, label FROM {self.log.table} WHERE left(label, {LABEL_LENGTH}) "
+            "<> ALL ($1::text[]) ORDER BY id"
+        )
+        return Round(list(map(Entry._make, self.reader.run(f"{query} LIMIT {ROWS_A_ROUND}", [list(skipping)]))))
+
+    def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:
+        columns = [table.bound.table.columns[name] for name in table.bound.key]
+        # A char(n) loses its padding on the way to text, and would not be the key of its row without it.
+        casts = [
+            f"char({each.modifier - 4})" if each.base == "bpchar" and each.modifier > 0 else each.cast
+            for each in columns
+        ]
+        terms = table.key_terms([f"key[{at}]::{cast}" for at, cast in enumerate(casts, 1)])
+        query = (
+            f"SELECT {terms} FROM {self.log.table} WHERE id BETWEEN $1 AND $2 AND label = ANY ($3::text[]) ORDER BY id"
+        )
+        with self.reader.attempting():
+            return self.reader.run(
+                query, [entries[0].id, entries[-1].id, [label_of(table.bound) + mark for mark in marks]]
+            )
+
+    def advance(self, place: Place, entries: Sequence[Entry]) -> None:
+        place.serial, place.taken = (place.serial or 0) + 1, [entry[:2] for entry in entries]
+
+    def confirm(self, place: Place) -> None:
+        self.log.confirm(place.serial or 0, place.taken)
+
+    def is_read_up_to(self, place: Place, id_: int) -> bool:
+        return self.reader.is_empty(f"{self.log.table} WHERE id <= {id_}")
+
+    def note(self, label: str) -> None:
+        with self.reader.writing():
+            self.reader.run(f"INSERT INTO {self.log.table} (label, key) VALUES ($1, '{{}}')", [label])
+
+
+def _creating(function: str, body: str) -> list[str]:
+    """It runs as its owner, so other roles need no right to the log. Their settings do not change a key's spelling."""
+    settings = "".join(f" SET {name} = {literal(value)}" for name, value in SPELLING.items())
+    return [
+        f"CREATE OR REPLACE FUNCTION {function}() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER "
+        f"SET search_path = pg_catalog, pg_temp{settings} AS {literal(body)}",
+        f"REVOKE ALL ON FUNCTION {function}() FROM PUBLIC",
+    ]
+
+
+def _attaching(name: str, kind: str, store: str, wanted: tuple[str, str, str]) -> list[str]:
+    function, argument, _ = wanted
+    return [
+        f"CREATE OR REPLACE TRIGGER {name}_{kind} {_EVENTS[kind].format(store)} EXECUTE FUNCTION "
+        f"{function}('{argument}')",
+        f"ALTER TABLE {store} ENABLE ALWAYS TRIGGER {name}_{kind}",
+    ]

@@ -1,0 +1,136 @@
+"""The connection that handlers get as `ctx.db`: a real one that cannot commit Restante's transaction.
+
+The usual ways are refused by name. Any other COMMIT fails, because it has to run a held cursor that divides by zero.
+And a session of its own is read-only outside Restante's transactions, so nothing is written after one has ended.
+"""
+
+import re
+from enum import Flag, auto
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import psycopg
+from psycopg.errors import error_from_result
+from psycopg.pq import ExecStatus, TransactionStatus
+from psycopg.sql import Composable
+
+from restante.connectors.sql.guard import Guarded, TransactionGone, refuse
+from restante.connectors.sql.postgres.connection import run
+from restante.connectors.sql.schema import OWN_PREFIX
+
+SAVEPOINT = "restante_call"
+_GUARD = "DECLARE restante_guard CURSOR WITH HOLD FOR SELECT 1 / (random() * 0)::int"
+BEGIN = f"BEGIN READ WRITE; {_GUARD}; "
+RESET = "RESET SESSION AUTHORIZATION; RESET ROLE; RESET ALL; "
+CLOSE_CURSORS = f"CLOSE ALL; {_GUARD}; "
+COMMIT = "CLOSE restante_guard; COMMIT"
+_ENDING = re.compile(r"\s*(commit|end|abort|begin|start\s+transaction|rollback(?!\s+to\b))\b", re.IGNORECASE)
+# In lower case. A false match costs only time.
+_CONSTRAINTS = re.compile(r"\bset\b[^;]{0,80}\bconstraints\b")
+_SETTING = re.compile(r"set_config|(?:^|;|\$|\bbegin|\bthen|\belse)\s*set\s|set\s+(?:local|session)\s")
+_TEMPORARY = re.compile(r"(?:create|into|local|global|replace)\s+temp(?:orary)?\s|pg_temp\.")
+_CURSOR = re.compile(r"\bopen\s+\S+\s*(?:;|\(|for\b|no\b|scroll\b)|\bdeclare\s[^;]*\bcursor\b")
+_USERS_FUNCTIONS = "FROM pg_proc WHERE oid >= 16384"
+_CATALOGUE = f"""
+SELECT count(*), sum(xmin::text::bigint), EXISTS (SELECT FROM pg_trigger WHERE tginitdeferred AND NOT tgisinternal)
+{_USERS_FUNCTIONS}"""
+_BODIES = f"SELECT lower(pg_get_functiondef(oid)) {_USERS_FUNCTIONS} AND prokind <> 'a' AND proname !~ '^{OWN_PREFIX}'"
+
+
+class Traces(Flag):
+    """What a statement may leave that RESET does not cover."""
+
+    CONSTRAINTS = auto()
+    SETTING = auto()
+    TEMPORARY = auto()
+    CURSOR = auto()
+
+
+_NO_TRACES = Traces(0)
+
+
+def _traces_of(statement: str) -> Traces:
+    found = _NO_TRACES
+    if "constraints" in statement and _CONSTRAINTS.search(statement):
+        found |= Traces.CONSTRAINTS
+    if "set" in statement and _SETTING.search(statement):
+        found |= Traces.SETTING
+    if "temp" in statement and _TEMPORARY.search(statement):
+        found |= Traces.TEMPORARY
+    if ("open" in statement or "cursor" in statement) and _CURSOR.search(statement):
+        found |= Traces.CURSOR
+    return found
+
+
+class GuardedCursor(psycopg.Cursor[Any]):
+    def _checked(self, query: Any) -> Any:
+        connection: GuardedConnection = self.connection  # type: ignore[assignment]
+        text = query if isinstance(query, str) else _spelled(query, connection)
+        if _ENDING.match(text):
+            refuse(text.strip()[:40])
+        if connection.pgconn.transaction_status == TransactionStatus.IDLE:
+            raise TransactionGone
+        connection.notice(_traces_of(text.lower()))
+        return query
+
+    def execute(self, query: Any, params: Any = None, **options: Any) -> Any:
+        return super().execute(self._checked(query), params, **options)
+
+    def executemany(self, query: Any, params_seq: Any, **options: Any) -> Any:
+        return super().executemany(self._checked(query), params_seq, **options)
+
+    def stream(self, query: Any, params: Any = None, **options: Any) -> Any:
+        return super().stream(self._checked(query), params, **options)
+
+
+def _spelled(query: Any, connection: psycopg.Connection[Any]) -> str:
+    if isinstance(query, Composable):
+        return query.as_string(connection)
+    return query.decode(errors="replace") if isinstance(query, bytes) else str(query)
+
+
+class GuardedConnection(Guarded, psycopg.Connection[Any]):
+    adjustable = frozenset({"row_factory", "cursor_factory", "server_cursor_factory", "prepare_threshold"})
+    closing_statements: frozenset[str] = frozenset()  # to run when the call has succeeded
+    has_cursors = False  # a call may have left one open
+    _has_deferred_triggers = False
+    _catalogue: object = None
+    function_traces = _NO_TRACES
+
+    def keep_as_is(self) -> None:
+        self.cursor_factory = GuardedCursor
+        super().keep_as_is()
+
+    def look_at_functions(self) -> None:
+        """A call may run any stored function, if only through a trigger, so it counts as all of them."""
+        ((*catalogue, self._has_deferred_triggers),) = run(self, _CATALOGUE)
+        if catalogue != self._catalogue:
+            self.function_traces = reduce(or_, (_traces_of(body) for (body,) in run(self, _BODIES)), _NO_TRACES)
+            self._catalogue = catalogue
+
+    def notice(self, traces: Traces) -> None:
+        if not traces:
+            return
+        if Traces.CONSTRAINTS in traces:
+            self.is_spent = True  # no statement gives each constraint its own mode back
+        if self._has_deferred_triggers and traces & (Traces.SETTING | Traces.TEMPORARY):
+            self.is_spent = True  # the triggers have to see what this call has made, which the commit will not have
+            self.closing_statements |= {"SET CONSTRAINTS ALL IMMEDIATE"}
+        if Traces.TEMPORARY in traces:
+            self.closing_statements |= {"DISCARD TEMP"}
+        self.has_cursors |= Traces.CURSOR in traces
+
+    def control(self, statements: str) -> None:
+        """Restante's own, around a call. They return no rows, and without a cursor they take a third of the time."""
+        result = self.pgconn.exec_(statements.encode())
+        if result.status != ExecStatus.COMMAND_OK:
+            self.last_error = error_from_result(result)
+            raise self.last_error
+
+    def wait(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().wait(*arguments, **options)
+        except psycopg.Error as error:
+            self.last_error = error
+            raise

@@ -1,0 +1,181 @@
+"""Reads a database: its schema, its rows, and the logs that Restante keeps in it."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple, Self
+
+from restante.connectors.sql.schema import BoundTable, Column, Counter, Table
+from restante.runtime.ports.target import Row
+from restante.topology.databases import Database, quote
+from restante.topology.errors import Unavailable, UsageError
+
+
+class Locked(Unavailable):
+    """Another transaction held a lock for longer than this one may wait."""
+
+
+class Altered(Unavailable):
+    """A migration has overtaken a read."""
+
+
+class Misfit(UsageError):
+    """A value is not of the type that a statement casts it to."""
+
+
+class Needs(NamedTuple):
+    """What a command is about to do in one database."""
+
+    tables: Sequence[Table]
+    privileges: Sequence[str]  # on each of them
+    owned: Sequence[Table] = ()  # whose triggers it changes
+    counters: Sequence[Counter] = ()
+    own_table: str = ""  # the one that Restante keeps there
+    schemas: Collection[str] = ()  # in which it makes tables
+
+
+class SqlReader:
+    """What differs between databases is in the methods that raise NotImplementedError."""
+
+    poll_seconds: float
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """The next use connects again."""
+        raise NotImplementedError
+
+    def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        """Parameters are $1, $2 and so on. Raises Unavailable for an outage, and UsageError for a wrong URL."""
+        raise NotImplementedError
+
+    def peek(self, sql: str) -> list[Any]:
+        """A cheap `run`, for a query whose meaning no setting changes."""
+        return self.run(sql)
+
+    def begin(self, *, writes: bool, is_patient: bool) -> None:
+        raise NotImplementedError
+
+    def is_in_transaction(self) -> bool:
+        raise NotImplementedError
+
+    def tables(self) -> dict[str, Table]:
+        """The same object for as long as the schema stays the same."""
+        raise NotImplementedError
+
+    def reserve_oids(self) -> None:
+        """Of a target: sees to it that a table which is dropped and made again gets another oid."""
+
+    def looking_at(self, table: Table) -> AbstractContextManager[None]:
+        """Goes around reads of a table, inside `reading`, and leaves no lock. Raises Altered if the table is no
+        longer as `tables` gave it, and Locked."""
+        raise NotImplementedError
+
+    def attempting(self) -> AbstractContextManager[None]:
+        """An error inside leaves the transaction usable."""
+        return nullcontext()
+
+    def stored_page(self, table: Table, terms: str, after: Any, size: int) -> tuple[list[Row], Any]:
+        """Rows `t` in the order in which they are stored, and where to go on, which is None at the end."""
+        raise NotImplementedError
+
+    def uncopied(self) -> list[str]:
+        """The data that a copy of all its tables does not bring along."""
+        raise NotImplementedError
+
+    def uncreated(self) -> list[str]:
+        """What a database of another kind does not get, such as views."""
+        raise NotImplementedError
+
+    def lacking(self, needs: Needs) -> list[str]:
+        """What somebody has to run before this role can do that."""
+        raise NotImplementedError
+
+    def counters(self) -> list[Counter]:
+        raise NotImplementedError
+
+    def advance(self, counter: Counter, upcoming: int) -> None:
+        raise NotImplementedError
+
+    def home(self) -> str:
+        """The schema that the URL leads to now, in a database that has schemas."""
+        return ""
+
+    def homes_of(self, name: str) -> list[str]:
+        """The schemas that have a table of this name."""
+        raise NotImplementedError
+
+    def check_other_outboxes(self, reader: str, position: str) -> None:
+        """Raises if the same URL may have led a publisher to an outbox that nobody reads."""
+
+    def identity(self) -> object:
+        """Equal for two URLs of the same tables."""
+        raise NotImplementedError
+
+    def value(self, sql: str, column: Column, *, is_typed: bool) -> str:
+        """How to select a column: for a field of a fixed type, or as the database has it."""
+        raise NotImplementedError
+
+    def folded(self, sql: str, column: Column) -> str:
+        raise NotImplementedError
+
+    def parameter(self, number: int, column: Column, value: Any) -> tuple[str, Any]:
+        """SQL for a value that was read from the column, and what to bind to it."""
+        raise NotImplementedError
+
+    def exactly(self, sql: str, column: Column) -> list[str]:
+        """Terms that are all equal only for identical values."""
+        raise NotImplementedError
+
+    def matching(self, bound: BoundTable, keys: Sequence[Row]) -> Iterator[tuple[str, list[Any]]]:
+        """Conditions on `t`, with their parameters, that together select at least the rows with these keys."""
+        raise NotImplementedError
+
+    @contextmanager
+    def _transaction(self, *, writes: bool, is_patient: bool = True) -> Iterator[None]:
+        try:
+            self.begin(writes=writes, is_patient=is_patient)
+            yield
+            self.run("COMMIT")
+        except BaseException as error:
+            if isinstance(error, Exception) and self.is_in_transaction():
+                with suppress(Unavailable, UsageError):
+                    self.run("ROLLBACK")
+            if self.is_in_transaction():
+                self.close()
+            raise
+
+    def reading(self, *, is_patient: bool = True) -> AbstractContextManager[None]:
+        """All that is read inside is of one instant. For a moment only, since SQLite's writers may have to wait."""
+        return nullcontext() if self.is_in_transaction() else self._transaction(writes=False, is_patient=is_patient)
+
+    def snapshot(self) -> AbstractContextManager[None]:
+        """As `reading`, for any length of time."""
+        return self.reading()
+
+    def writing(self) -> AbstractContextManager[None]:
+        return self._transaction(writes=True)
+
+    def has_table(self, name: str) -> bool:
+        """For Restante's own."""
+        return self.home() in self.homes_of(name)
+
+    def is_empty(self, rows: str) -> bool:
+        return not self.run(f"SELECT 1 FROM {rows} LIMIT 1")
+
+    def count(self, table: Table) -> int:
+        return int(self.run(f"SELECT count(*) FROM {table.own_rows}")[0][0])
+
+    def has_nulls(self, table: Table, columns: Sequence[str]) -> bool:
+        tests = [f"{quote(name)} IS NULL" for name in columns if table.columns[name].nullable]
+        return bool(tests) and not self.is_empty(f"{table.own_rows} WHERE {' OR '.join(tests)}")
+
+
+def prefix_of(schema: str) -> str:
+    return f"{quote(schema)}." if schema else ""

@@ -1,0 +1,363 @@
+"""What SQL targets do alike: check mappings against the schema, and find the rows that stand in a message's way."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from restante.connectors.sql.portable import named_in
+from restante.connectors.sql.schema import ONE_SPELLING, BoundTable, Column, Exclusion, Table, find_name, listed
+from restante.connectors.sql.sqlite.reflection import affinity
+from restante.runtime.faults.calling import leaves
+from restante.runtime.faults.halving import halves
+from restante.runtime.ports.target import Fault, KeyClash, Obstacle, Row, UnfitValue, WrongParent
+from restante.topology.databases import quote
+from restante.topology.endpoints import Receiver
+from restante.topology.errors import Reject, TopologyError
+from restante.topology.tables import Join, TableMapping
+
+_NOT_THE_CALLS = (Fault.OUTAGE, Fault.CONFLICT, Fault.LOCKED)  # these mean the same however they are wrapped
+_REFERS = "still refers to it"
+
+
+class Reference(NamedTuple):
+    """Columns by which the rows `c` of one table refer to the rows `t` of another."""
+
+    table: str  # as SQL names it
+    columns: Sequence[str]
+    parent_columns: Sequence[str]
+
+    @property
+    def match(self) -> str:
+        pairs = zip(self.columns, self.parent_columns)
+        return " AND ".join(f"t.{quote(up)} = c.{quote(down)}" for down, up in pairs)
+
+
+class Follower(NamedTuple):
+    """A column by which the rows of a mapped table refer to a unique value."""
+
+    bound: BoundTable
+    column: str
+    reference: Reference
+
+
+def _for_each_key(select: Callable[[Sequence[Row], int], list[Row]], keys: Sequence[Row], most: int) -> list[Row]:
+    """What `select(keys, limit)` finds, up to `most` rows for each key. Each row starts with its key's position.
+
+    Keys share a query, since a column with no index is scanned once for each. They part if it reaches its limit.
+    """
+    limit = most + 8 * (len(keys) - 1)
+    try:
+        found = select(keys, limit)
+        if len(found) < limit or len(keys) == 1:
+            return found
+    except UnfitValue:
+        if len(keys) == 1:
+            return []  # no row has a value that its column cannot hold
+    first, second = halves(keys)
+    later = _for_each_key(select, second, most)
+    return [*_for_each_key(select, first, most), *((len(first) + at, *rest) for at, *rest in later)]
+
+
+def in_key_order(bound: BoundTable, rows: list[Row]) -> list[Row]:
+    """The order only saves time, so keys of mixed types stay as they are."""
+    try:
+        return sorted(rows, key=itemgetter(*map(bound.columns.index, bound.key)))
+    except TypeError:
+        return rows
+
+
+def _may_be_respelled(bound: BoundTable, column: Column) -> bool:
+    """Whether equal values can differ, as 7.5 and 7.50 do. A class's own keys have one spelling."""
+    is_loose = column.base not in ONE_SPELLING if column.base else affinity(column.type) == "BLOB"
+    return bool(column.collation or (bound.mapping.mirror and is_loose))
+
+
+def updated_columns(bound: BoundTable) -> list[str]:
+    columns = [bound.table.columns[name] for name in bound.columns]
+    changing = (each for each in columns if each.name not in bound.key or _may_be_respelled(bound, each))
+    return [each.name for each in changing if not each.is_always_identity]
+
+
+def on_conflict(bound: BoundTable, columns: Sequence[str], only_if: Sequence[str] = ()) -> str:
+    """The end of an upsert."""
+    update = ", ".join(f"{quote(name)} = excluded.{quote(name)}" for name in columns)
+    update += f" WHERE {' AND '.join(only_if)}" * bool(only_if)
+    return f"ON CONFLICT ({listed(bound.key)}) DO {f'UPDATE SET {update}' if update else 'NOTHING'}"
+
+
+class SqlTarget:
+    has_dear_savepoints = False
+
+    def __init__(self, receiver: Receiver) -> None:
+        assert receiver.database
+        self.receiver = receiver
+        self.database = receiver.database
+        self._tables: dict[str, Table] | None = None
+        self._bound: dict[str, BoundTable] = {}
+        self._sessions: Any = None
+        self._connect_error: BaseException | None = None
+        self.db: Any = None
+
+    def reflect(self) -> dict[str, Table]:
+        raise NotImplementedError
+
+    def own_fault(self, error: BaseException) -> Fault | None:
+        """None for an error that this target's connection did not raise."""
+        raise NotImplementedError
+
+    def select_by(
+        self, bound: BoundTable, columns: Sequence[str], rows: Sequence[Row], what: str, rest: str = ""
+    ) -> list[Row]:
+        """The position of each given row that matches a row `t` of the table on these columns, followed by `what`."""
+        raise NotImplementedError
+
+    def unmapped_references(self, mapping: TableMapping) -> list[Reference]:
+        """The foreign keys to a table from those with no mapping, as they are now: a handler may have made one."""
+        raise NotImplementedError
+
+    def lock_for_delete(self, bound: BoundTable, keys: Sequence[Row]) -> None:
+        """Waits for transactions that are adding a reference to these rows, and keeps later ones out."""
+
+    def limit_waits(self, seconds: float) -> None:
+        """These three are for a database that locks single rows."""
+
+    def is_table_locked(self) -> bool:
+        return True
+
+    def locked(self, mapping: TableMapping, keys: Sequence[Row], *, to_delete: bool) -> list[int]:
+        return []
+
+    def key_terms(self, bound: BoundTable, prefix: str) -> str:
+        """How to select a row's key, so that it is what the source's message has."""
+        raise NotImplementedError
+
+    def passing_value(self, bound: BoundTable, column: Column) -> str | None:
+        """SQL for a value of the column that no row has."""
+        raise NotImplementedError
+
+    def set_aside(self, bound: BoundTable, key: Row, column: str, value: str, followers: Sequence[Follower]) -> None:
+        """Gives a row's column the value of that SQL, and no foreign key's action reaches the followers."""
+        raise NotImplementedError
+
+    def one_row(self, bound: BoundTable, row: Row) -> tuple[str, list[Any]]:
+        """A query for this row as the table would have it, and its parameters."""
+        raise NotImplementedError
+
+    def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        raise NotImplementedError
+
+    def write_rows(self, bound: BoundTable, rows: list[Row], *, keep_order: bool) -> None:
+        """Leaves a row alone whose key clashes."""
+        raise NotImplementedError
+
+    def upsert(self, mapping: TableMapping, rows: list[Row], *, keep_order: bool) -> None:
+        try:
+            self.write_rows(bound := self.bound(mapping), rows, keep_order=keep_order)
+        except Exception as error:
+            if self.fault(error) is Fault.REFUSED:
+                self.forget_schema()  # an operator may mend the table
+            raise
+        if self._clashes(bound, map(bound.key_of, rows)):
+            raise KeyClash(f"{bound.table.name} ignores a difference between two keys.")
+        for join in {field.join for field in mapping.derived.values() if field.join}:
+            self._check_parents(bound, join, rows)
+
+    def _clashes(self, bound: BoundTable, keys: Iterable[Row]) -> dict[int, Row]:
+        """By position, the key of another row that the target takes for this one."""
+        if not (parts := list(map(bound.key.index, bound.clashing_key))):
+            return {}
+        found = self.select_by(bound, bound.key, given := list(keys), self.key_terms(bound, "t."))
+        return {at: tuple(key) for at, *key in found if any(str(key[part]) != str(given[at][part]) for part in parts)}
+
+    def _check_parents(self, bound: BoundTable, join: Join, rows: list[Row]) -> None:
+        """For a foreign key to other columns than the parent's key, which another row may still have."""
+        mapping, own = bound.mapping, [find_name(name, bound.columns) for name in join.columns]
+        parent = self.bound(next(each for each in self.receiver.tables.values() if each.table == join.parent))
+        if None in own or set(join.parent_columns) == set(parent.mapping.key):
+            return
+        linking = [at for at, field in enumerate(mapping.derived.values(), len(bound.columns)) if field.join == join]
+        at = [*linking[: len(parent.key)], *map(bound.columns.index, filter(None, own))]
+        wanted = [values for values in set(map(itemgetter(*at), rows)) if None not in values]
+        columns = [*parent.key, *(find_name(name, parent.table.columns) or name for name in join.parent_columns)]
+        if len(self.select_by(parent, columns, wanted, "1")) < len(wanted):
+            raise WrongParent(f"A row of {join.parent} does not yet have the value that this one refers to.")
+
+    def fault(self, error: BaseException) -> Fault:
+        if isinstance(error, WrongParent | KeyClash):
+            return Fault.REFERENCE if isinstance(error, WrongParent) else Fault.UNIQUE
+        if isinstance(error, UnfitValue | TopologyError):
+            return Fault.REFUSED
+        if isinstance(error, BaseExceptionGroup):
+            return next((fault for fault in map(self.fault, leaves(error)) if fault in _NOT_THE_CALLS), Fault.OTHER)
+        seen: BaseException | None = error
+        for _ in range(10):  # a handler or its library may have wrapped the driver's error
+            if seen is None:
+                break
+            if fault := Fault.OUTAGE if seen is self._connect_error else self.own_fault(seen):
+                return fault if seen is error or fault in _NOT_THE_CALLS else Fault.OTHER
+            seen = seen.__cause__ or seen.__context__
+        return Fault.OTHER
+
+    def forget_schema(self) -> None:
+        self._tables, self._bound = None, {}
+
+    def bound(self, mapping: TableMapping) -> BoundTable:
+        name = mapping.message_class.name
+        if name not in self._bound:
+            tables, self._tables = self._tables or self.reflect(), None  # read again after a failure: it may be mended
+            self._bound[name] = BoundTable(mapping, tables, self.database).for_writing()
+            self._tables = tables
+        return self._bound[name]
+
+    def find(self, mapping: TableMapping, keys: Sequence[Row]) -> list[int]:
+        bound = self.bound(mapping)
+        clashes = self._clashes(bound, keys)
+        return [at for at, _ in self.select_by(bound, bound.key, keys, "1") if at not in clashes]
+
+    def _declared(self, child: BoundTable, parent: str) -> list[tuple[str, ...]]:
+        """The columns in which a table holds keys of a class, by `parents=`."""
+        declared = child.mapping.message_class
+        links = [link for link in declared.links if self.receiver.resolve(link.parent).name == parent]
+        plain = [link.fields for link in links if not declared.fields[link.fields[0]].is_collection]
+        return [columns for columns in map(child.columns_of, plain) if columns]
+
+    def _references(self, parent: BoundTable) -> Iterator[tuple[BoundTable, Reference]]:
+        """Each mapped table that refers to this one, by a foreign key or by its class."""
+        for child in map(self.bound, self.receiver.tables.values()):
+            keys = [key for key in child.table.foreign_keys if key.parent == parent.table.name]
+            pairs = [(key.columns, key.parent_columns) for key in keys]
+            pairs += [(own, tuple(parent.key)) for own in self._declared(child, parent.mapping.message_class.name)]
+            for own, theirs in {frozenset(zip(*pair)): pair for pair in pairs}.values():
+                yield child, Reference(child.rows, own, theirs)
+
+    def _obstacles(
+        self, child: BoundTable, select: Callable[..., list[Row]], keys: Sequence[Row], most: int
+    ) -> list[tuple[int, Obstacle]]:
+        return [(at, Obstacle(child.mapping, key, _REFERS)) for at, *key in _for_each_key(select, keys, most)]
+
+    def referrers(self, mapping: TableMapping, keys: Sequence[Row], most: int) -> list[tuple[int, Obstacle]]:
+        parent, found = self.bound(mapping), []
+        if references := list(self._references(parent)):
+            self.lock_for_delete(parent, keys)
+        for child, reference in references:
+            join = f"JOIN {reference.table} AS c ON {reference.match}"
+            if child is parent:
+                join += f" AND ({listed(child.key, 'c.')}) <> ({listed(child.key, 't.')})"
+            select = partial(self._select_some, parent, parent.key, self.key_terms(child, "c."), join)
+            found += self._obstacles(child, select, keys, most)
+        clashes = self._clashes(parent, keys) if found else {}
+        return [pair for pair in found if pair[0] not in clashes]
+
+    def children(
+        self, mapping: TableMapping, parent: str, keys: Sequence[Row], most: int
+    ) -> list[tuple[int, Obstacle]]:
+        child, found = self.bound(mapping), []
+        for columns in self._declared(child, parent):
+            select = partial(self._select_some, child, columns, self.key_terms(child, "t."), "")
+            found += self._obstacles(child, select, keys, most)
+        return found
+
+    def _select_some(
+        self, bound: BoundTable, columns: Sequence[str], what: str, rest: str, rows: Sequence[Row], limit: int
+    ) -> list[Row]:
+        return self.select_by(bound, columns, rows, what, f"{rest} LIMIT {limit}")
+
+    def unmapped_referrers(self, mapping: TableMapping, keys: Sequence[Row], *, to_delete: bool) -> dict[int, str]:
+        references, parent, found = self.unmapped_references(mapping), self.bound(mapping), {}
+        if references and to_delete:
+            self.lock_for_delete(parent, keys)
+        for reference in references:
+            is_referred = f"WHERE EXISTS (SELECT 1 FROM {reference.table} AS c WHERE {reference.match})"
+            found.update({at: reference.table for at, _ in self.select_by(parent, parent.key, keys, "1", is_referred)})
+        return found
+
+    def holders(self, mapping: TableMapping, row: Row) -> list[Obstacle]:
+        bound = self.bound(mapping)
+        values = dict(zip(bound.columns, row))
+
+        def having(columns: Sequence[str]) -> list[Row]:
+            found = self.select_by(bound, columns, [[values[name] for name in columns]], self.key_terms(bound, "t."))
+            return [tuple(each[1:]) for each in found]
+
+        collisions = [
+            (key, columns)
+            for columns in bound.table.unique_columns
+            if set(columns) <= values.keys() and (mapping.is_keyless or set(columns) != set(bound.key))
+            for key in having(columns)
+        ]
+        for exclusion in (index.exclusion for index in bound.table.indexes if index.exclusion):
+            collisions += [(tuple(key), exclusion.columns) for key in self._colliding(bound, exclusion, row)]
+        own = [] if mapping.is_keyless or not collisions else having(bound.key)
+        return [
+            Obstacle(mapping, key, f"still has the same {', '.join(columns)}", columns)
+            for key, columns in dict.fromkeys(collisions)
+            if key not in own
+        ] + [
+            Obstacle(mapping, key, "has a key that the target takes for the same")
+            for key in self._clashes(bound, map(bound.key_of, [row])).values()
+        ]
+
+    def _colliding(self, bound: BoundTable, exclusion: Exclusion, row: Row) -> list[Row]:
+        if not {*exclusion.columns, *named_in(exclusion.predicate, bound.table.columns)} <= set(bound.columns):
+            return []
+        fresh, parameters = self.one_row(bound, row)
+        names = [f"restante_{at}" for at in range(len(exclusion.terms))]
+        terms = ", ".join(f"{term} AS {name}" for term, name in zip(exclusion.terms, names))
+        tests = [
+            f"({term} {operator} {name}{f' OR {term} IS NULL AND {name} IS NULL' * exclusion.are_nulls_equal})"
+            for term, operator, name in zip(exclusion.terms, exclusion.operators, names)
+        ]
+        predicate = exclusion.predicate or "true"
+        return self.query(
+            f"SELECT {self.key_terms(bound, 't.')} FROM (SELECT {terms} FROM ({fresh}) AS t "
+            f"WHERE {predicate}) AS fresh, "
+            f"{bound.rows} AS t WHERE ({predicate}) AND {' AND '.join(tests)}",
+            parameters,
+        )
+
+    def vacate(self, holder: Obstacle) -> None:
+        bound, mapped = (
+            self.bound(holder.mapping),
+            {self.bound(each).table.name for each in self.receiver.tables.values()},
+        )
+        keys = ((name, key) for name, table in (self._tables or {}).items() for key in table.foreign_keys)
+        referred = [(name, key.parent_columns) for name, key in keys if key.parent == bound.table.name]
+        fixed = {*bound.key, *(column for name, columns in referred if name not in mapped for column in columns)}
+        referring = {name for key in bound.table.foreign_keys for name in key.columns}
+        exclusions = [index.exclusion for index in bound.table.indexes if index.exclusion]
+        never_null = {
+            name
+            for each in exclusions
+            if each.are_nulls_equal or "coalesce" in str(each.terms).lower()
+            for name in each.columns
+        }
+        followers = {
+            name: [
+                Follower(child, each.columns[each.parent_columns.index(name)], each)
+                for child, each in self._references(bound)
+                if name in each.parent_columns
+            ]
+            for name in holder.columns
+            if name not in fixed
+        }
+        for name in sorted(followers, key=lambda name: bool(followers[name])):
+            column = bound.table.columns[name]
+            passing = name not in referring and self.passing_value(bound, column)
+            if column.nullable and not followers[name] and not (passing and name in never_null):
+                return self.set_aside(bound, holder.key, name, "NULL", [])
+            if passing:
+                return self.set_aside(bound, holder.key, name, passing, followers[name])
+
+    def is_referred_to_by_value(self, mapping: TableMapping) -> bool:
+        parent = self.bound(mapping)
+        return any(set(each.parent_columns) != set(parent.key) for _, each in self._references(parent))
+
+    def session(self) -> Any:
+        try:
+            from restante.connectors.sql.sessions import Sessions
+        except ImportError:
+            raise Reject("ctx.session needs SQLAlchemy; install it, and retry.") from None
+        if self._sessions is None or self._sessions.connection is not self.db:
+            self._sessions = Sessions(self.database, self.db)
+        return self._sessions.open()

@@ -1,1 +1,0 @@
-"""How a processing worker applies one batch."""

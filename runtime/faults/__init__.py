@@ -1,0 +1,1 @@
+"""How errors are caught, isolated, retried and shown."""

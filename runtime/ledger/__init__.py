@@ -1,0 +1,1 @@
+"""A receiver's rules: which message may run, which waits, and for what. No I/O."""

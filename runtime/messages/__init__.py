@@ -1,0 +1,1 @@
+"""Messages as bytes: frames, keys, values and JSON."""

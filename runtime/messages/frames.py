@@ -1,0 +1,186 @@
+"""The frame: a batch of messages of one class from one source, with headers in columns and opaque payloads.
+
+    version (1 byte) | envelope size (4) | sealed envelope | numbers | ops | ends | checks | writers | index | payloads
+
+The envelope and the index (keys and parents) are msgpack, and the other columns are little-endian arrays. The
+envelope has one checksum, the columns share one, and each payload has its own. So one payload can be read and checked
+without the rest, and damage to it stays with its message.
+
+A message's number orders it among all the messages of its node. It is the nanosecond of acceptance, or the last number
+plus one if that is greater. A restored store can give a number out again, so each message also has its writer: a random
+tag under which numbers only ever rise. The two together name a message, whatever the clock and the backups have done.
+"""
+
+import struct
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
+from zlib import crc32
+
+from restante.runtime.messages.format_1 import from_format_1
+from restante.runtime.messages.packing import Buffer, pack, pack_plain, seal, unpack_as, unseal
+from restante.topology.errors import DamagedRecord
+
+FORMAT = 2
+MAX_MESSAGES = 4096
+FULL_BYTES = 2**20  # a frame closes at this size; one message may be larger
+
+PUT, DELETE, FILTERED, UNDECIDED = range(4)
+"""What a message asks for. FILTERED is a marker with no payload. UNDECIDED is a PUT whose filter gave no answer."""
+
+Key = Any  # int, float, str or bytes, or a tuple of them
+ParentColumn = tuple[str | None, Sequence[Any]]
+"""A parent class and each message's key of it; or None and each message's (class, key) pairs."""
+
+_PREFIX = struct.Struct("<BI")
+
+
+class Label(NamedTuple):
+    """What all messages of a frame share."""
+
+    source: str
+    epoch: int  # drawn when the source's store is made
+    name: str
+    revision: int
+    fields: tuple[str, ...]
+    links: str  # how the keys and parents were taken from the fields
+    only: str = ""  # the one receiver that a resend is for
+
+
+_Envelope = tuple[Label, int, int, int, dict[int, Any]]  # count, length and checksum of the columns, and traces
+_Index = tuple[tuple[Any, ...], tuple[tuple[str | None, tuple[Any, ...]], ...]]
+
+
+@dataclass
+class Frame:
+    label: Label
+    ops: bytes
+    keys: Sequence[Key]
+    parents: Sequence[ParentColumn]
+    payloads: Sequence[Buffer]
+    checks: Sequence[int]
+    numbers: Sequence[int] = ()
+    traces: dict[int, Any] = field(default_factory=dict)  # by position, for the few messages that are traced
+    writers: Sequence[int] = ()  # none until the outbox has accepted the messages
+
+    def __len__(self) -> int:
+        return len(self.ops)
+
+    def encode(self) -> bytes:
+        ends = array("I", accumulate(map(len, self.payloads)))
+        index = pack_plain((self.keys, self.parents))
+        writers = array("I", self.writers) or bytes(4 * len(self))
+        columns = b"".join([array("Q", self.numbers), self.ops, ends, array("I", self.checks), writers, index])
+        envelope = seal(pack((self.label, len(self), len(columns), crc32(columns, FORMAT), self.traces)))
+        return b"".join([_PREFIX.pack(FORMAT, len(envelope)), envelope, columns, *self.payloads])
+
+    def select(self, positions: Sequence[int]) -> "Frame":
+        def pick(column: Sequence[Any]) -> list[Any]:
+            return [column[position] for position in positions] if column else []
+
+        return Frame(
+            self.label,
+            bytes(pick(self.ops)),
+            pick(self.keys),
+            [(name, pick(column)) for name, column in self.parents],
+            pick(self.payloads),
+            pick(self.checks),
+            pick(self.numbers),
+            {new: self.traces[old] for new, old in enumerate(positions) if old in self.traces},
+            pick(self.writers),
+        )
+
+    def with_ops(self, ops: bytes) -> "Frame":
+        """The frame as a filter left it. What is filtered out keeps its key and loses its payload."""
+        return replace(
+            self,
+            ops=ops,
+            payloads=[b"" if op == FILTERED else payload for op, payload in zip(ops, self.payloads)],
+            checks=[0 if op == FILTERED else check for op, check in zip(ops, self.checks)],
+        )
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Equal for frames that can be joined."""
+        return self.label, [name for name, _ in self.parents]
+
+
+def join(frames: Sequence[Frame]) -> Frame:
+    def flat(columns: Iterable[Sequence[Any]]) -> list[Any]:
+        return list(chain.from_iterable(columns))
+
+    starts = accumulate(map(len, frames), initial=0)
+    return Frame(
+        frames[0].label,
+        b"".join(frame.ops for frame in frames),
+        flat(frame.keys for frame in frames),
+        [(name, flat(frame.parents[n][1] for frame in frames)) for n, (name, _) in enumerate(frames[0].parents)],
+        flat(frame.payloads for frame in frames),
+        flat(frame.checks for frame in frames),
+        flat(frame.numbers for frame in frames),
+        {start + at: trace for start, frame in zip(starts, frames) for at, trace in frame.traces.items()},
+        flat(frame.writers or [0] * len(frame) for frame in frames),
+    )
+
+
+class FrameView:
+    """Reads parts of an encoded frame without copying the rest."""
+
+    def __init__(self, data: Buffer) -> None:
+        if data[:1] == b"\x01":
+            data = from_format_1(data)
+        whole = memoryview(data)
+        if len(whole) < _PREFIX.size:
+            raise DamagedRecord("A frame is cut short.")
+        version, size = _PREFIX.unpack_from(whole)
+        if version != FORMAT:
+            raise DamagedRecord(f"A frame has format {version}, and this release reads {FORMAT}; upgrade Restante.")
+        start = _PREFIX.size + size
+        envelope = unseal(whole[_PREFIX.size : start], "a frame")
+        label, count, length, self._check, self.traces = unpack_as(_Envelope, envelope, "A frame")
+        self.data = data
+        self.label: Label = label
+        self.count: int = count
+        self._columns = columns = whole[start : start + length]
+        self._payloads = whole[start + length :]
+        if not len(columns) == length >= 21 * count >= 0:
+            raise self._damaged()
+        self.numbers = columns[: 8 * count].cast("Q")
+        self.ops = columns[8 * count : 9 * count]
+        self._ends = columns[9 * count : 13 * count].cast("I")
+        self.checks = columns[13 * count : 17 * count].cast("I")
+        self.writers = columns[17 * count : 21 * count].cast("I")
+
+    def _damaged(self) -> DamagedRecord:
+        return DamagedRecord(f"A frame of {self.count} {self.label.name} from {self.label.source!r} is damaged.")
+
+    def verified(self) -> "FrameView":
+        if crc32(self._columns, FORMAT) != self._check:
+            raise self._damaged()
+        return self
+
+    @cached_property
+    def index(self) -> tuple[Sequence[Key], Sequence[ParentColumn]]:
+        """The keys and the parents."""
+        keys, parents = unpack_as(_Index, self.verified()._columns[21 * self.count :], "A frame's index")
+        if any(len(column) != self.count for column in (keys, *(column for _, column in parents))):
+            raise self._damaged()
+        return keys, parents
+
+    @property
+    def packed_index(self) -> bytes:
+        return bytes(self._columns[21 * self.count :])
+
+    def payloads(self, positions: Iterable[int]) -> list[memoryview]:
+        """Unchecked: compare them with `checks` before use."""
+        ends, body = self._ends, self._payloads
+        return [body[ends[at - 1] if at else 0 : ends[at]] for at in positions]
+
+    def decode(self) -> Frame:
+        keys, parents = self.index
+        payloads = self.payloads(range(self.count))
+        ops, traces = bytes(self.ops), dict(self.traces)
+        return Frame(self.label, ops, keys, parents, payloads, self.checks, self.numbers, traces, self.writers)

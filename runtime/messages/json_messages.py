@@ -1,0 +1,152 @@
+"""Messages from JSON or msgpack. Numbers stay exact, and a field that is unknown or repeated is an error.
+
+There are two ways to read. The quick one takes many texts a column at a time, and gives up at the least doubt. The
+careful one takes one text, and says what is wrong with it. Both give the same message for a text.
+"""
+
+import datetime
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from functools import cached_property
+from operator import attrgetter, itemgetter
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from restante.runtime.messages.codec import Codec
+from restante.runtime.messages.documents import MAX_VALUES, parse_json, parse_msgpack, refusal
+from restante.runtime.messages.instances import ABSENT
+from restante.runtime.messages.shapes.base import Misfit, Numeral, Reading, Shape, shown
+from restante.runtime.messages.shapes.scalars import Scalar
+from restante.runtime.messages.shapes.unions import Nullable
+from restante.topology.classes import Field
+from restante.topology.errors import InvalidMessage
+
+_READ_ALIKE = (bool, int, str, bytes, Decimal, UUID, datetime.date)  # by msgspec and by their shapes
+_encode_json = msgspec.json.Encoder(enc_hook=str).encode
+_decode_json = msgspec.json.Decoder(float_hook=len).decode
+
+
+def _decoded_as(shape: Shape) -> Any:
+    """The type that msgspec may decode a field as. Any leaves the work to the shape."""
+    if isinstance(shape, Nullable):
+        return Any if (inner := _decoded_as(shape.inner)) is Any else inner | None
+    kind = shape.kind if isinstance(shape, Scalar) else Any
+    return int | float if kind is float else kind if kind in _READ_ALIKE else Any
+
+
+class JsonReader:
+    def __init__(self, codec: Codec, *, ignore_unknown: bool = False, is_msgpack: bool = False) -> None:
+        self._codec = codec
+        self._record = record = codec.record
+        self._is_msgpack = is_msgpack
+        self._how = Reading(has_text=True, has_base64=not is_msgpack, is_new=True, ignores_unknown=ignore_unknown)
+        types = list(map(_decoded_as, record.shapes.values()))
+        self._is_decoded = [kind not in (Any, int | float, int | float | None) for kind in types]
+        self._is_small_and_flat = len(types) < 16 and Any not in types
+        loose = self._struct(
+            [(field.attribute, kind, *[ABSENT] * self._is_optional(field)) for field, kind in zip(record.fields, types)]
+        )
+        decoder = msgspec.msgpack.Decoder(loose) if is_msgpack else msgspec.json.Decoder(loose, float_hook=Numeral)
+        self._decode = decoder.decode
+
+    def _is_optional(self, field: Field) -> bool:
+        return bool(field.default or (not field.parameter and self._record.maker.has_code))
+
+    def _struct(self, fields: list[Any]) -> Any:
+        names = {field.attribute: field.name for field in self._record.fields}
+        is_strict = not self._how.ignores_unknown
+        return msgspec.defstruct(self._codec.name, fields, kw_only=True, rename=names, forbid_unknown_fields=is_strict)
+
+    @cached_property
+    def shape(self) -> Any:
+        """A Struct whose JSON schema is that of a message."""
+        return self._struct(
+            [
+                (field.attribute, field.annotation, msgspec.field(default_factory=field.default or object))
+                if self._is_optional(field)
+                else (field.attribute, field.annotation)
+                for field in self._record.fields
+            ]
+        )
+
+    def messages(self, texts: Sequence[Any]) -> list[Any]:
+        """Raises InvalidMessage with the position of the first text that is no message."""
+        with suppress(Exception):  # the careful way says what is wrong, and where
+            if (made := self._quickly(texts)) is not None:
+                return made
+        made = []
+        try:
+            for text in texts:
+                made.append(self.message(text))
+        except InvalidMessage as error:
+            error.position = len(made)
+            raise
+        return made
+
+    def _quickly(self, texts: Sequence[Any]) -> list[Any] | None:
+        whole, record = b"".join(texts), self._record
+        if len(whole) > MAX_VALUES and max(len(memoryview(text)) for text in texts) > MAX_VALUES:
+            return None
+        decoded = list(map(self._decode, texts))
+        columns = [list(map(attrgetter(field.attribute), decoded)) for field in record.fields]
+        absent = [
+            column.count(ABSENT) if self._is_optional(field) else 0 for field, column in zip(record.fields, columns)
+        ]
+        if self._may_repeat(whole, texts, decoded, len(columns) * len(texts) - sum(absent)):
+            return None
+        for at, (field, shape) in enumerate(zip(record.fields, record.shapes.values())):
+            column = columns[at]
+            given = [value for value in column if value is not ABSENT] if absent[at] else column
+            columns[at] = given if self._is_decoded[at] else shape.read_all(given, self._how)
+            if absent[at]:
+                read, fill = iter(columns[at]), record.filler(field, self._how)
+                columns[at] = [fill() if value is ABSENT else next(read) for value in column]
+        return record.maker.make_all(zip(*columns))
+
+    def _may_repeat(self, whole: bytes, texts: Sequence[Any], decoded: list[Any], fields: int) -> bool:
+        """msgspec keeps the last of a repeated field, so what it kept is compared with what it was given."""
+        if self._is_msgpack:
+            # The first byte of a small map is 0x80 plus its size.
+            if self._is_small_and_flat and sum(map(itemgetter(0), texts)) == 0x80 * len(texts) + fields:
+                return False
+            return whole != b"".join(map(msgspec.msgpack.encode, map(msgspec.msgpack.decode, texts)))
+        # Each field has one colon. Any other colon is in a string, and is written again with that.
+        if (colons := whole.count(b":")) == fields:
+            return False
+        if b"\\" in whole:
+            colons += whole.count(b"\\u003a") + whole.count(b"\\u003A")
+        kept = list(map(_decode_json, texts)) if self._how.ignores_unknown else decoded
+        return colons != _encode_json(kept).count(b":")
+
+    def message(self, text: str | bytes, *, is_new: bool = True) -> Any:
+        """Unless `is_new`, the text has the fields of a message that was made before, so no __post_init__ runs."""
+        data = text.encode(errors="surrogatepass") if isinstance(text, str) else bytes(text)
+        name, record, how = self._codec.name, self._record, self._how._replace(is_new=is_new)
+        if not isinstance(given := (parse_msgpack if self._is_msgpack else parse_json)(data, name), dict):
+            raise InvalidMessage(f"{shown(given)} is not a message; write each {name} as an object with named fields.")
+        try:
+            row = record.row(given, how)
+        except Misfit as misfit:
+            misfit.position = 0
+            raise refusal(name, misfit) from None
+        try:
+            return record.maker.make(row) if is_new else record.maker.restore(row)
+        except Exception as error:
+            raise InvalidMessage(f"{name} refuses these values: {str(error).rstrip('.')}.") from None
+
+    def edited(self, stored: Mapping[str, Any], changes: Mapping[str, bytes]) -> Any:
+        """A stored message with new values, each in JSON, for some fields. The others stay exactly as they are."""
+        record, how, row = self._record, self._how._replace(is_new=False), []
+        for codec in self._codec.fields.values():
+            name = codec.field.name
+            try:
+                if name in changes:
+                    row.append(codec.shape.read(parse_json(changes[name], codec.title), how))
+                else:
+                    row += codec.from_wire([stored[name]]) if name in stored else [record.filler(codec.field, how)()]
+            except Misfit as misfit:
+                raise refusal(codec.title if name in changes else self._codec.name, misfit) from None
+        return record.maker.restore(row)

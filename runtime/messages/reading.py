@@ -1,0 +1,35 @@
+"""Reads messages out of frames, so that one that cannot be read does not take its neighbours with it."""
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import iconcat
+from typing import Any
+from zlib import crc32
+
+from restante.runtime.faults.halving import isolating
+from restante.runtime.messages.codec import Codec
+from restante.runtime.messages.frames import FrameView
+from restante.runtime.messages.packing import unpack_rows
+from restante.topology.errors import DamagedRecord
+
+
+def read_messages(codec: Codec | None, frame: FrameView, positions: Sequence[int], *, as_objects: bool) -> list[Any]:
+    """Objects, or rows of field values. In place of one that cannot be read stands the exception.
+
+    With no codec the rows are as they were stored, whatever the class has become since.
+    """
+    if not positions:
+        return []
+
+    def read(some: Sequence[int]) -> list[Any]:
+        payloads = frame.payloads(some)
+        if list(map(crc32, payloads)) != list(map(frame.checks.__getitem__, some)) or not all(payloads):
+            raise DamagedRecord(f"The stored {frame.label.name} is damaged. Publish it again, and discard this one.")
+        if codec is None:
+            return unpack_rows(payloads, len(some))
+        rows = codec.rows(frame.label, payloads, is_plain=not as_objects)
+        return codec.objects(rows) if as_objects else rows
+
+    # A traceback would keep views of the store alive.
+    parts = isolating(positions, read, Exception, lambda position, error: [error.with_traceback(None)])
+    return reduce(iconcat, parts)

@@ -1,0 +1,1 @@
+"""What each annotation allows, and how its values are stored."""

@@ -1,0 +1,169 @@
+"""What an annotation allows, and how such a value is stored and read.
+
+The rule of every shape: `read` gives a value that is equal to the one that `store` got, or `store` raises Misfit.
+"""
+
+import datetime
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from types import NoneType
+from typing import Any, NamedTuple, Self
+from uuid import UUID
+
+from restante.runtime.messages.packing import EXTENDED_TYPES, MAX_NESTING
+from restante.topology.errors import brief
+
+SCALARS = frozenset({NoneType, bool, int, float, str, bytes, *EXTENDED_TYPES})
+
+
+class Numeral(Decimal):
+    """A number of JSON with a fraction or an exponent, before its field says what it becomes."""
+
+    __slots__ = ()
+
+
+class Reading(NamedTuple):
+    """Where values come from."""
+
+    has_text: bool = False  # dates, decimals and the keys of dicts may be written as text
+    has_base64: bool = False
+    is_new: bool = False  # instances are made here, so their classes' code runs
+    ignores_unknown: bool = False
+
+
+STORED = Reading()
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, Numeral):
+        return brief(str(value)).strip("'")
+    try:
+        return brief(value)
+    except ValueError:  # Python does not print an integer of thousands of digits
+        return "a value with a very long number"
+
+
+class Misfit(Exception):
+    """A value does not fit. `path` leads to it, and grows at the front on the way out."""
+
+    def __init__(self, value: Any, reason: str) -> None:
+        super().__init__(reason)
+        self.value = value
+        self.path: list[str | int] = []
+        self.position = 0  # in a column
+
+    def inside(self, step: str | int) -> Self:
+        self.path.insert(0, step)
+        return self
+
+    def place(self, owner: str) -> str:
+        steps = self.path if len(self.path) <= 8 else self.path[:1]
+        return owner + "".join(
+            f".{step}" if isinstance(step, str) and step.isidentifier() and len(step) < 80 else f"[{shown(step)}]"
+            for step in steps
+        )
+
+    def text(self, owner: str) -> str:
+        return f"{self.place(owner)} is {shown(self.value)}: {self}."
+
+    @property
+    def field(self) -> str | None:
+        """The field of the message that holds the value."""
+        return self.path[0] if self.path and isinstance(self.path[0], str) else None
+
+
+class Inexact(Misfit):
+    """The value is understood, and its type cannot hold all of it."""
+
+
+class TooDeep(Misfit):
+    def __init__(self) -> None:
+        super().__init__(None, f"is nested more than {MAX_NESTING} levels deep, or contains itself; flatten it")
+
+    def text(self, owner: str) -> str:
+        return f"{self.place(owner)} {self}."
+
+
+class WrongField(Misfit):
+    """A record lacks a field, or has one too many. `reason` has {} for the record's place."""
+
+    def __init__(self, name: Any, reason: str) -> None:
+        super().__init__(name, reason)
+
+    def text(self, owner: str) -> str:
+        return str(self).replace("{}", self.place(owner), 1).replace("{field}", shown(self.value), 1)
+
+    @property
+    def field(self) -> str | None:
+        return super().field if self.path else str(self.value)
+
+
+def missing_field(name: str) -> Misfit:
+    return WrongField(name, "The field {field} of {} is missing; add it.")
+
+
+def deeper(depth: int) -> int:
+    if depth >= MAX_NESTING:
+        raise TooDeep
+    return depth + 1
+
+
+def each(convert: Callable[[Any, Any], Any], values: Iterable[Any], argument: Any) -> list[Any]:
+    done = []
+    try:
+        for value in values:
+            done.append(convert(value, argument))
+    except Misfit as misfit:
+        misfit.position = len(done)
+        raise
+    return done
+
+
+class Shape:
+    name: str
+    is_plain = False  # whatever it takes is read as it was stored
+    as_is: frozenset[type] = frozenset()  # every value of these types fits, and is stored and read as it is
+    forms: frozenset[type] = frozenset()  # the types of what `store` returns, once it is unpacked again
+
+    def store(self, value: Any, depth: int) -> Any:
+        """What to pack for the value."""
+        raise NotImplementedError
+
+    def read(self, value: Any, how: Reading) -> Any:
+        raise NotImplementedError
+
+    def store_all(self, values: list[Any], depth: int) -> list[Any]:
+        return values if self.as_is.issuperset(map(type, values)) else each(self.store, values, depth)
+
+    def read_all(self, values: list[Any], how: Reading) -> list[Any]:
+        return values if self.as_is.issuperset(map(type, values)) else each(self.read, values, how)
+
+    def expected(self, value: Any) -> Misfit:
+        got = "float" if isinstance(value, Numeral) else "None" if value is None else type(value).__name__
+        return Misfit(value, f"Expected `{self.name}`, got `{got}`. Correct the value or the annotation")
+
+
+_BASES: dict[type, Callable[[Any], Any]] = {  # datetime must precede date
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+    bytes: lambda value: bytes(memoryview(value)),
+    bytearray: bytes,
+    memoryview: bytes,
+    Decimal: Decimal,
+    datetime.datetime: lambda value: datetime.datetime.combine(value, datetime.datetime.timetz(value)),
+    datetime.date: lambda value: datetime.date(value.year, value.month, value.day),
+    datetime.time: lambda value: datetime.datetime.combine(datetime.date.min, value).timetz(),
+    datetime.timedelta: lambda value: datetime.timedelta(value.days, value.seconds, value.microseconds),
+    UUID: lambda value: UUID(int=value.int),
+}
+
+
+def base_value(value: Any) -> Any:
+    """For an instance of a subclass of a scalar type, the equal value of that type. Anything else stays as it is."""
+    if type(value) in SCALARS or (kind := next((kind for kind in _BASES if isinstance(value, kind)), None)) is None:
+        return value
+    base = _BASES[kind](value)
+    if value != base and base == base:
+        raise Inexact(value, f"a plain {kind.__name__} cannot hold all of it. Convert it to one first")
+    return base

@@ -1,0 +1,140 @@
+"""Finds the shape of an annotation."""
+
+import collections.abc as abc
+import enum
+import typing
+from collections.abc import Sequence
+from types import NoneType
+from typing import Annotated, Any, get_args, get_origin
+
+import msgspec
+
+from restante.runtime.messages.shapes.base import SCALARS, Shape
+from restante.runtime.messages.shapes.containers import Anything, Items, Pairs, Row
+from restante.runtime.messages.shapes.records import Keyed, Record, TypedPairs
+from restante.runtime.messages.shapes.scalars import SCALAR_SHAPES, Choice, Constrained, Derived, Member, Unsupported
+from restante.runtime.messages.shapes.unions import Either, Nullable
+from restante.topology.annotations import DERIVABLE, hints_of, options
+from restante.topology.classes import MessageClass, has_fields, read_fields
+
+ANYTHING = Anything()
+_LIMITS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length", "tz")
+_ARRAY_KINDS: dict[Any, tuple[type, ...]] = {
+    list: (list,),
+    tuple: (tuple,),
+    set: (set, frozenset),
+    frozenset: (frozenset, set),
+    abc.MutableSequence: (list,),
+    abc.Sequence: (list, tuple),
+    abc.Collection: (list, tuple, set, frozenset),
+    abc.Set: (set, frozenset),
+    abc.MutableSet: (set, frozenset),
+}
+
+
+def message_shape(declared: MessageClass) -> Record:
+    record, shaper = Record(declared.cls, list(declared.fields.values()), is_message=True), _Shaper()
+    record.shapes = {field.name: shaper.shape(field.annotation) for field in record.fields}
+    return record
+
+
+class _Later(Shape):
+    """An alias inside its own definition."""
+
+    name = "alias"
+    forms = ANYTHING.forms
+    shape: Shape
+
+    def store(self, value: Any, depth: int) -> Any:
+        return self.shape.store(value, depth)
+
+    def read(self, value: Any, how: Any) -> Any:
+        return self.shape.read(value, how)
+
+
+class _Shaper:
+    def __init__(self) -> None:
+        self._classes: dict[Any, Shape] = {}
+        self._open: list[tuple[Any, _Later]] = []  # annotations need not be hashable
+
+    def shape(self, annotation: Any) -> Shape:
+        for outer, later in self._open:
+            if outer == annotation:
+                return later
+        self._open.append((annotation, later := _Later()))
+        listed = [option for option in options(annotation) if option is not msgspec.UnsetType]
+        shapes = [self._option(option) for option in listed if option is not NoneType] or [SCALAR_SHAPES[NoneType]]
+        shape = ANYTHING if ANYTHING in shapes else shapes[0] if len(shapes) == 1 else _either(shapes)
+        later.shape = Nullable(shape) if NoneType in listed and NoneType not in shape.as_is else shape
+        self._open.pop()
+        return later.shape
+
+    def _option(self, annotation: Any) -> Shape:
+        cls, arguments = get_origin(annotation) or annotation, get_args(annotation)
+        if cls is Annotated:
+            shape = self.shape(arguments[0])
+            for note in arguments[1:]:
+                if isinstance(note, msgspec.Meta) and any(getattr(note, limit) is not None for limit in _LIMITS):
+                    shape = Constrained(shape, note)
+            return shape
+        if cls is Any or cls is object:
+            return ANYTHING
+        if cls is typing.Literal and SCALARS.issuperset(map(type, arguments)):
+            return Choice(arguments)
+        if not isinstance(cls, type):
+            return Unsupported(str(annotation))
+        if cls is tuple and hasattr(annotation, "__args__") and ... not in arguments:
+            row = Row(tuple)
+            row.places = list(map(self.shape, arguments))
+            return row
+        if cls in _ARRAY_KINDS:
+            return Items(cls.__name__, _ARRAY_KINDS[cls], self.shape(arguments[0] if arguments else Any))
+        if cls in (dict, abc.Mapping, abc.MutableMapping):
+            return Pairs(*map(self.shape, arguments or (Any, Any)))
+        return self._with_fields(annotation, cls) or _single(cls)
+
+    def _with_fields(self, annotation: Any, cls: Any) -> Shape | None:
+        if annotation in self._classes:
+            return self._classes[annotation]
+        shape: Row | Keyed
+        if has_fields(cls) and not issubclass(cls, enum.Enum):
+            shape = self._classes[annotation] = Record(cls, fields := list(read_fields(annotation)))
+            shape.shapes = {field.name: self.shape(field.annotation) for field in fields}
+        elif issubclass(cls, dict) and hasattr(cls, "__required_keys__"):
+            hints = hints_of(annotation)
+            shape = self._classes[annotation] = TypedPairs(cls.__name__, _required(cls, hints))
+            shape.shapes = {name: self.shape(hint) for name, hint in hints.items()}
+        elif issubclass(cls, tuple) and hasattr(cls, "_fields"):
+            shape = self._classes[annotation] = Row(cls)
+            shape.places = [self.shape(hints_of(annotation).get(name, Any)) for name in cls._fields]
+        return self._classes.get(annotation)
+
+
+def _required(cls: Any, hints: dict[str, Any]) -> frozenset[str]:
+    """`__required_keys__` misses what annotations say that were written as text."""
+    marks = {name: get_origin(hint) for name, hint in hints.items()}
+    required = {name for name, mark in marks.items() if mark is typing.Required or name in cls.__required_keys__}
+    return frozenset(name for name in required if marks[name] is not typing.NotRequired)
+
+
+def _single(cls: type) -> Shape:
+    if cls in SCALAR_SHAPES:
+        return SCALAR_SHAPES[cls]
+    if issubclass(cls, enum.Enum):
+        member = Member(cls)
+        return (
+            member if member.forms <= {str, int, NoneType} else Unsupported(cls.__name__, "needs text or whole values")
+        )
+    base = cls if cls in (bytearray, memoryview) else next((each for each in DERIVABLE if issubclass(cls, each)), None)
+    return Derived(cls, base) if base else Unsupported(cls.__name__)
+
+
+def _either(shapes: Sequence[Shape]) -> Shape:
+    def clashes(one: Shape, other: Shape) -> bool:
+        if isinstance(one, Record) and isinstance(other, Record) and None not in (one.tag, other.tag):
+            return bool(one.tag == other.tag)
+        return bool(one.forms & other.forms) and not one.is_plain
+
+    shapes = list(dict.fromkeys(shapes))
+    unusable = [one for one in shapes if any(clashes(one, other) for other in shapes if other is not one)]
+    return Either([shape for shape in shapes if shape not in unusable], unusable)

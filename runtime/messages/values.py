@@ -1,0 +1,90 @@
+"""Checks the values of one field against its annotation, a column at a time, and converts them both ways."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from restante.runtime.messages.documents import InvalidField, parse_json, refusal
+from restante.runtime.messages.packing import pack
+from restante.runtime.messages.shapes.base import STORED, Inexact, Misfit, Reading, Shape, each, shown
+from restante.runtime.messages.shapes.shaping import ANYTHING
+from restante.topology.classes import Field
+from restante.topology.errors import InvalidMessage
+
+_FROM_DATABASE = Reading(has_text=True, has_base64=True, is_new=True)
+
+
+def pack_value(title: str, value: Any) -> bytes:
+    """Plain data, which `unpack_values` gives back equal. Raises InvalidMessage, with the title, for anything else."""
+    try:
+        return pack_stored(ANYTHING.store(value, 0), 0)
+    except Misfit as misfit:
+        raise refusal(title, misfit) from None
+
+
+def pack_stored(stored: Any, depth: int) -> bytes:
+    try:
+        return pack(stored)
+    except (TypeError, ValueError) as error:
+        raise Misfit(stored, f"{error}. Correct the value") from None
+
+
+class FieldCodec:
+    """Each method raises InvalidMessage, with the position, for the first value that does not fit."""
+
+    def __init__(self, owner: str, field: Field, shape: Shape, *, is_row: bool = False) -> None:
+        self.field = field
+        self.shape = shape
+        self.title = f"{owner}.{field.name if is_row else field.attribute}"
+
+    def to_wire(self, column: list[Any]) -> list[Any]:
+        return self._named(self.shape.store_all, column, 0)
+
+    def check_packing(self, stored: list[Any]) -> None:
+        self._named(lambda column, depth: each(pack_stored, column, depth), stored, 0)
+
+    def from_wire(self, column: list[Any]) -> list[Any]:
+        try:
+            return self.shape.read_all(column, STORED)
+        except Misfit as misfit:
+            text = f"The stored {self.title} no longer fits its annotation. {misfit.text(self.title)}"
+            raise InvalidMessage(text, misfit.position) from None
+
+    def _named(self, convert: Callable[[list[Any], int], list[Any]], column: list[Any], depth: int) -> list[Any]:
+        try:
+            return convert(column, depth)
+        except Misfit as misfit:
+            raise InvalidField(misfit.text(self.title), misfit.position, self.field.name) from None
+
+    def from_key(self, parts: list[Any]) -> list[Any]:
+        """The field's values for those of a key or a database, which may hold dates, decimals and lists as text."""
+        with suppress(Misfit):
+            return self.shape.read_all(parts, _FROM_DATABASE)
+        if self.field.kinds == (bool,):  # as SQLite and keys hold them
+            with suppress(msgspec.ValidationError):
+                return msgspec.convert(parts, list[self.field.annotation], strict=False)  # type: ignore[name-defined]
+        return [self._from_text(part, position) for position, part in enumerate(parts)]
+
+    def _from_text(self, part: Any, position: int) -> Any:
+        try:
+            return self.shape.read(part, _FROM_DATABASE)
+        except Inexact as misfit:
+            reason = f"{misfit}."
+        except Misfit as misfit:
+            reason = f"{misfit}."
+            if isinstance(part, str | bytes) and self.shape.forms & {list, dict}:
+                try:
+                    text = part.encode(errors="surrogatepass") if isinstance(part, str) else part
+                    return self.shape.read(parse_json(text, self.title), _FROM_DATABASE)
+                except InvalidMessage as error:
+                    reason = str(error)
+                except Misfit as inner:
+                    reason = inner.text(self.title)
+            else:
+                with suppress(ValueError, TypeError, msgspec.ValidationError):
+                    return msgspec.convert(part, self.field.annotation, strict=False)
+                with suppress(InvalidMessage, Misfit):  # a single value in a JSON column
+                    return self.shape.read(parse_json(str(part).encode(errors="surrogatepass")), _FROM_DATABASE)
+        raise InvalidMessage(f"{self.title} cannot hold {shown(part)}: {reason}", position)

@@ -1,0 +1,1 @@
+"""Publisher, and the ways in which its messages reach the outbox."""

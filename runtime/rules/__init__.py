@@ -1,1 +1,0 @@
-"""Decisions, with no I/O. Time and stored state are passed in."""

@@ -1,0 +1,1 @@
+"""Which worker does what, and in which order. No I/O."""

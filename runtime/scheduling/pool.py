@@ -1,0 +1,46 @@
+"""Pools of workers."""
+
+from typing import Any, NamedTuple
+from zlib import crc32
+
+from restante.runtime.messages.packing import pack
+
+FORMATION, SENDING, ROUTING, RECEIVING = "formation", "sending", "routing", "receiving"
+DEFERRAL, PROCESSING, LINK = "deferral", "processing", "link"
+
+
+class Worker(NamedTuple):
+    stage: str
+    owner: str  # the source or receiver that the pool belongs to, if any
+    number: int
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, [self.stage, self.owner, str(self.number)]))
+
+
+SUPERVISOR = Worker("supervisor", "", 0)
+
+
+class Pool(NamedTuple):
+    stage: str
+    owner: str
+    size: int
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [Worker(self.stage, self.owner, number) for number in range(self.size)]
+
+    def worker_for(self, lane: Any) -> Worker:
+        """Each lane has one worker, which keeps it in order. Lanes that are numbers are dealt in turn."""
+        spread = 0 if self.size == 1 else lane if isinstance(lane, int) else crc32(pack(lane))
+        return Worker(self.stage, self.owner, spread % self.size)
+
+
+class Lane(NamedTuple):
+    """A queue of registered keys that wait for their former. One worker serves it."""
+
+    source: str
+    name: str
+    only: str = ""  # the one receiver that a resend is for
+    failures: int = 0
+    shard: int = 0

@@ -1,0 +1,42 @@
+"""Which other streams of a node a source's messages have to keep their order with."""
+
+from typing import NamedTuple
+
+from restante.runtime.scheduling.streams import Stream
+from restante.topology.app import Topology
+from restante.topology.lineage import Lineage
+
+
+class Related(NamedTuple):
+    parents: list[Stream]
+    children: list[Stream]
+    siblings: list[Stream]  # the same class from other sources, with one space of keys
+
+
+class Precedence(dict[str, Related]):
+    """By class. Another source counts only if it meets this one at a receiver."""
+
+    def __init__(self, app: Topology, source: str) -> None:
+        self._app = app
+        self._source = source
+        self._lineage = Lineage(app)
+
+    def __missing__(self, name: str) -> Related:
+        app, own = self._app, (self._source, name)
+        receivers = {route.receiver.name for route in app.routes_of(*own)}
+        routes = [
+            route for route in app.routes if route.receiver.name in receivers and route.source.name in app.sources
+        ]
+        met = {(route.source.name, other) for route in routes for other in route.classes}
+
+        def streams(other: str, referred: str) -> list[Stream]:
+            is_apart = app.classes[referred].scope == "source"
+            sources = [self._source, *(source for source, kind in sorted(met) if kind == other and not is_apart)]
+            return [(source, other) for source in dict.fromkeys(sources) if (source, other) != own]
+
+        self[name] = Related(
+            [stream for parent in sorted(self._lineage.parents[name]) for stream in streams(parent, parent)],
+            [stream for child in self._lineage.children(name) for stream in streams(child, name)],
+            streams(name, name),
+        )
+        return self[name]

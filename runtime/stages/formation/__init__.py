@@ -1,0 +1,1 @@
+"""The first stage: turns registered keys, feeds and follow-ups into messages."""

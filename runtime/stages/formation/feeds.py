@@ -1,0 +1,201 @@
+"""Pulls from feeds. What a feed yields is stored together with its cursor, so nothing is skipped or read twice."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from restante.runtime.faults import calling
+from restante.runtime.faults.backoff import backoff
+from restante.runtime.faults.logs import log
+from restante.runtime.faults.text import error_line, error_trace, safe
+from restante.runtime.messages.frames import FULL_BYTES
+from restante.runtime.messages.packing import pack, unpack_values
+from restante.runtime.messages.values import pack_value
+from restante.runtime.ports.source import Forked, Pulled
+from restante.runtime.processes.heartbeat import Call, Heartbeat
+from restante.runtime.scheduling.pauses import Pause
+from restante.runtime.scheduling.pool import Lane, Worker
+from restante.runtime.stages.context import NodeContext
+from restante.runtime.stages.formation.formers import RETRY, TIMEOUT, Formers
+from restante.runtime.store import registry, sent_rows
+from restante.runtime.store.lmdb_file import Txn
+from restante.runtime.store.node import FEEDS, META, FeedState
+from restante.topology.endpoints import Feed
+from restante.topology.errors import InvalidMessage, RestanteError, Unavailable, brief
+
+_ROUNDS_TO_CATCH_UP = 1000
+_UNREADY_SECONDS = 0.01
+_IN_A_FEED = -1  # in the slot, in place of a batch
+
+
+@dataclass
+class _Pull:
+    """A run of a feed, which goes on over many steps."""
+
+    pairs: Iterator[Any]
+    drain: int  # that had been asked for when it began
+    advanced: bool = False
+
+
+class Feeds:
+    def __init__(
+        self, context: NodeContext, worker: Worker, heartbeat: Heartbeat, feeds: Mapping[str, Feed], formers: Formers
+    ) -> None:
+        self._context = context
+        self._source = worker.owner
+        self._heartbeat = heartbeat
+        self._feeds = feeds
+        self._formers = formers
+        pool, names = context.layout.formation(worker.owner), context.app.sources[worker.owner].feed_names
+        self._names = [name for at, name in enumerate(names) if pool.worker_for(at) == worker]
+        self._stops_once_drained = context.app.sources[worker.owner].stops_once_drained
+        self._pulls: dict[str, _Pull] = {}
+        self.pauses: dict[str, Pause] = {}
+        self._hurried: set[str] = set()
+        self._asked_for: dict[str, int] = {}  # the drain, by feed, until it has caught up
+        self._begun: set[str] = set()
+        self._failures = Counter[str]()  # in a row; storing a pair with no messages does not end that
+        self._unready = Counter[str]()  # how often in a row a feed has had nothing new, and not caught up either
+
+    def _state(self, txn: Txn, name: str) -> FeedState:
+        return FeedState(*FEEDS.get(txn, (self._source, name), ()))
+
+    def hurry(self, names: Iterable[str]) -> None:
+        self._hurried.update(names)
+
+    def resume(self, txn: Txn) -> None:
+        """Ends the pauses that follow a failure. A feed that is well keeps its rhythm."""
+        self.pauses = {name: pause for name, pause in self.pauses.items() if not self._state(txn, name).failures}
+
+    def due(self, txn: Txn) -> dict[str, float]:
+        drain, due, now = META.get(txn, "drain", 0), dict[str, float](), self._context.clock()
+        rests_until = Pause(*META.get(txn, "feeds rest", ())).ends(now)  # for a drain
+        for name in self._names:
+            state = self._state(txn, name)
+            is_draining = state.drained != drain and self._unready[name] < 2
+            is_wanted = not state.failures and (is_draining or name in self._hurried)
+            if name in self._pulls or is_wanted:
+                due[name] = 0
+            elif state.failures or state.drained != drain or not self._stops_once_drained:
+                due[name] = self.pauses.get(name, Pause()).ends(now)
+            if name in due and state.drained == drain:
+                due[name] = max(due[name], rests_until)
+        return due
+
+    def run(self, name: str) -> set[str]:
+        """Stores one pair of a feed. Returns the classes that got messages."""
+        context, feed = self._context, self._feeds[name]
+        with context.node.read() as txn:
+            state, drain = self._state(txn, name), META.get(txn, "drain", 0)
+            if feed.needs_room and name not in self._begun:
+                self._formers.outbox.require_room(txn, min(FULL_BYTES, context.app.max_bytes // 2))
+                self._begun.add(name)
+        pull = self._pulls.pop(name, None)  # put back only when its pair is stored
+        self._heartbeat.enter(_IN_A_FEED, self._names.index(name), 0, TIMEOUT)
+        try:
+            if pull is None:
+                self._hurried.discard(name)
+                pull = _Pull(calling.iterate(feed.pull, state.cursor and unpack_values(state.cursor)), drain)
+            pulled, cursor = self._next_pair(pull)
+            drafts = [*pulled.drafts, *(draft for pair in pulled.states for draft in self._formers.draft(*pair))]
+            if cursor is None and (feed.reads_to_the_end or not pull.advanced) and state.drained != pull.drain:
+                pull.advanced = not self._has_caught_up(name, pull.drain)
+                self._unready[name] = (self._unready[name] + 1) * pull.advanced
+        except BaseException as error:
+            self._failed(name, calling.failure(error))
+            return set()
+        finally:
+            self._heartbeat.beat()
+        if cursor is None:
+            self.pauses[name] = Pause.of(
+                min(feed.every, _UNREADY_SECONDS) if self._unready[name] else feed.every, context.clock()
+            )
+            changed = FeedState(state.cursor, state.drained if pull.advanced else pull.drain)
+        else:
+            pull.advanced |= bool(drafts) and cursor != state.cursor
+            is_still_halted = state.is_forked and not drafts  # it may be about to find the same again
+            changed = state._replace(cursor=cursor) if is_still_halted else FeedState(cursor, state.drained)
+        if cursor is None or drafts:
+            self._failures[name] = 0
+        changed = changed._replace(problems=tuple(map(safe, feed.problems())))
+        for text in changed.problems:
+            if text not in state.problems:
+                log.warning("%s", text)
+        if any(pulled) or changed != state:
+            with context.node.write() as txn:
+                self._formers.outbox.append(txn, drafts, context.clock())
+                for kind, states in pulled.states:
+                    self._formers.record(txn, kind, states, {})
+                for kind, keys in pulled.registered:
+                    registry.register(txn, Lane(self._source, kind), keys, context.clock())
+                for kind, rows in pulled.sent:
+                    sent_rows.put(txn, self._source, kind, rows)
+                FEEDS.put(txn, (self._source, name), changed)
+            if pulled.registered:
+                for worker in context.layout.formation(self._source).workers:
+                    context.folder.ring(worker)
+        if cursor is not None:
+            self._pulls[name] = pull
+        return {draft.frame.label.name for draft in drafts}
+
+    def _has_caught_up(self, name: str, drain: int) -> bool:
+        """An answer that was begun for an earlier drain says nothing of what has been written since."""
+        self._asked_for.setdefault(name, drain)
+        return self._feeds[name].has_caught_up() and self._asked_for.pop(name) == drain
+
+    def catch_up(self, name: str) -> set[str] | None:
+        """Pulls to the end. Returns the classes that got messages, or None if the feed fails or has no end soon."""
+        formed = set()
+        for _ in range(_ROUNDS_TO_CATCH_UP):
+            formed |= self.run(name)
+            if name not in self._pulls:
+                with self._context.node.read() as txn:
+                    return None if self._state(txn, name).failures else formed
+        return None
+
+    def finish(self, names: Iterable[str]) -> None:
+        """Lets feeds acknowledge what has been stored. Whatever they yield next is read again by the next run."""
+        for name in self._pulls.keys() & set(names):
+            try:
+                next(self._pulls[name].pairs, None)
+            except BaseException as error:
+                calling.failure(error)
+
+    def _next_pair(self, pull: _Pull) -> tuple[Pulled, bytes | None]:
+        """The next messages and their packed cursor, or no cursor when the run has ended."""
+        for pair in pull.pairs:
+            if not isinstance(pair, tuple) or len(pair) != 2 or not isinstance(pair[0], Iterable):
+                raise InvalidMessage(f"The feed yielded {brief(pair)}; yield a list of messages and a cursor.")
+            if isinstance(pair[0], Pulled):
+                return pair[0], pack(pair[1])
+            drafts = [draft for chunk in self._formers.drafter.chunks(pair[0]) for draft in chunk]
+            return Pulled(drafts=drafts), pack_value("The feed's cursor", pair[1])
+        return Pulled(), None
+
+    def blame(self, call: Call) -> None:
+        if call.batch == _IN_A_FEED and call.first < len(self._names):
+            self._failed(self._names[call.first], RestanteError(f"{call.cause}."))
+
+    def _failed(self, name: str, error: BaseException) -> None:
+        self._context.on_error(error)
+        is_explained = isinstance(error, RestanteError | Unavailable)
+        text = safe(str(error)) if is_explained else error_line(error)
+        with self._context.node.write() as txn:
+            state = self._state(txn, name)
+            self._failures[name] = count = max(state.failures, self._failures[name]) + 1
+            failed = FeedState(
+                state.cursor,
+                state.drained,
+                count,
+                text,
+                isinstance(error, Forked),
+                isinstance(error, Unavailable),
+                pack(error.cursor) if isinstance(error, Forked) and error.cursor else None,
+            )
+            FEEDS.put(txn, (self._source, name), failed)
+        pause = backoff(RETRY.pauses, count - 1)
+        self.pauses[name] = Pause.asked(error, pause, self._context.clock())
+        if state.error != text:
+            detail = text if is_explained else "\n" + error_trace(error).rstrip()
+            log.error("Feed %r of %r failed, and will be pulled again: %s", name, self._source, detail)

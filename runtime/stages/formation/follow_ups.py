@@ -1,0 +1,54 @@
+"""Moves what handlers published from their receiver's local pool to the outbox, once.
+
+They are in two files, so the outbox commits first, together with the number of the last entry that it has taken.
+"""
+
+from collections.abc import Iterable
+
+from restante.runtime.messages.drafts import Draft, regrouped
+from restante.runtime.messages.frames import FULL_BYTES, MAX_MESSAGES
+from restante.runtime.stages.context import NodeContext
+from restante.runtime.store.lmdb_file import Txn
+from restante.runtime.store.local_pool import FOLLOW_UPS
+from restante.runtime.store.node import META, Outbox
+from restante.runtime.store.records import Entry
+
+
+def _within_a_frame(entries: Iterable[Entry]) -> list[Entry]:
+    taken, messages, size = [], 0, 0
+    for entry in entries:
+        taken.append(entry)
+        messages, size = messages + entry.messages, size + sum(len(data) for data, _ in entry.value)
+        if messages >= MAX_MESSAGES or size >= FULL_BYTES:
+            break
+    return taken
+
+
+class FollowUps:
+    def __init__(self, context: NodeContext, outbox: Outbox) -> None:
+        self._context = context
+        self._outbox = outbox
+        self._pool = context.pool(outbox.source)
+
+    def due(self, txn: Txn) -> dict[str, float]:
+        with self._pool.read() as own:
+            return dict.fromkeys(FOLLOW_UPS.totals(own), 0)
+
+    def run(self, lane: str) -> set[str]:
+        cursor = ("follow-ups", self._outbox.source)
+        with self._context.node.read() as txn:
+            taken = META.get(txn, cursor, 0)
+        with self._pool.read() as txn:
+            entries = _within_a_frame(FOLLOW_UPS.entries(txn, lane))
+            # A move that was cut short has left its last entry here. Any other number may be from before a restore.
+            last = next(FOLLOW_UPS.entries(txn, lane, taken - 1), None)
+            taken = taken if last and last.number == taken else 0
+        with self._context.node.write() as txn:
+            drafts = regrouped(
+                [Draft.restored(*one) for entry in entries if entry.number > taken for one in entry.value]
+            )
+            self._outbox.append(txn, drafts, self._context.clock())
+            META.put(txn, cursor, max(taken, entries[-1].number))
+        with self._pool.write() as txn:
+            FOLLOW_UPS.remove(txn, lane, entries)
+        return {draft.frame.label.name for draft in drafts}

@@ -1,0 +1,217 @@
+"""Builds the messages of registered keys. A key has one worker, and is formed again if it is registered meanwhile.
+
+A resend also races with programs that publish directly. While it lasts the outbox notes their keys, and a state that
+was read before such a message came is dropped: the message goes to every receiver, and is at least as new.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import NoneType
+from typing import Any
+
+from restante.runtime.faults import calling
+from restante.runtime.faults.backoff import backoff
+from restante.runtime.faults.halving import isolating
+from restante.runtime.faults.logs import log
+from restante.runtime.faults.text import error_line, error_trace
+from restante.runtime.ledger.lifecycle import title
+from restante.runtime.messages.drafts import Draft, Drafter
+from restante.runtime.messages.frames import Key
+from restante.runtime.ports.source import States, Undecodable
+from restante.runtime.processes.heartbeat import Call, Heartbeat
+from restante.runtime.scheduling.pauses import Pause
+from restante.runtime.scheduling.pool import Lane, Worker
+from restante.runtime.stages.context import NodeContext
+from restante.runtime.store import node, registry, unformed
+from restante.runtime.store.lmdb_file import Txn
+from restante.runtime.store.node import REGISTERED, RESENDS, TOUCHED, UNFORMED
+from restante.runtime.store.records import Entry
+from restante.topology.classes import DELETED, Deletion
+from restante.topology.errors import InvalidMessage, Reject, Unavailable, brief
+from restante.topology.policies import Policy, Retry
+
+RETRY, TIMEOUT = Retry(), Policy().timeout
+_KEYS_A_STEP = 4096
+_SECONDS_A_STEP = 0.05
+Taken = list[tuple[Lane, Entry]]  # entries of REGISTERED
+Task = tuple[str, str]  # a class, and the receiver of a resend
+
+
+class Formers:
+    def __init__(
+        self, context: NodeContext, worker: Worker, heartbeat: Heartbeat, formers: Mapping[str, Callable[[Any], Any]]
+    ) -> None:
+        self._context = context
+        self._worker = worker
+        self._heartbeat = heartbeat
+        self._formers = formers
+        self._source = worker.owner
+        self.pauses: dict[str, Pause] = {}  # by class
+        self.drafter = Drafter(context.codecs, worker.owner)
+        self.outbox = node.Outbox(context.node, context.app, worker.owner)
+        self.catch_up: Callable[[], set[str] | None] = set  # stores what waits in the SQL outbox, or gives None
+
+    def _lanes(self, txn: Txn) -> list[Lane]:
+        return [lane for lane in registry.lanes(txn) if lane.source == self._source and lane.name in self._formers]
+
+    def _own(self, lanes: list[Lane]) -> list[Lane]:
+        return [lane for lane in lanes if self._context.layout.former(lane) == self._worker]
+
+    def due(self, txn: Txn) -> dict[Task, float]:
+        """When each class that has registered keys is next to be formed. A resend takes parents first."""
+        lanes, depth = self._lanes(txn), self._context.layout.lineage.depth
+        resent = {(lane.only, depth(lane.name)) for lane in lanes if lane.only and not lane.failures}
+        due: dict[Task, float] = {}
+        now = self._context.clock()
+        for lane in self._own(lanes):
+            when = _pause_of(next(REGISTERED.entries(txn, lane))).ends(now) if lane.failures else 0
+            if any(only == lane.only and level < depth(lane.name) for only, level in resent):
+                when = now + _SECONDS_A_STEP
+            when, task = max(when, self.pauses.get(lane.name, Pause()).ends(now)), (lane.name, lane.only)
+            due[task] = min(when, due.get(task, when))
+        return due
+
+    def run(self, task: Task) -> set[str]:
+        (name, only), now = task, self._context.clock()
+        with self._context.node.read() as txn:
+            lanes = [lane for lane in self._own(self._lanes(txn)) if (lane.name, lane.only) == task]
+            share = _KEYS_A_STEP // len(lanes)
+            entries = [(lane, entry) for lane in lanes for entry in REGISTERED.first(txn, lane, share)]
+            read_after = node.last_number(txn)
+        taken = sorted((pair for pair in entries if not _pause_of(pair[1]).holds(now)), key=lambda pair: pair[1].number)
+        try:
+            states = self._call(name, taken)
+        finally:
+            self._heartbeat.beat()
+        if (formed := self.catch_up() if only else set()) is None:
+            self.pauses[name] = Pause.of(1, now)
+            return set()
+        drafts = self.draft(name, states)
+        _continue_traces(drafts, taken)
+        with self._context.node.write() as txn:
+            self.outbox.append(txn, self._for_resend(txn, drafts, task, read_after) if only else drafts, now)
+            self._unregister(txn, name, taken, states)
+        return formed | {name}
+
+    def _for_resend(self, txn: Txn, drafts: list[Draft], task: Task, read_after: int) -> list[Draft]:
+        touched = {key for entry in TOUCHED.entries(txn, (self._source, task[0]), read_after) for key in entry.value}
+        frames = [frame.select([at for at, key in enumerate(frame.keys) if key not in touched]) for frame, *_ in drafts]
+        for frame in frames:
+            frame.label = frame.label._replace(only=task[1])
+        return [Draft(frame, range(len(frame)), None) for frame in frames]
+
+    def _call(self, name: str, taken: Taken) -> States:
+        codec, former, clock = self._context.codecs[name], self._formers[name], self._context.clock
+        states: States = {}
+        spell = Pause.of(_SECONDS_A_STEP, clock())
+        for _, entry in taken:
+            keys = entry.value[1]
+            try:
+                typed_keys = codec.typed_keys(keys)
+            except InvalidMessage:
+                typed_keys = []  # the class has changed; each key is tried on its own
+            for at, key in enumerate(keys):
+                if key in states:
+                    continue
+                self._heartbeat.enter(entry.number, at, at, TIMEOUT)
+                try:
+                    made = calling.call(former, typed := typed_keys[at] if typed_keys else codec.typed_keys([key])[0])
+                    if made is not DELETED and type(made) is not codec.declared.cls:
+                        raise InvalidMessage(f"The former returned {brief(made)}; return a {name} or DELETED.")
+                    states[key] = Deletion(name, typed) if made is DELETED else made
+                except BaseException as raised:
+                    if isinstance(error := calling.failure(raised), Unavailable):
+                        self.pauses[name] = Pause.asked(error, 1, clock())
+                        return states
+                    states[key] = error
+                if not spell.holds(clock()):
+                    return states
+        return states
+
+    def draft(self, name: str, states: States) -> list[Draft]:
+        """Drafts of the messages that fit their class. For each of the others, `states` gets the error."""
+        keys = [*states]
+        if _any_failed(states) or NoneType in set(map(type, states.values())):
+            keys = [key for key, state in states.items() if not isinstance(state, BaseException | None)]
+        return self._draft(name, keys, states)
+
+    def _draft(self, name: str, keys: list[Key], states: States) -> list[Draft]:
+        def attempt(some: Sequence[Key]) -> list[Draft]:
+            drafts = [draft for chunk in self.drafter.chunks(map(states.__getitem__, some)) for draft in chunk]
+            if (made := [key for draft in drafts for key in draft.frame.keys]) != some:
+                raise InvalidMessage(f"The former returned the {name} with key {brief(made[0])}; keep the key given.")
+            return drafts
+
+        def blame(key: Key, error: InvalidMessage) -> list[Draft]:
+            states[key] = error
+            return []
+
+        return [draft for drafts in isolating(keys, attempt, InvalidMessage, blame) for draft in drafts]
+
+    def _unregister(self, txn: Txn, name: str, taken: Taken, states: States) -> None:
+        lanes: dict[Key, Lane] = {}
+        for lane, entry in taken:
+            due, keys, origin = entry.value
+            if len(left := [key for key in keys if key not in states]) < len(keys):
+                REGISTERED.remove(txn, lane, [entry])
+                if left:
+                    REGISTERED.append(txn, lane, [Entry(entry.number, len(left), (due, left, origin))])
+                lanes.update(dict.fromkeys(keys, lane))
+        self.record(txn, name, states, lanes)
+        if taken and taken[0][0].only and not any(lane.only and lane.name == name for lane in self._lanes(txn)):
+            RESENDS.put(txn, (self._source, name), None)
+            TOUCHED.clear(txn, (self._source, name))
+
+    def record(self, txn: Txn, name: str, states: States, lanes: Mapping[Key, Lane]) -> None:
+        """Retries or sets aside each key that failed, and clears the failures of those that did not."""
+        source, now = self._source, self._context.clock()
+        if not UNFORMED.count(txn) and not _any_failed(states):
+            return
+        for key, error in states.items():
+            lane, earlier = lanes.get(key, Lane(source, name)), UNFORMED.get(txn, (source, name, key))
+            # A resend to one receiver does not make up for a change that the others have missed.
+            is_covered = not earlier or lane.only in ("", earlier["only"])
+            if not isinstance(error, BaseException):
+                if earlier and is_covered:
+                    unformed.remove(txn, (source, name, key), earlier)
+                continue
+            self._context.on_error(error)
+            count, hopeless = lane.failures + 1, isinstance(error, Reject | InvalidMessage)
+            if count < RETRY.attempts and not hopeless:
+                registry.register(txn, lane._replace(failures=count), [key], now, backoff(RETRY.pauses, count - 1))
+                continue
+            line, trace = error_line(error), "" if hopeless else error_trace(error)
+            note = {"error": line, "kind": type(error).__name__, "traceback": trace, "attempts": count}
+            note |= {
+                "history": [(now, "failed")],
+                "only": lane.only if not earlier or earlier["only"] == lane.only else "",
+            }
+            if isinstance(error, Undecodable):
+                note["received"] = error.received
+                self.outbox.require_room(txn, 0)
+            unformed.put(txn, (source, name, key), note, now)
+            log.error("%s could not be formed at %r: %s", title((name, key)), source, trace.rstrip() or line)
+            if self._context.recorder:
+                self._context.recorder.failed("create", (name, key), source, type(error).__name__)
+
+    def blame(self, call: Call) -> None:
+        """Counts the last worker's death against the key that it was forming."""
+        with self._context.node.write() as txn:
+            for lane in self._own(self._lanes(txn)):
+                entry = next(REGISTERED.entries(txn, lane, call.batch - 1), None) if call.batch > 0 else None
+                if entry and entry.number == call.batch and call.first < entry.messages:
+                    states = {entry.value[1][call.first]: ChildProcessError(call.cause)}
+                    self._unregister(txn, lane.name, [(lane, entry)], states)
+
+
+def _pause_of(entry: Entry) -> Pause:
+    return Pause(entry.value[0], max(RETRY.pauses))
+
+
+def _any_failed(states: States) -> bool:
+    return any(issubclass(kind, BaseException) for kind in set(map(type, states.values())))
+
+
+def _continue_traces(drafts: list[Draft], taken: Taken) -> None:
+    if origins := {key: entry.value[2] for _, entry in taken if entry.value[2] for key in entry.value[1]}:
+        for frame, *_ in drafts:
+            frame.traces = {at: origins[key] for at, key in enumerate(frame.keys) if key in origins}

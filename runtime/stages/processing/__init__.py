@@ -1,0 +1,1 @@
+"""The last stage: applies batches to the target."""

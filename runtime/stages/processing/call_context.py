@@ -1,0 +1,135 @@
+"""What handlers and `exists` functions get as `ctx`."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from restante.runtime.ledger.lifecycle import ObjectId
+from restante.runtime.messages.packing import unpack_values
+from restante.runtime.messages.values import pack_value
+from restante.runtime.ports.target import Target
+from restante.runtime.stages.processing.job import Span
+from restante.runtime.stages.processing.worker_context import WorkerContext
+from restante.runtime.store.local_pool import MEMOS
+from restante.topology.errors import InvalidMessage, Reject
+
+if TYPE_CHECKING:
+    from restante.runtime.stages.processing.handlers import HandlerJob
+
+MAX_MEMO_BYTES = 2**16
+
+
+class LookupContext:
+    """That of `exists`, which has an object and no message."""
+
+    # Most calls use none of these, and then pay for none.
+    memos: Mapping[int, bytes] = {}  # by position
+    follow_ups: tuple[Any, ...] = ()
+    open_session: Any = None
+
+    def __init__(self, place: WorkerContext, object_id: ObjectId) -> None:
+        self._place = place
+        self._object_id = object_id
+
+    def _target(self) -> Target:
+        if self._place.target is None:
+            raise Reject(f"Receiver {self._place.receiver.name!r} has no database for ctx to use; add database=URL.")
+        return self._place.target
+
+    @property
+    def db(self) -> Any:
+        return (self._place.target or self._target()).db
+
+    @property
+    def session(self) -> Any:
+        if self.open_session is None:
+            self.open_session = self._target().session()
+        return self.open_session
+
+    @property
+    def resource(self) -> Any:
+        if self._place.receiver.opener is None:
+            raise Reject(f"Receiver {self._place.receiver.name!r} has no ctx.resource; declare @receiver.lifespan.")
+        return self._place.resource
+
+    @property
+    def source(self) -> str:
+        if len(self._object_id) < 3:
+            raise Reject(f"exists({self._object_id[0]}) has no ctx.source, since the class lacks scope='source'.")
+        return str(self._object_id[2])
+
+    def _position(self, message: Any) -> int:
+        return 0
+
+    def _recent(self, object_id: ObjectId) -> bytes | None:
+        return None
+
+    def remember(self, value: Any, message: Any = None) -> None:
+        packed = pack_value("The value of ctx.remember()", value)
+        if len(packed) > MAX_MEMO_BYTES:
+            raise InvalidMessage(
+                f"ctx.remember() got {len(packed):,} bytes, and the limit is 64 KiB; keep just the id."
+            )
+        if not self.memos:
+            self.memos = {}
+        self.memos[self._position(message)] = packed  # type: ignore[index]
+
+    def lookup(self, cls: type | str, key: Any) -> Any:
+        context = self._place.context
+        codec = context.codecs[cls]
+        if key is None:
+            return None
+        object_id = (codec.name, codec.keys([key])[0], *([self.source] if codec.declared.scope == "source" else ()))
+        if (packed := self._recent(object_id)) is None:
+            with context.pool(self._place.receiver.name).read() as txn:
+                packed = MEMOS.get(txn, object_id)
+        return packed and unpack_values(packed)
+
+
+class CallContext(LookupContext):
+    _positions: dict[int, int] | None = None
+
+    def __init__(self, job: "HandlerJob", span: Span, repeated: bool) -> None:
+        self._place = job.place
+        self._job = job
+        self._span = span
+        self._repeated = repeated
+
+    @property
+    def idempotency_keys(self) -> list[str]:
+        return list(map(self._job.idempotency_key, self._span))
+
+    @property
+    def idempotency_key(self) -> str:
+        if self._job.in_bulk:
+            raise Reject("A batch may be cut differently next time, so it has no key; use ctx.idempotency_keys.")
+        return self._job.idempotency_key(self._span[0])
+
+    @property
+    def redelivered(self) -> bool:
+        return self._repeated or any(self._job.batch.message_ids[at] in self._job.redelivered for at in self._span)
+
+    @property
+    def source(self) -> str:
+        return self._job.label(self._span[0]).source
+
+    def _position(self, message: Any) -> int:
+        if not self._job.in_bulk:
+            return self._span[0]
+        self._positions = self._positions or {id(self._job.values[at]): at for at in self._span}
+        if id(message) not in self._positions:
+            raise Reject("A batch handler must say whose value it is: ctx.remember(value, message).")
+        return self._positions[id(message)]
+
+    def _recent(self, object_id: ObjectId) -> bytes | None:
+        """What this call, or an earlier one of its batch, remembered. The ledger has neither yet."""
+        if self.memos and object_id == self._job.batch.object_ids[self._span[0]] and self._span[0] in self.memos:
+            return self.memos[self._span[0]]
+        return self._job.remembered.get(object_id)
+
+    def publish(self, message: Any) -> None:
+        source = self._place.context.app.sources.get(name := self._place.receiver.name)
+        if not (source and source.has_follow_ups):
+            raise Reject(f"No route leads from receiver {name!r}; add app.route(that receiver, another), and retry.")
+        if not self.follow_ups:
+            self.follow_ups = []  # type: ignore[assignment]
+        self.follow_ups += tuple(draft.stored() for draft in self._place.drafter.drafts([message]))

@@ -1,0 +1,156 @@
+"""Applies the messages of a batch to tables, and finds the rows that stand in the way of one that is refused."""
+
+from functools import cached_property
+from itertools import islice
+
+from restante.runtime.faults.text import error_line
+from restante.runtime.ledger import batches
+from restante.runtime.ledger.batches import Batch, Trouble
+from restante.runtime.ledger.lifecycle import title
+from restante.runtime.messages.frames import PUT
+from restante.runtime.ports.target import Change, Fault, Target
+from restante.runtime.stages.processing.job import Job, Span
+from restante.runtime.stages.processing.referrers import (
+    Obstacles,
+    blocked_by,
+    held_by_other_tables,
+    mapped_referrers,
+    object_of,
+)
+from restante.runtime.stages.processing.worker_context import WorkerContext
+from restante.topology.tables import TableMapping
+
+_WATCHED = 32  # of the other members of a knot, by each
+
+
+class TableJob(Job):
+    in_bulk = True
+
+    def __init__(self, place: WorkerContext, batch: Batch) -> None:
+        super().__init__(place, batch, as_objects=False)
+        assert place.target
+        self._target: Target = place.target
+        self._tables = place.receiver.tables
+        self.spares_savepoint = place.target.has_dear_savepoints
+        self.divisible = batch.kind != batches.TOGETHER
+        self.doing = f"write {self._tables[batch.name].table}"
+
+    def _mapping(self, at: int) -> TableMapping:
+        return self._tables[self.batch.object_ids[at][0]]
+
+    def call(self, span: Span, repeated: bool) -> dict[int, Trouble] | None:
+        batch, values, target = self.batch, self.values, self._target
+        if batch.kind == batches.TOGETHER:
+            return self._apply_together(span)
+        if batch.op == PUT:
+            rows = values if len(span) == len(values) else list(map(values.__getitem__, span))
+            target.upsert(self._tables[batch.name], rows, keep_order=batch.ordered)
+            return None
+        blocked = {at: blocked_by(obstacles) for at, obstacles in mapped_referrers(self, target, span).items()}
+        blocked |= held_by_other_tables(self, target, [at for at in span if at not in blocked])
+        blocked |= self._in_doubt(span)
+        # The row of a marker in doubt was not there, and one that has come since is not this route's.
+        spared = {*blocked, *(batch.extra or ())}
+        target.delete(self._tables[batch.name], [values[at] for at in span if at not in spared])
+        return blocked
+
+    def _in_doubt(self, span: Span) -> dict[int, Trouble]:
+        positions, mapping = sorted({*(self.batch.extra or ())}.intersection(span)), self._tables[self.batch.name]
+        text = (
+            f"The route's filter leaves it out, and {mapping.table} has its row, but no record says whether this route "
+            "brought that. Retry it to remove the row, or discard it to keep the row."
+        )
+        found = self._target.find(mapping, [self.values[at] for at in positions])
+        return {positions[index]: Trouble(batches.IN_DOUBT, text, "RowInDoubt") for index in found}
+
+    def _apply_together(self, span: Span) -> dict[int, Trouble]:
+        """Rows that wait for each other. A delete that a row outside the cycle refers to is left to wait."""
+        object_ids, target = self.batch.object_ids, self._target
+        puts, deletes = [at for at in span if not self.is_delete(at)], {at for at in span if self.is_delete(at)}
+        members = set(object_ids)
+        holders = {
+            (object_id, tuple(holder.columns)): holder
+            for at in puts
+            for holder in target.holders(self._mapping(at), self.values[at])
+            if (object_id := object_of(self, holder, at)) in members
+        }
+        for holder in holders.values():
+            target.vacate(holder)
+        target.upsert_together([Change(self._mapping(at), self.values[at]) for at in puts])
+        referrers, blocked = mapped_referrers(self, target, deletes), held_by_other_tables(self, target, deletes)
+        deletes -= blocked.keys()
+        while True:
+            going = {object_ids[at] for at in deletes}
+            if not (held := {at for at in deletes if referrers.get(at, {}).keys() - going}):
+                break
+            blocked.update({at: blocked_by(referrers[at]) for at in held})
+            deletes -= held
+        target.delete_together([Change(self._mapping(at), self.values[at]) for at in sorted(deletes)])
+        return blocked
+
+    def locked(self, span: Span) -> list[int]:
+        batch, mapping = self.batch, self._tables[self.batch.name]
+        if batch.ordered or mapping.is_keyless:
+            return []
+        keys = self.place.context.codecs[batch.name].key_rows([batch.object_ids[at][1] for at in span])
+        return [span[index] for index in self._target.locked(mapping, keys, to_delete=batch.op != PUT)]
+
+    def _holders(self, at: int) -> Obstacles:
+        holders = [] if self.is_delete(at) else self._target.holders(self._mapping(at), self.values[at])
+        return {object_of(self, holder, at): holder.reason for holder in holders}
+
+    @cached_property
+    def _outside_holders(self) -> Obstacles:
+        members = set(self.batch.object_ids)
+        found = (
+            (object_id, reason)
+            for at in self.runnable
+            for object_id, reason in self._holders(at).items()
+            if object_id not in members
+        )
+        return dict(islice(found, 16))
+
+    def explain(self, error: BaseException, position: int) -> Trouble | None:
+        batch, fault = self.batch, self._target.fault(error)
+        if batch.kind == batches.TOGETHER and fault in (Fault.UNIQUE, Fault.REFUSED):
+            if fault is Fault.UNIQUE and (outside := self._outside_holders):
+                # Each also waits for the next, so that the cycle is found again whole, with the newcomers in it.
+                following = batch.object_ids[(position + 1) % len(batch.object_ids)]
+                return blocked_by({**outside, following: "is in a cycle with it"})
+            members = ", ".join(map(title, batch.object_ids[:8]))
+            text = f"These rows block each other and cannot be applied together: {members}. {error_line(error)}"
+            return Trouble(
+                batches.KNOTTED,
+                text,
+                "MutualBlock",
+                detail=[*batch.object_ids[position:], *batch.object_ids[:position]][:_WATCHED],
+            )
+        if fault is Fault.UNIQUE and (holders := self._holders(position)):
+            return blocked_by(holders)
+        if fault is Fault.REFERENCE and batch.op == PUT and (trouble := self._missing_reference(position)):
+            return trouble
+        if fault is Fault.OTHER:
+            return None
+        self.place.context.on_error(error)
+        # Another row may be about to change what a constraint objects to.
+        retry = None if fault is Fault.REFUSED else self.place.receiver.policy.retry_for(error)
+        return Trouble(
+            batches.ERROR, error_line(error), type(error).__name__, detail=retry and (retry.attempts, retry.pauses)
+        )
+
+    def _missing_reference(self, at: int) -> Trouble | None:
+        codecs, own = self.place.context.codecs, self.batch.object_ids[at]
+        parents = [parent for parent in self.parents(at) if parent[0] in self._tables and parent != own]
+        for parent in parents:  # applied once, and removed from the target since
+            if not self._target.find(self._tables[parent[0]], codecs[parent[0]].key_rows([parent[1]])):
+                return Trouble(batches.ABSENT, detail=parent)
+        # A unique column that rows refer to can change, and then they have to change with it.
+        by_value = self._target.is_referred_to_by_value
+        obstacles = {
+            parent: "does not have the value that it refers to"
+            for parent in parents
+            if by_value(self._tables[parent[0]])
+        }
+        if by_value(self._mapping(at)):
+            obstacles |= mapped_referrers(self, self._target, [at]).get(at, {})
+        return blocked_by(obstacles) if obstacles else None

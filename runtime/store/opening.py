@@ -1,0 +1,27 @@
+"""Opens the three kinds of store. One that an earlier release wrote is upgraded on the way."""
+
+from pathlib import Path
+
+from restante.runtime.store import local_pool, node
+from restante.runtime.store.folder import Folder
+from restante.runtime.store.lmdb_file import LmdbFile, Sync
+from restante.runtime.store.migrations import runner
+
+
+def open_node(folder: Folder, max_bytes: int = 0, *, durable: bool = True) -> LmdbFile:
+    # Nothing leaves an outbox but by a later commit, which puts the earlier ones on disk.
+    return LmdbFile.open(
+        folder.node, node.TABLES, max_bytes, Sync.AFTER_VISIBLE if durable else Sync.NEVER, runner.slices
+    )
+
+
+def open_pool(path: Path, max_bytes: int = 0, *, durable: bool = True) -> LmdbFile:
+    return LmdbFile.open(path, local_pool.POOL_TABLES, max_bytes, _sync(durable), runner.slices)
+
+
+def open_report_store(path: Path, *, durable: bool = True) -> LmdbFile:
+    return LmdbFile.open(path, local_pool.REPORT_TABLES, 0, _sync(durable), runner.slices)
+
+
+def _sync(durable: bool) -> Sync:
+    return Sync.BEFORE_VISIBLE if durable else Sync.NEVER

@@ -1,0 +1,90 @@
+"""A quick set of seeds, and proof that the simulation notices a rule that is broken."""
+
+import pytest
+
+from restante.runtime.ledger import admission, deletes, readiness, versions
+from restante.runtime.scheduling import mailbox
+from restante.runtime.stages import receiving
+from restante.runtime.stages.processing.receipts import Receipts
+from tests.simulation.config import FEATURES
+from tests.simulation.world import Failure, simulate
+
+
+@pytest.mark.parametrize("first", range(0, 160, 40))
+def test_every_promise_holds(first):
+    for seed in range(first, first + 40):
+        simulate(seed)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [443, 1894, 7691, 7882],
+    ids=[
+        "old frames that name new ones",
+        "a restore under a slow clock",
+        "a row that moved just too late",
+        "fair turns that take no worker",
+    ],
+)
+def test_every_promise_holds_in_a_rare_run(seed):
+    simulate(seed)
+
+
+@pytest.mark.parametrize("seed", [293, 1012], ids=["a move under a delete", "shared keys across a restore"])
+def test_every_promise_holds_in_a_rare_run_with_rows_from_before(seed):
+    simulate(seed, wanted=["old_rows", "deletes"])
+
+
+def test_accepting_a_gap_repeats_no_batch_whose_worker_was_killed_after_its_commit():
+    simulate(33, wanted=["restore", "link", "clock_steps"])
+
+
+@pytest.mark.parametrize("seed", [149, 921])
+def test_deletes_whose_order_is_unknown_are_failed_and_never_guessed(seed, caplog):
+    simulate(seed, wanted=["old_rows", "deletes", "tree", "parent_first"])
+    assert "nothing says which may refer to the other" in caplog.text
+
+
+@pytest.mark.parametrize("seed", [104, 121, 143, 223, 447, 535, 769, 862, 513])
+def test_shared_keys_keep_their_order_when_another_node_is_restored_and_its_clock_is_wrong(seed):
+    simulate(seed, wanted=["restore", "link", "clock_steps", "shared_scope", "deletes"])
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_every_promise_holds_with_each_feature(feature):
+    for seed in range(1000, 1003):
+        assert feature in simulate(seed, wanted=[feature]).config
+
+
+@pytest.mark.parametrize("feature", ["async", "link", "restore"])
+def test_a_seed_tells_the_same_story_again(feature):
+    assert simulate(7, wanted=[feature]).story() == simulate(7, wanted=[feature]).story()
+
+
+def _forgetful(lock=Receipts.lock):
+    return lambda receipts: lock(receipts) and {}
+
+
+BROKEN = {
+    "children first": (admission, "parents", lambda *given: [()] * given[-1], ["children_first"], "promise 2"),
+    "early deletes": (deletes, "must_wait", lambda *_: False, ["deletes"], "promise 2"),
+    "any version is skipped to": (
+        versions,
+        "_obstacles",
+        lambda *_: [],
+        ["latest_wins", "loop", "errors"],
+        "promise 5",
+    ),
+    "repeats kept": (receiving, "repeated", lambda *_: 0, ["link"], "promise of liveness: .*never settle"),
+    "receipts ignored": (Receipts, "lock", _forgetful(), ["database", "kills"], "promise of liveness: .*halted"),
+    "no inheritance": (readiness, "promote", lambda *_: None, ["rush"], "promise 6"),
+    "no priority": (mailbox, "FAIR_TURN", 1, ["rush"], "promise 6"),
+}
+
+
+@pytest.mark.parametrize(("owner", "name", "broken", "features", "promise"), BROKEN.values(), ids=BROKEN)
+def test_a_broken_rule_is_caught(monkeypatch, owner, name, broken, features, promise):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(Failure, match=rf"seed \d+: {promise}"):
+        for seed in range(200):
+            simulate(seed, wanted=features)
