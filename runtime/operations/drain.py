@@ -56,7 +56,7 @@ class Drain:
     ) -> None:
         self._context = context
         self._ring = ring
-        self._troubles = problems
+        self._problems = problems
         self._reader = StatusReader(context.app)
         self._began = context.clock()
         self._token = 0
@@ -161,7 +161,7 @@ class Drain:
         return behind
 
     def _check_patience(self, status: Status, *, is_quiet: bool) -> None:
-        problems = self._troubles()
+        problems = self._problems()
         for name in self._context.app.receivers:
             summary = status.receivers[name].summary
             if summary.halt and is_quiet:

@@ -7,7 +7,7 @@ class Bus(Protocol):
     """It connects, and heals its connection, in the background."""
 
     @property
-    def trouble(self) -> str:
+    def problem(self) -> str:
         """Why nothing can be sent now, or nothing."""
 
     @property

@@ -101,7 +101,7 @@ def test_the_records_of_an_upgraded_folder_agree_with_each_other():
 
 HALTING = """
 import sys
-from restante.runtime.migrations import format_1
+from restante.runtime.store.migrations import format_1
 from tests.formats.test_migration import FOLDER, upgrade
 
 def halting(step):
