@@ -9,9 +9,10 @@ from uuid import UUID
 
 import msgspec
 
+from restante.topology.adapters import Field
 from restante.topology.annotations import DERIVABLE
 from restante.topology.app import Topology
-from restante.topology.classes import Field, MessageClass
+from restante.topology.classes import MessageClass
 from restante.topology.endpoints import Receiver, Source
 from restante.topology.errors import TopologyError
 from restante.topology.tables import TableMapping

@@ -22,7 +22,8 @@ from restante.runtime.ports.source import id_of
 from restante.runtime.publishing.publisher import Publisher
 from restante.runtime.publishing.spool import Spool
 from restante.runtime.stages.context import NodeContext
-from restante.topology.classes import Deletion, Field
+from restante.topology.adapters import Field
+from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, MessageTooLarge, StoreFull, brief, choices
 from restante.web.replies import Refusal, answer, body_of, decoded, require
 from restante.web.tokens import Tokens

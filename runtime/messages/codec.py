@@ -66,7 +66,7 @@ class Codec:
                 column = normal_values(codec.title, column)
                 self._check_spelling(attribute, column)
             columns[attribute] = column
-        if self.record.maker.has_code:
+        if self.record.adapter.has_code:
             try:
                 each(self.record.check_attributes, messages, 0)
             except Misfit as misfit:
@@ -224,8 +224,8 @@ class Codec:
     def objects(self, rows: list[Any]) -> list[Any]:
         """Messages as they were published. Their classes' code does not run again."""
         values = zip(*(codec.from_wire(list(column)) for codec, column in zip(self.fields.values(), zip(*rows))))
-        return self.record.maker.restore_all(values)
+        return self.record.adapter.restore_all(values)
 
     def build(self, rows: Iterable[Sequence[Any]]) -> list[Any]:
         """New messages, as their class makes them, from values that have their fields' types."""
-        return self.record.maker.make_all(rows)
+        return self.record.adapter.make_all(rows)

@@ -17,11 +17,10 @@ import msgspec
 
 from restante.runtime.messages.codec import Codec
 from restante.runtime.messages.documents import MAX_VALUES, parse_json, parse_msgpack, refusal
-from restante.runtime.messages.instances import ABSENT
 from restante.runtime.messages.shapes.base import Misfit, Numeral, Reading, Shape, shown
 from restante.runtime.messages.shapes.scalars import Scalar
 from restante.runtime.messages.shapes.unions import Nullable
-from restante.topology.classes import Field
+from restante.topology.adapters import ABSENT, Field
 from restante.topology.errors import InvalidMessage
 
 _READ_ALIKE = (bool, int, str, bytes, Decimal, UUID, datetime.date)  # by msgspec and by their shapes
@@ -53,7 +52,7 @@ class JsonReader:
         self._decode = decoder.decode
 
     def _is_optional(self, field: Field) -> bool:
-        return bool(field.default or (not field.parameter and self._record.maker.has_code))
+        return bool(field.default or (not field.parameter and self._record.adapter.has_code))
 
     def _struct(self, fields: list[Any]) -> Any:
         names = {field.attribute: field.name for field in self._record.fields}
@@ -104,7 +103,7 @@ class JsonReader:
             if absent[at]:
                 read, fill = iter(columns[at]), record.filler(field, self._how)
                 columns[at] = [fill() if value is ABSENT else next(read) for value in column]
-        return record.maker.make_all(zip(*columns))
+        return record.adapter.make_all(zip(*columns))
 
     def _may_repeat(self, whole: bytes, texts: Sequence[Any], decoded: list[Any], fields: int) -> bool:
         """msgspec keeps the last of a repeated field, so what it kept is compared with what it was given."""
@@ -133,7 +132,7 @@ class JsonReader:
             misfit.position = 0
             raise refusal(name, misfit) from None
         try:
-            return record.maker.make(row) if is_new else record.maker.restore(row)
+            return record.adapter.make(row) if is_new else record.adapter.restore(row)
         except Exception as error:
             raise InvalidMessage(f"{name} refuses these values: {str(error).rstrip('.')}.") from None
 
@@ -149,4 +148,4 @@ class JsonReader:
                     row += codec.from_wire([stored[name]]) if name in stored else [record.filler(codec.field, how)()]
             except Misfit as misfit:
                 raise refusal(codec.title if name in changes else self._codec.name, misfit) from None
-        return record.maker.restore(row)
+        return record.adapter.restore(row)

@@ -10,7 +10,7 @@ from restante.runtime.messages.documents import InvalidField, parse_json, refusa
 from restante.runtime.messages.packing import pack
 from restante.runtime.messages.shapes.base import STORED, Inexact, Misfit, Reading, Shape, each, shown
 from restante.runtime.messages.shapes.shaping import ANYTHING
-from restante.topology.classes import Field
+from restante.topology.adapters import Field
 from restante.topology.errors import InvalidMessage
 
 _FROM_DATABASE = Reading(has_text=True, has_base64=True, is_new=True)

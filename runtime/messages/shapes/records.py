@@ -1,9 +1,8 @@
 """The shapes of values that have named fields."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from restante.runtime.messages.instances import ABSENT, Maker
 from restante.runtime.messages.shapes.base import (
     Misfit,
     Reading,
@@ -12,7 +11,7 @@ from restante.runtime.messages.shapes.base import (
     deeper,
     missing_field,
 )
-from restante.topology.classes import Field
+from restante.topology.adapters import ABSENT, Adapter, Field, Nesting
 from restante.topology.errors import choices
 
 
@@ -61,22 +60,25 @@ class TypedPairs(Keyed):
 
 
 class Record(Keyed):
-    """A dataclass, a Struct or an attrs class. A message itself is read by its fields' names, and has no tag."""
+    """An instance of a class that has an adapter.
 
-    def __init__(self, cls: type, fields: Sequence[Field], *, is_message: bool = False) -> None:
-        super().__init__(cls.__name__)
-        self.cls = cls
-        self.fields = fields
-        self.maker = Maker(cls, fields)
-        config = None if is_message else getattr(cls, "__struct_config__", None)
-        self.tag = config and config.tag
-        self._tag_field = config and config.tag_field
-        self._is_array = bool(config and config.array_like)
-        self._omits_defaults = bool(config and config.omit_defaults and not self._is_array)
+    With `is_message` it is the message itself, which is always read by its fields' names and has no tag.
+    """
+
+    def __init__(self, adapter: Adapter, *, is_message: bool = False) -> None:
+        super().__init__(adapter.cls.__name__)
+        self.adapter = adapter
+        self.cls = adapter.cls
+        self.fields = adapter.fields
+        nesting = Nesting() if is_message else adapter.nesting()
+        self.tag = nesting.tag
+        self._tag_field = nesting.tag_field
+        self._is_array = nesting.is_array
+        self._omits_defaults = nesting.omits_defaults
         self.forms = frozenset({list if self._is_array else dict})
 
     def check_attributes(self, value: Any, depth: int) -> None:
-        if name := self.maker.lost_attribute(value):
+        if name := self.adapter.lost_attribute(value):
             reason = "only what a field holds is sent. Declare it with field(init=False), or compute it in a property"
             raise Misfit(getattr(value, name), reason).inside(name)
 
@@ -86,7 +88,7 @@ class Record(Keyed):
                 reason = f"it would arrive as a {self.name}. Give one, or declare a union of tagged Structs"
                 raise Misfit(value, reason)
             raise self.expected(value)
-        if self.maker.has_code:
+        if self.adapter.has_code:
             self.check_attributes(value, depth)
         stored, inner = {self._tag_field: self.tag} if self._tag_field else {}, deeper(depth)
         for field, shape in zip(self.fields, self.shapes.values()):
@@ -104,9 +106,9 @@ class Record(Keyed):
             return value
         row = self.row(self._named(value, how), how)
         if not how.is_new:
-            return self.maker.restore(row)
+            return self.adapter.restore(row)
         try:
-            return self.maker.make(row)
+            return self.adapter.make(row)
         except Exception as error:
             raise Misfit(value, f"{self.name} refuses these values: {error}") from None
 
@@ -146,7 +148,7 @@ class Record(Keyed):
 
     def filler(self, field: Field, how: Reading) -> Callable[[], Any]:
         """What gives the value of a field that was left out."""
-        if how.is_new and not field.parameter and (field.default or self.maker.has_code):
+        if how.is_new and not field.parameter and (field.default or self.adapter.has_code):
             return lambda: ABSENT  # the class sets it
         if field.default is None:
             raise missing_field(field.name)

@@ -14,8 +14,9 @@ from restante.runtime.messages.shapes.containers import Anything, Items, Pairs, 
 from restante.runtime.messages.shapes.records import Keyed, Record, TypedPairs
 from restante.runtime.messages.shapes.scalars import SCALAR_SHAPES, Choice, Constrained, Derived, Member, Unsupported
 from restante.runtime.messages.shapes.unions import Either, Nullable
+from restante.topology.adapters import find_adapter, message_adapter
 from restante.topology.annotations import DERIVABLE, hints_of, options
-from restante.topology.classes import MessageClass, has_fields, read_fields
+from restante.topology.classes import MessageClass
 
 ANYTHING = Anything()
 _LIMITS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length", "tz")
@@ -33,7 +34,8 @@ _ARRAY_KINDS: dict[Any, tuple[type, ...]] = {
 
 
 def message_shape(declared: MessageClass) -> Record:
-    record, shaper = Record(declared.cls, list(declared.fields.values()), is_message=True), _Shaper()
+    adapter = message_adapter(declared.cls)(declared.cls, list(declared.fields.values()))
+    record, shaper = Record(adapter, is_message=True), _Shaper()
     record.shapes = {field.name: shaper.shape(field.annotation) for field in record.fields}
     return record
 
@@ -97,8 +99,8 @@ class _Shaper:
         if annotation in self._classes:
             return self._classes[annotation]
         shape: Row | Keyed
-        if has_fields(cls) and not issubclass(cls, enum.Enum):
-            shape = self._classes[annotation] = Record(cls, fields := list(read_fields(annotation)))
+        if (adapter := find_adapter(cls)) and not issubclass(cls, enum.Enum):
+            shape = self._classes[annotation] = Record(adapter(cls, fields := adapter.read_fields(annotation)))
             shape.shapes = {field.name: self.shape(field.annotation) for field in fields}
         elif issubclass(cls, dict) and hasattr(cls, "__required_keys__"):
             hints = hints_of(annotation)
