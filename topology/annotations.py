@@ -50,6 +50,7 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
 
 
 def _bound(annotation: Any, bindings: Bindings) -> Any:
+    """The annotation with its type variables replaced."""
     if isinstance(annotation, TypeVar):
         return bindings.get(annotation, annotation)
     if get_origin(annotation) is types.UnionType:
@@ -60,6 +61,7 @@ def _bound(annotation: Any, bindings: Bindings) -> Any:
 
 
 def _bindings_by_class(annotation: Any) -> dict[type, Bindings]:
+    """For the class and each of its ancestors, what that one's type variables stand for."""
     cls = get_origin(annotation) or annotation
     own = dict(zip(getattr(cls, "__parameters__", ()), get_args(annotation)))
     found: dict[type, Bindings] = {cls: own}

@@ -16,11 +16,11 @@ DEFAULT_NODE = "main"
 class Broker:
     kind: str  # also the name of the extra that it needs
     location: str = field(repr=False)
-    shown: str
+    shown: str  # the URL without credentials or query
 
     @property
     def servers(self) -> list[str]:
-        """Each server's URL. Kafka's are one, since its query holds for them all."""
+        """Each server's URL. Kafka's servers share one URL, since its query string holds for them all."""
         return [self.location] if self.kind == KAFKA else _NEXT_SERVER.split(self.location)
 
     def __str__(self) -> str:
@@ -29,6 +29,8 @@ class Broker:
 
 @dataclass(frozen=True)
 class Listener:
+    """A queue or topic from which a source consumes the messages of one class."""
+
     broker: Broker
     queue: str
     name: str  # of the message class
@@ -38,7 +40,7 @@ class Listener:
 
 
 def parse_broker(what: str, url: object, *kinds: str) -> Broker:
-    """Several servers are written one after another, with commas."""
+    """Parses the URL of a broker of one of `kinds`. It may list several servers, with commas between them."""
     text = url if isinstance(url, str) else ""
     scheme, _, rest = text.partition("://")
     if _KINDS.get(scheme) not in kinds or not rest:

@@ -27,7 +27,7 @@ class InvalidMessage(UsageError):
 
 
 class MessageTooLarge(InvalidMessage):
-    """It is past the limit on bytes."""
+    """A message is over the limit on bytes or on values."""
 
 
 class StoreError(RestanteError):
@@ -39,7 +39,7 @@ class StoreFull(StoreError):
 
 
 class CommitInDoubt(StoreError):
-    """The disk failed after a commit could be read, and before it was known to last."""
+    """The disk failed during a commit. Readers can see the commit, but it may not survive a power cut."""
 
 
 class DamagedRecord(StoreError):
@@ -85,7 +85,7 @@ def brief(value: object) -> str:
 
 
 def choices(given: object, known: Iterable[str]) -> str:
-    """The way out of a wrong name: the nearest right one, or else all of them."""
+    """A hint for an unknown name: the nearest known one, or else all of them."""
     names = list(known)
     if near := difflib.get_close_matches(str(given), names, n=1):
         return f"Did you mean {near[0]!r}?"

@@ -6,11 +6,13 @@ from restante.topology.app import Topology
 
 
 class Lineage:
+    """The graph of message classes, by name. `declared` has only the parents that fields refer to."""
+
     def __init__(self, app: Topology) -> None:
         self.declared = {
             name: {app.message_class(link.parent).name for link in each.links} for name, each in app.classes.items()
         }
-        # A function may name any class, so such a class is taken for a possible child of all.
+        # A `parents=` function may name any class, so every class counts as a possible parent.
         self.parents = {
             name: set(app.classes) if each.find_parents else self.declared[name] for name, each in app.classes.items()
         }

@@ -35,6 +35,11 @@ def seconds(what: str, value: Any) -> float:
     return float(value)
 
 
+def _as_tuple(given: Any) -> tuple[Any, ...]:
+    """For an option that takes one value or several. The values are not checked yet."""
+    return tuple(given) if isinstance(given, list | tuple) else (given,)
+
+
 def _checked_pauses(policy: str, pauses: Any) -> tuple[float, ...]:
     if not isinstance(pauses, tuple | list) or not pauses:
         raise TopologyError(f"{policy}(pauses=) is {brief(pauses)}; give a tuple of seconds, such as (1, 5).")
@@ -86,7 +91,8 @@ class Policy:
         defer: Defer | None,
         timeout: float | None,
     ) -> "Policy":
-        retries = self.retry if retry is None else tuple(retry) if isinstance(retry, list | tuple) else (retry,)
+        """A copy with each option that is not None. `owner` is what an error calls the receiver or handler."""
+        retries = self.retry if retry is None else _as_tuple(retry)
         given: list[tuple[str, object, type]] = [("delivery", delivery, Delivery), ("defer", defer, Defer)]
         for option, value, kind in given + [("retry", each, Retry) for each in retries]:
             if value is not None and not isinstance(value, kind):
@@ -96,7 +102,7 @@ class Policy:
         return replace(
             self,
             delivery=delivery or self.delivery,
-            retry=retries,  # type: ignore[arg-type]
+            retry=retries,
             defer=defer or self.defer,
             timeout=timeout or self.timeout,
         )

@@ -1,6 +1,10 @@
-"""Between users' objects and frames. A payload is the msgpack array of an object's field values."""
+"""Converts between users' objects and frames. A payload is the msgpack array of an object's field values.
 
-from collections.abc import Iterable, Sequence
+A batch is handled a column at a time, where a column is one field's value in every message. One look at the set of
+types in a column usually shows that all of it fits, so that no Python code runs for each value.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from types import NoneType
@@ -15,7 +19,7 @@ from restante.runtime.messages.shapes.base import Misfit, each
 from restante.runtime.messages.shapes.shaping import message_shape
 from restante.runtime.messages.values import FieldCodec
 from restante.topology.app import Topology
-from restante.topology.classes import Link, MessageClass
+from restante.topology.classes import Link, MessageClass, Ref
 from restante.topology.errors import InvalidMessage, MessageTooLarge, TopologyError, brief
 
 MAX_MESSAGE_BYTES = 16 * 2**20
@@ -38,6 +42,8 @@ class Codecs:
 
 
 class Codec:
+    """Checks, packs and unpacks the messages of one class."""
+
     def __init__(self, declared: MessageClass, codecs: Codecs) -> None:
         self.declared = declared
         self.name = declared.name
@@ -49,10 +55,12 @@ class Codec:
         }
         self.field_names = tuple(field.name for field in declared.fields.values())
         links = [(link.fields, codecs.app.message_class(link.parent).name) for link in declared.links]
-        shape = f"{crc32(repr((declared.key, links, bool(declared.find_parents))).encode()):x}"
-        self.label = Label("", 0, self.name, declared.revision, self.field_names, shape)  # the outbox adds the source
+        links_checksum = f"{crc32(repr((declared.key, links, bool(declared.find_parents))).encode()):x}"
+        # The outbox fills in the source and its epoch.
+        self.label = Label("", 0, self.name, declared.revision, self.field_names, links_checksum)
         keyed = {*declared.key, *(attribute for link in declared.links for attribute in link.fields)}
-        self._keyed = set() if declared.is_row else keyed  # a table's row keeps each value as it is spelled
+        # The fields whose values are normalised, so that equal keys are stored alike. A table's row is left as it is.
+        self._keyed = set() if declared.is_row else keyed
 
     def frame(self, messages: Sequence[Any]) -> Frame:
         """Checks and packs messages. Raises InvalidMessage with the position of one that does not fit."""
@@ -81,7 +89,7 @@ class Codec:
             first = attributes[0]
             if len(attributes) == 1 and size <= MAX_KEY_BYTES and kinds[first] <= _PLAIN_KEYS:
                 if kinds[first] <= self.fields[first].shape.as_is:
-                    return columns[first]
+                    return columns[first]  # these values are keys already, and none can be too long
             return keys_of(what, [columns[attribute] for attribute in attributes], optional=optional)
 
         keys = keys_in(f"The key of {self.name}", self.declared.key, optional=False)
@@ -89,12 +97,13 @@ class Codec:
         for link in self.declared.links:
             parent = self._codecs[link.parent]
             if self.declared.fields[link.fields[0]].is_collection:
-                parents.append((None, self._listed_parents(link, columns[link.fields[0]])))
+                parents.append(ParentColumn(None, self._listed_parents(link, columns[link.fields[0]])))
             else:
                 what = f"The reference from {self.name} to {parent.name}"
-                parents.append((parent.name, keys_in(what, link.fields, optional=True)))
-        if self.declared.find_parents:
-            parents = [(None, [self._found_parents(message, at) for at, message in enumerate(messages)])]
+                parents.append(ParentColumn(parent.name, keys_in(what, link.fields, optional=True)))
+        if find := self.declared.find_parents:
+            found = [self._found_parents(find, message, at) for at, message in enumerate(messages)]
+            parents = [ParentColumn(None, found)]
         for name, refs in parents:
             if name is None and (most := max(map(len, refs))) > MAX_PARENTS:
                 text = f"A {self.name} has {most:,} parents, and the limit is {MAX_PARENTS:,}; split the message."
@@ -102,6 +111,7 @@ class Codec:
         return Frame(self.label, bytes([PUT]) * len(keys), keys, parents, payloads, list(map(crc32, payloads)))
 
     def deletes(self, given: Sequence[Any]) -> Frame:
+        """A frame that deletes the objects with these keys."""
         count = len(given)
         return Frame(self.label, bytes([DELETE]) * count, self.keys(given), [], [b""] * count, [0] * count)
 
@@ -129,6 +139,7 @@ class Codec:
             raise
 
     def _listed_parents(self, link: Link, column: list[Any]) -> list[list[tuple[str, Key]]]:
+        """The parents of each message, for a field that holds a list of their keys."""
         parent, refs = self._codecs[link.parent], []
         for position, listed in enumerate(unpack_rows(map(packer(), column), len(column), is_plain=True)):
             try:
@@ -138,9 +149,12 @@ class Codec:
             refs.append([(parent.name, key) for key in dict.fromkeys(keys)])
         return refs
 
-    def _found_parents(self, message: Any, position: int) -> list[tuple[str, Key]]:
+    def _found_parents(
+        self, find: Callable[[Any], Iterable[Ref]], message: Any, position: int
+    ) -> list[tuple[str, Key]]:
+        """The parents that the class's `parents=` function names for one message."""
         try:
-            refs = self.declared.find_parents(message) or ()  # type: ignore[misc]
+            refs = find(message) or ()
             named = ((self._codecs[cls], key) for cls, key in refs if key is not None)
             return list(dict.fromkeys((parent.name, parent.keys([key])[0]) for parent, key in named))
         except Exception as error:
@@ -149,7 +163,7 @@ class Codec:
             raise InvalidMessage(text, position) from error
 
     def keys(self, given: Sequence[Any], *, check: bool = True) -> list[Key]:
-        """Keys as users write them, a value or a tuple of values, in the form that frames hold."""
+        """Converts keys as users write them, each a value or a tuple of values, to the form that frames hold."""
         names = self.declared.key
         if len(names) == 1:
             columns = [list(given)]
@@ -182,10 +196,10 @@ class Codec:
 
     def is_current(self, label: Label) -> bool:
         """Whether a frame was made from the class as it is now."""
-        return label[3:6] == self.label[3:6]
+        return label.schema == self.label.schema
 
     def rows(self, label: Label, payloads: Sequence[Buffer], *, is_plain: bool) -> list[Any]:
-        """Stored rows as today's class has them. A field that is new takes its default; none is dropped."""
+        """Unpacks rows and upgrades them to the current class. A new field takes its default; none is dropped."""
         if not self.is_current(label):
             stored = (dict(zip(label.fields, row)) for row in unpack_rows(payloads, len(payloads)))
             payloads = list(map(packer(), (self._current_row(self._upgraded(label.revision, row)) for row in stored)))
@@ -213,12 +227,15 @@ class Codec:
         row = []
         for codec in self.fields.values():
             field = codec.field
-            if field.name not in stored and not field.default:
+            if field.name in stored:
+                row += codec.to_wire(codec.from_wire([stored[field.name]]))
+            elif field.default:
+                row += codec.to_wire([field.default()])
+            else:
                 raise InvalidMessage(
                     f"The stored {self.name} lacks the field {field.name!r}. "
                     "Give it a default, or raise revision= and add it in an upgrade."
                 )
-            row += codec.to_wire(codec.from_wire([stored[field.name]]) if field.name in stored else [field.default()])  # type: ignore[misc]
         return row
 
     def objects(self, rows: list[Any]) -> list[Any]:

@@ -1,21 +1,27 @@
-"""One JSON or msgpack text as plain data. What parsers settle in silence, like a repeated field, is refused."""
+"""Parses one JSON or msgpack text from outside Restante into plain data.
+
+Such a text is not trusted. Its size and depth are bounded, and what parsers usually settle in silence, such as a
+repeated field, is refused. Every reader of such msgpack is configured here; `packing` reads only Restante's own bytes.
+"""
 
 import io
 import json
 import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from decimal import InvalidOperation
 from itertools import islice
 from typing import Any, NamedTuple
 
 import msgpack
+import msgspec
 
 from restante.runtime.messages.packing import MAX_NESTING
 from restante.runtime.messages.shapes.base import Misfit, Numeral, TooDeep, WrongField, each
 from restante.topology.errors import InvalidMessage, MessageTooLarge
 
-MAX_VALUES = 1_000_000  # in one text: parsed, each may take a hundred times its bytes
-STRING = rb'"(?:[^"\\\n]++|\\.?)*+"?'  # one that is not closed ends with its line
+MAX_VALUES = 1_000_000  # in one text; a parsed value may take a hundred times the memory of its bytes
+STRING = rb'"(?:[^"\\\n]++|\\.?)*+"?'  # a JSON string; one that is not closed ends with its line
 _NEXT_VALUE = re.compile(rb'(?:[^",\[{]++|' + STRING + rb")*+[,\[{]?")
 _TOO_MANY = f"The message has more than {MAX_VALUES:,} values; split it, or send a link to large content."
 _TOO_DEEP = f"The message is nested more than {MAX_NESTING} levels deep; flatten it."
@@ -42,11 +48,13 @@ def refusal(owner: str, misfit: Misfit) -> InvalidField:
 
 
 class _Members(NamedTuple):
+    """An object or map as it was written. A dict would hide a repeated name."""
+
     pairs: list[tuple[Any, Any]]
 
 
 class _Flaw(NamedTuple):
-    """Stands for a value until its place is known."""
+    """Stands for a wrong value. The parser cannot tell which field it is in, so `_plain` raises the error."""
 
     value: Any
     reason: str
@@ -93,7 +101,37 @@ def not_utf8(error: UnicodeDecodeError) -> Malformed:
     return Malformed(text, error.object.count(b"\n", 0, error.start) + 1)
 
 
+def _scanner(data: bytes) -> msgpack.Unpacker:
+    """For skipping over values. It builds none, so a length that is a lie reserves no memory, and needs no limit."""
+    return msgpack.Unpacker(io.BytesIO(data), max_buffer_size=0)
+
+
+def msgpack_item_offsets(body: bytes, most: int) -> Iterator[list[int]]:
+    """For an array, the bounds of `most` items at a time: item n lies from offset n to n + 1. Raises Malformed."""
+    scanner = _scanner(body)
+    try:
+        count = scanner.read_array_header()
+        for done in range(0, count, most):
+            start = scanner.tell()
+            yield [start] + [scanner.skip() or scanner.tell() for _ in range(min(count - done, most))]
+    except (ValueError, msgpack.UnpackException) as error:
+        raise Malformed(f"The array of messages is cut short or broken ({type(error).__name__}).") from None
+    if scanner.tell() < len(body):
+        raise Malformed("The body must end with its one array of messages.")
+
+
+def msgpack_decoder(struct: type[msgspec.Struct]) -> Callable[[bytes], Any]:
+    """Quicker than `parse_msgpack`, but it keeps the last of a repeated field, which the caller has to rule out."""
+    return msgspec.msgpack.Decoder(struct).decode
+
+
+def rewritten_msgpack(texts: Iterable[bytes]) -> bytes:
+    """The texts decoded, encoded again and joined. If that changes no byte, none of them repeats a field."""
+    return b"".join(map(msgspec.msgpack.encode, map(msgspec.msgpack.decode, texts)))
+
+
 def parse_msgpack(data: bytes, owner: str = "The message") -> Any:
+    """Raises InvalidMessage."""
     room = MAX_VALUES
 
     def counted(items: list[Any]) -> list[Any]:
@@ -103,7 +141,7 @@ def parse_msgpack(data: bytes, owner: str = "The message") -> Any:
         return items
 
     try:
-        msgpack.Unpacker(io.BytesIO(data), max_buffer_size=0).skip()  # a false length must not reserve memory
+        _scanner(data).skip()  # proves each length true before memory is reserved for it
         parsed = msgpack.unpackb(
             data,
             strict_map_key=False,
@@ -130,9 +168,10 @@ def _checked(parsed: Any, owner: str) -> Any:
 
 
 def _plain(value: Any, depth: int) -> Any:
+    """Turns what the parser built into lists and dicts, and raises Misfit, with the path, for what is wrong."""
     kind = type(value)
     if kind is _Flaw:
-        raise Misfit(*value)
+        raise Misfit(value.value, value.reason)
     if kind is str and not value.isascii() and _SURROGATE.search(value):
         raise Misfit(value, "it has half of a surrogate pair, as when an emoji is cut in two. Correct the value")
     if kind is msgpack.Timestamp:

@@ -1,4 +1,4 @@
-"""Cuts a stream of messages into frames that wait only for their numbers."""
+"""Cuts a stream of messages into drafts: frames that are complete but for the numbers, which the outbox gives."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,14 +17,14 @@ from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, TopologyError, brief
 
 _FIRST_CHUNK = 64  # small, so that the later stages start soon
-_STEP = 16  # messages that are taken from a stream before they are weighed
-_FRAMES_A_CHUNK = 4  # where classes are mixed, so that each one's frames are still large
+_STEP = 16  # messages that are taken from a stream between two estimates of size
+_FRAMES_A_CHUNK = 4  # at most, where classes are mixed, so that each class still gets large frames
 
 
 class Draft(NamedTuple):
     frame: Frame
     positions: Sequence[int]  # of its messages among those that were given
-    ids: Sequence[Any] | None  # by which each is recognised if it is published again
+    ids: Sequence[Any] | None  # deduplication ids, by which a message is recognised if it is published again
 
     def stored(self) -> tuple[bytes, Sequence[Any] | None]:
         """For a draft that has to wait somewhere before it reaches the outbox."""
@@ -36,6 +36,8 @@ class Draft(NamedTuple):
 
 
 class Drafter:
+    """Makes the drafts of one source."""
+
     def __init__(self, codecs: Codecs, source: str) -> None:
         self._codecs = codecs
         self._source = source
@@ -69,7 +71,7 @@ class Drafter:
             done += len(chunk)
 
     def drafts(self, messages: Sequence[Any], ids: Sequence[Any] | None = None) -> list[Draft]:
-        """Drafts of one class each, of a frame's size at most. A delete keeps its place among the others."""
+        """Drafts of one class each, of a frame's size at most. No message is moved past a delete."""
         kinds = list(map(type, messages))
         distinct = set(kinds)
         groups: list[Sequence[int]] = []
@@ -109,17 +111,20 @@ _encode = msgspec.msgpack.Encoder(enc_hook=str).encode_into
 
 
 def _bounded(stream: Iterator[Any]) -> Iterator[list[Any]]:
-    """Lists that fill about one frame for each of their classes."""
+    """Cuts the stream into lists that fill about one frame for each class in them.
+
+    The size is only an estimate, from a quick encoding that is thrown away.
+    """
     chunk: list[Any] = []
     kinds: set[type] = set()
-    size, scale, most = 0, bytearray(), _FIRST_CHUNK
+    size, scratch, most = 0, bytearray(), _FIRST_CHUNK
     while step := list(islice(stream, _STEP)):
         chunk += step
         kinds.add(type(step[-1]))
         try:
-            _encode(step, scale)
-            size += len(scale)
-        except Exception:  # the codec says whether they fit
+            _encode(step, scratch)
+            size += len(scratch)
+        except Exception:  # the codec decides later whether they are valid, so assume that they are large
             size += FULL_BYTES // _STEP
         if size >= FULL_BYTES or len(chunk) >= most:
             frames = min(_FRAMES_A_CHUNK, len(kinds))

@@ -1,4 +1,7 @@
-"""Frames of format 1. They also lie in outbox rows, receipts and brokers, so each is converted where it is read."""
+"""Reads frames of format 1.
+
+They also lie in outbox rows, receipts and brokers, where no migration reaches, so each is converted when it is read.
+"""
 
 import struct
 from typing import Any
@@ -20,7 +23,8 @@ def from_format_1(data: Buffer) -> bytes:
     )
     old = whole[start : start + length]
     if crc32(old) != check or not 0 <= 17 * count <= len(old):
-        raise DamagedRecord(f"A frame of {count} {label[2]} from {label[0]!r} is damaged.")
+        source, _epoch, name, *_ = label
+        raise DamagedRecord(f"A frame of {count} {name} from {source!r} is damaged.")
     columns = b"".join([old[: 17 * count], bytes(4 * count), old[17 * count :]])
     envelope = seal(pack((label, count, len(columns), crc32(columns, 2), traces)))
     return b"".join([_PREFIX.pack(2, len(envelope)), envelope, columns, whole[start + length :]])

@@ -16,7 +16,7 @@ from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import accumulate, chain, starmap
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -32,36 +32,63 @@ PUT, DELETE, FILTERED, UNDECIDED = range(4)
 """What a message asks for. FILTERED is a marker with no payload. UNDECIDED is a PUT whose filter gave no answer."""
 
 Key = Any  # int, float, str or bytes, or a tuple of them
-ParentColumn = tuple[str | None, Sequence[Any]]
-"""A parent class and each message's key of it; or None and each message's (class, key) pairs."""
 
+_HEADER_BYTES = 21  # of each message in the columns: number (8), op (1), end (4), checksum (4) and writer (4)
 _PREFIX = struct.Struct("<BI")
+
+
+class ParentColumn(NamedTuple):
+    """What each message of a frame refers to through one of its class's links."""
+
+    parent: str | None  # the parent class, or None if a message may have any number of parents
+    refs: Sequence[Any]  # for each message its key of that class; with no class, its (class, key) pairs
+
+
+class FrameIndex(NamedTuple):
+    """All that the ledger needs to order a frame's messages, so that it never unpacks a payload."""
+
+    keys: Sequence[Key]
+    parents: Sequence[ParentColumn]
 
 
 class Label(NamedTuple):
     """What all messages of a frame share."""
 
     source: str
-    epoch: int  # drawn when the source's store is made
-    name: str
+    epoch: int  # a random number, chosen when the source's store is made
+    name: str  # of the message class
     revision: int
     fields: tuple[str, ...]
-    links: str  # how the keys and parents were taken from the fields
+    links: str  # a checksum of which fields the keys and parents were taken from
     only: str = ""  # the one receiver that a resend is for
 
+    @property
+    def schema(self) -> tuple[int, tuple[str, ...], str]:
+        """Equal for frames that were made from the same declaration of their class."""
+        return self.revision, self.fields, self.links
 
-_Envelope = tuple[Label, int, int, int, dict[int, Any]]  # count, length and checksum of the columns, and traces
-_Index = tuple[tuple[Any, ...], tuple[tuple[str | None, tuple[Any, ...]], ...]]
+
+class _Envelope(NamedTuple):
+    label: Label
+    messages: int
+    columns_size: int
+    columns_checksum: int
+    traces: dict[int, Any]
+
+
+_StoredIndex = tuple[tuple[Any, ...], tuple[tuple[str | None, tuple[Any, ...]], ...]]
 
 
 @dataclass
 class Frame:
+    """A frame in memory. Each column has one item for each message, and `parents` is a list of such columns."""
+
     label: Label
     ops: bytes
     keys: Sequence[Key]
     parents: Sequence[ParentColumn]
     payloads: Sequence[Buffer]
-    checks: Sequence[int]
+    checks: Sequence[int]  # the CRC-32 of each payload
     numbers: Sequence[int] = ()
     traces: dict[int, Any] = field(default_factory=dict)  # by position, for the few messages that are traced
     writers: Sequence[int] = ()  # none until the outbox has accepted the messages
@@ -74,7 +101,7 @@ class Frame:
         index = pack_plain((self.keys, self.parents))
         writers = array("I", self.writers) or bytes(4 * len(self))
         columns = b"".join([array("Q", self.numbers), self.ops, ends, array("I", self.checks), writers, index])
-        envelope = seal(pack((self.label, len(self), len(columns), crc32(columns, FORMAT), self.traces)))
+        envelope = seal(pack(_Envelope(self.label, len(self), len(columns), crc32(columns, FORMAT), self.traces)))
         return b"".join([_PREFIX.pack(FORMAT, len(envelope)), envelope, columns, *self.payloads])
 
     def select(self, positions: Sequence[int]) -> "Frame":
@@ -85,7 +112,7 @@ class Frame:
             self.label,
             bytes(pick(self.ops)),
             pick(self.keys),
-            [(name, pick(column)) for name, column in self.parents],
+            [ParentColumn(column.parent, pick(column.refs)) for column in self.parents],
             pick(self.payloads),
             pick(self.checks),
             pick(self.numbers),
@@ -105,10 +132,12 @@ class Frame:
     @property
     def shape(self) -> tuple[Any, ...]:
         """Equal for frames that can be joined."""
-        return self.label, [name for name, _ in self.parents]
+        return self.label, [column.parent for column in self.parents]
 
 
 def join(frames: Sequence[Frame]) -> Frame:
+    """One frame with the messages of several that have the same `shape`."""
+
     def flat(columns: Iterable[Sequence[Any]]) -> list[Any]:
         return list(chain.from_iterable(columns))
 
@@ -117,7 +146,10 @@ def join(frames: Sequence[Frame]) -> Frame:
         frames[0].label,
         b"".join(frame.ops for frame in frames),
         flat(frame.keys for frame in frames),
-        [(name, flat(frame.parents[n][1] for frame in frames)) for n, (name, _) in enumerate(frames[0].parents)],
+        [
+            ParentColumn(column.parent, flat(frame.parents[at].refs for frame in frames))
+            for at, column in enumerate(frames[0].parents)
+        ],
         flat(frame.payloads for frame in frames),
         flat(frame.checks for frame in frames),
         flat(frame.numbers for frame in frames),
@@ -146,13 +178,13 @@ class FrameView:
         self.count: int = count
         self._columns = columns = whole[start : start + length]
         self._payloads = whole[start + length :]
-        if not len(columns) == length >= 21 * count >= 0:
+        if not len(columns) == length >= _HEADER_BYTES * count >= 0:
             raise self._damaged()
         self.numbers = columns[: 8 * count].cast("Q")
         self.ops = columns[8 * count : 9 * count]
         self._ends = columns[9 * count : 13 * count].cast("I")
         self.checks = columns[13 * count : 17 * count].cast("I")
-        self.writers = columns[17 * count : 21 * count].cast("I")
+        self.writers = columns[17 * count : _HEADER_BYTES * count].cast("I")
 
     def _damaged(self) -> DamagedRecord:
         return DamagedRecord(f"A frame of {self.count} {self.label.name} from {self.label.source!r} is damaged.")
@@ -163,19 +195,20 @@ class FrameView:
         return self
 
     @cached_property
-    def index(self) -> tuple[Sequence[Key], Sequence[ParentColumn]]:
-        """The keys and the parents."""
-        keys, parents = unpack_as(_Index, self.verified()._columns[21 * self.count :], "A frame's index")
+    def index(self) -> FrameIndex:
+        keys, parents = unpack_as(
+            _StoredIndex, self.verified()._columns[_HEADER_BYTES * self.count :], "A frame's index"
+        )
         if any(len(column) != self.count for column in (keys, *(column for _, column in parents))):
             raise self._damaged()
-        return keys, parents
+        return FrameIndex(keys, tuple(starmap(ParentColumn, parents)))
 
     @property
     def packed_index(self) -> bytes:
-        return bytes(self._columns[21 * self.count :])
+        return bytes(self._columns[_HEADER_BYTES * self.count :])
 
     def payloads(self, positions: Iterable[int]) -> list[memoryview]:
-        """Unchecked: compare them with `checks` before use."""
+        """The payloads are not verified here. The caller compares their checksums with `checks` before it uses them."""
         ends, body = self._ends, self._payloads
         return [body[ends[at - 1] if at else 0 : ends[at]] for at in positions]
 

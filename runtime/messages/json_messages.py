@@ -1,11 +1,12 @@
-"""Messages from JSON or msgpack. Numbers stay exact, and a field that is unknown or repeated is an error.
+"""Makes messages from JSON or msgpack. Numbers stay exact, and a field that is unknown or repeated is an error.
 
-There are two ways to read. The quick one takes many texts a column at a time, and gives up at the least doubt. The
-careful one takes one text, and says what is wrong with it. Both give the same message for a text.
+There are two ways to read, and both must give the same message for a text. The fast path, `_quickly`, lets msgspec
+decode many texts at once, and gives up at the least doubt. The slow path, `message`, takes one text, and says what is
+wrong with it.
 """
 
 import datetime
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property
@@ -16,14 +17,21 @@ from uuid import UUID
 import msgspec
 
 from restante.runtime.messages.codec import Codec
-from restante.runtime.messages.documents import MAX_VALUES, parse_json, parse_msgpack, refusal
-from restante.runtime.messages.shapes.base import Misfit, Numeral, Reading, Shape, shown
+from restante.runtime.messages.documents import (
+    MAX_VALUES,
+    msgpack_decoder,
+    parse_json,
+    parse_msgpack,
+    refusal,
+    rewritten_msgpack,
+)
+from restante.runtime.messages.shapes.base import Misfit, Numeral, ReadOptions, Shape, shown
 from restante.runtime.messages.shapes.scalars import Scalar
 from restante.runtime.messages.shapes.unions import Nullable
 from restante.topology.adapters import ABSENT, Field
 from restante.topology.errors import InvalidMessage
 
-_READ_ALIKE = (bool, int, str, bytes, Decimal, UUID, datetime.date)  # by msgspec and by their shapes
+_READ_ALIKE = (bool, int, str, bytes, Decimal, UUID, datetime.date)  # msgspec reads these just as their shapes do
 _encode_json = msgspec.json.Encoder(enc_hook=str).encode
 _decode_json = msgspec.json.Decoder(float_hook=len).decode
 
@@ -37,19 +45,22 @@ def _decoded_as(shape: Shape) -> Any:
 
 
 class JsonReader:
+    """Reads the messages of one class."""
+
     def __init__(self, codec: Codec, *, ignore_unknown: bool = False, is_msgpack: bool = False) -> None:
         self._codec = codec
         self._record = record = codec.record
         self._is_msgpack = is_msgpack
-        self._how = Reading(has_text=True, has_base64=not is_msgpack, is_new=True, ignores_unknown=ignore_unknown)
+        self._how = ReadOptions(has_text=True, has_base64=not is_msgpack, is_new=True, ignores_unknown=ignore_unknown)
         types = list(map(_decoded_as, record.shapes.values()))
         self._is_decoded = [kind not in (Any, int | float, int | float | None) for kind in types]
         self._is_small_and_flat = len(types) < 16 and Any not in types
         loose = self._struct(
             [(field.attribute, kind, *[ABSENT] * self._is_optional(field)) for field, kind in zip(record.fields, types)]
         )
-        decoder = msgspec.msgpack.Decoder(loose) if is_msgpack else msgspec.json.Decoder(loose, float_hook=Numeral)
-        self._decode = decoder.decode
+        self._decode: Callable[[Any], Any] = (
+            msgpack_decoder(loose) if is_msgpack else msgspec.json.Decoder(loose, float_hook=Numeral).decode
+        )
 
     def _is_optional(self, field: Field) -> bool:
         return bool(field.default or (not field.parameter and self._record.adapter.has_code))
@@ -73,7 +84,7 @@ class JsonReader:
 
     def messages(self, texts: Sequence[Any]) -> list[Any]:
         """Raises InvalidMessage with the position of the first text that is no message."""
-        with suppress(Exception):  # the careful way says what is wrong, and where
+        with suppress(Exception):  # the slow path says what is wrong, and where
             if (made := self._quickly(texts)) is not None:
                 return made
         made = []
@@ -86,6 +97,7 @@ class JsonReader:
         return made
 
     def _quickly(self, texts: Sequence[Any]) -> list[Any] | None:
+        """The messages, or None if only the slow path can tell that the texts are right."""
         whole, record = b"".join(texts), self._record
         if len(whole) > MAX_VALUES and max(len(memoryview(text)) for text in texts) > MAX_VALUES:
             return None
@@ -106,13 +118,17 @@ class JsonReader:
         return record.adapter.make_all(zip(*columns))
 
     def _may_repeat(self, whole: bytes, texts: Sequence[Any], decoded: list[Any], fields: int) -> bool:
-        """msgspec keeps the last of a repeated field, so what it kept is compared with what it was given."""
+        """Whether a text may give a field twice. `fields` is how many were decoded, in all the texts together.
+
+        msgspec silently keeps the last of a repeated field, so what it kept is compared with what it was given.
+        """
         if self._is_msgpack:
             # The first byte of a small map is 0x80 plus its size.
             if self._is_small_and_flat and sum(map(itemgetter(0), texts)) == 0x80 * len(texts) + fields:
                 return False
-            return whole != b"".join(map(msgspec.msgpack.encode, map(msgspec.msgpack.decode, texts)))
-        # Each field has one colon. Any other colon is in a string, and is written again with that.
+            return whole != rewritten_msgpack(texts)
+        # Each field has one colon, and any other is inside a value. Encoding what was kept writes those again, so a
+        # colon that is then missing belonged to a field that was dropped.
         if (colons := whole.count(b":")) == fields:
             return False
         if b"\\" in whole:
@@ -121,7 +137,7 @@ class JsonReader:
         return colons != _encode_json(kept).count(b":")
 
     def message(self, text: str | bytes, *, is_new: bool = True) -> Any:
-        """Unless `is_new`, the text has the fields of a message that was made before, so no __post_init__ runs."""
+        """Reads one text. Pass `is_new=False` for a message that was made before, so that no __post_init__ runs."""
         data = text.encode(errors="surrogatepass") if isinstance(text, str) else bytes(text)
         name, record, how = self._codec.name, self._record, self._how._replace(is_new=is_new)
         if not isinstance(given := (parse_msgpack if self._is_msgpack else parse_json)(data, name), dict):

@@ -1,4 +1,8 @@
-"""Keys. Values that are equal must be one key, in memory, on disk and in the target."""
+"""Normalises keys. Values that are equal must be one key, in memory, on disk and in the target.
+
+So each part of a key is reduced to an int, float, str or bytes with one spelling: 1.0 and True become 1, and a decimal,
+UUID or date becomes text.
+"""
 
 import datetime
 import decimal
@@ -52,8 +56,11 @@ def normal_values(what: str, column: list[Any]) -> list[Any]:
 
 
 def check_spelling(what: str, kinds: Collection[Any], column: list[Any]) -> None:
-    """For a key field with these alternatives. A key holds a decimal or a date as text, so the annotation has to say
-    what that text is, and no equal value may be held in another way."""
+    """Refuses a value that would make an ambiguous key in a field whose annotation allows `kinds`.
+
+    A key holds a decimal or a date as text, so the annotation has to say what that text stands for. It must also be
+    impossible to give an equal value that is held differently, as the int 1 is beside Decimal(1).
+    """
     if _PLAIN.issuperset(map(type, column)):
         return
     has_numbers = not {int, float, bool}.isdisjoint(kinds)
@@ -70,6 +77,7 @@ def check_spelling(what: str, kinds: Collection[Any], column: list[Any]) -> None
 
 
 def _part(given: Any) -> Key:
+    """One field's value as a key holds it. Raises ValueError if it cannot be part of a key."""
     if type(value := base_value(given)) in _PLAIN:
         return value
     if isinstance(value, UUID):
@@ -97,6 +105,7 @@ def keys_of(what: str, columns: Sequence[list[Any]], *, optional: bool = False) 
     keys: list[Key] = parts[0] if len(parts) == 1 else list(zip(*parts))
     if optional and len(parts) > 1 and any(None in part for part in parts):
         keys = [None if None in key else key for key in keys]
+    # Most batches are plainly within the limit, even at four bytes a character. The others are measured key by key.
     with suppress(ValueError, OverflowError):
         pack_plain_rows(parts)  # it raises for half a surrogate pair, and for a number that may be very long
         if 4 * sum(map(_longest, parts)) <= MAX_KEY_BYTES - 64:
@@ -119,5 +128,5 @@ def _longest(part: list[Key]) -> int:
 
 
 def digest(values: Sequence[Any]) -> str:
-    """The key of a row in a table that has none."""
+    """The key of a row in a keyless table: a hash of all its values."""
     return hashlib.blake2b(repr(tuple(values)).encode(errors="surrogatepass"), digest_size=16).hexdigest()

@@ -14,7 +14,7 @@ from restante.topology.errors import DamagedRecord
 
 
 def read_messages(codec: Codec | None, frame: FrameView, positions: Sequence[int], *, as_objects: bool) -> list[Any]:
-    """Objects, or rows of field values. In place of one that cannot be read stands the exception.
+    """Objects, or rows of field values. A message that cannot be read is replaced by its exception.
 
     With no codec the rows are as they were stored, whatever the class has become since.
     """
@@ -30,6 +30,6 @@ def read_messages(codec: Codec | None, frame: FrameView, positions: Sequence[int
         rows = codec.rows(frame.label, payloads, is_plain=not as_objects)
         return codec.objects(rows) if as_objects else rows
 
-    # A traceback would keep views of the store alive.
+    # The traceback is dropped, because it would keep views of the store's memory alive after their transaction.
     parts = isolating(positions, read, Exception, lambda position, error: [error.with_traceback(None)])
     return reduce(iconcat, parts)

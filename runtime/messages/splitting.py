@@ -8,17 +8,16 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any, Protocol
 
-import msgpack
 import msgspec
 
-from restante.runtime.messages.documents import MAX_VALUES, STRING, Malformed
+from restante.runtime.messages.documents import MAX_VALUES, STRING, Malformed, msgpack_item_offsets
 from restante.runtime.messages.drafts import runs
 from restante.runtime.messages.frames import FULL_BYTES
 from restante.runtime.messages.packing import MAX_NESTING
 
 MAX_TEXT_BYTES = 128 * 2**20  # JSON may take six bytes for each that is stored
-_WINDOW = FULL_BYTES // 2
-_MOST = 16_384  # texts of one batch, however small they are
+_WINDOW = FULL_BYTES // 2  # the bytes of one batch
+_MAX_BATCH_TEXTS = 16_384  # texts of one batch, however small they are
 _BLANK = re.compile(rb"[ \t\r\n]*")
 _NEXT_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|' + STRING + rb")*+(?:([\[{])|([\]}])(?![ \t\r\n]*+[\[{]))?")
 _SINGLE = re.compile(STRING + rb"|.[^ \t\r\n,\[\]{}]*", re.DOTALL)
@@ -29,16 +28,22 @@ class Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
 
+def _skip(pattern: re.Pattern[bytes], text: bytes, start: int) -> int:
+    """The offset after what the pattern matches at `start`."""
+    return match.end() if (match := pattern.match(text, start)) else start
+
+
 def _end_of_value(text: bytes, start: int) -> int:
     """Where the value ends, as far as its brackets tell. What is broken is left for the parser to explain."""
     if text[start] not in b"[{":
-        return _SINGLE.match(text, start).end()  # type: ignore[union-attr]
+        return _skip(_SINGLE, text, start)
     depth = 0
     for count, bracket in enumerate(_NEXT_BRACKET.finditer(text, start)):
         depth += 1 if bracket.lastindex == 1 else -1
         if not (bracket.lastindex and 0 < depth <= 20 * MAX_NESTING and count <= 2 * MAX_VALUES + 4):
             break
-    # No value has one bracket that closes just before one that opens. It is the next message's, or this one is broken.
+    # The pattern stops, with no group, at a closing bracket that an opening one follows. That is never valid inside a
+    # value, so either the next message begins there or this one is broken. Both ways the value ends at that bracket.
     return min(len(text), bracket.end() + (bracket.lastindex is None))
 
 
@@ -64,7 +69,8 @@ class JsonStream:
     def _peek(self) -> bytes:
         """The next byte that is not blank; nothing at the end."""
         while True:
-            self._move_to(_BLANK.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if blank := _BLANK.match(self._text, self._at):
+                self._move_to(blank.end())
             if self._at < len(self._text) or not self._fill(_WINDOW):
                 return self._text[self._at : self._at + 1]
 
@@ -84,7 +90,7 @@ class JsonStream:
         return value
 
     def _starts(self) -> Iterator[None]:
-        """Stops before each message, which the caller then takes."""
+        """Yields at the start of each message. The caller must consume that with `_value` before it goes on."""
         if not self.is_array:
             while self._peek():
                 yield
@@ -97,7 +103,7 @@ class JsonStream:
             raise Malformed("The text must end with the closing ] of its one array.", self._line)
 
     def numbered(self) -> Iterator[tuple[list[int], list[bytes]]]:
-        """Batches of texts, with the line on which each starts. What precedes a fault comes before it is raised."""
+        """Batches of texts, with the line on which each starts. The texts before an error are yielded first."""
         lines: list[int] = []
         texts: list[bytes] = []
         size = 0
@@ -106,7 +112,7 @@ class JsonStream:
                 line, text = self._line, self._value()
                 lines.append(line)
                 texts.append(text)
-                if (size := size + len(text)) >= _WINDOW or len(texts) >= _MOST:
+                if (size := size + len(text)) >= _WINDOW or len(texts) >= _MAX_BATCH_TEXTS:
                     yield lines, texts
                     lines, texts, size = [], [], 0
         except Malformed:
@@ -117,11 +123,12 @@ class JsonStream:
 
 def json_batches(body: bytes) -> Iterator[Sequence[Any]]:
     """One message, or the items of an array."""
-    start = _BLANK.match(body, len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0).end()  # type: ignore[union-attr]
+    start = _skip(_BLANK, body, len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0)
     if not body.startswith(b"[", start):
         yield [body[start:]]
         return
-    # Most arrays can be cut at a "}," near the end of each window. If what precedes parses, that was an item's end.
+    # The quick way cuts at the last "}," of each window. If the part before it parses, that was the end of an item.
+    # If it does not, JsonStream takes the rest, bracket by bracket.
     view, start = memoryview(body), start + 1
     with suppress(ValueError, RecursionError, msgspec.DecodeError):
         while len(body) - start > _WINDOW and (end := body.rfind(b"},", start, start + _WINDOW)) > 0:
@@ -147,18 +154,9 @@ def line_batches(body: bytes) -> Iterator[Sequence[Any]]:
 
 def msgpack_batches(body: bytes) -> Iterator[Sequence[Any]]:
     """One message, or the items of an array."""
-    if not re.match(rb"[\x90-\x9f\xdc\xdd]", body):
+    if not re.match(rb"[\x90-\x9f\xdc\xdd]", body):  # the bytes with which an array begins
         yield [body]
         return
-    unpacker = msgpack.Unpacker(io.BytesIO(body))
-    try:
-        count = unpacker.read_array_header()
-        for done in range(0, count, _MOST):
-            ends = [unpacker.tell()]
-            ends += [unpacker.skip() or unpacker.tell() for _ in range(min(count - done, _MOST))]
-            texts = [body[start:end] for start, end in pairwise(ends)]
-            yield from (texts[part.start : part.stop] for part in runs(ends, _WINDOW))
-    except (ValueError, msgpack.UnpackException) as error:
-        raise Malformed(f"The array of messages is cut short or broken ({type(error).__name__}).") from None
-    if unpacker.tell() < len(body):
-        raise Malformed("The body must end with its one array of messages.")
+    for offsets in msgpack_item_offsets(body, _MAX_BATCH_TEXTS):
+        texts = [body[start:end] for start, end in pairwise(offsets)]
+        yield from (texts[part.start : part.stop] for part in runs(offsets, _WINDOW))

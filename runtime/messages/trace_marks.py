@@ -11,12 +11,15 @@ from typing import NamedTuple
 
 
 class Mark(NamedTuple):
+    """The trace context that travels with a message."""
+
     trace: bytes  # empty if the publisher's own trace is not sampled
     parent: bytes  # the publisher's span, if it had one
     began: int  # nanoseconds
 
 
 def current_origin() -> Mark | None:
+    """The span that is current in the publishing program, if that uses OpenTelemetry."""
     api = sys.modules.get("opentelemetry.trace")
     if api is None or not (span := api.get_current_span().get_span_context()).is_valid:
         return None
@@ -35,6 +38,7 @@ def origin_of(traceparent: object) -> Mark | None:
 
 def chosen(origins: dict[int, Mark], count: int, most: int, now: float) -> dict[int, Mark]:
     """At most `most` of `count` messages: first those that continue a trace, and then others, which start one."""
-    marks = dict([pair for pair in origins.items() if pair[1][0]][:most])
+    # A mark that was read back from a frame is a plain tuple.
+    marks = dict([(at, mark) for at, mark in origins.items() if Mark(*mark).trace][:most])
     fresh = [at for at in range(min(count, most)) if at not in origins][: most - len(marks)]
     return marks | {at: Mark(os.urandom(16), b"", int(now * 1e9)) for at in fresh}

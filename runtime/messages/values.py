@@ -8,16 +8,16 @@ import msgspec
 
 from restante.runtime.messages.documents import InvalidField, parse_json, refusal
 from restante.runtime.messages.packing import pack
-from restante.runtime.messages.shapes.base import STORED, Inexact, Misfit, Reading, Shape, each, shown
+from restante.runtime.messages.shapes.base import STORED, Inexact, Misfit, ReadOptions, Shape, each, list_of, shown
 from restante.runtime.messages.shapes.shaping import ANYTHING
 from restante.topology.adapters import Field
 from restante.topology.errors import InvalidMessage
 
-_FROM_DATABASE = Reading(has_text=True, has_base64=True, is_new=True)
+_FROM_DATABASE = ReadOptions(has_text=True, has_base64=True, is_new=True)
 
 
 def pack_value(title: str, value: Any) -> bytes:
-    """Plain data, which `unpack_values` gives back equal. Raises InvalidMessage, with the title, for anything else."""
+    """Packs plain data so that `unpack_values` gives it back equal. Raises InvalidMessage for anything else."""
     try:
         return pack_stored(ANYTHING.store(value, 0), 0)
     except Misfit as misfit:
@@ -40,6 +40,7 @@ class FieldCodec:
         self.title = f"{owner}.{field.name if is_row else field.attribute}"
 
     def to_wire(self, column: list[Any]) -> list[Any]:
+        """What to pack for these values. `from_wire` is the inverse."""
         return self._named(self.shape.store_all, column, 0)
 
     def check_packing(self, stored: list[Any]) -> None:
@@ -59,12 +60,12 @@ class FieldCodec:
             raise InvalidField(misfit.text(self.title), misfit.position, self.field.name) from None
 
     def from_key(self, parts: list[Any]) -> list[Any]:
-        """The field's values for those of a key or a database, which may hold dates, decimals and lists as text."""
+        """Converts values from a key or a database, which may hold dates, decimals and lists as text."""
         with suppress(Misfit):
             return self.shape.read_all(parts, _FROM_DATABASE)
-        if self.field.kinds == (bool,):  # as SQLite and keys hold them
+        if self.field.kinds == (bool,):  # SQLite and keys hold a bool as 0 or 1
             with suppress(msgspec.ValidationError):
-                return msgspec.convert(parts, list[self.field.annotation], strict=False)  # type: ignore[name-defined]
+                return list(msgspec.convert(parts, list_of(self.field.annotation), strict=False))
         return [self._from_text(part, position) for position, part in enumerate(parts)]
 
     def _from_text(self, part: Any, position: int) -> Any:

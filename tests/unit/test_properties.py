@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from restante import InvalidMessage
-from restante.runtime.messages.frames import DELETE, PUT, Frame, FrameView, Label, join
+from restante.runtime.messages.frames import DELETE, PUT, Frame, FrameView, Label, ParentColumn, join
 from restante.runtime.messages.json_messages import JsonReader
 from restante.runtime.messages.packing import EXTENDED_TYPES, pack, seal, unpack, unpack_values
 from restante.runtime.messages.reading import read_messages
@@ -162,7 +162,7 @@ def frame_of(entries):
     payloads = [pack([number, "text"]) if op == PUT else b"" for op, number in zip(ops, numbers)]
     traces = {at: number for at, (*_, number, is_traced) in enumerate(entries) if is_traced}
     checks = list(map(crc32, payloads))
-    return Frame(LABEL, bytes(ops), keys, [("Up", parents)], payloads, checks, numbers, traces, numbers)
+    return Frame(LABEL, bytes(ops), keys, [ParentColumn("Up", parents)], payloads, checks, numbers, traces, numbers)
 
 
 @seeded(60)

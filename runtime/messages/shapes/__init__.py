@@ -1,1 +1,1 @@
-"""What each annotation allows, and how its values are stored."""
+"""A shape says which values an annotation allows, and how they are stored. `shaping` finds an annotation's shape."""

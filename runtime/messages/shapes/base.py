@@ -1,4 +1,4 @@
-"""What an annotation allows, and how such a value is stored and read.
+"""The interface of a shape, and the errors that say which value does not fit.
 
 The rule of every shape: `read` gives a value that is equal to the one that `store` got, or `store` raises Misfit.
 """
@@ -6,7 +6,7 @@ The rule of every shape: `read` gives a value that is equal to the one that `sto
 import datetime
 from collections.abc import Callable, Iterable
 from decimal import Decimal
-from types import NoneType
+from types import GenericAlias, NoneType
 from typing import Any, NamedTuple, Self
 from uuid import UUID
 
@@ -22,16 +22,16 @@ class Numeral(Decimal):
     __slots__ = ()
 
 
-class Reading(NamedTuple):
-    """Where values come from."""
+class ReadOptions(NamedTuple):
+    """How values are to be read, which depends on where they come from."""
 
     has_text: bool = False  # dates, decimals and the keys of dicts may be written as text
-    has_base64: bool = False
+    has_base64: bool = False  # bytes are written as base64
     is_new: bool = False  # instances are made here, so their classes' code runs
-    ignores_unknown: bool = False
+    ignores_unknown: bool = False  # a field that the class lacks is dropped, not refused
 
 
-STORED = Reading()
+STORED = ReadOptions()
 
 
 def shown(value: Any) -> str:
@@ -44,19 +44,19 @@ def shown(value: Any) -> str:
 
 
 class Misfit(Exception):
-    """A value does not fit. `path` leads to it, and grows at the front on the way out."""
+    """A value does not fit. `path` leads to it: each enclosing shape adds its own step, with `inside`."""
 
     def __init__(self, value: Any, reason: str) -> None:
         super().__init__(reason)
         self.value = value
         self.path: list[str | int] = []
-        self.position = 0  # in a column
+        self.position = 0  # of the value in its column
 
     def inside(self, step: str | int) -> Self:
         self.path.insert(0, step)
         return self
 
-    def place(self, owner: str) -> str:
+    def location(self, owner: str) -> str:
         steps = self.path if len(self.path) <= 8 else self.path[:1]
         return owner + "".join(
             f".{step}" if isinstance(step, str) and step.isidentifier() and len(step) < 80 else f"[{shown(step)}]"
@@ -64,7 +64,7 @@ class Misfit(Exception):
         )
 
     def text(self, owner: str) -> str:
-        return f"{self.place(owner)} is {shown(self.value)}: {self}."
+        return f"{self.location(owner)} is {shown(self.value)}: {self}."
 
     @property
     def field(self) -> str | None:
@@ -81,17 +81,17 @@ class TooDeep(Misfit):
         super().__init__(None, f"is nested more than {MAX_NESTING} levels deep, or contains itself; flatten it")
 
     def text(self, owner: str) -> str:
-        return f"{self.place(owner)} {self}."
+        return f"{self.location(owner)} {self}."
 
 
 class WrongField(Misfit):
-    """A record lacks a field, or has one too many. `reason` has {} for the record's place."""
+    """A record lacks a field, or has one too many. In `reason`, {} stands for the record and {field} for the name."""
 
     def __init__(self, name: Any, reason: str) -> None:
         super().__init__(name, reason)
 
     def text(self, owner: str) -> str:
-        return str(self).replace("{}", self.place(owner), 1).replace("{field}", shown(self.value), 1)
+        return str(self).replace("{}", self.location(owner), 1).replace("{field}", shown(self.value), 1)
 
     @property
     def field(self) -> str | None:
@@ -109,6 +109,7 @@ def deeper(depth: int) -> int:
 
 
 def each(convert: Callable[[Any, Any], Any], values: Iterable[Any], argument: Any) -> list[Any]:
+    """Calls `convert(value, argument)` for each value. A Misfit gets the position of the value that caused it."""
     done = []
     try:
         for value in values:
@@ -119,23 +120,31 @@ def each(convert: Callable[[Any, Any], Any], values: Iterable[Any], argument: An
     return done
 
 
+def list_of(annotation: Any) -> Any:
+    """`list[annotation]`, for an annotation that is known only at run time."""
+    return GenericAlias(list, (annotation,))
+
+
 class Shape:
+    """Checks and converts the values of one annotation. The methods that end in `_all` take a whole column."""
+
     name: str
-    is_plain = False  # whatever it takes is read as it was stored
-    as_is: frozenset[type] = frozenset()  # every value of these types fits, and is stored and read as it is
+    is_plain = False  # every value that fits is stored and read unchanged
+    as_is: frozenset[type] = frozenset()  # values of these types always fit, and need no conversion
     forms: frozenset[type] = frozenset()  # the types of what `store` returns, once it is unpacked again
 
     def store(self, value: Any, depth: int) -> Any:
-        """What to pack for the value."""
+        """What to pack for the value. `depth` counts the collections and records around it."""
         raise NotImplementedError
 
-    def read(self, value: Any, how: Reading) -> Any:
+    def read(self, value: Any, how: ReadOptions) -> Any:
+        """The value for what was unpacked or parsed."""
         raise NotImplementedError
 
     def store_all(self, values: list[Any], depth: int) -> list[Any]:
         return values if self.as_is.issuperset(map(type, values)) else each(self.store, values, depth)
 
-    def read_all(self, values: list[Any], how: Reading) -> list[Any]:
+    def read_all(self, values: list[Any], how: ReadOptions) -> list[Any]:
         return values if self.as_is.issuperset(map(type, values)) else each(self.read, values, how)
 
     def expected(self, value: Any) -> Misfit:

@@ -12,7 +12,7 @@ from restante.runtime.messages.shapes.base import (
     SCALARS,
     Misfit,
     Numeral,
-    Reading,
+    ReadOptions,
     Shape,
     base_value,
     deeper,
@@ -23,8 +23,8 @@ from restante.runtime.messages.shapes.base import (
 _ARRAYS = (list, tuple, set, frozenset)
 
 
-class Items(Shape):
-    """A list, a set or a tuple of any length. `kinds` are those that it takes; a stored array means the first."""
+class CollectionShape(Shape):
+    """A list, a set or a tuple of any length. It takes any of `kinds`, and reads a plain array as the first."""
 
     forms = frozenset({list})
 
@@ -48,7 +48,7 @@ class Items(Shape):
         except ValueError as error:
             raise Misfit(value, f"{error}. Correct the value") from None
 
-    def read(self, value: Any, how: Reading) -> Any:
+    def read(self, value: Any, how: ReadOptions) -> Any:
         if not isinstance(value, _ARRAYS):
             raise self.expected(value)
         try:
@@ -62,8 +62,8 @@ class Items(Shape):
             raise Misfit(value, "a set cannot hold such items. Declare their type, or use a list") from None
 
 
-class Row(Shape):
-    """A tuple with a type for each place, or a NamedTuple."""
+class TupleShape(Shape):
+    """A tuple with a type for each position, or a NamedTuple."""
 
     forms = frozenset({list})
 
@@ -71,32 +71,34 @@ class Row(Shape):
         self.name = cls.__name__
         self._cls = cls
         self._defaults = list(getattr(cls, "_field_defaults", {}).values())
-        self.places: list[Shape] = []
+        self.item_shapes: list[Shape] = []
 
     def store(self, value: Any, depth: int) -> Any:
         if not isinstance(value, tuple):
             raise self.expected(value)
         return self._each("store", value, deeper(depth))
 
-    def read(self, value: Any, how: Reading) -> Any:
+    def read(self, value: Any, how: ReadOptions) -> Any:
         if not isinstance(value, list | tuple):
             raise self.expected(value)
-        if 0 < (lacking := len(self.places) - len(value)) <= len(self._defaults):
+        if 0 < (lacking := len(self.item_shapes) - len(value)) <= len(self._defaults):
             value = [*value, *self._defaults[-lacking:]]
         return tuple.__new__(self._cls, self._each("read", value, how))
 
     def _each(self, method: str, values: Sequence[Any], argument: Any) -> list[Any]:
-        if len(values) != len(self.places):
-            raise Misfit(values, f"Expected {len(self.places)} items, got {len(values)}. Correct the value")
+        if len(values) != len(self.item_shapes):
+            raise Misfit(values, f"Expected {len(self.item_shapes)} items, got {len(values)}. Correct the value")
+        done: list[Any] = []
         try:
-            return each(
-                lambda pair, given: getattr(pair[0], method)(pair[1], given), zip(self.places, values), argument
-            )
+            for shape, value in zip(self.item_shapes, values):
+                done.append(getattr(shape, method)(value, argument))
         except Misfit as misfit:
+            misfit.position = len(done)
             raise misfit.inside(misfit.position) from None
+        return done
 
 
-class Pairs(Shape):
+class DictShape(Shape):
     """A dict."""
 
     name = "dict"
@@ -121,7 +123,7 @@ class Pairs(Shape):
         except Misfit as misfit:
             raise misfit.inside(list(value)[misfit.position]) from None
 
-    def read(self, value: Any, how: Reading) -> Any:
+    def read(self, value: Any, how: ReadOptions) -> Any:
         if not isinstance(value, dict):
             raise self.expected(value)
         keys = list(value)
@@ -132,7 +134,7 @@ class Pairs(Shape):
         except Misfit as misfit:
             raise misfit.inside(list(value)[misfit.position]) from None
 
-    def _read_key(self, key: Any, how: Reading) -> Any:
+    def _read_key(self, key: Any, how: ReadOptions) -> Any:
         if isinstance(key, _ARRAYS):
             raise Misfit(key, "a key must be a single value. Use a list of pairs")
         try:
@@ -160,7 +162,7 @@ class Pairs(Shape):
 _number = msgspec.json.Decoder(int | float | bool).decode
 
 
-class Anything(Shape):
+class AnyShape(Shape):
     """Plain data, whose types are stored with it."""
 
     name = "Any"
@@ -168,8 +170,8 @@ class Anything(Shape):
     forms = SCALARS | {list, dict}
 
     def __init__(self) -> None:
-        self._items = Items("list", _ARRAYS, self)
-        self._pairs = Pairs(self, self)
+        self._items = CollectionShape("list", _ARRAYS, self)
+        self._pairs = DictShape(self, self)
 
     def store(self, value: Any, depth: int) -> Any:
         if isinstance(value, Mapping | list | tuple | set | frozenset):
@@ -180,7 +182,7 @@ class Anything(Shape):
             )
         return base
 
-    def read(self, value: Any, how: Reading) -> Any:
+    def read(self, value: Any, how: ReadOptions) -> Any:
         if not how.has_text or type(value) in SCALARS:
             return value
         if isinstance(value, Numeral):  # a float, unless that would lose digits

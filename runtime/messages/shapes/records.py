@@ -5,7 +5,7 @@ from typing import Any
 
 from restante.runtime.messages.shapes.base import (
     Misfit,
-    Reading,
+    ReadOptions,
     Shape,
     WrongField,
     deeper,
@@ -15,8 +15,8 @@ from restante.topology.adapters import ABSENT, Adapter, Field, Nesting
 from restante.topology.errors import choices
 
 
-class Keyed(Shape):
-    """What has named fields. The shapes of those are set later, since a class may hold itself."""
+class NamedFields(Shape):
+    """A value with named fields. Their shapes are set after construction, since a class may contain itself."""
 
     forms = frozenset({dict})
 
@@ -30,7 +30,7 @@ class Keyed(Shape):
                 raise WrongField(name, "{} has no field {field}. " + choices(name, self.shapes))
 
 
-class TypedPairs(Keyed):
+class TypedDictShape(NamedFields):
     """A TypedDict."""
 
     def __init__(self, name: str, required: frozenset[str]) -> None:
@@ -40,7 +40,7 @@ class TypedPairs(Keyed):
     def store(self, value: Any, depth: int) -> Any:
         return self._each("store", value, deeper(depth), ignores_unknown=False)
 
-    def read(self, value: Any, how: Reading) -> Any:
+    def read(self, value: Any, how: ReadOptions) -> Any:
         return self._each("read", value, how, ignores_unknown=how.ignores_unknown)
 
     def _each(self, method: str, given: Any, argument: Any, *, ignores_unknown: bool) -> dict[str, Any]:
@@ -59,7 +59,7 @@ class TypedPairs(Keyed):
         return done
 
 
-class Record(Keyed):
+class Record(NamedFields):
     """An instance of a class that has an adapter.
 
     With `is_message` it is the message itself, which is always read by its fields' names and has no tag.
@@ -78,6 +78,7 @@ class Record(Keyed):
         self.forms = frozenset({list if self._is_array else dict})
 
     def check_attributes(self, value: Any, depth: int) -> None:
+        """Refuses an instance that has an attribute outside its fields, since that would not arrive."""
         if name := self.adapter.lost_attribute(value):
             reason = "only what a field holds is sent. Declare it with field(init=False), or compute it in a property"
             raise Misfit(getattr(value, name), reason).inside(name)
@@ -101,8 +102,8 @@ class Record(Keyed):
                 raise (missing_field(field.name) if own is ABSENT else misfit.inside(field.attribute)) from None
         return list(stored.values()) if self._is_array else stored
 
-    def read(self, value: Any, how: Reading) -> Any:
-        if type(value) is self.cls:  # from an upgrade
+    def read(self, value: Any, how: ReadOptions) -> Any:
+        if type(value) is self.cls:  # an upgrade function may return an instance
             return value
         row = self.row(self._named(value, how), how)
         if not how.is_new:
@@ -119,7 +120,8 @@ class Record(Keyed):
             tags = [value.get(self._tag_field)] if isinstance(value, dict) else ()
         return any(type(tag) is type(self.tag) and tag == self.tag for tag in tags)
 
-    def _named(self, value: Any, how: Reading) -> dict[Any, Any]:
+    def _named(self, value: Any, how: ReadOptions) -> dict[Any, Any]:
+        """The stored values by field name, whether they were stored as a map or as an array."""
         if not isinstance(value, list | tuple if self._is_array else dict):
             raise self.expected(value)
         if self._tag_field and (self._is_array or self._tag_field in value) and not self.is_tagged_in(value):
@@ -131,7 +133,8 @@ class Record(Keyed):
             raise Misfit(value, f"{self.name} has only {len(self.fields)} fields. Correct the value")
         return dict(zip(self.shapes, items))
 
-    def row(self, given: dict[Any, Any], how: Reading) -> list[Any]:
+    def row(self, given: dict[Any, Any], how: ReadOptions) -> list[Any]:
+        """The value of each field, in the class's order."""
         if not (how.ignores_unknown or given.keys() <= self.shapes.keys()):
             self._refuse_unknown(given, self._tag_field)
         row = []
@@ -146,8 +149,8 @@ class Record(Keyed):
             row.append(own)
         return row
 
-    def filler(self, field: Field, how: Reading) -> Callable[[], Any]:
-        """What gives the value of a field that was left out."""
+    def filler(self, field: Field, how: ReadOptions) -> Callable[[], Any]:
+        """A function that gives the value of a field that was left out. Raises Misfit if the field is required."""
         if how.is_new and not field.parameter and (field.default or self.adapter.has_code):
             return lambda: ABSENT  # the class sets it
         if field.default is None:
@@ -156,7 +159,7 @@ class Record(Keyed):
 
 
 def _is_default(value: Any, field: Field) -> bool:
-    """As msgspec's omit_defaults has it."""
+    """Whether msgspec's `omit_defaults` would leave the value out."""
     if field.default in (list, dict, set):
         return type(value) is field.default and not value
     return field.default is not None and value is field.default()

@@ -15,7 +15,17 @@ from uuid import UUID
 
 import msgspec
 
-from restante.runtime.messages.shapes.base import SCALARS, STORED, Inexact, Misfit, Numeral, Reading, Shape, base_value
+from restante.runtime.messages.shapes.base import (
+    SCALARS,
+    STORED,
+    Inexact,
+    Misfit,
+    Numeral,
+    ReadOptions,
+    Shape,
+    base_value,
+    list_of,
+)
 from restante.topology.errors import brief
 
 
@@ -32,27 +42,27 @@ class Scalar(Shape):
             raise self.expected(value)
         return base
 
-    def read(self, value: Any, how: Reading) -> Any:
+    def read(self, value: Any, how: ReadOptions) -> Any:
         if isinstance(value, Numeral):
             raise self.expected(value)
         return self.store(value, 0)
 
 
-class Whole(Scalar):
-    def read(self, value: Any, how: Reading) -> Any:
-        # pandas writes 7.0 in a column that has gaps. A larger one may have been rounded on its way.
+class IntShape(Scalar):
+    def read(self, value: Any, how: ReadOptions) -> Any:
+        # pandas writes 7 as 7.0 in a column that has gaps. From 2**53 on, such a number may have been rounded.
         if isinstance(value, Numeral) and -(2**53) < value < 2**53 and value == int(value):
             return int(value)
         return super().read(value, how)
 
 
-class Float(Scalar):
+class FloatShape(Scalar):
     """A whole number that no float equals stays an int, which the annotation allows."""
 
     def store(self, value: Any, depth: int) -> Any:
         return base if type(base := base_value(value)) is int else super().store(value, depth)
 
-    def read(self, value: Any, how: Reading) -> Any:
+    def read(self, value: Any, how: ReadOptions) -> Any:
         if isinstance(value, Decimal) and not value.is_snan():
             if math.isinf(near := float(value)) and value.is_finite():
                 raise Inexact(value, "no float is that large. Declare the field as a Decimal")
@@ -63,15 +73,15 @@ class Float(Scalar):
         return float(number) if abs(number) <= sys.float_info.max and float(number) == number else number
 
 
-class Written(Scalar):
+class TextEncoded(Scalar):
     """A type that JSON lacks, and writes as text."""
 
     def __init__(self, kind: type, example: str) -> None:
         super().__init__(kind)
         self._example = example
-        self._column: Any = list[kind]  # type: ignore[valid-type]
+        self._column = list_of(kind)
 
-    def read(self, value: Any, how: Reading) -> Any:
+    def read(self, value: Any, how: ReadOptions) -> Any:
         if type(value) is self.kind:
             return value
         if type(value) in (str, bytes) and (how.has_base64 if self.kind is bytes else how.has_text):
@@ -84,21 +94,22 @@ class Written(Scalar):
         except (ValueError, msgspec.ValidationError):
             raise Misfit(text, f"Expected `{self.name}`. Write it as in {self._example}") from None
 
-    def read_all(self, values: list[Any], how: Reading) -> list[Any]:
+    def read_all(self, values: list[Any], how: ReadOptions) -> list[Any]:
         if how.has_base64 and {str}.issuperset(map(type, values)) and self._is_exact(" ".join(values)):
             with suppress(ValueError, msgspec.ValidationError):
-                return msgspec.convert(values, self._column)  # type: ignore[no-any-return]
+                converted: list[Any] = msgspec.convert(values, self._column)
+                return converted
         return super().read_all(values, how)
 
     def _is_exact(self, text: str) -> bool:
         return True
 
 
-class Exact(Written):
+class DecimalShape(TextEncoded):
     def store(self, value: Any, depth: int) -> Any:
         return Decimal(base) if type(base := base_value(value)) is int else super().store(value, depth)
 
-    def read(self, value: Any, how: Reading) -> Any:
+    def read(self, value: Any, how: ReadOptions) -> Any:
         if isinstance(value, Numeral) or (type(value) is float and how.has_text):
             return Decimal(str(value))
         return super().read(value, how)
@@ -110,8 +121,8 @@ _AS_SQL_WRITES = re.compile(
 )
 
 
-class Timed(Written):
-    """msgspec would round a seventh digit, which can move an instant into the next year."""
+class TimeShape(TextEncoded):
+    """Refuses a seventh digit of a second. msgspec would round it, which can even change the year."""
 
     def _is_exact(self, text: str) -> bool:
         return not _BEYOND_MICROSECONDS.search(text)
@@ -121,9 +132,9 @@ class Timed(Written):
             raise self.expected(text)
         if not self._is_exact(text):
             raise Inexact(text, f"a {self.name} holds six digits of a second. Send six, or declare the field as a str")
-        if self.kind is not datetime.timedelta and _AS_SQL_WRITES.fullmatch(text):
+        if issubclass(self.kind, datetime.datetime | datetime.time) and _AS_SQL_WRITES.fullmatch(text):
             with suppress(ValueError):
-                return self.kind.fromisoformat(text)  # type: ignore[attr-defined]
+                return self.kind.fromisoformat(text)
         return super()._parse(text)
 
 
@@ -131,15 +142,15 @@ SCALAR_SHAPES: dict[Any, Scalar] = {
     shape.kind: shape
     for shape in (
         *map(Scalar, (NoneType, bool, str)),
-        Whole(int),
-        Float(float),
-        Exact(Decimal, "49.90"),
-        Written(bytes, "aGVsbG8= (base64)"),
-        Written(UUID, "123e4567-e89b-12d3-a456-426614174000"),
-        Timed(datetime.datetime, "2027-01-31T23:59:00Z"),
-        Written(datetime.date, "2027-01-31"),
-        Timed(datetime.time, "23:59:00"),
-        Timed(datetime.timedelta, "P1DT30.5S"),
+        IntShape(int),
+        FloatShape(float),
+        DecimalShape(Decimal, "49.90"),
+        TextEncoded(bytes, "aGVsbG8= (base64)"),
+        TextEncoded(UUID, "123e4567-e89b-12d3-a456-426614174000"),
+        TimeShape(datetime.datetime, "2027-01-31T23:59:00Z"),
+        TextEncoded(datetime.date, "2027-01-31"),
+        TimeShape(datetime.time, "23:59:00"),
+        TimeShape(datetime.timedelta, "P1DT30.5S"),
     )
 }
 
@@ -156,7 +167,7 @@ class Derived(Shape):
     def store(self, value: Any, depth: int) -> Any:
         return self._plain.store(value, depth)
 
-    def read(self, value: Any, how: Reading) -> Any:
+    def read(self, value: Any, how: ReadOptions) -> Any:
         plain = self._plain.read(value, how)
         if self._base is datetime.datetime:
             return self._cls.combine(plain, plain.timetz())
@@ -168,7 +179,7 @@ class Derived(Shape):
             raise Misfit(value, f"{self.name} refuses it: {error}") from None
 
 
-class Choice(Shape):
+class LiteralShape(Shape):
     """A Literal."""
 
     is_plain = True
@@ -183,7 +194,7 @@ class Choice(Shape):
             raise Misfit(value, f"Expected one of {self.name}. Correct the value or the annotation")
         return base
 
-    def read(self, value: Any, how: Reading) -> Any:
+    def read(self, value: Any, how: ReadOptions) -> Any:
         return self.store(value, 0)
 
     def store_all(self, values: list[Any], depth: int) -> list[Any]:
@@ -191,11 +202,11 @@ class Choice(Shape):
             return values
         return super().store_all(values, depth)
 
-    def read_all(self, values: list[Any], how: Reading) -> list[Any]:
+    def read_all(self, values: list[Any], how: ReadOptions) -> list[Any]:
         return self.store_all(values, 0)
 
 
-class Member(Shape):
+class EnumShape(Shape):
     """An enum. It is stored as its value."""
 
     def __init__(self, cls: type[enum.Enum]) -> None:
@@ -209,7 +220,7 @@ class Member(Shape):
             return list(map(attrgetter("_value_"), values))
         return super().store_all(values, depth)
 
-    def read_all(self, values: list[Any], how: Reading) -> list[Any]:
+    def read_all(self, values: list[Any], how: ReadOptions) -> list[Any]:
         if self.forms.issuperset(map(type, values)) and all(map(self._by_value.__contains__, values)):
             return list(map(self._by_value.__getitem__, values))
         return super().read_all(values, how)
@@ -220,7 +231,7 @@ class Member(Shape):
             raise Misfit(value, f"Expected `{self.name}`. Give {member}")
         return member.value
 
-    def read(self, value: Any, how: Reading) -> Any:
+    def read(self, value: Any, how: ReadOptions) -> Any:
         if type(value) is self._cls:
             return value
         if type(value) in self.forms:
@@ -244,14 +255,14 @@ class Constrained(Shape):
         self._check(stored if type(stored) in SCALARS else value)
         return stored
 
-    def read(self, value: Any, how: Reading) -> Any:
+    def read(self, value: Any, how: ReadOptions) -> Any:
         self._check(base_value(made := self._inner.read(value, how)))
         return made
 
     def store_all(self, values: list[Any], depth: int) -> list[Any]:
         return values if self._all_fit(values) else super().store_all(values, depth)
 
-    def read_all(self, values: list[Any], how: Reading) -> list[Any]:
+    def read_all(self, values: list[Any], how: ReadOptions) -> list[Any]:
         return values if self._all_fit(values) else super().read_all(values, how)
 
     def _all_fit(self, values: list[Any]) -> bool:
@@ -262,7 +273,7 @@ class Constrained(Shape):
 
     def _column(self, kind: type) -> Any:
         if kind not in self._columns:
-            self._columns[kind] = list[Annotated[kind, self._limits]]  # type: ignore[valid-type]
+            self._columns[kind] = list_of(Annotated[kind, self._limits])
         return self._columns[kind]
 
     def _check(self, value: Any) -> None:
@@ -283,5 +294,5 @@ class Unsupported(Shape):
     def store(self, value: Any, depth: int) -> Any:
         raise Misfit(value, f"`{self.name}` {self._reason}")
 
-    def read(self, value: Any, how: Reading) -> Any:
+    def read(self, value: Any, how: ReadOptions) -> Any:
         return self.store(value, 0)

@@ -10,15 +10,22 @@ from typing import Annotated, Any, get_args, get_origin
 import msgspec
 
 from restante.runtime.messages.shapes.base import SCALARS, Shape
-from restante.runtime.messages.shapes.containers import Anything, Items, Pairs, Row
-from restante.runtime.messages.shapes.records import Keyed, Record, TypedPairs
-from restante.runtime.messages.shapes.scalars import SCALAR_SHAPES, Choice, Constrained, Derived, Member, Unsupported
-from restante.runtime.messages.shapes.unions import Either, Nullable
+from restante.runtime.messages.shapes.containers import AnyShape, CollectionShape, DictShape, TupleShape
+from restante.runtime.messages.shapes.records import NamedFields, Record, TypedDictShape
+from restante.runtime.messages.shapes.scalars import (
+    SCALAR_SHAPES,
+    Constrained,
+    Derived,
+    EnumShape,
+    LiteralShape,
+    Unsupported,
+)
+from restante.runtime.messages.shapes.unions import Nullable, UnionShape
 from restante.topology.adapters import find_adapter, message_adapter
 from restante.topology.annotations import DERIVABLE, hints_of, options
 from restante.topology.classes import MessageClass
 
-ANYTHING = Anything()
+ANYTHING = AnyShape()
 _LIMITS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length", "tz")
 _ARRAY_KINDS: dict[Any, tuple[type, ...]] = {
     list: (list,),
@@ -40,8 +47,8 @@ def message_shape(declared: MessageClass) -> Record:
     return record
 
 
-class _Later(Shape):
-    """An alias inside its own definition."""
+class _Recursive(Shape):
+    """Stands for a recursive annotation inside its own definition, where its shape is not finished yet."""
 
     name = "alias"
     forms = ANYTHING.forms
@@ -55,21 +62,23 @@ class _Later(Shape):
 
 
 class _Shaper:
+    """Remembers the shapes that it has begun, so that recursive annotations end."""
+
     def __init__(self) -> None:
         self._classes: dict[Any, Shape] = {}
-        self._open: list[tuple[Any, _Later]] = []  # annotations need not be hashable
+        self._open: list[tuple[Any, _Recursive]] = []  # those being worked on; not all can be hashed
 
     def shape(self, annotation: Any) -> Shape:
-        for outer, later in self._open:
+        for outer, recursive in self._open:
             if outer == annotation:
-                return later
-        self._open.append((annotation, later := _Later()))
+                return recursive
+        self._open.append((annotation, recursive := _Recursive()))
         listed = [option for option in options(annotation) if option is not msgspec.UnsetType]
         shapes = [self._option(option) for option in listed if option is not NoneType] or [SCALAR_SHAPES[NoneType]]
-        shape = ANYTHING if ANYTHING in shapes else shapes[0] if len(shapes) == 1 else _either(shapes)
-        later.shape = Nullable(shape) if NoneType in listed and NoneType not in shape.as_is else shape
+        shape = ANYTHING if ANYTHING in shapes else shapes[0] if len(shapes) == 1 else _union(shapes)
+        recursive.shape = Nullable(shape) if NoneType in listed and NoneType not in shape.as_is else shape
         self._open.pop()
-        return later.shape
+        return recursive.shape
 
     def _option(self, annotation: Any) -> Shape:
         cls, arguments = get_origin(annotation) or annotation, get_args(annotation)
@@ -82,38 +91,39 @@ class _Shaper:
         if cls is Any or cls is object:
             return ANYTHING
         if cls is typing.Literal and SCALARS.issuperset(map(type, arguments)):
-            return Choice(arguments)
+            return LiteralShape(arguments)
         if not isinstance(cls, type):
             return Unsupported(str(annotation))
         if cls is tuple and hasattr(annotation, "__args__") and ... not in arguments:
-            row = Row(tuple)
-            row.places = list(map(self.shape, arguments))
+            row = TupleShape(tuple)
+            row.item_shapes = list(map(self.shape, arguments))
             return row
         if cls in _ARRAY_KINDS:
-            return Items(cls.__name__, _ARRAY_KINDS[cls], self.shape(arguments[0] if arguments else Any))
+            return CollectionShape(cls.__name__, _ARRAY_KINDS[cls], self.shape(arguments[0] if arguments else Any))
         if cls in (dict, abc.Mapping, abc.MutableMapping):
-            return Pairs(*map(self.shape, arguments or (Any, Any)))
+            return DictShape(*map(self.shape, arguments or (Any, Any)))
         return self._with_fields(annotation, cls) or _single(cls)
 
     def _with_fields(self, annotation: Any, cls: Any) -> Shape | None:
+        """The shape of a class with an adapter, a TypedDict or a NamedTuple. None for any other class."""
         if annotation in self._classes:
             return self._classes[annotation]
-        shape: Row | Keyed
+        shape: TupleShape | NamedFields
         if (adapter := find_adapter(cls)) and not issubclass(cls, enum.Enum):
             shape = self._classes[annotation] = Record(adapter(cls, fields := adapter.read_fields(annotation)))
             shape.shapes = {field.name: self.shape(field.annotation) for field in fields}
         elif issubclass(cls, dict) and hasattr(cls, "__required_keys__"):
             hints = hints_of(annotation)
-            shape = self._classes[annotation] = TypedPairs(cls.__name__, _required(cls, hints))
+            shape = self._classes[annotation] = TypedDictShape(cls.__name__, _required(cls, hints))
             shape.shapes = {name: self.shape(hint) for name, hint in hints.items()}
         elif issubclass(cls, tuple) and hasattr(cls, "_fields"):
-            shape = self._classes[annotation] = Row(cls)
-            shape.places = [self.shape(hints_of(annotation).get(name, Any)) for name in cls._fields]
+            shape = self._classes[annotation] = TupleShape(cls)
+            shape.item_shapes = [self.shape(hints_of(annotation).get(name, Any)) for name in cls._fields]
         return self._classes.get(annotation)
 
 
 def _required(cls: Any, hints: dict[str, Any]) -> frozenset[str]:
-    """`__required_keys__` misses what annotations say that were written as text."""
+    """The required keys. `__required_keys__` overlooks Required and NotRequired in annotations that are strings."""
     marks = {name: get_origin(hint) for name, hint in hints.items()}
     required = {name for name, mark in marks.items() if mark is typing.Required or name in cls.__required_keys__}
     return frozenset(name for name in required if marks[name] is not typing.NotRequired)
@@ -123,7 +133,7 @@ def _single(cls: type) -> Shape:
     if cls in SCALAR_SHAPES:
         return SCALAR_SHAPES[cls]
     if issubclass(cls, enum.Enum):
-        member = Member(cls)
+        member = EnumShape(cls)
         return (
             member if member.forms <= {str, int, NoneType} else Unsupported(cls.__name__, "needs text or whole values")
         )
@@ -131,7 +141,9 @@ def _single(cls: type) -> Shape:
     return Derived(cls, base) if base else Unsupported(cls.__name__)
 
 
-def _either(shapes: Sequence[Shape]) -> Shape:
+def _union(shapes: Sequence[Shape]) -> Shape:
+    """A union without the options that could not be told from another once they are stored."""
+
     def clashes(one: Shape, other: Shape) -> bool:
         if isinstance(one, Record) and isinstance(other, Record) and None not in (one.tag, other.tag):
             return bool(one.tag == other.tag)
@@ -139,4 +151,4 @@ def _either(shapes: Sequence[Shape]) -> Shape:
 
     shapes = list(dict.fromkeys(shapes))
     unusable = [one for one in shapes if any(clashes(one, other) for other in shapes if other is not one)]
-    return Either([shape for shape in shapes if shape not in unusable], unusable)
+    return UnionShape([shape for shape in shapes if shape not in unusable], unusable)

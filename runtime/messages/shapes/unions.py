@@ -5,7 +5,16 @@ from decimal import Decimal
 from types import NoneType
 from typing import Any
 
-from restante.runtime.messages.shapes.base import SCALARS, Inexact, Misfit, Numeral, Reading, Shape, TooDeep, WrongField
+from restante.runtime.messages.shapes.base import (
+    SCALARS,
+    Inexact,
+    Misfit,
+    Numeral,
+    ReadOptions,
+    Shape,
+    TooDeep,
+    WrongField,
+)
 from restante.runtime.messages.shapes.records import Record
 
 
@@ -18,10 +27,10 @@ class Nullable(Shape):
     def store(self, value: Any, depth: int) -> Any:
         return None if value is None else self.inner.store(value, depth)
 
-    def read(self, value: Any, how: Reading) -> Any:
+    def read(self, value: Any, how: ReadOptions) -> Any:
         return None if value is None else self.inner.read(value, how)
 
-    def read_all(self, values: list[Any], how: Reading) -> list[Any]:
+    def read_all(self, values: list[Any], how: ReadOptions) -> list[Any]:
         if self.as_is.issuperset(map(type, values)):
             return values
         present = [at for at, value in enumerate(values) if value is not None]
@@ -33,8 +42,8 @@ class Nullable(Shape):
         return [None if value is None else next(read) for value in values]
 
 
-class Either(Shape):
-    """A union. No two of its options are stored alike, but for Structs with different tags."""
+class UnionShape(Shape):
+    """A union. No two of its options are stored alike, unless they are records with different tags."""
 
     def __init__(self, options: Sequence[Shape], unusable: Sequence[Shape]) -> None:
         self._options = options
@@ -48,12 +57,12 @@ class Either(Shape):
         if type(value) in self.as_is:
             return value
         stored = self._first("store", self._options, value, depth)
-        # An int that the float or the Decimal took could be read as the member of an enum.
-        if type(stored) in SCALARS and (read := self.read(stored, Reading())) != value and read == read:
+        # Read it back, because an int that the float or Decimal option took could return as the member of an enum.
+        if type(stored) in SCALARS and (read := self.read(stored, ReadOptions())) != value and read == read:
             raise self.expected(value)
         return stored
 
-    def read(self, value: Any, how: Reading) -> Any:
+    def read(self, value: Any, how: ReadOptions) -> Any:
         if type(value) in self.as_is:
             return value
         for option in self._tagged:
@@ -67,7 +76,8 @@ class Either(Shape):
         return self._first("read", sorted(untagged, key=lambda option: kinds.isdisjoint(option.forms)), value, how)
 
     def _first(self, method: str, options: Sequence[Shape], value: Any, argument: Any) -> Any:
-        telling = None
+        """The result of the first option that takes the value. If none does, raises the most specific error."""
+        most_specific = None
         for option in options:
             try:
                 return getattr(option, method)(value, argument)
@@ -75,8 +85,8 @@ class Either(Shape):
                 if misfit.path or isinstance(misfit, Inexact | TooDeep | WrongField):
                     raise
                 if type(value) in option.forms:
-                    telling = telling or misfit
-        if self._unusable and not telling:
+                    most_specific = most_specific or misfit
+        if self._unusable and not most_specific:
             names = " | ".join(option.name for option in self._unusable)
             raise Misfit(value, f"once stored, `{names}` cannot be told from the rest of its union. Use tagged Structs")
-        raise telling or self.expected(value)
+        raise most_specific or self.expected(value)
