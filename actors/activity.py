@@ -1,4 +1,4 @@
-"""What Linux says that a process is doing, and from that whether a silent one hangs or only lacks a core."""
+"""Tells a process that hangs from one that only waits for a CPU core, by what Linux says that it is doing."""
 
 import os
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from restante.runtime.processes.heartbeat import PATIENCE
 
-_ASLEEP_LOOKS = 3
+_ASLEEP_CHECKS = 3  # in a row, after which an overdue process counts as hung
 
 
 class Activity(NamedTuple):
@@ -17,7 +17,7 @@ class Activity(NamedTuple):
 
 
 def activity_of(pid: int) -> Activity:
-    """Of a process that is gone, and on other systems, nothing is known."""
+    """Gives the defaults for a process that is gone, and on systems without /proc."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
@@ -31,13 +31,13 @@ def activity_of(pid: int) -> Activity:
 
 
 @dataclass
-class Lateness:
-    """Of a process that is overdue. On a busy machine a short step takes long, and killing it would only add work."""
+class HangDetector:
+    """Follows one overdue process. On a busy machine a short step takes long, and a kill would only add work."""
 
-    cpu_seconds: float  # when it became overdue
-    asleep_looks: int = 0
+    cpu_seconds: float  # what it had used when it became overdue
+    asleep_checks: int = 0
 
     def is_hang(self, now: Activity) -> bool:
-        """One look. It hangs if it sleeps, or if it has had the processor for as long as anyone may be silent."""
-        self.asleep_looks = 0 if now.is_runnable else self.asleep_looks + 1
-        return self.asleep_looks >= _ASLEEP_LOOKS or now.cpu_seconds - self.cpu_seconds > PATIENCE
+        """Takes one sample. The process hangs if it stays asleep, or has used PATIENCE seconds of CPU since."""
+        self.asleep_checks = 0 if now.is_runnable else self.asleep_checks + 1
+        return self.asleep_checks >= _ASLEEP_CHECKS or now.cpu_seconds - self.cpu_seconds > PATIENCE

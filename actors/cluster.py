@@ -8,7 +8,7 @@ from typing import Self
 
 from restante.actors import wiring
 from restante.actors.launcher import Launcher
-from restante.actors.signals import reprieve
+from restante.actors.signals import graceful_shutdown
 from restante.runtime.operations import watchdog
 from restante.runtime.operations.drain import Audits, Drain
 from restante.runtime.operations.status import Status, StatusReader
@@ -17,7 +17,7 @@ from restante.runtime.processes.heartbeat import Heartbeat
 from restante.topology.app import Topology
 from restante.topology.errors import RestanteError, UsageError
 
-_POLL_SECONDS = (0.002, 0.1)  # a drain looks often at first, so that a short one ends soon
+_MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.002, 0.1  # a drain polls often at first, so that a short one ends soon
 
 
 class Cluster:
@@ -76,7 +76,7 @@ class Cluster:
                 self._launcher = None
                 self._context.files.clear()
                 atexit.unregister(self.stop)
-                reprieve.uninstall_if_idle()
+                graceful_shutdown.uninstall_if_idle()
 
     @property
     def is_up(self) -> bool:
@@ -102,15 +102,16 @@ class Cluster:
         drain = Drain(
             context,
             context.folder.ring,
-            lambda: [problem for heartbeat in heartbeats if (problem := heartbeat.problem)[1]],
+            lambda: [problem for heartbeat in heartbeats if (problem := heartbeat.problem).text],
         )
-        while not all([audits.are_done(), drain.is_done()]):  # in this order, so that a halt is seen
+        # Both are asked each time, and the audits first, so that the drain sees a halt that an audit has caused.
+        while not all([audits.are_done(), drain.is_done()]):
             if progress:
                 progress(drain.status)
             elapsed = time.monotonic() - began
             if timeout is not None and elapsed > timeout:
                 raise TimeoutError(f"{drain.status.unsettled:,} messages were unsettled after {timeout} s.")
-            self.wait(min(_POLL_SECONDS[0] + elapsed / 50, _POLL_SECONDS[1]))
+            self.wait(min(_MIN_POLL_SECONDS + elapsed / 50, _MAX_POLL_SECONDS))
         return drain.status
 
     def _check_alive(self) -> Launcher:

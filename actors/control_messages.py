@@ -1,8 +1,20 @@
-"""What the root process, the supervisor and the workers say to each other. None of it holds a message's data."""
+"""What the launcher, the root process, the supervisor and the workers tell each other. None holds a user's message."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from restante.runtime.processes.loading import Recipe
 from restante.runtime.scheduling.pool import Worker
+
+
+class Launch(NamedTuple):
+    """From the launcher to the root process, on its standard input. The other messages travel through Thespian."""
+
+    recipe: Recipe
+    node: str
+    data_dir: str
+    path: list[str]  # the program's sys.path and sys.argv, so that the topology's file is imported as it was there
+    argv: list[str]
 
 
 @dataclass

@@ -2,7 +2,8 @@
 
 A process may leave its parent, its group, its session and its environment, but it keeps its resource limits. So each
 worker marks itself with a limit of its own on resident memory: Linux does not enforce that one, and the mark is far
-above any memory. Other systems cannot read another process's limits. There they end with the cluster's process group.
+above any memory. Other systems cannot read another process's limits, so there such processes end only with the
+cluster's process group.
 """
 
 import hashlib
@@ -18,11 +19,11 @@ from pathlib import Path
 from restante.actors.activity import activity_of
 from restante.runtime.faults.logs import log
 
-_LOOK_SECONDS = 0.002
+_POLL_SECONDS = 0.002
 
 
 def adopt(lock: Path) -> None:
-    """In the holder of a worker's lock: ends what earlier holders left, and marks what this one will start."""
+    """A new worker calls this with its lock. It ends what earlier holders started, and then marks this process."""
     if sys.platform != "linux":
         return
     end([lock])
@@ -42,13 +43,13 @@ def kill(locks: Iterable[Path]) -> bool:
 
 
 def end(locks: Collection[Path]) -> None:
-    """Returns when they are gone."""
+    """Like `kill`, but returns only when the processes are gone."""
     while kill(locks):
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_POLL_SECONDS)
 
 
 def _mark(lock: Path) -> int:
-    """A file that is open keeps its inode, so no other worker on this machine has the same mark."""
+    """A hash of the lock file's inode. An open file keeps its inode, so no other worker has the same mark."""
     status = lock.stat()
     return 2**62 + int.from_bytes(hashlib.blake2b(b"%d %d" % (status.st_dev, status.st_ino), digest_size=7).digest())
 

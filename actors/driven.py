@@ -51,7 +51,7 @@ class DrivenExchange:
             self.restart(worker)
 
     def restart(self, worker: Worker) -> None:
-        """Replaces a worker by one that knows only what the store and the slot tell it."""
+        """Replaces a worker by one that knows only what the store and the heartbeat tell it."""
         if stage := self.stages.pop(worker, None):
             stage.close()
         self.heartbeats[worker].occupy()
@@ -67,7 +67,7 @@ class DrivenExchange:
             self.context.folder.ring(each)
 
     def run(self, step: Callable[[Worker], StepResult] | None = None) -> None:
-        """Steps every worker in turn until none has anything to do at this time."""
+        """Steps one worker after another until none has anything to do at this time."""
         while any([(result := (step or self.step)(worker)).again or bool(result.tell) for worker in self.heartbeats]):  # noqa: C419
             pass
 
@@ -85,7 +85,7 @@ class DrivenExchange:
 
 
 def _as_one_node(app: Topology, databases: Mapping[str, str]) -> Topology:
-    """It needs no bus, and listens to no broker."""
+    """A copy of the topology that needs no bus and listens to no broker. `databases` replaces URLs, by endpoint."""
     moved = copy.copy(app := app.whole)
     moved.whole, moved.bus = moved, None
     moved.sources = {name: replace(source, listeners={}) for name, source in app.sources.items()}

@@ -1,4 +1,4 @@
-"""What the root process sets up before it forks, and every actor therefore has."""
+"""The state that the root process sets up and every actor inherits by fork, and the ways to end the cluster."""
 
 import os
 import select
@@ -12,24 +12,27 @@ from restante.topology.app import Topology
 
 STARTED, STOPPED = b"started\n", b"stopped\n"  # lines on the pipe to the launcher; any other is a reason for failing
 START_SECONDS = 120  # for which a start may make no progress
-_CHILD_LOOK_SECONDS = 1.0
+_CHILD_CHECK_SECONDS = 1.0
 
 
 @dataclass
 class ForkState:
     app: Topology
-    lifeline: int  # a pipe that only the launcher can write to, and that therefore ends with it
-    answers: int  # a pipe to the launcher
-    worker: Worker = SUPERVISOR  # set before each fork, so that no late message can give a process another's place
+    lifeline: int  # a pipe that only the launcher can write to; once it is readable, the cluster has to end
+    status_pipe: int  # a pipe to the launcher
+    # The worker that this process runs. The supervisor sets it before each fork, because a message that said so
+    # could arrive late, at another process.
+    worker: Worker = SUPERVISOR
 
-    def answer(self, line: bytes) -> None:
+    def tell_launcher(self, line: bytes) -> None:
         try:
-            os.write(self.answers, line)
+            os.write(self.status_pipe, line)
         except BrokenPipeError:
             end_cluster()
 
     def fail(self, reason: str) -> NoReturn:
-        self.answer(" ".join(reason.split()).encode()[:2000] + b"\n")
+        """Ends the cluster for good: the launcher raises the reason, and does not restart it."""
+        self.tell_launcher(" ".join(reason.split()).encode()[:2000] + b"\n")
         end_cluster()
 
 
@@ -37,27 +40,27 @@ current: ForkState
 
 
 def end_cluster() -> NoReturn:
-    """The root process and the actors share one process group."""
+    """Kills the process group, which holds the root process, Thespian's processes and all actors."""
     os.killpg(0, signal.SIGKILL)
     raise SystemExit(1)
 
 
 def end_cluster_when_a_child_dies() -> None:
-    """For the processes above the supervisor, whose children nobody starts again. It interrupts any wait."""
+    """For the root process and Thespian's admin, which restart no child. The launcher then restarts everything."""
 
-    def look(number: int, frame: object) -> None:
+    def check(number: int, frame: object) -> None:
         with suppress(ChildProcessError):
             if os.waitpid(-1, os.WNOHANG)[0]:
                 end_cluster()
 
     for number in (signal.SIGCHLD, signal.SIGALRM):
-        signal.signal(number, look)
-    # Python does not act on a signal that comes just before a wait begins, until the wait ends.
-    signal.setitimer(signal.ITIMER_REAL, _CHILD_LOOK_SECONDS, _CHILD_LOOK_SECONDS)
+        signal.signal(number, check)
+    # Python handles a signal that comes just before a blocking call only when that returns, so a timer checks too.
+    signal.setitimer(signal.ITIMER_REAL, _CHILD_CHECK_SECONDS, _CHILD_CHECK_SECONDS)
 
 
 def wait_readable(*descriptors: int) -> list[int]:
-    """The lifeline is never read, since every process must see it."""
+    """Blocks until some are readable, and returns those. It reads nothing, so every process sees the lifeline."""
     poll = select.poll()
     for descriptor in descriptors:
         poll.register(descriptor, select.POLLIN)

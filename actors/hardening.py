@@ -16,15 +16,15 @@ import socket
 from datetime import timedelta
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 from restante.actors import fork_state
 
 LOOPBACK = "127.0.0.1"
-MAX_PACKET = 2**20  # actors exchange only short notes
+MAX_PACKET = 2**20  # actors exchange only short control messages
 _MAC_BYTES = 32
-_RESEND_PAUSE = timedelta(milliseconds=50)  # times the attempt
+_RESEND_PAUSE = timedelta(milliseconds=50)  # Thespian multiplies it by the number of the attempt
 _FOR_EVER = timedelta(days=1)
 
 os.environ["THESPIAN_BASE_IPADDR"] = LOOPBACK  # or it finds its address by connecting to a public DNS server
@@ -33,11 +33,23 @@ with mock.patch("socket.getfqdn", lambda: LOOPBACK), mock.patch("socket.gethostn
     from thespian.system import multiprocCommon, systemBase, timing, transport
     from thespian.system.transport import IPBase, TCPTransport, streamBuffer
 
-__all__ = ["forget_dead_children", "harden", "newest_child", "reclaim_process", "start_system", "thespian"]
+__all__ = ["Actor", "forget_dead_children", "harden", "newest_child", "reclaim_process", "start_system", "thespian"]
+
+if TYPE_CHECKING:
+
+    class Actor:
+        """Thespian has no type annotations. These are the methods of its Actor that Restante calls."""
+
+        def createActor(self, cls: type["Actor"]) -> Any: ...
+        def send(self, address: Any, message: object) -> None: ...
+        def wakeupAfter(self, delay: timedelta, payload: object = None) -> None: ...
+
+else:
+    Actor = thespian.Actor
 
 
 class _Authenticated:
-    """Stands in for the pickle module. The key is drawn for each run and reaches the actors only by fork."""
+    """Stands in for the pickle module, and signs packets. The key is new for each run and is passed only by fork."""
 
     def __init__(self) -> None:
         self._key = secrets.token_bytes(32)
@@ -53,13 +65,15 @@ class _Authenticated:
         return pickle.loads(data)
 
 
-class _BoundedBuffer(streamBuffer.ReceiveBuffer):  # type: ignore[misc]
-    """Thespian closes a connection when this raises."""
+def _add_within_limit(add: Any) -> Any:
+    """Bounds what a connection can make an actor buffer. Thespian closes the connection when this raises."""
 
-    def addMore(self, data: bytes) -> None:
-        super().addMore(data)
-        if len(self._buf) > 20 if self._size is None else not _MAC_BYTES < self._size <= MAX_PACKET:
+    def add_more(buffer: Any, data: bytes) -> None:
+        add(buffer, data)
+        if len(buffer._buf) > 20 if buffer._size is None else not _MAC_BYTES < buffer._size <= MAX_PACKET:
             raise ValueError("a packet has no valid length")
+
+    return add_more
 
 
 def _accept_within_limit(accept: Any) -> Any:
@@ -73,8 +87,8 @@ def _accept_within_limit(accept: Any) -> Any:
     return accept_one
 
 
-def _start_admin_in_place(start_admin: Any) -> Any:
-    """Keeps the admin a child of the root process and in its process group, where one signal ends everything."""
+def _without_daemonising(start_admin: Any) -> Any:
+    """Keeps the admin from daemonising. It stays in the root process's group, where one signal ends everything."""
 
     def start(*arguments: Any) -> None:
         setsid, fork = os.setsid, os.fork
@@ -91,9 +105,10 @@ def _start_admin_in_place(start_admin: Any) -> Any:
 
 
 def _rounded_up(remaining: Any) -> Any:
-    """The transport takes a remainder of zero for no timer at all, and sleeps until something else wakes it.
+    """Keeps a timer that is almost due from being lost.
 
-    Less than half a microsecond rounds to zero. That befell about one in a thousand timers of a millisecond.
+    Less than half a microsecond rounds to zero. The transport takes zero for no timer at all, and sleeps until
+    something else wakes it.
     """
 
     def at_least_a_tick(timer: Any, forever: Any = None) -> Any:
@@ -108,6 +123,7 @@ _hardened = False
 
 
 def harden(log_file: Path) -> None:
+    """Applies the changes. The root process calls this before it starts the actor system."""
     global _hardened
     os.environ["THESPLOG_FILE"] = str(log_file)
     if _hardened:
@@ -118,16 +134,16 @@ def harden(log_file: Path) -> None:
     # These two were pickled at import, without a signature.
     TCPTransport.ackMsg = streamBuffer.toSendBuffer(streamBuffer.ackPacket, serializer.dumps)
     TCPTransport.ackDataErrMsg = b""  # a stranger gets no signed packet back
-    TCPTransport.ReceiveBuffer = _BoundedBuffer
+    streamBuffer.ReceiveBuffer.addMore = _add_within_limit(streamBuffer.ReceiveBuffer.addMore)
     TCPTransport.TCPTransport._acceptNewIncoming = _accept_within_limit(TCPTransport.TCPTransport._acceptNewIncoming)
-    multiprocCommon.startAdmin = _start_admin_in_place(multiprocCommon.startAdmin)
+    multiprocCommon.startAdmin = _without_daemonising(multiprocCommon.startAdmin)
     multiprocCommon.set_signal_handler = lambda number, handler: None
     timing.ExpirationTimerView.remaining = _rounded_up(timing.ExpirationTimerView.remaining)
     transport.TransmitIntent.transmit_retry_period = property(lambda intent: _RESEND_PAUSE, lambda intent, pause: None)
     # Only the launcher decides when a start has taken too long.
     multiprocCommon.MAX_ADMIN_STARTUP_DELAY = systemBase.MAX_ADMIN_STATUS_REQ_DELAY = _FOR_EVER
     systemBase.MAX_CHILD_ACTOR_CREATE_DELAY = systemBase.MAX_TELL_PERIOD = _FOR_EVER
-    # On one child's exit this forgets every other that has died since, and nobody ever hears of those.
+    # When one child exits, this method also drops every other dead child, whose death is then never reported.
     multiprocCommon.MultiProcReplicator._childExited = lambda parent, address: None
 
 
@@ -135,7 +151,7 @@ def start_system() -> Any:
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
         port = probe.getsockname()[1]
-    logging.disable(logging.INFO)  # it announces itself
+    logging.disable(logging.INFO)  # Thespian logs its own start at this level
     return thespian.ActorSystem("multiprocTCPBase", {"Admin Port": port}, transientUnique=True)
 
 

@@ -1,4 +1,8 @@
-"""Keeps the root process's process group alive: it starts it again when one of its unsupervised processes dies."""
+"""Starts the root process, and restarts its whole process group if any process but a worker dies.
+
+Two pipes join the launcher to the group. The group reports its start, its stop or a failure on one. The other is the
+lifeline: it closes when the launcher's program ends, however that happens, and the group then ends too.
+"""
 
 import fcntl
 import os
@@ -12,8 +16,9 @@ from contextlib import suppress
 import anyio
 
 from restante.actors import descendants, fork_state
+from restante.actors.control_messages import Launch
 from restante.actors.fork_state import START_SECONDS
-from restante.actors.signals import STOPS, reprieve
+from restante.actors.signals import STOPS, graceful_shutdown
 from restante.runtime.faults.backoff import backoff
 from restante.runtime.faults.logs import log
 from restante.runtime.messages.packing import pack
@@ -24,12 +29,12 @@ from restante.runtime.store.folder import Folder
 from restante.topology.errors import RestanteError
 
 _WATCH_SECONDS = 0.5
-_START_LOOKS = START_SECONDS / _WATCH_SECONDS  # looks are counted, since time also passes while a machine is suspended
-_OVERDUE_LOOKS = 6
-_END_SECONDS = 60.0  # for killed processes to go; each needs a turn on a core for that
+_START_CHECKS = START_SECONDS / _WATCH_SECONDS  # counted, not timed, so that a suspended machine fails no start
+_OVERDUE_CHECKS = 6
+_END_SECONDS = 60.0  # for killed processes to exit, which on a busy machine takes time
 _LOCK_SECONDS = 2.0  # the processes of a cluster that was just killed take a moment to go
 _RESTART_PAUSES = (0, 0.02, 0.05, 0.1, 0.25, 0.5)  # after that many failed starts in a row it gives up
-_private: set[int] = set()  # descriptors with which a fork of the program would keep a cluster, or its lock, alive
+_private: set[int] = set()  # descriptors that a fork of the program closes, or it would keep the cluster alive
 
 
 def _close(*descriptors: int) -> None:
@@ -42,6 +47,7 @@ os.register_at_fork(after_in_child=lambda: _close(*_private))
 
 
 def lock_folder(folder: Folder) -> int:
+    """Takes the lock that allows one cluster on a data folder, and returns its descriptor."""
     deadline = time.monotonic() + _LOCK_SECONDS
     while (lock := folder.try_lock()) is None:
         if time.monotonic() > deadline:
@@ -67,7 +73,7 @@ class Launcher:
         self._root: subprocess.Popen[bytes] | None = None
         self.is_up = self._is_stopping = False
         self._changing = threading.RLock()
-        self.settled = threading.Event()  # it has started, or never will
+        self.settled = threading.Event()  # set when the cluster has started, or never will
         self.ended = threading.Event()
         self.failure = ""
 
@@ -77,7 +83,7 @@ class Launcher:
         return self._pid == os.getpid()
 
     def start(self) -> None:
-        reprieve.hold(self.stop)
+        graceful_shutdown.hold(self.stop)
         threading.Thread(target=self._run, name="restante launcher", daemon=True).start()
 
     def stop(self, *, at_once: bool = False) -> None:
@@ -92,7 +98,8 @@ class Launcher:
         _close(self._lock)
 
     def _run(self) -> None:
-        # They are for the main thread. The root process inherits this mask, a shield until it has its own handlers.
+        # The main thread handles these signals. The root process inherits the mask, which protects it from them
+        # until it has handlers of its own.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
         try:
             anyio.run(self._keep_running)
@@ -100,7 +107,7 @@ class Launcher:
             self.failure = str(error) if isinstance(error, RestanteError) else f"The launcher failed: {error!r}"
         finally:
             self.release()
-            reprieve.release(self.stop)
+            graceful_shutdown.release(self.stop)
             self.ended.set()
             self.settled.set()
 
@@ -117,12 +124,13 @@ class Launcher:
             await anyio.sleep(backoff(_RESTART_PAUSES, failures))
 
     async def _run_once(self) -> bool:
+        """Runs one process group until it ends or has to be ended. Returns whether all its workers had started."""
         for worker in [SUPERVISOR, *self._workers]:
-            Heartbeat(self._folder.heartbeat(worker)).vacate()
+            Heartbeat(self._folder.heartbeat(worker)).mark_ended()
         their_lifeline, lifeline = os.pipe()
-        answers, their_answers = os.pipe()
-        _private.update((their_lifeline, lifeline, answers, their_answers))
-        passed = (their_lifeline, their_answers, self._lock)
+        status_pipe, their_status_pipe = os.pipe()
+        _private.update((their_lifeline, lifeline, status_pipe, their_status_pipe))
+        passed = (their_lifeline, their_status_pipe, self._lock)
         with self._changing:
             # A session of its own: Ctrl-C reaches the launcher alone, and one signal to the group ends all the rest.
             command = [sys.executable, "-P", "-m", "restante.actors.root", *map(str, passed)]
@@ -132,13 +140,13 @@ class Launcher:
             if self._is_stopping:
                 _kill_group(root)
         _tie_group(root, their_lifeline)
-        _close(their_lifeline, their_answers)
+        _close(their_lifeline, their_status_pipe)
         try:
             assert root.stdin
             with suppress(BrokenPipeError), root.stdin:
-                orders = self._recipe, self._node, str(self._folder.path), list(map(str, sys.path)), sys.argv
-                root.stdin.write(pack(orders))
-            await self._watch(root, answers)
+                launch = Launch(self._recipe, self._node, str(self._folder.path), list(map(str, sys.path)), sys.argv)
+                root.stdin.write(pack(launch))
+            await self._watch(root, status_pipe)
             return self.is_up
         finally:
             with self._changing:
@@ -146,19 +154,20 @@ class Launcher:
                 self._root, self.is_up = None, False
             root.wait()
             with suppress(BrokenPipeError):
-                os.write(lifeline, b"!")  # for the sweeper
-            descendants.end(self._folder.worker_locks())  # the sweeper may be the one that died
-            with anyio.move_on_after(_END_SECONDS):  # the pipe ends when the last of them is gone
-                while await _read(answers):
+                os.write(lifeline, b"!")  # wakes the cleanup process
+            descendants.end(self._folder.worker_locks())  # the cleanup process may be the one that died
+            with anyio.move_on_after(_END_SECONDS):  # the pipe closes when the last process is gone
+                while await _read(status_pipe):
                     pass
-            _close(lifeline, answers)
+            _close(lifeline, status_pipe)
 
-    async def _watch(self, root: subprocess.Popen[bytes], answers: int) -> None:
+    async def _watch(self, root: subprocess.Popen[bytes], status_pipe: int) -> None:
+        """Returns when the group has stopped or must be restarted. Raises RestanteError if it has failed for good."""
         supervisor = self._supervisor
-        overdue = unborn = 0
+        overdue = unstarted = 0
         while True:
             with anyio.move_on_after(_WATCH_SECONDS):
-                lines = (await _read(answers)).splitlines(keepends=True)
+                lines = (await _read(status_pipe)).splitlines(keepends=True)
                 for line in lines:
                     if line == fork_state.STARTED:
                         self.is_up = True
@@ -167,12 +176,13 @@ class Launcher:
                         raise RestanteError(line.decode(errors="replace").strip())
                 if not lines or fork_state.STOPPED in lines:
                     return
-            overdue = overdue + 1 if supervisor.is_overdue else 0  # several looks, in case the machine was suspended
+            # One late heartbeat proves nothing, since the whole machine may have been suspended.
+            overdue = overdue + 1 if supervisor.is_overdue else 0
             has_died = supervisor.pid and not self._folder.is_held(SUPERVISOR)
-            if root.poll() is not None or has_died or overdue > _OVERDUE_LOOKS:
+            if root.poll() is not None or has_died or overdue > _OVERDUE_CHECKS:
                 return
-            unborn = 0 if supervisor.pid else unborn + 1  # from its birth on, the supervisor times the start
-            if unborn > _START_LOOKS:
+            unstarted = 0 if supervisor.pid else unstarted + 1  # once it runs, it times the start itself
+            if unstarted > _START_CHECKS:
                 raise RestanteError(f"The cluster did not start within {START_SECONDS} s; does its import hang?")
 
 
@@ -182,8 +192,11 @@ async def _read(descriptor: int) -> bytes:
 
 
 def _tie_group(root: subprocess.Popen[bytes], lifeline: int) -> None:
-    """Has the kernel kill the group when the lifeline ends. Thespian's own processes do not watch it, and would keep
-    the folder's lock for ever if they were the last ones left."""
+    """Has the kernel kill the group when the lifeline closes.
+
+    Thespian's own processes do not watch the lifeline. If only they were left, they would hold the folder's lock for
+    ever.
+    """
     if sys.platform == "linux":
         with suppress(ProcessLookupError):
             fcntl.fcntl(lifeline, fcntl.F_SETOWN, -root.pid)

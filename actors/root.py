@@ -4,6 +4,7 @@ Actors are forked, so they must not descend from a program that has threads, con
 """
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ import traceback
 from pathlib import Path
 
 from restante.actors import descendants, fork_state, signals
+from restante.actors.control_messages import Launch, Start, Stop
 from restante.runtime import telemetry
 from restante.runtime.faults.logs import log_to_terminal
 from restante.runtime.messages.packing import unpack_values
@@ -20,29 +22,31 @@ from restante.topology.errors import RestanteError
 
 
 def main() -> None:
-    lifeline, answers, lock = map(int, sys.argv[1:])
-    for descriptor in (lifeline, answers, lock):
-        os.set_inheritable(descriptor, False)  # by programs that users' code starts
+    lifeline, status_pipe, lock = map(int, sys.argv[1:])
+    for descriptor in (lifeline, status_pipe, lock):
+        os.set_inheritable(descriptor, False)  # programs that users' code starts must not get them
     signals.leave_stops_to_launcher()
-    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGUSR2])  # until there is a supervisor to stop
-    recipe, node, data_dir, sys.path[:], sys.argv[:] = unpack_values(sys.stdin.buffer.read())
-    _start_sweeper(Folder(Path(data_dir)), lifeline)
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGUSR2])  # a request to stop waits for the supervisor
+    launch = Launch(*unpack_values(sys.stdin.buffer.read()))
+    sys.path[:], sys.argv[:] = launch.path, launch.argv
+    _start_cleanup_process(Folder(Path(launch.data_dir)), lifeline)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
     try:
-        app = loading.follow(loading.Recipe(*recipe)).at(node or None)
+        app = loading.follow(loading.Recipe(*launch.recipe)).at(launch.node or None)
         telemetry.preload()
     except RestanteError as error:
-        os.write(answers, " ".join(str(error).split()).encode()[:2000] + b"\n")
+        os.write(status_pipe, " ".join(str(error).split()).encode()[:2000] + b"\n")
         fork_state.end_cluster()
     signals.leave_stops_to_launcher()  # the topology's file may have set handlers for its own program
-    app.data_dir = Path(data_dir)
-    fork_state.current = fork_state.ForkState(app, lifeline, answers)
+    app.data_dir = Path(launch.data_dir)
+    fork_state.current = fork_state.ForkState(app, lifeline, status_pipe)
     log_to_terminal()
-    _keep(app.data_dir / "run" / "thespian.log", lifeline)
+    _run_actor_system(app.data_dir / "run" / "thespian.log", lifeline)
 
 
-def _start_sweeper(folder: Folder, lifeline: int) -> None:
-    """The one process that outlives the group. It ends those of users' processes that had left the group.
+def _start_cleanup_process(folder: Folder, lifeline: int) -> None:
+    """Forks the one process that outlives the group. It ends what users' code has started outside the group.
 
     It shares the folder's lock, so it cannot meet the workers of another cluster.
     """
@@ -55,9 +59,9 @@ def _start_sweeper(folder: Folder, lifeline: int) -> None:
             os._exit(0)
 
 
-def _keep(log_file: Path, lifeline: int) -> None:
+def _run_actor_system(log_file: Path, lifeline: int) -> None:
+    """Starts the supervisor, and passes on the launcher's SIGUSR2 as Stop. Returns when the lifeline ends."""
     from restante.actors import hardening
-    from restante.actors.notes import Start, Stop
     from restante.actors.supervisor import Supervisor
 
     hardening.harden(log_file)
@@ -67,11 +71,11 @@ def _keep(log_file: Path, lifeline: int) -> None:
     supervisor = system.createActor(Supervisor)
     system.tell(supervisor, Start())
 
-    caught = fork_state.open_signal_pipe()
+    signal_pipe = fork_state.open_signal_pipe()
     signal.signal(signal.SIGUSR2, signals.disregard)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
-    while lifeline not in fork_state.wait_readable(lifeline, caught):
-        if signal.SIGUSR2 in os.read(caught, 64):
+    while lifeline not in fork_state.wait_readable(lifeline, signal_pipe):
+        if signal.SIGUSR2 in os.read(signal_pipe, 64):
             system.tell(supervisor, Stop())
 
 

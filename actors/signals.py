@@ -9,7 +9,7 @@ from functools import cache
 from types import FrameType
 
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-ECHO_SECONDS = 0.5
+ECHO_SECONDS = 0.5  # a second signal within this time is a copy of the first
 
 
 class StopRequests:
@@ -33,7 +33,7 @@ class StopRequests:
 
 
 def disregard(number: int, frame: FrameType | None) -> None:
-    """Unlike SIG_IGN, this is not handed on to the programs that a process starts."""
+    """A handler that does nothing. Unlike SIG_IGN, it is not inherited by the programs that a process starts."""
 
 
 def leave_stops_to_launcher() -> None:
@@ -43,7 +43,7 @@ def leave_stops_to_launcher() -> None:
 
 @cache
 def restore_defaults_in_children() -> None:
-    """From now on a forked child does not keep this module's handlers, so that `terminate()` ends it."""
+    """Makes each later fork drop this module's handlers, so that `terminate()` ends the child."""
     forking = threading.local()
 
     def block() -> None:
@@ -55,14 +55,16 @@ def restore_defaults_in_children() -> None:
 
     def restore() -> None:
         for number in STOPS:
-            if (handler := signal.getsignal(number)) is disregard or isinstance(handler, StopRequests | Reprieve):
+            if (handler := signal.getsignal(number)) is disregard or isinstance(
+                handler, StopRequests | GracefulShutdown
+            ):
                 signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
         unblock()
 
     os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
 
 
-class Reprieve:
+class GracefulShutdown:
     """Puts off a program's death by SIGTERM or SIGHUP until its clusters have stopped.
 
     It takes only signals that the program has left at their default, and the program still dies by the signal.
@@ -75,13 +77,13 @@ class Reprieve:
         os.register_at_fork(after_in_child=self._stops.clear)
 
     def hold(self, stop: Callable[[], None]) -> None:
-        """`stop` returns at once, and leads to `release`."""
+        """Registers a running cluster. `stop` must not block, and the cluster calls `release` once it has stopped."""
         self._stops.add(stop)
         restore_defaults_in_children()
         _replace_handler(signal.SIG_DFL, self)
 
     def release(self, stop: Callable[[], None]) -> None:
-        """From any thread."""
+        """May be called from any thread. After the last cluster, a signal that was put off is sent again."""
         self._stops.discard(stop)
         if self._received and not self._stops:
             signal.pthread_kill(threading.main_thread().ident or 0, self._received)
@@ -101,7 +103,7 @@ class Reprieve:
             stop()
 
 
-def _replace_handler(old: Reprieve | signal.Handlers, new: Reprieve | signal.Handlers) -> None:
+def _replace_handler(old: GracefulShutdown | signal.Handlers, new: GracefulShutdown | signal.Handlers) -> None:
     if threading.current_thread() is threading.main_thread():  # no other may set a handler
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) is old:
@@ -113,4 +115,4 @@ def _die(number: int) -> None:
     signal.raise_signal(number)
 
 
-reprieve = Reprieve()
+graceful_shutdown = GracefulShutdown()

@@ -44,7 +44,7 @@ _STAGES: dict[str, type[Stage]] = {
 
 
 def check(app: Topology) -> None:
-    """All that can be known to be wrong before a process starts."""
+    """Raises for all that can be known to be wrong before a process starts."""
     validate(app)
     check_brokers(app)
     check_databases(app)
@@ -63,19 +63,19 @@ def prepared_context(app: Topology) -> NodeContext:
 
 
 def prepare(context: NodeContext) -> None:
+    """Sets up the stores and the sources' change capture, before any worker starts."""
     node.claim(context.node, context.app.name)
     for receiver in context.app.receivers:
         check_scopes(context, receiver)
         name_pool(context, receiver)
-        context.report_store(
-            receiver
-        ).clear_dead_readers()  # made now: on a full disk, a new lock file would fault its worker
+        # This makes the store's lock file now. On a full disk, a worker that made it would die of SIGBUS.
+        context.report_store(receiver).clear_dead_readers()
     install_capture(context.app)
 
 
 @contextmanager
-def _excused(heartbeat: Heartbeat) -> Iterator[None]:
-    """A worker that waits for another process's write lock does not hang. A call of users' code keeps its timeout."""
+def _without_deadline(heartbeat: Heartbeat) -> Iterator[None]:
+    """Lifts the deadline while a worker waits for another's write lock. A call of users' code keeps its timeout."""
     if heartbeat.is_in_call or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -87,6 +87,6 @@ def _excused(heartbeat: Heartbeat) -> Iterator[None]:
 
 
 def build_stage(context: NodeContext, worker: Worker, heartbeat: Heartbeat) -> Stage:
-    WriteLock.waiting = partial(_excused, heartbeat)
+    WriteLock.waiting = partial(_without_deadline, heartbeat)
     context.is_worker = True
     return _STAGES[worker.stage](context, worker, heartbeat)

@@ -1,7 +1,8 @@
-"""The actor around every stage: it runs a step, which commits, and only then rings those who have new work.
+"""The actor that runs one worker. It runs a step of the stage, which commits, and only then wakes those with new work.
 
-A bell is a pipe that Thespian watches. It wakes an actor in a third of the time of a message, any process can ring it,
-and rings merge, so that nothing queues up before a slow worker.
+A worker is woken through its bell: a named pipe that Thespian watches. To ring it is to write a byte. That takes a
+third of the time of a Thespian message, any process can do it, and many rings count as one, so that nothing queues up
+in front of a slow worker.
 """
 
 import faulthandler
@@ -17,8 +18,8 @@ from datetime import timedelta
 from typing import Any
 
 from restante.actors import descendants, fork_state, signals
-from restante.actors.hardening import reclaim_process, thespian
-from restante.actors.notes import Start, Started, Stop
+from restante.actors.control_messages import Start, Started, Stop
+from restante.actors.hardening import Actor, reclaim_process, thespian
 from restante.actors.wiring import build_stage, context_of
 from restante.runtime import telemetry
 from restante.runtime.faults.logs import log
@@ -29,11 +30,11 @@ from restante.runtime.stages.base import STORE_PAUSE, Stage, StepResult
 from restante.topology.errors import StoreError
 
 RESCAN_SECONDS = 5.0  # finds work whose bell was not rung, as when a publisher dies just after its commit
-_SPELL_SECONDS = 0.002  # of steps, before Thespian has its turn
-_TRANSPORT_TURNS = 4  # it moves one part of one packet in each turn of its loop
+_TIME_SLICE_SECONDS = 0.002  # of steps, after which Thespian's loop gets to run
+_TRANSPORT_PASSES = 4  # left to Thespian's loop, which moves only one part of one packet in each pass
 
 
-class StageActor(thespian.Actor):  # type: ignore[misc]
+class StageActor(Actor):
     def __init__(self) -> None:
         reclaim_process()
         signals.restore_defaults_in_children()
@@ -42,8 +43,8 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
         self._stage: Stage | None = None
         self._timers: set[float] = set()
         self._rescan_at = 0.0
-        self._turns_to_yield = 0
-        self._untold: list[Worker] = []
+        self._passes_to_yield = 0
+        self._to_ring: list[Worker] = []
 
     def receiveMessage(self, message: Any, sender: Any) -> Any:
         try:
@@ -67,14 +68,15 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
             _exit(0)
         if isinstance(message, thespian.WakeupMessage):
             self._timers.discard(message.payload)
-        if self._turns_to_yield:
-            self._turns_to_yield -= 1
+        if self._passes_to_yield:
+            self._passes_to_yield -= 1
         else:
             self._work(stage)
         return thespian.ThespianWatch([self._bell, *stage.watched()])
 
     def _begin(self, worker: Worker, supervisor: Any) -> None:
-        # Frames and ledgers make many tuples and no cycles. Users' code may, and a deferral actor runs none.
+        # Frames and ledgers make many objects but no reference cycles, so collecting often would waste time. Users'
+        # code may make cycles, so only a deferral worker, which runs none, gets the highest threshold.
         gc.set_threshold(600_000 if worker.stage == DEFERRAL else 50_000, 20, 100)
         context = context_of(fork_state.current.app)
         context.folder.wait_for_lock(worker)
@@ -82,27 +84,29 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
         heartbeat = Heartbeat(context.folder.heartbeat(worker))
         heartbeat.occupy()
         context.recorder = telemetry.recorder_for(context.app, worker)
-        if context.recorder and worker == Worker(SENDING, "", 0):  # every node has one
+        if context.recorder and worker == Worker(SENDING, "", 0):  # one worker reports the node's gauges
             gauges.observe(context.recorder.meter, context.app)
         self._bell = context.folder.open_bell(worker)
         self._stage = build_stage(context, worker, heartbeat)
         self.send(supervisor, Started(worker, os.getpid()))
-        # Its last process may have died just after a commit, which others see only once a step has opened the stores.
-        self._untold = context.layout.followers(worker)
+        # The last process may have died between a commit and its rings. Others see that commit only once this
+        # process has opened the stores, so they are rung after its first step.
+        self._to_ring = context.layout.followers(worker)
         context.folder.ring(worker)
-        self._turns_to_yield = _TRANSPORT_TURNS
+        self._passes_to_yield = _TRANSPORT_PASSES
 
     def _work(self, stage: Stage) -> None:
+        """Runs steps until the stage is idle or the time slice is used up."""
         with suppress(BlockingIOError):
             os.read(self._bell, 65536)
-        until = time.monotonic() + _SPELL_SECONDS
+        until = time.monotonic() + _TIME_SLICE_SECONDS
         while (result := self._step(stage)).again:
             if time.monotonic() > until:
-                with suppress(BlockingIOError):  # the bell brings us back
+                with suppress(BlockingIOError):  # rings its own bell, to be called again
                     os.write(self._bell, b"!")
-                self._turns_to_yield = _TRANSPORT_TURNS
+                self._passes_to_yield = _TRANSPORT_PASSES
                 return
-        # The rescan bounds what a step of the wall clock can do to this timer.
+        # `wake_at` is on the wall clock, which may jump. The next rescan bounds how late that can make the timer.
         self._wake_by(min(self._rescan_at, time.monotonic() + (result.wake_at or math.inf) - stage.context.clock()))
 
     def _step(self, stage: Stage) -> StepResult:
@@ -117,9 +121,9 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
             stage.complain(str(error))
             result = StepResult(wake_at=stage.context.clock() + STORE_PAUSE)
         stage.heartbeat.beat()
-        for worker in (*result.tell, *self._untold):
+        for worker in (*result.tell, *self._to_ring):
             stage.context.folder.ring(worker)
-        self._untold = []
+        self._to_ring = []
         return result
 
     def _wake_by(self, when: float) -> None:
@@ -130,7 +134,7 @@ class StageActor(thespian.Actor):  # type: ignore[misc]
 
 
 def _follow_launcher() -> None:
-    """In a thread, so that it works even while a handler hangs."""
+    """Ends the cluster when the lifeline ends. It runs in a thread, so that it works even while a handler hangs."""
     fork_state.wait_readable(fork_state.current.lifeline)
     fork_state.end_cluster()
 

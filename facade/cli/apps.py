@@ -17,7 +17,7 @@ def load(spec: str, node_name: str | None = None) -> Topology:
 
 
 def load_whole(spec: str) -> Topology:
-    """Also takes the data folder of a sync, which has all but the passwords."""
+    """The topology with all its nodes. `spec` may also be a sync's data folder, which stores all but passwords."""
     if Path(spec).is_dir() and not Path(spec, "__init__.py").exists():
         folder = Folder(Path(spec).absolute())
         if stored := stored_spec(folder):

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from restante.runtime.messages.documents import Malformed, not_utf8
 from restante.runtime.messages.json_messages import JsonReader
@@ -45,8 +46,13 @@ def read_text(file: Path) -> str:
         raise UsageError(f"{file}, line {fault.line}: {fault}") from None
 
 
-def publish_file(app: Topology, source: str, name: str, file: Path) -> tuple[int, int]:
-    """Returns how many messages the file had, and how many of them were duplicates."""
+class Published(NamedTuple):
+    given: int  # the messages in the file
+    duplicates: int  # those of them that had been published before
+
+
+def publish_file(app: Topology, source: str, name: str, file: Path) -> Published:
+    """Publishes all the messages of a JSON or JSON Lines file, or none."""
 
     def refusal(line: int, error: InvalidMessage) -> UsageError:
         return UsageError(f"{file}, line {line}: {error} Nothing was published.")
@@ -64,4 +70,4 @@ def publish_file(app: Topology, source: str, name: str, file: Path) -> tuple[int
                         raise refusal(lines[error.position] + further, error) from None
         except Malformed as error:
             raise refusal(error.line, error) from None
-        return spool.count, len(out.accept(spool))
+        return Published(spool.count, len(out.accept(spool)))

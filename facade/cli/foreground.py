@@ -18,7 +18,7 @@ _LINE_SECONDS = 5.0
 
 
 class Interrupted(BaseException):
-    pass
+    """A signal has asked the command to stop."""
 
 
 def _interrupt(number: int) -> None:
@@ -105,6 +105,6 @@ def left_over(status: Status, app_name: str) -> str:
     """A sentence about what a drain could not settle, or nothing."""
     states = ("waiting", "failed", "retrying", "queued", "registered", "unrouted")
     parts = [f"{count:,} {state}" for state in states if (count := status.total(state))]
-    return (
-        parts and f"{counted(status.unsettled, 'message')} left: {', '.join(parts)}. See `restante why {app_name}`."
-    ) or ""
+    if not parts:
+        return ""
+    return f"{counted(status.unsettled, 'message')} left: {', '.join(parts)}. See `restante why {app_name}`."

@@ -29,6 +29,6 @@ def confirmed(yes: bool) -> None:
 
 
 def refuse_options(subject: str, options: Mapping[str, object]) -> None:
-    """For those that mean nothing to what was asked. Ignoring one could do more than the user wants."""
+    """Refuses options that do not apply to `subject`. To ignore one could do more than the user wants."""
     if given := [name for name, value in options.items() if value]:
         raise UsageError(f"{subject} takes no {given[0]}; leave it out.")

@@ -36,11 +36,11 @@ class Refused(msgspec.Struct):
     field: str | None = None
 
 
-def _parameter(name: str, place: str, description: str) -> dict[str, Any]:
+def _parameter(name: str, location: str, description: str) -> dict[str, Any]:
     return {
         "name": name,
-        "in": place,
-        "required": place == "path",
+        "in": location,
+        "required": location == "path",
         "description": description,
         "schema": {"type": "string"},
     }
@@ -53,7 +53,7 @@ def _schema_of_base(cls: type) -> dict[str, Any]:
 
 
 def document(context: NodeContext, sources: list[str]) -> dict[str, Any]:
-    lanes = [lane for lane in context.layout.routes if lane[0] in sources]
+    lanes = [(source, name) for source, name in context.layout.routes if source in sources]
     names = list(dict.fromkeys(name for _, name in lanes))
     shapes = [Accepted, Refused, *(JsonReader(context.codecs[name]).shape for name in names)]
     (accepted, refused, *own), schemas = msgspec.json.schema_components(

@@ -31,7 +31,7 @@ from restante.web.tokens import Tokens
 JSON, LINES, MSGPACK = "application/json", "application/x-ndjson", "application/msgpack"
 _KINDS = {JSON: JSON, LINES: LINES, "application/jsonl": LINES, MSGPACK: MSGPACK, "application/x-msgpack": MSGPACK}
 _BATCHES = {JSON: json_batches, LINES: line_batches, MSGPACK: msgpack_batches}
-_AT_ONCE = 32  # requests, whose bodies are all in memory
+_MAX_OPEN_REQUESTS = 32  # bounds memory, since each open request's body is held whole
 
 
 class Publishing:
@@ -53,8 +53,8 @@ class Publishing:
         require(self._tokens, request, source)
         if name not in (routed := [kind for own, kind in self._context.layout.routes if own == source]):
             raise Refusal(404, f"No route carries {brief(name)} from {source!r}. {choices(name, routed)}")
-        if self._open >= _AT_ONCE:
-            raise Refusal(429, f"{_AT_ONCE} requests are open already; send more messages in each.")
+        if self._open >= _MAX_OPEN_REQUESTS:
+            raise Refusal(429, f"{_MAX_OPEN_REQUESTS} requests are open already; send more messages in each.")
         self._open += 1
         try:
             return await run_sync(self._accept, request, await body_of(request))
@@ -64,6 +64,7 @@ class Publishing:
             self._open -= 1
 
     def _accept(self, request: Request, body: bytes) -> Response:
+        """Checks every item before it publishes any, so that a request is taken whole or not at all."""
         out = self._publisher(request.path_params["source"])
         codec = out.drafter.codec(request.path_params["name"])
         body = decoded(request, body)
@@ -95,8 +96,9 @@ class Publishing:
 
     def _continue_trace(self, drafts: list[Draft], traceparent: str | None) -> None:
         if traceparent and (origin := origin_of(traceparent)):
-            for frame, *_ in drafts:
-                frame.traces = dict.fromkeys(range(min(len(frame), self._context.app.traces_per_second)), origin)
+            for draft in drafts:
+                marked = range(min(len(draft.frame), self._context.app.traces_per_second))
+                draft.frame.traces = dict.fromkeys(marked, origin)
 
 
 def _batches(kind: str, body: bytes) -> Iterator[Sequence[Any]]:
@@ -124,6 +126,7 @@ def _ids(codec: Codec, field: Field, messages: list[Any]) -> list[Any]:
 
 
 def _request_of(request: Request, body: bytes) -> tuple[str, bytes] | None:
+    """The Idempotency-Key, with a digest that shows whether a repeat of the key is the same request."""
     if (key := request.headers.get("Idempotency-Key")) is None:
         return None
     if not 0 < len(key) <= MAX_KEY_BYTES:

@@ -16,7 +16,7 @@ from restante.topology.errors import brief
 from restante.web.tokens import Tokens
 
 MAX_BODY_BYTES = 32 * 2**20
-_PATIENCE = 30.0  # seconds; a client that has lost its network would otherwise keep its place for ever
+_PATIENCE = 30.0  # seconds; a client that has lost its network would otherwise stay open for ever
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -26,6 +26,8 @@ HEADERS = {
 
 
 class Refusal(Exception):
+    """An HTTP error response. `details` become keys of its JSON body, beside "error"."""
+
     def __init__(self, status: int, text: str, **details: Any) -> None:
         super().__init__(text)
         self.status = status

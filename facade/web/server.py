@@ -33,7 +33,7 @@ _PAGES = {
 
 
 def _page(name: str, kind: str) -> Callable[[Request], Response]:
-    """These hold no data, so they alone need no token."""
+    """Serves a static file of the console. It holds no data, so it needs no token."""
     content = files("restante.web").joinpath("static", name).read_bytes()
     return lambda request: Response(content, headers=HEADERS, media_type=kind)
 

@@ -17,7 +17,7 @@ def variable_of(source: str | None) -> str:
 
 
 class Tokens:
-    """A source of None stands for the console."""
+    """Each token has an owner: a source's name, or None for the console. The environment overrides a stored one."""
 
     def __init__(self, context: NodeContext) -> None:
         self._context = context
@@ -32,7 +32,7 @@ class Tokens:
             return self._given.get(owner) or META.get(txn, ("token", owner))
 
     def of(self, owner: str | None, *, renew: bool = False) -> str:
-        """Made on first use."""
+        """The owner's token, which is made on first use."""
         if owner not in self.owners:
             raise UsageError(f"{brief(owner)} is no source here. {choices(owner, self._context.app.sources)}")
         if renew and owner in self._given:

@@ -1,7 +1,8 @@
 """The boundary around users' code: handlers, `exists`, filters, formers, feeds and lifespans.
 
-A call has context variables of its own. A child process that it forks ends at the boundary, since beyond it the child
-would be a second worker on the same transaction and stores. Whatever the call raises is read by `failure`.
+Each call gets its own copy of the context variables. If the code forks, the child exits when the call returns or
+raises. Otherwise it would go on as a second worker, on the same transaction and stores. `failure` says what an
+exception from a call means.
 """
 
 import os
@@ -19,7 +20,7 @@ from restante.topology.errors import InvalidMessage, MissingParent, Reject, Unav
 
 _LAZY = (types.GeneratorType, types.AsyncGeneratorType, map, filter)
 _END = object()
-_forks = 0  # between the first process and this one; cheaper to compare than the process id
+_forks = 0  # one more in a forked child than in its parent; cheaper to compare than the process id
 
 
 class Abort(BaseException):
@@ -35,19 +36,19 @@ os.register_at_fork(after_in_child=_count_fork)
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
-    """For a plain function that has to have done its work when it returns."""
+    """Calls a plain function. Raises Reject if it returns a coroutine or generator, whose work is not done yet."""
     return call_within(copy_context(), function, arguments)
 
 
 def call_within(context: Context, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    """The same for a call in several parts, which share their context variables."""
+    """Like `call`, in a given context, so that several calls can share their context variables."""
     forks = _forks
     try:
         result = context.run(function, *arguments)
     except BaseException as error:
         _end_if_forked(forks, error)
         raise
-    if forks != _forks:  # which spares every handler's call one of ours
+    if forks != _forks:  # tested here too, to save a function call for each message
         _end_if_forked(forks, None)
     if result is not None and _is_lazy(result.__class__):
         _refuse(result, "make the function `async def` if it may be, and await that")
@@ -81,7 +82,7 @@ def iterate(function: Callable[..., Any], *arguments: Any) -> Iterator[Any]:
 
 
 def confined(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Returns, or raises, only in the process that called it."""
+    """Calls the function, and returns or raises only in this process. A child that it forked exits instead."""
     forks = _forks
     try:
         result = function(*arguments)
@@ -93,7 +94,7 @@ def confined(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _end_if_forked(forks: int, error: BaseException | None) -> None:
-    """With the code that Python would give, but with no clean-up: all that is open belongs to the parent."""
+    """Exits a forked child with the code that Python would give. It closes nothing, as that is the parent's."""
     if forks == _forks:
         return
     code = 1
@@ -145,7 +146,8 @@ def faults(error: BaseException) -> list[BaseException]:
 def failure(error: BaseException) -> BaseException:
     """What a call's exception means, for use in `except BaseException`. Raises it again if it is not the call's own.
 
-    A group stands for a member that rejects the message, or for one that asks to wait if no other went wrong.
+    Ctrl-C and Abort are not the call's own. An exception group is reduced to a member that rejects the message, or,
+    if no member went wrong, to one that asks to wait.
     """
     members = leaves(error)
     for member in members:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from typing import TextIO
 
 from restante.runtime.faults.text import safe
 
@@ -9,13 +10,13 @@ log = logging.getLogger("restante")
 
 
 class Throttle(logging.Filter):
-    """Lets a few lines of each kind through in each period, and says how many it held back."""
+    """Lets `burst` lines with the same format string through in each period, and says how many it held back."""
 
     def __init__(self, burst: int = 5, period: float = 10.0) -> None:
         super().__init__()
         self._burst = burst
         self._period = period
-        self._periods: dict[object, tuple[float, int]] = {}
+        self._periods: dict[object, tuple[float, int]] = {}  # by format string: the period's start, and its lines
 
     def filter(self, record: logging.LogRecord) -> bool:
         kind, now = record.msg, time.monotonic()
@@ -33,7 +34,7 @@ class _SafeFormatter(logging.Formatter):
         return safe(super().format(record))
 
 
-class _LastResort(logging.StreamHandler):  # type: ignore[type-arg]
+class _LastResort(logging.StreamHandler[TextIO]):
     """Prints the records that no handler of the topology's takes."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -52,7 +53,7 @@ def log_to_terminal() -> None:
     handler.setFormatter(_SafeFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%H:%M:%S"))
     logging.basicConfig(level=logging.INFO, handlers=[handler])
     if handler in logging.root.handlers and not logging.getLogger("httpx").level:
-        logging.getLogger("httpx").setLevel(logging.WARNING)  # or each request is a line, with its query
+        logging.getLogger("httpx").setLevel(logging.WARNING)  # or it logs each request, with its query
 
 
 log.addFilter(Throttle())

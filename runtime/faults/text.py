@@ -10,7 +10,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def safe(text: str) -> str:
-    """Hides passwords in URLs, and spells out what a terminal would obey."""
+    """Hides passwords in URLs, and escapes the control characters that a terminal would obey."""
     hidden = _PASSWORD.sub(lambda match: (match[1] or match[2]) + "***", text)
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], hidden)
 

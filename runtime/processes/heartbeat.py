@@ -1,7 +1,11 @@
-"""A worker's slot: a page of shared memory that says what it is doing, and that outlives a `kill -9`.
+"""A worker's heartbeat: a page of shared memory that says what the worker is doing, and that outlives a `kill -9`.
 
-The supervisor reads it to find a worker that hangs, the worker's successor to learn which call was in flight, and
-`status` to show trouble that could not be stored, such as a full disk. No promise depends on it.
+The supervisor reads it to find a worker that hangs. The worker's next process reads it to learn which call was in
+flight at the crash. `status` reads it to show a problem that could not be stored, such as a full disk. No delivery
+promise depends on it.
+
+The page has a `ThreadState` for each of the worker's two threads, then a `_ProcessState`, then a `Problem`. Nothing
+locks it, so a reader may see a record half written.
 """
 
 import copy
@@ -11,20 +15,46 @@ import os
 import struct
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 PATIENCE = 30.0  # seconds for which a process may be silent outside users' code
 _SIZE = 2048
 _HALF_WRITTEN = 1e-300  # a deadline is below this until its last byte is there
-_CALL = struct.Struct("<dqqq")  # the deadline, then the call in flight: its batch, and its first and last message
-_PROCESS = struct.Struct("<qqq")  # pid, starts so far, and whether the supervisor ended it
-_CALLS_AT = (0, _CALL.size)  # of the actor's thread, and of the thread that runs async handlers
-_PROCESS_AT = 2 * _CALL.size
-_PROBLEM = struct.Struct("<dH1900s")  # since when, and the text
+_MAX_PROBLEM_BYTES = 1900
+_DEADLINE = struct.Struct("<d")  # the first field of a thread's state
+_THREAD = struct.Struct("<dqqq")
+_PROCESS = struct.Struct("<qqq")
+_PROBLEM = struct.Struct(f"<dH{_MAX_PROBLEM_BYTES}s")  # since when, the length of the text, and the text
+_THREADS_AT = _MAIN_THREAD_AT, _ASYNC_THREAD_AT = 0, _THREAD.size
+_PROCESS_AT = 2 * _THREAD.size
 _PROBLEM_AT = _PROCESS_AT + _PROCESS.size
 
 
+class ThreadState(NamedTuple):
+    """By when a thread must beat again, and the call of users' code that it is in."""
+
+    deadline: float  # on the monotonic clock
+    batch: int  # 0 outside a call
+    first: int  # this and `end` say which of the batch's messages the call is for, as the stage numbers them
+    end: int
+
+
+class _ProcessState(NamedTuple):
+    pid: int  # 0 while no process runs the worker
+    starts: int
+    timed_out: int  # 1 if the supervisor killed the process because a call ran past its timeout
+
+
+class Problem(NamedTuple):
+    """What keeps a worker from working. The text is empty if nothing does."""
+
+    since: float
+    text: str
+
+
 class Call(NamedTuple):
+    """The call of users' code that was in flight when a worker's process died."""
+
     batch: int
     first: int
     end: int
@@ -36,78 +66,87 @@ class Call(NamedTuple):
 
 
 class Heartbeat:
+    """With no path the page is private memory, for a stage that no other process watches."""
+
     def __init__(self, path: Path | None = None) -> None:
         self._page: mmap.mmap | bytearray = bytearray(_SIZE)
         if path:
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
             try:
                 if os.fstat(descriptor).st_size < _SIZE:
-                    os.pwrite(descriptor, bytes(_SIZE), 0)  # real blocks, so that a full disk cannot fault the map
+                    # On a full disk, a write to a map of a sparse file would kill the process with SIGBUS.
+                    os.pwrite(descriptor, bytes(_SIZE), 0)
                 self._page = mmap.mmap(descriptor, _SIZE)
             finally:
                 os.close(descriptor)
         self.interrupted: Call | None = None
-        self._at = _CALLS_AT[0]
+        self._at = _MAIN_THREAD_AT
 
     def beside(self) -> "Heartbeat":
-        """The same slot for a second thread, which is watched only while it is in a call."""
+        """The same heartbeat for the thread that runs async handlers, which is watched only while it is in a call."""
         other = copy.copy(self)
-        other._at = _CALLS_AT[1]
+        other._at = _ASYNC_THREAD_AT
         return other
 
-    def calls(self) -> list[tuple[Any, ...]]:
-        """For each thread: its deadline, and the batch, first and last message of the call in flight."""
-        return [_CALL.unpack_from(self._page, at) for at in _CALLS_AT]
+    def calls(self) -> list[ThreadState]:
+        """The state of the main thread, and of the thread that runs async handlers."""
+        return [ThreadState._make(_THREAD.unpack_from(self._page, at)) for at in _THREADS_AT]
 
     def occupy(self) -> None:
-        """Takes the slot over, keeping the predecessor's unfinished call in `interrupted`."""
-        _, batch, first, end = max(self.calls(), key=lambda call: bool(call[1]))
-        _, starts, timed_out = _PROCESS.unpack_from(self._page, _PROCESS_AT)
-        self.interrupted = Call(batch, first, end, bool(timed_out)) if batch else None
+        """Makes the heartbeat this process's. A call that the last process did not finish is kept in `interrupted`."""
+        call = next((thread for thread in self.calls() if thread.batch), None)
+        last = self._process()
+        self.interrupted = Call(call.batch, call.first, call.end, bool(last.timed_out)) if call else None
         self.beat()
         self.beside().beat(math.inf)
-        _PROCESS.pack_into(self._page, _PROCESS_AT, os.getpid(), starts + 1, 0)
+        self._write_process(_ProcessState(os.getpid(), last.starts + 1, timed_out=0))
         self.complain("")
 
-    def vacate(self) -> None:
-        _, starts, timed_out = _PROCESS.unpack_from(self._page, _PROCESS_AT)
-        _PROCESS.pack_into(self._page, _PROCESS_AT, 0, starts, timed_out)
+    def mark_ended(self) -> None:
+        """Records that no process runs the worker. The call in flight stays, for the next process to find."""
+        self._write_process(self._process()._replace(pid=0))
 
     def forget_starts(self) -> None:
-        _PROCESS.pack_into(self._page, _PROCESS_AT, 0, 0, _PROCESS.unpack_from(self._page, _PROCESS_AT)[2])
-
-    def beat(self, patience: float = PATIENCE) -> None:
-        _CALL.pack_into(self._page, self._at, time.monotonic() + patience, 0, 0, 0)
-
-    def enter(self, batch: int, first: int, end: int, timeout: float) -> None:
-        """Marks the start of users' code. `beat` marks its end."""
-        _CALL.pack_into(self._page, self._at, time.monotonic() + timeout, batch, first, end)
-
-    def extend(self, patience: float = PATIENCE) -> None:
-        for at, (deadline, *_) in zip(_CALLS_AT, self.calls()):
-            struct.pack_into("<d", self._page, at, max(deadline, time.monotonic() + patience))
+        self._write_process(self._process()._replace(pid=0, starts=0))
 
     def mark_timed_out(self) -> None:
-        _PROCESS.pack_into(self._page, _PROCESS_AT, self.pid, self.starts, 1)
+        self._write_process(self._process()._replace(timed_out=1))
+
+    def beat(self, patience: float = PATIENCE) -> None:
+        """Says that this thread is alive and in no call, and will beat again within `patience` seconds."""
+        _THREAD.pack_into(self._page, self._at, time.monotonic() + patience, 0, 0, 0)
+
+    def enter(self, batch: int, first: int, end: int, timeout: float) -> None:
+        """Marks the start of a call of users' code. `beat` marks its end."""
+        _THREAD.pack_into(self._page, self._at, time.monotonic() + timeout, batch, first, end)
+
+    def extend(self, patience: float = PATIENCE) -> None:
+        """Gives both threads at least `patience` seconds from now, and leaves their calls as they are."""
+        for at in _THREADS_AT:
+            (deadline,) = _DEADLINE.unpack_from(self._page, at)
+            _DEADLINE.pack_into(self._page, at, max(deadline, time.monotonic() + patience))
 
     def complain(self, text: str, now: float = 0.0) -> None:
+        """Sets the problem, or clears it with an empty text. One that replaces another keeps the other's `since`."""
         since, before = self.problem
         if text != before:
-            data = text.encode()[:1900]
+            data = text.encode()[:_MAX_PROBLEM_BYTES]
             _PROBLEM.pack_into(self._page, _PROBLEM_AT, since if before else now, len(data), data)
 
     @property
-    def problem(self) -> tuple[float, str]:
+    def problem(self) -> Problem:
         since, size, data = _PROBLEM.unpack_from(self._page, _PROBLEM_AT)
-        return since, data[:size].decode(errors="ignore")
+        return Problem(since, data[:size].decode(errors="ignore"))
 
     @property
     def is_overdue(self) -> bool:
-        # A write first clears the record and then fills it byte by byte, so a deadline counts only if it stands still.
+        # A write first clears the record and then fills it byte by byte. So a deadline that has passed counts only
+        # if a second read finds the same.
         now = time.monotonic()
-        deadlines = [call[0] for call in self.calls()]
+        threads = self.calls()
         return bool(self.pid) and any(
-            _HALF_WRITTEN < deadline < now and deadline == again[0] for deadline, again in zip(deadlines, self.calls())
+            _HALF_WRITTEN < thread.deadline < now and thread.deadline == again.deadline
+            for thread, again in zip(threads, self.calls())
         )
 
     @property
@@ -116,12 +155,18 @@ class Heartbeat:
 
     @property
     def is_in_call(self) -> bool:
-        return any(call[1] for call in self.calls())
+        return any(thread.batch for thread in self.calls())
 
     @property
     def pid(self) -> int:
-        return int(_PROCESS.unpack_from(self._page, _PROCESS_AT)[0])
+        return self._process().pid
 
     @property
     def starts(self) -> int:
-        return int(_PROCESS.unpack_from(self._page, _PROCESS_AT)[1])
+        return self._process().starts
+
+    def _process(self) -> _ProcessState:
+        return _ProcessState._make(_PROCESS.unpack_from(self._page, _PROCESS_AT))
+
+    def _write_process(self, state: _ProcessState) -> None:
+        _PROCESS.pack_into(self._page, _PROCESS_AT, *state)

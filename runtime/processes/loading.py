@@ -13,6 +13,7 @@ from restante.runtime.faults.text import error_line
 from restante.topology.app import Topology
 from restante.topology.errors import RestanteError, TopologyError, UsageError, choices
 
+_RECIPE = "__restante_recipe__"  # the one name in the `home` of a topology that a factory made
 _importing = False
 
 
@@ -33,29 +34,32 @@ def refuse_while_importing(what: str) -> None:
 
 def load(spec: str) -> Topology:
     """`path/to/file.py` or `package.module`, with `:name` if it holds more than one topology."""
-    place, _, name = spec.rpartition(":") if spec.rpartition(":")[2].isidentifier() and ":" in spec else (spec, "", "")
-    if place.endswith(".py") or "/" in place:
-        if not (path := Path(place).absolute()).is_file():
-            raise UsageError(f"There is no file {place}; give the path of the file that declares the topology.")
+    location, _, name = (
+        spec.rpartition(":") if spec.rpartition(":")[2].isidentifier() and ":" in spec else (spec, "", "")
+    )
+    if location.endswith(".py") or "/" in location:
+        if not (path := Path(location).absolute()).is_file():
+            raise UsageError(f"There is no file {location}; give the path of the file that declares the topology.")
         sys.path.insert(0, str(path.parent))
         module = _import(path.stem, str(path))
     else:
         sys.path.insert(0, str(Path.cwd()))
-        module = _import(place, None)
+        module = _import(location, None)
     found = {key: value for key, value in vars(module).items() if isinstance(value, Topology)}
     if name and name not in found:
-        raise UsageError(f"{place} has no topology called {name!r}. {choices(name, found)}")
+        raise UsageError(f"{location} has no topology called {name!r}. {choices(name, found)}")
     if not name and len(set(found.values())) != 1:
-        way_out = f"say which, as in {place}:{next(iter(found))}" if found else "add `app = Topology(NAME)`"
-        raise UsageError(f"{place} holds {len(found)} topologies; {way_out}.")
+        way_out = f"say which, as in {location}:{next(iter(found))}" if found else "add `app = Topology(NAME)`"
+        raise UsageError(f"{location} holds {len(found)} topologies; {way_out}.")
     app = found[name or next(iter(found))]
     app.home = vars(module)
     return app
 
 
 def recipe_of(app: Topology) -> Recipe:
-    if isinstance(app.home, Recipe):
-        return app.home
+    """How another process can get this topology. Raises UsageError if none can."""
+    if isinstance(recipe := app.home.get(_RECIPE), Recipe):
+        return recipe
     # A factory may have made the topology in one module for a variable in another.
     modules = [app.home, *(getattr(module, "__dict__", {}) for module in list(sys.modules.values()))]
     for namespace in modules:
@@ -73,11 +77,12 @@ def from_factory(factory: Callable[..., Topology], *arguments: Any) -> Topology:
     """A topology that the cluster's processes get by the same call. The arguments must be plain data."""
     app, module = factory(*arguments), sys.modules[factory.__module__]
     name = module.__spec__.name if module.__spec__ else factory.__module__
-    app.home = Recipe(name, module.__file__, factory.__name__, arguments)  # type: ignore[assignment]
+    app.home = {_RECIPE: Recipe(name, module.__file__, factory.__name__, arguments)}
     return app
 
 
 def follow(recipe: Recipe) -> Topology:
+    """The topology that the recipe leads to."""
     found = getattr(_import(recipe.module, recipe.file), recipe.name, None)
     app = found if recipe.arguments is None or found is None else found(*recipe.arguments)
     if not isinstance(app, Topology):
@@ -108,23 +113,25 @@ def _resolves_to(name: str, file: str) -> bool:
 
 
 def _execute(file: str) -> ModuleType:
-    """For a file whose own name is taken or cannot be imported."""
+    """Imports a file under another name, because its own is taken or cannot be imported."""
     from importlib.machinery import SourceFileLoader
 
     loader = SourceFileLoader("__restante_app__", file)
-    module = importlib.util.module_from_spec(importlib.util.spec_from_loader(loader.name, loader))  # type: ignore[arg-type]
+    if (spec := importlib.util.spec_from_loader(loader.name, loader)) is None:
+        raise ImportError(file)
+    module = importlib.util.module_from_spec(spec)
     module.__file__ = file
     sys.modules[loader.name] = module
     loader.exec_module(module)
     return module
 
 
-def _explained(error: BaseException, place: str) -> UsageError:
-    """The error with the last line of users' own code that led to it, in place of a traceback."""
+def _explained(error: BaseException, location: str) -> UsageError:
+    """A short error that names the last line of users' own code that led to it, to show without a traceback."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
     if isinstance(error, SyntaxError):
         where = f"{error.filename}, line {error.lineno}"
     else:
-        where = f"{own[-1].filename}, line {own[-1].lineno}" if own else place
+        where = f"{own[-1].filename}, line {own[-1].lineno}" if own else location
     return TopologyError(f"{where}: {error if isinstance(error, RestanteError) else error_line(error)}")

@@ -1,4 +1,4 @@
-"""How a stage waits, and what it runs beside its steps. An exchange in one thread takes these over."""
+"""How a stage sleeps and runs background threads, so that a test can run a whole exchange in one thread instead."""
 
 import threading
 import time
@@ -20,11 +20,11 @@ class Threads:
         threading.Thread(target=keep_looking, daemon=True).start()
 
     def started(self, join: Callable[[], None]) -> None:
-        """Hears of work that goes on beside the steps. `join` would wait for its end."""
+        """Called when a stage has started work in the background. `join` would wait until that is done."""
 
 
 class DrivenThreads(Threads):
-    """Nothing happens between steps, and no real time is spent. Whoever drives may call a stage's `look` itself."""
+    """For tests: nothing happens between steps, and no real time is spent. A test may call a stage's `look`."""
 
     def sleep(self, seconds: float) -> None:
         pass

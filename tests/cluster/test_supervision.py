@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from restante import Publisher
-from restante.actors.activity import Activity, Lateness, activity_of
+from restante.actors.activity import Activity, HangDetector, activity_of
 from restante.runtime.processes.heartbeat import PATIENCE, Heartbeat
 from restante.runtime.scheduling.layout import Layout
 from restante.runtime.scheduling.pool import SUPERVISOR
@@ -77,7 +77,7 @@ sys.stdin.read()
 
 
 @linux_only
-def test_a_worker_waits_for_whoever_holds_its_place_but_not_for_the_holders_forks(start):
+def test_a_worker_waits_for_whoever_holds_its_lock_but_not_for_the_holders_forks(start):
     file, app = app_file(attended)
     folder, deferral = Folder(app.data_dir).prepare(), Layout(app).deferral("warehouse")
     with subprocess.Popen([sys.executable, "-c", HOLDER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
@@ -105,9 +105,9 @@ def test_a_worker_that_is_silent_and_asleep_is_replaced(start):
 
 
 def test_an_overdue_process_that_waits_for_a_core_is_spared_until_it_has_had_its_time():
-    lateness = Lateness(cpu_seconds=5)
-    assert not any(lateness.is_hang(Activity(look % 3 > 0, True, 5 + look / 100)) for look in range(1000))
-    assert lateness.is_hang(Activity(True, True, 6 + PATIENCE))
+    detector = HangDetector(cpu_seconds=5)
+    assert not any(detector.is_hang(Activity(look % 3 > 0, True, 5 + look / 100)) for look in range(1000))
+    assert detector.is_hang(Activity(True, True, 6 + PATIENCE))
 
 
 @linux_only
@@ -128,7 +128,7 @@ def beat_for_ever(heartbeat):
         heartbeat.beat()
 
 
-def test_a_slot_that_is_being_written_is_never_overdue(stack):
+def test_a_heartbeat_that_is_being_written_is_never_overdue(stack):
     heartbeat = Heartbeat(Path("heartbeat"))
     (writer := multiprocessing.get_context("fork").Process(target=beat_for_ever, args=(heartbeat,))).start()
     stack.callback(writer.kill)
