@@ -16,6 +16,7 @@ import pytest
 
 from restante import Topology, Unavailable
 from restante.actors.wiring import context_of
+from restante.connectors.brokers.consumer import Cursor
 from restante.connectors.opening import SourceConnections
 from restante.runtime.messages.frames import DELETE
 from restante.runtime.messages.packing import pack, unpack_values
@@ -168,7 +169,7 @@ class Reader:
 
         def is_filled():
             inbox = self.consumer.inbox
-            self.pull(commits=int(bool(inbox) and not hasattr(inbox[0], "body")))
+            self.pull(commits=int(bool(inbox) and isinstance(inbox[0], Cursor)))
             return self.consumer.in_hand >= count
 
         wait_until(is_filled)

@@ -1,4 +1,4 @@
-"""A connection to RabbitMQ that can stop reading, and that no message's properties can end."""
+"""A connection to RabbitMQ that can stop reading, and that survives messages with malformed properties."""
 
 import asyncio
 import logging
@@ -43,7 +43,7 @@ def _table(data: bytes) -> tuple[int, Any]:
 
 
 # pamqp ends the connection at a name or an id that is not UTF-8, and at a date past the year 9999. The broker passes
-# both on, and would deliver that message first on every new connection. All else is decoded as before.
+# both on, and would deliver that message first on every new connection. These decoders accept both.
 decode.METHODS.update(shortstr=_short_text, timestamp=_timestamp, table=_table)
 decode.TABLE_MAPPING.update({b"T": _timestamp, b"F": _table})
 

@@ -1,9 +1,10 @@
-"""A broker's client in a thread of its own, which hands what it gets to the actor and wakes it through a pipe."""
+"""A broker's client in a thread of its own, which hands what it gets to the worker and wakes it through a pipe."""
 
 import os
 from collections import deque
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Generic, TypeVar, TypeVarTuple
 
 import anyio
 from anyio.from_thread import BlockingPortal, start_blocking_portal
@@ -15,16 +16,20 @@ from restante.topology.brokers import Broker
 _PAUSES = (0.1, 0.25, 0.5, 1, 2)
 CALL_SECONDS = 5.0
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
 
-class Background:
+
+class Background(Generic[Item]):
     def __init__(self, broker: Broker) -> None:
         self.broker = broker
         self.problem = f"{broker} has not answered yet."
         self.has_failed = False
-        self.inbox: deque[Any] = deque()
+        self.inbox: deque[Item] = deque()
         self._portal: BlockingPortal | None = None
         self._closing = ExitStack()
-        self._bell = self._ring = -1
+        self._bell = self._ring = -1  # the ends of the pipe, for reading and for writing
 
     async def serve(self) -> None:
         """Connects, calls `connected`, and goes on until the connection is of no more use. It is then called again."""
@@ -57,7 +62,7 @@ class Background:
         self.problem, self.has_failed = "", False
         self.wake()
 
-    def deliver(self, item: Any) -> None:
+    def deliver(self, item: Item) -> None:
         self.inbox.append(item)
         if len(self.inbox) == 1:
             self.wake()
@@ -66,12 +71,13 @@ class Background:
         with suppress(BlockingIOError):
             os.write(self._ring, b"!")
 
-    def attempt(self, function: Any, *arguments: Any) -> Any:
-        """Calls a coroutine function. None if that fails, which `serve` is left to notice."""
+    def attempt(self, function: Callable[[*Arguments], Awaitable[Result]], *arguments: *Arguments) -> Result | None:
+        """Runs a coroutine function in the thread. Returns None if it fails; `serve` notices a broken connection."""
 
-        async def call() -> Any:
+        async def call() -> Result | None:
             with suppress(Exception), anyio.move_on_after(CALL_SECONDS):
                 return await function(*arguments)
+            return None
 
         return self.start().call(call)
 
@@ -79,6 +85,7 @@ class Background:
         return [self._bell] if self._portal else []
 
     def has_news(self) -> bool:
+        """Empties the pipe, and returns whether the inbox has anything."""
         with suppress(BlockingIOError):
             if self._portal:
                 os.read(self._bell, 65536)

@@ -9,18 +9,19 @@ after a kill, until the broker had given up on the dead worker.
 
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import parse_qsl
 
 import anyio
 import confluent_kafka
+import msgspec
 from anyio.to_thread import run_sync
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
 from restante.connectors.brokers import consumer
 from restante.connectors.brokers.background import CALL_SECONDS
-from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Loss, MadeAnew, Place, Received
+from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Loss, MadeAnew, Position, Received
 from restante.runtime.faults.logs import log
 from restante.topology.brokers import Listener
 
@@ -37,14 +38,28 @@ _COMMIT_SECONDS = 600.0
 _FROM_THE_END = ("latest", "largest", "end")
 
 
+Result = TypeVar("Result")
+
+
 class Offsets(NamedTuple):
-    """By partition."""
+    """A topic's position, by partition."""
 
     next: dict[int, int]
     last: dict[int, Sequence[int]]  # the offset and the timestamp of the last record
 
 
-class Consumer(consumer.Consumer):
+class Receipt(msgspec.Struct, gc=False):
+    partition: int
+    offset: int
+    timestamp: int
+
+
+class _Watermarks(NamedTuple):
+    low: int  # the first offset that a partition still has
+    high: int  # the offset that its next record will get
+
+
+class Consumer(consumer.Consumer[Receipt]):
     """The client is called by one thread at a time: two at once can block each other for good."""
 
     def __init__(self, listener: Listener, group: str) -> None:
@@ -53,21 +68,21 @@ class Consumer(consumer.Consumer):
         own = {"bootstrap.servers": servers.replace("kafka://", ""), "group.id": f"restante/{group}"}
         self._options: dict[str, Any] = {**_DEFAULTS, **own, **dict(parse_qsl(query))}
         self._client: Any = None
-        self._turn = anyio.Lock()
+        self._client_lock = anyio.Lock()
         self._read = Offsets({}, {})  # as far as records have been handed over
         self._behind: set[int] | None = None  # the partitions whose end has not been seen; None until they are assigned
         self._stored: deque[dict[int, int]] = deque()  # for each acknowledgement, the next offset by partition
         self._is_paused = False
         self._acknowledged: dict[int, int] = {}
         self._looked_at = self._committed_at = 0.0
-        self._cause: Any = None  # the last error of a single broker
+        self._cause: KafkaError | None = None  # the last error of a single broker
 
-    async def consume(self, place: Place | None) -> None:
+    async def consume(self, position: Position | None) -> None:
         self._behind, self._cause, self._is_paused = None, None, False
         self._stored.clear()
         self._client = client = confluent_kafka.Consumer({**self._options, **_FIXED, "error_cb": self._on_error})
         try:
-            await self._call(lambda: self._begin(place))
+            await self._call(lambda: self._begin(position))
             while True:
                 await self._call(self._poll)
         except Exception:
@@ -79,8 +94,8 @@ class Consumer(consumer.Consumer):
                 await self._call(self._store_offsets)
                 await self._call(client.close)
 
-    async def _call(self, function: Callable[[], Any]) -> Any:
-        async with self._turn:
+    async def _call(self, function: Callable[[], Result]) -> Result:
+        async with self._client_lock:
             return await run_sync(function)
 
     def _partitions(self) -> set[int]:
@@ -94,20 +109,20 @@ class Consumer(consumer.Consumer):
             raise KafkaException(topic.error)
         return set(topic.partitions)
 
-    def _begin(self, place: Place | None) -> None:
+    def _begin(self, position: Position | None) -> None:
         partitions = self._partitions()
-        if place or self.stopped_at:
-            stored = Offsets(*place or self.stopped_at)  # a partition that it lacks is new, and is read whole
+        if position or self.stopped_at:
+            stored = Offsets(*position or self.stopped_at)  # a partition that it lacks is new, and is read whole
             self._read = Offsets(dict.fromkeys(partitions, 0) | stored.next, dict(stored.last))
         else:
-            self._read = Offsets(self._first_offsets(partitions, may_skip=place is None), {})
+            self._read = Offsets(self._first_offsets(partitions, may_skip=position is None), {})
         if gone := self._read.next.keys() - partitions:
             raise self._made_anew(min(gone))
         if self.stopped_at:
-            self._read.next.update({each: max(at, self._ends(each)[0]) for each, at in self._read.next.items()})
+            self._read.next.update({each: max(at, self._watermarks(each).low) for each, at in self._read.next.items()})
         self._acknowledged = dict(self._read.next)
         if self.stopped_at:
-            self._commit_all(waits=True)  # first, since the group may be ahead
+            self._commit_all(waits=True)  # before `_assign`, which takes a group that is ahead for a loss
         self._mark()
         self._assign(sorted(partitions))
         self._commit_all()
@@ -116,7 +131,7 @@ class Consumer(consumer.Consumer):
         committed, firsts = self._committed(list(partitions)), {}
         is_new = max(committed.values()) < 0
         for partition, offset in committed.items():
-            low, high = self._ends(partition)
+            low, high = self._watermarks(partition)
             if is_new and self._options.get("auto.offset.reset") in _FROM_THE_END:
                 firsts[partition] = high
             else:
@@ -135,15 +150,18 @@ class Consumer(consumer.Consumer):
             raise KafkaException(error)
         return {each.partition: each.offset for each in found}
 
-    def _ends(self, partition: int) -> tuple[int, int]:
-        return self._client.get_watermark_offsets(TopicPartition(self.queue, partition), CALL_SECONDS)  # type: ignore[no-any-return]
+    def _watermarks(self, partition: int) -> _Watermarks:
+        return _Watermarks(*self._client.get_watermark_offsets(TopicPartition(self.queue, partition), CALL_SECONDS))
 
     def _mark(self) -> None:
         self.mark(Cursor(Offsets(dict(self._read.next), dict(self._read.last))))
 
-    def _start(self, partition: int) -> Any:
-        """At the last record that was read, if it is still there: in a topic made anew it has another timestamp."""
-        wanted, (low, high) = self._read.next.setdefault(partition, 0), self._ends(partition)
+    def _start(self, partition: int) -> TopicPartition:
+        """Where to read a partition from. Raises Loss if the next offset is not in it.
+
+        That is the last record that was read, if it is still there. Another timestamp then shows a topic made anew.
+        """
+        wanted, (low, high) = self._read.next.setdefault(partition, 0), self._watermarks(partition)
         if wanted < low:
             raise Loss(f"Offsets {wanted:,} to {low - 1:,} of {self._named(partition)} were dropped, never read.")
         if wanted > high:
@@ -161,7 +179,7 @@ class Consumer(consumer.Consumer):
     def _assign(self, numbers: list[int]) -> None:
         starts = list(map(self._start, numbers))
         for partition, committed in self._committed(numbers).items():
-            if self._read.next[partition] < committed <= self._ends(partition)[1]:
+            if self._read.next[partition] < committed <= self._watermarks(partition).high:
                 raise Loss(
                     f"The group {self._options['group.id']!r} is at offset {committed:,} of {self._named(partition)}, "
                     f"and this data folder at {self._read.next[partition]:,}: it was restored, or another reads too. "
@@ -176,7 +194,7 @@ class Consumer(consumer.Consumer):
     def _named(self, partition: int) -> str:
         return f"partition {partition} of the topic {self.queue!r}"
 
-    def _on_error(self, error: Any) -> None:
+    def _on_error(self, error: KafkaError) -> None:
         if error.code() == KafkaError._ALL_BROKERS_DOWN and self._cause:
             raise ConnectionError(f"{error.str()}: {self._cause.str()}")
         if error.code() in (KafkaError._ALL_BROKERS_DOWN, KafkaError._AUTHENTICATION) or error.fatal():
@@ -217,16 +235,18 @@ class Consumer(consumer.Consumer):
         partition, offset = record.partition(), record.offset()
         if not (error := record.error()):
             behind.add(partition)
-            receipt, value = (partition, (offset, timestamp := record.timestamp()[1])), record.value()
+            (_, timestamp), value = record.timestamp(), record.value()
             if offset < self._read.next[partition]:
                 last_offset, last_timestamp = self._read.last[partition]
                 if offset == last_offset and timestamp != last_timestamp:
                     raise self._made_anew(partition)
                 return
-            self._read.next[partition], self._read.last[partition] = offset + 1, receipt[1]
+            self._read.next[partition], self._read.last[partition] = offset + 1, (offset, timestamp)
             # A topic that is made anew uses its offsets again, but not with the same timestamps.
             id_, body = f"{partition}/{offset}/{timestamp}", (record.key() or b"") if value is None else value
-            self.hand_over(Received(body, id_, _traceparent(record), receipt, value is None))
+            self.hand_over(
+                Received(body, id_, _traceparent(record), Receipt(partition, offset, timestamp), value is None)
+            )
         elif error.code() == KafkaError._PARTITION_EOF:
             behind.discard(partition)
             if offset > self._read.next[partition]:  # past a transaction's marker, whose expiry is then no loss
@@ -237,11 +257,12 @@ class Consumer(consumer.Consumer):
         else:
             raise KafkaException(error)  # if an offset is gone, the next connection says which
 
-    def advance(self, place: Place, received: Sequence[Received]) -> Place:
-        before = Offsets(*place)
-        return Offsets(before.next | _next_offsets(received), before.last | dict(one.receipt for one in received))
+    def advance(self, position: Position, received: Sequence[Received[Receipt]]) -> Position:
+        before = Offsets(*position)
+        lasts = {each.partition: (each.offset, each.timestamp) for each in _last_receipts(received)}
+        return Offsets(before.next | _next_offsets(received), {**before.last, **lasts})
 
-    async def acknowledge(self, received: Sequence[Received]) -> None:
+    async def acknowledge(self, received: Sequence[Received[Receipt]]) -> None:
         self._stored.append(_next_offsets(received))
 
     async def is_empty(self) -> bool:
@@ -251,14 +272,19 @@ class Consumer(consumer.Consumer):
         if self._partitions() - self._read.next.keys():
             self._looked_at = 0.0  # the next poll takes them, where an error ends the connection
             return False
-        return all(following >= self._ends(partition)[1] for partition, following in self._read.next.items())
+        return all(following >= self._watermarks(partition).high for partition, following in self._read.next.items())
 
 
-def _next_offsets(received: Sequence[Received]) -> dict[int, int]:
-    return {partition: offset + 1 for partition, (offset, _) in dict(one.receipt for one in received).items()}
+def _last_receipts(received: Sequence[Received[Receipt]]) -> Iterable[Receipt]:
+    """The last one of each partition."""
+    return {one.receipt.partition: one.receipt for one in received}.values()
 
 
-def _traceparent(record: Any) -> Any:
+def _next_offsets(received: Sequence[Received[Receipt]]) -> dict[int, int]:
+    return {each.partition: each.offset + 1 for each in _last_receipts(received)}
+
+
+def _traceparent(record: Any) -> object:
     try:
         return dict(record.headers() or ()).get("traceparent")
     except (UnicodeDecodeError, SystemError):  # the client's two ways to say that a header's name is not UTF-8

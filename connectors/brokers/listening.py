@@ -1,10 +1,10 @@
-"""Turns other people's JSON into messages. The broker hears of nothing until it is on disk here."""
+"""Turns other people's JSON into messages. A broker is acknowledged only for what is on disk here."""
 
 import secrets
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
-from restante.connectors.brokers.consumer import PREFETCH, Consumer, Cursor, Received
+from restante.connectors.brokers.consumer import PREFETCH, Consumer, Cursor, ReceiptT, Received
 from restante.connectors.brokers.tombstones import deletion_of
 from restante.runtime.faults.halving import isolating
 from restante.runtime.messages.drafts import Draft, Drafter
@@ -24,7 +24,7 @@ _NO_ID = (
 class Halted(Forked):
     """A broker has dropped messages that were never read."""
 
-    retry_after = 1.0  # so that an operator's word is soon noticed
+    retry_after = 1.0  # seconds; short, so that an operator's `resume` is soon noticed
 
     def __init__(self, broker: object, cursor: Cursor) -> None:
         super().__init__(
@@ -35,70 +35,83 @@ class Halted(Forked):
 
 
 class _Decoded(NamedTuple):
-    """Neighbours in a broker: some that are messages, and then some that are not."""
+    """Consecutive deliveries: first some that decode, and then some that do not."""
 
-    size: int
+    size: int  # how many deliveries
     drafts: list[Draft]
     failed: States
 
 
-class Listening:
-    def __init__(self, consumer: Consumer, name: str, listener: Listener, drafter: Drafter) -> None:
+class _Offer(NamedTuple):
+    """What is yielded for one commit."""
+
+    pulled: Pulled
+    cursor: Cursor
+    size: int  # how many of the held deliveries it covers; 0 for a cursor from the inbox
+
+
+class Listening(Generic[ReceiptT]):
+    """The feed of one listener."""
+
+    def __init__(self, consumer: Consumer[ReceiptT], name: str, listener: Listener, drafter: Drafter) -> None:
         self._consumer = consumer
         self._name = name
         self._listener = listener
         self._drafter = drafter
         self._codec = drafter.codec(listener.name)
         self._reader = JsonReader(self._codec, ignore_unknown=listener.ignore_unknown)
-        self._held: list[Received] = []  # until it is stored, however often that fails
-        self._offered: tuple[Cursor, int] | None = None  # the last cursor that was yielded, and how many it covers
+        self._held: list[Received[ReceiptT]] = []  # taken from the inbox, and kept until a commit succeeds
+        self._offered: _Offer | None = None  # yielded, and not known to be stored
 
     def pull(self, stored: Any) -> Iterator[tuple[Pulled, Cursor]]:
         consumer = self._consumer
-        cursor = None if stored is None else Cursor(*stored or ())  # 0 stands for a cursor with no place
-        if self._offered:
-            offered, size = self._offered
-            if cursor and cursor.place and _plain(cursor) == _plain(offered) != _plain(consumer.cursor):
-                self._confirm(offered, size)  # its commit was in doubt, and has lasted
+        cursor = None if stored is None else Cursor(*stored or ())  # 0 stands for a cursor with no position
+        if offered := self._offered:
+            if cursor and cursor.position and _plain(cursor) == _plain(offered.cursor) != _plain(consumer.cursor):
+                self._confirm(offered)  # its commit was in doubt, and the stored cursor shows that it went through
             else:
                 consumer.is_stalled = True
         consumer.cursor = cursor
         consumer.start()
         while self._held or consumer.inbox:
-            for pulled, cursor, size in self._offers():
-                self._offered = cursor, size
-                yield pulled, cursor
-                self._confirm(cursor, size)
+            for offer in self._offers():
+                self._offered = offer
+                yield offer.pulled, offer.cursor
+                self._confirm(offer)
         if consumer.cursor and consumer.cursor.loss:
             raise Halted(consumer.broker, consumer.cursor)
         if consumer.has_failed:
             raise Unavailable(consumer.problem, retry_after=0.5)
 
-    def _offers(self) -> Iterator[tuple[Pulled, Cursor, int]]:
+    def _offers(self) -> Iterator[_Offer]:
         consumer = self._consumer
         self._held = self._held or self._take()
         if not self._held:
-            yield Pulled(), consumer.inbox[0], 0
+            if isinstance(mark := consumer.inbox[0], Cursor):
+                yield _Offer(Pulled(), mark, 0)
             return
         for size, drafts, failed in _joined(self._decode(self._held)):
-            place = consumer.advance(consumer.cursor.place if consumer.cursor else (), self._held[:size])
-            yield Pulled([(self._listener.name, failed)] if failed else (), drafts), Cursor(place), size
+            position = consumer.advance(consumer.cursor.position if consumer.cursor else (), self._held[:size])
+            yield _Offer(Pulled([(self._listener.name, failed)] if failed else (), drafts), Cursor(position), size)
 
-    def _confirm(self, cursor: Cursor, size: int) -> None:
-        if not size:
+    def _confirm(self, offer: _Offer) -> None:
+        if not offer.size:
             self._consumer.inbox.popleft()
-        received, self._held, self._offered = self._held[:size], self._held[size:], None
-        self._consumer.stored(cursor, received)
+        received, self._held, self._offered = self._held[: offer.size], self._held[offer.size :], None
+        self._consumer.stored(offer.cursor, received)
 
-    def _take(self) -> list[Received]:
-        inbox, taken, room = self._consumer.inbox, [], FULL_BYTES  # type: ignore[var-annotated]
-        while inbox and room > 0 and len(taken) < PREFETCH and type(inbox[0]) is Received:
-            taken.append(inbox.popleft())
-            room -= len(taken[-1].body)
+    def _take(self) -> list[Received[ReceiptT]]:
+        """Takes the deliveries at the front of the inbox, up to a cursor or a frame's worth."""
+        inbox, room = self._consumer.inbox, FULL_BYTES
+        taken: list[Received[ReceiptT]] = []
+        while inbox and room > 0 and len(taken) < PREFETCH and isinstance(first := inbox[0], Received):
+            inbox.popleft()
+            taken.append(first)
+            room -= len(first.body)
         return taken
 
-    def _decode(self, received: Sequence[Received]) -> Iterator[_Decoded]:
-        """One that is no message fails alone."""
+    def _decode(self, received: Sequence[Received[ReceiptT]]) -> Iterator[_Decoded]:
+        """A delivery that cannot be decoded fails alone, and the others go on."""
         return isolating(
             received,
             lambda some: _Decoded(len(some), self._drafts(some), {}),
@@ -106,7 +119,7 @@ class Listening:
             lambda one, error: _Decoded(1, [], self._failure(one, error)),
         )
 
-    def _drafts(self, received: Sequence[Received]) -> list[Draft]:
+    def _drafts(self, received: Sequence[Received[ReceiptT]]) -> list[Draft]:
         messages = self._reader.messages(bodies := [one.body for one in received if not one.is_tombstone])
         if len(bodies) < len(received):
             puts = iter(messages)
@@ -117,13 +130,13 @@ class Listening:
             frame.traces = {at: origin for at, text in marked if (origin := origin_of(text))}
         return drafts
 
-    def _failure(self, received: Received, error: InvalidMessage) -> States:
+    def _failure(self, received: Received[ReceiptT], error: InvalidMessage) -> States:
         # A tombstone's key may be JSON that fits the class, and a retry must not take it for a message.
         body, id_ = b"tombstone " + received.body if received.is_tombstone else received.body, received.id
         key = f"{self._listener.queue}/{id_.hex() if isinstance(id_, bytes) else id_ or secrets.token_hex(8)}"
         return {key: Undecodable(str(error), self._name, body, id_ and (self._name, id_))}
 
-    def _id(self, received: Received, message: Any) -> Any:
+    def _id(self, received: Received[ReceiptT], message: Any) -> Any:
         listener = self._listener
         if listener.id_field and not received.is_tombstone:
             return id_of(listener.name, getattr(message, listener.id_field))
@@ -133,12 +146,15 @@ class Listening:
 
 
 def _plain(cursor: Cursor | None) -> list[Any]:
-    """A place comes back from the store as a list."""
-    return list(cursor.place) if cursor else []
+    """A position comes back from the store as a list."""
+    return list(cursor.position) if cursor else []
 
 
 def _joined(parts: Iterator[_Decoded]) -> Iterator[_Decoded]:
-    """What fails is placed after the messages that are stored with it, so a later message starts a new commit."""
+    """Joins parts into as few commits as keep their order.
+
+    Within a commit, failures are numbered after messages. So a message that follows a failure starts a new commit.
+    """
     run = _Decoded(0, [], {})
     for part in parts:
         if run.failed and (part.drafts or not run.failed.keys().isdisjoint(part.failed)):

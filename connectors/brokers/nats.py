@@ -8,18 +8,19 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from nats.aio.client import Client
+from nats.aio.msg import Msg
 from nats.js import api
 from nats.js.errors import APIError, NotFoundError
 
 from restante.connectors.brokers import consumer
 from restante.connectors.brokers.background import CALL_SECONDS
-from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Loss, Place, Received
+from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Loss, Position, Received
 from restante.connectors.brokers.nats_connection import Connection, acknowledge_all, token
-from restante.connectors.brokers.nats_gaps import Position, Stream
+from restante.connectors.brokers.nats_gaps import Stream, StreamPosition
 from restante.topology.brokers import Listener
 
 _REQUEST_SECONDS = 1.0
-_FIRST_REQUEST_SECONDS = 0.1  # a drain waits for its end
+_FIRST_REQUEST_SECONDS = 0.1  # short, because a drain waits until a request has ended with nothing
 _LATE_SECONDS = 1.0
 _EXPIRED, _CONFLICT = "408", "409"
 _TOO_MANY_CONSUMERS = 10026
@@ -32,12 +33,15 @@ class Receipt(NamedTuple):
 
 
 def _numbers_of(reply: str) -> Iterator[int]:
-    """What `Msg.metadata` has, in a fraction of its time. Newer servers put a domain and an account in front."""
+    """A delivery's count, stream number, consumer number, nanosecond, and how many messages are pending.
+
+    `Msg.metadata` has the same, but is far slower. Newer servers put a domain and an account in front of the numbers.
+    """
     parts = reply.split(".")
     return map(int, parts[4:] if len(parts) == 9 else parts[6:11])
 
 
-class Consumer(consumer.Consumer):
+class Consumer(consumer.Consumer[Receipt]):
     """The durable consumer is named after the topology, the source and the subject."""
 
     def __init__(self, listener: Listener, group: str) -> None:
@@ -45,28 +49,28 @@ class Consumer(consumer.Consumer):
         self.durable = f"restante_{token(f'{group}/{self.queue}')}"
         self._session: _Session | None = None
 
-    async def consume(self, place: Place | None) -> None:
+    async def consume(self, position: Position | None) -> None:
         connection = Connection()
         async with connection.opened(self.broker, "_INBOX") as client:
             self._session = session = _Session(self, connection)
             try:
-                await session.take_over(place)
+                await session.take_over(position)
                 self.connected()
                 await session.read()
             except Loss:
-                await self.wait_stored()  # the consumer is where reading goes on, once the loss is accepted
+                await self.wait_stored()  # once the loss is accepted, reading goes on from what was acknowledged
                 await client.flush()
                 raise
             finally:
                 self._session = None
 
-    def advance(self, place: Place, received: Sequence[Received]) -> Position:
-        before, last = Position(*place), received[-1].receipt
+    def advance(self, position: Position, received: Sequence[Received[Receipt]]) -> StreamPosition:
+        before, last = StreamPosition(*position), received[-1].receipt
         if last.sequence < before.next:  # a work queue delivers again what was stored and not acknowledged
             return before
         return before._replace(next=last.sequence + 1, last=last.sequence, since=last.published)
 
-    async def acknowledge(self, received: Sequence[Received]) -> None:
+    async def acknowledge(self, received: Sequence[Received[Receipt]]) -> None:
         if self._session:
             await acknowledge_all(self._session.client, [one.receipt.reply for one in received])
 
@@ -87,11 +91,11 @@ class _Session:
         self._jetstream = self.client.jetstream(timeout=CALL_SECONDS)
         self._inbox = self.client.new_inbox()
         self._stream: Stream
-        self._position: Position  # as far as messages have been handed over
+        self._position: StreamPosition  # as far as messages have been handed over
         self._name = ""
-        self._arrived: list[Any] = []
+        self._arrived: list[Msg] = []
         self._delivered = 0
-        self._is_level = False  # nothing is pending and a request is open, so a message of the subject comes at once
+        self._is_current = False  # nothing is pending and a request is open, so a message of the subject comes at once
         self._asked_until = time.monotonic()  # when the last request ended at the server
         self.has_seen_end = False
 
@@ -119,8 +123,8 @@ class _Session:
     async def info(self) -> Any:
         return await self._jetstream.consumer_info(self._stream.name, self._name)
 
-    async def take_over(self, place: Place | None) -> None:
-        """Starts a new consumer at the stored place.
+    async def take_over(self, position: Position | None) -> None:
+        """Starts a new consumer at the stored position.
 
         On the old one, what a dead worker had been handed would come again only after newer messages.
         """
@@ -130,16 +134,16 @@ class _Session:
             with suppress(NotFoundError):
                 info: Any = await self._jetstream.consumer_info(stream.name, name)
                 olds[name] = max(info.config.opt_start_seq or 1, info.ack_floor.stream_seq + 1)
-        if place:
-            stream.check_identity(Position(*place), bool(olds))
-            self._move_to(Position(*place)._replace(created=stream.created))
+        if position:
+            stream.check_identity(StreamPosition(*position), bool(olds))
+            self._move_to(StreamPosition(*position)._replace(created=stream.created))
         else:
             start = max(olds.values(), default=stream.first)
             if stopped_at := self._owner.stopped_at:
-                start = min(start, Position(*stopped_at).next)
-            if place is None or stream.is_shared:
+                start = min(start, StreamPosition(*stopped_at).next)
+            if position is None or stream.is_shared:
                 start = max(start, stream.first) if start <= stream.last + 1 else stream.first
-            self._move_to(Position(stream.created, start, since=time.time(), excused=stream.last))
+            self._move_to(StreamPosition(stream.created, start, since=time.time(), excused=stream.last))
         await self._owner.wait_stored()
         await self._check_holes()
         self._name = min(names, key=lambda name: olds.get(name, 0))
@@ -169,11 +173,11 @@ class _Session:
         for name in spared:
             await jetstream.delete_consumer(stream.name, name)
 
-    def _move_to(self, position: Position) -> None:
+    def _move_to(self, position: StreamPosition) -> None:
         self._position = position
         self._owner.mark(Cursor(position))
 
-    async def _receive(self, message: Any) -> None:
+    async def _receive(self, message: Msg) -> None:
         self._arrived.append(message)
         if len(self._arrived) == 1:
             self._owner.notify()
@@ -181,16 +185,17 @@ class _Session:
     def _has_room(self) -> bool:
         return self._owner.in_hand < PREFETCH and self._owner.bytes_in_hand < ROOM_BYTES
 
-    def _was_away(self) -> bool:
+    def _has_paused(self) -> bool:
+        """Whether no request was open for a while, so that messages may have come and gone unseen."""
         return time.monotonic() > self._asked_until + _LATE_SECONDS
 
     async def read(self) -> None:
         is_large = False
         for serial in count():
-            self._is_level &= self._has_room()
+            self._is_current &= self._has_room()
             await self._owner.wait_until(self._has_room)
-            if self._was_away():
-                self._is_level = False
+            if self._has_paused():
+                self._is_current = False
                 await self._check_holes()
             delivered = self._delivered
             limits = {"batch": 1} if is_large else {"batch": PREFETCH, "max_bytes": ROOM_BYTES // 2}
@@ -211,7 +216,7 @@ class _Session:
         request = json.dumps({**limits, "expires": int(seconds * 1e9)}).encode()
         await self.client.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self._stream.name}.{self._name}", request, reply)
         expiry, full_at = time.monotonic() + seconds, self._delivered + limits["batch"]
-        ends: list[Any] = []
+        ends: list[dict[str, str] | None] = []
         while not ends and self._delivered < full_at:
             if not await self._owner.wait_until(lambda: self._arrived, expiry + _LATE_SECONDS - time.monotonic()):
                 break
@@ -220,34 +225,34 @@ class _Session:
             ends = [message.headers for message in arrived if not message.reply and message.subject == reply]
         self._asked_until = min(expiry, time.monotonic())
         self._connection.check()
-        return ends[0] if ends else {}
+        return (ends[0] if ends else None) or {}
 
-    async def _hand_over(self, messages: list[Any]) -> None:
+    async def _hand_over(self, messages: list[Msg]) -> None:
         stream, following, received = None, self._position.next, None
         for message in messages:
             deliveries, sequence, serial, nanoseconds, pending = _numbers_of(message.reply)
             headers, published = message.headers or {}, nanoseconds / 1e9
             if deliveries > 1 or serial != self._delivered + 1:
                 raise ConnectionError("messages were lost on their way or delivered again, so reading starts over")
-            if sequence > following and not (self._is_level and self._stream.is_shared):
+            if sequence > following and not (self._is_current and self._stream.is_shared):
                 stream = stream or await self._look_at(self._stream.name)
-                self._passed(received)
+                self._move_past(received)
                 stream.check_skip(self._position, sequence, time.time())
             self._delivered += 1
-            following, self._is_level = max(following, sequence + 1), not pending
-            # nats-py spells all bytes that are not UTF-8 alike, which would make different ids one.
+            following, self._is_current = max(following, sequence + 1), not pending
+            # nats-py replaces all bytes that are not UTF-8 by one character, so different ids could look equal.
             if not (id_ := headers.get(api.Header.MSG_ID)) or "\ufffd" in id_:
                 id_ = f"{sequence}/{published:.6f}"  # a new stream uses the numbers again, but not the timestamps
             receipt = Receipt(message.reply, sequence, published)
             self._owner.hand_over(received := Received(message.data, id_, headers.get("traceparent"), receipt))
-        self._passed(received)
+        self._move_past(received)
 
-    def _passed(self, received: Received | None) -> None:
+    def _move_past(self, received: Received[Receipt] | None) -> None:
         if received:
             self._position = self._owner.advance(self._position, [received])
 
     async def _check_holes(self) -> None:
-        """After a time without asking. The list of holes may be long, so it is not fetched more often."""
+        """Runs only after a time with no request open, because the list of holes may be long."""
         if (stream := await self._look_at(self._stream.name)).may_hide_holes:
             stream = await self._look_at(stream.name, deleted_details=True, subjects_filter=stream.subject)
             stream.check_holes(self._position)
@@ -263,12 +268,12 @@ class _Session:
         if info.delivered.consumer_seq != self._delivered:
             raise ConnectionError("messages were lost on their way, so reading starts over")
         if info.num_pending or not has_expired or not self._has_room():
-            self._is_level = False
+            self._is_current = False
             return
         reached = max(position.next, stream.first, before.last + 1 if stream.is_shared or stream.has_holes else 0)
-        if not (self._is_level and stream.is_shared) or self._was_away():
+        if not (self._is_current and stream.is_shared) or self._has_paused():
             stream.check_skip(position, reached, now)
         is_stale = 0 < stream.max_age < 4 * (now - position.since)
         if reached > position.next or is_stale:
             self._move_to(position._replace(next=reached, since=now))
-        self._is_level = self.has_seen_end = True
+        self._is_current = self.has_seen_end = True

@@ -1,9 +1,8 @@
 """NATS JetStream as the bus between nodes."""
 
-from typing import Any
-
 import anyio
 from nats.aio.client import Client
+from nats.aio.msg import Msg
 from nats.js import api
 from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
 
@@ -14,11 +13,12 @@ from restante.topology.brokers import Broker
 _LARGEST = 2**20
 _IN_FLIGHT = 32  # packets; a server drops a client that has 64 MiB waiting
 _INBOX_BYTES, _INBOX_PACKETS = (_IN_FLIGHT + 1) * _LARGEST, 10_000
-_JOINING_SECONDS, _NO_PEERS = 20, 10005  # servers that start together join their cluster one by one
+_JOINING_SECONDS = 20  # servers that start together join their cluster one by one
+_NO_PEERS = 10005  # JetStream's code for too few servers to hold the replicas
 _STREAM_SECONDS = 86_400.0  # an older packet is sent again by its node when it is needed
 
 
-class Bus(Background):
+class Bus(Background[Msg]):
     """Each node makes a stream for what is sent to it. A subject ends with the sender, so permissions can pin that.
 
     Nothing waits for JetStream's own acknowledgement: it comes before fsync, and the nodes confirm to each other.
@@ -69,7 +69,12 @@ class Bus(Background):
         await jetstream.add_consumer(self._stream, consumer)
 
     async def _add_stream(self, stream: api.StreamConfig) -> None:
-        """With as many replicas as the servers can hold. Two outlive the loss of neither, so a third is waited for."""
+        """Makes the stream with as many replicas as the servers can hold, up to three.
+
+        Two replicas need both servers for a quorum, and the number is chosen only once. So a cluster that has too few
+        servers is asked again for a while, in case its third is still starting. Nothing tells that from a cluster of
+        two, which thus waits in vain. A server without a cluster refuses with another code, and is not waited for.
+        """
         replicas, waited = 3, 0
         while True:
             try:
@@ -83,7 +88,7 @@ class Bus(Background):
                 else:
                     replicas -= 1
 
-    async def _receive(self, message: Any) -> None:
+    async def _receive(self, message: Msg) -> None:
         """While the link is busy, redeliveries and heartbeats keep coming. What is dropped here is sent again."""
         if message.data and self._bytes_in - self._bytes_out < _INBOX_BYTES and len(self.inbox) < _INBOX_PACKETS:
             self._bytes_in += len(message.data)

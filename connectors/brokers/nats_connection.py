@@ -38,7 +38,7 @@ def _credentials() -> dict[str, Any]:
 
 
 class Connection:
-    """One attempt, with no reconnecting: `Background` starts over, and so also makes again what a server has lost."""
+    """It never reconnects. `Background` starts over instead, which also recreates what a server has lost."""
 
     def __init__(self) -> None:
         self.client = Client()
@@ -47,12 +47,20 @@ class Connection:
 
     @asynccontextmanager
     async def opened(self, broker: Broker, inbox: str) -> AsyncIterator[Client]:
-        options = {"allow_reconnect": False, "ping_interval": 2, "connect_timeout": 2, "inbox_prefix": inbox}
-        retries = {"max_reconnect_attempts": 1, "reconnect_time_wait": 0}
-        callbacks = {"error_cb": self._on_error, "closed_cb": self._on_close}
         servers = [each if "://" in each else f"nats://{each}" for each in broker.location.split(",")]
         try:
-            await self.client.connect(servers, **options, **retries, **callbacks, **_credentials())  # type: ignore[arg-type]
+            await self.client.connect(
+                servers,
+                error_cb=self._on_error,
+                closed_cb=self._on_close,
+                allow_reconnect=False,
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0,
+                ping_interval=2,
+                connect_timeout=2,
+                inbox_prefix=inbox,
+                **_credentials(),
+            )
             self._error, self._ended = None, anyio.Event()
             yield self.client
         except Exception as error:
@@ -73,7 +81,7 @@ class Connection:
             raise ConnectionError("the connection was closed")
 
     async def rest(self) -> None:
-        """Raises if the connection fails meanwhile."""
+        """Sleeps for a moment, and raises if the connection fails meanwhile."""
         with anyio.move_on_after(_CHECK_SECONDS):
             await self._ended.wait()
         self.check()

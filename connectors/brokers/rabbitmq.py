@@ -1,7 +1,7 @@
 """Consumes a RabbitMQ queue or stream, which its owner declares.
 
 A quorum queue counts each delivery, and drops a message at its limit. So nothing is given back for lack of room: the
-consumer is cancelled, and what it had been sent stays in hand, even if the broker tires of waiting for it.
+consumer is cancelled, and what it had been sent stays in hand, even past the broker's acknowledgement timeout.
 """
 
 import time
@@ -17,7 +17,7 @@ from restante.connectors.brokers import consumer
 from restante.connectors.brokers.amqp_connection import opened
 from restante.connectors.brokers.amqp_streams import BEFORE_ALL, Anchor, StreamReading
 from restante.connectors.brokers.background import CALL_SECONDS
-from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Loss, Place, Received
+from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Loss, Position, Received
 from restante.topology.brokers import Listener
 
 _OFFSET = "x-stream-offset"
@@ -31,27 +31,27 @@ class Receipt(NamedTuple):
     offset: int | None  # in a stream
 
 
-class Consumer(consumer.Consumer):
+class Consumer(consumer.Consumer[Receipt]):
     def __init__(self, listener: Listener, group: str) -> None:
         super().__init__(listener, group)
         self._channel: Any = None  # while it consumes
         self._stream: StreamReading | None = None
         self._may_be_stream = True
-        self._ending: Exception | None = None
+        self._ending: Exception | None = None  # to raise once the consumer has been cancelled
         self._is_cancelling = False
-        self._delivered = self._stored = self._acknowledged = 0  # the channel's last tags
+        self._delivered = self._stored = self._acknowledged = 0  # the last delivery tag to reach each state
         self._heard_at = 0.0
         self._prefetch = PREFETCH
-        self._size = 1.0  # the mean of recent messages
+        self._size = 1.0  # the mean bytes of recent messages
 
-    async def consume(self, place: Place | None) -> None:
+    async def consume(self, position: Position | None) -> None:
         async with opened(self.broker, self._gate) as connection:
             self._ending, self._is_cancelling, self._prefetch = None, False, self._fitting_prefetch()
             self._delivered = self._stored = self._acknowledged = 0
-            channel, tag = await self._subscribe(connection, place)
+            channel, tag = await self._subscribe(connection, position)
             try:
                 self._channel = channel
-                await self._watch(channel, place)
+                await self._watch(channel, position)
             finally:
                 self._channel = None
             await self._cancel(channel, tag)
@@ -70,7 +70,7 @@ class Consumer(consumer.Consumer):
             if not has_more:
                 break
         await channel.basic_cancel(tag)
-        await anyio.sleep(0)  # deliveries that came ahead of the answer need a turn
+        await anyio.sleep(0)  # lets the tasks run of deliveries that came ahead of the answer
         await self.wait_stored()
         if self._stored > self._acknowledged:
             await channel.basic_ack(self._stored, multiple=True)
@@ -86,12 +86,12 @@ class Consumer(consumer.Consumer):
         """What is left in the socket counts as delivered, so the broker should send little more than fits here."""
         return max(2, min(PREFETCH, int(ROOM_BYTES / self._size)))
 
-    async def _subscribe(self, connection: Any, place: Place | None) -> tuple[Any, str]:
+    async def _subscribe(self, connection: Any, position: Position | None) -> tuple[Any, str]:
         """Only a stream takes an offset, and nothing else tells a client what kind a queue is."""
-        anchor = Anchor(*place) if place else None
+        anchor = Anchor(*position) if position else None
         if self._may_be_stream:
             self._stream = StreamReading(self.queue, anchor)
-            if place is not None and not place:
+            if position is not None and not position:
                 self._ending = Loss(
                     f"No offset is stored for the stream {self.queue!r}, so what was published while Restante was away "
                     "may have been missed. Going on reads it from its start, and skips the ids that are remembered."
@@ -111,7 +111,7 @@ class Consumer(consumer.Consumer):
         self._heard_at = time.monotonic()
         return channel, answer.consumer_tag
 
-    async def _watch(self, channel: Any, place: Place | None) -> None:
+    async def _watch(self, channel: Any, position: Position | None) -> None:
         """Returns when the consumer is to be cancelled."""
         stream = self._stream
         await self._count(channel)
@@ -122,11 +122,11 @@ class Consumer(consumer.Consumer):
                 self._ending = stream.made_anew()
             elif (
                 stream
-                and place is None
-                and not (self.cursor and self.cursor.place)
+                and position is None
+                and not (self.cursor and self.cursor.position)
                 and await self._is_quiet(channel, _QUIET_SECONDS)
             ):
-                self.mark(Cursor(place := BEFORE_ALL))
+                self.mark(Cursor(position := BEFORE_ALL))
         if channel.is_closed:
             await channel.closing  # which raises the broker's reason
             raise ConnectionError("the connection was closed")
@@ -148,7 +148,7 @@ class Consumer(consumer.Consumer):
                 return
         receipt = Receipt(message.channel, self._delivered, offset)
         id_ = _exact(properties.message_id)
-        self.hand_over(Received(body, id_, headers.get("traceparent"), receipt, False, offset is not None))
+        self.hand_over(Received(body, id_, headers.get("traceparent"), receipt, comes_once=offset is not None))
 
     def _is_new_in_stream(self, stream: StreamReading, offset: Any, body: bytes) -> bool:
         if not isinstance(offset, int):  # a broker that is not RabbitMQ may ignore the argument
@@ -160,20 +160,21 @@ class Consumer(consumer.Consumer):
             self._ending = loss
             return False
 
-    def advance(self, place: Place, received: Sequence[Received]) -> Place:
+    def advance(self, position: Position, received: Sequence[Received[Receipt]]) -> Position:
         last = received[-1]
         return () if last.receipt.offset is None else Anchor.of(last.receipt.offset, last.body)
 
-    async def acknowledge(self, received: Sequence[Received]) -> None:
-        channel, self._stored, _ = received[-1].receipt
+    async def acknowledge(self, received: Sequence[Received[Receipt]]) -> None:
+        receipt = received[-1].receipt
+        self._stored = receipt.tag
         if not self._is_cancelling:
             self._acknowledged = self._stored
-            await channel.basic_ack(self._stored, multiple=True)
+            await receipt.channel.basic_ack(self._stored, multiple=True)
 
     async def _count(self, channel: Any) -> int:
-        """The answer comes behind the deliveries that were on their way, whose tasks then need a turn."""
+        """How many messages are ready. The answer comes behind the deliveries on their way, so it also flushes them."""
         count: int = (await channel.queue_declare(self.queue, passive=True)).message_count
-        await anyio.sleep(0.01)
+        await anyio.sleep(0.01)  # lets their tasks run
         return count
 
     async def _is_quiet(self, channel: Any, seconds: float) -> bool:
@@ -191,7 +192,7 @@ class Consumer(consumer.Consumer):
             )
         return not await self._count(channel)
 
-    def stored(self, cursor: Cursor, received: Sequence[Received]) -> None:
+    def stored(self, cursor: Cursor, received: Sequence[Received[Receipt]]) -> None:
         self._heard_at = time.monotonic()  # an acknowledgement lets a stream send more
         super().stored(cursor, received)
 

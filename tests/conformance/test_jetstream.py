@@ -10,8 +10,8 @@ from nats.js import api
 
 from restante.connectors.brokers.consumer import Loss
 from restante.connectors.brokers.nats_bus import Bus
-from restante.connectors.brokers.nats_gaps import Position, covers
 from restante.connectors.brokers.nats_gaps import Stream as StreamFacts
+from restante.connectors.brokers.nats_gaps import StreamPosition, covers
 from restante.topology.brokers import NATS, parse_broker
 from tests import servers
 from tests.brokers import Reader, Stream, payments
@@ -182,7 +182,10 @@ def test_versions_that_a_stream_of_last_values_has_replaced_are_no_loss(nats):
 def test_a_shared_work_queue_that_was_left_for_longer_than_its_age_limit_halts():
     config = {"name": "jobs", "subjects": ["a", "b"], "retention": "workqueue", "max_age": 60e9}
     state = {"first_seq": 9, "last_seq": 9, "messages": 1, "bytes": 9}
-    stream, position = StreamFacts({"config": config, "state": state, "created": ""}, "a"), Position("", 5, since=100)
+    stream, position = (
+        StreamFacts({"config": config, "state": state, "created": ""}, "a"),
+        StreamPosition("", 5, since=100),
+    )
     stream.check_skip(position, 9, now=159)
     with pytest.raises(Loss, match="from 5 to 8"):
         stream.check_skip(position, 9, now=161)
