@@ -4,15 +4,15 @@ from typing import Protocol
 
 
 class Bus(Protocol):
-    """It connects, and heals its connection, in the background."""
+    """A node's connection to the broker. It connects, and reconnects, in the background."""
 
     @property
     def problem(self) -> str:
-        """Why nothing can be sent now, or nothing."""
+        """Why nothing can be sent at present. It is empty while the bus works."""
 
     @property
     def largest(self) -> int:
-        """The bytes that one packet may have."""
+        """The most bytes that one packet may have."""
 
     def send(self, node: str, packet: bytes, *, is_kept: bool) -> None:
         """A packet that is kept waits in the broker while the node is away."""
@@ -27,7 +27,9 @@ class Bus(Protocol):
         """Whether the broker is known to keep nothing for this node."""
 
     def reset(self) -> None:
-        """Starts this node's stream anew, for one that delivers nothing although it should."""
+        """Discards this node's stream in the broker and makes a new one. For a stream that has stopped delivering."""
 
-    def watched(self) -> list[int]: ...
+    def watched(self) -> list[int]:
+        """Descriptors that become readable when a packet has come."""
+
     def close(self) -> None: ...

@@ -9,42 +9,42 @@ from restante.topology.endpoints import Feed
 from restante.topology.errors import InvalidMessage, RestanteError
 
 States = dict[Key, Any]
-"""For each key of a class: its message, a Deletion, the exception that says why it has neither, or None if it has
-ceased to be a failure."""
+"""What is known of each key of a class: its message, a Deletion, or the exception that says why it has neither.
+None sends nothing, and only clears an earlier failure of the key."""
 
 
 class Pulled(NamedTuple):
-    """What one of Restante's own feeds yields in place of a list of messages. `states` count as after `drafts`."""
+    """What a built-in feed yields in place of a list of messages. It is stored in one commit, with the cursor."""
 
-    states: Sequence[tuple[str, States]] = ()
+    states: Sequence[tuple[str, States]] = ()  # by class; they are ordered after `drafts`
     drafts: Sequence[Draft] = ()
-    registered: Sequence[tuple[str, Sequence[Key]]] = ()
-    sent: Sequence[tuple[str, Mapping[str, Any]]] = ()  # by class and row: what `Recall.sent` is to give, or None
+    registered: Sequence[tuple[str, Sequence[Key]]] = ()  # by class: keys for its former to build messages of
+    sent: Sequence[tuple[str, Mapping[str, Any]]] = ()  # by class and row: a digest to remember, or None to forget it
 
 
 class Recall(Protocol):
-    """What the data folder knows of the messages of a source's tables."""
+    """Lets change capture ask the data folder what it has published of a source's tables."""
 
     def sent(self, name: str) -> Iterator[list[tuple[str, Any]]]:
         """Pages of what has been stored with `Pulled.sent`."""
 
     def unsettled(self, name: str) -> dict[Key, bool]:
-        """The keys that have a message somewhere on this node, and whether it is moving."""
+        """The keys that have a message somewhere on this node, each with whether that message is making progress."""
 
     def accepts(self) -> int:
         """How often an operator has accepted a restore or a loss."""
 
 
 class Forked(RestanteError):
-    """The source's database no longer has the past that was read from it."""
+    """A source has lost the history that a feed had read, as after a restore. The feed halts for an operator."""
 
-    cursor: Any = None  # from which the feed goes on once an operator has accepted that
+    cursor: Any = None  # where the feed goes on once the operator has accepted the loss
 
 
 class Undecodable(InvalidMessage):
     """What a listener or the SQL outbox gave is no message. It is kept as failed, with its bytes.
 
-    With a `doubt`, which says why it may be unsafe to apply, a retry has to be forced.
+    A `doubt` says why the message may be unsafe to apply. An operator then has to force its retry.
     """
 
     def __init__(self, text: str, listener: str, body: bytes, id_: Any, *, doubt: str = "") -> None:
@@ -60,6 +60,8 @@ def id_of(name: str, value: Any) -> Any:
 
 
 class SourceDriver(Protocol):
+    """A source's open connections, with the feeds, formers and snapshots that Restante itself provides for it."""
+
     feeds: dict[str, Feed]
     formers: dict[str, Callable[[Any], Any]]
     snapshots: dict[str, Callable[[], Iterable[Any]]]

@@ -1,28 +1,29 @@
-"""Under a quick stream of single messages, sending lets a class rest after each turn, so that they leave together.
+"""Decides when sending lingers, so that messages which are published one at a time leave in batches.
 
-Chasing every message through five stages would leave its publisher no time at the store. What is quick depends on the
-disk: a stream is messages that come as fast as a publisher can commit them.
+If each such message went through all the stages alone, their commits would leave the publisher little time at the
+store. So when frames come about as fast as the disk can commit them, their lane rests briefly after each step. Slower
+traffic is never delayed.
 """
 
 from collections import deque
 from collections.abc import Hashable, Iterable
 
-_SEEN = 8  # frames, and turns
-_COMMITS_A_FRAME = 3  # about what a publisher waits for when the stages chase it
+_SAMPLES = 8  # how many recent frames, and recent commits, the decision looks at
+_COMMITS_A_FRAME = 3  # about how many commits a publisher waits for when each frame travels alone
 _SHORTEST_REST, _LONGEST_REST = 0.02, 0.1
 
 
 class Gathering:
     def __init__(self) -> None:
-        self._accepted: deque[float] = deque([0.0] * _SEEN, _SEEN)
-        self._commits: deque[float] = deque([0.0] * _SEEN, _SEEN)
+        self._accepted: deque[float] = deque([0.0] * _SAMPLES, _SAMPLES)
+        self._commits: deque[float] = deque([0.0] * _SAMPLES, _SAMPLES)
         self._rests: dict[Hashable, float] = {}
 
     def note_turn(self, lane: Hashable, accepted: Iterable[float], began: float, now: float) -> None:
-        """`accepted` has a time for each frame that was sent, by a commit that lasted from `began`."""
+        """Notes one step of sending: when each of its frames had been accepted, and when its commit began."""
         self._accepted.extend(accepted)
         self._commits.append(now - began)
-        rest = min(max(_SHORTEST_REST, _SEEN * _COMMITS_A_FRAME * min(self._commits) / 2), _LONGEST_REST)
+        rest = min(max(_SHORTEST_REST, _SAMPLES * _COMMITS_A_FRAME * min(self._commits) / 2), _LONGEST_REST)
         if max(self._accepted) - min(self._accepted) < 2 * rest:
             self._rests[lane] = now + rest
 

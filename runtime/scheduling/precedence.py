@@ -8,13 +8,15 @@ from restante.topology.lineage import Lineage
 
 
 class Related(NamedTuple):
+    """The streams of the classes that one class refers to, of those that refer to it, and of the class itself."""
+
     parents: list[Stream]
     children: list[Stream]
     siblings: list[Stream]  # the same class from other sources, with one space of keys
 
 
 class Precedence(dict[str, Related]):
-    """By class. Another source counts only if it meets this one at a receiver."""
+    """The related streams of each class of one source. Another source counts only if both send to one receiver."""
 
     def __init__(self, app: Topology, source: str) -> None:
         self._app = app
@@ -27,11 +29,15 @@ class Precedence(dict[str, Related]):
         routes = [
             route for route in app.routes if route.receiver.name in receivers and route.source.name in app.sources
         ]
-        met = {(route.source.name, other) for route in routes for other in route.classes}
+        nearby = {(route.source.name, other) for route in routes for other in route.classes}
 
         def streams(other: str, referred: str) -> list[Stream]:
-            is_apart = app.classes[referred].scope == "source"
-            sources = [self._source, *(source for source, kind in sorted(met) if kind == other and not is_apart)]
+            """The streams of the class `other`. Other sources count only if they share the keys of `referred`."""
+            is_per_source = app.classes[referred].scope == "source"
+            sources = [
+                self._source,
+                *(source for source, kind in sorted(nearby) if kind == other and not is_per_source),
+            ]
             return [(source, other) for source in dict.fromkeys(sources) if (source, other) != own]
 
         self[name] = Related(

@@ -1,12 +1,11 @@
 """Sending: hands outbox frames to the bus.
 
 Small frames that piled up while this stage was busy leave as one, so the later stages pay for batches and an idle
-system adds no delay.
+system adds no delay. The first worker also sweeps out expired ids, with each table of ids as one more lane.
 """
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from restante.runtime.messages.frames import FULL_BYTES, MAX_MESSAGES, Frame, FrameView, join
 from restante.runtime.processes.heartbeat import Heartbeat
@@ -14,17 +13,18 @@ from restante.runtime.scheduling.gathering import Gathering
 from restante.runtime.scheduling.mailbox import Rank
 from restante.runtime.scheduling.pauses import Pause
 from restante.runtime.scheduling.pool import Worker
+from restante.runtime.scheduling.streams import Stream
 from restante.runtime.stages.base import LaneStage
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import ids
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.node import BUS, FRAMES, META, OUTBOX, Parcel
+from restante.runtime.store.node import BUS, FRAMES, META, OUTBOX, Unrouted
 from restante.runtime.store.records import Entry, Records
 from restante.topology.errors import DamagedRecord
 
 MESSAGES_A_STEP = 2 * MAX_MESSAGES
 _SMALL = 256  # messages; a larger frame is not worth rewriting
-_LONGEST_UNSWEPT = 86400.0
+_LONGEST_UNSWEPT = 86400.0  # seconds
 
 
 class Sending(LaneStage):
@@ -34,31 +34,36 @@ class Sending(LaneStage):
         self._lifetimes = {
             table: seconds for table, seconds in ids.lifetimes(context.app.retention).items() if seconds < math.inf
         }
-        self._sweeps: dict[Records, bytes] = {}  # where each that is under way goes on
+        self._sweeps: dict[Records, bytes] = {}  # for each sweep that is under way, where its next page starts
 
-    def _is_resting(self, lane: Any, count: int) -> bool:
+    def _is_resting(self, lane: Stream, count: int) -> bool:
         if until := count < _SMALL and self._gathering.rests_until(lane, self.context.clock()):
             self.wake_by(until)
         return bool(until)
 
-    def lanes(self) -> Mapping[Any, Rank]:
+    def lanes(self) -> Mapping[Stream | Records, Rank]:
         layout = self.context.layout
         with self.context.node.read() as txn:
             waiting = [lane for lane, count in OUTBOX.totals(txn).items() if not self._is_resting(lane, count)]
-            lanes: dict[Any, Rank] = {lane: layout.rank(lane[1]) for lane in waiting}
-            lanes = {lane: rank for lane, rank in lanes.items() if layout.sending.worker_for(lane) == self.worker}
+            lanes: dict[Stream | Records, Rank] = {
+                (source, name): layout.rank(name)
+                for source, name in waiting
+                if layout.sending.worker_for((source, name)) == self.worker
+            }
             if self.worker.number == 0:
                 lanes.update({table: (0, 0) for table in self._lifetimes if self._needs_sweep(txn, table)})
         return lanes
 
-    def work(self, lane: Any) -> Iterable[Worker]:
+    def work(self, lane: Stream | Records) -> Iterable[Worker]:
         if isinstance(lane, Records):
             self._forget_ids(lane)
             return []
-        passage = self.context.recorder and self.context.recorder.passage("send", lane[1])
+        _, name = lane
+        passage = self.context.recorder and self.context.recorder.passage("send", name)
         with self.context.node.write(is_repeatable=True) as txn:
             entries = OUTBOX.first(txn, lane, MESSAGES_A_STEP)
             OUTBOX.remove(txn, lane, entries)
+            # A message's number is the nanosecond of its acceptance.
             accepted, began = [entry.number / 1e9 for entry in entries], self.context.clock()
             entries = [merged for run in _runs(entries) for merged in _merged(txn, lane, run)]
             BUS.append(txn, lane, entries)
@@ -70,12 +75,11 @@ class Sending(LaneStage):
         return [self.context.layout.routing.worker_for(lane)]
 
     def _needs_sweep(self, txn: Txn, table: Records) -> bool:
-        """A sweep reads the whole table, so each id is looked at a few times in its life."""
+        """A sweep reads the whole table, so the next one waits for a quarter of an id's lifetime, or a day."""
         if table in self._sweeps:
             return True
-        return bool(table.count(txn)) and not Pause(*META.get(txn, ("swept", table.name), ())).holds(
-            self.context.clock()
-        )
+        pause = Pause(*META.get(txn, ("swept", table.name), ())) if table.count(txn) else None
+        return pause is not None and not pause.holds(self.context.clock())
 
     def _forget_ids(self, table: Records) -> None:
         now, lifetime = self.context.clock(), self._lifetimes[table]
@@ -87,35 +91,36 @@ class Sending(LaneStage):
 
 
 def _runs(entries: list[Entry]) -> Iterable[list[Entry]]:
-    """Neighbours that are small and wait for the same things."""
+    """Splits entries into runs that may be joined: small frames that follow the same messages, and fit one frame."""
     run: list[Entry] = []
     messages = size = 0
     for entry in entries:
-        parcel = Parcel(*entry.value)
-        messages, size = messages + entry.messages, size + parcel.size
+        unrouted = Unrouted(*entry.value)
+        messages, size = messages + entry.messages, size + unrouted.size
         if run and (
             max(entry.messages, run[-1].messages) > _SMALL
-            or parcel.after != Parcel(*run[-1].value).after
+            or unrouted.after != Unrouted(*run[-1].value).after
             or messages > MAX_MESSAGES
             or size > FULL_BYTES
         ):
             yield run
-            run, messages, size = [], entry.messages, parcel.size
+            run, messages, size = [], entry.messages, unrouted.size
         run.append(entry)
     yield run
 
 
-def _merged(txn: Txn, lane: tuple[str, str], run: list[Entry]) -> list[Entry]:
+def _merged(txn: Txn, lane: Stream, run: list[Entry]) -> list[Entry]:
+    """Replaces a run's frames by one, and returns its entry. A run that cannot be joined is returned as it is."""
     if len(run) == 1:
         return run
     try:
         frames: list[Frame] = [FrameView(FRAMES.get(txn, (*lane, entry.number))).decode() for entry in run]
     except DamagedRecord:
-        return run  # a later stage reports it, and those before it still get through
+        return run  # a later stage reports the damaged frame, and the frames before it still get through
     if any(frame.shape != frames[0].shape for frame in frames):
         return run
     data = join(frames).encode()
     for entry in run[:-1]:
         FRAMES.delete(txn, (*lane, entry.number))
     FRAMES.put(txn, (*lane, run[-1].number), data)
-    return [Entry(run[-1].number, sum(map(len, frames)), Parcel(*run[-1].value)._replace(size=len(data)))]
+    return [Entry(run[-1].number, sum(map(len, frames)), Unrouted(*run[-1].value)._replace(size=len(data)))]

@@ -1,4 +1,4 @@
-"""Names a store that cannot be read as a whole, and the way out."""
+"""Turns the signs of a damaged store into an error that names the file and says how to recover."""
 
 import ctypes
 import os
@@ -9,7 +9,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+
+import lmdb
 
 from restante.runtime.faults.text import error_line
 from restante.topology.errors import DamagedRecord, StoreError
@@ -36,7 +37,7 @@ class DamagedStore(StoreError):
 
 @contextmanager
 def naming_damage(path: Path) -> Iterator[None]:
-    """For code that only reads, and trusts each record to agree with the others."""
+    """Reports errors inside the block as damage. For code that only reads, and trusts the records to agree."""
     try:
         yield
     except DamagedRecord as error:
@@ -55,12 +56,16 @@ _BUS_ERROR_HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_int)(_end_on_bus_error)
 
 
 def name_bus_errors() -> None:
-    """LMDB trusts its pages, and a wrong one can lead it out of the file. Python's own handlers would run too late."""
+    """Makes SIGBUS end this process with an explanation.
+
+    LMDB trusts its pages, so a damaged one can make it read beyond the file. The handler is installed through C,
+    because Python runs its own handlers only after the faulting call has returned, which it never does.
+    """
     ctypes.CDLL(None).signal(signal.SIGBUS, _BUS_ERROR_HANDLER)
 
 
-def require_whole(env: Any, path: Path) -> None:
-    """To touch a page beyond the end of the file would kill this process with SIGBUS.
+def require_whole(env: lmdb.Environment, path: Path) -> None:
+    """Refuses a file that was cut short, since reading a page beyond its end would kill this process with SIGBUS.
 
     A healthy file may end early too, if its last pages are free. So another process reads those that are in use.
     """

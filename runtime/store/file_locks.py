@@ -1,7 +1,8 @@
 """Who holds a store: the lock that its writers take, and the one that LMDB takes for each process that has it open.
 
 LMDB's own write lock is a mutex that names no holder and cannot be interrupted. So writers first take a POSIX lock on
-an empty file beside the store, and never wait for the mutex. No promise depends on this lock: the mutex still stands.
+an empty file beside the store, and never wait for the mutex. This lock only makes a wait explainable: the
+mutex is still taken, and is what keeps the data safe.
 """
 
 import errno
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 BLOCKING_SECONDS = 5.0  # no healthy transaction takes this long
-_HALTED_SECONDS = 1.0  # a profiler suspends a process too, for less than this
+_SUSPENDED_SECONDS = 1.0  # a holder that is suspended is reported after this; a profiler suspends one for less
 POLL_SECONDS = 0.01
 
 if sys.platform == "linux":
@@ -44,7 +45,7 @@ def holder_of(descriptor: int) -> Holder | None:
 
 
 def is_suspended(pid: int) -> bool:
-    """By a signal or a debugger, as far as the system tells."""
+    """Whether a signal or a debugger has stopped the process. False where the system does not say."""
     try:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in (b"T", b"t")
     except OSError:
@@ -56,7 +57,11 @@ def _now_ms() -> int:
 
 
 class WriteLock:
-    """The locked range is as long as the monotonic clock reads, so whoever asks also learns since when it is held."""
+    """The lock that a store's writers take, across threads and processes.
+
+    The length of the locked range is the monotonic clock's reading in milliseconds. So another process that asks who
+    holds the lock also learns since when, and the holder writes nothing to say so.
+    """
 
     waiting: ClassVar[Callable[[], AbstractContextManager[object]]] = nullcontext  # surrounds each wait for a process
 
@@ -100,7 +105,7 @@ class WriteLock:
         return True
 
     def renew(self) -> None:
-        """Shows that the holder is at work."""
+        """Restarts the time for which the lock seems held, to show that its holder is making progress."""
         self._try(fcntl.LOCK_NB)
 
     def release(self) -> None:
@@ -112,11 +117,11 @@ class WriteLock:
             self._threads.release()
 
     def blockage(self) -> str:
-        """Names a process that holds the lock and does not go on. It watches the present transaction to its end."""
+        """Waits for the present holder to let go or renew. If it is stuck instead, returns a text that names it."""
         first = holder = holder_of(self._opened())
         while holder and holder == first:
             seconds = (_now_ms() - holder.length) / 1000
-            if seconds > BLOCKING_SECONDS or (seconds > _HALTED_SECONDS and is_suspended(holder.pid)):
+            if seconds > BLOCKING_SECONDS or (seconds > _SUSPENDED_SECONDS and is_suspended(holder.pid)):
                 return (
                     f"Nothing can be written to {self._store.name}: {holder} has held its write lock for "
                     f"{seconds:,.0f} s. If that process is suspended, resume it or end it; nothing accepted is lost."

@@ -2,8 +2,11 @@
 
 store/node.lmdb             outboxes and the embedded bus
 store/NAME-HASH.pool.lmdb   a receiver's local pool and ledger
-store/NAME-HASH.desk.lmdb   its workers' reports
-run/                        the cluster's lock, and each worker's lock, bell and slot; nothing here needs a backup
+store/NAME-HASH.desk.lmdb   a receiver's report store, where its workers leave their results
+run/lock                    held while a cluster runs; nothing in run/ needs a backup
+run/NAME-HASH.lock          held by the process that runs a worker
+run/NAME-HASH.bell          a FIFO that wakes the worker
+run/NAME-HASH.slot          the worker's heartbeat
 """
 
 import fcntl
@@ -25,7 +28,7 @@ _OWN_FILE = re.compile(
 
 @cache
 def file_name(name: str) -> str:
-    """Readable, yet distinct for any two names, even where the file system ignores case."""
+    """A name that is readable, yet distinct for any two names, even where the file system ignores case."""
     readable = slug(name, "-", keep="A-Za-z0-9_").strip("-")[:60]
     return f"{readable}-{fingerprint(name.encode(), 6)}"
 
@@ -54,7 +57,7 @@ class Folder:
         return self.run / f"{file_name(str(worker))}.lock"
 
     def worker_locks(self) -> list[Path]:
-        """Also those of workers that the topology no longer has."""
+        """Includes the locks of workers that are not in the topology any more."""
         return [path for path in self.run.glob("*.lock") if _OWN_FILE.fullmatch(path.name)]
 
     def bell(self, worker: Worker) -> str:
@@ -91,7 +94,7 @@ class Folder:
                 inner.rmdir()
 
     def try_lock(self, kind: int = fcntl.LOCK_EX) -> int | None:
-        """The right to run the cluster, as a descriptor, or None. It lasts until every process has closed it."""
+        """Takes the cluster's lock, or returns None. The lock lasts until every process has closed the descriptor."""
         descriptor = _open_lock(self.run / "lock")
         try:
             fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
@@ -101,13 +104,15 @@ class Folder:
         return descriptor
 
     def is_running(self) -> bool:
-        descriptor = self.try_lock(fcntl.LOCK_SH) if self.run.is_dir() else -1  # two that ask do not see each other
-        if descriptor is not None and descriptor >= 0:
+        if not self.run.is_dir():
+            return False
+        descriptor = self.try_lock(fcntl.LOCK_SH)  # shared, so that two who ask do not take each other for a cluster
+        if descriptor is not None:
             os.close(descriptor)
         return descriptor is None
 
     def wait_for_lock(self, worker: Worker) -> None:
-        """Makes this process the only one in that worker's place, until it ends.
+        """Makes this process the only one that runs the worker, until the process ends.
 
         Unlike flock, a record lock is not shared with forked children. It would end if this process closed any
         descriptor of the file, so the file serves nothing else.
@@ -115,7 +120,7 @@ class Folder:
         fcntl.lockf(_open_lock(self.worker_lock(worker)), fcntl.LOCK_EX)
 
     def is_held(self, worker: Worker) -> bool:
-        """Whether another process is in that place. Unlike a pid, a lock ends before its holder has been waited for."""
+        """Whether another process runs the worker. A pid would not tell, since it outlasts its process as a zombie."""
         descriptor = _open_lock(self.worker_lock(worker))
         try:
             fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.records import Records
 from restante.topology.errors import InvalidMessage, brief
 
 IDS = Records("ids")  # by source and id: the second of acceptance
-OWN_IDS = Records("own_ids")  # the same for those that the SQL outbox makes, which are bytes
-REQUESTS = Records("requests")  # by source and Idempotency-Key: the second, and the request's digest
-_OWN_ID_SECONDS = 7 * 86400.0  # they serve only to know the rows that come back with a restored database
-_A_SWEEP = 8192
+OWN_IDS = Records("own_ids")  # the same for the ids that the SQL outbox makes, which are bytes
+REQUESTS = Records("requests")  # by source and Idempotency-Key: Request
+_OWN_ID_SECONDS = 7 * 86400.0  # these ids only recognise rows that come back when a database is restored
+_IDS_A_SWEEP = 8192
+
+
+class Request(NamedTuple):
+    accepted_at: int  # in whole seconds, rounded up
+    digest: bytes  # tells a repeat of the request from another request with the same key
 
 
 def own_id_seconds(retention: float | None) -> float:
@@ -30,14 +35,14 @@ def table_of(id_: Any) -> Records:
 
 
 class Ids:
-    """One source's. An id is forgotten when its time is up, whether or not a sweep has removed it yet."""
+    """One source's ids. An id is forgotten when its time is up, whether or not a sweep has removed it yet."""
 
     def __init__(self, source: str, retention: float | None) -> None:
         self._source = source
         self._lifetimes = lifetimes(retention)
 
     def remember(self, txn: Txn, ids: Sequence[Any], now: float) -> list[int]:
-        """Returns the positions of those that are new, or None."""
+        """Stores the ids, and returns the positions of the new messages. A message whose id is None is always new."""
         new, fresh = [], set()
         for at, id_ in enumerate(ids):
             if id_ is None:
@@ -53,12 +58,12 @@ class Ids:
         return second is not None and now < second + self._lifetimes[table]
 
     def remember_request(self, txn: Txn, key: str, digest: bytes, now: float) -> bool:
-        """Returns whether it is new."""
-        known = REQUESTS.get(txn, (self._source, key))
-        if known is None or now >= known[0] + self._lifetimes[REQUESTS]:
-            REQUESTS.put(txn, (self._source, key), (math.ceil(now), digest))
+        """Returns whether the request is new. Raises InvalidMessage if its key was used for another."""
+        stored = REQUESTS.get(txn, (self._source, key))
+        if stored is None or now >= (known := Request(*stored)).accepted_at + self._lifetimes[REQUESTS]:
+            REQUESTS.put(txn, (self._source, key), Request(math.ceil(now), digest))
             return True
-        if known[1] != digest:
+        if known.digest != digest:
             raise InvalidMessage(f"The Idempotency-Key {brief(key)} was used for another request; make a new one.")
         return False
 
@@ -73,7 +78,9 @@ def keep(txn: Txn, source: str, ids: Iterable[Any], now: float) -> None:
 
 
 def sweep(txn: Txn, table: Records, start: bytes, before: float) -> bytes | None:
-    """Removes one page's ids that were accepted before a time. Returns where the next page starts."""
-    entries, following = table.page(txn, start, _A_SWEEP)
-    table.put_all(txn, [(key, None) for key, value in entries if (value[0] if table is REQUESTS else value) <= before])
+    """Removes one page's ids that were accepted before a time. Returns where the next page starts, if any."""
+    entries, following = table.page(txn, start, _IDS_A_SWEEP)
+    if table is REQUESTS:
+        entries = [(key, Request(*value).accepted_at) for key, value in entries]
+    table.put_all(txn, [(key, None) for key, accepted_at in entries if accepted_at <= before])
     return following

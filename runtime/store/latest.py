@@ -1,6 +1,7 @@
-"""While a message cannot be decoded, the number of each object's latest message.
+"""Tracks the number of each object's latest message, but only while some message cannot be decoded.
 
-Nobody knows which object such a message is of. When it is retried, this tells whether that object has moved on.
+Nobody knows which object an undecodable message is about. When an operator retries it and it decodes, these numbers
+tell whether its object has had a newer message since, which the old one must not overwrite.
 """
 
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from restante.runtime.store.records import Records
 
 WATCHED = Records("watched")  # by source and class: how many messages are undecodable
 LATEST = Records("latest")  # by source, class and key: Version
-ANY_CLASS = ""
+ANY_CLASS = ""  # stands for the class when even that cannot be read
 
 
 class Version(NamedTuple):
@@ -22,14 +23,14 @@ class Version(NamedTuple):
 
 
 def watch(txn: Txn, stream: Stream, change: int) -> None:
-    """Counts undecodable messages. With the last of them, all versions are forgotten."""
+    """Changes the count of undecodable messages. When none is left, all versions are forgotten."""
     WATCHED.put(txn, stream, WATCHED.get(txn, stream, 0) + change or None)
     if not WATCHED.count(txn):
         txn.raw.drop(txn.dbs[LATEST.name], delete=False)
 
 
 def note(txn: Txn, streams: Iterable[Stream], frame: Frame, number: int) -> None:
-    """`streams` are all that share the frame's keys."""
+    """Records the frame's keys as of `number`. `streams` are all those that share its keys."""
     for source, name in streams:
         if WATCHED.get(txn, (source, name)) or WATCHED.get(txn, (source, ANY_CLASS)):
             version = Version(number, bool(frame.label.only))

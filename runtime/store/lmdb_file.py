@@ -1,18 +1,29 @@
-"""One LMDB file, shared by all who use it in a process, with Restante's errors in place of LMDB's."""
+"""One LMDB file, shared by all who use it in a process, with Restante's errors in place of LMDB's.
+
+Invariants:
+
+1. A process has at most one handle for each file, as LMDB demands. It is closed only between transactions.
+2. No handle is used across a fork. The parent closes its handles first, and both sides open new ones when they need
+   them. If a transaction kept a handle open, the child refuses that file.
+3. A writer takes the file's `WriteLock` before `_state`, so no thread waits for another process while it holds up a
+   fork or a reader.
+4. A write transaction is on disk when its block ends, unless it was declared repeatable.
+5. A file is checked for damage, and upgraded to this release's format, before any transaction sees it.
+"""
 
 import ctypes
 import enum
-import errno
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
 import lmdb
 
+from restante.runtime.store import disk
 from restante.runtime.store.damage import DamagedStore, require_whole
 from restante.runtime.store.file_locks import WriteLock
 from restante.topology.errors import CommitInDoubt, StoreError, StoreFull
@@ -20,10 +31,8 @@ from restante.topology.errors import CommitInDoubt, StoreError, StoreFull
 FORMAT = 2
 HEADER, VERSION, PROGRESS = b"format", b"version", b"migration"  # a table of every file, and its keys
 _FORK_SECONDS = 10.0  # for which a fork waits for the transactions of other threads
-_COLLECTOR_SECONDS = 1.0  # it may run under any lock, so it gives up, and the next opening closes the handle
-_MAP_BYTES = 2**38  # address space only. One size everywhere, because growing it upsets other processes.
-_DISK_RESERVE = 64 * 2**20
-_DAMAGE = (lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.InvalidError, lmdb.IncompatibleError, lmdb.BadTxnError)
+_COLLECTOR_SECONDS = 1.0  # the garbage collector may run under any lock, so it waits no longer than this for `_state`
+_MAP_BYTES = 2**38  # address space only; it is large from the start, because growing it disturbs other processes
 _PAGE_KINDS = ("branch_pages", "leaf_pages", "overflow_pages")
 # Takes the environment, its path, its tables and its lock file's descriptor, and yields after each commit.
 Upgrade = Callable[[Any, Path, Sequence[str], int], Iterator[None]]
@@ -32,12 +41,14 @@ Upgrade = Callable[[Any, Path, Sequence[str], int], Iterator[None]]
 class Sync(enum.Enum):
     """LMDB commits with two writes that wait for the disk: the pages, and then the header that points to them."""
 
-    BEFORE_VISIBLE = enum.auto()  # what another process can read, it may act on
+    BEFORE_VISIBLE = enum.auto()  # other processes see a commit only when it is on disk, so they may act on it
     AFTER_VISIBLE = enum.auto()  # the header is waited for outside the lock, and a writer may choose not to wait
     NEVER = enum.auto()  # for the testing kit
 
 
 class Txn:
+    """An LMDB transaction with the file's open tables. The classes in `records.py` read and write through it."""
+
     __slots__ = ("dbs", "name", "raw")
 
     def __init__(self, raw: Any, dbs: dict[str, Any], name: str) -> None:
@@ -47,12 +58,12 @@ class Txn:
 
 
 class LmdbFile:
-    """It is opened read-only until the first write, since py-lmdb takes the write lock to open a writable table."""
+    """A file is opened read-only until the first write, since py-lmdb takes the write lock to open a writable table."""
 
     _shared: ClassVar["weakref.WeakValueDictionary[Path, LmdbFile]"] = weakref.WeakValueDictionary()
-    _handles: ClassVar[dict["weakref.ref[LmdbFile]", Any]] = {}  # each open one, by its owner, which may be gone
+    _handles: ClassVar[dict["weakref.ref[LmdbFile]", Any]] = {}  # the open ones, by owner, which may be gone
     _state: ClassVar[threading.Condition] = threading.Condition()  # guards opening, closing and `_users`, of all files
-    _forks: ClassVar[int] = 0  # that wait for transactions to end
+    _forks: ClassVar[int] = 0  # how many forks wait for transactions to end
 
     def __init__(self, path: Path, tables: Sequence[str], max_bytes: int, sync: Sync, upgrade: Upgrade) -> None:
         self.path = path
@@ -70,7 +81,7 @@ class LmdbFile:
 
     @classmethod
     def open(cls, path: Path, tables: Sequence[str], max_bytes: int, sync: Sync, upgrade: Upgrade) -> "LmdbFile":
-        """LMDB allows one handle for each file and process. It closes when its last user lets go of it."""
+        """Returns this process's one object for the file. Its handle closes when nothing refers to the object."""
         path = path.resolve()
         with cls._state:
             shared = cls._shared.get(path)
@@ -80,8 +91,10 @@ class LmdbFile:
 
     @classmethod
     def _close_abandoned(cls, _: object = None) -> None:
-        """Left to the collector, a handle would close only some time after `open` had ceased to find its owner, and
-        LMDB would refuse a thread that opened the file meanwhile."""
+        """Closes the handles whose owner is gone. It runs when an owner is collected, and before each opening.
+
+        Otherwise a handle could outlive its owner for a moment, and LMDB would refuse to open the file again then.
+        """
         if not cls._state.acquire(timeout=_COLLECTOR_SECONDS):
             return
         try:
@@ -97,8 +110,11 @@ class LmdbFile:
 
     @classmethod
     def before_fork(cls) -> None:
-        """A child can neither use an inherited handle, nor open another beside it, nor close it: that may hang, or
-        free the parent's locks. So the parent closes its handles, between transactions, and both open new ones."""
+        """Waits for the transactions of other threads, and closes the handles.
+
+        A child cannot use an inherited handle, or open another beside it. Nor can it close one, which may hang or free
+        the parent's locks.
+        """
         cls._state.acquire()
         cls._forks += 1
         cls._state.wait_for(lambda: cls._threads() <= {threading.get_ident()}, _FORK_SECONDS)
@@ -130,7 +146,7 @@ class LmdbFile:
             return True
 
     def check_in_place(self) -> None:
-        """What is written to a file that was deleted or replaced would vanish."""
+        """Refuses a file that was deleted or replaced since it was opened, as what is written to it would vanish."""
         if self._is_replaced():
             raise StoreError(f"{self.path} was removed or replaced while in use; restart this program.")
 
@@ -145,12 +161,12 @@ class LmdbFile:
             self._handles.pop(weakref.ref(self), None)
             env.close()
 
-    def _keep(self, env: Any) -> None:
+    def _adopt(self, env: Any) -> None:
         self._handles[weakref.ref(self, self._close_abandoned)] = self._env = env
         self._inode = os.stat(self.path).st_ino
 
     def _enter(self, *, write: bool) -> Any:
-        """The handle, which stays open until `_leave`. A writer holds the write lock already."""
+        """Returns the handle, which stays open until `_leave`. A writer holds the write lock already."""
         thread = threading.get_ident()
         with self._state:
             while self._forks and thread not in self._threads():
@@ -210,7 +226,7 @@ class LmdbFile:
             except lmdb.NotFoundError:
                 return False
             closing.pop_all()
-        self._keep(env)
+        self._adopt(env)
         return True
 
     def _connect_to_write(self) -> None:
@@ -224,15 +240,15 @@ class LmdbFile:
             with env.begin(write=True) as raw:
                 raw.put(VERSION, b"%d" % FORMAT, db=env.open_db(HEADER, txn=raw), overwrite=False)
                 self._dbs = {name: env.open_db(name.encode(), txn=raw) for name in self._tables}
-            self._sync_header(env)  # a predecessor may have died before it did
+            self._sync_header(env)  # the last writer may have died between its commit and its sync
             if is_new and self._sync is not Sync.NEVER:
-                _sync_folders(self.path)
+                disk.sync_folders(self.path)
             closing.pop_all()
-        self._keep(env)
+        self._adopt(env)
         self._is_writable = True
 
     def _is_outdated(self, env: Any) -> bool:
-        """Refuses a file that is cut short, or whose format this release does not know."""
+        """Whether the file needs an upgrade. Refuses one that is cut short, or whose format is unknown."""
         require_whole(env, self.path)
         with env.begin() as raw:
             if raw.get(HEADER) is None:
@@ -248,7 +264,7 @@ class LmdbFile:
         return is_midway or found == b"1"
 
     def _migrate(self, env: Any) -> None:
-        """Closes `env`, since closing any descriptor of the lock file ends all of this process's locks on it."""
+        """Upgrades the file and closes `env`, whose locks end anyway when any descriptor of the lock file closes."""
         with open(f"{self.path}-lock", "rb") as lock_file, env:
             for _ in self._upgrade(env, self.path, self._tables, lock_file.fileno()):
                 self.write_lock.renew()
@@ -274,77 +290,54 @@ class LmdbFile:
                         locked.callback(self.write_lock.release)
                     env = self._enter(write=write)
                 except OSError as error:
-                    raise self._unusable(error) from None
+                    raise disk.store_error(self.path, error) from None
                 with env.begin(write=write, buffers=buffers) as raw:
                     yield Txn(raw, self._dbs, self.path.name)
             if syncs:
                 self._sync_header(env)
         except lmdb.Error as error:
-            raise self._unusable(error) from None
+            raise disk.store_error(self.path, error) from None
         finally:
             if env is not None:
                 self._leave(thread)
 
-    def _unusable(self, error: Exception) -> StoreError:
-        if isinstance(error, _DAMAGE):
-            return DamagedStore(self.path, f"pages of it are missing or unreadable ({error})")
-        # A write that is cut short by a full disk is reported as EIO.
-        full = isinstance(error, lmdb.MapFullError | lmdb.DiskError) or os.strerror(errno.EDQUOT) in str(error)
-        if full or (self.path.parent.is_dir() and self._disk()[0] < 2**20):
-            return self._full()
-        return StoreError(f"{self.path} cannot be used: {error}. Check the disk, or restore a backup.")
-
-    def read(self, *, buffers: bool = False) -> Any:
+    def read(self, *, buffers: bool = False) -> AbstractContextManager[Txn]:
         """A snapshot. With `buffers`, values are views that last only as long as it does."""
         return self._transaction(write=False, buffers=buffers)
 
-    def write(self, *, is_repeatable: bool = False) -> Any:
-        """A transaction that is on disk when the block ends. No code of users' may run inside it.
+    def write(self, *, is_repeatable: bool = False) -> AbstractContextManager[Txn]:
+        """A transaction that is on disk when the block ends. No user's code may run inside it.
 
         One that `is_repeatable` may be undone, whole, by a power cut before the file's next commit.
         """
         return self._transaction(write=True, syncs=not is_repeatable)
 
     def clear_dead_readers(self) -> None:
-        """A reader that was killed keeps every later page from being used again."""
+        """Frees the snapshots of readers that were killed, which keep LMDB from reusing pages."""
         with self.read():
             self._env.reader_check()
 
-    def _disk(self) -> tuple[int, int]:
-        disk = os.statvfs(self.path.parent)
-        return disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize
-
-    def _full(self) -> StoreFull:
-        return StoreFull(f"The disk under {self.path.parent} is full. Nothing accepted is lost; make room to go on.")
-
     def require_room(self, txn: Txn, size: int, max_bytes: int, reserves: int) -> None:
-        """Stops intake while there is still room to drain. Earlier stages ask for more reserves, and so stop first."""
-        free, total = self._disk()
-        needed = size + reserves * min(_DISK_RESERVE, total // 8)
+        """Raises StoreFull unless `size` more bytes fit, both within `max_bytes` and on the disk.
+
+        Earlier stages keep more reserves of disk free, so they stop first and leave the later ones room to drain.
+        """
+        spare = disk.spare_bytes(self.path, reserves)
         page = self._env.stat()["psize"]
         allocated = self._env.info()["last_pgno"] * page
-        if free >= needed and allocated + size <= max_bytes:
+        if spare >= size and allocated + size <= max_bytes:
             return
         stats = {name: txn.raw.stat(db) for name, db in self._dbs.items()}
         used = {name: page * sum(stat[kind] for kind in _PAGE_KINDS) for name, stat in stats.items()}
-        # What is remembered of settled messages never drains, so it must not keep new ones out.
+        # Only the backlog counts against max_bytes. The records of settled messages never drain, and would fill it.
         if (backlog := used["frames"] + used.get("registered", 0)) and backlog + size > max_bytes:
             raise StoreFull(
                 f"{self.path.name} holds {backlog:,} bytes and cannot take {size:,} more within "
                 f"max_bytes={max_bytes:,}. Let the backlog drain, or raise max_bytes=."
             )
-        if (backlog or reserves > 1) and free + max(0, allocated - sum(used.values())) < needed:
-            raise self._full()
-
-
-def _sync_folders(path: Path) -> None:
-    """A new file is only as durable as the entries that lead to it."""
-    for folder in path.parents[:2]:
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        reusable = max(0, allocated - sum(used.values()))  # free pages inside the file
+        if (backlog or reserves > 1) and spare + reusable < size:
+            raise disk.disk_full(self.path)
 
 
 os.register_at_fork(

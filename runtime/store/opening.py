@@ -9,7 +9,8 @@ from restante.runtime.store.migrations import runner
 
 
 def open_node(folder: Folder, max_bytes: int = 0, *, durable: bool = True) -> LmdbFile:
-    # Nothing leaves an outbox but by a later commit, which puts the earlier ones on disk.
+    # A commit here may be visible before it is on disk. That is safe because a message leaves the outbox only by a
+    # later commit, which puts the earlier ones on disk.
     return LmdbFile.open(
         folder.node, node.TABLES, max_bytes, Sync.AFTER_VISIBLE if durable else Sync.NEVER, runner.slices
     )

@@ -1,7 +1,8 @@
-"""Keys that were registered and wait for their former."""
+"""The queues of registered keys: objects that have changed, and whose former is still to build their messages."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 from zlib import crc32
 
 from restante.runtime.messages.frames import Key
@@ -16,15 +17,23 @@ SHARDS = 16  # fixed, so that a key has one lane, and so one worker, even after 
 _KEYS_AN_ENTRY = 256
 
 
+class Registered(NamedTuple):
+    """The value of an entry in REGISTERED."""
+
+    due: float  # when keys that failed may be tried again, or 0
+    keys: Sequence[Key]
+    origin: Mark | None  # the trace during which they were registered
+
+
 def lanes(txn: Txn) -> dict[Lane, int]:
-    """Those that hold keys, and how many."""
+    """The lanes that hold keys, each with how many."""
     return {Lane(*lane): count for lane, count in REGISTERED.totals(txn).items()}
 
 
 def register(
     txn: Txn, lane: Lane, keys: Sequence[Key], now: float, pause: float = 0, origin: Mark | None = None
 ) -> list[Lane]:
-    """Deals the keys to the lane's shards, and returns those that got any."""
+    """Spreads the keys over the lane's shards by their hash. Returns the shards that got any."""
     shards: dict[int, list[Key]] = defaultdict(list)
     pack, due = packer(), now + pause if pause else 0
     for key in keys:
@@ -32,8 +41,8 @@ def register(
     for shard, own in shards.items():
         pages = [own[start : start + _KEYS_AN_ENTRY] for start in range(0, len(own), _KEYS_AN_ENTRY)]
         numbers = next_numbers(txn, len(pages), now)
-        entries = [Entry(number, len(page), (due, page, origin)) for number, page in zip(numbers, pages)]
+        entries = [Entry(number, len(page), Registered(due, page, origin)) for number, page in zip(numbers, pages)]
         REGISTERED.append(txn, lane._replace(shard=shard), entries)
     if lane.only and keys:
-        RESENDS.put(txn, lane[:2], True)
+        RESENDS.put(txn, (lane.source, lane.name), True)
     return [lane._replace(shard=shard) for shard in shards]

@@ -8,22 +8,22 @@ from restante.runtime.messages.packing import pack_plain
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import SENT
 
-_A_PAGE = 4096
+_ROWS_A_PAGE = 4096
 
 
-def _table(source: str, name: str) -> bytes:
+def _table_prefix(source: str, name: str) -> bytes:
     return hashlib.blake2b(pack_plain((source, name)), digest_size=6).digest()
 
 
 def put(txn: Txn, source: str, name: str, rows: Mapping[str, Any]) -> None:
-    """A row's name has to be short, or the table's rows would not stand together."""
-    table = _table(source, name)
+    """None deletes. A row's name must be short: a long key is stored by its hash, where `page` would not find it."""
+    table = _table_prefix(source, name)
     SENT.put_all(txn, (((table, row), value) for row, value in rows.items()))
 
 
 def page(txn: Txn, source: str, name: str, start: bytes) -> tuple[list[tuple[str, Any]], bytes | None]:
-    """As `Records.page`."""
-    table = _table(source, name)
-    entries, following = SENT.page(txn, start or pack_plain((table, "")), _A_PAGE)
+    """One table's rows from `start` on (empty for the first page), and where the next page starts, if any."""
+    table = _table_prefix(source, name)
+    entries, following = SENT.page(txn, start or pack_plain((table, "")), _ROWS_A_PAGE)
     own = [(row, value) for (owner, row), value in entries if owner == table]
     return own, following if len(own) == len(entries) else None

@@ -1,5 +1,6 @@
 """A publisher that is suspended inside a commit, and forks beside transactions."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -10,21 +11,23 @@ from contextlib import contextmanager
 from itertools import count
 
 import httpx
+import lmdb
 import pytest
 
 from restante import Publisher
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.processes import heartbeat as heartbeats
 from restante.runtime.scheduling.pool import SENDING, Worker
-from restante.runtime.store import file_locks, lmdb_file, node, opening
+from restante.runtime.store import disk, file_locks, lmdb_file, node, opening
 from restante.runtime.store.folder import Folder
-from restante.topology.errors import StoreError
+from restante.topology.errors import StoreError, StoreFull
 from tests.servers import free_port, wait_until
 from tests.support import ROOT, Customer, app_file, into_list, restante, shop, status_of, wait_for_count
 
 HOLDING = """
 import os, signal, sys
 from restante import Publisher
+from restante.topology.errors import StoreFull
 from tests.cluster.test_file_locks import Customer, listing
 
 out = Publisher(listing(), "erp")
@@ -159,3 +162,11 @@ def test_a_fork_inside_a_read_leaves_the_parents_snapshot_alone():
     with store.read() as txn:
         assert forked(is_refused) == 0
         assert str(os.getpid()) in store._env.readers() and sum(node.OUTBOX.totals(txn).values()) == 1
+
+
+@pytest.mark.parametrize(("code", "is_full"), [(errno.EDQUOT, True), (errno.EACCES, False)])
+def test_a_quota_that_is_used_up_counts_as_a_full_disk(tmp_path, code, is_full):
+    from_lmdb = lmdb.Error("refused")
+    from_lmdb.code = code
+    for error in (from_lmdb, OSError(code, "refused")):
+        assert isinstance(disk.store_error(tmp_path / "node.lmdb", error), StoreFull) == is_full

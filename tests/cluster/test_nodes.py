@@ -105,10 +105,10 @@ def test_a_filter_and_a_large_message_with_exact_values(exchange):
 
 def test_kills_leave_each_payment_once_and_in_order(exchange):
     luck = random.Random(2)
-    for turn in range(6):
+    for attempt in range(6):
         exchange.pay(2000)
         run = luck.choice(list(exchange.runs.values()))
-        run.restart() if turn % 2 else run.kill_one(luck)
+        run.restart() if attempt % 2 else run.kill_one(luck)
     exchange.wait_until_paid()
 
 

@@ -1,14 +1,18 @@
 """The link's protocol, from a seed, over a bus that drops, repeats, reorders and goes down."""
 
 import random
+from unittest import mock
 
 import pytest
 
 from restante import Publisher
 from restante.actors import wiring
+from restante.runtime.messages.packing import pack, seal, unpack, unseal
 from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.processes.threads import DrivenThreads
 from restante.runtime.scheduling.pool import LINK, Worker
+from restante.runtime.stages.link import packets
+from restante.runtime.stages.link.wire import Wire
 from restante.runtime.store.lmdb_file import LmdbFile
 from tests.cluster.test_nodes import SCHEMA, Payment, chain
 from tests.support import status_of
@@ -133,3 +137,56 @@ def test_a_restored_node_is_noticed_before_it_sends_anything(new_db, clock):
     run(shift=200 + clock)
     problems = [text for node in app.nodes for text in status_of(app.at(node)).problems]
     assert any("has forgotten messages of Payment" in text for text in problems), problems
+
+
+STREAM = ("erp", "Payment")
+
+
+@pytest.mark.parametrize(
+    ("packet", "version", "is_kept", "content"),
+    [
+        (
+            packets.Frames(
+                receiver="books",
+                confirmed=1,
+                attempt=2,
+                frames=[packets.SentFrame(data=b"frame", previous=3, after={STREAM: 4})],
+                previous_writer=5,
+                accepted={STREAM: 6},
+                unconfirmed=[packets.Unconfirmed(STREAM, number=7, writer=8)],
+            ),
+            2,
+            True,
+            (0, "books", 1, 2, ((b"frame", 3, {STREAM: 4}),), 5, {STREAM: 6}, ((STREAM, 7, 8),)),
+        ),
+        (
+            packets.Confirmation("books", packets.EpochStream("erp", 1, "Payment"), packets.message_name(2, 3), 4),
+            1,
+            True,
+            (1, "books", ("erp", 1, "Payment"), 2 * 2**64 + 3, 4),
+        ),
+        (packets.Alive({("books", "Payment"): 1}), 1, False, (2, {("books", "Payment"): 1})),
+        (packets.Finished("books", 1, {STREAM: 2}, last_number=3), 2, False, (3, "books", 1, {STREAM: 2}, 3)),
+        (packets.NumbersUsed(epoch=1, number=2), 2, True, (4, 1, 2)),
+    ],
+)
+def test_each_packet_has_the_form_that_other_releases_read(packet, version, is_kept, content):
+    wire = Wire(bus := mock.Mock(largest=1000))
+    wire.send("branch", packet)
+    ((_, data), options) = bus.send.call_args
+    sent_version, _, position, total, sealed = unpack(data)
+    assert (sent_version, position, total, options) == (version, 0, 1, {"is_kept": is_kept})
+    assert unpack(unseal(sealed, "a packet")) == content
+    assert wire.receive("hq", data) == packet
+
+
+@pytest.mark.parametrize("content", [(), (9,), (2,), (4, 1, 2, 3), (1, "books", ("erp",), 0, None), "text"])
+def test_a_packet_of_an_unknown_kind_or_shape_is_dropped_with_a_warning(new_db, content):
+    world = World(chain("nats://unused", new_db("sqlite", SCHEMA).url, new_db("sqlite", SCHEMA).url), 0)
+    link = world.link("hq")
+    (sender, *_) = link.context.layout.other_nodes
+    world.queues["hq"].append((sender, pack((2, 0, 0, 1, seal(pack(content))))))
+    with mock.patch("restante.runtime.stages.link.stage.log") as log:
+        link.step()
+    world.close()
+    log.warning.assert_called_once_with("A packet from the node %r cannot be read, and is dropped.", sender)

@@ -1,4 +1,10 @@
-"""Pulls from feeds. What a feed yields is stored together with its cursor, so nothing is skipped or read twice."""
+"""Pulls from feeds. A feed yields pairs of messages and a cursor, and each step stores one pair.
+
+The messages and the cursor share a commit, so nothing is skipped or read twice. A feed is asked for its next pair only
+after that commit, so it may then acknowledge the last one to its broker.
+
+A drain is named by a token in the store. A feed has caught up for it once its `FeedState.drained` is that token.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,7 +32,7 @@ from restante.topology.errors import InvalidMessage, RestanteError, Unavailable,
 
 _ROUNDS_TO_CATCH_UP = 1000
 _UNREADY_SECONDS = 0.01
-_IN_A_FEED = -1  # in the slot, in place of a batch
+_IN_A_FEED = -1  # stands for the batch in the worker's heartbeat while a feed is called
 
 
 @dataclass
@@ -34,8 +40,8 @@ class _Pull:
     """A run of a feed, which goes on over many steps."""
 
     pairs: Iterator[Any]
-    drain: int  # that had been asked for when it began
-    advanced: bool = False
+    drain: int  # the latest drain when the run began
+    advanced: bool = False  # there may be more to read, so the end of this run does not finish the drain
 
 
 class Feeds:
@@ -52,9 +58,9 @@ class Feeds:
         self._stops_once_drained = context.app.sources[worker.owner].stops_once_drained
         self._pulls: dict[str, _Pull] = {}
         self.pauses: dict[str, Pause] = {}
-        self._hurried: set[str] = set()
-        self._asked_for: dict[str, int] = {}  # the drain, by feed, until it has caught up
-        self._begun: set[str] = set()
+        self._hurried: set[str] = set()  # feeds whose broker has announced a message
+        self._asked_for: dict[str, int] = {}  # by feed: the drain for which it was first asked if it has caught up
+        self._begun: set[str] = set()  # feeds that need room before their first pull, and have had it
         self._failures = Counter[str]()  # in a row; storing a pair with no messages does not end that
         self._unready = Counter[str]()  # how often in a row a feed has had nothing new, and not caught up either
 
@@ -65,12 +71,13 @@ class Feeds:
         self._hurried.update(names)
 
     def resume(self, txn: Txn) -> None:
-        """Ends the pauses that follow a failure. A feed that is well keeps its rhythm."""
+        """Ends the pauses that follow a failure. A healthy feed keeps its interval."""
         self.pauses = {name: pause for name, pause in self.pauses.items() if not self._state(txn, name).failures}
 
     def due(self, txn: Txn) -> dict[str, float]:
+        """When each of this worker's feeds is next to be pulled."""
         drain, due, now = META.get(txn, "drain", 0), dict[str, float](), self._context.clock()
-        rests_until = Pause(*META.get(txn, "feeds rest", ())).ends(now)  # for a drain
+        rests_until = Pause(*META.get(txn, "feeds rest", ())).ends(now)  # a drain asks this of feeds that caught up
         for name in self._names:
             state = self._state(txn, name)
             is_draining = state.drained != drain and self._unready[name] < 2
@@ -114,7 +121,7 @@ class Feeds:
             changed = FeedState(state.cursor, state.drained if pull.advanced else pull.drain)
         else:
             pull.advanced |= bool(drafts) and cursor != state.cursor
-            is_still_halted = state.is_forked and not drafts  # it may be about to find the same again
+            is_still_halted = state.is_forked and not drafts  # a cursor alone does not show that the loss is over
             changed = state._replace(cursor=cursor) if is_still_halted else FeedState(cursor, state.drained)
         if cursor is None or drafts:
             self._failures[name] = 0
@@ -140,7 +147,7 @@ class Feeds:
         return {draft.frame.label.name for draft in drafts}
 
     def _has_caught_up(self, name: str, drain: int) -> bool:
-        """An answer that was begun for an earlier drain says nothing of what has been written since."""
+        """A feed may take several calls to say yes. A yes that it began for an earlier drain does not count."""
         self._asked_for.setdefault(name, drain)
         return self._feeds[name].has_caught_up() and self._asked_for.pop(name) == drain
 
@@ -174,6 +181,7 @@ class Feeds:
         return Pulled(), None
 
     def blame(self, call: Call) -> None:
+        """Counts the last worker's death against the feed that it was pulling, if any."""
         if call.batch == _IN_A_FEED and call.first < len(self._names):
             self._failed(self._names[call.first], RestanteError(f"{call.cause}."))
 
@@ -187,11 +195,11 @@ class Feeds:
             failed = FeedState(
                 state.cursor,
                 state.drained,
-                count,
-                text,
-                isinstance(error, Forked),
-                isinstance(error, Unavailable),
-                pack(error.cursor) if isinstance(error, Forked) and error.cursor else None,
+                failures=count,
+                error=text,
+                is_forked=isinstance(error, Forked),
+                is_away=isinstance(error, Unavailable),
+                accepted=pack(error.cursor) if isinstance(error, Forked) and error.cursor else None,
             )
             FEEDS.put(txn, (self._source, name), failed)
         pause = backoff(RETRY.pauses, count - 1)

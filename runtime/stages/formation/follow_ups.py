@@ -1,6 +1,7 @@
-"""Moves what handlers published from their receiver's local pool to the outbox, once.
+"""Moves follow-ups, the messages that handlers published, from their receiver's local pool to the outbox.
 
-They are in two files, so the outbox commits first, together with the number of the last entry that it has taken.
+The pool and the outbox are two files, so no transaction covers both. The outbox commits first, together with the number
+of the last entry that it has taken. After a crash between the two commits, that number keeps the move from repeating.
 """
 
 from collections.abc import Iterable
@@ -31,16 +32,18 @@ class FollowUps:
         self._pool = context.pool(outbox.source)
 
     def due(self, txn: Txn) -> dict[str, float]:
+        """Follow-ups never pause, so each lane that has any is due at once."""
         with self._pool.read() as own:
             return dict.fromkeys(FOLLOW_UPS.totals(own), 0)
 
     def run(self, lane: str) -> set[str]:
-        cursor = ("follow-ups", self._outbox.source)
+        cursor_key = ("follow-ups", self._outbox.source)
         with self._context.node.read() as txn:
-            taken = META.get(txn, cursor, 0)
+            taken = META.get(txn, cursor_key, 0)
         with self._pool.read() as txn:
             entries = _within_a_frame(FOLLOW_UPS.entries(txn, lane))
-            # A move that was cut short has left its last entry here. Any other number may be from before a restore.
+            # A move that was cut short has left its last entry in the pool. If that entry is not there, the number is
+            # ignored: the move was completed, or the pool was restored and uses its numbers again.
             last = next(FOLLOW_UPS.entries(txn, lane, taken - 1), None)
             taken = taken if last and last.number == taken else 0
         with self._context.node.write() as txn:
@@ -48,7 +51,7 @@ class FollowUps:
                 [Draft.restored(*one) for entry in entries if entry.number > taken for one in entry.value]
             )
             self._outbox.append(txn, drafts, self._context.clock())
-            META.put(txn, cursor, max(taken, entries[-1].number))
+            META.put(txn, cursor_key, max(taken, entries[-1].number))
         with self._pool.write() as txn:
             FOLLOW_UPS.remove(txn, lane, entries)
         return {draft.frame.label.name for draft in drafts}

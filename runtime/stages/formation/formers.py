@@ -6,7 +6,7 @@ was read before such a message came is dropped: the message goes to every receiv
 
 from collections.abc import Callable, Mapping, Sequence
 from types import NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 from restante.runtime.faults import calling
 from restante.runtime.faults.backoff import backoff
@@ -25,6 +25,7 @@ from restante.runtime.store import node, registry, unformed
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import REGISTERED, RESENDS, TOUCHED, UNFORMED
 from restante.runtime.store.records import Entry
+from restante.runtime.store.registry import Registered
 from restante.topology.classes import DELETED, Deletion
 from restante.topology.errors import InvalidMessage, Reject, Unavailable, brief
 from restante.topology.policies import Policy, Retry
@@ -32,8 +33,25 @@ from restante.topology.policies import Policy, Retry
 RETRY, TIMEOUT = Retry(), Policy().timeout
 _KEYS_A_STEP = 4096
 _SECONDS_A_STEP = 0.05
-Taken = list[tuple[Lane, Entry]]  # entries of REGISTERED
-Task = tuple[str, str]  # a class, and the receiver of a resend
+
+
+class Task(NamedTuple):
+    """Registered keys that are formed together."""
+
+    name: str  # their class
+    only: str  # the one receiver that a resend is for
+
+
+class _Page(NamedTuple):
+    """An entry of REGISTERED that a step has taken."""
+
+    lane: Lane
+    entry: Entry
+    registered: Registered
+
+    @classmethod
+    def of(cls, lane: Lane, entry: Entry) -> "_Page":
+        return cls(lane, entry, Registered(*entry.value))
 
 
 class Formers:
@@ -48,7 +66,9 @@ class Formers:
         self.pauses: dict[str, Pause] = {}  # by class
         self.drafter = Drafter(context.codecs, worker.owner)
         self.outbox = node.Outbox(context.node, context.app, worker.owner)
-        self.catch_up: Callable[[], set[str] | None] = set  # stores what waits in the SQL outbox, or gives None
+        # Stores what waits in the SQL outbox, so that a resend sees which keys were published there meanwhile.
+        # It returns the classes that got messages, or None if it could not reach the end.
+        self.catch_up: Callable[[], set[str] | None] = set
 
     def _lanes(self, txn: Txn) -> list[Lane]:
         return [lane for lane in registry.lanes(txn) if lane.source == self._source and lane.name in self._formers]
@@ -66,18 +86,20 @@ class Formers:
             when = _pause_of(next(REGISTERED.entries(txn, lane))).ends(now) if lane.failures else 0
             if any(only == lane.only and level < depth(lane.name) for only, level in resent):
                 when = now + _SECONDS_A_STEP
-            when, task = max(when, self.pauses.get(lane.name, Pause()).ends(now)), (lane.name, lane.only)
+            when, task = max(when, self.pauses.get(lane.name, Pause()).ends(now)), Task(lane.name, lane.only)
             due[task] = min(when, due.get(task, when))
         return due
 
     def run(self, task: Task) -> set[str]:
+        """Forms some of a task's keys. Their messages are stored, and the keys removed, in one commit."""
         (name, only), now = task, self._context.clock()
         with self._context.node.read() as txn:
             lanes = [lane for lane in self._own(self._lanes(txn)) if (lane.name, lane.only) == task]
             share = _KEYS_A_STEP // len(lanes)
-            entries = [(lane, entry) for lane in lanes for entry in REGISTERED.first(txn, lane, share)]
+            pages = [_Page.of(lane, entry) for lane in lanes for entry in REGISTERED.first(txn, lane, share)]
             read_after = node.last_number(txn)
-        taken = sorted((pair for pair in entries if not _pause_of(pair[1]).holds(now)), key=lambda pair: pair[1].number)
+        due = (page for page in pages if not _pause_of(page.entry).holds(now))
+        taken = sorted(due, key=lambda page: page.entry.number)
         try:
             states = self._call(name, taken)
         finally:
@@ -93,18 +115,20 @@ class Formers:
         return formed | {name}
 
     def _for_resend(self, txn: Txn, drafts: list[Draft], task: Task, read_after: int) -> list[Draft]:
-        touched = {key for entry in TOUCHED.entries(txn, (self._source, task[0]), read_after) for key in entry.value}
+        """Addresses drafts to the resend's receiver, without the keys that were published after `read_after`."""
+        touched = {key for entry in TOUCHED.entries(txn, (self._source, task.name), read_after) for key in entry.value}
         frames = [frame.select([at for at, key in enumerate(frame.keys) if key not in touched]) for frame, *_ in drafts]
         for frame in frames:
-            frame.label = frame.label._replace(only=task[1])
+            frame.label = frame.label._replace(only=task.only)
         return [Draft(frame, range(len(frame)), None) for frame in frames]
 
-    def _call(self, name: str, taken: Taken) -> States:
+    def _call(self, name: str, taken: Sequence[_Page]) -> States:
+        """Calls the former for each key, until the step's time is up or the source is unavailable."""
         codec, former, clock = self._context.codecs[name], self._formers[name], self._context.clock
         states: States = {}
-        spell = Pause.of(_SECONDS_A_STEP, clock())
-        for _, entry in taken:
-            keys = entry.value[1]
+        time_slice = Pause.of(_SECONDS_A_STEP, clock())
+        for _, entry, registered in taken:
+            keys = registered.keys
             try:
                 typed_keys = codec.typed_keys(keys)
             except InvalidMessage:
@@ -123,7 +147,7 @@ class Formers:
                         self.pauses[name] = Pause.asked(error, 1, clock())
                         return states
                     states[key] = error
-                if not spell.holds(clock()):
+                if not time_slice.holds(clock()):
                     return states
         return states
 
@@ -147,17 +171,19 @@ class Formers:
 
         return [draft for drafts in isolating(keys, attempt, InvalidMessage, blame) for draft in drafts]
 
-    def _unregister(self, txn: Txn, name: str, taken: Taken, states: States) -> None:
+    def _unregister(self, txn: Txn, name: str, taken: Sequence[_Page], states: States) -> None:
+        """Removes the keys that have a state. The others keep their entry's number, and so their position."""
         lanes: dict[Key, Lane] = {}
-        for lane, entry in taken:
-            due, keys, origin = entry.value
+        for lane, entry, registered in taken:
+            keys = registered.keys
             if len(left := [key for key in keys if key not in states]) < len(keys):
                 REGISTERED.remove(txn, lane, [entry])
                 if left:
-                    REGISTERED.append(txn, lane, [Entry(entry.number, len(left), (due, left, origin))])
+                    REGISTERED.append(txn, lane, [Entry(entry.number, len(left), registered._replace(keys=left))])
                 lanes.update(dict.fromkeys(keys, lane))
         self.record(txn, name, states, lanes)
-        if taken and taken[0][0].only and not any(lane.only and lane.name == name for lane in self._lanes(txn)):
+        is_resend = bool(taken and taken[0].lane.only)
+        if is_resend and not any(lane.only and lane.name == name for lane in self._lanes(txn)):
             RESENDS.put(txn, (self._source, name), None)
             TOUCHED.clear(txn, (self._source, name))
 
@@ -199,19 +225,21 @@ class Formers:
             for lane in self._own(self._lanes(txn)):
                 entry = next(REGISTERED.entries(txn, lane, call.batch - 1), None) if call.batch > 0 else None
                 if entry and entry.number == call.batch and call.first < entry.messages:
-                    states = {entry.value[1][call.first]: ChildProcessError(call.cause)}
-                    self._unregister(txn, lane.name, [(lane, entry)], states)
+                    page = _Page.of(lane, entry)
+                    states = {page.registered.keys[call.first]: ChildProcessError(call.cause)}
+                    self._unregister(txn, lane.name, [page], states)
 
 
 def _pause_of(entry: Entry) -> Pause:
-    return Pause(entry.value[0], max(RETRY.pauses))
+    return Pause(Registered(*entry.value).due, max(RETRY.pauses))
 
 
 def _any_failed(states: States) -> bool:
     return any(issubclass(kind, BaseException) for kind in set(map(type, states.values())))
 
 
-def _continue_traces(drafts: list[Draft], taken: Taken) -> None:
-    if origins := {key: entry.value[2] for _, entry in taken if entry.value[2] for key in entry.value[1]}:
+def _continue_traces(drafts: list[Draft], taken: Sequence[_Page]) -> None:
+    """Gives each message the trace during which its key was registered."""
+    if origins := {key: each.origin for _, _, each in taken if each.origin for key in each.keys}:
         for frame, *_ in drafts:
             frame.traces = {at: origins[key] for at, key in enumerate(frame.keys) if key in origins}

@@ -1,7 +1,7 @@
 """Formation: turns registered keys, feeds and follow-ups into messages in the outbox."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.scheduling.mailbox import Rank
@@ -10,11 +10,27 @@ from restante.runtime.stages.base import LaneStage
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.formation.feeds import Feeds
 from restante.runtime.stages.formation.follow_ups import FollowUps
-from restante.runtime.stages.formation.formers import Formers
+from restante.runtime.stages.formation.formers import Formers, Task
+from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import META
 from restante.topology.endpoints import OUTBOX_FEED
 
-_FEED_RANK = (5, 0)
+_FEED_RANK = (5, 0)  # for feeds and follow-ups, whose classes are not known until they have been read
+
+
+class _Producer(Protocol):
+    """What `Formers`, `Feeds` and `FollowUps` have in common. Each names its tasks in its own way."""
+
+    def due(self, txn: Txn) -> Mapping[Any, float]:
+        """When each task is next to run."""
+
+    def run(self, task: Any, /) -> set[str]:
+        """Does one step of a task. Returns the classes that got messages."""
+
+
+class _Job(NamedTuple):
+    producer: _Producer
+    task: Task | str
 
 
 class Formation(LaneStage):
@@ -24,14 +40,14 @@ class Formation(LaneStage):
         self._driver = driver = context.open_source(source, context)
         self._formers = Formers(context, worker, heartbeat, {**source.formers, **driver.formers})
         self._feeds = Feeds(context, worker, heartbeat, {**source.feeds, **driver.feeds}, self._formers)
-        self._kinds: list[Any] = [self._formers, self._feeds]
-        self._resumes = 0
+        self._producers: list[_Producer] = [self._formers, self._feeds]
+        self._resumes = 0  # how often an operator has run `resume`, which ends the pauses after failures
         if OUTBOX_FEED in driver.feeds:
             self._formers.catch_up = lambda: self._feeds.catch_up(OUTBOX_FEED)
         if source.has_follow_ups and worker.number == 0:
-            self._kinds.append(FollowUps(context, self._formers.outbox))
+            self._producers.append(FollowUps(context, self._formers.outbox))
 
-    def lanes(self) -> Mapping[Any, Rank]:
+    def lanes(self) -> Mapping[_Job, Rank]:
         if call := self.heartbeat.interrupted:
             self._formers.blame(call)
             self._feeds.blame(call)
@@ -41,18 +57,18 @@ class Formation(LaneStage):
             if (resumes := META.get(txn, "resumes", 0)) != self._resumes:
                 self._resumes, self._formers.pauses = resumes, {}
                 self._feeds.resume(txn)
-            due = {(kind, name): when for kind in self._kinds for name, when in kind.due(txn).items()}
-        lanes: dict[Any, Rank] = {}
-        for (kind, name), when in due.items():
+            due = {_Job(each, task): when for each in self._producers for task, when in each.due(txn).items()}
+        lanes = {}
+        for job, when in due.items():
             if when <= self.context.clock():
-                lanes[kind, name] = self.context.layout.rank(name[0]) if kind is self._formers else _FEED_RANK
+                lanes[job] = self.context.layout.rank(job.task.name) if isinstance(job.task, Task) else _FEED_RANK
             else:
                 self.wake_by(when)
         return lanes
 
-    def work(self, lane: Any) -> Iterable[Worker]:
-        kind, name = lane
-        return {self.context.layout.sending.worker_for((self.worker.owner, formed)) for formed in kind.run(name)}
+    def work(self, lane: _Job) -> Iterable[Worker]:
+        formed = lane.producer.run(lane.task)
+        return {self.context.layout.sending.worker_for((self.worker.owner, name)) for name in formed}
 
     def watched(self) -> list[int]:
         return self._driver.watched()

@@ -1,20 +1,18 @@
-"""Packets of format 1, from a node that is not upgraded yet or from the broker's store."""
+"""Reads packets of format 1, which come from a node that is not upgraded yet, or have waited in the broker."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 from restante.runtime.messages.frames import FrameView
+from restante.runtime.stages.link.packets import Frames, SentFrame
 
-_FRAMES = 0
 
-
-def from_format_1(content: Sequence[Any]) -> Sequence[Any]:
-    """Frames waited only for their own source, all had writer 0, and nothing was said of other streams."""
-    if content[0] != _FRAMES:
-        return content
-    *header, old = content
+def frames_of_format_1(
+    receiver: str, confirmed: int, attempt: int, old: Iterable[tuple[bytes, int, Mapping[str, int]]]
+) -> Frames:
+    """In format 1 a frame waits only for classes of its own source, and every message has the writer 0."""
     frames = []
     for data, previous, after in old:
         frame = FrameView(data)
-        frames.append((frame.data, previous, {(frame.label.source, name): last for name, last in after.items()}))
-    return *header, frames, 0, {}
+        streams = {(frame.label.source, name): last for name, last in after.items()}
+        frames.append(SentFrame(frame.data, previous, streams))
+    return Frames(receiver, confirmed, attempt, frames, previous_writer=0, accepted={})
