@@ -1,8 +1,8 @@
 """Runs the manual's examples, and checks its links.
 
-A Python block is the file that its title names, or is appended to it if the title ends in ", continued". A console block
-is commands, each followed by what it prints, where "..." stands for any text within a line. The tutorial shows the whole
-output of each command, and the other pages may show a part.
+A Python block is the file that its title names, or is appended to it if the title ends in ", continued". A console
+block is commands, each followed by what it prints, where "..." stands for any text within a line. The tutorial shows
+the whole output of each command, and the other pages may show a part.
 """
 
 import os

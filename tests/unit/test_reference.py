@@ -1,7 +1,7 @@
 """Keeps docs/reference.md and the public interface equal, in both directions.
 
-An entry of the reference is a code span in a heading, or in the first cell of a table's row. An entry such as `rate=` or
-`--drain` is an option of the last call or command above it.
+An entry of the reference is a code span in a heading, or in the first cell of a table's row. An entry such as `rate=`
+or `--drain` is an option of the last call or command above it.
 """
 
 import enum
