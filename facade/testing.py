@@ -8,8 +8,10 @@ from typing import Any, Self
 from restante.actors.driven import DrivenExchange
 from restante.runtime.faults.calling import Abort
 from restante.runtime.faults.text import error_line
-from restante.runtime.ledger.lifecycle import APPLIED, LEFT_OUT, OP, Head, ObjectId
+from restante.runtime.ledger.records import Head
+from restante.runtime.ledger.transitions import APPLIED, FILTERED_OUT, State
 from restante.runtime.messages.frames import FILTERED, PUT, FrameView
+from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.operations.drain import Drain
 from restante.runtime.operations.review import Failure, Review, Selection
 from restante.runtime.operations.status import Status, StatusReader
@@ -33,20 +35,21 @@ class _Outcomes:
     """Hears what a ledger settles. The ledger itself keeps only the keys that a rule asks about."""
 
     def __init__(self) -> None:
-        self.states: dict[tuple[Any, ...], str | None] = {}  # by class and key
+        self.states: dict[ObjectId, str | None] = {}  # without their sources
 
-    def admitted(self, first: int, object_ids: Sequence[ObjectId], frame: FrameView) -> None:
+    def admitted(self, first_id: int, object_ids: Sequence[ObjectId], frame: FrameView) -> None:
         pass
 
     def looked_at(self, object_ids: Sequence[ObjectId]) -> None:
         pass
 
-    def settled(self, object_ids: Sequence[ObjectId], heads: Sequence[Head], state: int) -> None:
+    def settled(self, object_ids: Sequence[ObjectId], heads: Sequence[Head], state: State) -> None:
         for object_id, head in zip(object_ids, heads):
-            if state == APPLIED:
-                self.states[object_id[:2]] = {PUT: "applied", FILTERED: "filtered"}.get(head[OP])
-            elif state == LEFT_OUT:
-                self.states[object_id[:2]] = self.states.get(object_id[:2]) or "filtered"
+            unscoped = ObjectId.of(object_id.name, object_id.key)
+            if state is APPLIED:
+                self.states[unscoped] = {PUT: "applied", FILTERED: "filtered"}.get(head.op)
+            elif state is FILTERED_OUT:
+                self.states[unscoped] = self.states.get(unscoped) or "filtered"
 
 
 class Harness:
@@ -103,7 +106,7 @@ class Harness:
         drain = Drain(
             self._context,
             lambda worker: None,
-            lambda: [heartbeat.problem for heartbeat in heartbeats if heartbeat.problem[1]],
+            lambda: [heartbeat.problem for heartbeat in heartbeats if heartbeat.problem.text],
         )
         exchange.run(self._step)
         while not drain.is_done():
@@ -143,7 +146,7 @@ class Harness:
         findings = Why(self._context).about(codec.name, keys := codec.keys([key]), [name])
         state = findings[0].state if findings else "unknown"
         if state == "unknown":
-            return self._outcomes[name].states.get((codec.name, keys[0]))
+            return self._outcomes[name].states.get(ObjectId.of(codec.name, keys[0]))
         return None if state == "missing" else state
 
     def counts(self, receiver: str | None = None) -> dict[str, int]:
@@ -166,7 +169,7 @@ class Harness:
         if worker.stage == RECEIVING:
             self._remember_shipments()
         if worker.stage == PROCESSING and self._crashes:
-            stage.file_reports = _crash  # type: ignore[attr-defined]
+            vars(stage)["file_reports"] = _crash
         try:
             return self._exchange.step(worker)
         except _Crash:
@@ -178,15 +181,15 @@ class Harness:
 
     def _remember_shipments(self) -> None:
         known = {
-            (receiver, shipment.frame.label[:3], shipment.frame.numbers[-1])
+            (receiver, shipment.frame.label.stream, shipment.frame.numbers[-1])
             for receiver, shipment in self._shipped[-256:]
         }
         with self._context.node.read() as txn:
-            for queue in node.QUEUES.totals(txn):
+            for queue in node.queues(txn):
                 for entry in node.QUEUES.entries(txn, queue):
-                    data = node.FRAMES.get(txn, (*queue[1:], entry.number))
-                    if (queue[0], FrameView(data).label[:3], entry.number) not in known:
-                        self._shipped.append((queue[0], receiving.shipment_of(data, node.Queued(*entry.value))))
+                    data = node.FRAMES.get(txn, (*queue.stream, entry.number))
+                    if (queue.receiver, FrameView(data).label.stream, entry.number) not in known:
+                        self._shipped.append((queue.receiver, receiving.shipment_of(data, node.Queued(*entry.value))))
 
     def _raise_failure(self) -> None:
         for failure in self.failures() if self._raises and self._errors else ():

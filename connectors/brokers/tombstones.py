@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from restante.runtime.messages.codec import Codec
-from restante.runtime.operations.reading import key_of_parts, key_to_delete
+from restante.runtime.operations.key_text import key_of_parts, key_to_delete
 from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, UsageError, brief
 

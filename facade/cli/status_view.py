@@ -6,7 +6,7 @@ from typing import Any
 
 from restante.cli import why_view
 from restante.cli.output import FAILURE, UNSETTLED, columns, duration, say, say_json
-from restante.runtime.ledger.lifecycle import VISIBLE
+from restante.runtime.ledger.transitions import VISIBLE
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.operations.why import Why
 from restante.runtime.stages.context import NodeContext

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from restante.cli.output import counted, say, say_json
-from restante.runtime.operations.reading import parse_key
+from restante.runtime.operations.key_text import parse_key
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.operations.why import Causes, Finding, Why
 from restante.runtime.stages.context import NodeContext

@@ -17,7 +17,7 @@ from restante.runtime.messages.json_messages import JsonReader
 from restante.runtime.messages.keys import MAX_KEY_BYTES
 from restante.runtime.messages.splitting import json_batches, line_batches, msgpack_batches
 from restante.runtime.messages.trace_marks import origin_of
-from restante.runtime.operations.reading import key_to_delete
+from restante.runtime.operations.key_text import key_to_delete
 from restante.runtime.ports.source import id_of
 from restante.runtime.publishing.publisher import Publisher
 from restante.runtime.publishing.spool import Spool

@@ -1,151 +1,134 @@
 """Takes the messages of a frame into the ledger."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
-from typing import Any
 
-from restante.runtime.ledger import deletes, strangers
-from restante.runtime.ledger.ledger import FOUND, Ledger
-from restante.runtime.ledger.lifecycle import (
-    BEHIND,
-    CHAIN,
-    MID,
-    NOTE,
+from restante.runtime.ledger import deletes, possible_children, queueing
+from restante.runtime.ledger.ledger import Ledger
+from restante.runtime.ledger.readiness import classify, classify_heads
+from restante.runtime.ledger.records import (
+    FOUND,
+    NO_NOTE,
     POSITION_BITS,
-    READY,
-    REFS,
+    AdmittedFrame,
     Head,
     Note,
-    ObjectId,
-    Refs,
-    noted,
+    Objects,
+    QueuedVersion,
 )
-from restante.runtime.ledger.readiness import place, place_class, suspect
-from restante.runtime.messages.frames import DELETE, FILTERED, PUT, FrameView, Key, ParentColumn
+from restante.runtime.ledger.transitions import READY
+from restante.runtime.messages.frames import DELETE, FILTERED, PUT, FrameView, ParentColumn
+from restante.runtime.messages.object_ids import ObjectId
+from restante.runtime.messages.structs import replace
 from restante.runtime.scheduling.plan import Plan
 
 
-def objects(plan: Plan, name: str, keys: Iterable[Key], source: str) -> Iterable[ObjectId]:
-    if name in plan.classes and plan.classes[name].per_source:
-        return zip(repeat(name), keys, repeat(source))
-    return zip(repeat(name), keys)
+def objects(plan: Plan, name: str, keys: Iterable[object], source: str) -> Iterator[ObjectId]:
+    is_scoped = name in plan.classes and plan.classes[name].per_source
+    return ObjectId.of_each(name, keys, source if is_scoped else None)
 
 
-def parents(plan: Plan, columns: Sequence[ParentColumn], source: str, count: int) -> Iterable[Refs]:
+def parents(plan: Plan, columns: Sequence[ParentColumn], source: str, count: int) -> Iterable[Objects]:
     """Each message's parents, of the classes that are routed here."""
-    single = [(name, column) for name, column in columns if name and name in plan.classes]
-    listed = [column for name, column in columns if name is None]
-    rows: Iterable[Refs] = zip(*(objects(plan, name, column, source) for name, column in single))
+    single = [(name, keys) for name, keys in columns if name and name in plan.classes]
+    rows: Iterable[Objects] = zip(*(objects(plan, name, keys, source) for name, keys in single))
     if not single:
         rows = repeat((), count)
-    elif any(None in column for _, column in single):
-        rows = [tuple([ref for ref in refs if ref[1] is not None]) for refs in rows]
-    for column in listed:
-        rows = [(*refs, *_listed(plan, pairs, source)) for refs, pairs in zip(rows, column)]
+    elif any(None in keys for _, keys in single):
+        rows = [tuple([parent for parent in row if parent.key is not None]) for row in rows]
+    for lists in (column for name, column in columns if name is None):
+        rows = [(*row, *_listed(plan, pairs, source)) for row, pairs in zip(rows, lists)]
     return rows
 
 
-def _listed(plan: Plan, pairs: Iterable[Any], source: str) -> Iterable[ObjectId]:
-    return (
-        object_id for name, key in pairs if name in plan.classes for object_id in objects(plan, name, [key], source)
-    )
+def _listed(plan: Plan, pairs: Iterable[tuple[str, object]], source: str) -> Iterator[ObjectId]:
+    for name, key in pairs:
+        if name in plan.classes:
+            yield from objects(plan, name, [key], source)
 
 
-def admit(ledger: Ledger, place_in_pool: int, frame: FrameView) -> None:
+def admit(ledger: Ledger, frame_id: int, frame: FrameView) -> None:
     source, name = frame.label.source, frame.label.name
     keys, columns = frame.index
-    plan, summary = ledger.plan.classes[name], ledger.summary
+    plan, summary, ops = ledger.plan.classes[name], ledger.summary, bytes(frame.ops)
     object_ids = list(objects(ledger.plan, name, keys, source))
-    refs = list(parents(ledger.plan, columns, source, frame.count))
+    all_parents = list(parents(ledger.plan, columns, source, frame.count))
     if plan.cyclic:  # an object that is its own parent does not wait for itself
-        refs = [
-            tuple([ref for ref in own if ref != object_id]) if object_id in own else own
-            for object_id, own in zip(object_ids, refs)
+        all_parents = [
+            tuple([parent for parent in own if parent != object_id]) if object_id in own else own
+            for object_id, own in zip(object_ids, all_parents)
         ]
-    ops = bytes(frame.ops)
-    if DELETE in ops and plan.has_children and name not in summary.tracked:
-        deletes.track(ledger, name)
-    summary.turn += 1
-    ledger.frames.put(summary.turn, (place_in_pool, frame.count, source, name))
+    if DELETE in ops and plan.has_children and name not in summary.counted:
+        deletes.start_counting(ledger, name)
+    summary.last_frame_number += 1
+    ledger.frames.put(summary.last_frame_number, AdmittedFrame(frame_id, frame.count, source, name))
 
-    first = summary.turn << POSITION_BITS
+    first_id = summary.last_frame_number << POSITION_BITS
+    message_ids = range(first_id, first_id + frame.count)
     if ledger.observer:
-        ledger.observer.admitted(first, object_ids, frame)
-    if strangers.may_exist(ledger, name):
-        strangers.admit(ledger, name, zip(object_ids, range(first, first + frame.count), ops))
-    ledger.counts(name)[READY] += frame.count
-    message_ids, get = range(first, first + frame.count), ledger.heads.get
-    is_plain = not (summary.tracked or plan.holds_parents) and ops.count(PUT) == frame.count
-    heads = (
-        dict(zip(object_ids, zip(message_ids, ops, refs, repeat(READY), repeat(None), repeat(None))))
-        if is_plain
-        else {}
-    )
-    if are_alone := len(heads) == frame.count and not any(map(get, object_ids)):  # each the only message of its object
-        ledger.heads.put_all(heads)
+        ledger.observer.admitted(first_id, object_ids, frame)
+    if possible_children.may_exist(ledger, name):
+        possible_children.admit(ledger, name, object_ids, message_ids, ops)
+
+    # Usually a frame has only puts, each the only message of its object. Those go in without a call for each.
+    heads = {}
+    if not (summary.counted or plan.holds_parents) and ops.count(PUT) == frame.count:
+        heads = dict(zip(object_ids, map(Head, message_ids, ops, all_parents, repeat(READY))))
+    if is_usual := len(heads) == frame.count and not any(map(ledger.heads.get, object_ids)):
+        ledger.add_heads(name, heads)
     else:
-        for message_id, object_id, op, own in zip(message_ids, object_ids, ops, refs):
-            _admit_one(ledger, object_id, get(object_id), message_id, op, () if op == FILTERED else own)
+        for object_id, message_id, op, own in zip(object_ids, message_ids, ops, all_parents):
+            _admit_one(ledger, object_id, message_id, op, () if op == FILTERED else own)
     if frame.label.only:
-        _doubt(ledger, name, [object_id for object_id, op in zip(object_ids, ops) if op == PUT])
-    if are_alone:
-        place_class(ledger, name, object_ids, heads.values())
-    place(ledger)
+        _doubt_presence(ledger, name, [object_id for object_id, op in zip(object_ids, ops) if op == PUT])
+    if is_usual:
+        classify_heads(ledger, name, object_ids, heads.values())
+    classify(ledger)
 
 
-def _doubt(ledger: Ledger, name: str, resent: list[ObjectId]) -> None:
-    """The target may have lost what the ledger knows it to have, so children wait for the resend."""
+def _doubt_presence(ledger: Ledger, name: str, resent: list[ObjectId]) -> None:
+    """A resend means that the target may have lost what the ledger knows it to have. So children wait for it."""
     plan, known = ledger.plan.classes[name], {object_id: ledger.present.get(object_id) for object_id in resent}
     if plan.is_table and not plan.remembered:
         return
-    ledger.present.put_all({object_id: None for object_id, refs in known.items() if refs is not None})
+    ledger.present.put_all({object_id: None for object_id, presence in known.items() if presence is not None})
     if plan.holds_parents or plan.key_log_bytes or (plan.is_table and plan.is_filtered):
-        # A later version may take the resend's place.
-        for object_id, refs in known.items():
-            if refs is not None and refs is not FOUND and (head := ledger.heads.get(object_id)):
-                ledger.annotate(
-                    object_id, head[MID], had_row=True, maybe=(*refs, *(head[NOTE] or {}).get("maybe", ())) or None
-                )
+        # A later version may supersede the resend, and then needs to know what `present` said.
+        for object_id, presence in known.items():
+            if presence is not None and presence is not FOUND and (head := ledger.heads.get(object_id)):
+                note = replace(head.note, had_row=True, possible_parents=presence + head.note.possible_parents)
+                ledger.set_note(object_id, head.message_id, note)
 
 
-def _admit_one(ledger: Ledger, object_id: ObjectId, head: Head | None, message_id: int, op: int, refs: Refs) -> None:
-    note = (
-        _holding_previous_parents(ledger, object_id, head, message_id, refs)
-        if ledger.plan.classes[object_id[0]].holds_parents
-        else None
-    )
-    if ledger.summary.tracked:
-        deletes.hold(ledger, message_id, refs, note)
+def _admit_one(ledger: Ledger, object_id: ObjectId, message_id: int, op: int, parents: Objects) -> None:
+    name, head, note = object_id.name, ledger.heads.get(object_id), None
+    if ledger.plan.classes[name].holds_parents:
+        note = _former_parents(ledger, object_id, head, message_id, parents)
+    if ledger.summary.counted:
+        deletes.count_referrer(ledger, message_id, parents, NO_NOTE if note is None else note)
     if op == DELETE:
-        deletes.doom(ledger, object_id, message_id)
+        deletes.add_pending(ledger, object_id, message_id)
     if head is None:
-        ledger.heads.put(object_id, (message_id, op, refs, READY, note, None))
-        ledger.unplaced.append(object_id)
+        ledger.add_heads(name, {object_id: Head(message_id, op, parents, READY, note)})
+        ledger.to_classify.append(object_id)
         return
-    counts = ledger.counts(object_id[0])
-    counts[READY] -= 1
-    counts[BEHIND] += 1
-    ledger.later.put(message_id, (op, refs, note, 0))
-    if chain := head[CHAIN]:
-        ledger.later.put(chain[1], (*ledger.later.get(chain[1])[:3], message_id))  # type: ignore[index, arg-type]
-    ledger.heads.put(
-        object_id, (*head[:5], (chain[0], message_id, chain[2] + 1) if chain else (message_id, message_id, 1))
-    )
-    ledger.outdated[object_id] = None
-    if note and "frees" in note:
-        suspect(ledger, object_id[0], [object_id])
+    ledger.queue_behind(object_id, head, message_id, QueuedVersion(op, parents, note))
+    ledger.to_supersede[object_id] = None
+    if note is not None and note.early_deletes:
+        queueing.check_for_cycles(ledger, name, [object_id])
 
 
-def _holding_previous_parents(
-    ledger: Ledger, object_id: ObjectId, head: Head | None, message_id: int, refs: Refs
+def _former_parents(
+    ledger: Ledger, object_id: ObjectId, head: Head | None, message_id: int, parents: Objects
 ) -> Note | None:
     """Until this message is applied, the target's object still refers to the parents of the one before."""
-    last, last_message_id = ledger.present.get(object_id) or (), 0
-    if head:
-        last_message_id = head[CHAIN][1] if head[CHAIN] else head[MID]
-        last = later[1] if (later := ledger.later.get(last_message_id)) else head[REFS]
-    own = set(refs)
-    if not (held := tuple(ref for ref in dict.fromkeys(last) if ref not in own)):
+    previous, previous_id = ledger.present.get(object_id) or (), 0
+    if head and head.queue:
+        previous, previous_id = ledger.queued.require(head.queue.last_id).parents, head.queue.last_id
+    elif head:
+        previous, previous_id = head.parents, head.message_id
+    own = set(parents)
+    if not (former := [parent for parent in previous if parent not in own]):
         return None
-    frees = deletes.between(ledger, (ref for ref in last if ref not in own), last_message_id, message_id)
-    return noted({"held": held}, frees=frees or None)
+    early_deletes = deletes.between(ledger, former, previous_id, message_id)
+    return Note(former_parents=tuple(dict.fromkeys(former)), early_deletes=early_deletes)

@@ -1,93 +1,114 @@
 """What the deferral actor hands to a processing worker, and what the worker reports."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
 
-from restante.runtime.ledger.lifecycle import ObjectId
+from restante.runtime.ledger.outcomes import Outcome, StillRunning
+from restante.runtime.ledger.queues import Timer, TimerQueue
+from restante.runtime.messages.object_ids import ObjectId
+from restante.runtime.messages.structs import Opaque, Record, reader, replace
 
-APPLY, TOGETHER, LOOKUP = range(3)
-CYCLES = -2  # the op of a TOGETHER batch that holds more than one
+SEVERAL_CYCLES = -2  # stands for the op in a CycleBatch that holds more than one
+_APPLY, _CYCLE, _LOOKUP = range(3)
 
 
-class Batch(NamedTuple):
+class _Header(Record, kw_only=True, frozen=True):
     id: int
     worker_index: int  # names the worker, and its receipt in the target
     kind: int
+
+
+class _Batch(_Header, kw_only=True, frozen=True):
     name: str
     op: int
     priority: int
     object_ids: Sequence[ObjectId]
-    message_ids: Sequence[int]
-    frames: Mapping[int, int]  # where the local pool keeps the frame of each turn
-    ordered: bool = False  # a message may depend on an earlier one, so the first trouble ends the batch
-    redelivered: Sequence[int] = ()
-    extra: Any = None  # TOGETHER: each message's op. LOOKUP: the timers that asked. APPLY: markers in doubt.
-    edits: Mapping[int, bytes] | None = None  # frames of one message, which stand in for stored ones
+    message_ids: Sequence[int] = ()
+    frame_ids: Mapping[int, int] = {}  # by frame number: where the local pool has the messages
+    ordered: bool = False  # a message may depend on an earlier one, so the first that is not applied ends the batch
+    redelivered: Sequence[int] = ()  # message ids
 
 
-RETURNED, MAYBE, RUNNING, ERROR, CRASHED, NEEDS, BLOCKED = range(7)
-ABSENT, DROPPED, PASSED, REFUSED, RELINKED, KNOTTED, BUSY, IN_DOUBT = range(7, 15)
-"""What became of a message that was not applied:
+class ApplyBatch(_Batch, kw_only=True, frozen=True):
+    """Messages of one class and op."""
 
-RETURNED  not started                      NEEDS    the handler raised MissingParent
-MAYBE     started, with an unknown result  BLOCKED  another row has to change first
-RUNNING   still the worker's               ABSENT   a parent that was applied is not in the target
-ERROR     the call raised                  DROPPED  lost, as its promise allows
-CRASHED   the worker died in the call      PASSED, REFUSED  by the filter, for an undecided message
-RELINKED  its class has changed since it was stored, and it has other parents now
-KNOTTED   its cycle of rows cannot be applied even together, until one of them changes
-BUSY      another transaction holds a lock that it needs, which uses no attempt
-IN_DOUBT  it is a marker, and would remove a row that this route may not have brought
-"""
+    kind: int = _APPLY
+    in_doubt: Sequence[int] | None = None  # the positions of markers whose row may be somebody else's
+    edits: Mapping[int, bytes] | None = None  # by message id: a frame of one message, in place of the stored one
 
 
-class Trouble(NamedTuple):
-    outcome: int
-    error: str = ""
-    kind: str = ""
-    traceback: str = ""
-    # ERROR: attempts and pauses, if it may be retried. CRASHED: the call's size. RELINKED: a frame and its parents.
-    # ABSENT: an object. NEEDS and BLOCKED: objects, of which `error` speaks as {}.
-    detail: Any = None
+class CycleBatch(_Batch, kw_only=True, frozen=True):
+    """Rows that wait for each other, and are applied in one transaction."""
+
+    kind: int = _CYCLE
+    ops: Sequence[int]
+    edits: Mapping[int, bytes] | None = None
 
 
-class Outage(NamedTuple):
+class FiredTimers(Record, frozen=True):
+    queue: TimerQueue
+    timers: Sequence[Timer]
+    deletes: int = 0  # that had been applied by then
+
+
+class LookupBatch(_Batch, kw_only=True, frozen=True):
+    """Asks the target whether parents exist or, with the op DELETE, whether failed deletes are free now."""
+
+    kind: int = _LOOKUP
+    fired: FiredTimers
+    edits: None = None  # each batch is stored with the same number of fields
+
+
+MessageBatch = ApplyBatch | CycleBatch
+Batch = MessageBatch | LookupBatch
+
+_read_header = reader(_Header)
+_read_apply, _read_cycle, _read_lookup = reader(ApplyBatch), reader(CycleBatch), reader(LookupBatch)
+
+
+def read_batch(stored: object) -> Batch:
+    kind = _read_header(stored).kind
+    return _read_apply(stored) if kind == _APPLY else _read_cycle(stored) if kind == _CYCLE else _read_lookup(stored)
+
+
+class Outage(Record, frozen=True):
+    """The target is away, and the worker pauses."""
+
     until: float
     reason: str
     seconds: float = 0.0
     resumes: int = 0  # that the worker knew of; a later one clears the pause
 
 
-class Report(NamedTuple):
-    batch: int
-    troubles: Mapping[int, Trouble]  # by message id; every other message of the batch was applied
+class Report(Record, frozen=True):
+    batch_id: int
+    outcomes: Mapping[int, Outcome]  # by message id; every other message of the batch was applied
     seconds: float = 0.0
     serial: int = 0  # of the receipt, if the batch committed one
     outage: Outage | None = None
-    found: Sequence[int] = ()  # LOOKUP: the positions of the objects that exist, or of the deletes that are free
-    memos: Mapping[int, bytes] | None = None  # what was remembered: by message id, or for a LOOKUP by position
-    follow_ups: Mapping[int, Sequence[Any]] | None = None  # stored drafts, by message id
-    unanswered: Sequence[int] = ()  # LOOKUP: the positions of those for which it raised or died
+    found: Sequence[int] = ()  # for a lookup: the positions of the objects that exist, or of the deletes that are free
+    memos: Mapping[int, bytes] | None = None  # what handlers remembered: by message id, or for a lookup by position
+    follow_ups: Mapping[int, Sequence[Opaque]] | None = None  # what handlers published, by message id
+    unanswered: Sequence[int] = ()  # for a lookup: the positions of those for which it raised or died
+
+    @property
+    def still_running(self) -> set[int]:
+        return {message_id for message_id, outcome in self.outcomes.items() if isinstance(outcome, StillRunning)}
 
     @property
     def is_final(self) -> bool:
-        return not any(trouble.outcome == RUNNING for trouble in self.troubles.values())
+        return not self.still_running
 
-    def after(self, interim: "Report") -> "Report":
-        """A will, corrected by what an interim report had settled."""
-        running = {message_id for message_id, trouble in interim.troubles.items() if trouble.outcome == RUNNING}
-        troubles = {
-            message_id: trouble for message_id, trouble in interim.troubles.items() if message_id not in running
-        }
-        return self._replace(
-            troubles=troubles
-            | {message_id: trouble for message_id, trouble in self.troubles.items() if message_id in running},
+    def corrected_by(self, interim: "Report") -> "Report":
+        """For a crash report: it speaks only for the messages that a later interim report left running."""
+        running = interim.still_running
+        outcomes = {message_id: each for message_id, each in interim.outcomes.items() if message_id not in running}
+        outcomes |= {message_id: each for message_id, each in self.outcomes.items() if message_id in running}
+        return replace(
+            self,
+            outcomes=outcomes,
             memos={**(self.memos or {}), **(interim.memos or {})},
             follow_ups={**(self.follow_ups or {}), **(interim.follow_ups or {})},
         )
 
-    @classmethod
-    def read(cls, record: Sequence[Any]) -> "Report":
-        report = cls(*record)
-        troubles = {message_id: Trouble(*trouble) for message_id, trouble in record[1].items()}
-        return report._replace(troubles=troubles, outage=report.outage and Outage(*report.outage))
+
+read_report = reader(Report)

@@ -5,22 +5,11 @@ from typing import NamedTuple
 
 from restante.runtime.ledger import deletes, waiters
 from restante.runtime.ledger.ledger import Ledger
-from restante.runtime.ledger.lifecycle import (
-    BEHIND,
-    CHAIN,
-    FAILED,
-    NOTE,
-    OP,
-    ORPHANED,
-    RETRYING,
-    STATE,
-    WAITING,
-    WORDS,
-    Head,
-    ObjectId,
-)
 from restante.runtime.ledger.parents import unmet
+from restante.runtime.ledger.records import Head, Kind
+from restante.runtime.ledger.transitions import BEHIND, FAILED, ORPHANED, PARKED, QUEUED, RETRYING, WAITING
 from restante.runtime.messages.frames import PUT
+from restante.runtime.messages.object_ids import ObjectId
 
 SAMPLE = 3_000  # heads that are followed; more are sampled, so that the answer takes no longer
 _RECOUNTED = 10_000  # waiters that may be read to put an exact count in place of an estimate
@@ -43,16 +32,15 @@ class Tracer:
     def blocker(self, object_id: ObjectId) -> ObjectId | None:
         """The object that this one's oldest message waits for."""
         head = self._ledger.heads.get(object_id)
-        if head is None or head[STATE] not in (WAITING, ORPHANED) or object_id in self._ledger.running:
+        if head is None or head.state not in PARKED or object_id in self._ledger.running:
             return None
-        note = head[NOTE] or {}
-        if head[STATE] == ORPHANED and note.get("kind") in ("Cycle", "UnknownOrder", "MutualBlock"):
+        if head.state is ORPHANED and head.note.kind in (Kind.CYCLE, Kind.UNKNOWN_ORDER, Kind.MUTUAL_BLOCK):
             return None
-        if lacking := unmet(self._ledger, head):
-            return lacking[0]
-        if head[OP] != PUT and deletes.must_wait(self._ledger, object_id, head):
+        if parent := next(iter(unmet(self._ledger, head)), None):
+            return parent
+        if head.op != PUT and deletes.must_wait(self._ledger, object_id, head):
             return self._referrer(object_id)
-        awaited = note.get("stranger") or note.get("needs")
+        awaited = head.note.possible_child or head.note.needs
         return None if awaited == object_id else awaited
 
     def _referrer(self, parent: ObjectId) -> ObjectId | None:
@@ -83,15 +71,11 @@ class Tracer:
     def causes(self, most: int, *, exact: bool = False) -> tuple[list[Cause], int]:
         """The roots that hold the most, and how many roots were seen. A root that is on its way is no cause."""
         ledger = self._ledger
-        stuck = sum(
-            counts[state]
-            for counts in ledger.summary.counts.values()
-            for state in (WAITING, RETRYING, FAILED, ORPHANED)
-        )
+        stuck = sum(ledger.summary.count(name, WAITING, RETRYING, FAILED, ORPHANED) for name in ledger.summary.counts)
         every = 1 if exact else max(1, stuck // SAMPLE)
         weights: Counter[ObjectId] = Counter()
         for object_id, head in ledger.heads.items(every):
-            if WORDS[head[STATE]] != "queued":
+            if head.state not in QUEUED:
                 root = self.root(object_id)
                 weights[root] += every * ((root != object_id) + _behind(head))
         roots = [(object_id, weight) for object_id, weight in weights.most_common() if not self._is_moving(object_id)]
@@ -105,9 +89,7 @@ class Tracer:
 
     def _is_moving(self, object_id: ObjectId) -> bool:
         head = self._ledger.heads.get(object_id)
-        return bool(
-            head and (WORDS[head[STATE]] == "queued" or head[STATE] == BEHIND) and self._ledger.is_active(object_id[0])
-        )
+        return head is not None and head.state in (*QUEUED, BEHIND) and self._ledger.is_active(object_id.name)
 
     def _recounted(self, cause: Cause) -> Cause:
         ledger = self._ledger
@@ -128,4 +110,4 @@ class Tracer:
 
 
 def _behind(head: Head | None) -> int:
-    return head[CHAIN][2] if head and head[CHAIN] else 0
+    return head.queue.length if head and head.queue else 0

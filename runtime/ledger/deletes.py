@@ -1,192 +1,209 @@
 """Keeps a delete after the earlier messages that refer to its object, and before the later ones.
 
-Frames are admitted so that message ids follow the source's order between a delete and its object's children. Each
-unsettled message is counted on its parents. When a delete is admitted it takes over its object's count: exactly the
-earlier referrers. Counting starts with a class's first delete, so an exchange without deletes pays nothing.
+Frames are admitted so that message ids follow the source's order between a delete and its object's children. Then:
 
-A source may name a parent's delete before it deletes or moves the children. Such a late message is counted on that
-delete too. This wait runs against the order of acceptance, so it gives way if it closes a cycle.
+- `ledger.referrers` counts, for each object, the unsettled messages that refer to it. Counting starts with a class's
+  first delete, so an exchange without deletes pays nothing.
+- When a delete is admitted, it takes that count with it into `ledger.pending_deletes`: exactly the earlier referrers.
+  `must_wait` holds it until the count is 0.
+- A source may name a parent's delete before it deletes or moves the children. `ledger.late_referrers` counts such
+  messages for each delete. This wait runs against the order of acceptance, so it gives way if it closes a cycle.
 """
 
 from collections.abc import Iterable, Iterator
 
 from restante.runtime.ledger.ledger import Ledger
-from restante.runtime.ledger.lifecycle import MID, NOTE, OP, ORPHANED, REFS, STATE, WAITING, Head, Note, ObjectId, Refs
+from restante.runtime.ledger.records import Head, Message, MessageRef, Note, Objects, PendingDelete
+from restante.runtime.ledger.transitions import PARKED
 from restante.runtime.messages.frames import DELETE, FILTERED
+from restante.runtime.messages.object_ids import ObjectId
+from restante.runtime.messages.structs import replace
 
 
-def held_by(refs: Refs, note: Note | None) -> Iterable[ObjectId]:
-    return dict.fromkeys((*refs, *note["held"]) if note and "held" in note else refs)
+def must_wait(ledger: Ledger, object_id: ObjectId, head: Head) -> bool:
+    """For a head that is a delete, or a filter's marker that removes a row.
+
+    Children do not wait for a marker, so it waits for all of their messages, earlier or later.
+    """
+    if head.op == DELETE:
+        pending = ledger.pending_deletes.get(object_id) or ()
+        has_referrers = any(each.referrers for each in pending if each.message_id == head.message_id)
+        return has_referrers or bool(ledger.late_referrers.get(head.message_id))
+    plan = ledger.plan.classes.get(object_id.name)
+    if head.op != FILTERED or not (plan and plan.guards_children) or ledger.present.get(object_id) is None:
+        return False
+    if object_id.name not in ledger.summary.counted:
+        start_counting(ledger, object_id.name)
+    first = _first_delete(ledger, object_id)
+    return bool(first.referrers if first else ledger.referrers.get(object_id))
 
 
-def _count(ledger: Ledger, parent: ObjectId, change: int) -> int:
+def precedes(ledger: Ledger, parent: ObjectId, message_id: int) -> bool:
+    """Whether an unsettled delete of the parent comes before this message."""
+    first = _first_delete(ledger, parent) if parent.name in ledger.summary.counted else None
+    return first is not None and first.message_id < message_id
+
+
+def between(ledger: Ledger, parents: Iterable[ObjectId], after: int, before: int) -> tuple[MessageRef, ...]:
+    """The unsettled deletes of these objects whose ids lie between two others."""
+    return tuple(
+        MessageRef(parent, delete.message_id)
+        for parent in parents
+        if parent.name in ledger.summary.counted
+        for delete in ledger.pending_deletes.get(parent) or ()
+        if after < delete.message_id < before
+    )
+
+
+def is_any_held(ledger: Ledger, object_id: ObjectId) -> bool:
+    """Whether any delete of the object has to wait."""
+    pending = ledger.pending_deletes.get(object_id) or ()
+    return any(delete.referrers or ledger.late_referrers.get(delete.message_id) for delete in pending)
+
+
+def is_next(ledger: Ledger, object_id: ObjectId) -> bool:
+    """Whether the object's head is a delete or a marker that waits."""
+    head = ledger.heads.get(object_id)
+    return head is not None and head.op in (DELETE, FILTERED) and head.state in PARKED
+
+
+def held_up_by(ledger: Ledger, head: Head) -> Iterator[ObjectId]:
+    """The objects whose head is a delete or a marker that waits for one of this object's messages."""
+    for message_id, message in ledger.messages(head) if ledger.summary.counted else ():
+        for parent in _referred_to(message.parents, message.note):
+            if parent.name in ledger.summary.counted and is_next(ledger, parent):
+                waiting = ledger.heads.require(parent)
+                is_late = MessageRef(parent, waiting.message_id) in message.note.early_deletes
+                if (is_late or not precedes(ledger, parent, message_id)) and must_wait(ledger, parent, waiting):
+                    yield parent
+
+
+def _first_delete(ledger: Ledger, object_id: ObjectId) -> PendingDelete | None:
+    return next(iter(ledger.pending_deletes.get(object_id) or ()), None)
+
+
+def _referred_to(parents: Objects, note: Note) -> Iterable[ObjectId]:
+    return dict.fromkeys(parents + note.former_parents)
+
+
+def start_counting(ledger: Ledger, name: str) -> None:
+    """Counts the referrers of a class's objects, from now on."""
+    ledger.summary.counted[name] = True
+    messages: tuple[Iterator[tuple[object, Message]], ...] = ledger.heads.items(), ledger.queued.items()
+    for table in messages:
+        for _, message in table:
+            for parent in _referred_to(message.parents, message.note):
+                if parent.name == name:
+                    _add_referrers(ledger, parent, 1)
+
+
+def add_pending(ledger: Ledger, object_id: ObjectId, message_id: int) -> None:
+    """For a delete that is being admitted."""
+    if object_id.name in ledger.summary.counted:
+        delete = PendingDelete(message_id, ledger.referrers.get(object_id) or 0)
+        ledger.pending_deletes.put(object_id, (*(ledger.pending_deletes.get(object_id) or ()), delete))
+        ledger.referrers.put(object_id, None)
+
+
+def remove_pending(ledger: Ledger, object_id: ObjectId, message_id: int) -> bool:
+    """For a delete that is settled. Returns whether it was pending.
+
+    One that was skipped may still have referrers. They pass to the object's next delete.
+    """
+    if not (pending := ledger.pending_deletes.get(object_id)):
+        return False
+    first, *rest = pending
+    if first.message_id != message_id:
+        return False
+    if rest:
+        following, *others = rest
+        rest = [replace(following, referrers=following.referrers + first.referrers), *others]
+    elif first.referrers:
+        _add_referrers(ledger, object_id, first.referrers)
+    ledger.pending_deletes.put(object_id, tuple(rest) or None)
+    return True
+
+
+def count_referrer(ledger: Ledger, message_id: int, parents: Objects, note: Note) -> None:
+    _recount(ledger, message_id, _referred_to(parents, note), 1)
+    _recount_late(ledger, note.early_deletes, 1)
+
+
+def uncount_referrer(ledger: Ledger, message_id: int, message: Message) -> list[ObjectId]:
+    """Returns the parents whose delete it was the last to hold."""
+    note = message.note
+    freed = _recount(ledger, message_id, _referred_to(message.parents, note), -1)
+    return freed + _recount_late(ledger, note.early_deletes, -1)
+
+
+def _add_referrers(ledger: Ledger, parent: ObjectId, change: int) -> int:
     ledger.referrers.put(parent, (count := (ledger.referrers.get(parent) or 0) + change) or None)
     return count
 
 
-def track(ledger: Ledger, name: str) -> None:
-    """Starts to count the referrers of a class's objects."""
-    ledger.summary.tracked[name] = True
-    messages = ((head[REFS], head[NOTE]) for _, head in ledger.heads.items())
-    for group in (messages, ((later[1], later[2]) for _, later in ledger.later.items())):
-        for refs, note in group:
-            for parent in held_by(refs, note):
-                if parent[0] == name:
-                    _count(ledger, parent, 1)
-
-
-def hold(ledger: Ledger, message_id: int, refs: Refs, note: Note | None) -> None:
-    _recount(ledger, message_id, held_by(refs, note), 1)
-    if note:
-        _recount_late(ledger, note.get("frees", ()), 1)
-
-
-def doom(ledger: Ledger, object_id: ObjectId, message_id: int) -> None:
-    if object_id[0] in ledger.summary.tracked:
-        ledger.doomed.put(
-            object_id, (*(ledger.doomed.get(object_id) or ()), (message_id, ledger.referrers.get(object_id) or 0))
-        )
-        ledger.referrers.put(object_id, None)
-
-
-def let_go(ledger: Ledger, message_id: int, refs: Refs, note: Note | None) -> list[ObjectId]:
-    """Uncounts a settled message. Returns the parents whose delete it was the last to hold."""
-    freed = _recount(ledger, message_id, held_by(refs, note), -1)
-    return freed + _recount_late(ledger, note.get("frees", ()), -1) if note else freed
-
-
-def _recount_late(ledger: Ledger, deletes: Iterable[tuple[ObjectId, int]], change: int) -> list[ObjectId]:
+def _recount(ledger: Ledger, message_id: int, parents: Iterable[ObjectId], change: int) -> list[ObjectId]:
+    """A message counts on the first delete of its parent that comes after it, or else on the parent itself."""
     freed = []
-    for parent, delete in deletes:
-        ledger.late.put(delete, (count := (ledger.late.get(delete) or 0) + change) or None)
-        freed += [parent] * (not count)
+    for parent in parents:
+        if parent.name not in ledger.summary.counted:
+            continue
+        pending = ledger.pending_deletes.get(parent) or ()
+        if delete := next((each for each in pending if each.message_id > message_id), None):
+            recounted = PendingDelete(delete.message_id, left := delete.referrers + change)
+            ledger.pending_deletes.put(parent, tuple([recounted if each is delete else each for each in pending]))
+        else:
+            left = _add_referrers(ledger, parent, change)
+        if not left:
+            freed.append(parent)
     return freed
 
 
-def between(ledger: Ledger, parents: Iterable[ObjectId], after: int, before: int) -> tuple[tuple[ObjectId, int], ...]:
-    """The unsettled deletes of these objects whose ids lie between two others."""
-    pending = ((parent, ledger.doomed.get(parent)) for parent in parents if parent[0] in ledger.summary.tracked)
-    return tuple((parent, delete) for parent, own in pending for delete, _ in own or () if after < delete < before)
+def _recount_late(ledger: Ledger, early_deletes: Iterable[MessageRef], change: int) -> list[ObjectId]:
+    freed = []
+    for delete in early_deletes:
+        left = (ledger.late_referrers.get(delete.message_id) or 0) + change
+        ledger.late_referrers.put(delete.message_id, left or None)
+        if not left:
+            freed.append(delete.object_id)
+    return freed
 
 
 def release_late(ledger: Ledger, child: ObjectId, head: Head, parent: ObjectId) -> bool:
     """Lets a parent's deletes go ahead of a child's late messages. Returns whether there were any."""
     has_any = False
-    for message_id, _, _, note in list(ledger.messages(head)):
-        frees = note.get("frees", ()) if note else ()
-        if dropped := [each for each in frees if each[0] == parent]:
-            ledger.annotate(child, message_id, frees=tuple(each for each in frees if each[0] != parent) or None)
-            _recount_late(ledger, dropped, -1)
+    for message_id, message in list(ledger.messages(head)):
+        early_deletes = message.note.early_deletes
+        if released := [delete for delete in early_deletes if delete.object_id == parent]:
+            kept = tuple(delete for delete in early_deletes if delete.object_id != parent)
+            ledger.set_note(child, message_id, replace(message.note, early_deletes=kept))
+            _recount_late(ledger, released, -1)
             has_any = True
     return has_any
 
 
-def _recount(ledger: Ledger, message_id: int, parents: Iterable[ObjectId], change: int) -> list[ObjectId]:
-    freed = []
-    for parent in parents:
-        if parent[0] not in ledger.summary.tracked:
-            continue
-        pending = list(ledger.doomed.get(parent) or ())
-        at = next((at for at, (delete, _) in enumerate(pending) if delete > message_id), None)
-        if at is None:
-            freed += [parent] * (not _count(ledger, parent, change))
-        else:
-            pending[at] = (pending[at][0], pending[at][1] + change)
-            ledger.doomed.put(parent, tuple(pending))
-            if not pending[at][1]:
-                freed.append(parent)
-    return freed
+def hand_on(ledger: Ledger, object_id: ObjectId, head: Head, next_id: int) -> list[ObjectId]:
+    """For a head that ends without being applied. Returns the parents whose delete that frees.
+
+    The next message was to replace this one's parents in the target. It will meet those from before this one instead.
+    """
+    plan, note, next_note = ledger.plan.classes.get(object_id.name), head.note, ledger.queued.require(next_id).note
+    may_have_run = note.redelivered and plan and plan.holds_parents and not plan.is_transactional
+    possible = tuple(dict.fromkeys(note.possible_parents + (head.parents if may_have_run else ())))
+    in_target = {*(ledger.present.get(object_id) or ()), *possible}
+    former = [parent for parent in note.former_parents if parent in in_target]
+    early = next_note.early_deletes + note.early_deletes + between(ledger, former, head.message_id, next_id)
+    former += [parent for parent in next_note.former_parents if parent in in_target]
+    ledger.set_note(object_id, next_id, replace(next_note, possible_parents=possible, had_row=note.had_row))
+    still_early = [delete for delete in early if delete.object_id in in_target]
+    return set_former_parents(ledger, object_id, next_id, former, still_early)
 
 
-def forget(ledger: Ledger, object_id: ObjectId, message_id: int) -> bool:
-    """Removes a settled delete. If it was skipped, its referrers pass to the next delete of the object."""
-    pending = ledger.doomed.get(object_id)
-    if not pending or pending[0][0] != message_id:
-        return False
-    (_, left), *rest = pending
-    if rest:
-        rest[0] = (rest[0][0], rest[0][1] + left)
-    elif left:
-        _count(ledger, object_id, left)
-    ledger.doomed.put(object_id, tuple(rest) or None)
-    return True
-
-
-def hand_on(ledger: Ledger, object_id: ObjectId, head: Head, following: int) -> list[ObjectId]:
-    """For a message that ends unapplied: the next holds the parents that the target's object has, in place of this
-    one's. Returns the parents whose delete that frees."""
-    plan, note = ledger.plan.classes.get(object_id[0]), head[NOTE] or {}
-    may_have_run = "redelivered" in note and plan and plan.holds_parents and not plan.is_transactional
-    maybe = tuple(dict.fromkeys((*note.get("maybe", ()), *(head[REFS] if may_have_run else ()))))
-    standing = {*(ledger.present.get(object_id) or ()), *maybe}
-    theirs = ledger.later.get(following)[2] or {}  # type: ignore[index]
-    held = [parent for parent in note.get("held", ()) if parent in standing]
-    frees = (*theirs.get("frees", ()), *note.get("frees", ()), *between(ledger, held, head[MID], following))
-    held += [parent for parent in theirs.get("held", ()) if parent in standing]
-    ledger.annotate(object_id, following, maybe=maybe or None, had_row=note.get("had_row"))
-    return hold_instead(ledger, object_id, following, held, [each for each in frees if each[0] in standing])
-
-
-def hold_instead(
-    ledger: Ledger,
-    object_id: ObjectId,
-    message_id: int,
-    held: Iterable[ObjectId],
-    frees: Iterable[tuple[ObjectId, int]],
+def set_former_parents(
+    ledger: Ledger, object_id: ObjectId, message_id: int, former: Iterable[ObjectId], early: Iterable[MessageRef]
 ) -> list[ObjectId]:
-    """Changes what a message behind a head holds. Returns the parents whose delete that frees."""
-    _, refs, before, _ = ledger.later.get(message_id)  # type: ignore[misc]
-    ledger.annotate(
-        object_id, message_id, held=tuple(dict.fromkeys(held)) or None, frees=tuple(dict.fromkeys(frees)) or None
-    )
-    hold(ledger, message_id, refs, ledger.later.get(message_id)[2])  # type: ignore[index]
-    return let_go(ledger, message_id, refs, before)
-
-
-def precedes(ledger: Ledger, parent: ObjectId, message_id: int) -> bool:
-    """Whether an unsettled delete of the parent comes before this message."""
-    return (
-        parent[0] in ledger.summary.tracked
-        and bool(pending := ledger.doomed.get(parent))
-        and pending[0][0] < message_id
-    )  # type: ignore[index]
-
-
-def referrers_of(ledger: Ledger, object_id: ObjectId, message_id: int) -> int:
-    return dict(ledger.doomed.get(object_id) or ()).get(message_id, 0)
-
-
-def is_held(ledger: Ledger, object_id: ObjectId) -> bool:
-    """Whether any delete of the object has to wait."""
-    return any(left or ledger.late.get(delete) for delete, left in ledger.doomed.get(object_id) or ())
-
-
-def must_wait(ledger: Ledger, object_id: ObjectId, head: Head) -> bool:
-    """For a head that is a delete, or a marker that removes a row. Children do not wait for a marker, so it waits for
-    all of theirs."""
-    if head[OP] == DELETE:
-        return bool(referrers_of(ledger, object_id, head[MID]) or ledger.late.get(head[MID]))
-    plan = ledger.plan.classes.get(object_id[0])
-    if head[OP] != FILTERED or not (plan and plan.guards_children) or ledger.present.get(object_id) is None:
-        return False
-    if object_id[0] not in ledger.summary.tracked:
-        track(ledger, object_id[0])
-    pending = ledger.doomed.get(object_id)
-    return bool(pending[0][1] if pending else ledger.referrers.get(object_id))
-
-
-def is_next(ledger: Ledger, object_id: ObjectId) -> bool:
-    """Whether the object's oldest message is a delete or a marker that waits."""
-    head = ledger.heads.get(object_id)
-    return bool(head and head[OP] in (DELETE, FILTERED) and head[STATE] in (WAITING, ORPHANED))
-
-
-def held_up_by(ledger: Ledger, head: Head) -> Iterator[ObjectId]:
-    """The objects whose oldest message is a delete or a marker that waits for one of this object's messages."""
-    for message_id, _, refs, note in ledger.messages(head) if ledger.summary.tracked else ():
-        for parent in held_by(refs, note):
-            if parent[0] in ledger.summary.tracked and is_next(ledger, parent):
-                waiting: Head = ledger.heads.get(parent)  # type: ignore[assignment]
-                is_late = bool(note and (parent, waiting[MID]) in note.get("frees", ()))
-                if (is_late or not precedes(ledger, parent, message_id)) and must_wait(ledger, parent, waiting):
-                    yield parent
+    """For a queued version. Returns the parents whose delete that frees."""
+    before = ledger.queued.require(message_id)
+    note = replace(before.note, former_parents=tuple(dict.fromkeys(former)), early_deletes=tuple(dict.fromkeys(early)))
+    ledger.set_note(object_id, message_id, note)
+    count_referrer(ledger, message_id, before.parents, note)
+    return uncount_referrer(ledger, message_id, before)

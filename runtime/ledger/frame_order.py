@@ -1,8 +1,8 @@
-"""Which frames of the local pool may be admitted. Each follows what its source had accepted earlier of related streams,
-and the frames with its keys that reached the pool before it.
+"""Which frames of the local pool may be admitted.
 
-Frames from before a source's restore and those from after it know nothing of each other, and their numbers may be the
-same. Where they seem to wait for each other, the oldest goes first.
+A frame follows what its source had accepted earlier of related classes, and the frames with its keys that reached the
+pool before it. Frames from before a source's restore and those from after it know nothing of each other, and their
+numbers may be the same. Where they seem to wait for each other, the oldest goes first.
 """
 
 from restante.runtime.ledger.arrivals import Arrival, Arrivals
@@ -13,18 +13,18 @@ from restante.runtime.scheduling.streams import Stream
 def unadmitted(plan: Plan, arrivals: Arrivals, arrival: Arrival) -> list[str]:
     """The other classes whose messages a frame waits for."""
     return [
-        stream[1]
-        for stream, number in arrival.after.items()
-        if stream[1] in plan.classes and arrivals.lacks(stream, arrival.epoch, number, arrival.place)
+        name
+        for (source, name), number in arrival.after.items()
+        if name in plan.classes and arrivals.lacks((source, name), arrival.epoch, number, arrival.frame_id)
     ]
 
 
 def admissible(plan: Plan, arrivals: Arrivals) -> list[Stream]:
     firsts, leaders = arrivals.firsts, _leaders(plan, arrivals)
     known = [
-        stream
-        for stream, leader in leaders.items()
-        if stream == leader and firsts[stream].revision <= plan.classes[stream[1]].revision
+        (source, name)
+        for (source, name), leader in leaders.items()
+        if (source, name) == leader and firsts[leader].revision <= plan.classes[name].revision
     ]
     held = [stream for stream in known if unadmitted(plan, arrivals, firsts[stream])]
     followed = {stream: _followed(arrivals, leaders, stream) for stream in held}
@@ -35,9 +35,12 @@ def _leaders(plan: Plan, arrivals: Arrivals) -> dict[Stream, Stream]:
     """For each stream, the one whose first frame is the oldest from its node with the same keys."""
     oldest: dict[tuple[str, int | str], Stream] = {}
     leaders = {}
-    for stream, first in sorted(arrivals.firsts.items(), key=lambda pair: pair[1].place):
-        if own := plan.classes.get(stream[1]):
-            leaders[stream] = oldest.setdefault((stream[1], stream[0] if own.per_source else first.epoch), stream)
+    for stream in sorted(arrivals.firsts, key=lambda stream: arrivals.firsts[stream].frame_id):
+        source, name = stream
+        if own := plan.classes.get(name):
+            leaders[stream] = oldest.setdefault(
+                (name, source if own.per_source else arrivals.firsts[stream].epoch), stream
+            )
     return leaders
 
 
@@ -48,7 +51,9 @@ def _followed(arrivals: Arrivals, leaders: dict[Stream, Stream], start: Stream) 
     while todo:
         first = arrivals.firsts[todo.pop()]
         for stream in leaders.keys() & first.after.keys():
-            if leaders[stream] not in found and arrivals.holds(stream, first.epoch, first.after[stream], first.place):
+            if leaders[stream] not in found and arrivals.holds(
+                stream, first.epoch, first.after[stream], first.frame_id
+            ):
                 found.add(leaders[stream])
                 todo.append(leaders[stream])
     return found
@@ -57,5 +62,6 @@ def _followed(arrivals: Arrivals, leaders: dict[Stream, Stream], start: Stream) 
 def _is_oldest_of_a_circle(arrivals: Arrivals, followed: dict[Stream, set[Stream]], stream: Stream) -> bool:
     firsts = arrivals.firsts
     return stream in followed[stream] and all(
-        stream in followed.get(other, ()) and firsts[stream].place <= firsts[other].place for other in followed[stream]
+        stream in followed.get(other, ()) and firsts[stream].frame_id <= firsts[other].frame_id
+        for other in followed[stream]
     )

@@ -2,141 +2,111 @@
 
 Invariants:
 - An object with unsettled messages has a head, the oldest of them. Only a head is ever ready, waiting or failed; the
-  others are behind it. That is order per object.
+  others are queued behind it. That gives order per object.
 - Heads are the truth. Ready queues, waiter lists and timers hold hints, and each use checks the head.
 - A head that is not running is in a ready queue, or on the waiter list of the object it waits for, or has a timer, or
   is failed, or is a delete with children to wait for.
 - Heads that wait for each other, in whatever way, are found by `cycles` and set free or failed.
-- One actor changes the ledger, and each step commits whole. A parent cannot land unseen while its child is parked.
+- One actor changes the ledger, and each step commits whole. So a parent cannot be applied unseen while its child is
+  being parked.
+- Only this class writes heads, queued versions and counts, and it holds each change of state against `transitions`.
 """
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import Protocol
 
+from restante.runtime.ledger import formats, transitions
 from restante.runtime.ledger.batches import Batch
-from restante.runtime.ledger.lifecycle import (
-    CHAIN,
-    MID,
-    NOTE,
-    OP,
+from restante.runtime.ledger.effects import Effects, NewFailure
+from restante.runtime.ledger.queues import MessagePage, ObjectPage, Queues, Timer
+from restante.runtime.ledger.records import (
     POSITION_BITS,
-    REFS,
-    WORDS,
+    ChildrenPage,
     Head,
-    Later,
+    Message,
     Note,
-    ObjectId,
-    Refs,
-    noted,
+    Objects,
+    QueuedVersion,
+    VersionQueue,
+    frame_number_of,
 )
-from restante.runtime.ledger.tables import Queues, Table
+from restante.runtime.ledger.summary import Summary
+from restante.runtime.ledger.tables import Format, Journaled, K, ReadOnlyTable, Stored, Table, V
+from restante.runtime.ledger.transitions import APPLIED, BEHIND, DISCARDED, NEEDS_OPERATOR, NEW, READY, State
 from restante.runtime.messages.frames import FrameView
-from restante.runtime.scheduling.pauses import Pause
+from restante.runtime.messages.object_ids import ObjectId
+from restante.runtime.messages.structs import reader, replace
 from restante.runtime.scheduling.plan import Plan
 
-PAGE = 256
-FOUND: Any = False  # in `present`: the object is in the target, but did not come by this receiver
-StrangersPage = tuple[str, bool, int]  # a class, whether these are deletes, and the high bits of their ids
-
-
-@dataclass
-class Summary:
-    """The small part of the ledger, stored whole by every step, where operators and workers read it."""
-
-    pool_id: int = 0  # names this ledger's receipts
-    counts: dict[str, list[int]] = field(default_factory=dict)  # by class, then state
-    ready: dict[Any, tuple[int, int]] = field(default_factory=dict)
-    timers: dict[Any, tuple[int, int]] = field(default_factory=dict)
-    chores: dict[Any, tuple[int, int]] = field(default_factory=dict)
-    awaited: dict[str, bool] = field(default_factory=dict)  # classes that ever had a waiter
-    tracked: dict[str, bool] = field(default_factory=dict)  # classes whose referrers are counted
-    unrecorded: dict[str, bool] = field(default_factory=dict)  # classes with applied objects that `present` lacks
-    key_logs: dict[str, int] = field(default_factory=dict)  # by class, the bytes of keys on their way to `present`
-    marked: dict[str, bool] = field(
-        default_factory=dict
-    )  # classes whose keys are asked for, although no filter is here
-    tables: dict[str, str] = field(default_factory=dict)  # by class, the table that it was first written to
-    unlinked: dict[str, bool] = field(default_factory=dict)  # classes with objects whose parents `present` lacks
-    shapes: dict[str, Any] = field(default_factory=dict)  # by class, as `replanning` last saw the plan
-    scopes: dict[str, bool] = field(default_factory=dict)  # `per_source`, as an upgrade found it where no shape was
-    lacking: tuple[str, ...] = ()  # classes that have to arrive before others can go on
-    left_out: int = 0  # entries in the queue by which that table is trimmed
-    demand: dict[str, int] = field(default_factory=dict)  # the priority at which a class's frames are searched
-    serials: dict[int, int] = field(default_factory=dict)  # the last receipt of each slot
-    last_id: int = 0  # of a batch or a page of waiters
-    turn: int = 0
-    deletes: int = 0  # applied so far
-    has_memos: bool = False
-    has_needs: bool = False  # a call has waited for an object, so classes that have no cycle may be in one
-    rate_pause: Pause = field(default_factory=Pause)  # until the next call
-    outage_pause: Pause = field(default_factory=Pause)  # until the next probe
-    resumes: int = 0  # how often an operator has cleared the pauses
-    outage_since: float = 0.0
-    outage: str = ""
-    halt: str = ""
-    trusts_receipts: bool = False  # the halt is not about them
-    paused: dict[str, bool] = field(default_factory=dict)  # classes that an operator paused; "" stands for all
-    sweep: dict[Any, int] = field(default_factory=dict)  # timer pages that a drain has yet to look at
-    seen_place: int = 0  # the newest frame or command that the last step knew of
-    busy: bool = False  # something will happen without a new message or a parent's timer
-
-    def is_paused(self, name: str) -> bool:
-        return name in self.paused or "" in self.paused
+_read_timer, _read_number, _read_bytes = reader(Timer), reader(int), reader(bytes)
 
 
 class Observer(Protocol):
     """Hears what a step does, for tracing. It changes nothing."""
 
-    def admitted(self, first: int, object_ids: Sequence[ObjectId], frame: FrameView) -> None: ...
+    def admitted(self, first_id: int, object_ids: Sequence[ObjectId], frame: FrameView) -> None: ...
     def looked_at(self, object_ids: Sequence[ObjectId]) -> None: ...
-    def settled(self, object_ids: Sequence[ObjectId], heads: Sequence[Head], state: int) -> None: ...
+    def settled(self, object_ids: Sequence[ObjectId], heads: Sequence[Head], state: State) -> None: ...
 
 
 class Ledger:
-    def __init__(self, plan: Plan, summary: Summary, table: Callable[[str], Table[Any, Any]]) -> None:
+    def __init__(self, plan: Plan, summary: Summary, stored: Callable[[str], Stored], batches: Iterable[Batch]) -> None:
+        """`stored` gives each table by the name that it has on disk."""
         self.plan = plan
         self.summary = summary
-        self.heads: Table[ObjectId, Head] = table("heads")
-        self.later: Table[int, Later] = table("later")
-        self.present: Table[ObjectId, Refs] = table("present")
-        self.left_out: Table[ObjectId, int] = table("left_out")  # recently filtered parents, each with its marker's id
-        self.failed: Table[int, ObjectId] = table("failed")
-        # How many wait, the id of an older page or 0, then the waiters.
-        self.waiters: Table[ObjectId, tuple[Any, ...]] = table("waiters")
-        self.wanted: Table[ObjectId, int] = table("wanted")  # a priority inherited from a child
-        self.referrers: Table[ObjectId, int] = table("referrers")
-        self.doomed: Table[ObjectId, tuple[tuple[int, int], ...]] = table("doomed")  # each delete, and its referrers
-        self.late: Table[int, int] = table("late")  # by delete: how many later messages it waits for
-        self.strangers: Table[StrangersPage, tuple[tuple[ObjectId, int], ...]] = table("strangers")
-        self.strangers_pages: list[StrangersPage] | None = None  # its keys in order, once they are needed
-        self.strangers_turn = 0
-        # By turn: the place in the pool, how many messages are unsettled, the source and the class.
-        self.frames: Table[int, tuple[int, int, str, str]] = table("frames")
-        self.pages: Table[Any, Any] = table("pages")
-        self.ready = Queues(self.pages, summary.ready)
-        self.timers = Queues(self.pages, summary.timers)
-        self.chores = Queues(self.pages, summary.chores)
-        self.now = 0.0
-        self.coming: Container[str] = ()  # the classes that have messages on their way to the ledger
+        self.tables: dict[str, Journaled] = {}
+
+        def table(name: str, format_: Format[K, V]) -> Table[K, V]:
+            self.tables[name] = made = Table(stored(name), format_)
+            return made
+
+        self._heads = table("heads", formats.HEADS)
+        self._queued = table("later", formats.QUEUED)
+        self.heads: ReadOnlyTable[ObjectId, Head] = self._heads
+        self.queued: ReadOnlyTable[int, QueuedVersion] = self._queued  # by message id
+        self.present = table("present", formats.PRESENT)  # what the target is known to have
+        self.filtered_parents = table("left_out", formats.FILTERED_PARENTS)  # each with its marker's id
+        self.failed = table("failed", formats.FAILED)  # by message id, so that operators need not read every head
+        self.waiters = table("waiters", formats.WAITERS)  # by the object that they wait for
+        self.inherited_priorities = table("wanted", formats.NUMBERS_BY_OBJECT)  # of parents, from their children
+        self.referrers = table("referrers", formats.NUMBERS_BY_OBJECT)  # these three are explained in deletes.py
+        self.pending_deletes = table("doomed", formats.PENDING_DELETES)
+        self.late_referrers = table("late", formats.NUMBERS_BY_MESSAGE)
+        self.possible_children = table("strangers", formats.POSSIBLE_CHILDREN)
+        self.frames = table("frames", formats.FRAMES)  # by frame number
+        self.pages = table("pages", formats.PAGES)  # of the queues, and of long waiter lists
+
+        self.ready = Queues(self.pages, summary.ready, ObjectPage, ObjectPage.read)
+        self.ready_cycles = Queues(self.pages, summary.ready, MessagePage, MessagePage.read)
+        self.timers = Queues(self.pages, summary.timers, Timer, _read_timer)
+        self.pages_to_wake = Queues(self.pages, summary.chores, int, _read_number)
+        self.parents_to_forget = Queues(self.pages, summary.chores, MessagePage, MessagePage.read)
+        self.key_logs = Queues(self.pages, summary.chores, bytes, _read_bytes)
+
+        self.children_pages: list[ChildrenPage] | None = None  # the keys of `possible_children`, sorted when needed
+        self.children_trimmed = 0  # which of them is next
+        self.observer: Observer | None = None
         self.batches: dict[int, Batch] = {}
         self.running: set[ObjectId] = set()
-        self.unplaced: list[ObjectId] = []  # heads to look at before the step ends
-        self.outdated: dict[ObjectId, None] = {}  # heads that a later version may supersede, to look at before those
-        # What the step did, for the store to commit and the actor to tell.
-        self.changed_batches: set[int] = set()
-        self.freed_frames: list[tuple[int, str, str]] = []
-        self.thinned_frames: set[int] = set()  # the turns of those with fewer unsettled messages than before
-        self.failures: list[tuple[ObjectId, int, Note]] = []
-        self.memos: dict[ObjectId, bytes | None] = {}
-        self.follow_ups: list[Any] = []
-        self.observer: Observer | None = None
 
-    def counts(self, name: str) -> list[int]:
-        if name not in self.summary.counts:
-            self.summary.counts[name] = [0] * len(WORDS)
-        return self.summary.counts[name]
+        # For the step in progress.
+        self.now = 0.0
+        self.coming: Container[str] = ()  # the classes that have messages on their way to the ledger
+        self.to_classify: list[ObjectId] = []  # heads that may have to become ready, or to wait
+        self.to_supersede: dict[ObjectId, None] = {}  # heads that a later version may supersede; these go first
+        self.effects = Effects()
+
+        for batch in batches:
+            self.open_batch(batch)
+        self.effects = Effects()
+
+    def take_effects(self) -> Effects:
+        """Ends a step."""
+        effects, self.effects = self.effects, Effects()
+        effects.follow_ups_id = self.new_id() if effects.follow_ups else 0
+        effects.changes = {name: own for name, table in self.tables.items() if (own := table.take_changes()).keys}
+        return effects
 
     def is_active(self, name: str) -> bool:
         return name in self.plan.classes and not self.summary.is_paused(name)
@@ -145,55 +115,125 @@ class Ledger:
         self.summary.last_id += 1
         return self.summary.last_id
 
-    def move(self, object_id: ObjectId, head: Head, state: int, note: Note | None) -> None:
-        """Changes the state of a head that stays unsettled."""
-        message_id, op, refs, was, _, chain = head
-        counts = self.counts(object_id[0])
-        counts[was] -= 1
-        counts[state] += 1
-        self.heads.put(object_id, (message_id, op, refs, state, note, chain))
-        if "failed" in (WORDS[was], WORDS[state]):
-            self.failed.put(message_id, object_id if WORDS[state] == "failed" else None)
+    def behind(self, head: Head) -> Iterator[tuple[int, QueuedVersion]]:
+        message_id = head.queue.first_id if head.queue else 0
+        while message_id and (version := self.queued.get(message_id)):
+            yield message_id, version
+            message_id = version.next_id
 
-    def behind(self, head: Head) -> Iterator[tuple[int, Later]]:
-        message_id = head[CHAIN][0] if head[CHAIN] else 0
-        while message_id and (later := self.later.get(message_id)):
-            yield message_id, later
-            message_id = later[3]
-
-    def messages(self, head: Head) -> Iterator[tuple[int, int, Refs, Note | None]]:
-        """The id, op, parents and note of each of an object's unsettled messages."""
-        yield head[MID], head[OP], head[REFS], head[NOTE]
-        yield from ((message_id, *later[:3]) for message_id, later in self.behind(head))
-
-    def annotate(self, object_id: ObjectId, message_id: int, **changes: Any) -> None:
-        """Changes the note of an unsettled message, be it a head or behind one."""
-        if later := self.later.get(message_id):
-            self.later.put(message_id, (*later[:2], noted(later[2], **changes) or None, later[3]))
-        elif (head := self.heads.get(object_id)) and head[MID] == message_id:
-            self.heads.put(object_id, (*head[:4], noted(head[NOTE], **changes) or None, head[CHAIN]))
+    def messages(self, head: Head) -> Iterator[tuple[int, Message]]:
+        """Each of an object's unsettled messages, with its id."""
+        yield head.message_id, head
+        yield from self.behind(head)
 
     def source_of(self, message_id: int) -> str:
         """For an unsettled message."""
-        return self.frames.get(message_id >> POSITION_BITS)[2]  # type: ignore[index]
+        return self.frames.require(frame_number_of(message_id)).source
+
+    # Changes of state.
+
+    def _count(self, name: str, was: State | None, state: State, messages: int = 1) -> None:
+        transitions.check(was, state)
+        if (counts := self.summary.counts.get(name)) is None:
+            counts = self.summary.counts[name] = [0] * len(State)
+        counts[state] += messages
+        if was is not None:
+            counts[was] -= messages
+
+    def _count_all(self, name: str, heads: Iterable[Head], state: State) -> None:
+        for was, messages in Counter([head.state for head in heads]).items():
+            self._count(name, was, state, messages)
+
+    def add_heads(self, name: str, heads: Mapping[ObjectId, Head]) -> None:
+        """For objects that have none. Each is READY until it is classified, which the same step has to do."""
+        self._count(name, NEW, READY, len(heads))
+        self._heads.put_all(heads)
+
+    def queue_behind(self, object_id: ObjectId, head: Head, message_id: int, version: QueuedVersion) -> None:
+        self._count(object_id.name, NEW, BEHIND)
+        self._queued.put(message_id, version)
+        queue = VersionQueue(message_id, message_id, 1)
+        if before := head.queue:
+            self._queued.put(before.last_id, replace(self.queued.require(before.last_id), next_id=message_id))
+            queue = VersionQueue(before.first_id, message_id, before.length + 1)
+        self._heads.put(object_id, replace(head, queue=queue))
+
+    def move(self, object_id: ObjectId, head: Head, state: State, note: Note) -> None:
+        """Changes the state and the note of a head that stays unsettled."""
+        self._count(object_id.name, head.state, state)
+        self._heads.put(object_id, replace(head, state=state, stored_note=note or None))
+        if state in NEEDS_OPERATOR or head.state in NEEDS_OPERATOR:
+            self.failed.put(head.message_id, object_id if state in NEEDS_OPERATOR else None)
+
+    def move_all(self, name: str, heads: Mapping[ObjectId, Head], state: State) -> None:
+        """A quicker `move` for heads that have no note, and so are not failed."""
+        self._count_all(name, heads.values(), state)
+        self._heads.put_all(
+            {each: Head(old.message_id, old.op, old.parents, state, None, old.queue) for each, old in heads.items()}
+        )
+
+    def fail(self, object_id: ObjectId, head: Head, state: State, note: Note) -> None:
+        """Sets a head aside for an operator: as FAILED, or as ORPHANED if it stays on a waiter list."""
+        note = replace(note, due=None).with_event(self.now, f"failed: {note.error}")
+        self.move(object_id, head, state, note)
+        self.effects.failures.append(NewFailure(object_id, head.message_id, note))
+        self.to_supersede[object_id] = None
+
+    def end_heads(self, name: str, object_ids: Sequence[ObjectId], heads: Sequence[Head], state: State) -> None:
+        """Removes heads that are settled. `settling.settle` does all that has to follow."""
+        self._count_all(name, heads, state)
+        self._heads.remove_all(object_ids)
+        if state is not APPLIED:  # which no failed head becomes
+            self.failed.put_all({head.message_id: None for head in heads if head.state in NEEDS_OPERATOR})
+
+    def advance(self, object_id: ObjectId, queue: VersionQueue) -> Head:
+        """Makes the next queued version the head. It stays BEHIND until it is classified."""
+        version = self.queued.require(queue.first_id)
+        rest = VersionQueue(version.next_id, queue.last_id, queue.length - 1) if version.next_id else None
+        self._queued.put(queue.first_id, None)
+        self._heads.put(
+            object_id, head := Head(queue.first_id, version.op, version.parents, BEHIND, version.stored_note, rest)
+        )
+        return head
+
+    def discard_unadmitted(self, name: str, messages: int) -> None:
+        self._count(name, NEW, DISCARDED, messages)
+
+    # Changes that leave the state as it is.
+
+    def set_note(self, object_id: ObjectId, message_id: int, note: Note) -> None:
+        """For a head or a queued version."""
+        if version := self.queued.get(message_id):
+            self._queued.put(message_id, replace(version, stored_note=note or None))
+        else:
+            self._heads.put(object_id, replace(self.heads.require(object_id), stored_note=note or None))
+
+    def set_op(self, object_id: ObjectId, op: int) -> None:
+        self._heads.put(object_id, replace(self.heads.require(object_id), op=op))
+
+    def set_parents(self, object_id: ObjectId, parents: Objects, note: Note) -> None:
+        self._heads.put(object_id, replace(self.heads.require(object_id), parents=parents, stored_note=note or None))
+
+    # Frames and batches.
 
     def release_frames(self, message_ids: Iterable[int]) -> None:
-        for turn, settled in Counter([message_id >> POSITION_BITS for message_id in message_ids]).items():
-            place, unsettled, source, name = self.frames.get(turn)  # type: ignore[misc]
-            self.frames.put(turn, (place, unsettled - settled, source, name) if unsettled > settled else None)
-            if unsettled == settled:
-                self.freed_frames.append((place, source, name))
+        """For messages that have settled."""
+        for number, settled in Counter([message_id >> POSITION_BITS for message_id in message_ids]).items():
+            frame = self.frames.require(number)
+            if frame.unsettled > settled:
+                self.frames.put(number, replace(frame, unsettled=frame.unsettled - settled))
+                self.effects.thinned_frames.add(number)
             else:
-                self.thinned_frames.add(turn)
+                self.frames.put(number, None)
+                self.effects.freed_frames.append(frame)
 
     def open_batch(self, batch: Batch) -> None:
-        self.batches[batch.id] = batch
-        self.changed_batches.add(batch.id)
+        self.batches[batch.id] = self.effects.opened_batches[batch.id] = batch
         if batch.message_ids:
             self.running.update(batch.object_ids)
 
     def close_batch(self, batch: Batch) -> None:
-        del self.batches[batch.id]
-        self.changed_batches.add(batch.id)
+        self.effects.closed_batches[batch.id] = self.batches.pop(batch.id)
+        self.effects.opened_batches.pop(batch.id, None)
         if batch.message_ids:
             self.running.difference_update(batch.object_ids)

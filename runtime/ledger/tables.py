@@ -4,64 +4,125 @@ The rules read and write them like dictionaries, where None means absent. Values
 step the store takes the changes, appends them to a journal, and now and then writes them out in key order.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, filterfalse, repeat
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import filterfalse, islice
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
-_UNKNOWN: Any = object()
 _CACHED = 8192  # stored entries that a table keeps after reading them
+_READ_AT_ONCE = 256
 
 
 class Stored(Protocol):
-    """A table as of the last checkpoint."""
+    """A table as of the last checkpoint, in plain msgpack values."""
 
-    def get(self, key: Any) -> Any: ...
-    def get_all(self, keys: Sequence[Any]) -> list[Any]: ...
-    def items(self, every: int = 1) -> Iterator[tuple[Any, Any]]: ...
+    resident: int  # with at most this many entries it is read whole, so that looking for an absent key costs no read
+
+    def get_all(self, keys: Sequence[object]) -> Sequence[object]: ...
+    def items(self, every: int = 1) -> Iterator[tuple[object, object]]: ...
     def __len__(self) -> int: ...
 
 
-class Table(Generic[K, V]):
+class Changes(NamedTuple):
+    """Entries as they are stored. None removes one."""
+
+    keys: Sequence[object]
+    values: Sequence[object]
+
+
+@dataclass(frozen=True)
+class Format(Generic[K, V]):
+    """Converts between a table's records and what is stored, many at a time."""
+
+    read_keys: Callable[[Sequence[object]], list[K]]
+    read_values: Callable[[Sequence[object]], list[V | None]]
+    write_values: Callable[[list[V | None]], Sequence[object]] = lambda values: values
+
+
+class Journaled(Protocol):
+    """A table as the store sees it."""
+
+    def in_memory(self) -> int: ...
+    def replay(self, changes: Changes) -> None: ...
+    def take_changes(self) -> Changes: ...
+    def unstored(self) -> Changes: ...
+    def begin_checkpoint(self) -> Changes: ...
+    def end_checkpoint(self) -> None: ...
+
+
+class ReadOnlyTable(Generic[K, V]):
     get: Callable[[K], V | None]
 
-    def __init__(self, stored: Stored, resident: int) -> None:
-        """A table of at most `resident` entries is read whole, so that looking for an absent key costs no read."""
+    def __init__(self, stored: Stored, format_: Format[K, V]) -> None:
         self._stored = stored
-        self._resident = resident
-        self._changes: dict[K, V | None] = {}
-        self._newer: dict[K, V | None] | None = None  # than the checkpoint that is being written
+        self._format = format_
         self._load()
 
     def _load(self) -> None:
-        self._base = dict(self._stored.items()) if len(self._stored) <= self._resident else None
-        self.entries: dict[K, V | None] = dict(self._base or {})
+        self._resident = dict(self._stored_items()) if len(self._stored) <= self._stored.resident else None
+        self._entries: dict[K, V | None] = dict(self._resident or {})
         self._cache: dict[K, V | None] = {}
-        self.get = self._get_through if self._base is None else self.entries.get
+        self.get = self._get_through if self._resident is None else self._entries.get
+
+    def _stored_items(self, every: int = 1) -> Iterator[tuple[K, V]]:
+        pairs = self._stored.items(every)
+        while some := list(islice(pairs, _READ_AT_ONCE)):
+            keys, values = zip(*some)
+            for key, value in zip(self._format.read_keys(keys), self._format.read_values(values)):
+                if value is not None:
+                    yield key, value
+
+    def _read(self, keys: Sequence[K]) -> list[V | None]:
+        return self._format.read_values(self._stored.get_all(keys))
 
     def _get_through(self, key: K) -> V | None:
-        value = self.entries.get(key, _UNKNOWN)
-        if value is _UNKNOWN and (value := self._cache.get(key, _UNKNOWN)) is _UNKNOWN:
+        if key in self._entries:
+            return self._entries[key]
+        if key not in self._cache:
             if len(self._cache) > _CACHED:
                 self._cache = {}
-            value = self._cache[key] = self._stored.get(key)
+            (self._cache[key],) = self._read([key])
+        return self._cache[key]
+
+    def require(self, key: K) -> V:
+        """For a key that another record promises."""
+        if (value := self.get(key)) is None:
+            raise KeyError(key)
         return value
+
+    def require_all(self, keys: Sequence[K]) -> list[V]:
+        values = [value for value in map(self.get, keys) if value is not None]
+        return values if len(values) == len(keys) else list(map(self.require, keys))
 
     def read_ahead(self, keys: Iterable[K]) -> Callable[[K], V | None]:
         """A quicker `get` for these keys, which does not see later changes."""
-        if self._base is not None:
+        if self._resident is not None:
             return self.get
         distinct = set(keys)
-        unchanged = list(filterfalse(self.entries.__contains__, distinct))
-        self._cache = dict(zip(unchanged, self._stored.get_all(unchanged)))
-        return (self._cache | {key: self.entries[key] for key in distinct.difference(unchanged)}).get
+        unchanged = list(filterfalse(self._entries.__contains__, distinct))
+        self._cache = dict(zip(unchanged, self._read(unchanged)))
+        return (self._cache | {key: self._entries[key] for key in distinct.difference(unchanged)}).get
+
+    def items(self, every: int = 1) -> Iterator[tuple[K, V]]:
+        """All entries, or a sample of one in `every`."""
+        yield from [(key, value) for key, value in self._entries.items() if value is not None][::every]
+        if self._resident is None:
+            yield from ((key, value) for key, value in self._stored_items(every) if key not in self._entries)
+
+
+class Table(ReadOnlyTable[K, V]):
+    def __init__(self, stored: Stored, format_: Format[K, V]) -> None:
+        super().__init__(stored, format_)
+        self._changes: dict[K, V | None] = {}
+        self._newer: dict[K, V | None] | None = None  # than the checkpoint that is being written
 
     def put(self, key: K, value: V | None) -> None:
-        self.entries[key] = self._changes[key] = value
+        self._entries[key] = self._changes[key] = value
 
-    def put_all(self, entries: dict[K, Any]) -> None:
-        self.entries.update(entries)
+    def put_all(self, entries: Mapping[K, V | None]) -> None:
+        self._entries.update(entries)
         self._changes.update(entries)
 
     def remove_all(self, keys: Sequence[K]) -> None:
@@ -70,75 +131,49 @@ class Table(Generic[K, V]):
         self._hide(keys)
 
     def _hide(self, keys: Sequence[K]) -> None:
-        """Only an entry that is stored, or about to be, needs a None in its place."""
-        if self._base is not None:
+        """Only an entry that is stored, or about to be, needs a None to hide it."""
+        if self._resident is not None:
             for key in keys:
-                del self.entries[key]
+                del self._entries[key]
         elif self._newer is not None:
-            self.entries.update(dict.fromkeys(keys))
+            self._entries.update(dict.fromkeys(keys))
         else:
             for key, stored in zip(keys, self._stored.get_all(keys)):
                 if stored is None:
-                    del self.entries[key]
+                    del self._entries[key]
                 else:
-                    self.entries[key] = None
+                    self._entries[key] = None
 
-    def items(self, every: int = 1) -> Iterator[tuple[K, V]]:
-        """All entries, or a sample of one in `every`."""
-        yield from [(key, value) for key, value in self.entries.items() if value is not None][::every]
-        if self._base is None:
-            yield from ((key, value) for key, value in self._stored.items(every) if key not in self.entries)
+    def in_memory(self) -> int:
+        return len(self._entries)
 
-    def take_changes(self) -> tuple[list[K], list[V | None]]:
+    def replay(self, changes: Changes) -> None:
+        """For a record of the journal."""
+        self._entries.update(zip(self._format.read_keys(changes.keys), self._format.read_values(changes.values)))
+
+    def _as_stored(self, entries: Mapping[K, V | None]) -> Changes:
+        return Changes(list(entries), self._format.write_values(list(entries.values())))
+
+    def take_changes(self) -> Changes:
         changes, self._changes = self._changes, {}
         if self._newer is not None:
             self._newer.update(changes)
-        return list(changes), list(changes.values())
+        return self._as_stored(changes)
 
-    def begin_checkpoint(self) -> Iterator[tuple[K, V | None]]:
+    def unstored(self) -> Changes:
+        """All that differs from the stored table."""
+        if (resident := self._resident) is None:
+            return self._as_stored(self._entries)
+        changed = {key: value for key, value in self._entries.items() if value is not resident.get(key)}
+        return self._as_stored(changed | dict.fromkeys(filterfalse(self._entries.__contains__, resident)))
+
+    def begin_checkpoint(self) -> Changes:
         self._newer = {}
         return self.unstored()
-
-    def unstored(self) -> Iterator[tuple[K, V | None]]:
-        """All that differs from the stored table, as it is now."""
-        base = self._base
-        entries = zip(list(self.entries), list(self.entries.values()))
-        if base is None:
-            return entries
-        changed = ((key, value) for key, value in entries if value is not base.get(key))
-        return chain(changed, zip(list(filterfalse(self.entries.__contains__, base)), repeat(None)))
 
     def end_checkpoint(self) -> None:
         """Forgets the changes that it has stored."""
         newer, self._newer = self._newer or {}, None
         self._load()
-        self.entries.update(newer)
+        self._entries.update(newer)
         self._hide([key for key, value in newer.items() if value is None])
-
-
-class Queues:
-    """Any number of first-in, first-out queues of pages. Only the ends of each stay in memory."""
-
-    def __init__(self, pages: Table[Any, Any], ends: dict[Any, tuple[int, int]]) -> None:
-        self._pages = pages
-        self.ends = ends  # by name; a queue that is empty has none
-
-    def push(self, name: Any, page: Any, *, front: bool = False) -> None:
-        first, end = self.ends.get(name, (0, 0))
-        self._pages.put((name, first - 1 if front else end), page)
-        self.ends[name] = (first - 1, end) if front else (first, end + 1)
-
-    def peek(self, name: Any, at: int = 0) -> Any:
-        return self._pages.get((name, self.ends[name][0] + at))
-
-    def pop(self, name: Any) -> Any:
-        page = self.peek(name)
-        first, end = self.ends.pop(name)
-        self._pages.put((name, first), None)
-        if first + 1 < end:
-            self.ends[name] = (first + 1, end)
-        return page
-
-    def length(self, name: Any) -> int:
-        first, end = self.ends.get(name, (0, 0))
-        return end - first

@@ -7,11 +7,9 @@ from itertools import accumulate, groupby, islice
 from operator import add
 from typing import Any, NamedTuple
 
-import msgspec
-
 from restante.runtime.messages.codec import Codec, Codecs
 from restante.runtime.messages.frames import DELETE, FULL_BYTES, MAX_MESSAGES, Frame, FrameView, join
-from restante.runtime.messages.packing import pack_plain
+from restante.runtime.messages.packing import pack_for_sizing, pack_plain
 from restante.runtime.messages.trace_marks import current_origin
 from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, TopologyError, brief
@@ -107,9 +105,6 @@ class Drafter:
         return Draft(frame, positions, None if ids is None else [ids[at] for at in positions])
 
 
-_encode = msgspec.msgpack.Encoder(enc_hook=str).encode_into
-
-
 def _bounded(stream: Iterator[Any]) -> Iterator[list[Any]]:
     """Cuts the stream into lists that fill about one frame for each class in them.
 
@@ -122,7 +117,7 @@ def _bounded(stream: Iterator[Any]) -> Iterator[list[Any]]:
         chunk += step
         kinds.add(type(step[-1]))
         try:
-            _encode(step, scratch)
+            pack_for_sizing(step, scratch)
             size += len(scratch)
         except Exception:  # the codec decides later whether they are valid, so assume that they are large
             size += FULL_BYTES // _STEP

@@ -51,6 +51,14 @@ class FrameIndex(NamedTuple):
     parents: Sequence[ParentColumn]
 
 
+class NodeStream(NamedTuple):
+    """The messages of one class from one source, as one store of the source's node has numbered them."""
+
+    source: str
+    epoch: int
+    name: str
+
+
 class Label(NamedTuple):
     """What all messages of a frame share."""
 
@@ -61,6 +69,10 @@ class Label(NamedTuple):
     fields: tuple[str, ...]
     links: str  # a checksum of which fields the keys and parents were taken from
     only: str = ""  # the one receiver that a resend is for
+
+    @property
+    def stream(self) -> NodeStream:
+        return NodeStream(self.source, self.epoch, self.name)
 
     @property
     def schema(self) -> tuple[int, tuple[str, ...], str]:

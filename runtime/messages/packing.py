@@ -1,4 +1,7 @@
-"""msgpack in two flavours: users' values, which stay exact, and Restante's own records, which carry a checksum."""
+"""msgpack in two flavours: users' values, which stay exact, and Restante's own records, which carry a checksum.
+
+Every encoder is configured here. `documents.py` reads the msgpack that other programs send.
+"""
 
 import datetime
 from collections.abc import Callable, Iterable
@@ -12,10 +15,13 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import msgpack
 import msgspec
 
+from restante.runtime.messages.structs import Record
 from restante.topology.errors import DamagedRecord
 
 Buffer = bytes | memoryview
 _encode = msgspec.msgpack.encode
+pack_for_sizing = msgspec.msgpack.Encoder(enc_hook=str).encode_into
+"""Packs almost anything into a buffer, only to estimate its size. These bytes are never stored."""
 MAX_NESTING = 100
 
 # Extension codes are part of the stored format. The first are the positions in this list.
@@ -45,6 +51,8 @@ def _extend(value: Any) -> Any:
     try:
         code, write = _WRITERS[kind := type(value)]
     except KeyError:
+        if isinstance(value, Record):
+            return _as_builtins(value)
         if not (bases := [base for base in kind.__mro__ if base in _WRITERS]):
             raise TypeError(f"a {kind.__name__} cannot be stored") from None
         code, write = _WRITERS[kind := bases[0]]
@@ -53,6 +61,10 @@ def _extend(value: Any) -> Any:
         name = zone.key if isinstance(zone, ZoneInfo) else None
         code, text = _CODES[kind], f"{text} {value.fold} {name or ''}"
     return tuple.__new__(msgpack.ExtType, (code, text.encode()))  # skips ExtType's slow checks
+
+
+def _as_builtins(value: object) -> Any:
+    return msgspec.to_builtins(value, builtin_types=(bytes, memoryview, *EXTENDED_TYPES))
 
 
 def collection(kind: type, items: list[Any]) -> Any:
@@ -91,7 +103,8 @@ _restore, _restore_plain = _restorer(is_plain=False), _restorer(is_plain=True)
 
 def packer() -> Callable[[Any], bytes]:
     """A function that packs one value after another, for one thread."""
-    return msgpack.Packer(default=_extend, buf_size=1024).pack  # type: ignore[no-any-return]
+    pack_next: Callable[[Any], bytes] = msgpack.Packer(default=_extend, buf_size=1024).pack
+    return pack_next
 
 
 def pack(value: Any) -> bytes:
@@ -125,9 +138,10 @@ def unpack_rows(payloads: Iterable[Buffer], count: int, *, is_plain: bool = Fals
     """Many packed values in one call. Plain ones are for tables: every collection is a list, every zone an offset."""
     data = b"".join([b"\xdd" + count.to_bytes(4), *payloads])
     try:
-        return msgpack.unpackb(data, strict_map_key=False, ext_hook=_restore_plain if is_plain else _restore)  # type: ignore[no-any-return]
+        rows: list[Any] = msgpack.unpackb(data, strict_map_key=False, ext_hook=_restore_plain if is_plain else _restore)
     except (ValueError, TypeError, LookupError, ArithmeticError, OSError) as error:
         raise DamagedRecord(f"The stored message cannot be read ({error!r:.80}); publish it again.") from None
+    return rows
 
 
 def unpack_as(kind: Any, data: Buffer, what: str) -> Any:

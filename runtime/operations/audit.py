@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from restante.runtime.ledger.lifecycle import APPLIED, BEHIND, MID, POSITION_BITS, STATE, WORDS
+from restante.runtime.ledger.records import frame_number_of
+from restante.runtime.ledger.transitions import BEHIND, UNSETTLED
 from restante.runtime.messages.frames import FrameView
 from restante.runtime.messages.packing import unpack, unseal
-from restante.runtime.operations.reading import LedgerView
+from restante.runtime.operations.ledger_view import LedgerView
+from restante.runtime.scheduling.streams import Stream
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.damage import DamagedStore, naming_damage
@@ -59,11 +61,12 @@ def _records(txn: Txn) -> None:
             raise _Flaw(f"its table {name!r} does not hold the messages that it counts")
 
 
-def _frame(txn: Txn, frames: Blobs, key: Any, messages: int, stream: tuple[str, str]) -> Iterator[str]:
+def _frame(txn: Txn, frames: Blobs, key: Any, messages: int, stream: Stream) -> Iterator[str]:
+    source, name = stream
     try:
         FrameView(frames.get(txn, key)).verified()
     except DamagedRecord:
-        yield f"A frame of {messages:,} {stream[1]} from {stream[0]!r} in {txn.name} is damaged or missing. {_GIVE_UP}"
+        yield f"A frame of {messages:,} {name} from {source!r} in {txn.name} is damaged or missing. {_GIVE_UP}"
 
 
 def _node(txn: Txn) -> Iterator[str]:
@@ -77,22 +80,19 @@ def _pool(context: NodeContext, receiver: str, txn: Txn) -> Iterator[str]:
     for lane in local_pool.ARRIVALS.totals(txn):
         for entry in local_pool.ARRIVALS.entries(txn, lane):
             yield from _frame(txn, local_pool.FRAMES, entry.number, entry.messages, lane)
-    seen, states, turns = LedgerView(context, receiver, txn), Counter[tuple[str, str]](), Counter[int]()
+    seen, states, by_frame = LedgerView(context, receiver, txn), Counter[tuple[str, str]](), Counter[int]()
     for object_id, head in seen.ledger.heads.items():
-        for message_id, state in [
-            (head[MID], head[STATE]),
-            *((message_id, BEHIND) for message_id, _ in seen.ledger.behind(head)),
-        ]:
-            states[object_id[0], WORDS[state]] += 1
-            turns[message_id >> POSITION_BITS] += 1
-    for name, counts in seen.ledger.summary.counts.items():
-        for word, count in zip(WORDS[:APPLIED], counts):
-            states[name, word] -= count
+        for message_id, _ in seen.ledger.messages(head):
+            states[object_id.name, (head.state if message_id == head.message_id else BEHIND).word] += 1
+            by_frame[frame_number_of(message_id)] += 1
+    for name in seen.ledger.summary.counts:
+        for state in UNSETTLED:
+            states[name, state.word] -= seen.ledger.summary.count(name, state)
     for (name, word), difference in states.items():
         if difference:
             raise _Flaw(f"its ledger's count of {word} {name} is off by {abs(difference):,}")
-    for turn, unsettled in turns.items():
+    for frame_number, unsettled in by_frame.items():
         try:
-            seen.pooled(turn).view.verified()
+            seen.pooled(frame_number).view.verified()
         except DamagedRecord:
             raise _Flaw(f"the frame of {unsettled:,} of its ledger's messages is unreadable or missing") from None

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from restante.runtime.faults.text import error_line
-from restante.runtime.ledger.lifecycle import MID, NOTE, POSITION_BITS
+from restante.runtime.ledger.records import frame_number_of
 from restante.runtime.messages.frames import PUT, UNDECIDED, FrameView
 from restante.runtime.messages.reading import read_messages
-from restante.runtime.operations.reading import view
+from restante.runtime.operations.ledger_view import view
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import local_pool, node
 from restante.topology.errors import DamagedRecord, RestanteError
@@ -45,16 +45,14 @@ def _stored(context: NodeContext) -> Iterator[tuple[FrameView, Sequence[int]]]:
                     with suppress(DamagedRecord):
                         yield (frame := FrameView(local_pool.FRAMES.get(txn, entry.number))), range(frame.count)
         with view(context, receiver) as seen:
-            turns = defaultdict(list)
+            by_frame = defaultdict(list)
             for _, head in seen.ledger.heads.items():
-                if edited := (head[NOTE] or {}).get("edited"):
-                    yield FrameView(edited), [0]
-                for message_id in [
-                    *[head[MID]] * (not edited),
-                    *(message_id for message_id, _ in seen.ledger.behind(head)),
-                ]:
-                    turns[message_id >> POSITION_BITS].append(message_id)
-            for turn, message_ids in turns.items():
+                if head.note.edited:
+                    yield FrameView(head.note.edited), [0]
+                for message_id, message in seen.ledger.messages(head):
+                    if not message.note.edited:
+                        by_frame[frame_number_of(message_id)].append(message_id)
+            for frame_number, message_ids in by_frame.items():
                 with suppress(DamagedRecord):
-                    pooled = seen.pooled(turn)
+                    pooled = seen.pooled(frame_number)
                     yield pooled.view, list(map(pooled.position, message_ids))

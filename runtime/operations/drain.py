@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from restante.runtime.ledger import commands
-from restante.runtime.ledger.readiness import POLL
+from restante.runtime.ledger.queues import TimerKind
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.scheduling.pauses import Pause
 from restante.runtime.scheduling.pool import Worker
@@ -25,7 +25,7 @@ class _Progress(NamedTuple):
 
 def _has_any_to_look_at(status: Status, receiver: str) -> bool:
     timers = status.receivers[receiver].summary.timers
-    return bool(status.counts(receiver)["waiting"]) or any(kind == POLL for _, _, kind in timers)
+    return bool(status.counts(receiver)["waiting"]) or any(queue.kind is TimerKind.POLL for queue in timers)
 
 
 class Audits:
@@ -139,7 +139,7 @@ class Drain:
         self._swept_at, self.has_just_asked = progress, True
         for name in looking:
             with self._context.pool(name).write() as txn:
-                local_pool.post_command(txn, (commands.SWEEP,))
+                local_pool.post_command(txn, commands.Sweep())
             self._ring(self._context.layout.deferral(name))
         return False
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from restante.runtime.ledger.lifecycle import VISIBLE
+from restante.runtime.ledger.transitions import VISIBLE
 from restante.runtime.operations.status import UNSETTLED, Status, StatusReader
 from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.scheduling.layout import Layout

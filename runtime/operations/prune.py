@@ -1,8 +1,10 @@
 """Discards the messages that are kept for routes which the topology no longer has. Nothing else ever does."""
 
+from typing import NamedTuple
+
 from restante.runtime.ledger import commands
 from restante.runtime.operations import control
-from restante.runtime.operations.reading import view
+from restante.runtime.operations.ledger_view import view
 from restante.runtime.operations.review import Review
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.stages.context import NodeContext
@@ -12,21 +14,37 @@ from restante.runtime.store.lmdb_file import Txn
 from restante.topology.errors import RestanteError
 
 
-def stranded(context: NodeContext) -> list[tuple[str, str, int]]:
-    """The receiver or source, the class, and how many."""
+class Stranded(NamedTuple):
+    endpoint: str  # a receiver or a source
+    name: str
+    messages: int
+
+
+def stranded(context: NodeContext) -> list[Stranded]:
     status = (reader := StatusReader(context.app)).read()
     sources = status.sources.items()
-    unrouted = [(name, kind, counts["unrouted"]) for name, end in sources for kind, counts in end.classes.items()]
-    return [*reader.stranded(status), *(each for each in unrouted if each[2])]
+    unrouted = [
+        Stranded(name, kind, counts["unrouted"]) for name, end in sources for kind, counts in end.classes.items()
+    ]
+    return [Stranded(*each) for each in reader.stranded(status)] + [each for each in unrouted if each.messages]
 
 
 def prune(context: NodeContext) -> int:
     if context.folder.is_running():
         raise RestanteError("The cluster is running, perhaps with the old routes; stop it first.")
     found, review = stranded(context), Review(context)
-    places = list(dict.fromkeys(place for place, _, _ in found))
-    gone = [place for place in places if place not in context.app.receivers and context.folder.pool(place).exists()]
-    review.record(commands.PRUNE, places, count=sum(each[2] for each in found), objects=[each[1] for each in found])
+    endpoints = list(dict.fromkeys(each.endpoint for each in found))
+    gone = [
+        endpoint
+        for endpoint in endpoints
+        if endpoint not in context.app.receivers and context.folder.pool(endpoint).exists()
+    ]
+    review.record(
+        commands.PRUNE,
+        endpoints,
+        count=(count := sum(each.messages for each in found)),
+        objects=[each.name for each in found],
+    )
     with context.node.write() as txn:
         _prune_node(context, txn, [receiver for receiver in gone if receiver not in context.app.whole.receivers])
         for receiver in gone:  # should it come back, its old receipts are not its own
@@ -35,9 +53,9 @@ def prune(context: NodeContext) -> int:
         for path in (context.folder.pool(receiver), context.folder.report_store(receiver)):
             path.unlink(missing_ok=True)
             path.with_name(f"{path.name}-lock").unlink(missing_ok=True)
-    for receiver in context.app.receivers.keys() & places:
+    for receiver in context.app.receivers.keys() & endpoints:
         _prune_pool(context, review, receiver)
-    return sum(each[2] for each in found)
+    return count
 
 
 def _prune_node(context: NodeContext, txn: Txn, gone: list[str]) -> None:
@@ -51,7 +69,7 @@ def _prune_node(context: NodeContext, txn: Txn, gone: list[str]) -> None:
     for keys in registry.lanes(txn):
         while not context.layout.is_formed(keys) and (entries := node.REGISTERED.first(txn, keys, 2**20)):
             node.REGISTERED.remove(txn, keys, entries)
-    for queue in node.QUEUES.totals(txn):
+    for queue in node.queues(txn):
         if not context.layout.is_carried(queue):
             # Should the route come back, its receiver must find no gap.
             node.ROUTED.put(txn, queue, node.Queued(*next(node.QUEUES.entries(txn, queue)).value).previous)
@@ -62,9 +80,9 @@ def _prune_node(context: NodeContext, txn: Txn, gone: list[str]) -> None:
 
 def _prune_pool(context: NodeContext, review: Review, receiver: str) -> None:
     routed = context.layout.plan(context.app.receivers[receiver]).classes
-    given_up = control.give_up_arrived(context, receiver, lambda txn, name, place: name not in routed)
+    given_up = control.give_up_arrived(context, receiver, lambda txn, name, frame_id: name not in routed)
     with view(context, receiver) as seen:
-        object_ids = [object_id for object_id, _ in seen.ledger.heads.items() if object_id[0] not in routed]
-    pages = [(commands.PRUNE, object_ids[start : start + 1024]) for start in range(0, len(object_ids), 1024)]
-    if orders := [*((commands.LOSE, *each) for each in given_up), *pages]:
-        review.order(receiver, orders)
+        object_ids = [object_id for object_id, _ in seen.ledger.heads.items() if object_id.name not in routed]
+    pages = [commands.Prune(object_ids[start : start + 1024]) for start in range(0, len(object_ids), 1024)]
+    if given_up or pages:
+        review.order(receiver, [*given_up, *pages])

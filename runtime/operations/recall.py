@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from restante.runtime.ledger.lifecycle import GROUPED, READY, STATE
+from restante.runtime.ledger.transitions import QUEUED
 from restante.runtime.messages.frames import FrameView, Key
-from restante.runtime.operations.reading import view
+from restante.runtime.operations.ledger_view import view
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.store import local_pool, node, sent_rows
+from restante.runtime.store import local_pool, node, sent_rows, unformed
 
 
 class StoredRecall:
@@ -27,18 +27,18 @@ class StoredRecall:
             return int(node.META.get(txn, "accepts", 0))
 
     def unsettled(self, name: str) -> dict[Key, bool]:
-        """Reading downstream misses none."""
+        """Each key with unsettled messages, and whether they are moving. It reads downstream, so it misses none."""
         context, lane = self._context, (self._source, name)
         with context.node.read() as txn:
-            stuck = [key for (source, kind, key), _ in node.UNFORMED.items(txn) if (source, kind) == lane]
+            stuck = [address.key for address, _ in unformed.items(txn) if (address.source, address.name) == lane]
             backlogs = (each for each in node.backlogs(txn, context.layout.routes) if (each.source, each.name) == lane)
             frames = (node.FRAMES.get(txn, (*lane, entry.number)) for each in backlogs for entry in each.entries)
-            moving = [key for frame in frames for key in FrameView(frame).index[0]]
+            moving = [key for frame in frames for key in FrameView(frame).index.keys]
         for receiver in context.app.receivers:
             with view(context, receiver) as seen:
                 for entry in local_pool.ARRIVALS.entries(seen.txn, lane):
-                    moving += FrameView(local_pool.FRAMES.get(seen.txn, entry.number)).index[0]
+                    moving += FrameView(local_pool.FRAMES.get(seen.txn, entry.number)).index.keys
                 for object_id, head in seen.ledger.heads.items():
-                    if object_id[0] == name:
-                        (moving if head[STATE] in (READY, GROUPED) else stuck).append(object_id[1])
+                    if object_id.name == name:
+                        (moving if head.state in QUEUED else stuck).append(object_id.key)
         return dict.fromkeys(stuck, False) | dict.fromkeys(moving, True)

@@ -17,18 +17,22 @@ from typing import Any
 import msgspec
 
 from restante.runtime.ledger import admission, commands
-from restante.runtime.ledger.lifecycle import MID, NOTE, OP, POSITION_BITS, STATE, WORDS, Head, ObjectId, title
+from restante.runtime.ledger.commands import Command
+from restante.runtime.ledger.records import FailureRecord, Head, MessageRef, frame_number_of
+from restante.runtime.ledger.transitions import QUEUED
 from restante.runtime.messages.frames import DELETE, FILTERED, Key
+from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.packing import pack
 from restante.runtime.operations.at_source import DONE, AtSource, Shown
-from restante.runtime.operations.reading import LedgerView, key_text, parse_key, view
+from restante.runtime.operations.key_text import key_text, parse_key
+from restante.runtime.operations.ledger_view import LedgerView, view
 from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.publishing.sql_outbox import OUTBOX
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.deferral import Deferral, check_scopes
-from restante.runtime.store import local_pool, node
+from restante.runtime.store import local_pool, node, unformed
 from restante.runtime.store.records import Entry
-from restante.runtime.store.unformed import number_of
+from restante.runtime.store.unformed import Address
 from restante.topology.errors import DamagedRecord, RestanteError, UsageError, brief, choices
 
 _A_COMMAND = 128
@@ -37,7 +41,7 @@ _PATIENCE = 30.0
 
 @dataclass
 class Selection:
-    places: Sequence[str]  # receivers and sources
+    endpoints: Sequence[str]  # receivers and sources
     name: str | None = None
     keys: Sequence[Key] | None = None
     error: str | None = None  # part of the error's text
@@ -48,12 +52,12 @@ class Selection:
     def is_everything(self) -> bool:
         return not (self.name or self.error) and self.ids is None
 
-    def admits(self, place: str, object_id: ObjectId, number: int, note: Any) -> bool:
+    def admits(self, endpoint: str, object_id: ObjectId, number: int, record: FailureRecord) -> bool:
         return (
-            self.name in (None, object_id[0])
-            and (self.keys is None or object_id[1] in self.keys)
-            and (self.error or "").casefold() in note.get("error", "").casefold()
-            and (self.ids is None or _id(place, object_id, number) in self.ids)
+            self.name in (None, object_id.name)
+            and (self.keys is None or object_id.key in self.keys)
+            and (self.error or "").casefold() in record.error.casefold()
+            and (self.ids is None or _id(endpoint, object_id, number) in self.ids)
         )
 
 
@@ -74,19 +78,21 @@ def selection_of(
         name = context.app.message_class(name).name
     if name and key is not None:
         with context.node.read() as txn:  # what could not be decoded stands under a name that need not be a key
-            is_name = name == OUTBOX or any(node.UNFORMED.get(txn, (each, name, key)) for each in context.app.sources)
+            is_name = name == OUTBOX or any(unformed.get(txn, Address(each, name, key)) for each in context.app.sources)
         keys = [key] if is_name else parse_key(context.codecs[name], key)
     return Selection(context.app.places(at), name, keys, error, source, None if ids is None else set(ids))
 
 
-def _id(place: str, object_id: ObjectId, number: int) -> str:
-    return hashlib.blake2b(pack((place, object_id, number)), digest_size=8).hexdigest()
+def _id(endpoint: str, object_id: ObjectId, number: int) -> str:
+    return hashlib.blake2b(pack((endpoint, object_id, number)), digest_size=8).hexdigest()
 
 
 @dataclass
 class Failure:
+    """A failed message, as `restante errors` shows it."""
+
     id: str
-    place: str
+    place: str  # the receiver or the source at which it has failed
     name: str
     key: str
     title: str
@@ -100,38 +106,37 @@ class Failure:
     payload: dict[str, Any] | None = None
     source: str | None = None  # if the key alone does not name the object
     body: str | None = None  # what could not be decoded; bytes that are not UTF-8 are spelled \xNN
-    object_id: ObjectId = field(default=(), repr=False)
+    object_id: ObjectId = field(default=ObjectId(), repr=False)
     number: int = 0  # in the receiver's ledger, or at the source
     is_at_source: bool = False
 
     @property
     def shown(self) -> Shown:
-        return Shown(self.number, (self.place, self.name, self.object_id[1]))
+        return Shown(self.number, Address(self.place, self.name, self.object_id.key))
 
     def payload_text(self) -> str:
         return "" if self.payload is None else msgspec.json.format(msgspec.json.encode(self.payload).decode())
 
     def as_json(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("obj", "number", "is_at_source")}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("object_id", "number", "is_at_source")
+        }
 
 
-def _failure(place: str, object_id: ObjectId, number: int, note: Any, state: str = "failed") -> Failure:
-    attempts = note.get("attempts", 0) + note.get("crashes", 0)
-    texts = note.get("error", ""), note.get("kind", "")
-    history = list(note.get("history", ()))
+def _failure(endpoint: str, object_id: ObjectId, number: int, record: FailureRecord, state: str = "failed") -> Failure:
     return Failure(
-        _id(place, object_id, number),
-        place,
-        object_id[0],
-        key_text(object_id[1]),
-        title(object_id),
-        state,
-        *texts,
-        attempts,
-        history,
-        note.get("traceback", ""),
-        body=note["received"]["body"].decode(errors="backslashreplace") if "received" in note else None,
-        source=object_id[2] if object_id[2:] else None,
+        id=_id(endpoint, object_id, number),
+        place=endpoint,
+        name=object_id.name,
+        key=key_text(object_id.key),
+        title=object_id.title,
+        state=state,
+        error=record.error,
+        kind=record.kind,
+        attempts=record.attempts + record.crashes,
+        history=[(event.at, event.text) for event in record.history],
+        traceback=record.traceback,
+        source=object_id.source,
         object_id=object_id,
         number=number,
     )
@@ -145,37 +150,39 @@ class Review:
     def failures(self, selection: Selection, *, payloads: bool = False) -> Iterator[Failure]:
         """Failed messages. One that is named by its key is found even if it is only waiting or retrying."""
         yield from self._at_sources(selection)
-        for receiver in selection.places:
+        for receiver in selection.endpoints:
             if receiver in self._context.app.receivers:
                 with view(self._context, receiver) as seen:
                     for object_id, head in self._stuck(seen, selection):
-                        failure = _failure(receiver, object_id, head[MID], head[NOTE] or {}, WORDS[head[STATE]])
-                        failure.is_delete = head[OP] in (DELETE, FILTERED)
-                        failure.payload = seen.payload(object_id[0], head) if payloads else None
+                        failure = _failure(receiver, object_id, head.message_id, head.note, head.state.word)
+                        failure.is_delete = head.op in (DELETE, FILTERED)
+                        failure.payload = seen.payload(object_id.name, head) if payloads else None
                         yield failure
 
     def _at_sources(self, selection: Selection) -> Iterator[Failure]:
         per_source = {name for name, each in self._context.app.classes.items() if each.scope == "source"}
         with self._context.node.read() as txn:
-            for (source, name, key), note in node.UNFORMED.items(txn):
-                is_here, number = source in selection.places and selection.source in (None, source), number_of(note)
-                if is_here and selection.admits(source, (name, key), number, note):
-                    failure = _failure(source, (name, key), number, note)
-                    failure.source = source if name in per_source or "received" in note else None
+            for address, record in unformed.items(txn):
+                source, received = address.source, record.received
+                is_here = source in selection.endpoints and selection.source in (None, source)
+                if is_here and selection.admits(source, address.object_id, record.position, record):
+                    failure = _failure(source, address.object_id, record.position, record)
+                    failure.source = source if address.name in per_source or received else None
+                    failure.body = received.body.decode(errors="backslashreplace") if received else None
                     failure.is_at_source = True
                     yield failure
 
     def _stuck(self, seen: LedgerView, selection: Selection) -> Iterator[tuple[ObjectId, Head]]:
-        object_ids: Any = (object_id for _, object_id in seen.ledger.failed.items())
+        object_ids: Iterable[ObjectId] = (object_id for _, object_id in seen.ledger.failed.items())
         if selection.keys is not None:
-            scopes = [(), *((source,) for source in self._context.app.whole.sources)]
-            object_ids = [(selection.name, key, *scope) for key in selection.keys for scope in scopes]
+            sources = [None, *self._context.app.whole.sources]
+            object_ids = [ObjectId.of(selection.name or "", key, each) for key in selection.keys for each in sources]
         for object_id in object_ids:
             head = seen.ledger.heads.get(object_id)
             if (
                 head
-                and WORDS[head[STATE]] != "queued"
-                and selection.admits(seen.receiver, object_id, head[MID], head[NOTE] or {})
+                and head.state not in QUEUED
+                and selection.admits(seen.receiver, object_id, head.message_id, head.note)
                 and (selection.source is None or selection.source == _source_of(seen, object_id, head))
             ):
                 yield object_id, head
@@ -184,7 +191,7 @@ class Review:
         """The messages to act on. A class and a key that name several objects are refused."""
         found = list(self.failures(selection, payloads=payloads))
         is_by_key = selection.keys is not None and selection.ids is None
-        if is_by_key and len({(each.object_id[1], each.source) for each in found}) > 1:
+        if is_by_key and len({(each.object_id.key, each.source) for each in found}) > 1:
             raise UsageError(f"That names several objects; choose with --source or --id: {listed(found)}.")
         return found
 
@@ -199,28 +206,26 @@ class Review:
         self, verb: str, failures: Sequence[Failure], *, rate: float | None = None, force: bool = False
     ) -> Counter[str]:
         """Retries or discards those that have not moved on, `rate` a second. Counts them by what became of them."""
-        named: dict[str, list[tuple[ObjectId, int]]] = defaultdict(list)
+        named: dict[str, list[MessageRef]] = defaultdict(list)
         for failure in failures:
             if not failure.is_at_source:
-                named[failure.place].append((failure.object_id, failure.number))
+                named[failure.place].append(MessageRef(failure.object_id, failure.number))
         if failures:
             self._record_on(verb, failures)
         at_source, shown = AtSource(self._context, force=force), [each.shown for each in failures if each.is_at_source]
         outcomes = at_source.retry(shown) if verb == commands.RETRY else at_source.discard(shown)
         for receiver, own in named.items():
-            starts = range(0, len(own), _A_COMMAND)
-            paces = [(start / rate, 1 / rate, len(own) / rate) if rate else () for start in starts]
-            self.order(receiver, [(verb, own[start : start + _A_COMMAND], *pace) for start, pace in zip(starts, paces)])
+            self.order(receiver, list(_retries(own, rate) if verb == commands.RETRY else _discards(own)))
             outcomes[DONE] += len(own)
         return outcomes
 
     def _record_on(self, verb: str, failures: Sequence[Failure], **details: Any) -> None:
-        places, first = list(dict.fromkeys(each.place for each in failures)), failures[:100]
+        endpoints, first = list(dict.fromkeys(each.place for each in failures)), failures[:100]
         titles, ids = [each.title for each in first], [each.id for each in first]
-        self.record(verb, places, count=len(failures), objects=titles, ids=ids, **details)
+        self.record(verb, endpoints, count=len(failures), objects=titles, ids=ids, **details)
 
     def edit(self, failure: Failure, message: Any, *, force: bool = False) -> Counter[str]:
-        """Puts another message of the same object in a failed one's place, and retries it."""
+        """Puts another message of the same object in a failed one's stead, and retries it."""
         context, receiver = self._context, failure.place
         if failure.body is not None:
             if not (outcomes := AtSource(context, force=force).edit(failure.shown, message)):
@@ -230,7 +235,7 @@ class Review:
         if failure.is_at_source or failure.is_delete:
             raise UsageError(f"{failure.title} has no stored fields to edit; retry or discard it.")
         frame = context.codecs[failure.name].frame([message])
-        if frame.keys[0] != failure.object_id[1]:
+        if frame.keys[0] != failure.object_id.key:
             raise UsageError(f"An edit cannot change the key of {failure.title}; discard it and publish a new message.")
         with view(context, receiver) as seen:
             try:
@@ -238,13 +243,13 @@ class Review:
             except DamagedRecord:
                 raise UsageError(f"{failure.title} has been settled meanwhile.") from None
             frame.numbers = [0]
-            (refs,) = admission.parents(seen.ledger.plan, frame.parents, frame.label.source, 1)
+            (parents,) = admission.parents(seen.ledger.plan, frame.parents, frame.label.source, 1)
         self._record_on(commands.EDIT, [failure], before=failure.payload)
-        refs = tuple(ref for ref in refs if ref != failure.object_id)
-        self.order(receiver, [(commands.EDIT, failure.object_id, failure.number, frame.encode(), refs)])
+        parents = tuple(parent for parent in parents if parent != failure.object_id)
+        self.order(receiver, [commands.Edit(failure.object_id, failure.number, frame.encode(), parents)])
         return Counter([DONE])
 
-    def order(self, receiver: str, orders: Sequence[Sequence[Any]]) -> None:
+    def order(self, receiver: str, orders: Sequence[Command]) -> None:
         """Returns when the ledger has obeyed. If no cluster is running, this process stands in for its actor."""
         context, pool = self._context, self._context.pool(receiver)
         check_scopes(context, receiver)  # a step under another scope would make the ledger forget the old one
@@ -273,9 +278,9 @@ class Review:
             if lock is not None:
                 os.close(lock)
 
-    def record(self, verb: str, places: Sequence[str], **details: Any) -> None:
+    def record(self, verb: str, endpoints: Sequence[str], **details: Any) -> None:
         now = self._context.clock()
-        action = {"at": now, "by": self._by, "did": verb, "places": list(places), **details}
+        action = {"at": now, "by": self._by, "did": verb, "places": list(endpoints), **details}
         with self._context.node.write() as txn:
             node.ACTIONS.append(txn, "", [Entry(node.next_numbers(txn, 1, now)[0], 1, action)])
 
@@ -286,16 +291,26 @@ class Review:
             return [entry.value for entry in islice(node.ACTIONS.entries(txn, ""), skipped, None)]
 
 
+def _retries(messages: Sequence[MessageRef], rate: float | None) -> Iterator[Command]:
+    for start in range(0, len(messages), _A_COMMAND):
+        some = messages[start : start + _A_COMMAND]
+        yield commands.Retry(some, start / rate, 1 / rate, len(messages) / rate) if rate else commands.Retry(some)
+
+
+def _discards(messages: Sequence[MessageRef]) -> Iterator[Command]:
+    return (commands.Discard(messages[start : start + _A_COMMAND]) for start in range(0, len(messages), _A_COMMAND))
+
+
 def listed(failures: Sequence[Failure]) -> str:
     """For an operator who has to pick one."""
     return "; ".join(f"{each.title} at {each.place} is {each.id}" for each in failures)
 
 
 def _source_of(seen: LedgerView, object_id: ObjectId, head: Head) -> str | None:
-    if object_id[2:]:
-        return str(object_id[2])
+    if object_id.source is not None:
+        return object_id.source
     with suppress(DamagedRecord):
-        return seen.pooled(head[MID] >> POSITION_BITS).view.label.source
+        return seen.pooled(frame_number_of(head.message_id)).view.label.source
     return None
 
 

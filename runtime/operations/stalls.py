@@ -1,4 +1,4 @@
-"""The places where messages are ready to move, each with a mark that changes whenever they do.
+"""The locations where messages are ready to move, each with a mark that changes whenever they do.
 
 What has a reason to stand still is left out: a pause, a halt, an outage, a class with no route, a wait for a parent.
 """
@@ -8,11 +8,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from restante.runtime.ledger.causes import Tracer
-from restante.runtime.ledger.ledger import Summary
-from restante.runtime.ledger.lifecycle import BEHIND, GROUPED, NOTE, OP, READY, STATE, WAITING
+from restante.runtime.ledger.queues import TimerQueue
+from restante.runtime.ledger.summary import Summary
+from restante.runtime.ledger.transitions import BEHIND, GROUPED, READY, WAITING
 from restante.runtime.messages.frames import DELETE
-from restante.runtime.operations.reading import view
+from restante.runtime.operations.ledger_view import view
 from restante.runtime.scheduling.pool import DEFERRAL, FORMATION, PROCESSING, Worker
+from restante.runtime.scheduling.streams import Stream
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import local_pool, node, registry
 from restante.runtime.store.lmdb_file import Txn
@@ -22,10 +24,10 @@ from restante.runtime.store.records import Lanes
 _LATE_SECONDS = 30.0  # of a timer
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     stage: str
     what: str  # names the messages, and where they are
-    lane: Any = None  # tells places apart that have one name
+    lane: Any = None  # tells locations apart that have one name
 
 
 class Ready(NamedTuple):
@@ -39,24 +41,24 @@ def _head(txn: Txn, table: Lanes, lane: Any) -> int:
     return table.head(txn, lane).number
 
 
-def upstream(context: NodeContext) -> Iterator[tuple[Place, Ready]]:
+def upstream(context: NodeContext) -> Iterator[tuple[Location, Ready]]:
     layout, sources = context.layout, context.app.sources
     with context.node.read() as txn:
         for lane in registry.lanes(txn):
             if lane.source in sources and lane.name in sources[lane.source].formed:
-                place = Place(FORMATION, f"the registered keys of {lane.name} at {lane.source!r}", lane)
-                yield place, Ready(_head(txn, node.REGISTERED, lane), [layout.former(lane)])
+                location = Location(FORMATION, f"the registered keys of {lane.name} at {lane.source!r}", lane)
+                yield location, Ready(_head(txn, node.REGISTERED, lane), [layout.former(lane)])
         for table, pool, where in (
             (node.OUTBOX, layout.sending, "in the outbox"),
             (node.BUS, layout.routing, "on the bus"),
         ):
             for source, name in table.totals(txn).keys() & layout.routes.keys():
                 ready = Ready(_head(txn, table, (source, name)), [pool.worker_for((source, name))])
-                yield Place(pool.stage, f"{name} of {source!r} {where}"), ready
+                yield Location(pool.stage, f"{name} of {source!r} {where}"), ready
         for queue in filter(layout.is_carried, node.QUEUES.totals(txn)):
             receiver, source, name = queue
-            place = Place(layout.taker(receiver).stage, f"{name} of {source!r} in the queue of {receiver!r}")
-            yield place, Ready(_head(txn, node.QUEUES, queue), [layout.taker(receiver)])
+            location = Location(layout.taker(receiver).stage, f"{name} of {source!r} in the queue of {receiver!r}")
+            yield location, Ready(_head(txn, node.QUEUES, queue), [layout.taker(receiver)])
 
 
 class AtReceiver:
@@ -67,7 +69,7 @@ class AtReceiver:
         self._pool = context.layout.processing(receiver)
         self._explained: dict[str, Any] = {}  # by class: the counts at which all its deletes had a reason to wait
 
-    def __call__(self) -> Iterator[tuple[Place, Ready]]:
+    def __call__(self) -> Iterator[tuple[Location, Ready]]:
         context, at = self._context, self._name
         with context.pool(at).read() as txn:
             if (
@@ -76,33 +78,33 @@ class AtReceiver:
                 and context.app.sources[at].has_follow_ups
             ):
                 ready = Ready(_head(txn, local_pool.FOLLOW_UPS, ""), [Worker(FORMATION, at, 0)])
-                yield Place(FORMATION, f"the follow-ups of {at!r}"), ready
+                yield Location(FORMATION, f"the follow-ups of {at!r}"), ready
             if local_pool.COMMANDS.totals(txn):
                 ready = Ready(_head(txn, local_pool.COMMANDS, ""), [context.layout.deferral(at)])
-                yield Place(DEFERRAL, f"an operator's order to {at!r}"), ready
+                yield Location(DEFERRAL, f"an operator's order to {at!r}"), ready
             summary = local_pool.read_summary(txn)
             if summary.halt or summary.outage:
                 return
-            for key in local_pool.BATCHES.keys(txn):
-                place = Place(PROCESSING, f"a batch of {local_pool.read_batch(txn, key).name} at {at!r}", key)
-                yield place, Ready(key, [self._pool.worker_for(key[1])])
+            for key in local_pool.open_batches(txn):
+                location = Location(PROCESSING, f"a batch of {local_pool.open_batch(txn, key).name} at {at!r}", key)
+                yield location, Ready(key, [self._pool.worker_for(key.worker_index)])
             is_paced = summary.rate_pause.holds(context.clock())
-            for place, ready in [*self._arrivals(txn, summary), *self._ledger(summary)]:
-                yield place, ready._replace(is_paced=is_paced)
+            for location, ready in [*self._arrivals(txn, summary), *self._ledger(summary)]:
+                yield location, ready._replace(is_paced=is_paced)
 
     def _is_active(self, summary: Summary, name: str) -> bool:
         return name in self._classes and not summary.is_paused(name)
 
-    def _arrivals(self, txn: Txn, summary: Summary) -> Iterator[tuple[Place, Ready]]:
+    def _arrivals(self, txn: Txn, summary: Summary) -> Iterator[tuple[Location, Ready]]:
         heads = {stream: local_pool.ARRIVALS.head(txn, stream) for stream in local_pool.ARRIVALS.totals(txn)}
         arrived = {stream: Arrived(*entry.value) for stream, entry in heads.items()}
         for (source, name), entry in heads.items():
             if self._is_active(summary, name) and arrived[source, name].revision <= self._classes[name].revision:
                 counts = [summary.counts.get(other) for _, other in _awaited(arrived, (source, name))]
-                place = Place(DEFERRAL, f"{name} of {source!r} in the local pool of {self._name!r}")
-                yield place, Ready((entry.number, counts), self._pool.workers)
+                location = Location(DEFERRAL, f"{name} of {source!r} in the local pool of {self._name!r}")
+                yield location, Ready((entry.number, counts), self._pool.workers)
 
-    def _ledger(self, summary: Summary) -> Iterator[tuple[Place, Ready]]:
+    def _ledger(self, summary: Summary) -> Iterator[tuple[Location, Ready]]:
         at, workers = self._name, self._pool.workers
         for name, counts in summary.counts.items():
             if not self._is_active(summary, name):
@@ -110,44 +112,40 @@ class AtReceiver:
             mark = [count for state, count in enumerate(counts) if state not in (READY, GROUPED, BEHIND)]
             if counts[READY] or counts[GROUPED]:
                 # Deletes first let in the backlog of their children, which may take long.
-                has_deletes = any(lane[:2] == (name, DELETE) for lane in summary.ready)
+                has_deletes = any(lane.name == name and lane.op == DELETE for lane in summary.ready)
                 children = [summary.counts.get(child) for child in self._classes[name].holding_children * has_deletes]
-                yield Place(PROCESSING, f"the queued {name} at {at!r}"), Ready((mark, children), workers)
-            if counts[WAITING] and name in summary.tracked:
+                yield Location(PROCESSING, f"the queued {name} at {at!r}"), Ready((mark, children), workers)
+            if counts[WAITING] and name in summary.counted:
                 ready = Ready(mark, workers, confirm=partial(self._has_free_delete, name, summary.counts))
-                yield Place(DEFERRAL, f"a delete of {name} at {at!r} that waits for nothing"), ready
-            for queue, (first, _) in summary.timers.items():
-                if queue[0] == name:
-                    ready = Ready((mark, first), workers, confirm=partial(self._is_late, queue))
-                    yield Place(DEFERRAL, f"an overdue retry of {name} at {at!r}", queue), ready
+                yield Location(DEFERRAL, f"a delete of {name} at {at!r} that waits for nothing"), ready
+            for queue, ends in summary.timers.items():
+                if queue.name == name:
+                    ready = Ready((mark, ends.first), workers, confirm=partial(self._is_late, queue))
+                    yield Location(DEFERRAL, f"an overdue retry of {name} at {at!r}", queue), ready
 
-    def _is_late(self, queue: Any) -> bool:
+    def _is_late(self, queue: TimerQueue) -> bool:
         """A timer that is further off than its pause allows was set before the clock went back, and is due too."""
         with view(self._context, self._name) as seen:
             if queue not in seen.ledger.timers.ends:
                 return False
-            left: float = seen.ledger.timers.peek(queue)[0] - self._context.clock()
-        return not -_LATE_SECONDS < left < 2 * queue[1] + _LATE_SECONDS
+            left = seen.ledger.timers.peek(queue).due - self._context.clock()
+        return not -_LATE_SECONDS < left < 2 * queue.pause + _LATE_SECONDS
 
     def _has_free_delete(self, name: str, counts: Any) -> bool:
         if self._explained.get(name) == counts:
             return False
         with view(self._context, self._name) as seen:
             ledger, tracer = seen.ledger, Tracer(seen.ledger)
-            for object_id, _ in ledger.doomed.items():
+            for object_id, _ in ledger.pending_deletes.items():
                 head = ledger.heads.get(object_id)
-                if object_id[0] == name and head and (head[OP], head[STATE]) == (DELETE, WAITING):
-                    if (
-                        object_id not in ledger.running
-                        and "due" not in (head[NOTE] or {})
-                        and not tracer.blocker(object_id)
-                    ):
+                if object_id.name == name and head and (head.op, head.state) == (DELETE, WAITING):
+                    if object_id not in ledger.running and head.note.due is None and not tracer.blocker(object_id):
                         return True
         self._explained[name] = counts
         return False
 
 
-def _awaited(arrived: Mapping[Any, Arrived], stream: Any) -> list[Any]:
+def _awaited(arrived: Mapping[Stream, Arrived], stream: Stream) -> list[Stream]:
     """A stream, and all whose frames may have to be admitted before its first."""
     found = [stream]
     for each in found:

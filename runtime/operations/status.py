@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from restante.runtime.ledger import transitions
 from restante.runtime.ledger.commands import HALT_ADVICE
-from restante.runtime.ledger.ledger import Summary
-from restante.runtime.ledger.lifecycle import APPLIED, VISIBLE, WORDS
+from restante.runtime.ledger.summary import Summary
+from restante.runtime.ledger.transitions import VISIBLE, State
 from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.scheduling.layout import Layout
 from restante.runtime.scheduling.pool import (
@@ -35,7 +36,7 @@ from restante.topology.app import Topology
 Counts = dict[str, Counter[str]]  # by class, then state
 UNSETTLED = ("queued", "waiting", "retrying", "failed")
 FOLLOW_UPS = "(follow-ups)"  # stands for their classes, which are not known until they are in the outbox
-WATCHDOG = Worker("watchdog", "", 0)  # names its slot
+WATCHDOG = Worker("watchdog", "", 0)  # names its heartbeat
 _RESTART = "See the log, or restart the cluster; nothing accepted is lost."
 _STAGE_OF = {"queued": PROCESSING, "waiting": DEFERRAL}
 _PRUNE = "Put the route back, or discard them with `restante prune APP`."
@@ -214,7 +215,7 @@ class StatusReader:
             None, (file.write_lock.blockage() for file in [*self._files.values(), *report_stores])
         )
         if status.is_running:
-            status.problems += self._troubles()
+            status.problems += self._worker_problems()
         now = time.time()
         for receiver, name, accepted_at in self._oldest(status):
             ages = status.receivers.setdefault(receiver, ReceiverStatus()).ages
@@ -228,12 +229,12 @@ class StatusReader:
                 )
         return status
 
-    def _troubles(self) -> Iterator[str]:
+    def _worker_problems(self) -> Iterator[str]:
         for worker in self._layout.workers:
-            if text := Heartbeat(self._folder.heartbeat(worker)).problem[1]:
+            if text := Heartbeat(self._folder.heartbeat(worker)).problem.text:
                 yield f"{worker}: {text}"
         watchdog = Heartbeat(self._folder.heartbeat(WATCHDOG))
-        if stalls := watchdog.problem[1].splitlines():
+        if stalls := watchdog.problem.text.splitlines():
             yield from stalls[:-1]
             yield f"{stalls[-1]} {_RESTART}"
         supervisor = Heartbeat(self._folder.heartbeat(SUPERVISOR))
@@ -241,7 +242,7 @@ class StatusReader:
             yield f"The launcher, process {watchdog.pid}, has not looked for stalls for a minute. Is it suspended?"
 
     def _oldest(self, status: Status) -> Iterator[tuple[str, str, float]]:
-        """When the first was accepted, in each place where a receiver's messages of a class can be."""
+        """When the first was accepted, in each table where a receiver's messages of a class can be."""
         for key, file in self._files.items():
             with _noting_damage(status, file), file.read() as txn:
                 if key == "node":
@@ -250,8 +251,8 @@ class StatusReader:
                         yield each.receiver, each.name, first.number / 1e9
                 elif receiver := local_pool.META.get(txn, "receiver"):
                     for table in (local_pool.ARRIVALS, local_pool.ADMITTED):
-                        for lane in table.totals(txn):
-                            yield receiver, lane[1], Arrived(*table.head(txn, lane).value).accepted_at
+                        for source, name in table.totals(txn):
+                            yield receiver, name, Arrived(*table.head(txn, (source, name)).value).accepted_at
 
     def _read_node(self, txn: Txn, status: Status) -> None:
         formless = Counter[tuple[str, str]]()
@@ -278,9 +279,10 @@ class StatusReader:
                 status.problems += [f"Feed {feed!r} of {source!r} is failing: {state.error}"] * bool(state.failures)
                 status.problems += state.problems
         status.problems += [text for source in self._app.sources.values() for text in source.problems]
-        for name, (heard_at, backlog) in node.PEERS.items(txn):
+        for name, record in node.PEERS.items(txn):
             if peer := status.peers.get(name):
-                peer.heard_at, peer.incoming = heard_at, sum(backlog.values())
+                heard = node.Peer(*record)
+                peer.heard_at, peer.incoming = heard.heard_at, sum(heard.backlog.values())
         for stage, table in ((SENDING, node.OUTBOX), (ROUTING, node.BUS)):
             for (source, name), count in table.totals(txn).items():
                 status.depths[stage, name] += count
@@ -294,7 +296,8 @@ class StatusReader:
         receiver = status.receivers[name]
         receiver.summary = summary = local_pool.read_summary(txn)
         for kind, counts in summary.counts.items():
-            for word, count in zip(WORDS, counts):
+            for state, count in zip(State, counts):
+                word = state.word
                 if count < 0:
                     raise ValueError(f"{count} {kind} are {word}")
                 receiver.classes[kind][word] += count
@@ -318,12 +321,12 @@ class StatusReader:
         for kind, count in local_pool.DUPLICATES.items(txn):
             receiver.classes[kind]["duplicate"] += count
         if name not in self._app.receivers and name in self._app.whole.receivers:
-            held = Counter({kind: sum(counts[:APPLIED]) for kind, counts in summary.counts.items()})
+            held = Counter({kind: summary.count(kind, *transitions.UNSETTLED) for kind in summary.counts})
             for (_, kind), count in local_pool.ARRIVALS.totals(txn).items():
                 held[kind] += count
             receiver.left_behind = dict(+held)
         if name in self._app.receivers:
-            unseen = local_pool.META.get(txn, "place", 0) != summary.seen_place
+            unseen = local_pool.newest_id(txn) != summary.seen_id
             receiver.is_moving = summary.busy or unseen
         if summary.halt:
             status.problems.append(f"Receiver {name!r} is halted. {summary.halt} {HALT_ADVICE}")

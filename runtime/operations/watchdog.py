@@ -1,7 +1,7 @@
 """The last resort: notices messages that are ready and do not move, whatever the cause, and tells `status`.
 
 It is a thread of the launcher, so no worker can hold it up. It counts time on the monotonic clock, and leaves its
-findings in a slot of its own.
+findings in a heartbeat of its own.
 """
 
 import math
@@ -14,9 +14,9 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from restante.runtime.operations import stalls
-from restante.runtime.operations.stalls import Place, Ready
+from restante.runtime.operations.stalls import Location, Ready
 from restante.runtime.operations.status import WATCHDOG
-from restante.runtime.processes.heartbeat import PATIENCE, Heartbeat
+from restante.runtime.processes.heartbeat import PATIENCE, Heartbeat, ThreadState
 from restante.runtime.scheduling.pool import PROCESSING, Worker
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store.damage import naming_damage
@@ -44,36 +44,36 @@ class Watchdog:
         self._context = context
         self._heartbeat_of = heartbeat_of
         self._glance = glance
-        self._lookers: list[Callable[[], Iterator[tuple[Place, Ready]]]] = [partial(stalls.upstream, context)]
+        self._lookers: list[Callable[[], Iterator[tuple[Location, Ready]]]] = [partial(stalls.upstream, context)]
         self._lookers += [stalls.AtReceiver(context, receiver) for receiver in context.app.receivers]
-        self._still: dict[Place, _Standstill] = {}
+        self._still: dict[Location, _Standstill] = {}
 
     def look(self, seconds: float) -> list[str]:
-        """`seconds` have passed since the last look. Returns a sentence for each place that has stalled."""
-        places: dict[Place, Ready] = {}
+        """`seconds` have passed since the last look. Returns a sentence for each location that has stalled."""
+        locations: dict[Location, Ready] = {}
         for looker in self._lookers:
             with suppress(StoreError), naming_damage(self._context.folder.store):  # `status` names that by itself
-                places.update(looker())
+                locations.update(looker())
         unmoved = {
-            place: ready
-            for place, ready in places.items()
-            if place in self._still and self._still[place].mark == ready.mark
+            location: ready
+            for location, ready in locations.items()
+            if location in self._still and self._still[location].mark == ready.mark
         }
         excused = self._excused({worker for ready in unmoved.values() for worker in ready.workers})
         before, found = self._still, []
-        self._still = {place: _Standstill(ready.mark, 0.0) for place, ready in places.items()}
-        for place, ready in unmoved.items():
+        self._still = {location: _Standstill(ready.mark, 0.0) for location, ready in locations.items()}
+        for location, ready in unmoved.items():
             has_reason = ready.is_paced or excused.issuperset(ready.workers)
-            stood = before[place].seconds + (0 if has_reason else seconds)
+            stood = before[location].seconds + (0 if has_reason else seconds)
             with suppress(StoreError):
                 if stood < STALL_SECONDS or ready.confirm():
-                    self._still[place] = _Standstill(ready.mark, stood)
+                    self._still[location] = _Standstill(ready.mark, stood)
                     if stood >= STALL_SECONDS:
-                        found.append(f"Stalled at {place.stage}, with no move for over a minute: {place.what}.")
+                        found.append(f"Stalled at {location.stage}, with no move for over a minute: {location.what}.")
         return list(dict.fromkeys(found))
 
     def _excused(self, workers: set[Worker]) -> set[Worker]:
-        """Those in a long call, or behind one on their SQLite file, and those whose trouble `status` shows already."""
+        """Those in a long call, or behind one on their SQLite file, and those whose problem `status` shows already."""
         if not workers:
             return set()
         heartbeats = {worker: self._heartbeat_of(worker) for worker in self._context.layout.workers}
@@ -82,7 +82,9 @@ class Watchdog:
         busy = {worker for worker, heartbeat in heartbeats.items() if _is_at_work(heartbeat, earlier[worker])}
         files = set(map(self._sqlite_file, busy)) - {None}
         return {
-            each for each in workers if each in busy or self._sqlite_file(each) in files or heartbeats[each].problem[1]
+            each
+            for each in workers
+            if each in busy or self._sqlite_file(each) in files or heartbeats[each].problem.text
         }
 
     def _sqlite_file(self, worker: Worker) -> str | None:
@@ -90,13 +92,13 @@ class Watchdog:
         return database.location if database and database.dialect == SQLITE else None
 
 
-def _is_at_work(heartbeat: Heartbeat, earlier: list[tuple[Any, ...]]) -> bool:
+def _is_at_work(heartbeat: Heartbeat, earlier: list[ThreadState]) -> bool:
     """In the same call as a moment ago, or further on in the same batch, and within its timeout."""
     now = time.monotonic()
     for call, before in zip(heartbeat.calls(), earlier):
-        deadline, batch, first, _ = call
-        is_in_call = now < deadline < math.inf and (batch or deadline > now + PATIENCE)  # a lifespan has no batch
-        if is_in_call and (call == before or (batch == before[1] and first > before[2])):
+        # A lifespan is a call too, but has no batch.
+        is_in_call = now < call.deadline < math.inf and (call.batch or call.deadline > now + PATIENCE)
+        if is_in_call and (call == before or (call.batch == before.batch and call.first > before.first)):
             return not is_suspended(heartbeat.pid)
     return False
 

@@ -2,17 +2,21 @@
 
 import shlex
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any, NamedTuple
 
-from restante.runtime.ledger import left_out, waiters
+from restante.runtime.ledger import filtered_parents, waiters
 from restante.runtime.ledger.causes import Tracer
-from restante.runtime.ledger.ledger import FOUND, Ledger
-from restante.runtime.ledger.lifecycle import CHAIN, NOTE, OP, ORPHANED, STATE, WORDS, ObjectId, title
+from restante.runtime.ledger.ledger import Ledger
+from restante.runtime.ledger.records import FOUND, Head, Kind
+from restante.runtime.ledger.transitions import NEEDS_OPERATOR, ORPHANED, QUEUED
 from restante.runtime.messages.frames import DELETE, FILTERED, PUT, Key
-from restante.runtime.operations.reading import LedgerView, key_text, view
+from restante.runtime.messages.object_ids import ObjectId
+from restante.runtime.operations.key_text import key_text
+from restante.runtime.operations.ledger_view import LedgerView, view
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.store import node
+from restante.runtime.store import node, registry, unformed
+from restante.runtime.store.unformed import Address, SourceFailure
 
 _LONGEST_CHAIN = 20
 
@@ -21,7 +25,7 @@ _LONGEST_CHAIN = 20
 class Finding:
     """Where one object stands at one receiver, or at its source."""
 
-    place: str
+    place: str  # the receiver or the source
     name: str
     key: str
     title: str
@@ -50,11 +54,15 @@ class Causes(NamedTuple):
     is_sampled: bool
 
 
+def _finding(endpoint: str, object_id: ObjectId, state: str = "", text: str = "") -> Finding:
+    return Finding(endpoint, object_id.name, key_text(object_id.key), object_id.title, state, text)
+
+
 def _blocked_by(ledger: Ledger, row: ObjectId) -> str:
     """Names a message that the target refuses for this row: by a reference, or by a unique value."""
     for object_id in islice(waiters.of(ledger, row), _LONGEST_CHAIN):
-        if (head := ledger.heads.get(object_id)) and (note := head[NOTE]) and note.get("kind") == "Blocked":
-            return f"{'' if head[OP] == PUT else 'the delete of '}{title(object_id)}"
+        if (head := ledger.heads.get(object_id)) and head.note.kind == Kind.BLOCKED:
+            return f"{'' if head.op == PUT else 'the delete of '}{object_id.title}"
     return ""
 
 
@@ -63,10 +71,10 @@ class Why:
         self._context = context
         self._app = shlex.quote(app_name)
 
-    def _command(self, verb: str, object_id: ObjectId, place: str) -> str:
-        words = [object_id[0], key_text(object_id[1])]
+    def _command(self, verb: str, object_id: ObjectId, endpoint: str) -> str:
+        words = [object_id.name, key_text(object_id.key)]
         dashes = "-- " if any(word.startswith("-") for word in words) else ""
-        options = ["--at", place, *(["--source", object_id[2]] if object_id[2:] else [])]
+        options = ["--at", endpoint, *(["--source", object_id.source] if object_id.source else [])]
         return f"restante errors {self._app} {verb} {shlex.join(options)} {dashes}{shlex.join(words)}"
 
     def about(self, name: str, keys: list[Key], receivers: list[str]) -> list[Finding]:
@@ -75,10 +83,10 @@ class Why:
         for receiver in receivers:
             if not (sources := self._context.layout.sources_of(receiver, name)):
                 continue
-            scopes = [(source,) for source in sources] if self._context.app.classes[name].scope == "source" else [()]
+            scopes = sources if self._context.app.classes[name].scope == "source" else [None]
             with view(self._context, receiver) as seen:
                 tracer = Tracer(seen.ledger)
-                all_ = [self._traced(seen, tracer, (name, key, *scope)) for key in keys for scope in scopes]
+                all_ = [self._traced(seen, tracer, ObjectId.of(name, key, scope)) for key in keys for scope in scopes]
             findings += [finding for finding in all_ if finding.state != "unknown"] or all_[:1]
         return findings
 
@@ -92,11 +100,11 @@ class Why:
 
     def causes(self, receivers: list[str], most: int = 20, *, exact: bool = False) -> Causes:
         """The root causes that hold the most messages."""
-        findings, is_sampled = [], False
+        findings: list[Finding] = []
+        is_sampled = False
         with self._context.node.read() as txn:
             total = node.UNFORMED.count(txn)
-            for ((source, *object_id), note), _ in zip(node.UNFORMED.items(txn), range(most)):
-                findings.append(self._unformed(source, tuple(object_id), note))
+            findings += starmap(self._unformed, islice(unformed.items(txn), most))
         for receiver in receivers:
             with view(self._context, receiver) as seen:
                 tracer = Tracer(seen.ledger)
@@ -107,91 +115,87 @@ class Why:
                     finding.holds, finding.is_exact = cause.holds, cause.is_exact
         return Causes(sorted(findings, key=lambda finding: -finding.holds)[:most], total, is_sampled)
 
-    def _unformed(self, source: str, object_id: ObjectId, note: dict[str, Any]) -> Finding:
-        text = f"could not be formed: {note['error']}"
-        return Finding(
-            source,
-            object_id[0],
-            key_text(object_id[1]),
-            title(object_id),
-            "failed",
-            text,
-            self._command("retry", object_id, source),
-        )
+    def _unformed(self, address: Address, failure: SourceFailure) -> Finding:
+        finding = _finding(address.source, address.object_id, "failed", f"could not be formed: {failure.error}")
+        finding.remedy = self._command("retry", address.object_id, address.source)
+        return finding
 
     def _at_sources(self, name: str, key: Key) -> list[Finding]:
         findings = []
         with self._context.node.read() as txn:
-            lanes = [lane for lane in node.REGISTERED.totals(txn) if lane[1] == name]
+            lanes = [lane for lane in registry.lanes(txn) if lane.name == name]
             for source in self._context.app.sources:
-                entries = (entry for lane in lanes if lane[0] == source for entry in node.REGISTERED.entries(txn, lane))
-                if any(key in entry.value[1] for entry in entries):
+                address, own = Address(source, name, key), (lane for lane in lanes if lane.source == source)
+                entries = (entry for lane in own for entry in node.REGISTERED.entries(txn, lane))
+                if any(key in registry.Registered(*entry.value).keys for entry in entries):
                     text = "is registered, and waits for its former"
-                    findings.append(Finding(source, name, key_text(key), title((name, key)), "registered", text))
-                elif note := node.UNFORMED.get(txn, (source, name, key)):
-                    findings.append(self._unformed(source, (name, key), note))
+                    findings.append(_finding(source, address.object_id, "registered", text))
+                elif failure := unformed.get(txn, address):
+                    findings.append(self._unformed(address, failure))
         return findings
 
     def _describe(self, seen: LedgerView, tracer: Tracer, object_id: ObjectId, *, search: bool) -> Finding:
-        ledger, place = seen.ledger, seen.receiver
-        finding = Finding(place, object_id[0], key_text(object_id[1]), title(object_id), "", "")
-        head, known, plan = (
-            ledger.heads.get(object_id),
-            ledger.present.get(object_id),
-            ledger.plan.classes.get(object_id[0]),
-        )
-        if head is None:
-            queued = (
-                [source for source in seen.queued_sources(*object_id[:2]) if object_id[2:] in ((), (source,))]
-                if search
-                else []
-            )
-            if queued:
-                finding.state, finding.text = "queued", "is queued" + self._standstill(seen, finding)
-            elif ledger.left_out.get(object_id) and known is None:
-                finding.state, finding.text = "filtered", "is left out by the route's filter"
-                finding.remedy = "let it through where= and publish it again, or leave its children out too"
-            elif blocked := _blocked_by(ledger, object_id):
-                finding.state, finding.text = "applied", f"is in the way of {blocked}, with no message that changes it"
-                retry = f"restante errors {self._app} retry --all"
-                finding.remedy = f"change or delete it at its source; or do so in the target, and then {retry}"
-            elif ledger.waiters.get(object_id):
-                finding.state = "missing"
-                finding.text = "has never arrived" if known is None else "was applied, and has not changed since"
-                if known is None and object_id[0] in ledger.summary.tracked:
-                    finding.text += ", or has been deleted"
-                if known is None and left_out.may_be_forgotten(ledger, object_id):
-                    finding.text += ", or was left out by the route's filter long ago"
-                finding.remedy = self._publishing(place, object_id)
-            elif known is not None:
-                finding.state, finding.text = "applied", "was in the target already" if known is FOUND else "is applied"
-            elif plan and not plan.remembered:
-                settled = "is in the table" if plan.is_table else "was applied"
-                finding.state, finding.text = "unknown", f"has no unsettled message: it {settled}, or was never sent"
-            else:
-                finding.state, finding.text = "unknown", "was never sent, or has been deleted or discarded"
+        """`search` also looks for it among the messages that are not admitted yet, which takes longer."""
+        finding = _finding(seen.receiver, object_id)
+        if head := seen.ledger.heads.get(object_id):
+            self._describe_head(seen, tracer, object_id, head, finding)
+            if head.queue and search:
+                finding.text += f"; {head.queue.length:,} later of its messages wait behind it"
             return finding
-
-        note, finding.state = head[NOTE] or {}, WORDS[head[STATE]]
-        subject = {DELETE: "has a delete that ", FILTERED: "has left the filter, and its removal "}.get(head[OP], "")
-        if object_id in ledger.running:
-            finding.state, finding.text = "queued", "is being applied" + self._standstill(seen, finding)
-        elif finding.state == "queued":
-            finding.text = "is queued" + self._standstill(seen, finding)
-        elif blocker := tracer.blocker(object_id):
-            waits = "has failed by waiting too long for" if head[STATE] == ORPHANED else "waits for"
-            reason = f" ({note['error']})" if note.get("kind") == "Blocked" else ""
-            if note.get("stranger") == blocker:
-                reason = ", whose present parents this receiver does not know"
-            finding.text = f"{waits} {title(blocker)}{reason}"
-        elif finding.state == "failed":
-            finding.text, finding.remedy = f"has failed: {note['error']}", self._command("retry", object_id, place)
+        sources = seen.queued_sources(object_id.name, object_id.key) if search else []
+        if any(object_id.source in (None, source) for source in sources):
+            finding.state, finding.text = "queued", "is queued" + self._standstill(seen, finding)
         else:
-            finding.text = f"is {finding.state}" + (f": {note['error']}" if "error" in note else "")
-        finding.text = subject + finding.text
-        if head[CHAIN] and search:
-            finding.text += f"; {head[CHAIN][2]:,} later of its messages wait behind it"
+            self._describe_settled(seen, object_id, finding)
         return finding
+
+    def _describe_settled(self, seen: LedgerView, object_id: ObjectId, finding: Finding) -> None:
+        """For an object that has no unsettled message."""
+        ledger = seen.ledger
+        known, plan = ledger.present.get(object_id), ledger.plan.classes.get(object_id.name)
+        if ledger.filtered_parents.get(object_id) and known is None:
+            finding.state, finding.text = "filtered", "is left out by the route's filter"
+            finding.remedy = "let it through where= and publish it again, or leave its children out too"
+        elif blocked := _blocked_by(ledger, object_id):
+            finding.state, finding.text = "applied", f"is in the way of {blocked}, with no message that changes it"
+            retry = f"restante errors {self._app} retry --all"
+            finding.remedy = f"change or delete it at its source; or do so in the target, and then {retry}"
+        elif ledger.waiters.get(object_id):
+            finding.state = "missing"
+            finding.text = "has never arrived" if known is None else "was applied, and has not changed since"
+            if known is None and object_id.name in ledger.summary.counted:
+                finding.text += ", or has been deleted"
+            if known is None and filtered_parents.may_be_forgotten(ledger, object_id):
+                finding.text += ", or was left out by the route's filter long ago"
+            finding.remedy = self._publishing(seen.receiver, object_id)
+        elif known is not None:
+            finding.state, finding.text = "applied", "was in the target already" if known is FOUND else "is applied"
+        elif plan and not plan.remembered:
+            settled = "is in the table" if plan.is_table else "was applied"
+            finding.state, finding.text = "unknown", f"has no unsettled message: it {settled}, or was never sent"
+        else:
+            finding.state, finding.text = "unknown", "was never sent, or has been deleted or discarded"
+
+    def _describe_head(
+        self, seen: LedgerView, tracer: Tracer, object_id: ObjectId, head: Head, finding: Finding
+    ) -> None:
+        note, finding.state = head.note, head.state.word
+        if object_id in seen.ledger.running:
+            finding.state, text = "queued", "is being applied" + self._standstill(seen, finding)
+        elif head.state in QUEUED:
+            text = "is queued" + self._standstill(seen, finding)
+        elif blocker := tracer.blocker(object_id):
+            waits = "has failed by waiting too long for" if head.state is ORPHANED else "waits for"
+            reason = f" ({note.error})" if note.kind == Kind.BLOCKED else ""
+            if note.possible_child == blocker:
+                reason = ", whose present parents this receiver does not know"
+            text = f"{waits} {blocker.title}{reason}"
+        elif head.state in NEEDS_OPERATOR:
+            text, finding.remedy = f"has failed: {note.error}", self._command("retry", object_id, seen.receiver)
+        else:
+            text = f"is {finding.state}" + (f": {note.error}" if note.error else "")
+        subject = {DELETE: "has a delete that ", FILTERED: "has left the filter, and its removal "}.get(head.op, "")
+        finding.text = subject + text
 
     def _standstill(self, seen: LedgerView, finding: Finding) -> str:
         summary, at = seen.ledger.summary, shlex.quote(seen.receiver)
@@ -209,9 +213,9 @@ class Why:
         return ""
 
     def _publishing(self, receiver: str, object_id: ObjectId) -> str:
-        source = next(iter(object_id[2:] or self._context.layout.sources_of(receiver, object_id[0])), "")
+        source = object_id.source or next(iter(self._context.layout.sources_of(receiver, object_id.name)), "")
         return (
-            f"restante publish {self._app} {shlex.join([source, object_id[0]])} FILE"
+            f"restante publish {self._app} {shlex.join([source, object_id.name])} FILE"
             if source
             else "add it to the target"
         )

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from restante.runtime.messages.drafts import Draft
 from restante.runtime.messages.frames import Key
+from restante.runtime.store.unformed import Received
 from restante.topology.endpoints import Feed
 from restante.topology.errors import InvalidMessage, RestanteError
 
@@ -49,7 +50,7 @@ class Undecodable(InvalidMessage):
 
     def __init__(self, text: str, listener: str, body: bytes, id_: Any, *, doubt: str = "") -> None:
         super().__init__(text)
-        self.received = {"listener": listener, "body": body, "id": id_, "doubt": doubt}
+        self.received = Received(listener, body, id_, doubt)
 
 
 def id_of(name: str, value: Any) -> Any:

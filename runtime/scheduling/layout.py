@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from restante.runtime.messages.frames import MAX_MESSAGES
 from restante.runtime.scheduling.mailbox import Rank
-from restante.runtime.scheduling.plan import ClassPlan, Plan
+from restante.runtime.scheduling.plan import CallPlan, ClassPlan, Plan, WaitBudget
 from restante.runtime.scheduling.pool import (
     DEFERRAL,
     FORMATION,
@@ -183,6 +183,14 @@ class Layout:
         # A transaction that is run again as a whole would take an object back to its first version there.
         may_rewind = receiver.database and policies[0].delivery is Delivery.AT_LEAST_ONCE
         largest, seconds = _batch_limits(receiver.workers, is_table, levels[name] < max(levels.values()))
+        put, delete = (
+            CallPlan(
+                in_bulk=is_table or bool(each and each.batch),
+                is_concurrent=bool(each and each.is_concurrent),
+                wait_budget=WaitBudget(policy.defer.attempts, policy.defer.pauses),
+            )
+            for each, policy in zip(handlers, policies)
+        )
         return ClassPlan(
             priority=levels[name],
             revision=declared.revision,
@@ -208,12 +216,11 @@ class Layout:
             is_filtered=is_filtered,
             rivals=tuple(route.source.name for route in routes) if has_rivals else (),
             skips_freely=skips_freely,
-            riders=bool(handler and not (handler.batch or handler.is_concurrent or latest_wins or may_rewind)),
+            chains_versions=bool(handler and not (handler.batch or handler.is_concurrent or latest_wins or may_rewind)),
             largest_batch=1 if commits_alone and handler and not handler.batch else largest,
             batch_seconds=seconds,
-            in_bulk=tuple(is_table or bool(each and each.batch) for each in handlers),
-            concurrent=tuple(bool(each and each.is_concurrent) for each in handlers),
-            defer=tuple((policy.defer.attempts, policy.defer.pauses) for policy in policies),
+            put=put,
+            delete=delete,
         )
 
 

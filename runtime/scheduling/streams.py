@@ -12,7 +12,7 @@ class Cursor(NamedTuple):
 
     last: int = 0  # the number of the last message stored
     complete: int = 0  # no message up to this number is still to come
-    forked_at: int = 0  # the first place in the pool that is known to come after the source's last restore
+    forked_at: int = 0  # the first frame id in the pool that is known to come after the source's last restore
     forked_from: int = 0  # what `complete` was until then; no frame from before the restore waits for more
 
 

@@ -49,8 +49,8 @@ class Stage:
         """Lets go of connections."""
 
     def complain(self, text: str) -> None:
-        """Shows trouble in `status`, and logs it when it is new."""
-        if text and text[:40] != self.heartbeat.problem[1][:40]:
+        """Shows a problem in `status`, and logs it when it is new. One whose figures change is logged once."""
+        if text and text[:40] != self.heartbeat.problem.text[:40]:
             log.error("%s: %s", self.worker, text)
         self.heartbeat.complain(text, self.context.clock())
 

@@ -1,17 +1,19 @@
 """The deferral actor's work: the one writer of a receiver's ledger.
 
-Each step takes in commands and reports, hands out batches, and commits all of that at once.
+This is the shell around `ledger/step.py`. It reads the commands and the workers' reports, lets the rules take a step,
+commits all of its effects in one transaction, and only then wakes the workers that have new batches.
 """
 
-import math
 import secrets
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from restante.runtime.faults.logs import log
-from restante.runtime.ledger import commands, outcomes, replanning
-from restante.runtime.ledger.batches import Report
-from restante.runtime.ledger.dispatch import Dispatcher
-from restante.runtime.ledger.lifecycle import title
+from restante.runtime.ledger import commands, replanning
+from restante.runtime.ledger.batches import Report, read_report
+from restante.runtime.ledger.commands import read_commands
+from restante.runtime.ledger.effects import Effects
+from restante.runtime.ledger.step import Inputs, Rules
 from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.scheduling.pool import FORMATION, Worker
 from restante.runtime.stages.arrivals import PoolArrivals
@@ -21,6 +23,7 @@ from restante.runtime.store import local_pool, node
 from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import ADMITTED, ARRIVALS, COMMANDS, META, REPORTS
+from restante.runtime.store.records import Entry
 from restante.runtime.store.shedding import Shedding
 from restante.topology.errors import TopologyError
 
@@ -28,7 +31,14 @@ if TYPE_CHECKING:
     from restante.runtime.telemetry.waits import Waits
 
 _IDLE_CHECKPOINT = 2.0  # seconds of quiet after which a sizeable journal is written out, and its memory freed
-_SIZEABLE = 0.1
+_SIZEABLE = 0.1  # of a journal's fullness
+_COMMANDS_A_STEP = 64
+
+
+class _Loaded(NamedTuple):
+    journal: Journal
+    rules: Rules
+    shedding: Shedding
 
 
 class Deferral(Stage):
@@ -36,9 +46,9 @@ class Deferral(Stage):
         super().__init__(context, worker, heartbeat)
         self._receiver = worker.owner
         self._plan = context.layout.plan(context.app.receivers[worker.owner])
-        self._loaded: tuple[Journal, Dispatcher, Shedding] | None = None
+        self._loaded: _Loaded | None = None
         self._last_change = 0.0
-        self._owes_slice = self._gave_way = False
+        self._owes_slice = self._gave_way = False  # of a checkpoint
         self._waits: Waits | None = None
 
     def step(self, *, dispatch: bool = True) -> StepResult:
@@ -46,60 +56,65 @@ class Deferral(Stage):
         loaded, self._loaded = self._loaded, None
         pool, now = self.context.pool(self._receiver), self.context.clock()
         if loaded and self._owes_slice:  # only now, when the workers have heard of their batches and are busy
-            self._checkpoint(loaded[0])
+            self._checkpoint(loaded.journal)
         with pool.read(buffers=True) as txn:
-            is_new = loaded is None
-            journal, dispatcher, shedding = loaded = loaded or self._load(txn)
-            journal.txn, journal.ledger.now = txn, now
-            ledger, before = journal.ledger, (journal.ledger.summary.halt, journal.ledger.summary.outage)
-            resumes, self._last_change = ledger.summary.resumes, min(self._last_change, now)
-            ledger.coming = arrivals = PoolArrivals(self.context, self._receiver, txn)
-            if is_new:
-                replanning.replan(ledger)
-            orders = COMMANDS.first(txn, "", 64)
-            for order in orders:
-                commands.obey(ledger, order.value)
-            for report in self._reports(list(ledger.batches)):
-                dispatcher.observe(report)
-                outcomes.conclude(ledger, report)
-            again = not dispatch or dispatcher.run(arrivals) or len(orders) == 64
-            ledger.summary.busy |= again
-            ledger.summary.seen_place = META.get(txn, "place", 0)
-            wake_at = dispatcher.next_timer()
-            shedding.review(txn)
+            loaded = loaded or self._load(txn)
+            loaded.journal.txn = txn
+            arrivals = PoolArrivals(self.context, self._receiver, txn)
+            orders = COMMANDS.first(txn, "", _COMMANDS_A_STEP)
+            inputs = Inputs(
+                now=now,
+                arrivals=arrivals,
+                commands=read_commands([order.value for order in orders]),
+                reports=self._reports(list(loaded.journal.ledger.batches)),
+                newest_id=local_pool.newest_id(txn),
+                has_more_commands=len(orders) == _COMMANDS_A_STEP,
+                may_dispatch=dispatch,
+            )
+            effects = loaded.rules.step(inputs)
+            loaded.shedding.review(txn, effects.thinned_frames)
             if self._waits:
-                self._waits.review()
-        tell = [ledger.batches[batch].worker_index for batch in ledger.changed_batches if batch in ledger.batches]
-        if (before[0] and not ledger.summary.halt) or resumes != ledger.summary.resumes:
-            tell += range(self._plan.workers)
-        told = set(map(self.context.layout.processing(self._receiver).worker_for, tell))
-        if ledger.follow_ups and self._receiver in self.context.app.sources:
-            told.add(Worker(FORMATION, self._receiver, 0))
-        record = journal.changes()
-        if record is not None or orders or shedding.rewritten:
-            with pool.write() as txn:
-                for stream, entries in arrivals.taken.items():
-                    ARRIVALS.remove(txn, stream, entries)
-                    ADMITTED.append(txn, stream, [entry._replace(messages=1) for entry in entries])
-                journal.commit(txn, record or b"")
-                shedding.commit(txn)
-                if orders:
-                    COMMANDS.remove(txn, "", orders)
-                if self._waits:
-                    self._waits.commit(txn)
-            self._last_change = now
-        fullness, is_idle = journal.fullness(), now >= self._last_change + _IDLE_CHECKPOINT
-        self._owes_slice = journal.is_checkpointing or fullness >= 1 or (fullness > _SIZEABLE and is_idle)
-        if review_at := shedding.next_review():
-            wake_at = min(wake_at or math.inf, review_at)
-        if fullness > _SIZEABLE:
-            wake_at = min(wake_at or math.inf, self._last_change + _IDLE_CHECKPOINT)
+                self._waits.review(effects.failures)
+        has_committed = self._commit(loaded, effects, arrivals, orders)
+        self._last_change = now if has_committed else min(self._last_change, now)  # the clock may have been set back
         self._loaded = loaded
-        self._announce(journal, *before)
+
+        self._log(effects)
         self.complain(arrivals.damage)
-        if arrivals.damage:
-            wake_at = min(wake_at or math.inf, now + STORE_PAUSE)
-        return StepResult(again or self._owes_slice, told, wake_at)
+        fullness, idle_at = loaded.journal.fullness(), self._last_change + _IDLE_CHECKPOINT
+        self._owes_slice = loaded.journal.is_checkpointing or fullness >= 1 or (fullness > _SIZEABLE and now >= idle_at)
+        times = [
+            effects.wake_at,
+            loaded.shedding.next_review(),
+            idle_at if fullness > _SIZEABLE else None,
+            now + STORE_PAUSE if arrivals.damage else None,
+        ]
+        return StepResult(
+            effects.again or self._owes_slice, self._woken(effects), min(filter(None, times), default=None)
+        )
+
+    def _commit(self, loaded: _Loaded, effects: Effects, arrivals: PoolArrivals, orders: Sequence[Entry]) -> bool:
+        """Returns whether there was anything to commit."""
+        record = loaded.journal.record_of(effects)
+        if record is None and not orders and not loaded.shedding.rewritten:
+            return False
+        with self.context.pool(self._receiver).write() as txn:
+            for stream, entries in arrivals.taken.items():
+                ARRIVALS.remove(txn, stream, entries)
+                ADMITTED.append(txn, stream, [entry._replace(messages=1) for entry in entries])
+            loaded.journal.commit(txn, effects, record or b"")
+            loaded.shedding.commit(txn)
+            if orders:
+                COMMANDS.remove(txn, "", orders)
+            if self._waits:
+                self._waits.commit(txn)
+        return True
+
+    def _woken(self, effects: Effects) -> set[Worker]:
+        workers = set(map(self.context.layout.processing(self._receiver).worker_for, effects.workers_to_wake))
+        if effects.follow_ups and self._receiver in self.context.app.sources:
+            workers.add(Worker(FORMATION, self._receiver, 0))
+        return workers
 
     def finish(self) -> None:
         self.step(dispatch=False)
@@ -118,7 +133,7 @@ class Deferral(Stage):
             if not journal.is_behind:
                 return
 
-    def _load(self, txn: Txn) -> tuple[Journal, Dispatcher, Shedding]:
+    def _load(self, txn: Txn) -> _Loaded:
         journal = Journal(txn, self._plan)
         summary = journal.ledger.summary
         summary.pool_id = summary.pool_id or self._first_pool_id()
@@ -126,8 +141,12 @@ class Deferral(Stage):
         summary.last_id += secrets.randbits(32)
         journal.ledger.observer = self.context.observers.get(self._receiver)
         if self.context.recorder and self.context.recorder.is_tracing:
-            journal.ledger.observer = self._waits = self.context.recorder.waits(self._receiver, journal.ledger, txn)
-        return journal, Dispatcher(journal.ledger), Shedding(journal.ledger)
+            from restante.runtime.telemetry import waits  # it imports OpenTelemetry
+
+            journal.ledger.observer = self._waits = waits.Waits(
+                self.context.recorder, self._receiver, journal.ledger, txn
+            )
+        return _Loaded(journal, Rules(journal.ledger), Shedding(journal.ledger))
 
     def _first_pool_id(self) -> int:
         """The node's store gives it, so that a backup from before the first step finds the same receipts."""
@@ -139,19 +158,17 @@ class Deferral(Stage):
         if not batches:
             return []
         with self.context.report_store(self._receiver).read() as txn:
-            return [Report.read(record) for batch in batches if (record := REPORTS.get(txn, batch))]
+            return [read_report(record) for batch in batches if (record := REPORTS.get(txn, batch))]
 
-    def _announce(self, journal: Journal, halt: str, outage: str) -> None:
-        ledger, summary = journal.ledger, journal.ledger.summary
-        for object_id, _, note in ledger.failures:
-            trace = f"\n{note['traceback'].rstrip()}" if "traceback" in note else ""
-            log.error("%s failed at %r: %s%s", title(object_id), self._receiver, note.get("error"), trace)
-        ledger.failures.clear()
-        if summary.halt and not halt:
-            log.error("Receiver %r is halted. %s %s", self._receiver, summary.halt, commands.HALT_ADVICE)
-        if summary.outage and not outage:
-            log.warning("Receiver %r pauses, and will probe its target: %s", self._receiver, summary.outage)
-        elif outage and not summary.outage:
+    def _log(self, effects: Effects) -> None:
+        for failure in effects.failures:
+            trace = f"\n{failure.note.traceback.rstrip()}" if failure.note.traceback else ""
+            log.error("%s failed at %r: %s%s", failure.object_id.title, self._receiver, failure.note.error, trace)
+        if effects.new_halt:
+            log.error("Receiver %r is halted. %s %s", self._receiver, effects.new_halt, commands.HALT_ADVICE)
+        if effects.new_outage:
+            log.warning("Receiver %r pauses, and will probe its target: %s", self._receiver, effects.new_outage)
+        if effects.has_outage_ended:
             log.info("Receiver %r has its target back.", self._receiver)
 
 
@@ -170,5 +187,5 @@ def name_pool(context: NodeContext, receiver: str) -> None:
     """Stores the receiver's name in its pool, so that a backlog still shows after the receiver is removed."""
     with context.pool(receiver).write() as txn:
         META.put(txn, "receiver", receiver)
-        # With a new place, what the ledger said of itself under the last topology no longer counts.
-        META.put(txn, "started at", local_pool.next_place(txn))
+        # With a new id, what the ledger said of itself under the last topology no longer counts.
+        META.put(txn, "started at", local_pool.next_id(txn))

@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from restante.runtime.ledger import commands
-from restante.runtime.messages.frames import FrameView, Label
+from restante.runtime.messages.frames import FrameView, Label, NodeStream
 from restante.runtime.messages.packing import Buffer
 from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.scheduling.mailbox import Rank
@@ -18,7 +18,16 @@ from restante.runtime.stages.departures import Departure, in_turn, sharing_keys
 from restante.runtime.stages.sending import MESSAGES_A_STEP
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.local_pool import ANNOUNCED, ARRIVALS, CURSORS, DUPLICATES, FRAMES, WRITERS, Arrived
+from restante.runtime.store.local_pool import (
+    ANNOUNCED,
+    ARRIVALS,
+    CURSORS,
+    DUPLICATES,
+    FRAMES,
+    WRITERS,
+    Arrived,
+    LastWritten,
+)
 from restante.runtime.store.node import QUEUES, Queue, Queued
 from restante.runtime.store.records import Entry, leading
 from restante.topology.errors import DamagedRecord, StoreFull
@@ -61,7 +70,7 @@ def load(txn: Txn, offered: Iterable[Departure], room: int) -> tuple[list[Depart
             if taken:
                 break
             raise damaged_frame(entry.messages, name, source, receiver) from None
-        taken.append((queue, entry))
+        taken.append(Departure(queue, entry))
     return taken, shipments
 
 
@@ -73,44 +82,45 @@ def store(
     `accepted` is how far other streams had come at their node. If that node has forgotten numbers that it gave out,
     this returns the highest, and otherwise 0.
     """
-    stream = shipments[0].frame.label[:3]
+    label = shipments[0].frame.label
     pool = context.pool(receiver)
     # A pool that is full of waiting children must still have room for their parents.
-    limit = context.app.max_bytes * (2 if context.layout.lineage.children(shipments[0].frame.label.name) else 1)
-    passage = context.recorder and context.recorder.passage("receive", shipments[0].frame.label.name, receiver)
+    limit = context.app.max_bytes * (2 if context.layout.lineage.children(label.name) else 1)
+    passage = context.recorder and context.recorder.passage("receive", label.name, receiver)
     with pool.write() as txn:
         pool.check_in_place()
         size = sum(len(shipment.frame.data) for shipment in shipments)
         try:
             pool.require_room(txn, size, limit, reserves=1)
         except StoreFull:
-            if stream[2] not in local_pool.read_summary(txn).lacking:  # or what fills the pool is waiting for this
+            if label.name not in local_pool.read_summary(txn).lacking:  # or what fills the pool is waiting for this
                 raise
             pool.require_room(txn, size, sys.maxsize, reserves=1)
-        before = {own: local_pool.read_cursor(txn, own) for own in {each.frame.label[:3] for each in shipments}}
+        before = {own: local_pool.read_cursor(txn, own) for own in {each.frame.label.stream for each in shipments}}
         for source, epoch, _ in sorted(before):
             local_pool.note_epoch(txn, source, epoch)
         for shipment in shipments:
             if (
-                new := _store_one(txn, shipment, context.clock(), is_local=stream[0] in context.app.sources)
+                new := _store_one(txn, shipment, context.clock(), is_local=label.source in context.app.sources)
             ) and passage:
                 passage.add(new)
         for (source, name), number in (accepted or {}).items():
-            ANNOUNCED.put(txn, key := (source, stream[1], name), max(number, ANNOUNCED.get(txn, key, 0)))
+            ANNOUNCED.put(txn, key := NodeStream(source, label.epoch, name), max(number, ANNOUNCED.get(txn, key, 0)))
         forked = [old for own, old in before.items() if local_pool.read_cursor(txn, own).forked_at != old.forked_at]
     if passage:
         passage.end()
     return max((cursor.complete for cursor in forked), default=0)
 
 
-def last_of(txn: Txn, stream: tuple[str, int, str], writer: int) -> int:
-    return int(WRITERS.get(txn, (*stream, writer), (0, 0))[0])
+def last_of(txn: Txn, stream: NodeStream, writer: int) -> int:
+    return LastWritten(*WRITERS.get(txn, (*stream, writer), ())).number
 
 
 def highest_number(txn: Txn, epoch: int) -> int:
-    """That a pool has heard of from one node. A message may be waiting for it."""
-    completes = (Cursor(*cursor).complete for stream, cursor in CURSORS.items(txn) if stream[1] == epoch)
-    return max((*completes, *(number for stream, number in ANNOUNCED.items(txn) if stream[1] == epoch)), default=0)
+    """The highest that a pool has heard of from one node. A message may be waiting for it."""
+    completes = (cursor.complete for stream, cursor in local_pool.cursors(txn).items() if stream.epoch == epoch)
+    announced = (number for stream, number in local_pool.announced(txn).items() if stream.epoch == epoch)
+    return max((*completes, *announced), default=0)
 
 
 def first_lacking(txn: Txn, label: Label, unconfirmed: Iterable[tuple[Stream, int, int]]) -> int:
@@ -121,7 +131,7 @@ def first_lacking(txn: Txn, label: Label, unconfirmed: Iterable[tuple[Stream, in
     """
     first = 2**64
     for (source, name), number, writer in unconfirmed:
-        stream = (source, label.epoch, name)
+        stream = NodeStream(source, label.epoch, name)
         if last_of(txn, stream, writer) < number:
             if name == label.name or number <= local_pool.read_cursor(txn, stream).complete:
                 first = min(first, number)
@@ -131,7 +141,7 @@ def first_lacking(txn: Txn, label: Label, unconfirmed: Iterable[tuple[Stream, in
 def _store_one(txn: Txn, shipment: Shipment, now: float, *, is_local: bool) -> FrameView | None:
     """Returns the part that was new."""
     frame, previous = shipment.frame, shipment.previous
-    source, epoch, name = stream = frame.label[:3]
+    source, epoch, name = stream = frame.label.stream
     lasts = {writer: last_of(txn, stream, writer) for writer in _last_numbers(frame)}
     if known := repeated(frame.numbers, frame.writers, lasts):
         DUPLICATES.put(txn, name, DUPLICATES.get(txn, name, 0) + known)
@@ -142,24 +152,24 @@ def _store_one(txn: Txn, shipment: Shipment, now: float, *, is_local: bool) -> F
     cursor, last = local_pool.read_cursor(txn, stream), frame.numbers[-1]
     if (verdict := fit(cursor.last, previous)) is not Fit.NEXT:
         _halt(txn, verdict, source, name)
-    place = local_pool.next_place(txn)
+    frame_id = local_pool.next_id(txn)
     if verdict is Fit.FORK:
-        cursor = cursor._replace(forked_at=_started_at(txn) if is_local else place, forked_from=cursor.complete)
-    FRAMES.put(txn, place, frame.data)
+        cursor = cursor._replace(forked_at=_started_at(txn) if is_local else frame_id, forked_from=cursor.complete)
+    FRAMES.put(txn, frame_id, frame.data)
     arrived = Arrived(epoch, shipment.after, frame.label.revision, frame.numbers[0], last, now)
-    ARRIVALS.append(txn, (source, name), [Entry(place, frame.count, arrived)])
+    ARRIVALS.append(txn, (source, name), [Entry(frame_id, frame.count, arrived)])
     CURSORS.put(txn, stream, cursor._replace(last=last, complete=max(last, cursor.complete)))
-    _note_writers(txn, frame, place)
+    _note_writers(txn, frame, frame_id)
     return frame
 
 
 def _started_at(txn: Txn) -> int:
-    """This node's store can only have been restored while it was stopped, so every later place is after that."""
+    """This node's store can only have been restored while it was stopped, so every later frame id is after that."""
     return int(local_pool.META.get(txn, "started at", 1))
 
 
 def _halt(txn: Txn, verdict: Fit, source: str, name: str) -> None:
-    local_pool.post_command(txn, (commands.HALT, _ALARMS[verdict].format(name=name, source=source), True))
+    local_pool.post_command(txn, commands.Halt(_ALARMS[verdict].format(name=name, source=source), trusts_receipts=True))
 
 
 def _last_numbers(frame: FrameView) -> dict[int, int]:
@@ -168,15 +178,15 @@ def _last_numbers(frame: FrameView) -> dict[int, int]:
     return {frame.writers[-1]: frame.numbers[-1]} if is_one else dict(zip(frame.writers, frame.numbers))
 
 
-def _note_writers(txn: Txn, frame: FrameView, place: int) -> None:
+def _note_writers(txn: Txn, frame: FrameView, frame_id: int) -> None:
     for writer, number in _last_numbers(frame).items():
-        WRITERS.put(txn, (*frame.label[:3], writer), (number, place))
+        WRITERS.put(txn, (*frame.label.stream, writer), LastWritten(number, frame_id))
     if WRITERS.count(txn) > _MOST_WRITERS:
-        by_age = sorted(WRITERS.items(txn), key=lambda entry: entry[1][1])
-        WRITERS.put_all(txn, ((key, None) for key, _ in by_age[: _MOST_WRITERS // 2]))
+        ages = {key: LastWritten(*record).frame_id for key, record in WRITERS.items(txn)}
+        WRITERS.put_all(txn, dict.fromkeys(sorted(ages, key=ages.__getitem__)[: _MOST_WRITERS // 2]).items())
 
 
-def skip_to(txn: Txn, stream: tuple[str, int, str], last: int) -> None:
+def skip_to(txn: Txn, stream: NodeStream, last: int) -> None:
     """Moves a cursor past messages that will never be stored."""
     cursor = local_pool.read_cursor(txn, stream)
     CURSORS.put(txn, stream, cursor._replace(last=last, complete=max(last, cursor.complete)))
@@ -187,13 +197,15 @@ def notice_forks(context: NodeContext, receiver: str, epoch: int, finished: Mapp
     node's word, which it gave at `number`. Returns the highest number that the node has forgotten, or 0."""
     pool, used = context.pool(receiver), 0
     with pool.read() as txn:
-        cursors = {stream: local_pool.read_cursor(txn, (stream[0], epoch, stream[1])) for stream in finished}
+        cursors = {
+            (source, name): local_pool.read_cursor(txn, NodeStream(source, epoch, name)) for source, name in finished
+        }
     for (source, name), cursor in cursors.items():
         if (last := finished[source, name]) < cursor.last <= number:
             with pool.write() as txn:
                 _halt(txn, Fit.FORK, source, name)
-                place = _started_at(txn) if source in context.app.sources else local_pool.next_place(txn)
-                CURSORS.put(txn, (source, epoch, name), Cursor(last, cursor.complete, place, cursor.complete))
+                frame_id = _started_at(txn) if source in context.app.sources else local_pool.next_id(txn)
+                CURSORS.put(txn, (source, epoch, name), Cursor(last, cursor.complete, frame_id, cursor.complete))
             used = max(used, cursor.complete)
     return used
 
@@ -203,19 +215,22 @@ def align(context: NodeContext, receiver: str, epoch: int, finished: Mapping[Str
 
     A pool that was restored is thus noticed without a new message, and nothing waits for what will never come.
     """
-    pool, streams = context.pool(receiver), {(source, epoch, name): last for (source, name), last in finished.items()}
+    pool, streams = (
+        context.pool(receiver),
+        {NodeStream(source, epoch, name): last for (source, name), last in finished.items()},
+    )
     with pool.read() as txn:
         if all(local_pool.read_cursor(txn, stream).complete >= number for stream in streams):
             return
     with pool.write() as txn:
         for stream, last in streams.items():
-            local_pool.note_epoch(txn, stream[0], epoch)
+            local_pool.note_epoch(txn, stream.source, epoch)
             if local_pool.read_cursor(txn, stream).complete < last:
-                _halt(txn, Fit.GAP, stream[0], stream[2])
+                _halt(txn, Fit.GAP, stream.source, stream.name)
                 skip_to(txn, stream, last)
             cursor = local_pool.read_cursor(txn, stream)
             CURSORS.put(txn, stream, cursor._replace(complete=max(number, cursor.complete)))
-        local_pool.next_place(txn)  # so that a drain waits until the ledger has seen this
+        local_pool.next_id(txn)  # so that a drain waits until the ledger has seen this
 
 
 class Receiving(LaneStage):
@@ -228,7 +243,7 @@ class Receiving(LaneStage):
     def _align(self) -> None:
         context, layout = self.context, self.context.layout
         own = [name for name in context.app.receivers if layout.receiving.worker_for(name) == self.worker]
-        routes = {stream: routes for stream, routes in layout.routes.items() if stream[0] in context.app.sources}
+        routes = {(source, name): own for (source, name), own in layout.routes.items() if source in context.app.sources}
         for receiver in own:
             with context.node.read() as txn:
                 finished, number = node.finished_streams(txn, receiver, routes), node.last_number(txn)
@@ -241,23 +256,23 @@ class Receiving(LaneStage):
             context.folder.ring(layout.deferral(receiver))
         self._is_aligned = True
 
-    def lanes(self) -> Mapping[Any, Rank]:
+    def lanes(self) -> Mapping[Queue, Rank]:
         if not self._is_aligned:
             self._align()
         self.finish()  # one step after storing, so that the deferral actor does not wait for it
         layout, receivers = self.context.layout, self.context.app.receivers
         with self.context.node.read() as txn:
-            queues = (queue for queue in QUEUES.totals(txn) if queue[0] in receivers)
-            own = (queue for queue in queues if layout.receiving.worker_for(queue[0]) == self.worker)
-            turns = ((next(in_turn(txn, layout, group), None), group) for group in sharing_keys(layout, own))
-            self._groups = {first[0]: group for first, group in turns if first}
-        return {queue: layout.rank(queue[2]) for queue in self._groups}
+            queues = (queue for queue in node.queues(txn) if queue.receiver in receivers)
+            own = (queue for queue in queues if layout.receiving.worker_for(queue.receiver) == self.worker)
+            firsts = ((next(in_turn(txn, layout, group), None), group) for group in sharing_keys(layout, own))
+            self._groups = {first.queue: group for first, group in firsts if first}
+        return {queue: layout.rank(queue.name) for queue in self._groups}
 
-    def work(self, lane: Any) -> Iterable[Worker]:
-        receiver, room = lane[0], min(_BYTES_A_STEP, self.context.app.max_bytes // 4)
+    def work(self, lane: Queue) -> Iterable[Worker]:
+        receiver, room = lane.receiver, min(_BYTES_A_STEP, self.context.app.max_bytes // 4)
         with self.context.node.read() as txn:
             offered = in_turn(txn, self.context.layout, self._groups[lane])
-            taken, shipments = load(txn, leading(offered, lambda each: each[1].messages, MESSAGES_A_STEP), room)
+            taken, shipments = load(txn, leading(offered, lambda each: each.entry.messages, MESSAGES_A_STEP), room)
         try:
             used = store(self.context, receiver, shipments)
         except StoreFull:  # there may be room for one
@@ -272,16 +287,18 @@ class Receiving(LaneStage):
     def finish(self) -> None:
         if self._stored:
             with self.context.node.write(is_repeatable=True) as txn:
-                for queue, own in groupby(self._stored, lambda departure: departure[0]):
-                    acknowledge(txn, queue, [entry for _, entry in own])
+                for queue, own in groupby(self._stored, lambda departure: departure.queue):
+                    acknowledge(txn, queue, [departure.entry for departure in own])
             self._stored = []
-            self.context.folder.ring(self.context.layout.deferral(queue[0]))  # a frame may wait until these have left
+            self.context.folder.ring(
+                self.context.layout.deferral(queue.receiver)
+            )  # a frame may wait until these have left
 
 
 def acknowledge(txn: Txn, queue: Queue, entries: Sequence[Entry]) -> None:
     QUEUES.remove(txn, queue, entries)
     for entry in entries:
-        node.let_go(txn, (queue[1], queue[2], entry.number))
+        node.let_go(txn, (*queue.stream, entry.number))
 
 
 def damaged_frame(count: int, name: str, source: str, receiver: str) -> DamagedRecord:

@@ -6,38 +6,52 @@ table. Loading reads the journal back over the tables. It holds results, not eve
 checkpoint that was cut short does no harm.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
-from typing import Any
 
+from restante.runtime.ledger.effects import Effects
 from restante.runtime.ledger.ledger import Ledger
-from restante.runtime.ledger.tables import Table
-from restante.runtime.messages.packing import pack, pack_plain, unpack
+from restante.runtime.ledger.tables import Changes
+from restante.runtime.messages.packing import pack_plain, unpack
 from restante.runtime.scheduling.plan import Plan
 from restante.runtime.store import local_pool
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.local_pool import ADMITTED, BATCHES, FOLLOW_UPS, FRAMES, JOURNAL, KEPT, LEDGER, MEMOS, META
-from restante.runtime.store.records import Entry, Records, encoded
+from restante.runtime.store.local_pool import (
+    ADMITTED,
+    BATCHES,
+    FOLLOW_UPS,
+    FRAMES,
+    JOURNAL,
+    KEPT,
+    LEDGER,
+    MEMOS,
+    META,
+    BatchKey,
+)
+from restante.runtime.store.records import Entry
 
 _PAGED = ("pages", "strangers")  # their entries are large
 
 
 class _StoredTable:
-    def __init__(self, journal: "Journal", records: Records) -> None:
+    def __init__(self, journal: "Journal", name: str) -> None:
         self._journal = journal
-        self._records = records
+        self._records = LEDGER[name]
+        self.resident = journal.RESIDENT_PAGES if name in _PAGED else journal.RESIDENT
 
-    def get(self, key: Any) -> Any:
-        return self._records.get(self._journal.txn, key)
-
-    def get_all(self, keys: Sequence[Any]) -> list[Any]:
+    def get_all(self, keys: Sequence[object]) -> Sequence[object]:
         return self._records.get_all(self._journal.txn, keys)
 
-    def items(self, every: int = 1) -> Iterator[tuple[Any, Any]]:
+    def items(self, every: int = 1) -> Iterator[tuple[object, object]]:
         return self._records.items(self._journal.txn, every)
 
     def __len__(self) -> int:
         return self._records.count(self._journal.txn)
+
+
+def _record(changes: Mapping[str, Changes]) -> bytes:
+    return pack_plain([(name, own.keys, own.values) for name, own in changes.items()])
 
 
 def _weight(table: str) -> int:
@@ -56,56 +70,45 @@ class Journal:
 
     def __init__(self, txn: Txn, plan: Plan) -> None:
         self.txn = txn  # the ledger reads through it, so its user sets it at the start of each step
-        self._tables: dict[str, Table[Any, Any]] = {
-            name: Table(_StoredTable(self, records), self.RESIDENT_PAGES if name in _PAGED else self.RESIDENT)
-            for name, records in LEDGER.items()
-        }
-        self.ledger = Ledger(plan, local_pool.read_summary(txn), self._tables.__getitem__)
+        batches = [local_pool.open_batch(txn, key) for key in local_pool.open_batches(txn)]
+        self.ledger = Ledger(plan, local_pool.read_summary(txn), partial(_StoredTable, self), batches)
+        self._tables = self.ledger.tables
         self._sizes: dict[int, int] = {}  # of the records, by number
         for number, record in JOURNAL.items(txn):
             self._sizes[number] = len(record)
             for name, keys, values in unpack(record):
-                self._tables[name].entries.update(zip(keys, values))
+                self._tables[name].replay(Changes(keys, values))
         self._bytes = sum(self._sizes.values())
         self._slices: Iterator[int] | None = None
         self._owed = 0  # entries that the checkpoint should have done, to keep well ahead of the changes
-        for key in BATCHES.keys(txn):
-            self.ledger.open_batch(local_pool.read_batch(txn, key))
-        self._worker_indexes = {batch.id: batch.worker_index for batch in self.ledger.batches.values()}
-        self.ledger.changed_batches.clear()
-        self._stored_summary = pack(vars(self.ledger.summary))
+        self._stored_summary = pack_plain(self.ledger.summary)
 
-    def changes(self) -> bytes | None:
-        """The record of the step, or None if it changed nothing at all."""
-        taken = [(name, *changed) for name, table in self._tables.items() if (changed := table.take_changes())[0]]
-        self._owed = max(0, self._owed * self.is_checkpointing) + 2 * sum(len(keys) for _, keys, _ in taken)
-        if taken:
-            return pack_plain(taken)
-        return b"" if self.ledger.changed_batches or pack(vars(self.ledger.summary)) != self._stored_summary else None
+    def record_of(self, effects: Effects) -> bytes | None:
+        """What `commit` needs, or None if the step changed nothing at all. It is made before the store is locked."""
+        changed = sum(len(own.keys) for own in effects.changes.values())
+        self._owed = max(0, self._owed * self.is_checkpointing) + 2 * changed
+        if changed:
+            return _record(effects.changes)
+        has_batches = effects.opened_batches or effects.closed_batches
+        return b"" if has_batches or pack_plain(self.ledger.summary) != self._stored_summary else None
 
-    def commit(self, txn: Txn, record: bytes) -> None:
-        ledger = self.ledger
+    def commit(self, txn: Txn, effects: Effects, record: bytes) -> None:
         if record:
             self._append(txn, record)
-        for batch_id in ledger.changed_batches:
-            if batch := ledger.batches.get(batch_id):
-                self._worker_indexes[batch_id] = batch.worker_index
-                BATCHES.put(txn, (batch_id, batch.worker_index), batch)
-            else:
-                BATCHES.put(txn, (batch_id, self._worker_indexes.pop(batch_id)), None)
-        for place, *stream in ledger.freed_frames:
-            FRAMES.delete(txn, place)
-            KEPT.put(txn, place, None)
-            ADMITTED.remove(txn, stream, [Entry(place, 1, None)])
-        if ledger.memos:
-            MEMOS.put_all(txn, ledger.memos.items())
-        if ledger.follow_ups:
-            FOLLOW_UPS.append(txn, "", [Entry(ledger.new_id(), len(ledger.follow_ups), ledger.follow_ups)])
-        META.put(txn, "summary", vars(ledger.summary))
-        self._stored_summary = pack(vars(ledger.summary))
-        ledger.changed_batches.clear()
-        ledger.freed_frames.clear()
-        ledger.memos, ledger.follow_ups = {}, []
+        for batch in effects.closed_batches.values():
+            BATCHES.put(txn, BatchKey(batch.id, batch.worker_index), None)
+        for batch in effects.opened_batches.values():
+            BATCHES.put(txn, BatchKey(batch.id, batch.worker_index), batch)
+        for frame in effects.freed_frames:
+            FRAMES.delete(txn, frame.frame_id)
+            KEPT.put(txn, frame.frame_id, None)
+            ADMITTED.remove(txn, (frame.source, frame.name), [Entry(frame.frame_id, 1, None)])
+        if effects.memos:
+            MEMOS.put_all(txn, effects.memos.items())
+        if effects.follow_ups:
+            FOLLOW_UPS.append(txn, "", [Entry(effects.follow_ups_id, len(effects.follow_ups), effects.follow_ups)])
+        META.put(txn, "summary", self.ledger.summary)
+        self._stored_summary = pack_plain(self.ledger.summary)
 
     def _append(self, txn: Txn, record: bytes) -> None:
         JOURNAL.put(txn, number := next(reversed(self._sizes), 0) + 1, record)
@@ -114,10 +117,10 @@ class Journal:
 
     def fullness(self) -> float:
         """1 or more when a checkpoint is due."""
-        entries = sum(len(table.entries) for table in self._tables.values())
+        entries = sum(table.in_memory() for table in self._tables.values())
         return len(self._sizes) and max(
             entries / self.MAX_ENTRIES,
-            len(self.ledger.present.entries) / self.MAX_PRESENT,
+            self.ledger.present.in_memory() / self.MAX_PRESENT,
             self._bytes / self.MAX_BYTES,
             len(self._sizes) / self.MAX_RECORDS,
         )
@@ -147,7 +150,8 @@ class Journal:
             del tables["heads"]
         for name, changes in [(name, table.begin_checkpoint()) for name, table in tables.items()]:
             size, records, shorts = self.SLICE // _weight(name) + 1, {}, []
-            while part := encoded(list(islice(changes, size))):
+            entries = zip(changes.keys, changes.values)
+            while part := LEDGER[name].encoded(list(islice(entries, size))):
                 records.update(part)
                 shorts += sorted(part)
                 yield len(part) * _weight(name) // 2
@@ -161,12 +165,11 @@ class Journal:
             table.end_checkpoint()
 
     def _carry_heads(self) -> bool:
-        """While messages flow, most heads are about to go. A new record is then a cheaper place than their table."""
-        heads = self.ledger.heads
-        if self.fullness() < 1 or len(self._sizes) < 2 or len(heads.entries) > 3 * len(self.ledger.running):
+        """While messages flow, most heads are about to go. A new record is then a cheaper home than their table."""
+        heads = self._tables["heads"]
+        if self.fullness() < 1 or len(self._sizes) < 2 or heads.in_memory() > 3 * len(self.ledger.running):
             return False
-        unstored = dict(heads.unstored())
-        record = pack_plain([("heads", list(unstored), list(unstored.values()))])
+        record = _record({"heads": heads.unstored()})
         if is_small := len(record) < self.MAX_BYTES // 4:
             self._append(self.txn, record)
         return is_small

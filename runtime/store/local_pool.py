@@ -1,42 +1,44 @@
-"""A receiver's stores: the local pool, with its frames and ledger, and the desk where workers leave reports.
+"""A receiver's two stores: the local pool, with its frames and its ledger, and the report store.
 
-The desk is a file of its own so that a worker never waits for the lock of the deferral actor.
+Workers leave their reports in a file of its own, so that they never wait for the lock of the deferral actor. Frames and
+commands take their ids from one counter of the pool, so the ids give the order in which they came.
 """
 
 import math
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from restante.runtime.ledger.batches import Batch
-from restante.runtime.ledger.ledger import Summary
-from restante.runtime.ledger.lifecycle import POSITION_MASK
-from restante.runtime.messages.frames import FrameView
-from restante.runtime.scheduling.pauses import Pause
+from restante.runtime.ledger.batches import Batch, read_batch
+from restante.runtime.ledger.commands import Command
+from restante.runtime.ledger.records import POSITION_MASK
+from restante.runtime.ledger.summary import Summary
+from restante.runtime.messages.frames import FrameView, NodeStream
+from restante.runtime.messages.structs import reader
 from restante.runtime.scheduling.streams import Cursor, Stream
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.records import Blobs, Entry, Lanes, Records, table_names
 
-META = Records("meta")
-FRAMES = Blobs("frames")  # by place
-KEPT = Records("kept")  # by place, if a frame has shed its settled messages: the first positions of the others
-ARRIVALS = Lanes("arrivals")  # by source and class: Arrived, numbered by place
+META = Records("meta", is_plain=True)
+FRAMES = Blobs("frames")  # by frame id
+KEPT = Records("kept")  # by frame id, if it has shed its settled messages: the first positions of the others
+ARRIVALS = Lanes("arrivals")  # by source and class: Arrived, numbered by frame id
 ADMITTED = Lanes("admitted")  # the same, for frames that the ledger has taken in and not yet settled
-CURSORS = Records("cursors")  # by source, epoch and class: Cursor
-WRITERS = Records("writers")  # by source, epoch, class and writer: the last number stored, and its place
-ANNOUNCED = Records("announced")  # by source, epoch and class: the last number that another node has accepted
+CURSORS = Records("cursors")  # by NodeStream: Cursor
+WRITERS = Records("writers")  # by NodeStream and writer: LastWritten
+ANNOUNCED = Records("announced")  # by NodeStream: the last number that another node has accepted
 DUPLICATES = Records("duplicates")  # by class
 COMMANDS = Lanes("commands")
-BATCHES = Records("batches")  # by id and worker index
+BATCHES = Records("batches", is_plain=True)  # by BatchKey
 MEMOS = Records("memos")  # by object: what a handler remembered. Workers read it, so it is not in the journal.
 FOLLOW_UPS = Lanes("follow_ups")  # stored drafts, until formation has moved them to the outbox
 TRACED = Records("traced")  # by message: the trace of one that is unsettled, and its present wait
 JOURNAL = Records("journal")
 _LEDGER_TABLES = "heads later present left_out failed waiters wanted referrers doomed late strangers frames pages"
-LEDGER = {name: Records(f"ledger.{name}") for name in _LEDGER_TABLES.split()}
+LEDGER = {name: Records(f"ledger.{name}", is_plain=True) for name in _LEDGER_TABLES.split()}
 
-REPORTS = Records("reports")  # by batch
-CRASH_REPORTS = Records("wills")  # by batch: the report that stands if the worker dies
+REPORTS = Records("reports", is_plain=True)  # by batch id
+CRASH_REPORTS = Records("wills", is_plain=True)  # by batch id: the report that stands if the worker dies
 
 
 class Arrived(NamedTuple):
@@ -51,6 +53,18 @@ class Arrived(NamedTuple):
     def accepted_at(self) -> float:
         """Numbers stay ahead of the time after a clock that ran ahead."""
         return min(self.first / 1e9, self.stored_at)
+
+
+class LastWritten(NamedTuple):
+    """The last message of one writer that the pool has stored."""
+
+    number: int = 0
+    frame_id: int = 0
+
+
+class BatchKey(NamedTuple):
+    batch_id: int
+    worker_index: int
 
 
 class PooledFrame(NamedTuple):
@@ -78,15 +92,23 @@ def new_pool_id() -> int:
     return secrets.randbits(63)
 
 
+_read_summary = reader(Summary)
+
+
 def read_summary(txn: Txn) -> Summary:
-    summary = Summary(**META.get(txn, "summary", {}))
-    summary.counts = {name: list(counts) for name, counts in summary.counts.items()}
-    summary.outage_pause, summary.rate_pause = Pause(*summary.outage_pause), Pause(*summary.rate_pause)
-    return summary
+    return _read_summary(META.get(txn, "summary", {}))
 
 
-def read_cursor(txn: Txn, stream: tuple[str, int, str]) -> Cursor:
+def read_cursor(txn: Txn, stream: NodeStream) -> Cursor:
     return Cursor(*CURSORS.get(txn, stream, ()))
+
+
+def cursors(txn: Txn) -> dict[NodeStream, Cursor]:
+    return {NodeStream(*stream): Cursor(*cursor) for stream, cursor in CURSORS.items(txn)}
+
+
+def announced(txn: Txn) -> dict[NodeStream, int]:
+    return {NodeStream(*stream): number for stream, number in ANNOUNCED.items(txn)}
 
 
 def epochs_of(txn: Txn, source: str) -> tuple[int, ...]:
@@ -99,21 +121,30 @@ def note_epoch(txn: Txn, source: str, epoch: int) -> None:
         META.put(txn, ("epochs", source), (*known, epoch))
 
 
-def read_frame(txn: Txn, place: int) -> PooledFrame:
+def read_frame(txn: Txn, frame_id: int) -> PooledFrame:
     """For a frame that the ledger has admitted."""
-    view, kept = FrameView(FRAMES.get(txn, place)), KEPT.get(txn, place)
+    view, kept = FrameView(FRAMES.get(txn, frame_id)), KEPT.get(txn, frame_id)
     return PooledFrame(view, {first: at for at, first in enumerate(kept)} if kept else range(view.count))
 
 
-def read_batch(txn: Txn, key: tuple[int, int]) -> Batch:
-    return Batch(*BATCHES.get(txn, key))
+def open_batches(txn: Txn) -> list[BatchKey]:
+    return [BatchKey(*key) for key in BATCHES.keys(txn)]
 
 
-def next_place(txn: Txn) -> int:
-    META.put(txn, "place", place := META.get(txn, "place", 0) + 1)
-    return int(place)
+def open_batch(txn: Txn, key: BatchKey) -> Batch:
+    return read_batch(BATCHES.get(txn, key))
 
 
-def post_command(txn: Txn, command: Sequence[Any]) -> int:
-    COMMANDS.append(txn, "", [Entry(number := next_place(txn), 1, command)])
-    return number
+def newest_id(txn: Txn) -> int:
+    return int(META.get(txn, "place", 0))
+
+
+def next_id(txn: Txn) -> int:
+    """For a frame or a command."""
+    META.put(txn, "place", following := newest_id(txn) + 1)
+    return following
+
+
+def post_command(txn: Txn, command: Command) -> int:
+    COMMANDS.append(txn, "", [Entry(command_id := next_id(txn), 1, command)])
+    return command_id

@@ -26,7 +26,7 @@ def _shorts(keys: Iterable[Any]) -> list[bytes]:
     return list(map(_short, packed)) if max(map(len, packed), default=0) > _LONGEST_KEY else packed
 
 
-def _record(short: bytes, key: Any, value: Any) -> bytes:
+def _record(short: bytes, key: Any, value: Any, pack: Callable[[Any], bytes]) -> bytes:
     return seal(pack((key, value) if short[0] == _HASHED[0] else value))
 
 
@@ -41,24 +41,14 @@ def _entry(pair: tuple[Buffer, Buffer], txn: Txn) -> tuple[Any, Any]:
     return value if short[:1] == _HASHED else (unpack(short), value)
 
 
-def encoded(entries: Sequence[tuple[Any, Any]]) -> dict[bytes, bytes | None]:
-    """Keys and values as `Records` stores them."""
-    return {
-        short: None
-        if value is None
-        else _EMPTY
-        if value == () and short[0] != _HASHED[0]
-        else _record(short, key, value)
-        for short, (key, value) in zip(_shorts(map(itemgetter(0), entries)), entries)
-    }
-
-
 class Records:
     """A dictionary. A long key is stored by its hash, and kept whole in the record."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, is_plain: bool = False) -> None:
+        """Plain records hold no dates, decimals or UUIDs, and are packed faster."""
         self.name = name
         self.tables = [name]
+        self._pack = pack_plain if is_plain else pack
 
     def get(self, txn: Txn, key: Any, default: Any = None) -> Any:
         data = txn.raw.get(short := _short(pack_plain(key)), None, txn.dbs[self.name])
@@ -75,11 +65,22 @@ class Records:
         if value is None:
             txn.raw.delete(_short(pack_plain(key)), db=txn.dbs[self.name])
         else:
-            txn.raw.put(short := _short(pack_plain(key)), _record(short, key, value), db=txn.dbs[self.name])
+            txn.raw.put(short := _short(pack_plain(key)), _record(short, key, value, self._pack), db=txn.dbs[self.name])
 
     def put_all(self, txn: Txn, entries: Iterable[tuple[Any, Any]]) -> None:
-        records = encoded(list(entries))
+        records = self.encoded(list(entries))
         self.write(txn, sorted(records), records)
+
+    def encoded(self, entries: Sequence[tuple[Any, Any]]) -> dict[bytes, bytes | None]:
+        """Keys and values as they are stored."""
+        return {
+            short: None
+            if value is None
+            else _EMPTY
+            if value == () and short[0] != _HASHED[0]
+            else _record(short, key, value, self._pack)
+            for short, (key, value) in zip(_shorts(map(itemgetter(0), entries)), entries)
+        }
 
     def write(self, txn: Txn, shorts: Sequence[bytes], records: Mapping[bytes, bytes | None]) -> None:
         """Some of what `encoded` gave. In key order this touches each page once."""
@@ -113,12 +114,13 @@ class Blobs:
         self.tables = [name]
 
     def get(self, txn: Txn, key: Any) -> Buffer:
-        if (data := txn.raw.get(pack_plain(key), db=txn.dbs[self.name])) is None:
+        data: Buffer | None = txn.raw.get(pack_plain(key), db=txn.dbs[self.name])
+        if data is None:
             raise DamagedRecord(f"A frame is missing from {txn.name}.")
-        return data  # type: ignore[no-any-return]
+        return data
 
     def values(self, txn: Txn) -> Iterable[Buffer]:
-        return txn.raw.cursor(txn.dbs[self.name]).iternext(keys=False)  # type: ignore[no-any-return]
+        yield from txn.raw.cursor(txn.dbs[self.name]).iternext(keys=False)
 
     def put(self, txn: Txn, key: Any, data: Buffer) -> None:
         txn.raw.put(pack_plain(key), data, db=txn.dbs[self.name])

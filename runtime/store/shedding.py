@@ -1,8 +1,11 @@
 """Rewrites frames without their settled messages, so that one that is stuck does not keep its neighbours on disk."""
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 from restante.runtime.ledger import admission
 from restante.runtime.ledger.ledger import Ledger
-from restante.runtime.ledger.lifecycle import MID, POSITION_BITS
+from restante.runtime.ledger.records import POSITION_BITS
 from restante.runtime.scheduling.pauses import Pause
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import FRAMES, KEPT, PooledFrame, read_frame
@@ -15,61 +18,67 @@ _FEW = 64  # messages, among which one may outweigh the rest
 _MESSAGES_A_STEP = 4096
 
 
+class Rewritten(NamedTuple):
+    data: bytes
+    first_positions: list[int]  # that its messages had when it was admitted
+
+
 class Shedding:
     """A frame is rewritten when that halves it, so no message is copied more than once on average."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._turns = {turn: Pause() for turn, _ in ledger.frames.items()}  # that may have shrunk, oldest change first
-        self.rewritten: dict[int, tuple[bytes, list[int]]] = {}  # by place: the frame, and its first positions
+        # By frame number: those that may have shrunk, the longest unchanged first.
+        self._resting = {number: Pause() for number, _ in ledger.frames.items()}
+        self.rewritten: dict[int, Rewritten] = {}  # by frame id
 
     def next_review(self) -> float | None:
         now = self._ledger.now
-        return next((rest.ends(now) or now for rest in self._turns.values()), None)
+        return next((rest.ends(now) or now for rest in self._resting.values()), None)
 
-    def review(self, txn: Txn) -> None:
-        """At the end of a step, whose commit must include `commit`."""
-        ledger, room = self._ledger, _MESSAGES_A_STEP
-        for turn in ledger.thinned_frames:
-            self._turns.pop(turn, None)
-            self._turns[turn] = Pause.of(_RESTING_SECONDS, ledger.now)
-        ledger.thinned_frames.clear()
-        while room > 0 and (len(self._turns) > _IN_FLOW or self.next_review() == ledger.now):
-            del self._turns[turn := next(iter(self._turns))]
-            room -= _FEW + self._shed(txn, turn)
+    def review(self, txn: Txn, thinned: Iterable[int]) -> None:
+        """At the end of a step, whose transaction must include `commit`."""
+        now, room = self._ledger.now, _MESSAGES_A_STEP
+        for number in thinned:
+            self._resting.pop(number, None)
+            self._resting[number] = Pause.of(_RESTING_SECONDS, now)
+        while room > 0 and (len(self._resting) > _IN_FLOW or self.next_review() == now):
+            del self._resting[number := next(iter(self._resting))]
+            room -= _FEW + self._shed(txn, number)
 
-    def _shed(self, txn: Txn, turn: int) -> int:
+    def _shed(self, txn: Txn, number: int) -> int:
         """Returns how many messages it has looked at."""
-        if not (record := self._ledger.frames.get(turn)):
+        if not (frame := self._ledger.frames.get(number)):
             return 0
-        place, unsettled, _, _ = record
         try:
-            pooled = read_frame(txn, place)
+            pooled = read_frame(txn, frame.frame_id)
             view = pooled.view
-            if len(view.data) < _SMALL or unsettled > (view.count - 1 if view.count <= _FEW else view.count // 2):
+            if len(view.data) < _SMALL or frame.unsettled > (view.count - 1 if view.count <= _FEW else view.count // 2):
                 return 0
-            kept = self._unsettled(turn, pooled)
-            if len(kept) == unsettled:  # or else the class's scope has changed, and its objects are not found
+            kept = self._unsettled(number, pooled)
+            if len(kept) == frame.unsettled:  # or else the class's scope has changed, and its objects are not found
                 data = view.decode().select(list(kept)).encode()
                 if 2 * len(data) <= len(view.data):
-                    self.rewritten[place] = data, list(kept.values())
+                    self.rewritten[frame.frame_id] = Rewritten(data, list(kept.values()))
         except DamagedRecord:
             return 0
         return view.count
 
-    def _unsettled(self, turn: int, pooled: PooledFrame) -> dict[int, int]:
+    def _unsettled(self, number: int, pooled: PooledFrame) -> dict[int, int]:
         """The first position of each unsettled message, by its present one."""
         ledger, view = self._ledger, pooled.view
-        object_ids = admission.objects(ledger.plan, view.label.name, view.index[0], view.label.source)
-        message_ids = ((at, turn << POSITION_BITS | first, first) for at, first in enumerate(pooled.first_positions()))
+        object_ids = admission.objects(ledger.plan, view.label.name, view.index.keys, view.label.source)
+        message_ids = (
+            (at, number << POSITION_BITS | first, first) for at, first in enumerate(pooled.first_positions())
+        )
         return {
             at: first
             for (at, message_id, first), head in zip(message_ids, map(ledger.heads.get, object_ids))
-            if head and (head[MID] == message_id or ledger.later.get(message_id))
+            if head and (head.message_id == message_id or ledger.queued.get(message_id))
         }
 
     def commit(self, txn: Txn) -> None:
-        for place, (data, positions) in self.rewritten.items():
-            FRAMES.put(txn, place, data)
-            KEPT.put(txn, place, positions)
+        for frame_id, frame in self.rewritten.items():
+            FRAMES.put(txn, frame_id, frame.data)
+            KEPT.put(txn, frame_id, frame.first_positions)
         self.rewritten = {}

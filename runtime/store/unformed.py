@@ -1,43 +1,77 @@
 """Failures at a source: keys whose former failed, and what was received and could not be decoded."""
 
 import hashlib
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
+from restante.runtime.ledger.records import FailureRecord
 from restante.runtime.messages.frames import Key
+from restante.runtime.messages.object_ids import ObjectId
+from restante.runtime.messages.structs import Opaque, Record, reader, replace
 from restante.runtime.store import latest
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import SETTLED, UNFORMED, next_numbers
 
 OUTBOX_ROW = "restante_outbox"  # stands for the class of a row in that table whose own class cannot be read
-Address = tuple[str, str, Key]  # a source, a class and a key
-Note = dict[str, Any]
 
 
-def put(txn: Txn, address: Address, note: Note, now: float) -> None:
-    """Gives the failure a number, which is its place among its node's messages."""
-    if "received" in note:
-        body = note["received"]["body"]
-        if (earlier := UNFORMED.get(txn, address)) and earlier.get("received", {}).get("body") != body:
-            address = (*address[:2], f"{address[2]}/{hashlib.blake2b(body, digest_size=8).hexdigest()}")
-        if UNFORMED.get(txn, address):
-            return  # a redelivery, which keeps its place
+class Address(NamedTuple):
+    source: str
+    name: str
+    key: Key  # for what could not be decoded, a name that need not be a key of the class
+
+    @property
+    def object_id(self) -> ObjectId:
+        return ObjectId.of(self.name, self.key)
+
+
+class Received(Record, array_like=False, frozen=True):
+    """The bytes that a listener or the SQL outbox gave."""
+
+    listener: str
+    body: bytes
+    id: Opaque  # by which a repeat is recognised
+    doubt: str = ""  # why it may be unsafe to apply; then a retry has to be forced
+
+
+class SourceFailure(FailureRecord, frozen=True):
+    only: str = ""  # the one receiver that a resend was for
+    received: Received | None = None
+    number: int | None = None  # orders it among its node's messages; format 1 gave none, and did not note later ones
+
+    @property
+    def position(self) -> int:
+        """Its number, or for want of one the nanosecond at which it failed."""
+        return int(self.history[0].at * 1e9) if self.number is None else self.number
+
+
+_read = reader(SourceFailure)
+
+
+def get(txn: Txn, address: Address) -> SourceFailure | None:
+    return _read(stored) if (stored := UNFORMED.get(txn, address)) else None
+
+
+def items(txn: Txn) -> Iterator[tuple[Address, SourceFailure]]:
+    return ((Address(*address), _read(stored)) for address, stored in UNFORMED.items(txn))
+
+
+def put(txn: Txn, address: Address, failure: SourceFailure, now: float) -> None:
+    """Stores a new failure, and gives it its number."""
+    if received := failure.received:
+        if (earlier := get(txn, address)) and not (earlier.received and earlier.received.body == received.body):
+            digest = hashlib.blake2b(received.body, digest_size=8).hexdigest()
+            address = address._replace(key=f"{address.key}/{digest}")
+        if get(txn, address):
+            return  # a redelivery, which keeps its number
         _watch(txn, address, 1)
-    UNFORMED.put(txn, address, {**note, "number": next_numbers(txn, 1, now)[0]})
+    UNFORMED.put(txn, address, replace(failure, number=next_numbers(txn, 1, now).start))
 
 
-def remove(txn: Txn, address: Address, note: Note) -> None:
+def remove(txn: Txn, address: Address, failure: SourceFailure) -> None:
     UNFORMED.put(txn, address, None)
-    if "received" in note and has_place(note):
+    if failure.received and failure.number is not None:
         _watch(txn, address, -1)
-
-
-def has_place(note: Note) -> bool:
-    """Restante 0.1 gave no number, and did not note what came later."""
-    return "number" in note
-
-
-def number_of(note: Note) -> int:
-    return int(note["number"] if has_place(note) else note["history"][0][0] * 1e9)
 
 
 def count(txn: Txn, source: str, name: str, state: str, messages: int) -> None:
@@ -47,5 +81,4 @@ def count(txn: Txn, source: str, name: str, state: str, messages: int) -> None:
 
 
 def _watch(txn: Txn, address: Address, change: int) -> None:
-    source, name, _ = address
-    latest.watch(txn, (source, latest.ANY_CLASS if name == OUTBOX_ROW else name), change)
+    latest.watch(txn, (address.source, latest.ANY_CLASS if address.name == OUTBOX_ROW else address.name), change)

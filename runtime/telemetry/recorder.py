@@ -4,14 +4,13 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from itertools import starmap
 
 from opentelemetry import trace
 from opentelemetry.semconv._incubating.attributes.messaging_attributes import MESSAGING_BATCH_MESSAGE_COUNT
 
-from restante.runtime.ledger.ledger import Ledger
-from restante.runtime.ledger.lifecycle import ObjectId
 from restante.runtime.messages.frames import FrameView
+from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.trace_marks import Mark
 from restante.runtime.scheduling import pool
 from restante.runtime.scheduling.pool import Worker
@@ -21,7 +20,6 @@ from restante.runtime.store.records import Entry
 from restante.runtime.telemetry import TRACES, exporter_names
 from restante.runtime.telemetry.providers import Providers
 from restante.runtime.telemetry.spans import CREATE, PROCESS, RECEIVE, ROUTE, SEND, GivenIds, Spans, Traced, mark_failed
-from restante.runtime.telemetry.waits import Waits
 from restante.topology.app import Topology
 from restante.topology.errors import DamagedRecord, MissingParent
 
@@ -44,19 +42,22 @@ class Recorder:
     def passage(self, step: str, name: str, receiver: str = "") -> "Passage":
         return Passage(self, step, name, receiver)
 
-    def waits(self, receiver: str, ledger: Ledger, txn: Txn) -> Waits:
-        return Waits(self, receiver, ledger, txn)
-
     def sampled(self, frame: FrameView) -> dict[int, Traced]:
         """By position."""
-        marks = {at: mark for at, mark in frame.traces.items() if self.is_tracing and self.spans.is_sampled(mark)}
+        marks = {at: Mark(*mark) for at, mark in frame.traces.items()} if self.is_tracing else {}
         name = frame.label.name
-        return {at: Traced(mark, frame.numbers[at], (name, frame.index[0][at])) for at, mark in marks.items()}
+        return {
+            at: Traced(mark, frame.numbers[at], ObjectId.of(name, frame.index.keys[at]))
+            for at, mark in marks.items()
+            if self.spans.is_sampled(mark)
+        }
 
     @contextmanager
-    def attempt(self, calls: Sequence[Any], receiver: str, doing: str, count: int) -> Iterator[None]:
+    def attempt(
+        self, calls: Sequence[tuple[Mark, int, ObjectId]], receiver: str, doing: str, count: int
+    ) -> Iterator[None]:
         """One call for `count` messages. The handler's own spans go into the trace of the first that is traced."""
-        traced = [Traced(*call) for call in calls if self.is_tracing and self.spans.is_sampled(call[0])]
+        traced = [one for one in starmap(Traced, calls) if self.is_tracing and self.spans.is_sampled(one.mark)]
         more = {MESSAGING_BATCH_MESSAGE_COUNT: count} if count > 1 else {}
         spans = [self.spans.start(PROCESS, one, receiver, links=[one.context(CREATE)], more=more) for one in traced]
         inner = [self.spans.tracer.start_span(doing, trace.set_span_in_context(span)) for span in spans]
@@ -74,11 +75,11 @@ class Recorder:
             for span in (*inner, *spans):
                 span.end()
 
-    def failed(self, step: str, object_id: ObjectId, place: str, kind: str, number: int = 0) -> None:
+    def failed(self, step: str, object_id: ObjectId, endpoint: str, kind: str, number: int = 0) -> None:
         """A trace of its own, for a message that was not traced."""
         if self.is_tracing:
             traced = Traced(Mark(os.urandom(16), b"", 0), number, object_id)
-            mark_failed(span := self.spans.start(step, traced, place * (step != CREATE), is_root=True), kind)
+            mark_failed(span := self.spans.start(step, traced, "" if step == CREATE else endpoint, is_root=True), kind)
             span.end()
 
     def applied(self, receiver: str, name: str, count: int, numbers: Iterable[int]) -> None:
@@ -117,5 +118,5 @@ class Passage:
         self._recorder.passed.add(self._count, {"restante.stage": _STAGES[self._step], "restante.class": self._name})
         for traced in self._traced:
             if self._step == SEND:  # a message's number is the instant at which it was accepted
-                spans.start(CREATE, traced, at=min(traced.mark[2], traced.number)).end(traced.number)
+                spans.start(CREATE, traced, at=min(traced.mark.began, traced.number)).end(traced.number)
             spans.start(self._step, traced, self._receiver, at=self._began).end(ended)

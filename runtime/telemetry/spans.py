@@ -24,7 +24,7 @@ from opentelemetry.semconv._incubating.attributes import messaging_attributes as
 from opentelemetry.semconv.attributes.error_attributes import ERROR_TYPE
 from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, TraceFlags
 
-from restante.runtime.ledger.lifecycle import ObjectId
+from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.trace_marks import Mark
 
 CREATE, SEND, ROUTE, RECEIVE, WAIT, PROCESS = "create", "send", "route", "receive", "wait", "process"
@@ -37,11 +37,11 @@ class Traced(NamedTuple):
     object_id: ObjectId
 
     def span_id(self, step: str, receiver: str = "") -> int:
-        identity = repr((self.mark[0], self.number, step, receiver)).encode()
+        identity = repr((self.mark.trace, self.number, step, receiver)).encode()
         return int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest()) or 1
 
     def context(self, step: str, receiver: str = "") -> SpanContext:
-        return _context(self.mark[0], self.span_id(step, receiver))
+        return _context(self.mark.trace, self.span_id(step, receiver))
 
 
 def _context(trace_id: bytes, span_id: int) -> SpanContext:
@@ -71,8 +71,8 @@ class Spans:
 
     def is_sampled(self, mark: Mark) -> bool:
         """The standard samplers decide by the trace's id, so every process comes to the same answer."""
-        parent = _context(mark[0], int.from_bytes(mark[1])) if mark[1] else None
-        result = self._sampler.should_sample(_within(parent), int.from_bytes(mark[0]), CREATE)
+        parent = _context(mark.trace, int.from_bytes(mark.parent)) if mark.parent else None
+        result = self._sampler.should_sample(_within(parent), int.from_bytes(mark.trace), CREATE)
         return result.decision is Decision.RECORD_AND_SAMPLE
 
     def start(
@@ -86,7 +86,7 @@ class Spans:
         is_root: bool = False,
         more: dict[str, Any] | None = None,
     ) -> Span:
-        (trace_id, origin, _), (name, key) = traced.mark, traced.object_id[:2]
+        trace_id, origin, name = traced.mark.trace, traced.mark.parent, traced.object_id.name
         if step == CREATE or is_root:
             parent = _context(trace_id, int.from_bytes(origin)) if origin else None
         else:
@@ -96,7 +96,7 @@ class Spans:
             messaging.MESSAGING_OPERATION_NAME: step,
             messaging.MESSAGING_DESTINATION_NAME: name,
             messaging.MESSAGING_MESSAGE_ID: str(traced.number),
-            "restante.key": str(key)[:200],
+            "restante.key": str(traced.object_id.key)[:200],
             **({messaging.MESSAGING_OPERATION_TYPE: step} if step in _KINDS else {}),
             **({messaging.MESSAGING_CONSUMER_GROUP_NAME: receiver} if receiver else {}),
             **(more or {}),

@@ -72,7 +72,7 @@ def test_a_worker_that_starts_on_a_full_store_takes_no_delivery(rabbitmq):
     (worker,) = context.layout.formation("erp").workers
     with closing(formation := Formation(context, worker, heartbeat := Heartbeat(context.folder.heartbeat(worker)))):
         formation.step(), formation.step()
-        assert "cannot take" in heartbeat.problem[1] and not formation.watched()
+        assert "cannot take" in heartbeat.problem.text and not formation.watched()
 
 
 def test_a_stream_is_read_from_its_start_and_on_from_the_stored_offset(rabbitmq):

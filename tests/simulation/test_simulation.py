@@ -2,7 +2,7 @@
 
 import pytest
 
-from restante.runtime.ledger import admission, deletes, readiness, versions
+from restante.runtime.ledger import admission, deletes, queueing, versions
 from restante.runtime.scheduling import mailbox
 from restante.runtime.stages import receiving
 from restante.runtime.stages.processing.receipts import Receipts
@@ -77,7 +77,7 @@ BROKEN = {
     ),
     "repeats kept": (receiving, "repeated", lambda *_: 0, ["link"], "promise of liveness: .*never settle"),
     "receipts ignored": (Receipts, "lock", _forgetful(), ["database", "kills"], "promise of liveness: .*halted"),
-    "no inheritance": (readiness, "promote", lambda *_: None, ["rush"], "promise 6"),
+    "no inheritance": (queueing, "inherit_priority", lambda *_: None, ["rush"], "promise 6"),
     "no priority": (mailbox, "FAIR_TURN", 1, ["rush"], "promise 6"),
 }
 

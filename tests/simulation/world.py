@@ -7,7 +7,7 @@ from random import Random
 from unittest import mock
 
 from restante.connectors.sql.sqlite.target import SqliteTarget
-from restante.runtime.ledger import dispatch, timers
+from restante.runtime.ledger import capacity, dispatch, timers
 from restante.runtime.scheduling import layout
 from restante.runtime.scheduling.pool import FORMATION, ROUTING, SENDING
 from restante.runtime.store.folder import Folder
@@ -178,7 +178,7 @@ def _wired(world):
         mock.patch.object(Journal, "RESIDENT", random.choice((0, 20_000))),
         mock.patch.object(timers, "POLL_SECONDS", topology.LONGEST_PAUSE),
         mock.patch.object(layout, "KEY_LOG_BYTES", 10_000 if world.config.first_batch % 2 else 2**25),
-        mock.patch.object(dispatch, "_FIRST_BATCH", world.config.first_batch),
+        mock.patch.object(capacity, "_FIRST_BATCH", world.config.first_batch),
         mock.patch.object(
             dispatch, "_EARLY_FRAME", 2 if world.config.looks == 3 and "rush" not in world.config else 1024
         ),

@@ -9,7 +9,7 @@ from restante import Deletion, Delivery, Reject, Topology
 from restante.runtime.ledger import cycles, left_out, strangers
 from restante.runtime.ledger.lifecycle import NOTE
 from restante.runtime.operations import control
-from restante.runtime.operations.reading import view
+from restante.runtime.operations.ledger_view import view
 from restante.runtime.operations.review import Review, Selection
 from restante.runtime.store import ids, local_pool
 from tests.support import Customer, Invoice, Line, into_list, shop

@@ -7,6 +7,7 @@ import pytest
 
 from restante import Publisher
 from restante.actors import wiring
+from restante.runtime.messages.frames import NodeStream
 from restante.runtime.messages.packing import pack, seal, unpack, unseal
 from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.processes.threads import DrivenThreads
@@ -160,7 +161,7 @@ STREAM = ("erp", "Payment")
             (0, "books", 1, 2, ((b"frame", 3, {STREAM: 4}),), 5, {STREAM: 6}, ((STREAM, 7, 8),)),
         ),
         (
-            packets.Confirmation("books", packets.EpochStream("erp", 1, "Payment"), packets.message_name(2, 3), 4),
+            packets.Confirmation("books", NodeStream("erp", 1, "Payment"), packets.message_name(2, 3), 4),
             1,
             True,
             (1, "books", ("erp", 1, "Payment"), 2 * 2**64 + 3, 4),

@@ -39,11 +39,11 @@ def started(stack):
 def test_a_node_that_comes_late_is_not_complained_of_once_it_has_confirmed(started):
     world = started(app := two_nodes(), Customer(1))
     world.run(7.5, ["hq"])
-    assert "is not heard" in world.link("hq").heartbeat.problem[1]
+    assert "is not heard" in world.link("hq").heartbeat.problem.text
     while status_of(app.at("hq")).unsettled:
         world.link("branch").step()
         world.link("hq").step()
-    assert not world.link("hq").heartbeat.problem[1]
+    assert not world.link("hq").heartbeat.problem.text
 
 
 def test_a_source_that_stops_after_its_last_confirmation_leaves_no_backlog_announced(started):
@@ -85,7 +85,7 @@ def test_a_damaged_frame_for_another_node_can_be_given_up_and_halts_that(started
     world.down = set()
     Publisher.within(context.app, context.folder, "erp", context.clock).publish(Customer(2))
     world.run(1)
-    assert "is damaged" in world.link("hq").heartbeat.problem[1] and control.accept(context, Review(context)) == 1
+    assert "is damaged" in world.link("hq").heartbeat.problem.text and control.accept(context, Review(context)) == 1
     world.run(2)
     assert not status_of(app.at("hq")).unsettled and "is halted" in status_of(app.at("branch")).problems[0]
 

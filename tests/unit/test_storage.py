@@ -76,10 +76,10 @@ def test_a_full_store_refuses_before_accepting_and_still_drains(harness):
 def test_a_pool_full_of_waiting_children_still_takes_their_parent(harness):
     into_list(app := shop(max_bytes=2**20))
     exchange, sent = harness(app), 0
-    while not any(heartbeat.problem[1] for heartbeat in exchange._exchange.heartbeats.values()):
+    while not any(heartbeat.problem.text for heartbeat in exchange._exchange.heartbeats.values()):
         sent += exchange.publisher().publish_many(Line(sent + n, 1) for n in range(1000))
         exchange.advance(0)
-    assert any("max_bytes" in heartbeat.problem[1] for heartbeat in exchange._exchange.heartbeats.values())
+    assert any("max_bytes" in heartbeat.problem.text for heartbeat in exchange._exchange.heartbeats.values())
     exchange.publish(Invoice(1, None))
     exchange.advance(5)
     assert exchange.counts() == {"applied": sent + 1}

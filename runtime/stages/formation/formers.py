@@ -13,7 +13,6 @@ from restante.runtime.faults.backoff import backoff
 from restante.runtime.faults.halving import isolating
 from restante.runtime.faults.logs import log
 from restante.runtime.faults.text import error_line, error_trace
-from restante.runtime.ledger.lifecycle import title
 from restante.runtime.messages.drafts import Draft, Drafter
 from restante.runtime.messages.frames import Key
 from restante.runtime.ports.source import States, Undecodable
@@ -26,6 +25,7 @@ from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import REGISTERED, RESENDS, TOUCHED, UNFORMED
 from restante.runtime.store.records import Entry
 from restante.runtime.store.registry import Registered
+from restante.runtime.store.unformed import Address, SourceFailure
 from restante.topology.classes import DELETED, Deletion
 from restante.topology.errors import InvalidMessage, Reject, Unavailable, brief
 from restante.topology.policies import Policy, Retry
@@ -193,31 +193,33 @@ class Formers:
         if not UNFORMED.count(txn) and not _any_failed(states):
             return
         for key, error in states.items():
-            lane, earlier = lanes.get(key, Lane(source, name)), UNFORMED.get(txn, (source, name, key))
-            # A resend to one receiver does not make up for a change that the others have missed.
-            is_covered = not earlier or lane.only in ("", earlier["only"])
+            lane, address = lanes.get(key, Lane(source, name)), Address(source, name, key)
+            earlier = unformed.get(txn, address)
             if not isinstance(error, BaseException):
-                if earlier and is_covered:
-                    unformed.remove(txn, (source, name, key), earlier)
+                # A resend to one receiver does not make up for a change that the others have missed.
+                if earlier and lane.only in ("", earlier.only):
+                    unformed.remove(txn, address, earlier)
                 continue
             self._context.on_error(error)
             count, hopeless = lane.failures + 1, isinstance(error, Reject | InvalidMessage)
             if count < RETRY.attempts and not hopeless:
                 registry.register(txn, lane._replace(failures=count), [key], now, backoff(RETRY.pauses, count - 1))
                 continue
-            line, trace = error_line(error), "" if hopeless else error_trace(error)
-            note = {"error": line, "kind": type(error).__name__, "traceback": trace, "attempts": count}
-            note |= {
-                "history": [(now, "failed")],
-                "only": lane.only if not earlier or earlier["only"] == lane.only else "",
-            }
-            if isinstance(error, Undecodable):
-                note["received"] = error.received
+            failure = SourceFailure(
+                error=error_line(error),
+                kind=type(error).__name__,
+                traceback="" if hopeless else error_trace(error),
+                attempts=count,
+                only=lane.only if not earlier or earlier.only == lane.only else "",
+                received=error.received if isinstance(error, Undecodable) else None,
+            )
+            if failure.received:
                 self.outbox.require_room(txn, 0)
-            unformed.put(txn, (source, name, key), note, now)
-            log.error("%s could not be formed at %r: %s", title((name, key)), source, trace.rstrip() or line)
+            unformed.put(txn, address, failure.with_event(now, "failed"), now)
+            detail = failure.traceback.rstrip() or failure.error
+            log.error("%s could not be formed at %r: %s", address.object_id.title, source, detail)
             if self._context.recorder:
-                self._context.recorder.failed("create", (name, key), source, type(error).__name__)
+                self._context.recorder.failed("create", address.object_id, source, failure.kind)
 
     def blame(self, call: Call) -> None:
         """Counts the last worker's death against the key that it was forming."""

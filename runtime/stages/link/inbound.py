@@ -31,8 +31,8 @@ class Inbound:
         context, receiver = self._context, packet.receiver
         shipments = [Shipment(FrameView(each.data).verified(), each.previous, each.after) for each in packet.frames]
         first = shipments[0]
-        source, epoch, name = stream = _stream_of(first)
-        is_one_stream = all(_stream_of(each) == stream for each in shipments)
+        source, epoch, name = stream = first.frame.label.stream
+        is_one_stream = all(each.frame.label.stream == stream for each in shipments)
         if not (is_one_stream and self._is_routed(sender, receiver, (source, name))):
             raise StoreError(f"This node has no route for {name} from {source!r} to {receiver!r}; deploy one.")
         with context.pool(receiver).read() as txn:
@@ -70,8 +70,3 @@ class Inbound:
         """Whether a route leads from that stream, on the sender's node, to a receiver on this one."""
         routes, own = self._context.layout.routes.get(stream, ()), self._context.app.receivers.get(receiver)
         return any(route.source.node == sender and route.receiver is own for route in routes)
-
-
-def _stream_of(shipment: Shipment) -> packets.EpochStream:
-    label = shipment.frame.label
-    return packets.EpochStream(label.source, label.epoch, label.name)

@@ -6,17 +6,10 @@ The codes and the order of the fields are the wire format, which other releases 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from restante.runtime.messages.frames import NodeStream
 from restante.runtime.messages.packing import Buffer
 from restante.runtime.scheduling.streams import Stream
 from restante.runtime.store.node import PeerBacklog
-
-
-class EpochStream(NamedTuple):
-    """A stream as one store produced it. A store that is made anew has another epoch, and so other streams."""
-
-    source: str
-    epoch: int
-    name: str
 
 
 class SentFrame(NamedTuple):
@@ -49,7 +42,7 @@ class Confirmation(NamedTuple):
     """The answer to `Frames`: what is on the receiver's disk, and whether something before it is missing."""
 
     receiver: str
-    stream: EpochStream
+    stream: NodeStream
     message: int  # the last one stored, as `message_name` gives it, or 0 if none was
     gap_in: int | None  # the attempt in which frames went missing, if any did
 

@@ -7,6 +7,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Mapping
 
+from restante.runtime.messages.frames import NodeStream
 from restante.runtime.messages.packing import pack, seal, unpack, unseal
 from restante.runtime.ports.bus import Bus
 from restante.runtime.stages.link.format_1 import frames_of_format_1
@@ -14,7 +15,6 @@ from restante.runtime.stages.link.packets import (
     KINDS,
     Alive,
     Confirmation,
-    EpochStream,
     Finished,
     Frames,
     Packet,
@@ -70,5 +70,5 @@ def _decode(data: bytes, version: int) -> Packet:
             frames = [SentFrame(*frame) for frame in packet.frames]
             return packet._replace(frames=frames, unconfirmed=[Unconfirmed(*each) for each in packet.unconfirmed])
         case Confirmation():
-            return packet._replace(stream=EpochStream(*packet.stream))
+            return packet._replace(stream=NodeStream(*packet.stream))
     return packet

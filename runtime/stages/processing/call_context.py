@@ -1,43 +1,43 @@
 """What handlers and `exists` functions get as `ctx`."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
 
-from restante.runtime.ledger.lifecycle import ObjectId
+from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.packing import unpack_values
 from restante.runtime.messages.values import pack_value
 from restante.runtime.ports.target import Target
-from restante.runtime.stages.processing.job import Span
+from restante.runtime.stages.processing.job import Job, Span
 from restante.runtime.stages.processing.worker_context import WorkerContext
 from restante.runtime.store.local_pool import MEMOS
 from restante.topology.errors import InvalidMessage, Reject
-
-if TYPE_CHECKING:
-    from restante.runtime.stages.processing.handlers import HandlerJob
 
 MAX_MEMO_BYTES = 2**16
 
 
 class LookupContext:
-    """That of `exists`, which has an object and no message."""
+    """The context of `exists`, which has an object and no message."""
 
     # Most calls use none of these, and then pay for none.
-    memos: Mapping[int, bytes] = {}  # by position
-    follow_ups: tuple[Any, ...] = ()
+    memos: Mapping[int, bytes] = MappingProxyType({})  # by position
+    follow_ups: Sequence[object] = ()
     open_session: Any = None
 
-    def __init__(self, place: WorkerContext, object_id: ObjectId) -> None:
-        self._place = place
+    def __init__(self, worker_context: WorkerContext, object_id: ObjectId) -> None:
+        self._worker_context = worker_context
         self._object_id = object_id
 
     def _target(self) -> Target:
-        if self._place.target is None:
-            raise Reject(f"Receiver {self._place.receiver.name!r} has no database for ctx to use; add database=URL.")
-        return self._place.target
+        if self._worker_context.target is None:
+            raise Reject(
+                f"Receiver {self._worker_context.receiver.name!r} has no database for ctx to use; add database=URL."
+            )
+        return self._worker_context.target
 
     @property
     def db(self) -> Any:
-        return (self._place.target or self._target()).db
+        return (self._worker_context.target or self._target()).db
 
     @property
     def session(self) -> Any:
@@ -47,15 +47,17 @@ class LookupContext:
 
     @property
     def resource(self) -> Any:
-        if self._place.receiver.opener is None:
-            raise Reject(f"Receiver {self._place.receiver.name!r} has no ctx.resource; declare @receiver.lifespan.")
-        return self._place.resource
+        if self._worker_context.receiver.opener is None:
+            raise Reject(
+                f"Receiver {self._worker_context.receiver.name!r} has no ctx.resource; declare @receiver.lifespan."
+            )
+        return self._worker_context.resource
 
     @property
     def source(self) -> str:
-        if len(self._object_id) < 3:
-            raise Reject(f"exists({self._object_id[0]}) has no ctx.source, since the class lacks scope='source'.")
-        return str(self._object_id[2])
+        if (source := self._object_id.source) is None:
+            raise Reject(f"exists({self._object_id.name}) has no ctx.source, since the class lacks scope='source'.")
+        return source
 
     def _position(self, message: Any) -> int:
         return 0
@@ -69,18 +71,20 @@ class LookupContext:
             raise InvalidMessage(
                 f"ctx.remember() got {len(packed):,} bytes, and the limit is 64 KiB; keep just the id."
             )
-        if not self.memos:
-            self.memos = {}
-        self.memos[self._position(message)] = packed  # type: ignore[index]
+        memos = self.memos if isinstance(self.memos, dict) else {}
+        memos[self._position(message)] = packed
+        self.memos = memos
 
     def lookup(self, cls: type | str, key: Any) -> Any:
-        context = self._place.context
+        context = self._worker_context.context
         codec = context.codecs[cls]
         if key is None:
             return None
-        object_id = (codec.name, codec.keys([key])[0], *([self.source] if codec.declared.scope == "source" else ()))
+        object_id = ObjectId.of(
+            codec.name, codec.keys([key])[0], self.source if codec.declared.scope == "source" else None
+        )
         if (packed := self._recent(object_id)) is None:
-            with context.pool(self._place.receiver.name).read() as txn:
+            with context.pool(self._worker_context.receiver.name).read() as txn:
                 packed = MEMOS.get(txn, object_id)
         return packed and unpack_values(packed)
 
@@ -88,8 +92,8 @@ class LookupContext:
 class CallContext(LookupContext):
     _positions: dict[int, int] | None = None
 
-    def __init__(self, job: "HandlerJob", span: Span, repeated: bool) -> None:
-        self._place = job.place
+    def __init__(self, job: Job, span: Span, repeated: bool) -> None:
+        self._worker_context = job.worker_context
         self._job = job
         self._span = span
         self._repeated = repeated
@@ -127,9 +131,9 @@ class CallContext(LookupContext):
         return self._job.remembered.get(object_id)
 
     def publish(self, message: Any) -> None:
-        source = self._place.context.app.sources.get(name := self._place.receiver.name)
+        source = self._worker_context.context.app.sources.get(name := self._worker_context.receiver.name)
         if not (source and source.has_follow_ups):
             raise Reject(f"No route leads from receiver {name!r}; add app.route(that receiver, another), and retry.")
-        if not self.follow_ups:
-            self.follow_ups = []  # type: ignore[assignment]
-        self.follow_ups += tuple(draft.stored() for draft in self._place.drafter.drafts([message]))
+        drafts = self.follow_ups if isinstance(self.follow_ups, list) else []
+        drafts += [draft.stored() for draft in self._worker_context.drafter.drafts([message])]
+        self.follow_ups = drafts

@@ -6,9 +6,9 @@ from typing import Any
 
 from restante.runtime.faults import calling
 from restante.runtime.faults.text import error_trace
-from restante.runtime.ledger import batches
-from restante.runtime.ledger.batches import Batch, Trouble
-from restante.runtime.ledger.lifecycle import ObjectId
+from restante.runtime.ledger.batches import Batch, MessageBatch
+from restante.runtime.ledger.outcomes import FailedFilter, NeedsObjects, Outcome, PassedFilter, Raised
+from restante.runtime.ledger.records import Kind
 from restante.runtime.messages.frames import DELETE
 from restante.runtime.stages.processing.call_context import CallContext
 from restante.runtime.stages.processing.job import Job, Span
@@ -29,16 +29,14 @@ def handler_of(receiver: Receiver, batch: Batch) -> Handler:
 
 
 class HandlerJob(Job):
-    def __init__(self, place: WorkerContext, batch: Batch) -> None:
-        super().__init__(place, batch, as_objects=True)
-        handler = handler_of(place.receiver, batch)
+    def __init__(self, worker_context: WorkerContext, batch: MessageBatch) -> None:
+        super().__init__(worker_context, batch, as_objects=True)
+        handler = handler_of(worker_context.receiver, batch)
         self._function, self._timeout = handler.function, handler.policy.timeout
         self._is_async = is_async(handler.function)
         self.doing = f"handle {getattr(handler.function, '__name__', batch.name)}"
-        self.redelivered = set(batch.redelivered)
-        self.remembered: dict[ObjectId, bytes] = {}
-        self._may_be_blocked = batch.op == DELETE and bool(place.receiver.tables)
-        self._blocked: dict[int, Trouble] | None = None  # deletes that rows refer to, in this transaction
+        self._may_be_blocked = batch.op == DELETE and bool(worker_context.receiver.tables)
+        self._blocked: dict[int, Outcome] | None = None  # deletes that rows refer to, in this transaction
         self.in_bulk = handler.batch
         self.divisible = not (handler.policy.delivery and handler.policy.delivery.may_lose)
         if self.in_bulk and self.runnable:  # ctx.source has one answer
@@ -46,7 +44,7 @@ class HandlerJob(Job):
             if any(origin.label.source != source for origin in self.origins.values()):
                 self.runnable = [at for at in self.runnable if self.label(at).source == source]
 
-    def call(self, span: Span, repeated: bool) -> dict[int, Trouble] | None:
+    def call(self, span: Span, repeated: bool) -> dict[int, Outcome] | None:
         blocked = self._blocked_among(span) if self._may_be_blocked else None
         if blocked and not (span := list(filterfalse(blocked.__contains__, span))):
             return blocked
@@ -56,7 +54,7 @@ class HandlerJob(Job):
         given = list(map(values.__getitem__, span)) if self.in_bulk else values[span[0]]
         try:
             if self._is_async:
-                self.place.wait_for(self._function, given, ctx, timeout=self._timeout)
+                self.worker_context.wait_for(self._function, given, ctx, timeout=self._timeout)
             else:
                 calling.call_within(variables, self._function, (given, ctx))
             if ctx.open_session is not None:
@@ -68,10 +66,10 @@ class HandlerJob(Job):
             self._keep(span, ctx)
         return blocked
 
-    def _blocked_among(self, span: Span) -> dict[int, Trouble]:
+    def _blocked_among(self, span: Span) -> dict[int, Outcome]:
         if self._blocked is None:
-            assert self.place.target
-            found = mapped_referrers(self, self.place.target, self.runnable)
+            assert self.worker_context.target
+            found = mapped_referrers(self, self.worker_context.target, self.runnable)
             self._blocked = {at: blocked_by(obstacles) for at, obstacles in found.items()}
         return {at: self._blocked[at] for at in span if at in self._blocked}
 
@@ -95,33 +93,33 @@ class HandlerJob(Job):
         if [self.memos.pop(at) for at in span if at in self.memos]:
             self.remembered = {self.batch.object_ids[at]: memo for at, memo in self.memos.items()}
 
-    def explain(self, error: BaseException, position: int) -> Trouble | None:
+    def explain(self, error: BaseException, position: int) -> Outcome | None:
         if self._blocked and position in self._blocked:  # it had no part in the call
             return self._blocked[position]
         if not isinstance(error, MissingParent):
             return None
         try:
-            codec = self.place.context.codecs[error.cls]
-            parent = self.object(codec.name, codec.keys([error.key])[0], position)
+            codec = self.context.codecs[error.cls]
+            parent = self.object_id(codec.name, codec.keys([error.key])[0], position)
         except UsageError as misuse:
             text = f"MissingParent names no object: {misuse}"
-            return Trouble(batches.ERROR, text, "MissingParent", error_trace(error))
-        return Trouble(batches.NEEDS, "The handler needs {}", "MissingParent", detail=[parent])
+            return Raised(text, Kind.MISSING_PARENT, error_trace(error))
+        return NeedsObjects("The handler needs {}", Kind.MISSING_PARENT, objects=(parent,))
 
 
 class FilterJob(Job):
-    """For messages on which routing got no answer from the filter."""
+    """Asks the route's filter again about messages for which it raised, or hung, during routing."""
 
     doing = "filter"
 
-    def __init__(self, place: WorkerContext, batch: Batch) -> None:
-        super().__init__(place, batch, as_objects=True)
+    def __init__(self, worker_context: WorkerContext, batch: MessageBatch) -> None:
+        super().__init__(worker_context, batch, as_objects=True)
 
-    def call(self, span: Span, repeated: bool) -> dict[int, Trouble]:
+    def call(self, span: Span, repeated: bool) -> dict[int, Outcome]:
         (at,) = span
-        routes = self.place.context.layout.routes.get((self.label(at).source, self.batch.name), ())
-        filters = [route.where for route in routes if route.receiver is self.place.receiver and route.where]
+        routes = self.context.layout.routes.get((self.label(at).source, self.batch.name), ())
+        filters = [route.where for route in routes if route.receiver is self.worker_context.receiver and route.where]
         if repeated:
             self.read_again(span)
         passes = all(calling.call(where, self.values[at]) for where in filters)
-        return {at: Trouble(batches.PASSED if passes else batches.REFUSED)}
+        return {at: PassedFilter() if passes else FailedFilter()}

@@ -6,9 +6,10 @@ whether the batch in flight happened. Its count shows a target, or a data folder
 
 from collections.abc import Collection, Mapping
 
-from restante.runtime.ledger.batches import Report
-from restante.runtime.ledger.ledger import Summary
-from restante.runtime.messages.packing import pack, unpack
+from restante.runtime.ledger.batches import Report, read_report
+from restante.runtime.ledger.summary import Summary
+from restante.runtime.messages.packing import pack_plain, unpack
+from restante.runtime.messages.structs import replace
 from restante.runtime.ports.target import Target
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import local_pool
@@ -24,7 +25,7 @@ def ledger_name(summary: Summary) -> str:
 
 
 def _reports_in(data: bytes) -> dict[int, Report]:
-    return {record[0]: Report.read(record) for record in (unpack(data) if data else ())}
+    return {report.batch_id: report for report in map(read_report, unpack(data) if data else ())}
 
 
 class Audit:
@@ -44,12 +45,12 @@ class Audit:
         be ahead only of what the ledger knows afterwards."""
         receipts = target.read_receipts(ledger_name(before), self.receiver)
         with self._context.pool(self.receiver).read() as txn:
-            after, open_batches = local_pool.read_summary(txn), {key[0] for key in local_pool.BATCHES.keys(txn)}
+            after, open_batches = local_pool.read_summary(txn), {key.batch_id for key in local_pool.open_batches(txn)}
         if after.pool_id != before.pool_id:  # an operator has just accepted whatever there was to find
             return
-        for heartbeat in sorted(receipts.keys() | before.serials.keys()):
-            serial, data = receipts.get(heartbeat, (0, b""))
-            known = max(before.serials.get(heartbeat, 0), min(serial, after.serials.get(heartbeat, 0)))
+        for worker_index in sorted(receipts.keys() | before.serials.keys()):
+            serial, data = receipts.get(worker_index, (0, b""))
+            known = max(before.serials.get(worker_index, 0), min(serial, after.serials.get(worker_index, 0)))
             if problem := receipt_mismatch(serial, _reports_in(data), known, open_batches):
                 raise Mismatch(problem)
         self.is_due = False
@@ -57,13 +58,13 @@ class Audit:
 
 class Receipts:
     def __init__(
-        self, target: Target, audit: Audit, heartbeat: int, summary: Summary, open_batches: Collection[int]
+        self, target: Target, audit: Audit, worker_index: int, summary: Summary, open_batches: Collection[int]
     ) -> None:
         self._target = target
         self._audit = audit
         self._summary = summary
-        self._key = (ledger_name(summary), audit.receiver, heartbeat)
-        self._known = summary.serials.get(heartbeat, 0)
+        self._key = (ledger_name(summary), audit.receiver, worker_index)
+        self._known = summary.serials.get(worker_index, 0)
         self._open = open_batches
         self._serial = 0
         self._reports: dict[int, Report] = {}
@@ -80,8 +81,9 @@ class Receipts:
         return self._reports
 
     def write(self, report: Report) -> Report:
-        numbered = report._replace(serial=self._serial + 1)
-        self._target.write_receipt(self._key, numbered.serial, pack([*self._reports.values(), numbered]))
+        """The last statement of a transaction. Returns the report with the receipt's new serial."""
+        numbered = replace(report, serial=self._serial + 1)
+        self._target.write_receipt(self._key, numbered.serial, pack_plain([*self._reports.values(), numbered]))
         return numbered
 
 

@@ -4,12 +4,13 @@ from functools import cached_property
 from itertools import islice
 
 from restante.runtime.faults.text import error_line
-from restante.runtime.ledger import batches
-from restante.runtime.ledger.batches import Batch, Trouble
-from restante.runtime.ledger.lifecycle import title
+from restante.runtime.ledger.batches import ApplyBatch, CycleBatch, MessageBatch
+from restante.runtime.ledger.outcomes import CycleRefused, Outcome, ParentAbsent, Raised, RowInDoubt
+from restante.runtime.ledger.records import Kind
 from restante.runtime.messages.frames import PUT
 from restante.runtime.ports.target import Change, Fault, Target
 from restante.runtime.stages.processing.job import Job, Span
+from restante.runtime.stages.processing.progress import budget_of
 from restante.runtime.stages.processing.referrers import (
     Obstacles,
     blocked_by,
@@ -20,27 +21,28 @@ from restante.runtime.stages.processing.referrers import (
 from restante.runtime.stages.processing.worker_context import WorkerContext
 from restante.topology.tables import TableMapping
 
-_WATCHED = 32  # of the other members of a knot, by each
+_WATCHED = 32  # of the other members of a refused cycle, by each
 
 
 class TableJob(Job):
     in_bulk = True
 
-    def __init__(self, place: WorkerContext, batch: Batch) -> None:
-        super().__init__(place, batch, as_objects=False)
-        assert place.target
-        self._target: Target = place.target
-        self._tables = place.receiver.tables
-        self.spares_savepoint = place.target.has_dear_savepoints
-        self.divisible = batch.kind != batches.TOGETHER
+    def __init__(self, worker_context: WorkerContext, batch: MessageBatch) -> None:
+        super().__init__(worker_context, batch, as_objects=False)
+        assert worker_context.target
+        self._target: Target = worker_context.target
+        self._tables = worker_context.receiver.tables
+        self.spares_savepoint = worker_context.target.has_dear_savepoints
+        self._markers_in_doubt = (batch.in_doubt or ()) if isinstance(batch, ApplyBatch) else ()
+        self.divisible = not isinstance(batch, CycleBatch)
         self.doing = f"write {self._tables[batch.name].table}"
 
     def _mapping(self, at: int) -> TableMapping:
-        return self._tables[self.batch.object_ids[at][0]]
+        return self._tables[self.batch.object_ids[at].name]
 
-    def call(self, span: Span, repeated: bool) -> dict[int, Trouble] | None:
+    def call(self, span: Span, repeated: bool) -> dict[int, Outcome] | None:
         batch, values, target = self.batch, self.values, self._target
-        if batch.kind == batches.TOGETHER:
+        if isinstance(batch, CycleBatch):
             return self._apply_together(span)
         if batch.op == PUT:
             rows = values if len(span) == len(values) else list(map(values.__getitem__, span))
@@ -50,20 +52,20 @@ class TableJob(Job):
         blocked |= held_by_other_tables(self, target, [at for at in span if at not in blocked])
         blocked |= self._in_doubt(span)
         # The row of a marker in doubt was not there, and one that has come since is not this route's.
-        spared = {*blocked, *(batch.extra or ())}
+        spared = {*blocked, *self._markers_in_doubt}
         target.delete(self._tables[batch.name], [values[at] for at in span if at not in spared])
         return blocked
 
-    def _in_doubt(self, span: Span) -> dict[int, Trouble]:
-        positions, mapping = sorted({*(self.batch.extra or ())}.intersection(span)), self._tables[self.batch.name]
+    def _in_doubt(self, span: Span) -> dict[int, Outcome]:
+        positions, mapping = sorted({*self._markers_in_doubt}.intersection(span)), self._tables[self.batch.name]
         text = (
             f"The route's filter leaves it out, and {mapping.table} has its row, but no record says whether this route "
             "brought that. Retry it to remove the row, or discard it to keep the row."
         )
         found = self._target.find(mapping, [self.values[at] for at in positions])
-        return {positions[index]: Trouble(batches.IN_DOUBT, text, "RowInDoubt") for index in found}
+        return {positions[index]: RowInDoubt(text, Kind.ROW_IN_DOUBT) for index in found}
 
-    def _apply_together(self, span: Span) -> dict[int, Trouble]:
+    def _apply_together(self, span: Span) -> dict[int, Outcome]:
         """Rows that wait for each other. A delete that a row outside the cycle refers to is left to wait."""
         object_ids, target = self.batch.object_ids, self._target
         puts, deletes = [at for at in span if not self.is_delete(at)], {at for at in span if self.is_delete(at)}
@@ -92,7 +94,7 @@ class TableJob(Job):
         batch, mapping = self.batch, self._tables[self.batch.name]
         if batch.ordered or mapping.is_keyless:
             return []
-        keys = self.place.context.codecs[batch.name].key_rows([batch.object_ids[at][1] for at in span])
+        keys = self.context.codecs[batch.name].key_rows([batch.object_ids[at].key for at in span])
         return [span[index] for index in self._target.locked(mapping, keys, to_delete=batch.op != PUT)]
 
     def _holders(self, at: int) -> Obstacles:
@@ -110,46 +112,40 @@ class TableJob(Job):
         )
         return dict(islice(found, 16))
 
-    def explain(self, error: BaseException, position: int) -> Trouble | None:
+    def explain(self, error: BaseException, position: int) -> Outcome | None:
         batch, fault = self.batch, self._target.fault(error)
-        if batch.kind == batches.TOGETHER and fault in (Fault.UNIQUE, Fault.REFUSED):
+        if isinstance(batch, CycleBatch) and fault in (Fault.UNIQUE, Fault.REFUSED):
             if fault is Fault.UNIQUE and (outside := self._outside_holders):
                 # Each also waits for the next, so that the cycle is found again whole, with the newcomers in it.
                 following = batch.object_ids[(position + 1) % len(batch.object_ids)]
                 return blocked_by({**outside, following: "is in a cycle with it"})
-            members = ", ".join(map(title, batch.object_ids[:8]))
+            members = ", ".join(member.title for member in batch.object_ids[:8])
             text = f"These rows block each other and cannot be applied together: {members}. {error_line(error)}"
-            return Trouble(
-                batches.KNOTTED,
-                text,
-                "MutualBlock",
-                detail=[*batch.object_ids[position:], *batch.object_ids[:position]][:_WATCHED],
-            )
+            watched = (*batch.object_ids[position:], *batch.object_ids[:position])[:_WATCHED]
+            return CycleRefused(text, Kind.MUTUAL_BLOCK, members=watched)
         if fault is Fault.UNIQUE and (holders := self._holders(position)):
             return blocked_by(holders)
-        if fault is Fault.REFERENCE and batch.op == PUT and (trouble := self._missing_reference(position)):
-            return trouble
+        if fault is Fault.REFERENCE and batch.op == PUT and (outcome := self._missing_reference(position)):
+            return outcome
         if fault is Fault.OTHER:
             return None
-        self.place.context.on_error(error)
+        self.context.on_error(error)
         # Another row may be about to change what a constraint objects to.
-        retry = None if fault is Fault.REFUSED else self.place.receiver.policy.retry_for(error)
-        return Trouble(
-            batches.ERROR, error_line(error), type(error).__name__, detail=retry and (retry.attempts, retry.pauses)
-        )
+        retry = None if fault is Fault.REFUSED else self.worker_context.receiver.policy.retry_for(error)
+        return Raised(error_line(error), type(error).__name__, budget=budget_of(retry))
 
-    def _missing_reference(self, at: int) -> Trouble | None:
-        codecs, own = self.place.context.codecs, self.batch.object_ids[at]
-        parents = [parent for parent in self.parents(at) if parent[0] in self._tables and parent != own]
+    def _missing_reference(self, at: int) -> Outcome | None:
+        codecs, own = self.context.codecs, self.batch.object_ids[at]
+        parents = [parent for parent in self.parents(at) if parent.name in self._tables and parent != own]
         for parent in parents:  # applied once, and removed from the target since
-            if not self._target.find(self._tables[parent[0]], codecs[parent[0]].key_rows([parent[1]])):
-                return Trouble(batches.ABSENT, detail=parent)
+            if not self._target.find(self._tables[parent.name], codecs[parent.name].key_rows([parent.key])):
+                return ParentAbsent(parent=parent)
         # A unique column that rows refer to can change, and then they have to change with it.
         by_value = self._target.is_referred_to_by_value
         obstacles = {
             parent: "does not have the value that it refers to"
             for parent in parents
-            if by_value(self._tables[parent[0]])
+            if by_value(self._tables[parent.name])
         }
         if by_value(self._mapping(at)):
             obstacles |= mapped_referrers(self, self._target, [at]).get(at, {})

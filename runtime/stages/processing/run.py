@@ -7,17 +7,20 @@ that another transaction has locked.
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from restante.runtime.faults.calling import failure
+from restante.runtime.faults.halving import halves
 from restante.runtime.faults.text import error_line
-from restante.runtime.ledger import batches
-from restante.runtime.ledger.batches import Report, Trouble
-from restante.runtime.ledger.lifecycle import ObjectId
+from restante.runtime.ledger.batches import CycleBatch, Report
+from restante.runtime.ledger.outcomes import LOST_IN_CALL, MAY_HAVE_RUN, Locked, Outcome
+from restante.runtime.ledger.records import Kind
+from restante.runtime.messages.object_ids import ObjectId
+from restante.runtime.messages.structs import replace
 from restante.runtime.ports.target import Fault
 from restante.runtime.stages.processing.job import Job, Span
-from restante.runtime.stages.processing.progress import DROPPED, MAYBE, BatchProgress
+from restante.runtime.stages.processing.progress import BatchProgress
 from restante.runtime.stages.processing.receipts import Receipts
 from restante.topology.errors import Unavailable
 from restante.topology.policies import Policy
@@ -36,19 +39,15 @@ class _Undone(Exception):
         self.span = span
 
 
-def _halves(span: Span) -> list[Span]:
-    return [span[: len(span) // 2], span[len(span) // 2 :]]
-
-
-def _busy(error: BaseException) -> Trouble:
+def _locked(error: BaseException) -> Outcome:
     text = f"Another transaction has locked a row that it needs; it applies when that ends. {error_line(error)}"
-    return Trouble(batches.BUSY, text, "Locked")
+    return Locked(text, Kind.LOCKED)
 
 
 class Run(BatchProgress):
     def __init__(self, job: Job, policy: Policy, receipts: Receipts | None) -> None:
         super().__init__(job, policy)
-        self._target = self.place.target
+        self._target = self.worker_context.target
         self._receipts = receipts
         self._lock = threading.Lock()
         self._may_repeat = job.divisible or not self.lossy
@@ -68,41 +67,41 @@ class Run(BatchProgress):
 
     def _transaction(self) -> Report:
         target = self._target
-        self.troubles, self.started = {}, 0
+        self.outcomes, self.started = {}, 0
         if target and self.todo:
             self._begin()
             self.began = time.perf_counter()
         if not self._receipts and not self.acknowledges_each:
-            self.place.leave_crash_reports(self.first_crash_report())
+            self.worker_context.leave_crash_reports(self.first_crash_report())
         self._call_in_bulk() if self.job.in_bulk else self._call_each()
-        self.place.heartbeat.beat()
+        self.worker_context.heartbeat.beat()
         with self._lock:
             self.position = None
         report = self.report(self.todo[: self.started])
         # A cycle of rows may have made room for itself without applying any of them, and that must not last.
-        if not target or len(report.troubles) == len(self.batch.message_ids):
+        if not target or len(report.outcomes) == len(self.batch.message_ids):
             return report
         if self._receipts:
             report = self._guarded((), self._receipts.write, report)
         try:
-            with self.place.waiting():
+            with self.worker_context.waiting():
                 target.commit()
         except Exception as error:
             if self._receipts and target.fault(error) is Fault.OUTAGE:
                 raise InDoubt from error
             raise _Undone(self.todo[: self.started]) from error
-        return report._replace(seconds=time.perf_counter() - self.began)
+        return replace(report, seconds=time.perf_counter() - self.began)
 
     def _begin(self) -> None:
         assert self._target
-        self._guarded((), self._target.begin, self.place.waiting)
+        self._guarded((), self._target.begin, self.worker_context.waiting)
         if self._receipts:
             self._guarded((), self._receipts.lock)
         self._limit_waits()
 
     def _limit_waits(self) -> None:
         if self._target and self._may_repeat:  # a call that has only one chance waits as long as the target lets it
-            self._target.limit_waits(self.place.patience.seconds(time.monotonic()))
+            self._target.limit_waits(self.worker_context.patience.seconds(time.monotonic()))
 
     def _guarded(self, span: Span, action: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -122,7 +121,7 @@ class Run(BatchProgress):
         may_rewind = ordered and not self._target and not self.lossy
         unacknowledged: set[ObjectId] = set()
         target, clock = self._target, time.perf_counter
-        while not (self.pause or (ordered and self.troubles)):
+        while not (self.pause or (ordered and self.outcomes)):
             lock.acquire()  # in half the time of `with`
             try:
                 if self.started == len(self.todo):
@@ -133,7 +132,9 @@ class Run(BatchProgress):
                 lock.release()
             if may_rewind:  # after a crash an object's older message must not run again once its next one has
                 if self.batch.object_ids[at] in unacknowledged:
-                    self.place.leave_crash_reports(self.report(self.todo, self.todo[self.started - 1 :], MAYBE))
+                    self.worker_context.leave_crash_reports(
+                        self.report(self.todo, self.todo[self.started - 1 :], MAY_HAVE_RUN)
+                    )
                     unacknowledged.clear()
                 unacknowledged.add(self.batch.object_ids[at])
             self._call((at,), at in self.called)
@@ -143,7 +144,7 @@ class Run(BatchProgress):
     def _call(self, span: Span, repeated: bool) -> None:
         target, message_ids = self._target, self.batch.message_ids
         if self.acknowledges_each:
-            self.place.leave_crash_reports(self.report(self.todo[: self.started], span, DROPPED))
+            self.worker_context.leave_crash_reports(self.report(self.todo[: self.started], span, LOST_IN_CALL))
         if len(span) == 1:
             first = last = message_ids[span[0]]
             is_whole = False  # an error that is to be explained needs the savepoint: without it its cause could go
@@ -151,20 +152,20 @@ class Run(BatchProgress):
             own = message_ids if len(span) == len(message_ids) else list(map(message_ids.__getitem__, span))
             first, last = min(own), max(own)
             is_whole = self.job.spares_savepoint and span is self.todo and self.job.divisible
-        self.place.heartbeat.enter(self.batch.id, first, last, self.policy.timeout)
+        self.worker_context.heartbeat.enter(self.batch.id, first, last, self.policy.timeout)
         try:
             if target and not is_whole:
                 target.savepoint()
             if self.job.traced and not self.job.traced.isdisjoint(span):
                 with self.job.tracing(span):
-                    troubles = self.job.call(span, repeated)
+                    outcomes = self.job.call(span, repeated)
             else:
-                troubles = self.job.call(span, repeated)
+                outcomes = self.job.call(span, repeated)
             if target and not is_whole:
                 target.release()
         except BaseException as raised:
             error = failure(raised)
-            self.place.heartbeat.beat()
+            self.worker_context.heartbeat.beat()
             self.job.forget_call(span)
             fault = target and target.fault(error)
             if target:
@@ -180,43 +181,43 @@ class Run(BatchProgress):
             else:
                 self._after_raising(span, error)
         else:
-            if troubles:
-                self.troubles.update(troubles)
+            if outcomes:
+                self.outcomes.update(outcomes)
 
     def _after_raising(self, span: Span, error: BaseException) -> None:
         if isinstance(error, Unavailable):
             self._pause_for(span, error)
         elif len(span) == 1 or not self.job.divisible:
             for at in span:
-                self.troubles[at] = self._guarded(span, self.job.explain, error, at) or self.error(error, at)
+                self.outcomes[at] = self._guarded(span, self.job.explain, error, at) or self.error(error, at)
         else:
-            self._call_parts(_halves(span))
+            self._call_parts(halves(span))
 
     def _after_waiting(self, span: Span, error: BaseException) -> None:
         assert self._target
         if self._guarded(span, self._target.is_table_locked):
             self._pause_for(span, error)
             return
-        self.place.patience.ran_out()
+        self.worker_context.patience.ran_out()
         self._limit_waits()
         if len(span) == 1 or not self.job.divisible:
-            self.troubles.update(dict.fromkeys(span, _busy(error)))
+            self.outcomes.update(dict.fromkeys(span, _locked(error)))
         elif locked := self._guarded(span, self.job.locked, span):
-            self.troubles.update(dict.fromkeys(locked, _busy(error)))
-            self._call_parts([[at for at in span if at not in self.troubles]])
+            self.outcomes.update(dict.fromkeys(locked, _locked(error)))
+            self._call_parts([[at for at in span if at not in self.outcomes]])
         else:
-            self._call_parts(_halves(span))
+            self._call_parts(halves(span))
 
     def _pause_for(self, span: Span, error: BaseException) -> None:
         self.pause = error
-        self.troubles.update(dict.fromkeys(span, MAYBE))
+        self.outcomes.update(dict.fromkeys(span, MAY_HAVE_RUN))
 
-    def _call_parts(self, parts: list[Span]) -> None:
-        """Of a call that has failed. They go back if the batch has run long and has something to report."""
+    def _call_parts(self, parts: Sequence[Span]) -> None:
+        """Calls again for parts of a failed call. They go back instead if the batch has run long and has news."""
         for part in filter(None, parts):
             is_over = self.batch.ordered or time.perf_counter() > self.began + LONGEST_BATCH
-            if self.pause or (self.troubles and is_over) or (self._target and self._target.is_full()):
-                self.troubles.update(dict.fromkeys(part, MAYBE))
+            if self.pause or (self.outcomes and is_over) or (self._target and self._target.is_full()):
+                self.outcomes.update(dict.fromkeys(part, MAY_HAVE_RUN))
             else:
                 self._call(part, repeated=True)
 
@@ -230,18 +231,19 @@ class Run(BatchProgress):
         if fault is Fault.OUTAGE or (not span and fault is not Fault.CONFLICT):
             self.pause = error
         elif fault is Fault.LOCKED:
-            self.place.patience.ran_out()
+            self.worker_context.patience.ran_out()
         if not self._may_repeat:
             self.final.update({at: self.error(error, at) for at in started})  # they may not be called again
         elif self.pause or fault is Fault.CONFLICT:
             pass
-        elif len(span) == 1 or self.batch.kind == batches.TOGETHER:
-            self.final.update({at: _busy(error) if fault is Fault.LOCKED else self.error(error, at) for at in span})
+        elif len(span) == 1 or isinstance(self.batch, CycleBatch):
+            self.final.update({at: _locked(error) if fault is Fault.LOCKED else self.error(error, at) for at in span})
         else:
+            first_half, _ = halves(span)
             with self._lock:
-                self.todo = list(_halves(span)[0])
+                self.todo = list(first_half)
             return None
-        self.troubles = {}
+        self.outcomes = {}
         return self.report(())
 
     def give_up(self, position: int | None, file: Callable[[Report], None]) -> bool:
@@ -252,5 +254,5 @@ class Run(BatchProgress):
             self.position = None  # once is enough
             self.todo = self.todo[: self.started]
             held = [*self.todo, *self.called, *self.final] if self._target else [position]  # until the commit
-            file(self.report(self.todo, held)._replace(seconds=0.0))
+            file(replace(self.report(self.todo, held), seconds=0.0))
             return True

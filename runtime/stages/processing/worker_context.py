@@ -46,9 +46,9 @@ class WorkerContext:
             self.heartbeat.beat()
 
     def leave_crash_reports(self, *crash_reports: Report) -> None:
-        """The reports that stand if this worker dies."""
+        """Stores the reports that stand if this worker dies."""
         with self.context.report_store(self.receiver.name).write() as txn:
-            CRASH_REPORTS.put_all(txn, ((crash_report.batch, crash_report) for crash_report in crash_reports))
+            CRASH_REPORTS.put_all(txn, ((report.batch_id, report) for report in crash_reports))
 
     @cached_property
     def portal(self) -> "BlockingPortal":

@@ -1,7 +1,8 @@
 """The steps that bring a store of format 1 to format 2.
 
 A step does one bounded slice in the transaction that it is given, and returns where to go on, or None when it is done.
-Frames are not rewritten: `frames.py` converts each where it is read. A damaged record is left for its reader to name.
+Frames are not rewritten: `messages/format_1.py` converts each where it is read.
+A damaged record is left for its reader to name.
 """
 
 import math
@@ -11,7 +12,7 @@ from functools import partial
 from itertools import islice, product
 from typing import Any
 
-from restante.runtime.ledger.lifecycle import APPLIED
+from restante.runtime.ledger.transitions import APPLIED
 from restante.runtime.messages.packing import pack, pack_plain, seal, unpack, unseal
 from restante.runtime.store import ids, local_pool, node
 from restante.runtime.store.lmdb_file import Txn
@@ -106,14 +107,10 @@ def _update_summary(txn: Txn, start: bytes | None) -> None:
         del summary["paused_until"], summary["next_call_at"]
         recent: dict[str, dict[str, bool]] = {"heads": {}, "present": {}}
         for _, record in local_pool.JOURNAL.items(txn):
-            for table, object_ids, values in unpack(record):
+            for table, keys, values in unpack(record):
                 if table in recent:
                     recent[table].update(
-                        {
-                            object_id[0]: len(object_id) == 3
-                            for object_id, value in zip(object_ids, values)
-                            if value is not None
-                        }
+                        {key[0]: len(key) == 3 for key, value in zip(keys, values) if value is not None}
                     )
         heads, present = (_stored_scopes(txn, table, summary["counts"]) | recent[table] for table in recent)
         applied = [name for name, counts in summary["counts"].items() if counts[APPLIED]]
@@ -127,7 +124,7 @@ def _stored_scopes(txn: Txn, table: str, names: Iterable[str]) -> dict[str, bool
     found: dict[str, bool] = {}
     for name, parts in product(names, ((0,), (0, 0))):
         entries, _ = local_pool.LEDGER[table].page(txn, pack_plain((name, *parts))[: -len(parts)], 1)
-        found |= {object_id[0]: len(object_id) == 3 for object_id, _ in entries if object_id[0] == name}
+        found |= {key[0]: len(key) == 3 for key, _ in entries if key[0] == name}
     return found
 
 

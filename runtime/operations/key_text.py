@@ -1,0 +1,86 @@
+"""Keys as people and programs write them on the command line and in URLs."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from decimal import Decimal
+from itertools import product
+from typing import Any
+
+import msgspec
+
+from restante.runtime.messages.codec import Codec
+from restante.runtime.messages.frames import Key
+from restante.runtime.messages.keys import keys_of
+from restante.topology.errors import InvalidMessage, UsageError, brief
+
+
+def parse_key(codec: Codec, text: str) -> list[Key]:
+    """The keys that a person may mean: 42, ALFKI, 7,2 or ["a,b", 2]. A field of no fixed type has several readings."""
+    names = codec.declared.key
+    try:
+        parts = [text] if len(names) == 1 else json.loads(text) if text.startswith("[") else text.split(",")
+    except ValueError:
+        parts = []
+    readings = [_readings(codec, name, part) for name, part in zip(names, parts)]
+    if len(parts) != len(names) or not all(readings):
+        raise UsageError(f"{brief(text)} is no key of {codec.name}; give {','.join(names)}.")
+    return [keys_of("The key", [[part] for part in key])[0] for key in product(*readings)]
+
+
+def key_to_delete(codec: Codec, text: str) -> Any:
+    """The one key that a program means. Where a field takes numbers and text, JSON says which; any other text is a
+    number only if that is how the number is written."""
+    names = codec.declared.key
+    parts: Any = [text] if len(names) == 1 else text.split(",")
+    is_json = False
+    if text.startswith("[") and (len(names) > 1 or _is_loose(codec, names[0])):
+        with suppress(ValueError, RecursionError):
+            parts, is_json = json.loads(text, parse_float=Decimal), True
+    return key_of_parts(codec, parts, is_json=is_json, given=text)
+
+
+def key_of_parts(codec: Codec, parts: Sequence[Any], *, is_json: bool, given: str) -> Any:
+    names = codec.declared.key
+    values = [value for name, part in zip(names, parts) for value in _meant(codec, name, part, is_json=is_json)]
+    if not len(values) == len(parts) == len(names):
+        raise UsageError(f"{brief(given)} is no key of {codec.name}; give {','.join(names)}.")
+    return values[0] if len(names) == 1 else tuple(values)
+
+
+def _meant(codec: Codec, attribute: str, part: Any, *, is_json: bool) -> list[Any]:
+    if part is None or isinstance(part, list | dict):
+        return []
+    text = part if isinstance(part, str) else str(part).lower() if isinstance(part, bool) else str(part)
+    readings = _readings(codec, attribute, text)
+    if len(readings) > 1 and isinstance(part, str) and (is_json or str(readings[0]) != part):
+        return readings[1:]
+    return readings[:1]
+
+
+def _is_loose(codec: Codec, attribute: str) -> bool:
+    kinds = codec.fields[attribute].field.kinds
+    return Any in kinds or len(kinds) > 1
+
+
+def _readings(codec: Codec, attribute: str, part: Any) -> list[Any]:
+    field = codec.fields[attribute]
+    guesses = [part]
+    if isinstance(part, str) and _is_loose(codec, attribute):
+        with suppress(msgspec.DecodeError):
+            guesses.insert(0, msgspec.json.decode(part, type=int | float))
+    readings = []
+    for guess in guesses:
+        try:
+            readings += field.from_key([guess])
+        except InvalidMessage:
+            continue
+    return readings
+
+
+def key_text(key: Key) -> str:
+    """The inverse of `parse_key`."""
+    if not isinstance(key, tuple):
+        return str(key)
+    plain = ",".join(map(str, key))
+    return plain if plain.count(",") == len(key) - 1 and not plain.startswith("[") else json.dumps(key, default=str)

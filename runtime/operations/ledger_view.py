@@ -1,0 +1,70 @@
+"""A look at a receiver's ledger and frames from outside its actor. It sees the last commit and blocks nobody."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from restante.runtime.ledger.ledger import Ledger
+from restante.runtime.ledger.records import Head, frame_number_of
+from restante.runtime.messages.frames import FrameView, Key
+from restante.runtime.messages.packing import pack
+from restante.runtime.messages.reading import read_messages
+from restante.runtime.stages.context import NodeContext
+from restante.runtime.store import local_pool, node
+from restante.runtime.store.damage import naming_damage
+from restante.runtime.store.journal import Journal
+from restante.runtime.store.lmdb_file import Txn
+from restante.runtime.store.records import Blobs
+from restante.topology.errors import DamagedRecord
+
+
+class LedgerView:
+    def __init__(self, context: NodeContext, receiver: str, txn: Txn) -> None:
+        self._context = context
+        self.txn = txn
+        self.receiver = receiver
+        self.ledger: Ledger = Journal(txn, context.layout.plan(context.app.receivers[receiver])).ledger
+
+    def pooled(self, frame_number: int) -> local_pool.PooledFrame:
+        """Raises DamagedRecord if the frame is gone."""
+        frame = self.ledger.frames.get(frame_number)
+        return local_pool.read_frame(self.txn, frame.frame_id if frame else 0)
+
+    def frame_of(self, message_id: int) -> tuple[FrameView, int]:
+        frame = self.pooled(frame_number_of(message_id))
+        return FrameView(bytes(frame.view.data)), frame.position(message_id)
+
+    def payload(self, name: str, head: Head) -> dict[str, Any] | None:
+        """The message's fields as they are stored, or None if it has none that can be read."""
+        try:
+            frame, at = (FrameView(head.note.edited), 0) if head.note.edited else self.frame_of(head.message_id)
+        except DamagedRecord:
+            return None
+        (row,) = read_messages(None, frame, [at], as_objects=False)
+        return None if isinstance(row, Exception) else dict(zip(frame.label.fields, row))
+
+    def queued_sources(self, name: str, key: Key) -> list[str]:
+        """The source of each of an object's messages that the ledger has not admitted yet."""
+        txn, found = self.txn, []
+        with naming_damage(self._context.node.path), self._context.node.read(buffers=True) as upstream:
+            for each in node.backlogs(upstream, self._context.layout.routes):
+                for entry in each.entries if (each.receiver, each.name) == (self.receiver, name) else ():
+                    found += [each.source] * _count(upstream, node.FRAMES, (each.source, name, entry.number), key)
+        for source, own in local_pool.ARRIVALS.totals(txn):
+            for entry in local_pool.ARRIVALS.entries(txn, (source, own)) if own == name else ():
+                found += [source] * _count(txn, local_pool.FRAMES, entry.number, key)
+        return found
+
+
+def _count(txn: Txn, frames: Blobs, frame_key: object, key: Key) -> int:
+    try:
+        frame = FrameView(frames.get(txn, frame_key))
+        return frame.index.keys.count(key) if pack(key) in frame.packed_index else 0
+    except DamagedRecord:
+        return 0
+
+
+@contextmanager
+def view(context: NodeContext, receiver: str) -> Iterator[LedgerView]:
+    with naming_damage((pool := context.pool(receiver)).path), pool.read(buffers=True) as txn:
+        yield LedgerView(context, receiver, txn)
