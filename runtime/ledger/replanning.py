@@ -32,8 +32,9 @@ def rescoped(plan: Plan, summary: Summary) -> Iterator[str]:
     scopes = summary.scopes | {name: shape.per_source for name, shape in summary.shapes.items()}
     for name, per_source in scopes.items():
         if (own := plan.classes.get(name)) and own.per_source != per_source:
-            is_asked_about = own.has_children or summary.has_memos
-            if summary.count(name, *UNSETTLED) or (summary.count(name, APPLIED) and is_asked_about):
+            if summary.count(name, *UNSETTLED) or (
+                summary.count(name, APPLIED) and (own.has_children or summary.has_memos)
+            ):
                 yield name
 
 

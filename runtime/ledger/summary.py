@@ -4,7 +4,7 @@ from msgspec import Struct, field
 
 from restante.runtime.ledger.queues import Chore, Ends, ReadyLane, TimerQueue
 from restante.runtime.ledger.transitions import State
-from restante.runtime.messages.structs import Record
+from restante.runtime.messages.structs import Opaque, Record
 from restante.runtime.scheduling.pauses import Pause
 
 Classes = dict[str, bool]  # a set of names, as msgpack can hold one
@@ -20,7 +20,7 @@ class ClassShape(Record, frozen=True):
     deleted_parents: tuple[str, ...]
     has_found_parents: bool
     is_table: bool
-    latest_wins: bool
+    latest_wins: Opaque  # as the topology has it, where any value counts as true or false
     is_routed: bool = True
 
 

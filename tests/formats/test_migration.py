@@ -13,7 +13,7 @@ import pytest
 
 from restante.actors import wiring
 from restante.runtime.ledger import replanning
-from restante.runtime.ledger.lifecycle import APPLIED, WORDS
+from restante.runtime.ledger.transitions import APPLIED, State
 from restante.runtime.messages.packing import pack_plain
 from restante.runtime.operations import audit
 from restante.runtime.scheduling.plan import Plan
@@ -166,7 +166,7 @@ def test_the_upgrade_notes_the_scope_of_each_class_that_has_objects():
 
 def test_a_delete_in_the_journal_is_no_sign_that_a_tables_keys_were_kept():
     file = opening.open_pool(Path("pool.lmdb").absolute(), durable=False)
-    applied = [int(state == APPLIED) for state in range(len(WORDS))]
+    applied = [int(state == APPLIED) for state in State]
     old = {"counts": {"Kept": applied, "Unkept": applied}, "paused_until": 0, "next_call_at": 0}
     with file.write() as txn:
         local_pool.META.put(txn, "summary", old)

@@ -78,11 +78,14 @@ def test_a_table_of_the_ledger_is_a_dictionary_through_checkpoints_and_crashes(t
         with file.write() as txn:
             journal = journal if journal and luck.random() > 0.03 else Journal(txn, None)
             journal.txn, table = txn, journal.ledger.present
-            table.put_all(changes := {key: luck.choice(((), (step,), False, None)) for key in luck.sample(keys, 3)})
+            table.put_all(
+                changes := {key: luck.choice(((), (("Book", step),), False, None)) for key in luck.sample(keys, 3)}
+            )
             model = {key: value for key, value in (model | changes).items() if value is not None}
             table.remove_all(gone := luck.sample(sorted(model), min(len(model), luck.randrange(3))))
             model = {key: value for key, value in model.items() if key not in gone}
-            journal.commit(txn, journal.changes())
+            effects = journal.ledger.take_effects()
+            journal.commit(txn, effects, journal.record_of(effects))
             if journal.is_checkpointing or luck.random() < 0.2:
                 journal.checkpoint(txn)
             some = luck.sample(keys, 10)
@@ -99,8 +102,8 @@ def test_messages_that_pass_many_waiting_ones_leave_nothing_in_memory(harness, m
     exchange.advance(6)
     exchange.publisher().publish_many(Invoice(n, None) for n in range(200, 2000))
     exchange.advance(0)
-    heads = exchange._exchange.stages[pool.Worker(pool.DEFERRAL, "warehouse", 0)]._loaded[0].ledger.heads
-    assert exchange.counts() == {"applied": 1800, "waiting": 200} and not heads.entries
+    heads = exchange._exchange.stages[pool.Worker(pool.DEFERRAL, "warehouse", 0)]._loaded.journal.ledger.heads
+    assert exchange.counts() == {"applied": 1800, "waiting": 200} and not heads.in_memory()
 
 
 KILLED_AFTER_ITS_COMMIT = """
@@ -123,7 +126,7 @@ def test_a_worker_sees_a_commit_that_its_predecessor_did_not_live_to_announce():
     wiring.prepare(launcher := wiring.prepared_context(app))
     for _ in range(10):  # so that no other number in the lock file equals that of the commit
         with launcher.pool("warehouse").write() as txn:
-            local_pool.next_place(txn)
+            local_pool.next_id(txn)
     subprocess.run([sys.executable, "-c", KILLED_AFTER_ITS_COMMIT, launcher.folder.pool("warehouse")], check=True)
     with launcher.pool("warehouse").read() as txn:
         assert not local_pool.META.get(txn, "newest")

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from restante import Deletion, Delivery, Reject, Topology
-from restante.runtime.ledger import cycles, left_out, strangers
-from restante.runtime.ledger.lifecycle import NOTE
+from restante.runtime.ledger import cycles, filtered_parents, possible_children
 from restante.runtime.operations import control
 from restante.runtime.operations.ledger_view import view
 from restante.runtime.operations.review import Review, Selection
@@ -16,9 +15,9 @@ from tests.support import Customer, Invoice, Line, into_list, shop
 
 
 def kept(exchange):
-    """How many entries each table of the ledger has, for those that have any."""
+    """How many entries each table of the ledger has, by its stored name, if it has any."""
     with view(exchange._context, "warehouse") as seen:
-        sizes = {name: sum(1 for _ in getattr(seen.ledger, name).items()) for name in local_pool.LEDGER}
+        sizes = {name: sum(1 for _ in table.items()) for name, table in seen.ledger.tables.items()}
     return {name: size for name, size in sizes.items() if size}
 
 
@@ -80,7 +79,7 @@ def test_nothing_is_kept_of_children_that_never_got_their_parent(harness, childr
 
 
 def test_only_the_newest_filtered_keys_are_kept_and_those_that_a_child_waits_for(harness, monkeypatch):
-    monkeypatch.setattr(left_out, "MOST", 100)
+    monkeypatch.setattr(filtered_parents, "MOST", 100)
     app = shop()
     receiver = app.receiver("warehouse", delivery=Delivery.AT_LEAST_ONCE)
     for cls in (Customer, Invoice):
@@ -137,8 +136,8 @@ def test_parking_a_chain_takes_steps_in_proportion(harness, monkeypatch, order, 
 
 
 def test_deletes_among_objects_of_unknown_parents_take_steps_in_proportion(harness, monkeypatch):
-    steps, is_pending = itertools.count(), strangers._is_pending
-    monkeypatch.setattr(strangers, "_is_pending", lambda ledger, obj: (next(steps), is_pending(ledger, obj))[1])
+    steps, is_pending = itertools.count(), possible_children._is_pending
+    monkeypatch.setattr(possible_children, "_is_pending", lambda ledger, obj: (next(steps), is_pending(ledger, obj))[1])
     app = chain()
     (receiver := app.receivers["warehouse"]).exists(Entry)(lambda key, ctx: True)
     receiver.handler(Entry, on="delete", children_first=True)(receiver.handlers.pop(("Entry", "delete")).function)
@@ -161,7 +160,7 @@ def test_a_skipped_version_passes_on_only_the_parents_that_the_target_has(harnes
     exchange.publisher().publish_many(Invoice(1, key) for key in range(1, 500))
     exchange.drain()
     with view(exchange._context, "warehouse") as seen:
-        held = seen.ledger.heads.get(("Invoice", 1))[NOTE]["held"]
+        held = seen.ledger.heads.get(("Invoice", 1)).note.former_parents
     # A call that raised may have had its effect. The last is the head's own.
     assert set(held) == {("Customer", key) for key in {0, *raised} - {499}} and len(set(raised)) < 5
 

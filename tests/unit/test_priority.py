@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from restante import Cluster, Delivery, Publisher, Topology
-from restante.runtime.ledger.dispatch import Dispatcher
+from restante.runtime.ledger.capacity import Capacity
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.processes.loading import from_factory
 from restante.runtime.scheduling import pool
@@ -104,7 +104,7 @@ def test_a_bulk_message_gets_its_turn_under_an_endless_urgent_stream(harness):
 
 @pytest.mark.parametrize("phase", range(FAIR_TURN))
 def test_urgent_batches_that_pass_use_up_no_fair_turn(harness, monkeypatch, phase):
-    monkeypatch.setattr(Dispatcher, "observe", lambda dispatcher, report: None)  # so that batches stay small
+    monkeypatch.setattr(Capacity, "observe", lambda capacity, report: None)  # so that batches stay small
     seen = into_list(app := shop(priorities=(9, 5, 1)))
     exchange, urgent = harness(app), map(Customer, itertools.count())
     *upstream, processing = (driven := exchange._exchange).heartbeats

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from restante import Defer, Delivery, MissingParent, Publisher, Ref, Reject, Topology
-from restante.runtime.ledger import dispatch
+from restante.runtime.ledger.capacity import Capacity
 from restante.runtime.operations.why import Why
 from tests.support import (
     Customer,
@@ -52,7 +52,7 @@ def test_a_waiting_child_outlives_a_kill(new_db, start):
 
 @pytest.mark.parametrize("size", [1, 2, 7, 1000])
 def test_the_size_of_batches_changes_nothing(harness, new_db, monkeypatch, size):
-    monkeypatch.setattr(dispatch.Dispatcher, "_size", lambda *_: size)
+    monkeypatch.setattr(Capacity, "batch_size", lambda *_: size)
     db = new_db("sqlite", shop_schema())
     exchange = harness(table_shop(db.url))
     exchange.publisher().publish_many([Customer(0), Customer(1), *(Invoice(n, n % 2, n) for n in range(1000))])

@@ -18,6 +18,7 @@ from restante import Cluster, Publisher, RestanteError, StoreFull, Topology
 from restante.runtime.processes.loading import from_factory
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import LmdbFile, Sync
+from restante.runtime.store.migrations import runner
 from restante.topology.errors import StoreError
 from tests.servers import wait_until
 from tests.support import (
@@ -243,7 +244,7 @@ def test_a_restored_target_is_noticed(new_db):
 @pytest.mark.parametrize("by_collector", [False, True])
 def test_a_store_opens_while_another_thread_lets_go_of_it(by_collector):
     def opened():
-        return LmdbFile.open(Path("store.lmdb"), ["table"], 2**20, Sync.NEVER)
+        return LmdbFile.open(Path("store.lmdb"), ["table"], 2**20, Sync.NEVER, runner.slices)
 
     def read():
         with opened().read() as txn:
