@@ -30,7 +30,7 @@ from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.packing import pack, pack_plain, unpack
 from restante.runtime.messages.structs import reader
 from restante.testing import Harness
-from tests.support import Customer, into_list
+from tests.support import Customer, into_list, shop
 
 A, B = ObjectId.of("Order", (7, "a")), ObjectId.of("Customer", 2**70, "erp")
 NOTE = Note(
