@@ -13,12 +13,13 @@ from typing import Any
 import psycopg
 
 from restante import Publisher, Topology
+from restante.connectors.sql.outbox.connections import Connection
+from restante.connectors.sql.outbox.writer import OutboxRow
+from restante.connectors.sql.postgres.outbox_writer import PostgresOutboxWriter
 from restante.runtime.messages.codec import Codecs
 from restante.runtime.messages.drafts import Drafter
 from restante.runtime.publishing import sql_outbox
-from restante.runtime.publishing.sql_connections import Connection
-from restante.runtime.publishing.sql_writer import OutboxWriter
-from restante.topology.databases import POSTGRES, parse_database
+from restante.topology.databases import parse_database
 from tests.servers import program, wait_until
 from tests.support import Db, Run, app_file, status_of
 
@@ -78,11 +79,11 @@ class _Recorder(Connection):
 def _publishing(source: Db, app: Topology) -> list[str]:
     """What `publish` sends to the server, for pgbench. Each row gets a message id of its own."""
     body = sql_outbox.encode(Drafter(Codecs(app), "bank").drafts([Entry(0, 1, 1)], None), [])
-    writer = OutboxWriter(parse_database(source.url), sql_outbox.reader_name(app.name, "bank"))
-    db = _Recorder(source.connection, POSTGRES, "format")
+    writer = PostgresOutboxWriter(parse_database(source.url), sql_outbox.reader_name(app.name, "bank"))
+    db = _Recorder(source.connection, "format", psycopg.Cursor)
     for _ in range(2):  # the first makes the table
         db.statements = []
-        writer.write(db, sql_outbox.new_nonce(), body)
+        assert writer.insert(db, OutboxRow(sql_outbox.new_nonce(), writer.reader, body))
     written = f"'\\x{body.hex()}'::bytea"
     anew = f"overlay({written} PLACING int8send(:id::bigint) FROM {len(body) - 12})"
     assert written in db.statements[-1]

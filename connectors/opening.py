@@ -4,14 +4,16 @@ import importlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from types import ModuleType
 from typing import Any
 
+from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.capture.source_tables import bind
 from restante.connectors.sql.capture.table_feed import TableFeed
 from restante.connectors.sql.capture.triggers import Capture, log_name
+from restante.connectors.sql.dialect import Dialect, dialect_of
 from restante.connectors.sql.outbox.feed import OutboxFeed
-from restante.connectors.sql.reader import Needs, SqlReader
-from restante.connectors.sql.schema import BoundTable
+from restante.connectors.sql.reader import RequiredRights, SqlReader
 from restante.runtime.messages.drafts import Drafter
 from restante.runtime.operations.recall import StoredRecall
 from restante.runtime.ports.bus import Bus
@@ -20,36 +22,38 @@ from restante.runtime.publishing.sql_outbox import POSITIONS, reader_name
 from restante.runtime.stages.context import NodeContext
 from restante.topology.app import Topology
 from restante.topology.brokers import RABBITMQ, Broker
-from restante.topology.databases import SQLITE, Database
+from restante.topology.databases import REGISTRY, Database
 from restante.topology.endpoints import OUTBOX_FEED, TABLES_FEED, Feed, Receiver, Source
 from restante.topology.errors import TopologyError, Unavailable, UsageError
 
 
-def _imported(module: str, needed_by: object, extra: str) -> Any:
+def _imported(module: str, needed_by: object, extra: str) -> ModuleType:
     try:
-        return importlib.import_module(f"restante.connectors.{module}")
+        return importlib.import_module(module)
     except ImportError as error:
         raise UsageError(f"{needed_by} needs {error.name}; install Restante with the extra `{extra}`.") from None
 
 
-def connector(database: Database) -> Any:
-    """The package for the database. Each has a Reader, a Target, a Capture, an OutboxLog and a module `creation`."""
-    return _imported("sql.sqlite" if database.dialect == SQLITE else "sql.postgres", database, "postgres")
+def connector(database: Database) -> Dialect:
+    """The database's dialect. Raises UsageError if its driver is not installed."""
+    registration = REGISTRY[database.dialect]
+    _imported(registration.driver, database, registration.extra)
+    return dialect_of(database)
 
 
-def broker_connector(broker: Broker) -> Any:
+def broker_connector(broker: Broker) -> ModuleType:
     """The module for the broker. Each has a Consumer."""
-    return _imported(f"brokers.{broker.kind}", broker, broker.kind)
+    return _imported(f"restante.connectors.brokers.{broker.kind}", broker, broker.kind)
 
 
 def open_reader(database: Database, *, writable: bool = False) -> SqlReader:
-    return connector(database).Reader(database, writable=writable)  # type: ignore[no-any-return]
+    return connector(database).reader(database, writable=writable)
 
 
 def open_target(receiver: Receiver, context: NodeContext) -> Target:
     """It connects on first use."""
     assert receiver.database
-    return connector(receiver.database).Target(receiver, context)  # type: ignore[no-any-return]
+    return connector(receiver.database).target(receiver, context)
 
 
 def capture_of(reader: SqlReader, topology: str, source: str) -> Capture:
@@ -57,7 +61,11 @@ def capture_of(reader: SqlReader, topology: str, source: str) -> Capture:
 
 
 def capture_named(reader: SqlReader, log: str) -> Capture:
-    return connector(reader.database).Capture(reader, log)  # type: ignore[no-any-return]
+    return connector(reader.database).capture(reader, log)
+
+
+def capture_logs(reader: SqlReader) -> list[str]:
+    return connector(reader.database).capture_logs(reader)
 
 
 def _is_followed(source: Source) -> bool:
@@ -65,7 +73,7 @@ def _is_followed(source: Source) -> bool:
 
 
 def _is_sync(end: Source | Receiver) -> bool:
-    """Its tables were checked when it was planned, and may change at any time."""
+    """Whether it is an end of a sync, whose tables were checked when it was planned and may change at any time."""
     return any(mapping.mirror for mapping in end.tables.values())
 
 
@@ -93,9 +101,9 @@ class SourceConnections:
             self.snapshots = {name: partial(tables.keys, name) for name in source.tables}
         if source.database and source.has_outbox:
             reader = self._open(source.database, writable=True)
-            outbox = OutboxFeed(reader, connector(source.database).OutboxLog, context.app, source.name)
+            outbox = OutboxFeed(reader, connector(source.database).outbox_log, context.app, source.name)
             self.feeds[OUTBOX_FEED] = Feed(
-                outbox.pull, reader.poll_seconds, outbox.looks.has_caught_up, reads_to_the_end=True
+                outbox.pull, reader.poll_seconds, outbox.full_checks.has_caught_up, reads_to_the_end=True
             )
         for name, listener in source.listeners.items():
             from restante.connectors.brokers.listening import Listening
@@ -116,13 +124,14 @@ class SourceConnections:
         return [name for name, consumer in self._consumers.items() if consumer.has_news()]
 
     def close(self) -> None:
-        for inlet in [*self._readers, *self._consumers.values()]:
-            inlet.close()
+        for connection in [*self._readers, *self._consumers.values()]:
+            connection.close()
 
 
 def open_bus(app: Topology) -> Bus:
     assert app.bus
-    return _imported("brokers.nats_bus", app.bus, "nats").Bus(app.bus, app.name, app.node)  # type: ignore[no-any-return]
+    bus: Bus = _imported("restante.connectors.brokers.nats_bus", app.bus, "nats").Bus(app.bus, app.name, app.node)
+    return bus
 
 
 def check_brokers(app: Topology) -> None:
@@ -143,31 +152,34 @@ def check_databases(app: Topology) -> list[str]:
                     tables = reader.tables()
                     if isinstance(end, Source):
                         for mapping in end.tables.values():
-                            bind(mapping, end.tables, tables, end.database)
+                            bind(mapping, end.tables, tables, reader)
             except Unavailable as outage:
                 outages.append(str(outage))
                 continue
             for mapping in end.tables.values() if isinstance(end, Receiver) else ():
-                BoundTable(mapping, tables, end.database).for_writing()
+                BoundTable(mapping, tables, reader).for_writing()
     return outages
 
 
 def install_capture(app: Topology, *, of_sync: bool = False) -> None:
-    """A sync does this once by itself, and not for each cluster that it starts. The feed mends what changes later."""
+    """Installs the capture triggers of a topology's sources, or with `of_sync` those of a sync.
+
+    A sync does this once, and not for each cluster that it starts. The feed mends the triggers after a migration.
+    """
     for source in app.sources.values():
         if source.database and _is_followed(source) and _is_sync(source) == of_sync:
             with (
-                suppress(Unavailable, *[TopologyError] * of_sync),
+                suppress(Unavailable, TopologyError) if of_sync else suppress(Unavailable),
                 open_reader(source.database, writable=True) as reader,
             ):
                 tables, capture = reader.tables(), capture_of(reader, app.name, source.name)
-                bounds = [bind(mapping, source.tables, tables, source.database) for mapping in source.tables.values()]
+                bounds = [bind(mapping, source.tables, tables, reader) for mapping in source.tables.values()]
                 own = [bound.table for bound in bounds]
-                require_rights(reader, Needs(own, ["SELECT"], own, own_table=POSITIONS))
+                require_rights(reader, RequiredRights(own, ["SELECT"], own, own_table=POSITIONS))
                 capture.install(bounds)
 
 
-def require_rights(reader: SqlReader, needs: Needs) -> None:
+def require_rights(reader: SqlReader, needs: RequiredRights) -> None:
     if statements := reader.lacking(needs):
         raise UsageError(
             f"Restante lacks rights in {reader.database}. Have an administrator run there:\n"

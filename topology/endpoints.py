@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 from restante.topology.brokers import KAFKA, NATS, RABBITMQ, Listener, parse_broker
 from restante.topology.classes import MessageClass, checked_name
-from restante.topology.databases import SQLITE, Database
+from restante.topology.databases import Database
 from restante.topology.errors import TopologyError, brief
 from restante.topology.policies import Defer, Delivery, Policy, Retry, seconds
 from restante.topology.tables import TableMapping
@@ -84,8 +84,12 @@ class Source:
 
     @property
     def feed_names(self) -> list[str]:
-        """Restante's own first. A feed's position decides its worker."""
-        own = [TABLES_FEED] * bool(self.tables) + [OUTBOX_FEED] * bool(self.database and self.has_outbox)
+        """Restante's own feeds come first. A feed's position in this list decides which worker pulls it."""
+        own = []
+        if self.tables:
+            own.append(TABLES_FEED)
+        if self.database and self.has_outbox:
+            own.append(OUTBOX_FEED)
         return [*own, *self.listeners, *self.feeds]
 
     def table(
@@ -208,7 +212,7 @@ class Receiver:
 
     @property
     def workers(self) -> int:
-        needs_one = self.is_concurrent or (self.database and self.database.dialect == SQLITE)
+        needs_one = self.is_concurrent or (self.database and self.database.has_one_writer)
         return self.pool_size or (1 if needs_one else 4)
 
     def calls_at_once(self, worker: int) -> int:

@@ -5,14 +5,12 @@ that commits late is never skipped, and a gap in the ids blocks nothing. A posit
 rounds. If it is not where the cursor says, the database was restored or has another reader.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from restante.connectors.sql.reader import SqlReader, prefix_of
+from restante.runtime.ports.outbox import Taken
 from restante.runtime.ports.source import Forked
 from restante.runtime.publishing.sql_outbox import POSITIONS
-
-Taken = Sequence[Sequence[int]]  # ids, each with its nonce: a restored database gives the same ids to other rows
 
 
 class ChangeLog:

@@ -1,14 +1,17 @@
-"""Compares the rows of one table at two places, in any order and in bounded memory."""
+"""Compares the rows of one table in two databases, in any order and in bounded memory."""
 
 import hashlib
+import os
 import pickle
-import sqlite3
+import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
+from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.reader import SqlReader
-from restante.connectors.sql.schema import BoundTable, Table
+from restante.connectors.sql.schema import Table
 from restante.connectors.sql.spelling import Speller, speller
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.ports.target import Row
@@ -20,9 +23,13 @@ _LONGEST_NAME = 100
 _BUCKETS = 256
 _BYTES_IN_MEMORY = 16 * 2**20
 
-Print = tuple[str, Any, Row]
-"""Of a row: a name that is equal for equal keys, a digest of its values, and its key. In a table with no key the name
-stands for all values, and the others are the number of copies and the row."""
+Fingerprint = tuple[str, Any, Row]
+"""A row's name, state and key. The name is equal for equal keys, and the state is a digest of the values.
+
+In a table with no key, the name stands for all the values, the state is the number of copies, and the key is the row.
+It is a plain tuple because one is made, and may be pickled, for every row of a table.
+"""
+RowState = tuple[Any, Row]  # a fingerprint without its name
 
 
 class Difference(NamedTuple):
@@ -41,17 +48,19 @@ def _spelled(spellers: Sequence[Speller | None], rows: Sequence[Row]) -> Iterato
     return zip(*(map(spell, column) if spell else column for spell, column in zip(spellers, zip(*rows))))
 
 
-class Printer:
-    """Makes prints that are equal for what counts as equal at both ends."""
+class Fingerprinter:
+    """Makes fingerprints that are equal for what counts as equal at both ends."""
 
     def __init__(self, table: TableReader, twin: BoundTable | None = None, *, is_source: bool = True) -> None:
         self.table = table
         bound = table.bound
         self._spellers: list[Speller | None] = [None] * len(bound.columns)
         if twin:
-            ends = (bound, twin) if is_source else (twin, bound)
-            columns = zip(*([end.table.columns[name] for name in end.columns] for end in ends))
-            self._spellers = [speller(*pair) for pair in columns]
+            source, target = (bound, twin) if is_source else (twin, bound)
+            self._spellers = [
+                speller(source.table.columns[ours], source.types, target.table.columns[theirs], target.types)
+                for ours, theirs in zip(source.columns, target.columns)
+            ]
         self._key_spellers = list(map(dict(zip(bound.columns, self._spellers)).get, bound.key))
         self.respells_keys = any(self._key_spellers)
 
@@ -64,18 +73,20 @@ class Printer:
             return [digest.hex() for digest in _digests(spelled)]
         return [name if len(name) <= _LONGEST_NAME else _digests([name])[0].hex() for name in map(ascii, spelled)]
 
-    def prints(self, rows: Sequence[Row]) -> list[Print]:
+    def fingerprints(self, rows: Sequence[Row]) -> list[Fingerprint]:
         keys = self.table.keys_of(rows)
         if self.table.bound.mapping.is_keyless:
             return [(name, row[-1], row) for name, row in zip(self.names(keys), rows)]
         return list(zip(self.names(keys), _digests(_spelled(self._spellers, rows)), keys))
 
 
-def printers(source: TableReader, target: SqlReader, tables: dict[str, Table]) -> tuple[Printer, Printer]:
-    """For a table and its copy."""
+def fingerprinters(
+    source: TableReader, target: SqlReader, tables: dict[str, Table]
+) -> tuple[Fingerprinter, Fingerprinter]:
+    """One for a table, and one for its copy."""
     mapping = source.bound.mapping
-    twin = BoundTable(_without_links(mapping), tables, target.database)
-    return Printer(source, twin), Printer(TableReader(target, twin, tables), source.bound, is_source=False)
+    twin = BoundTable(_without_links(mapping), tables, target)
+    return Fingerprinter(source, twin), Fingerprinter(TableReader(target, twin, tables), source.bound, is_source=False)
 
 
 def _without_links(mapping: TableMapping) -> TableMapping:
@@ -85,48 +96,50 @@ def _without_links(mapping: TableMapping) -> TableMapping:
 
 
 class Comparison:
-    """Takes the prints of both sides. They are dealt into buckets, which go to a private file when they grow large."""
+    """Takes the fingerprints of both sides, and deals them into buckets that spill to a file when they grow large."""
 
     def __init__(self, *, is_keyless: bool) -> None:
         self._is_keyless = is_keyless
-        self._buckets: list[list[list[Print]]] = [[[] for _ in range(_BUCKETS)] for _ in (SOURCE, TARGET)]
+        self._buckets: list[list[list[Fingerprint]]] = [[[] for _ in range(_BUCKETS)] for _ in (SOURCE, TARGET)]
         self._bytes = 0
-        self._file: sqlite3.Connection | None = None
+        self._file: IO[bytes] | None = None
+        self._offsets: dict[tuple[int, int], list[int]] = defaultdict(list)  # in the file, by side and bucket
         self.counts = [0, 0]
 
     def close(self) -> None:
         if self._file:
             self._file.close()
 
-    def add(self, side: int, prints: Sequence[Print]) -> None:
+    def add(self, side: int, fingerprints: Sequence[Fingerprint]) -> None:
         buckets = self._buckets[side]
-        for each in prints:
+        for each in fingerprints:
             buckets[hash(each[0]) % _BUCKETS].append(each)
-        self.counts[side] += len(prints)
-        sample = prints[:: len(prints) // 8 + 1]
-        self._bytes += len(prints) * (250 + len(pickle.dumps(sample)) // max(1, len(sample)))
+        self.counts[side] += len(fingerprints)
+        sample = fingerprints[:: len(fingerprints) // 8 + 1]
+        self._bytes += len(fingerprints) * (250 + len(pickle.dumps(sample)) // max(1, len(sample)))
         if self._bytes > _BYTES_IN_MEMORY:
             self._spill()
 
     def _spill(self) -> None:
-        if not self._file:
-            self._file = sqlite3.connect("")  # which SQLite removes
-            self._file.executescript(
-                "CREATE TABLE prints (side, bucket, data); CREATE INDEX at ON prints (side, bucket)"
-            )
+        file = self._file = self._file or _private_file()
+        file.seek(0, os.SEEK_END)
         for side, buckets in enumerate(self._buckets):
-            rows = ((side, at, pickle.dumps(own)) for at, own in enumerate(buckets) if own)
-            self._file.executemany("INSERT INTO prints VALUES (?, ?, ?)", rows)
+            for at, bucket in enumerate(buckets):
+                self._offsets[side, at].append(file.tell())
+                pickle.dump(bucket, file)
             self._buckets[side] = [[] for _ in range(_BUCKETS)]
         self._bytes = 0
 
-    def _bucket(self, side: int, at: int) -> dict[str, tuple[Any, Row]]:
-        query = "SELECT data FROM prints WHERE (side, bucket) = (?, ?)"
-        stored = (pickle.loads(data) for (data,) in self._file.execute(query, (side, at))) if self._file else ()
-        return merged([each for own in (*stored, self._buckets[side][at]) for each in own], is_keyless=self._is_keyless)
+    def _bucket(self, side: int, at: int) -> dict[str, RowState]:
+        fingerprints: list[Fingerprint] = []
+        if self._file:
+            for offset in self._offsets[side, at]:
+                self._file.seek(offset)
+                fingerprints += pickle.load(self._file)
+        return merged(fingerprints + self._buckets[side][at], is_keyless=self._is_keyless)
 
     def differences(self, size: int = 4096) -> Iterator[list[Difference]]:
-        """In pages. Some are empty, so that none takes long."""
+        """Yields pages. Some are empty, so that the caller gets to do other work in between."""
         found: list[Difference] = []
         for at in range(_BUCKETS):
             found += differing(self._bucket(SOURCE, at), self._bucket(TARGET, at), is_keyless=self._is_keyless)
@@ -136,20 +149,25 @@ class Comparison:
                 del found[:whole]
 
 
-def merged(prints: Sequence[Print], *, is_keyless: bool) -> dict[str, tuple[Any, Row]]:
+def _private_file() -> IO[bytes]:
+    """Unless the user has chosen a folder, it is in /var/tmp, because /tmp may be held in memory."""
+    on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK | os.X_OK)
+    return tempfile.TemporaryFile(dir="/var/tmp" if on_disk else None)
+
+
+def merged(fingerprints: Sequence[Fingerprint], *, is_keyless: bool) -> dict[str, RowState]:
     if not is_keyless:
-        return {name: (digest, key) for name, digest, key in prints}
-    rows: dict[str, tuple[Any, Row]] = {}
-    for name, copies, row in prints:
+        return {name: (digest, key) for name, digest, key in fingerprints}
+    rows: dict[str, RowState] = {}
+    for name, copies, row in fingerprints:
         rows[name] = (rows[name][0] + copies, row) if name in rows else (copies, row)
     return rows
 
 
-def differing(
-    source: dict[str, tuple[Any, Row]], target: dict[str, tuple[Any, Row]], *, is_keyless: bool
-) -> Iterator[Difference]:
+def differing(source: dict[str, RowState], target: dict[str, RowState], *, is_keyless: bool) -> Iterator[Difference]:
     for name, (state, values) in source.items():
         if name not in target or target[name][0] != state:
             yield Difference(DIFFERENT if name in target else MISSING, name, values, state if is_keyless else 1)
     for name in target.keys() - source.keys():
-        yield Difference(EXTRA, name, target[name][1], target[name][0] if is_keyless else 1)
+        state, values = target[name]
+        yield Difference(EXTRA, name, values, state if is_keyless else 1)

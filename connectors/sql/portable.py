@@ -1,77 +1,15 @@
-"""The part of a table's definition that SQLite and PostgreSQL spell alike, for creating it in the other one."""
+"""The part of a table's definition that is standard SQL, for creating the table in another kind of database."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from restante.connectors.sql.schema import Column, Constraint, ForeignKey, Index, Table, find_name, listed, tag
+from restante.connectors.sql.column_types import TypeSystem
+from restante.connectors.sql.expressions import without_casts
+from restante.connectors.sql.schema import Column, ForeignKey, Table, listed, tag
+from restante.connectors.sql.schema_editor import Statement
 from restante.topology.databases import quote
 
-TOKEN = re.compile(
-    r"""--[^\n]*|/\*.*?\*/|'(?:[^']|'')*'|"(?:[^"]|"")*"|`(?:[^`]|``)*`|\[[^\]]*\]|\d+\.?\d*|[\w$]+|::|[<>!=]+|\S""",
-    re.DOTALL,
-)
-_CAST = re.compile(r"('(?:[^']|'')*'|\"(?:[^\"]|\"\")*\")|::(?:character varying|double precision|\w+)(?![\[\w])")
-_WORDS = {"and", "or", "not", "in", "is", "null", "between", "true", "false", "length", "abs"}
 _LITERAL = re.compile(r"-?\d+(\.\d+)?|'(?:[^']|'')*'|true|false|null|current_timestamp|current_date", re.IGNORECASE)
-
-
-def unquoted(token: str) -> str:
-    if token[0] in '"`':
-        return token[1:-1].replace(token[0] * 2, token[0])
-    return token[1:-1] if token[0] == "[" else token
-
-
-def named_in(expression: str, columns: Collection[str]) -> tuple[str, ...]:
-    """The columns that an expression uses."""
-    names = (find_name(unquoted(token), columns) for token in TOKEN.findall(expression) if token[0] != "'")
-    return tuple(dict.fromkeys(filter(None, names)))
-
-
-def without_casts(expression: str) -> str:
-    return _CAST.sub(lambda match: match[1] or "", expression)
-
-
-def plain_tokens(expression: str) -> list[str]:
-    """The same however names are quoted, and whichever casts a database has added."""
-    tokens = (token for token in TOKEN.findall(without_casts(expression)) if not token.startswith(("--", "/*")))
-    return [token if token[0] == "'" else unquoted(token).lower() for token in tokens]
-
-
-def of_check(expression: str, columns: Collection[str], dropping: str = "") -> Constraint:
-    terms = " ".join(token for token in plain_tokens(expression) if token not in "()")
-    return Constraint("check", named_in(expression, columns), terms, dropping)
-
-
-def of_foreign_key(key: ForeignKey, dropping: str = "") -> Constraint:
-    return Constraint(f"foreign key to {key.parent.casefold()}", key.columns, dropping=dropping, is_reference=True)
-
-
-def of_index(index: Index, predicate: str, dropping: str = "") -> Constraint:
-    rule = index.exclusion
-    terms = [*rule.terms, *rule.operators, "nulls" * rule.are_nulls_equal] if rule else []
-    kind = "unique key" if index.unique else "exclusion"
-    spelled = " ".join(plain_tokens(" ".join([*terms, predicate])))
-    return Constraint(kind, rule.columns if rule else index.columns, spelled, dropping)
-
-
-def is_simple(expression: str, columns: Collection[str]) -> bool:
-    """Whether it only compares these columns and literals, and so means the same in both."""
-    return all(
-        token[0] == "'"
-        or token[0].isdigit()
-        or token[0] in "(),+-*<>=!"
-        or token.lower() in _WORDS
-        or find_name(unquoted(token), columns)
-        for token in TOKEN.findall(without_casts(expression))
-    )
-
-
-def requoted(expression: str, columns: Collection[str]) -> str:
-    def spelled(token: str) -> str:
-        name = None if token[0] == "'" or token.lower() in _WORDS else find_name(unquoted(token), columns)
-        return quote(name) if name else "=" if token == "==" else token
-
-    return " ".join(map(spelled, TOKEN.findall(expression)))
 
 
 def foreign_key(key: ForeignKey) -> str:
@@ -81,14 +19,14 @@ def foreign_key(key: ForeignKey) -> str:
     )
 
 
-def default_of(table: Table, column: Column, left_out: list[str]) -> str | None:
-    """The column's default, if it is a plain value."""
+def default_of(types: TypeSystem, table: Table, column: Column, left_out: list[str]) -> str | None:
+    """The column's default, if it is a plain value. Any other is added to `left_out`."""
     if not column.default:
         return None
     if column.generated:
         left_out.append(f"the expression that generates {table.name}.{column.name}, whose values are copied")
         return None
-    if "nextval(" in column.default:  # its sequence is named
+    if types.is_sequence_default(column):  # the sequence is reported by itself
         return None
     if _LITERAL.fullmatch(plain := without_casts(column.default).strip("() ")):
         return plain
@@ -110,14 +48,12 @@ def other_name(table: Table, index: str) -> str:
     return f"index_{tag(table.name, index)}"
 
 
-def create_indexes(table: Table, left_out: list[str]) -> Iterator[tuple[str, str]]:
-    """Each under its own name, and under another."""
+def create_indexes(table: Table, left_out: list[str]) -> Iterator[Statement]:
+    """Each gets its own name, or another if that is taken."""
     for index in table.indexes:
         if index.partial or not index.columns or index.exclusion:
             left_out.append(f"the index {index.name} of {table.name}")
         elif not index.unique:
             other, on = other_name(table, index.name), f"ON {quote(table.name)} ({listed(index.columns)})"
-            yield (
-                f"CREATE INDEX {quote(index.name if len(index.name.encode()) < 64 else other)} {on}",
-                f"CREATE INDEX {other} {on}",
-            )
+            name = quote(index.name) if len(index.name.encode()) < 64 else quote(other)
+            yield Statement(f"CREATE INDEX {name} {on}", otherwise=f"CREATE INDEX {other} {on}")

@@ -1,10 +1,13 @@
 """Reads a database: its schema, its rows, and the logs that Restante keeps in it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, Self
 
-from restante.connectors.sql.schema import BoundTable, Column, Counter, Table
+from restante.connectors.sql.bound_table import BoundTable
+from restante.connectors.sql.column_types import ColumnType, TypeSystem
+from restante.connectors.sql.schema import Column, Counter, Table
 from restante.runtime.ports.target import Row
 from restante.topology.databases import Database, quote
 from restante.topology.errors import Unavailable, UsageError
@@ -18,11 +21,11 @@ class Altered(Unavailable):
     """A migration has overtaken a read."""
 
 
-class Misfit(UsageError):
+class CastFailed(UsageError):
     """A value is not of the type that a statement casts it to."""
 
 
-class Needs(NamedTuple):
+class RequiredRights(NamedTuple):
     """What a command is about to do in one database."""
 
     tables: Sequence[Table]
@@ -33,10 +36,11 @@ class Needs(NamedTuple):
     schemas: Collection[str] = ()  # in which it makes tables
 
 
-class SqlReader:
-    """What differs between databases is in the methods that raise NotImplementedError."""
+class SqlReader(ABC):
+    """Each database fills in the abstract methods. It connects on first use."""
 
-    poll_seconds: float
+    types: TypeSystem
+    poll_seconds: float  # between two questions whether a log has new rows
 
     def __init__(self, database: Database) -> None:
         self.database = database
@@ -47,95 +51,103 @@ class SqlReader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @abstractmethod
     def close(self) -> None:
         """The next use connects again."""
-        raise NotImplementedError
 
+    @abstractmethod
     def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         """Parameters are $1, $2 and so on. Raises Unavailable for an outage, and UsageError for a wrong URL."""
-        raise NotImplementedError
 
     def peek(self, sql: str) -> list[Any]:
         """A cheap `run`, for a query whose meaning no setting changes."""
         return self.run(sql)
 
-    def begin(self, *, writes: bool, is_patient: bool) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def begin(self, *, writes: bool, is_patient: bool) -> None: ...
 
-    def is_in_transaction(self) -> bool:
-        raise NotImplementedError
+    @abstractmethod
+    def is_in_transaction(self) -> bool: ...
 
+    @abstractmethod
     def tables(self) -> dict[str, Table]:
         """The same object for as long as the schema stays the same."""
-        raise NotImplementedError
 
     def reserve_oids(self) -> None:
         """Of a target: sees to it that a table which is dropped and made again gets another oid."""
 
+    @abstractmethod
     def looking_at(self, table: Table) -> AbstractContextManager[None]:
         """Goes around reads of a table, inside `reading`, and leaves no lock. Raises Altered if the table is no
         longer as `tables` gave it, and Locked."""
-        raise NotImplementedError
 
     def attempting(self) -> AbstractContextManager[None]:
         """An error inside leaves the transaction usable."""
         return nullcontext()
 
+    @abstractmethod
     def stored_page(self, table: Table, terms: str, after: Any, size: int) -> tuple[list[Row], Any]:
         """Rows `t` in the order in which they are stored, and where to go on, which is None at the end."""
-        raise NotImplementedError
 
+    def portable_type(self, table: Table, column: Column) -> ColumnType:
+        """The neutral type that holds every value of the column, for a copy in another kind of database."""
+        return self.types.neutral(column)
+
+    def is_auto_numbered(self, table: Table) -> bool:
+        """Whether a copy in another kind of database is to give a new row its primary key, as this table does."""
+        return False
+
+    @abstractmethod
     def uncopied(self) -> list[str]:
         """The data that a copy of all its tables does not bring along."""
-        raise NotImplementedError
 
+    @abstractmethod
     def uncreated(self) -> list[str]:
         """What a database of another kind does not get, such as views."""
-        raise NotImplementedError
 
-    def lacking(self, needs: Needs) -> list[str]:
+    @abstractmethod
+    def lacking(self, needs: RequiredRights) -> list[str]:
         """What somebody has to run before this role can do that."""
-        raise NotImplementedError
 
-    def counters(self) -> list[Counter]:
-        raise NotImplementedError
+    @abstractmethod
+    def counters(self) -> list[Counter]: ...
 
-    def advance(self, counter: Counter, upcoming: int) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def advance(self, counter: Counter, upcoming: int) -> None: ...
 
     def home(self) -> str:
         """The schema that the URL leads to now, in a database that has schemas."""
         return ""
 
+    @abstractmethod
     def homes_of(self, name: str) -> list[str]:
         """The schemas that have a table of this name."""
-        raise NotImplementedError
 
     def check_other_outboxes(self, reader: str, position: str) -> None:
         """Raises if the same URL may have led a publisher to an outbox that nobody reads."""
 
+    @abstractmethod
     def identity(self) -> object:
         """Equal for two URLs of the same tables."""
-        raise NotImplementedError
 
+    @abstractmethod
     def value(self, sql: str, column: Column, *, is_typed: bool) -> str:
         """How to select a column: for a field of a fixed type, or as the database has it."""
-        raise NotImplementedError
 
-    def folded(self, sql: str, column: Column) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def folded(self, sql: str, column: Column) -> str: ...
 
+    @abstractmethod
     def parameter(self, number: int, column: Column, value: Any) -> tuple[str, Any]:
         """SQL for a value that was read from the column, and what to bind to it."""
-        raise NotImplementedError
 
+    @abstractmethod
     def exactly(self, sql: str, column: Column) -> list[str]:
         """Terms that are all equal only for identical values."""
-        raise NotImplementedError
 
+    @abstractmethod
     def matching(self, bound: BoundTable, keys: Sequence[Row]) -> Iterator[tuple[str, list[Any]]]:
         """Conditions on `t`, with their parameters, that together select at least the rows with these keys."""
-        raise NotImplementedError
 
     @contextmanager
     def _transaction(self, *, writes: bool, is_patient: bool = True) -> Iterator[None]:

@@ -7,8 +7,8 @@ from decimal import Context, Decimal
 from typing import Any
 from uuid import UUID
 
+from restante.connectors.sql.column_types import Kind, TypeSystem
 from restante.connectors.sql.schema import Column
-from restante.connectors.sql.sqlite.reflection import affinity
 
 Speller = Callable[[Any], Any]
 _EXACT = Context(prec=100_000)
@@ -38,29 +38,29 @@ def _text(value: Any) -> Any:
     return value if isinstance(value, bytes) else format(value, "f" * isinstance(value, Decimal))
 
 
-_BY_BASE: dict[str, Speller] = {
-    **dict.fromkeys(("int2", "int4", "int8", "numeric", "float4", "float8"), _number),
-    **dict.fromkeys(("timestamp", "timestamptz", "date"), _instant),
-    "bool": _truth,
-    "time": datetime.time.fromisoformat,
-    "jsonb": _json,
-    "uuid": UUID,
-    "bpchar": lambda value: _text(value).rstrip(" "),
-    "bytea": lambda value: value if isinstance(value, bytes) else _text(value).encode(),
+_BY_KIND: dict[Kind, Speller] = {
+    **dict.fromkeys((Kind.INTEGER, Kind.DECIMAL, Kind.FLOAT), _number),
+    **dict.fromkeys((Kind.TIMESTAMP, Kind.INSTANT, Kind.DATE), _instant),
+    Kind.BOOLEAN: _truth,
+    Kind.TIME: datetime.time.fromisoformat,
+    Kind.JSON: _json,
+    Kind.UUID: UUID,
+    Kind.PADDED_TEXT: lambda value: _text(value).rstrip(" "),
+    Kind.BYTES: lambda value: value if isinstance(value, bytes) else _text(value).encode(),
 }
 
 
-def speller(one: Column, other: Column) -> Speller | None:
-    """None for columns of one kind, whose values must be identical, in type too."""
-    if one.base or other.base:
-        if (one.base, one.modifier) == (other.base, other.modifier):
-            return None
-        spell = _BY_BASE.get(other.base) or _BY_BASE.get(one.base) or _text
-    else:
-        kinds = {affinity(one.type), affinity(other.type)}
-        if len(kinds) == 1:
-            return None
-        spell = _number if kinds & {"INTEGER", "REAL", "NUMERIC"} else _text
+def speller(source: Column, source_types: TypeSystem, target: Column, target_types: TypeSystem) -> Speller | None:
+    """None for columns that store values alike, whose values must then be identical, in type too.
+
+    The target's type decides before the source's. A type that is only declared gives way to one that is enforced.
+    """
+    if source_types is target_types and source_types.stores_alike(source, target):
+        return None
+    ends = [(target, target_types), (source, source_types)]
+    deciding = [(column, types) for column, types in ends if types.is_enforced] or ends
+    kinds = (types.neutral(column).kind for column, types in deciding)
+    spell = next((_BY_KIND[kind] for kind in kinds if kind in _BY_KIND), _text)
 
     def tolerant(value: Any) -> Any:
         try:

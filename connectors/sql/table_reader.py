@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from restante.connectors.sql.reader import Misfit, SqlReader
-from restante.connectors.sql.schema import BoundTable, Table, listed
+from restante.connectors.sql.bound_table import BoundTable
+from restante.connectors.sql.reader import CastFailed, SqlReader
+from restante.connectors.sql.schema import Table, listed
 from restante.runtime.faults.halving import isolating
 from restante.runtime.ports.target import Row, UnfitValue
 from restante.topology.databases import quote
@@ -125,7 +126,7 @@ def _refers(join: Join) -> str:
 
 def _without_misfits(fetch: Callable[[Sequence[Row]], list[Row]], keys: Sequence[Row]) -> list[Row]:
     """No row has a key that its columns cannot hold."""
-    parts = isolating(keys, fetch, (Misfit, UnfitValue, UnicodeError), lambda key, error: [])
+    parts = isolating(keys, fetch, (CastFailed, UnfitValue, UnicodeError), lambda key, error: [])
     return [row for rows in parts for row in rows]
 
 

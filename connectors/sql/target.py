@@ -1,13 +1,15 @@
 """What SQL targets do alike: check mappings against the schema, and find the rows that stand in a message's way."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from restante.connectors.sql.portable import named_in
-from restante.connectors.sql.schema import ONE_SPELLING, BoundTable, Column, Exclusion, Table, find_name, listed
-from restante.connectors.sql.sqlite.reflection import affinity
+from restante.connectors.sql.bound_table import BoundTable
+from restante.connectors.sql.column_types import TypeSystem
+from restante.connectors.sql.expressions import calls, named_in
+from restante.connectors.sql.schema import Column, Exclusion, Table, find_name, listed
 from restante.runtime.faults.calling import leaves
 from restante.runtime.faults.halving import halves
 from restante.runtime.ports.target import Fault, KeyClash, Obstacle, Row, UnfitValue, WrongParent
@@ -33,7 +35,7 @@ class Reference(NamedTuple):
         return " AND ".join(f"t.{quote(up)} = c.{quote(down)}" for down, up in pairs)
 
 
-class Follower(NamedTuple):
+class ReferringColumn(NamedTuple):
     """A column by which the rows of a mapped table refer to a unique value."""
 
     bound: BoundTable
@@ -69,8 +71,7 @@ def in_key_order(bound: BoundTable, rows: list[Row]) -> list[Row]:
 
 def _may_be_respelled(bound: BoundTable, column: Column) -> bool:
     """Whether equal values can differ, as 7.5 and 7.50 do. A class's own keys have one spelling."""
-    is_loose = column.base not in ONE_SPELLING if column.base else affinity(column.type) == "BLOB"
-    return bool(column.collation or (bound.mapping.mirror and is_loose))
+    return bool(column.collation or (bound.mapping.mirror and not bound.types.has_one_spelling(column)))
 
 
 def updated_columns(bound: BoundTable) -> list[str]:
@@ -86,7 +87,18 @@ def on_conflict(bound: BoundTable, columns: Sequence[str], only_if: Sequence[str
     return f"ON CONFLICT ({listed(bound.key)}) DO {f'UPDATE SET {update}' if update else 'NOTHING'}"
 
 
-class SqlTarget:
+class EngineSettings(NamedTuple):
+    """What SQLAlchemy's `create_engine` needs in order to work on a target's connection."""
+
+    url: str
+    options: Mapping[str, object]
+
+
+class SqlTarget(ABC):
+    """With a database's subclass, this implements the port `Target`."""
+
+    types: TypeSystem
+    engine: EngineSettings
     has_dear_savepoints = False
 
     def __init__(self, receiver: Receiver) -> None:
@@ -99,22 +111,22 @@ class SqlTarget:
         self._connect_error: BaseException | None = None
         self.db: Any = None
 
-    def reflect(self) -> dict[str, Table]:
-        raise NotImplementedError
+    @abstractmethod
+    def reflect(self) -> dict[str, Table]: ...
 
+    @abstractmethod
     def own_fault(self, error: BaseException) -> Fault | None:
         """None for an error that this target's connection did not raise."""
-        raise NotImplementedError
 
+    @abstractmethod
     def select_by(
         self, bound: BoundTable, columns: Sequence[str], rows: Sequence[Row], what: str, rest: str = ""
     ) -> list[Row]:
         """The position of each given row that matches a row `t` of the table on these columns, followed by `what`."""
-        raise NotImplementedError
 
+    @abstractmethod
     def unmapped_references(self, mapping: TableMapping) -> list[Reference]:
         """The foreign keys to a table from those with no mapping, as they are now: a handler may have made one."""
-        raise NotImplementedError
 
     def lock_for_delete(self, bound: BoundTable, keys: Sequence[Row]) -> None:
         """Waits for transactions that are adding a reference to these rows, and keeps later ones out."""
@@ -128,28 +140,30 @@ class SqlTarget:
     def locked(self, mapping: TableMapping, keys: Sequence[Row], *, to_delete: bool) -> list[int]:
         return []
 
+    @abstractmethod
     def key_terms(self, bound: BoundTable, prefix: str) -> str:
         """How to select a row's key, so that it is what the source's message has."""
-        raise NotImplementedError
 
+    @abstractmethod
     def passing_value(self, bound: BoundTable, column: Column) -> str | None:
         """SQL for a value of the column that no row has."""
-        raise NotImplementedError
 
-    def set_aside(self, bound: BoundTable, key: Row, column: str, value: str, followers: Sequence[Follower]) -> None:
+    @abstractmethod
+    def set_aside(
+        self, bound: BoundTable, key: Row, column: str, value: str, referring_columns: Sequence[ReferringColumn]
+    ) -> None:
         """Gives a row's column the value of that SQL, and no foreign key's action reaches the followers."""
-        raise NotImplementedError
 
+    @abstractmethod
     def one_row(self, bound: BoundTable, row: Row) -> tuple[str, list[Any]]:
         """A query for this row as the table would have it, and its parameters."""
-        raise NotImplementedError
 
-    def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]: ...
 
+    @abstractmethod
     def write_rows(self, bound: BoundTable, rows: list[Row], *, keep_order: bool) -> None:
         """Leaves a row alone whose key clashes."""
-        raise NotImplementedError
 
     def upsert(self, mapping: TableMapping, rows: list[Row], *, keep_order: bool) -> None:
         try:
@@ -206,7 +220,7 @@ class SqlTarget:
         name = mapping.message_class.name
         if name not in self._bound:
             tables, self._tables = self._tables or self.reflect(), None  # read again after a failure: it may be mended
-            self._bound[name] = BoundTable(mapping, tables, self.database).for_writing()
+            self._bound[name] = BoundTable(mapping, tables, self).for_writing()
             self._tables = tables
         return self._bound[name]
 
@@ -329,25 +343,25 @@ class SqlTarget:
         never_null = {
             name
             for each in exclusions
-            if each.are_nulls_equal or "coalesce" in str(each.terms).lower()
+            if each.are_nulls_equal or any(calls(term, "coalesce") for term in each.terms)
             for name in each.columns
         }
-        followers = {
+        referring_columns = {
             name: [
-                Follower(child, each.columns[each.parent_columns.index(name)], each)
+                ReferringColumn(child, each.columns[each.parent_columns.index(name)], each)
                 for child, each in self._references(bound)
                 if name in each.parent_columns
             ]
             for name in holder.columns
             if name not in fixed
         }
-        for name in sorted(followers, key=lambda name: bool(followers[name])):
+        for name in sorted(referring_columns, key=lambda name: bool(referring_columns[name])):
             column = bound.table.columns[name]
             passing = name not in referring and self.passing_value(bound, column)
-            if column.nullable and not followers[name] and not (passing and name in never_null):
+            if column.nullable and not referring_columns[name] and not (passing and name in never_null):
                 return self.set_aside(bound, holder.key, name, "NULL", [])
             if passing:
-                return self.set_aside(bound, holder.key, name, passing, followers[name])
+                return self.set_aside(bound, holder.key, name, passing, referring_columns[name])
 
     def is_referred_to_by_value(self, mapping: TableMapping) -> bool:
         parent = self.bound(mapping)
@@ -359,5 +373,5 @@ class SqlTarget:
         except ImportError:
             raise Reject("ctx.session needs SQLAlchemy; install it, and retry.") from None
         if self._sessions is None or self._sessions.connection is not self.db:
-            self._sessions = Sessions(self.database, self.db)
+            self._sessions = Sessions(self.engine.url, self.engine.options, self.db)
         return self._sessions.open()

@@ -43,6 +43,7 @@ def _try_backlog(app: Topology) -> list[str]:
         lines = [f"{counted(count, 'message')}: {text}" for text, count in errors.most_common()]
         raise TopologyError("\n".join(["This code cannot read all of the stored backlog.", *lines]))
     kept = [
-        f"{count:,} {name} at {place} have no route; they are kept." for place, name, count in prune.stranded(context)
+        f"{count:,} {name} at {endpoint} have no route; they are kept."
+        for endpoint, name, count in prune.stranded(context)
     ]
     return [f"It reads the stored backlog of {counted(tried, 'message')}."] * bool(tried) + kept

@@ -8,13 +8,12 @@ import typer
 
 from restante.cli.options import App, AsJson, Http, Node, Yes, refuse_options
 from restante.cli.output import say
+from restante.topology.databases import URL_FORMS, parse_database
 
 if TYPE_CHECKING:
     from restante.syncing.pair import Pair
 
-SourceUrl = Annotated[
-    str, typer.Argument(metavar="SOURCE_URL", help="sqlite:///FILE or postgresql://USER:PASSWORD@HOST/DATABASE")
-]
+SourceUrl = Annotated[str, typer.Argument(metavar="SOURCE_URL", help=URL_FORMS)]
 TargetUrl = Annotated[str, typer.Argument(metavar="TARGET_URL")]
 Tables = Annotated[
     list[str] | None, typer.Option("--table", "-t", metavar="NAME", help="Only this table; may be repeated.")
@@ -53,15 +52,14 @@ def _pair(
     keep_extra: bool = False,
 ) -> "Pair":
     from restante.syncing.pair import Pair
-    from restante.topology.databases import POSTGRES, parse_database
     from restante.topology.tables import Extra
 
     if delete:
         refuse_options("A sync with --delete", {"--keep-extra": keep_extra})
     origin, copy = parse_database(source), parse_database(target)
-    if copy.dialect == POSTGRES:
+    if copy.has_schemas:
         to_schema = to_schema or copy.schema or schema
-    if origin.dialect == POSTGRES or copy.dialect != POSTGRES:  # else it is only the default of --to-schema
+    if origin.has_schemas or not copy.has_schemas:  # else it is only the default of --to-schema
         origin = parse_database(source, schema)
     copy = parse_database(target, to_schema)
     return Pair(
@@ -141,7 +139,6 @@ def uninstall(
 ) -> None:
     """Remove the capture triggers of a sync or a topology; for a sync also its receipts and data folder."""
     from restante.cli import uninstall_run
-    from restante.topology.databases import parse_database
 
     if log:
         refuse_options("--log", {"TARGET_URL": target, "--to-schema": to_schema, "--data": data, "--node": node})
@@ -158,14 +155,15 @@ def uninstall(
 def ddl(app: App) -> None:
     """Print the SQL that creates each source's outbox, for your own migrations."""
     from restante.cli import apps
-    from restante.runtime.publishing import sql_outbox
+    from restante.connectors.sql.dialect import dialect_of
     from restante.topology.errors import UsageError
 
     databases = {source.database for source in apps.load_whole(app).sources.values() if source.database}
     if not databases:
         raise UsageError("No source has a database; write app.source(NAME, database=URL).")
     for database in sorted(databases, key=str):
-        say("".join([f"-- {database}\n", *(f"{statement};\n" for statement in sql_outbox.ddl(database))]))
+        statements = dialect_of(database).outbox_ddl(database)
+        say("".join([f"-- {database}\n", *(f"{statement};\n" for statement in statements)]))
 
 
 COMMANDS = [sync, verify, uninstall, ddl]

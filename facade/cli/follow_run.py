@@ -64,9 +64,9 @@ class FollowRun(SyncRun):
                 if is_copying := is_copying and not self._is_copied(app, status):
                     show(status)
                 unformed = (counts["failed"] for counts in status.sources[mirror.SOURCE].classes.values())
-                is_troubled = plan.spec.problems or any(unformed)  # as when a key of SQLite's has become NULL
+                has_problems = plan.spec.problems or any(unformed)  # as when a key of SQLite's has become NULL
                 try:
-                    if plan.survey.is_outdated() or (is_troubled and began > surveyed_at + _SECOND_LOOK_SECONDS):
+                    if plan.survey.is_outdated() or (has_problems and began > surveyed_at + _SECOND_LOOK_SECONDS):
                         survey, surveyed_at = plan.survey.again(self._pair.followed()), began
                         changed = self._pair.plan(survey, creates=create, is_first=False)
                         self._tell_made(changed)

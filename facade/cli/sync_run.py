@@ -62,7 +62,7 @@ class SyncRun:
             survey = survey.again(self._pair.followed())
 
     def _tell_made(self, plan: Plan) -> None:
-        if tables := [each for each in plan.carried.done if each.order and each.order.tables]:
+        if tables := [each for each in plan.carried.done if each.additions and each.additions.tables]:
             say(f"Created {counted(len(tables), 'table')} in {self._pair.target}.")
         for each in plan.carried.done:
             if each not in tables:

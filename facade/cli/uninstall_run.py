@@ -5,22 +5,22 @@ from dataclasses import replace
 
 from restante.actors.launcher import lock_folder
 from restante.cli import apps
-from restante.connectors.opening import capture_named, connector, open_reader, uninstall_capture
+from restante.connectors.opening import capture_logs, capture_named, open_reader, uninstall_capture
 from restante.runtime.store.folder import Folder
 from restante.syncing import mirror
 from restante.syncing.pair import Pair
-from restante.topology.databases import POSTGRES, Database
+from restante.topology.databases import Database
 from restante.topology.errors import RestanteError, UsageError, choices
 
 
 def _everywhere(database: Database) -> Database:
     """A log may be in a schema that has been renamed."""
-    return replace(database, all_schemas=database.dialect == POSTGRES)
+    return replace(database, all_schemas=database.has_schemas)
 
 
 def _logs(database: Database) -> list[str]:
     with open_reader(database) as reader:
-        return connector(database).Capture.names(reader)  # type: ignore[no-any-return]
+        return capture_logs(reader)
 
 
 def _capture(database: Database, topology: str, source: str) -> list[str]:

@@ -11,10 +11,10 @@ from restante.cli import foreground
 from restante.cli.options import confirmed
 from restante.cli.output import FAILURE, UNSETTLED, columns, complain, counted, say, say_json, say_list
 from restante.cli.sync_run import SyncRun
-from restante.connectors.opening import capture_of, connector
+from restante.connectors.opening import capture_logs, capture_of
+from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.capture.triggers import REPAIR, label_of
 from restante.connectors.sql.comparison import DIFFERENT, EXTRA, MISSING
-from restante.connectors.sql.schema import BoundTable
 from restante.runtime.operations.recall import StoredRecall
 from restante.syncing import mirror, sequences
 from restante.syncing.pair import Pair, topology_of
@@ -47,7 +47,7 @@ class VerifyRun:
         self._follower = (
             Follower(pair, self._capture, StoredRecall(self._context, mirror.SOURCE)) if is_running else None
         )
-        logs = [] if survey.earlier else connector(pair.source).Capture.names(survey.source)  # of a sync elsewhere
+        logs = [] if survey.earlier else capture_logs(survey.source)  # of a sync elsewhere
         self._is_followed = is_running or bool(logs)
         self._has_sequences_moved = is_running or self._capture.name in logs  # by the sync, every few seconds
 
@@ -68,16 +68,16 @@ class VerifyRun:
 
     def repair(self, findings: Findings, *, yes: bool) -> int:
         pair, survey, tables = self._pair, self._survey, [result.table for result in findings.unequal]
-        if doomed := [
+        if to_delete := [
             f"{counted(result.extra, 'row')} of {result.table}" for result in findings.tables if result.extra
         ]:
-            complain(f"The repair will delete from the target: {', '.join(doomed)}.", prefix="")
+            complain(f"The repair will delete from the target: {', '.join(to_delete)}.", prefix="")
             confirmed(yes)
         spec, names = self._spec, [name for name, mapping in self._mappings.items() if mapping.table in tables]
         if spec.follows:
             self._capture.provide_log()
             for name in names:
-                self._capture.note(label_of(BoundTable(self._mappings[name], survey.ours, pair.source)) + REPAIR)
+                self._capture.note(label_of(BoundTable(self._mappings[name], survey.ours, survey.source)) + REPAIR)
         else:
             spec = msgspec.structs.replace(spec, skipped=[name for name in spec.tables if name not in tables])
             spec.extra = Extra.KEEP if spec.extra is Extra.KEEP else Extra.DELETE

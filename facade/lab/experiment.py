@@ -3,10 +3,9 @@
 import logging
 import os
 import signal
-import sqlite3
 import tempfile
+import uuid
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from restante.runtime.processes.loading import from_factory
 from restante.runtime.publishing.publisher import Publisher
 from restante.topology.app import Topology
 from restante.topology.context import Context
+from restante.topology.names import fingerprint
 from restante.topology.policies import Delivery
 
 NONE, BEFORE, AFTER = CRASHES = ("no crash", "killed before the handler", "killed before the acknowledgement")
@@ -40,6 +40,12 @@ def build(folder: str) -> Topology:
     return app
 
 
+def _account(folder: Path, delivery: Delivery, crash: str) -> Path:
+    """The bank keeps a file for each charge in this folder."""
+    (account := folder / "bank" / delivery.name / crash).mkdir(parents=True, exist_ok=True)
+    return account
+
+
 def _charger(folder: Path, delivery: Delivery, crash: str) -> Callable[[Payment, Context], None]:
     def die_once(instant: str) -> None:
         if instant == crash and not (mark := folder / f"{delivery.name} {crash}.killed").exists():
@@ -50,8 +56,8 @@ def _charger(folder: Path, delivery: Delivery, crash: str) -> Callable[[Payment,
         die_once(BEFORE)
         # The bank is not in Restante's transaction. It drops a repeat only if it is given the key.
         key = ctx.idempotency_key if delivery is Delivery.EFFECTIVELY_ONCE else None
-        with closing(sqlite3.connect(folder / "bank.db", timeout=60)) as bank, bank:
-            bank.execute("INSERT OR IGNORE INTO charges VALUES (?, ?, ?)", (delivery.name, crash, key))
+        name = fingerprint(key.encode(), 16) if key else uuid.uuid4().hex
+        (_account(folder, delivery, crash) / name).touch()
         die_once(AFTER)
 
     return charge
@@ -59,17 +65,12 @@ def _charger(folder: Path, delivery: Delivery, crash: str) -> Callable[[Payment,
 
 def run() -> tuple[dict[Delivery, list[int]], int]:
     """The charges under each promise, for each of CRASHES; and how many workers were killed."""
-    with (
-        tempfile.TemporaryDirectory(prefix="restante-lab-") as folder,
-        closing(sqlite3.connect(Path(folder, "bank.db"))) as bank,
-    ):
-        bank.execute("CREATE TABLE charges (promise, crash, key UNIQUE)")
+    with tempfile.TemporaryDirectory(prefix="restante-lab-") as folder:
         app = from_factory(build, folder)
         with Cluster(app) as cluster, Publisher(app, "till") as out:
             out.publish(Payment(1, 4900))
             cluster.drain()
-        count = "SELECT count(*) FROM charges WHERE promise = ? AND crash = ?"
         charges = {
-            each: [bank.execute(count, (each.name, crash)).fetchone()[0] for crash in CRASHES] for each in Delivery
+            each: [len(os.listdir(_account(Path(folder), each, crash))) for crash in CRASHES] for each in Delivery
         }
         return charges, len(list(Path(folder).glob("*.killed")))

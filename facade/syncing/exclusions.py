@@ -6,10 +6,11 @@ import shlex
 from msgspec.structs import replace
 
 from restante.connectors.sql.capture.triggers import Capture
+from restante.connectors.sql.dialect import dialect_of
 from restante.connectors.sql.schema import Table, find_name
+from restante.connectors.sql.schema_editor import Mismatch
 from restante.syncing.choice import Choice, named
 from restante.syncing.mirror import Excluded, Spec
-from restante.syncing.mismatches import Mismatch
 
 
 class Exclusions:
@@ -17,6 +18,7 @@ class Exclusions:
 
     def __init__(self, choice: Choice, tables: dict[str, Table], earlier: Spec | None, capture: Capture) -> None:
         self._capture = capture
+        self._has_stable_oids = dialect_of(capture.reader.database).has_stable_oids
         self._choice = choice
         self._tables = tables
         self._copied = {name: each.table for name, each in earlier.baselines().items()} if earlier else {}
@@ -47,18 +49,18 @@ class Exclusions:
         return remembered
 
     def _found_in(self, table: Table) -> list[Excluded]:
-        """As the table itself, or as one of its partitions."""
+        """The excluded tables that this one now is, or has as partitions."""
         copied, found = self._copied.get(find_name(table.name, self._copied) or ""), []
-        new = table.oids.difference(copied.oids if copied else ())
+        new, is_stable = table.oids.difference(copied.oids if copied else ()), self._has_stable_oids
         for each in (each for each in self._known if each.oid):
-            if self._is_swapped_in(each, table, copied) if copied and not table.schema else each.oid in new:
-                found.append(replace(each, name=table.name, oid=each.oid if table.schema else table.oid, is_held=True))
+            if self._is_swapped_in(each, table, copied) if copied and not is_stable else each.oid in new:
+                found.append(replace(each, name=table.name, oid=each.oid if is_stable else table.oid, is_held=True))
             elif each.name == table.name and table.oid in new:  # it was held already, and has been numbered anew
                 found.append(replace(each, oid=table.oid))
         return found
 
     def _is_swapped_in(self, excluded: Excluded, table: Table, copied: Table) -> bool:
-        """In SQLite, which gives out the oid of a dropped table again, and where VACUUM numbers all tables anew."""
+        """Whether the excluded table has been given a copied one's name, in a database whose oids cannot tell."""
         namesake = self._tables.get(excluded.name)
         if namesake and namesake is not table and namesake.oid == excluded.oid and table.oid != copied.oid:
             return False  # it has stayed where it was, and this one is a rebuild
@@ -75,16 +77,16 @@ class Exclusions:
         """Whether it has just gone, so that any new table may be its successor. Under a pattern that is routine."""
         if not excluded.oid or excluded.name in self._tables or excluded.given.endswith("*"):
             return False
-        return not excluded.schema or not any(excluded.oid in table.oids for table in self._tables.values())
+        return not self._has_stable_oids or not any(excluded.oid in table.oids for table in self._tables.values())
 
 
 def _share(table: Table, excluded: Excluded) -> float:
-    """Of the excluded table's columns, that this one has too."""
+    """The share of the excluded table's columns that this one has too."""
     return len(table.columns.keys() & excluded.columns) / (len(excluded.columns) or 1)
 
 
 def _resembles(table: Table, excluded: Excluded) -> bool:
-    """As the copy does that a migration or a backup makes."""
+    """Whether the table looks like a copy of the excluded one, such as a migration or a backup makes."""
     if table.schema != excluded.schema and excluded.given.endswith("*"):  # such as another tenant's
         return False
     if re.search(f"(?i)(?<![a-z]){re.escape(excluded.name.rpartition('.')[2])}(?![a-z])", table.name):

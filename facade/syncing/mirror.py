@@ -8,16 +8,15 @@ from typing import Any
 
 import msgspec
 
-from restante.connectors.sql.schema import Column, ForeignKey, Table, tag
-from restante.connectors.sql.sqlite.reflection import affinity
+from restante.connectors.sql.dialect import dialect_of
+from restante.connectors.sql.schema import ForeignKey, Table, tag
 from restante.topology.app import Topology
 from restante.topology.classes import MAX_NAME_BYTES, MessageClass
-from restante.topology.databases import POSTGRES, Database, parse_database
+from restante.topology.databases import Database, parse_database
 from restante.topology.names import fingerprint, slug
 from restante.topology.tables import KEYLESS_FIELDS, Derived, Extra, Join, Mirror, TableMapping
 
 SOURCE, TARGET = "source", "target"
-_FAMILIES = {"int2": "int8", "int4": "int8", "varchar": "text"}
 
 
 class Twin(msgspec.Struct):
@@ -98,9 +97,7 @@ class Spec(msgspec.Struct):
 
 
 def databases(source: Database, target: Database, *, all_schemas: bool) -> tuple[Database, Database]:
-    return replace(source, all_schemas=all_schemas), replace(
-        target, all_schemas=all_schemas and target.dialect == POSTGRES
-    )
+    return replace(source, all_schemas=all_schemas), replace(target, all_schemas=all_schemas and target.has_schemas)
 
 
 def build(plain: Mapping[str, Any], data_dir: str) -> Topology:
@@ -114,7 +111,7 @@ def build(plain: Mapping[str, Any], data_dir: str) -> Topology:
     )
     source.has_outbox, source.problems, source.stops_once_drained = False, spec.problems, spec.catches_up
     for table in spec.tables.values():
-        mapping = _Class(spec, table).declare(app, target.database)
+        mapping = _Class(spec, table, source.database).declare(app, target.database)
         source.tables[mapping.message_class.name] = target.tables[mapping.message_class.name] = mapping
     if spec.tables:
         app.route(source, target)
@@ -142,20 +139,11 @@ def _plain_name(name: str, longest: int = MAX_NAME_BYTES) -> str:
     return f"{slug(name, '_')[:60]}_{fingerprint(ascii(name).encode(), 4)}"
 
 
-def _compares_alike(one: Column, other: Column) -> bool:
-    if one.base:
-        return _FAMILIES.get(one.base, one.base) == _FAMILIES.get(other.base, other.base) and (
-            one.base != "bpchar" or one.modifier == other.modifier
-        )
-    return affinity(one.type) == affinity(other.type) or {affinity(one.type), affinity(other.type)} <= {
-        "INTEGER",
-        "NUMERIC",
-        "REAL",
-    }
-
-
 class _Class:
-    def __init__(self, spec: Spec, table: Table) -> None:
+    """Builds the message class of one table."""
+
+    def __init__(self, spec: Spec, table: Table, source: Database) -> None:
+        self._source = source
         self._spec = spec
         self._table = table
         stored = [name for name in table.columns if name not in spec.unwritten[table.name]]
@@ -175,8 +163,9 @@ class _Class:
         if not parent or not parent_key or not set(key.parent_columns) <= parent.columns.keys():
             return
         own, folded = dict(zip(key.parent_columns, key.columns)), spec.folded[parent.name]
+        types = dialect_of(self._source).types()
         is_direct = own.keys() == set(parent_key) and all(
-            not parent.columns[up].collation and _compares_alike(self._table.columns[down], parent.columns[up])
+            not parent.columns[up].collation and types.compares_alike(self._table.columns[down], parent.columns[up])
             for up, down in own.items()
         )
         if is_direct:
@@ -204,7 +193,7 @@ class _Class:
         types = {name: column.type for name, column in table.columns.items()}
         twin = spec.twin_of(table.name)
         stamp = tag(types, self._derived, twin.types, twin.version, spec.mended.get(table.name), str(spec.extra))
-        is_alike = parse_database(spec.source).dialect == target.dialect
+        is_alike = self._source.dialect == target.dialect
         oids = table.oids if spec.excluded else frozenset()
         has_lookalike = any(each.oid and each.columns == list(table.columns) for each in spec.excluded)
         skips = spec.triggers == "skip"

@@ -15,6 +15,7 @@ from restante.connectors.opening import open_reader, require_rights
 from restante.connectors.sql.capture.progress import Cursor
 from restante.connectors.sql.reader import prefix_of
 from restante.connectors.sql.schema import RECEIPTS
+from restante.connectors.sql.schema_editor import Mismatch
 from restante.runtime.operations.prune import prune
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.processes.loading import from_factory
@@ -24,10 +25,9 @@ from restante.runtime.store.folder import Folder
 from restante.syncing import carrying, mirror
 from restante.syncing.choice import Choice
 from restante.syncing.mirror import Spec
-from restante.syncing.mismatches import Mismatch
 from restante.syncing.survey import Survey
 from restante.topology.app import Topology
-from restante.topology.databases import POSTGRES, SQLITE, Database
+from restante.topology.databases import Database
 from restante.topology.endpoints import TABLES_FEED
 from restante.topology.errors import Unavailable, UsageError
 from restante.topology.names import fingerprint, slug
@@ -99,7 +99,7 @@ class Pair:
         options = Spec(self.name, self.source.url, self.target.url, follows=follows, workers=workers)
         options.named = [*self.only, *self.without]
         # A pair keeps its schemas, so one that release 0.1 began has only the default one.
-        is_whole = self.source.dialect == POSTGRES and not (self.source.schema or self.target.schema)
+        is_whole = self.source.has_schemas and not (self.source.schema or self.target.schema)
         options.all_schemas = earlier.all_schemas if earlier else is_whole
         options.extra = self.extra or (earlier or options).extra
         options.triggers = self.triggers or (earlier or options).triggers
@@ -111,7 +111,7 @@ class Pair:
         """Refuses what cannot work, before anything is changed. A followed pair goes on with what it can."""
         earlier, is_strict = survey.earlier, not (survey.earlier and writes)
         survey.choice.check(survey.ours, self.source, {*earlier.baselines(), *earlier.named} if earlier else None)
-        if self.target.dialect == SQLITE and not os.path.exists(self.target.location):
+        if self.target.is_missing_file():
             if not creates:
                 raise UsageError(f"There is no file {self.target.location}; check the URL, or add --create to make it.")
         elif survey.target.identity() == survey.source.identity():
@@ -127,8 +127,8 @@ class Pair:
             return
         found = list(survey.mismatches())
         for each in found:
-            if not (creates and each.order and (each.order.tables or survey.options.follows)):
-                raise UsageError(each.text if each.order and each.order.tables else survey.told(each))
+            if not (creates and each.additions and (each.additions.tables or survey.options.follows)):
+                raise UsageError(each.text if each.additions and each.additions.tables else survey.told(each))
         carrying.check_parents(survey, found)
         for reader, needs in survey.needs(list(survey.chosen), writes=writes):
             require_rights(reader, needs)
@@ -153,9 +153,9 @@ class Pair:
         # Stored first: nothing else would tell that a column or a table had been missing, and is empty.
         made = [survey.chosen[each.table] for each in found if each.is_made]
         earlier = survey.earlier and survey.earlier.expecting(made)
-        self._remember_mending(earlier, [each for each in found if each.order])
+        self._remember_mending(earlier, [each for each in found if each.additions])
         carried = carrying.carry(survey, found, is_whole=is_whole, is_strict=not earlier)
-        return survey.again(self._remember_mending(earlier, [each for each in carried.done if each.order])), carried
+        return survey.again(self._remember_mending(earlier, [each for each in carried.done if each.additions])), carried
 
     def _remember_mending(self, earlier: Spec | None, mismatches: Sequence[Mismatch]) -> Spec | None:
         if earlier:
@@ -220,7 +220,7 @@ class Pair:
             return ledger_name(local_pool.read_summary(txn))
 
     def _drop_receipts(self, ledger: str) -> None:
-        if self.target.dialect == SQLITE and not os.path.exists(self.target.location):
+        if self.target.is_missing_file():
             return
         with open_reader(self.target, writable=True) as target, target.writing():
             if target.has_table(RECEIPTS):

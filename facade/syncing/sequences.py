@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterator
 
+from restante.connectors.sql.column_types import Kind
 from restante.connectors.sql.reader import SqlReader
 from restante.connectors.sql.schema import Counter, find_name
 from restante.syncing.choice import Choice
 from restante.topology.databases import quote
 
 Pairs = list[tuple[Counter | None, Counter | None]]  # the source's and the target's
-_INTEGERS = ("", "int2", "int4", "int8")
 
 
 def _fed(counter: Counter) -> set[tuple[str, str]]:
@@ -49,7 +49,8 @@ def advance(target: SqlReader, pairs: Pairs) -> None:
     wanted, tables = dict(sorted(behind(pairs), key=lambda pair: pair[1] * pair[0].step)), target.tables()
     for twin in {twin for _, twin in pairs if twin and twin.upcoming is not None and not twin.is_cyclic}:
         for name, column in twin.columns:
-            if (table := tables.get(find_name(name, tables) or "")) and table.columns[column].base in _INTEGERS:
+            table = tables.get(find_name(name, tables) or "")
+            if table and target.types.neutral(table.columns[column]).kind is Kind.INTEGER:
                 ((last,),) = target.run(f"SELECT {'max' if twin.step > 0 else 'min'}({quote(column)}) FROM {table.sql}")
                 if last is not None and (last - wanted.get(twin, twin.upcoming)) * twin.step >= 0:
                     wanted[twin] = last + twin.step

@@ -1,28 +1,26 @@
 """Looks at both databases of a sync, and works out which tables can be copied, and how."""
 
-import os
 from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from restante.connectors.opening import capture_of, connector
+from restante.connectors.opening import capture_logs, capture_of, connector
 from restante.connectors.sql.capture.triggers import log_name
-from restante.connectors.sql.reader import Needs, SqlReader
+from restante.connectors.sql.reader import RequiredRights, SqlReader
 from restante.connectors.sql.schema import RECEIPTS, Table, find_name, tag
+from restante.connectors.sql.schema_editor import Mismatch
 from restante.runtime.publishing.sql_outbox import POSITIONS, reader_name
 from restante.syncing import drift, mismatches, sequences
 from restante.syncing.choice import Choice
 from restante.syncing.exclusions import Exclusions
 from restante.syncing.mirror import SOURCE, Spec, Twin
-from restante.syncing.mismatches import Mismatch, shared_key, twins_of
-from restante.topology.databases import POSTGRES, SQLITE
+from restante.syncing.mismatches import shared_key, twins_of
 from restante.topology.errors import UsageError
 from restante.topology.tables import Extra
 
 
 def tables_of(target: SqlReader) -> dict[str, Table]:
-    is_missing = target.database.dialect == SQLITE and not os.path.exists(target.database.location)
-    return {} if is_missing else target.tables()
+    return {} if target.database.is_missing_file() else target.tables()
 
 
 def _version_of(twin: Table) -> str:
@@ -37,7 +35,8 @@ class Survey:
         self, source: SqlReader, target: SqlReader, choice: Choice, options: Spec, earlier: Spec | None
     ) -> None:
         self.source, self.target, self.choice, self.options, self.earlier = source, target, choice, options, earlier
-        self.creation = connector(target.database).creation
+        self.editor = connector(target.database).schema_editor(target.database)
+        self._is_alike = self.editor.is_alike(source)
         with source.reading():
             self.ours = source.tables()
             self.chosen = choice.of(self.ours)
@@ -59,7 +58,7 @@ class Survey:
         return any(name not in now or now[name].columns != table.columns for name, table in self.chosen.items())
 
     def mismatches(self) -> Iterator[Mismatch]:
-        """Those that keep the two from being compared, too."""
+        """The mismatches that stand in the way of a copy, and of a comparison too."""
         for name, table in self.chosen.items():
             if table.has_foreign_parts:
                 text = (
@@ -72,20 +71,22 @@ class Survey:
             elif name in self._exclusions.held:
                 yield self._exclusions.mismatch(name)
             elif name in self.twins:
-                yield from mismatches.of_table(table, self.twins[name], self._keys[name], self.target)
+                yield from mismatches.of_table(
+                    table, self.twins[name], self._keys[name], self.target, self.editor, is_alike=self._is_alike
+                )
             else:
-                yield mismatches.of_missing(table, self.theirs.values(), self.target.database)
+                yield mismatches.of_missing(table, self.theirs.values(), self.editor)
 
     def drift(self) -> Iterator[Mismatch]:
         wholes = [table for table in self.chosen.values() if table.is_partitioned]
         for name, baseline in self._baselines.items():
             if name in self.twins:
                 if name not in self._exclusions.held:
-                    yield from drift.since(baseline, self.source, self.chosen[name], self.twins[name], self.creation)
+                    yield from drift.since(baseline, self.source, self.chosen[name], self.twins[name], self.editor)
             elif not (find_name(name, self.ours) or name in self.choice.without) and (
                 left := find_name(name, self.theirs)
             ):
-                statement = mismatches.dropping(self.theirs[left])
+                statement = self.editor.dropping(self.theirs[left])
                 whole = next((each for each in wholes if baseline.table.oid in each.oids), None)
                 text = (
                     f"The source's table {name!r} is now in {whole.name!r}, and its rows will be copied there."
@@ -108,30 +109,30 @@ class Survey:
     def carried_capture(self) -> str:
         """The log of this very pair, if a dump of the source has brought it to the target."""
         own = log_name(reader_name(self.options.name, SOURCE))
-        return own if self.theirs and own in connector(self.target.database).Capture.names(self.target) else ""
+        return own if self.theirs and own in capture_logs(self.target) else ""
 
-    def needs(self, names: Sequence[str], *, writes: bool) -> Iterator[tuple[SqlReader, Needs]]:
+    def needs(self, names: Sequence[str], *, writes: bool) -> Iterator[tuple[SqlReader, RequiredRights]]:
         options, tables = self.options, [self.chosen[name] for name in names]
         twins, installs = [self.twins[name] for name in names if name in self.twins], options.follows and writes
         pairs = sequences.paired(self.source, self.target, names, self.choice, has_target=bool(self.theirs))
-        read = [own for own, twin in pairs if own and (twin or self.target.database.dialect == POSTGRES)]
-        yield self.source, Needs(tables, ["SELECT"], tables * installs, read, POSITIONS * installs)
-        if self.target.database.dialect == SQLITE and not self.theirs:
+        read = [own for own, twin in pairs if own and (twin or connector(self.target.database).has_sequences)]
+        yield self.source, RequiredRights(tables, ["SELECT"], tables * installs, read, POSITIONS * installs)
+        if self.target.database.is_file and not self.theirs:  # it may not exist yet
             return
         written = [twin for _, twin in pairs if twin]
         if not writes:
-            yield self.target, Needs(twins, ["SELECT"], counters=written)
+            yield self.target, RequiredRights(twins, ["SELECT"], counters=written)
             return
         deletes = options.follows or options.extra is Extra.DELETE or not all(map(self._keys.get, names))
         muted = [twin for twin in twins if twin.triggers and options.triggers == "skip"]
         schemas = {table.schema * options.all_schemas for table in tables if table.name not in self.twins}
         privileges = ["SELECT", "INSERT", "UPDATE", *["DELETE"] * deletes]
-        yield self.target, Needs(twins, privileges, muted, written, RECEIPTS, schemas)
+        yield self.target, RequiredRights(twins, privileges, muted, written, RECEIPTS, schemas)
         # A delete looks for rows that refer to its own, also in tables that are not copied.
         parents, copied = {twin.name for twin in twins if deletes}, {twin.name for twin in self.twins.values()}
         others = (table for name, table in self.theirs.items() if name not in copied)
         if children := [table for table in others if any(key.parent in parents for key in table.foreign_keys)]:
-            yield self.target, Needs(children, ["SELECT"])
+            yield self.target, RequiredRights(children, ["SELECT"])
 
     def lacking_rights(self) -> Iterator[Mismatch]:
         def lacking(names: Sequence[str]) -> list[str]:
@@ -147,9 +148,9 @@ class Survey:
 
     def told(self, mismatch: Mismatch) -> str:
         statement = mismatch.statement
-        if mismatch.order:
+        if mismatch.additions:
             try:
-                script = self.creation.script(self.target.database, self.source, mismatch.order)
+                script = self.editor.script(self.source, mismatch.additions)
                 made = (" ".join(each.sql.splitlines()) for each in script.statements)
                 statement = "; ".join(filter(None, [statement, *made]))
             except UsageError as error:
@@ -169,9 +170,9 @@ class Survey:
             twins, keys = twins_of(table, twin := self.twins[name]), self._keys[name]
             spec.keys[name] = key = shared_key(keys, twins, twin, self.target) or ()
             spec.unwritten[name] = [own for own in table.columns if own not in twins or twins[own].generated]
-            is_alike = bool(table.schema) == bool(twin.schema)  # SQLite folds only ASCII letters
+            # Two kinds of database may fold case differently: SQLite, for one, folds only ASCII letters.
             spec.folded[name] = [
-                own for own in key if is_alike and table.columns[own].collation and twins[own].collation
+                own for own in key if self._is_alike and table.columns[own].collation and twins[own].collation
             ]
             types = {own: column.type for own, column in twins.items()}
             spec.twins[name] = Twin(types, [each.meaning for each in twin.constraints], twin.oid, _version_of(twin))
@@ -194,7 +195,7 @@ class Survey:
         if spec.triggers == "skip" and any(twin.triggers for twin in self.twins.values()):
             spec.workers = 1  # it locks each table that has any
         # An operator may make a missing table just as the source loses it again.
-        return spec.expecting(table for each in found if each.order for table in each.order.tables)
+        return spec.expecting(table for each in found if each.additions for table in each.additions.tables)
 
     def left_out(self) -> list[str]:
         """The source's data that is neither copied nor compared."""

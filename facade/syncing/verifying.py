@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
+from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.capture.table_rows import TableRows
 from restante.connectors.sql.capture.triggers import Capture
 from restante.connectors.sql.comparison import (
@@ -16,13 +17,12 @@ from restante.connectors.sql.comparison import (
     TARGET,
     Comparison,
     Difference,
-    Printer,
+    Fingerprinter,
     differing,
+    fingerprinters,
     merged,
-    printers,
 )
 from restante.connectors.sql.reader import Altered, SqlReader
-from restante.connectors.sql.schema import BoundTable
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.messages.codec import Codec
 from restante.runtime.messages.frames import Key
@@ -75,7 +75,7 @@ class Follower:
             if is_read and state.cursor:
                 progress = cursor.copied[name]
                 asked = progress.asked if asked is None else asked
-                if progress.done and progress.levelled >= asked:
+                if progress.done and progress.reconciled >= asked:
                     return
             time.sleep(0.02)
 
@@ -126,13 +126,13 @@ class Verifier:
             self._follower.wait_for_reading(codec.name, _PATIENCE_SECONDS)
             self._follower.wait_for_applying(codec.name)
         tables = self._source.tables()
-        table = TableReader(self._source, BoundTable(mapping, tables, self._source.database), tables)
-        ends = printers(table, self._target, self._target.tables())
+        table = TableReader(self._source, BoundTable(mapping, tables, self._source), tables)
+        ends = fingerprinters(table, self._target, self._target.tables())
         keeps_extra = mapping.mirror and mapping.mirror.extra is Extra.KEEP
         with closing(Comparison(is_keyless=mapping.is_keyless)) as comparison:
             for side in (TARGET, SOURCE):
                 for page in self._pages(ends[side]):
-                    comparison.add(side, ends[side].prints(page))
+                    comparison.add(side, ends[side].fingerprints(page))
                     self._read += len(page)
                     self.progress(self._read)
             result = Result(mapping.table, comparison.counts[SOURCE])
@@ -147,31 +147,32 @@ class Verifier:
         return result
 
     @staticmethod
-    def _pages(printer: Printer) -> Iterator[list[Row]]:
+    def _pages(fingerprinter: Fingerprinter) -> Iterator[list[Row]]:
         after = None
         while True:
-            with printer.table.reader.reading():
-                rows, after = printer.table.page(after)
+            with fingerprinter.table.reader.reading():
+                rows, after = fingerprinter.table.page(after)
             if rows:
                 yield rows
             if after is None:
                 return
 
-    def _states(self, printer: Printer, suspects: dict[str, _Suspect]) -> dict[str, tuple[Any, Row]]:
-        table, is_keyless = printer.table, printer.table.bound.mapping.is_keyless
+    def _states(self, fingerprinter: Fingerprinter, suspects: dict[str, _Suspect]) -> dict[str, tuple[Any, Row]]:
+        table, is_keyless = fingerprinter.table, fingerprinter.table.bound.mapping.is_keyless
 
         def fetched(keys: Sequence[Row]) -> list[Row]:
             with table.reader.reading():
                 return table.fetch(keys)
 
         keys = [each.difference.values for each in suspects.values()]
-        pages = self._pages(printer) if is_keyless else filter(None, map(fetched, table.portions(keys)))
+        pages = self._pages(fingerprinter) if is_keyless else filter(None, map(fetched, table.portions(keys)))
         return merged(
-            [each for page in pages for each in printer.prints(page) if each[0] in suspects], is_keyless=is_keyless
+            [each for page in pages for each in fingerprinter.fingerprints(page) if each[0] in suspects],
+            is_keyless=is_keyless,
         )
 
     def _lasting(
-        self, rows: TableRows, ends: tuple[Printer, Printer], differences: list[Difference]
+        self, rows: TableRows, ends: tuple[Fingerprinter, Fingerprinter], differences: list[Difference]
     ) -> list[Difference]:
         suspects, lasting = {each.name: _Suspect(each) for each in differences}, []
         deadline, name, width = time.monotonic() + _PATIENCE_SECONDS, rows.codec.name, len(rows.mapping.key)

@@ -1,4 +1,4 @@
-"""Publishing, from any process. It appends to the outbox and rings a bell; it needs no running cluster."""
+"""Publishing, from any process. It appends to the outbox and wakes a worker, so it needs no running cluster."""
 
 import tempfile
 import time
@@ -13,11 +13,10 @@ from restante.runtime.messages.codec import Codecs
 from restante.runtime.messages.drafts import Draft, Drafter
 from restante.runtime.messages.keys import MAX_KEY_BYTES
 from restante.runtime.messages.trace_marks import current_origin
+from restante.runtime.ports.outbox import OutboxWriter, open_outbox
 from restante.runtime.processes import loading
 from restante.runtime.publishing import sql_outbox
-from restante.runtime.publishing.sql_connections import connection_of
 from restante.runtime.publishing.sql_detour import Detour
-from restante.runtime.publishing.sql_writer import OutboxWriter
 from restante.runtime.scheduling.layout import Layout
 from restante.runtime.scheduling.pool import Lane
 from restante.runtime.store import node as node_store
@@ -72,7 +71,7 @@ class Publisher:
         self._is_closed = False
         self.drafter = Drafter(Codecs(app), source)
         if self._source.database:  # such a program may run where there is no data folder
-            self._writer = OutboxWriter(self._source.database, sql_outbox.reader_name(app.name, source))
+            self._writer = open_outbox(self._source.database, sql_outbox.reader_name(app.name, source))
             self._detour = Detour(app, source, folder, self._writer) if self._source.has_outbox else None
         else:
             self._opened()
@@ -165,7 +164,7 @@ class Publisher:
         return duplicates
 
     def scratch_folder(self) -> Path:
-        """A place for a front end's temporary files: on the store's disk, if the messages go there."""
+        """A folder for a front end's temporary files. It is on the store's disk if the messages will go there."""
         is_unread = self._detour and not self._detour.is_folder_read and self._needed_detour()
         return Path(tempfile.gettempdir()) if is_unread else self._folder.prepare().run
 
@@ -188,7 +187,7 @@ class Publisher:
             raise UsageError(
                 f"db= needs a source with a database; write app.source({self._source.name!r}, database=URL)."
             )
-        self._writer.write(connection_of(db, self._writer.database), sql_outbox.new_nonce(), body)
+        self._writer.write(db, sql_outbox.new_nonce(), body)
 
     def _opened(self) -> node_store.Outbox:
         self._check_open()

@@ -318,7 +318,7 @@ def test_a_running_source_finds_a_write_that_has_passed_sqlites_triggers(new_db,
     (exchange := harness(app)).drain()
     db("CREATE TEMP TRIGGER hush AFTER UPDATE ON customers BEGIN SELECT RAISE(IGNORE); END")
     db("UPDATE customers SET email = 'e'")
-    monkeypatch.setattr("restante.connectors.sql.capture.suspicion._SWEEP_SECONDS", 0)
+    monkeypatch.setattr("restante.connectors.sql.capture.staleness._SWEEP_SECONDS", 0)
     wait_until(lambda: exchange.advance(1) or seen == [Customer(1), Customer(1, "e")])
 
 

@@ -245,7 +245,7 @@ def test_a_new_folder_asks_about_rows_that_have_stayed_for_want_of_a_lull(new_db
 
 
 def test_a_call_that_a_reader_keeps_from_committing_is_refused_and_not_in_doubt(new_db, monkeypatch):
-    monkeypatch.setattr("restante.runtime.publishing.sql_own_connection.CONNECT_SECONDS", 0)
+    monkeypatch.setattr("restante.connectors.sql.outbox.writer.CONNECT_SECONDS", 0)
     db = new_db("sqlite", f"PRAGMA journal_mode = DELETE; {TABLES} BEGIN; SELECT * FROM a")
     with Publisher(with_outbox(db.url)[0], "erp") as out, pytest.raises(RestanteError, match="Give db="):
         out.publish(Customer(1))
@@ -256,7 +256,7 @@ def test_a_write_to_a_wal_that_is_all_checkpointed_keeps_new_transactions_waitin
     wal, filling = db.path.with_name(f"{db.path.name}-wal"), f"{numbers(400_000)} INSERT INTO log SELECT i, i FROM n"
     before = wal.stat().st_size
     with open_reader(parse_database(db.url), writable=True) as reader, ThreadPoolExecutor(1) as pool:
-        writing = pool.submit(reader.write_in_a_lull, [filling], 10)
+        writing = pool.submit(reader.write_when_idle, [filling], 10)
         wait_until(lambda: wal.stat().st_size > before, every=0.001)  # more than its cache holds
         db.script("BEGIN; SELECT * FROM a; INSERT INTO a VALUES (1); COMMIT")
         assert writing.result() and db.count("log") == 400_000

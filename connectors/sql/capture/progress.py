@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from restante.connectors.sql.capture.triggers import Place
+from restante.connectors.sql.capture.triggers import LogPosition
 from restante.connectors.sql.schema import Version
 from restante.runtime.messages.packing import unpack_values
 
@@ -17,7 +17,7 @@ class Progress(Struct, omit_defaults=True):
     done: bool = False  # with the first copy
     after: Any = None  # the last key that it has read
     asked: int = 0  # counts the reasons for comparing the table
-    levelled: int = 0  # those that a finished comparison has seen to
+    reconciled: int = msgspec.field(default=0, name="levelled")  # the value of `asked` at the last one that finished
     is_repair: bool = False  # an operator asked, and has agreed to deletes
     is_survey: bool = False  # release 0.1 has copied it, so the next comparison only takes stock
     is_owned: bool = False  # the target has no rows but those that came from here
@@ -30,14 +30,14 @@ class Progress(Struct, omit_defaults=True):
     count: int | None = None  # of the source's rows, as far as the log has told
 
     @property
-    def is_level(self) -> bool:
-        return self.done and self.asked == self.levelled
+    def is_reconciled(self) -> bool:
+        return self.done and self.asked == self.reconciled
 
     def ask(self) -> None:
         self.asked, self.is_survey = self.asked + 1, False
 
 
-class Cursor(Place):
+class Cursor(LogPosition):
     copied: dict[str, Progress] = msgspec.field(default_factory=dict)  # by class
     accepts: int = 0  # an operator's, that the tables have been levelled for
 

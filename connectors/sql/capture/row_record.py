@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from restante.connectors.sql.comparison import Print, Printer
+from restante.connectors.sql.comparison import Fingerprint, Fingerprinter
 from restante.connectors.sql.schema import tag
 from restante.runtime.ports.source import Pulled, Recall
 from restante.runtime.ports.target import Row
@@ -18,9 +18,9 @@ _EDITION_LENGTH = 6
 
 
 class RowRecord:
-    def __init__(self, printer: Printer) -> None:
-        bound = printer.table.bound
-        mapping, self._printer = bound.mapping, printer
+    def __init__(self, fingerprinter: Fingerprinter) -> None:
+        bound = fingerprinter.table.bound
+        mapping, self._fingerprinter = bound.mapping, fingerprinter
         self._name = mapping.message_class.name
         self.is_kept = mapping.is_followed and (not mapping.mirror or mapping.mirror.extra is Extra.KEEP)
         key = (
@@ -34,13 +34,17 @@ class RowRecord:
         return Pulled(sent=[(self._name, entries)] * bool(entries))
 
     def adding(self, rows: Sequence[Row]) -> Pulled:
-        prints = self._printer.prints(rows) if self.is_kept and rows else ()
-        return self._change({self.edition + name: (state, key) for name, state, key in prints if is_storable(key)})
+        fingerprints = self._fingerprinter.fingerprints(rows) if self.is_kept and rows else ()
+        return self._change(
+            {self.edition + name: (state, key) for name, state, key in fingerprints if is_storable(key)}
+        )
 
     def removing(self, keys: Sequence[Row]) -> Pulled:
-        return self._change({self.edition + name: None for name in (self._printer.names(keys) if self.is_kept else ())})
+        return self._change(
+            {self.edition + name: None for name in (self._fingerprinter.names(keys) if self.is_kept else ())}
+        )
 
-    def prints(self, recall: Recall) -> Iterator[list[Print]]:
+    def fingerprints(self, recall: Recall) -> Iterator[list[Fingerprint]]:
         for page in recall.sent(self._name):
             yield [(name[_EDITION_LENGTH:], state, key) for name, (state, key) in page if name.startswith(self.edition)]
 
@@ -50,11 +54,14 @@ class RowRecord:
             yield self._change({name: None for name, _ in page if not name.startswith(self.edition)})
 
     def find(
-        self, recall: Recall, editions: Mapping[str, Sequence[str]], twin: Printer, rows: Sequence[Row]
+        self, recall: Recall, editions: Mapping[str, Sequence[str]], twin: Fingerprinter, rows: Sequence[Row]
     ) -> Iterator[list[int]]:
         """For each page of the record, the positions of these rows of the target that it has. `editions` gives the key
         columns of each. A row of a table with no key is known by those of them that are left."""
-        columns, is_keyless = self._printer.table.bound.columns, self._printer.table.bound.mapping.is_keyless
+        columns, is_keyless = (
+            self._fingerprinter.table.bound.columns,
+            self._fingerprinter.table.bound.mapping.is_keyless,
+        )
         wanted: dict[str, tuple[list[tuple[int, int]], dict[object, list[int]]]] = {}
         for edition, key in editions.items():
             parts = [(at, columns.index(name)) for at, name in enumerate(key) if name in columns]

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 
+from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.capture.table_rows import TableRows
 from restante.connectors.sql.capture.triggers import Capture, label_of
 from restante.connectors.sql.reader import SqlReader
-from restante.connectors.sql.schema import BoundTable, Table, Version, find_name
+from restante.connectors.sql.schema import Table, Version, find_name
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.messages.codec import Codecs
 from restante.topology.errors import TopologyError
@@ -14,7 +15,7 @@ from restante.topology.tables import Join, TableMapping
 
 
 def bind(
-    mapping: TableMapping, others: Mapping[str, TableMapping], tables: dict[str, Table], where: object
+    mapping: TableMapping, others: Mapping[str, TableMapping], tables: dict[str, Table], reader: SqlReader
 ) -> BoundTable:
     table = tables.get(find_name(mapping.table, tables) or "")
     if mirror := mapping.mirror:
@@ -40,7 +41,7 @@ def bind(
                 f"The table {heirs[0]!r} inherits from {table.name!r}, and has rows and keys of its own; "
                 "give it a class and a table() too."
             )
-    return BoundTable(mapping, tables, where).for_reading()
+    return BoundTable(mapping, tables, reader).for_reading()
 
 
 class SourceTables:
@@ -64,7 +65,7 @@ class SourceTables:
         reader, tables, readable, held = self._reader, self._reader.tables(), {}, {}
         for name, mapping in self.mappings.items():
             try:
-                table = TableReader(reader, bind(mapping, self.mappings, tables, reader.database), tables)
+                table = TableReader(reader, bind(mapping, self.mappings, tables, reader), tables)
                 readable[name] = TableRows(table, self._codecs[name])
             except TopologyError as error:
                 held[name] = str(error)
@@ -83,7 +84,7 @@ class SourceTables:
                 del readable[name]
         return readable, held
 
-    def followers(self, name: str) -> list[tuple[TableRows, Join]]:
+    def relinked(self, name: str) -> list[tuple[TableRows, Join]]:
         """The tables that refer to other columns of this one than its key, or to its key in any case. When a row gets
         another key, theirs have another parent, though none of them is written."""
         parent, bound = self.mappings[name], self.readable[name].table.bound
@@ -108,7 +109,7 @@ class SourceTables:
         with reader.reading(is_patient=False):
             readable, held = self._bound_and_not_swapped(capture)
             steps = capture.steps([rows.table.bound for rows in readable.values()])
-        troubles = capture.try_to_apply([step for step in steps if step.is_needed or not held])
+        problems = capture.try_to_apply([step for step in steps if step.is_needed or not held])
         with reader.reading(is_patient=False):
             tables, (readable, held) = reader.tables(), self._bound_and_not_swapped(capture)
             bounds = {name: rows.table.bound for name, rows in readable.items()}
@@ -117,7 +118,7 @@ class SourceTables:
         lacking = {step.table for step in steps if step.is_needed}
         for name, bound in bounds.items():
             if (table := bound.table.name) in lacking:
-                held[name] = f"The table {table!r} waits for its capture triggers. {troubles.get(table, '')}".strip()
+                held[name] = f"The table {table!r} waits for its capture triggers. {problems.get(table, '')}".strip()
                 del readable[name]
         self._tables, self.readable, self.held = tables if is_settled else None, readable, held
         self._followed |= readable.keys()

@@ -7,7 +7,7 @@ from operator import ior
 from typing import NamedTuple
 
 from restante.connectors.sql.capture.row_record import RowRecord
-from restante.connectors.sql.comparison import Printer
+from restante.connectors.sql.comparison import Fingerprinter
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.faults.halving import isolating
 from restante.runtime.messages.codec import Codec
@@ -32,8 +32,8 @@ class TableRows:
         self.table = table
         self.codec = codec
         self.mapping = table.bound.mapping
-        self.printer = Printer(table)
-        self.record = RowRecord(self.printer)
+        self.fingerprinter = Fingerprinter(table)
+        self.record = RowRecord(self.fingerprinter)
 
     def current(self, keys: Sequence[Row]) -> Current:
         table, keys = self.table, list({repr(tuple(key)): key for key in keys}.values())

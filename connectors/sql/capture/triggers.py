@@ -4,14 +4,16 @@ A trigger never fails, whatever has become of its table or of the log. Where it 
 says that the table has. Where it cannot even do that, the table's version shows it afterwards.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.change_log import ChangeLog
 from restante.connectors.sql.reader import SqlReader
-from restante.connectors.sql.schema import OWN_PREFIX, BoundTable, Table, Version, tag
+from restante.connectors.sql.schema import OWN_PREFIX, Table, Version, tag
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.ports.target import Row
 from restante.runtime.publishing.sql_outbox import OUTBOX, POSITIONS
@@ -35,7 +37,7 @@ def label_of(bound: BoundTable) -> str:
     return tag(bound.table.name, bound.key)
 
 
-class Place(Struct):
+class LogPosition(Struct):
     """How far a log has been read."""
 
     serial: int | None = None  # of the last round, in a log whose rows are deleted
@@ -49,12 +51,12 @@ class Entry(NamedTuple):
     label: str
 
 
-class Round(NamedTuple):
+class LogBatch(NamedTuple):
     entries: list[Entry]
     has_gap: bool = False  # rows before these are gone unread
 
 
-class Step(NamedTuple):
+class TriggerStep(NamedTuple):
     """Locks at most one table or partition."""
 
     table: str
@@ -62,7 +64,7 @@ class Step(NamedTuple):
     is_needed: bool = True  # the table's changes may go unseen until it is taken
 
 
-class Capture:
+class Capture(ABC):
     """One reader's triggers and log in a database. Other readers have their own."""
 
     can_skip = False  # a table's rows, and read them later
@@ -74,20 +76,20 @@ class Capture:
         self.log = ChangeLog(reader, "", name, name)
 
     @staticmethod
+    @abstractmethod
     def names(reader: SqlReader) -> list[str]:
         """Of every reader's log that the database has, or has triggers for."""
-        raise NotImplementedError
 
-    def steps(self, bounds: Sequence[BoundTable]) -> list[Step]:
+    @abstractmethod
+    def steps(self, bounds: Sequence[BoundTable]) -> list[TriggerStep]:
         """What is left to do until exactly these tables have triggers. What is outdated goes last, so that no change
         falls between it and the new."""
-        raise NotImplementedError
 
-    def apply(self, steps: Sequence[Step]) -> None:
+    @abstractmethod
+    def apply(self, steps: Sequence[TriggerStep]) -> None:
         """Waits for tables that are in use."""
-        raise NotImplementedError
 
-    def try_to_apply(self, steps: Sequence[Step]) -> dict[str, str]:
+    def try_to_apply(self, steps: Sequence[TriggerStep]) -> dict[str, str]:
         """Returns why a table's steps could not be taken."""
         self.apply(steps)
         return {}
@@ -97,43 +99,43 @@ class Capture:
             for statement in statements:
                 self.reader.run(statement)
 
+    @abstractmethod
     def provide_log(self) -> None:
         """Finds it, or makes it."""
-        raise NotImplementedError
 
+    @abstractmethod
     def versions(self, bounds: Sequence[BoundTable]) -> dict[str, Version]:
         """By table. They change with anything that may have changed rows and logged nothing."""
-        raise NotImplementedError
 
-    def start(self, place: Place) -> None:
+    @abstractmethod
+    def start(self, position: LogPosition) -> None:
         """Before the first round of a run."""
-        raise NotImplementedError
 
-    def has_news(self, place: Place) -> bool:
-        raise NotImplementedError
+    @abstractmethod
+    def has_news(self, position: LogPosition) -> bool: ...
 
-    def take(self, place: Place, skipping: Collection[str]) -> Round:
+    @abstractmethod
+    def take(self, position: LogPosition, skipping: Collection[str]) -> LogBatch:
         """Inside `reading`. Rows with those labels stay for a later round, if it `can_skip`."""
-        raise NotImplementedError
 
+    @abstractmethod
     def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:
         """In the same transaction, for those of the table's entries that have these marks."""
-        raise NotImplementedError
 
-    def advance(self, place: Place, entries: Sequence[Entry]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def advance(self, position: LogPosition, entries: Sequence[Entry]) -> None: ...
 
-    def confirm(self, place: Place) -> None:
+    def confirm(self, position: LogPosition) -> None:
         """When the place has been stored."""
 
-    def is_read_up_to(self, place: Place, id_: int) -> bool:
-        raise NotImplementedError
+    @abstractmethod
+    def is_read_up_to(self, position: LogPosition, id_: int) -> bool: ...
 
     def has_left(self, table: Table) -> bool:
         """Whether the table has none of these triggers, in a database where only that shows it to be another one."""
         return False
 
-    def unlogged_count(self, bound: BoundTable, place: Place) -> int | None:
+    def unlogged_count(self, bound: BoundTable, position: LogPosition) -> int | None:
         """If rows can leave the table with no trigger firing: how many it has, less those that are yet to be read."""
         return None
 
@@ -141,9 +143,9 @@ class Capture:
         """If a write can pass the triggers and leave no trace: something that changes with every write."""
         return None
 
+    @abstractmethod
     def note(self, label: str) -> None:
         """Adds a row with no key."""
-        raise NotImplementedError
 
     def last_id(self) -> int:
         return int(self.reader.run(f"SELECT coalesce(max(id), 0) FROM {self.log.table}")[0][0])

@@ -2,17 +2,18 @@
 
 import time
 from bisect import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-from restante.connectors.sql.change_log import Taken, forked
-from restante.connectors.sql.looks import Looks
+from restante.connectors.sql.change_log import forked
+from restante.connectors.sql.full_checks import FullChecks
 from restante.connectors.sql.outbox.log import OutboxLog
 from restante.connectors.sql.reader import SqlReader
 from restante.runtime.faults.logs import log
 from restante.runtime.messages.drafts import regrouped
 from restante.runtime.messages.frames import FULL_BYTES
+from restante.runtime.ports.outbox import Taken
 from restante.runtime.ports.source import Pulled, States, Undecodable
 from restante.runtime.publishing import sql_outbox
 from restante.runtime.publishing.sql_outbox import OUTBOX, ROWS_A_ROUND, Contents, Cursor
@@ -31,23 +32,26 @@ _MAY_BE_A_REPEAT = (
 
 
 class OutboxFeed:
-    def __init__(self, reader: SqlReader, log_type: type[OutboxLog], app: Topology, source: str) -> None:
+    def __init__(
+        self, reader: SqlReader, open_log: Callable[[SqlReader, str, str], OutboxLog], app: Topology, source: str
+    ) -> None:
         self._reader = reader
         self._app = app
         self._folder = Folder(app.data_dir)
         self._name = sql_outbox.reader_name(app.name, source)
-        self._log = log_type(reader, "", self._name)
+        self._open_log = open_log
+        self._log = open_log(reader, "", self._name)
         self._schema, self._has_table = "", False
         self._next_look, self._tidy_at = 0.0, time.monotonic()
-        self.looks = Looks()
+        self.full_checks = FullChecks()
 
     def pull(self, stored: Sequence[Any] | None) -> Iterator[tuple[Pulled, Cursor]]:
         cursor = Cursor(*stored or ())
-        has_news = self.looks.is_due() or self._has_news()
+        has_news = self.full_checks.is_due() or self._has_news()
         try:
             yield from self._pull(cursor) if has_news else ()
         except BaseException:
-            self.looks.ask()
+            self.full_checks.ask()
             raise
 
     def _has_news(self) -> bool:
@@ -56,15 +60,15 @@ class OutboxFeed:
         try:
             return bool(self._reader.peek(f"SELECT 1 FROM {self._log.table} LIMIT 1"))
         except UsageError:  # it has moved
-            self.looks.ask()
+            self.full_checks.ask()
             return True
 
     def _find_table(self, cursor: Cursor) -> str:
         """Returns its schema. A new schema or a new search_path can lead the same URL elsewhere."""
         reader = self._reader
-        with self.looks.taking(), reader.reading():
+        with self.full_checks.taking(), reader.reading():
             schema, homes = reader.home(), reader.homes_of(OUTBOX)
-        self._log = type(self._log)(reader, schema, self._name)
+        self._log = self._open_log(reader, schema, self._name)
         self._has_table = schema in homes
         if cursor.schema not in ("", schema) and cursor.schema in homes and not reader.database.schema:
             raise UsageError(
@@ -79,7 +83,7 @@ class OutboxFeed:
         return schema
 
     def _pull(self, cursor: Cursor) -> Iterator[tuple[Pulled, Cursor]]:
-        is_thorough = self.looks.is_due() or not self._has_table
+        is_thorough = self.full_checks.is_due() or not self._has_table
         if is_thorough:
             self._schema = self._find_table(cursor)
         if self._has_table:  # the first publisher makes it

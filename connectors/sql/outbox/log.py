@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from restante.connectors.sql.change_log import ChangeLog, Taken
+from restante.connectors.sql.change_log import ChangeLog
 from restante.connectors.sql.reader import SqlReader
+from restante.runtime.ports.outbox import Taken
 from restante.runtime.publishing.sql_outbox import OUTBOX
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.capture.triggers import (
     ADDED,
     ANY_ROW,
@@ -19,19 +20,22 @@ from restante.connectors.sql.capture.triggers import (
     ROWS_A_ROUND,
     Capture,
     Entry,
-    Place,
-    Round,
-    Step,
+    LogBatch,
+    LogPosition,
+    TriggerStep,
     label_of,
 )
+from restante.connectors.sql.outbox.tables import positions_ddl
 from restante.connectors.sql.postgres.connection import SPELLING
+from restante.connectors.sql.postgres.publications import publications_of, published
+from restante.connectors.sql.postgres.quoting import literal
 from restante.connectors.sql.reader import Altered, Locked, SqlReader, prefix_of
-from restante.connectors.sql.schema import LOG, BoundTable, Version, tag
+from restante.connectors.sql.schema import LOG, Version, tag
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.faults.logs import log
 from restante.runtime.ports.target import Row
-from restante.runtime.publishing.sql_outbox import POSITIONS, positions_ddl, publications_of, published
-from restante.topology.databases import literal, quote
+from restante.runtime.publishing.sql_outbox import POSITIONS
+from restante.topology.databases import quote
 from restante.topology.errors import RestanteError, UsageError
 
 # The table's writers queue behind a request for its lock. The long wait outlasts transactions that always overlap.
@@ -99,7 +103,7 @@ class PostgresCapture(Capture):
                     f"DROP CONSTRAINT {quote(key)}, ADD PRIMARY KEY (id, nonce), ALTER id DROP IDENTITY",
                     f"ALTER id SET DEFAULT {_NEXT_ID}, ALTER nonce SET DEFAULT {_NONCE}",
                 ]
-                self.apply([Step(self.name, [f"ALTER TABLE {self.log.table} {each}" for each in changes])])
+                self.apply([TriggerStep(self.name, [f"ALTER TABLE {self.log.table} {each}" for each in changes])])
 
     def _log_state(self) -> tuple[int, str]:
         """Its oid, and what changes with its name and with the rights to it."""
@@ -157,7 +161,7 @@ class PostgresCapture(Capture):
             for relation, name, table, oid, argument, *rest in self.reader.run(query, [list(functions)])
         }
 
-    def steps(self, bounds: Sequence[BoundTable]) -> list[Step]:
+    def steps(self, bounds: Sequence[BoundTable]) -> list[TriggerStep]:
         functions = self._functions()
         bodies, triggers, steps = {each.sql: each.body for each in functions.values()}, self._triggers(functions), []
         firing = defaultdict(list)
@@ -179,12 +183,12 @@ class PostgresCapture(Capture):
                     own.append([statement for kind in _EVENTS for statement in _attaching(name, kind, store, wanted)])
             if own and sorted(firing[label_of(bound)]) != sorted([*bound.table.stores.values()] * len(_EVENTS)):
                 own[0].append(self.voiding(label_of(bound)))
-            steps += [Step(bound.table.name, statements) for statements in own]
+            steps += [TriggerStep(bound.table.name, statements) for statements in own]
         drops = [
             (each.table, f"DROP TRIGGER IF EXISTS {quote(each.name)} ON {each.table}") for each in triggers.values()
         ]
         drops += [(self.name, f"DROP FUNCTION IF EXISTS {function}()") for function in bodies]
-        return steps + [Step(table, [statement], is_needed=False) for table, statement in drops]
+        return steps + [TriggerStep(table, [statement], is_needed=False) for table, statement in drops]
 
     def versions(self, bounds: Sequence[BoundTable]) -> dict[str, Version]:
         functions, parts = self._functions(), defaultdict(list)
@@ -198,18 +202,18 @@ class PostgresCapture(Capture):
             for bound in bounds
         }
 
-    def _take(self, step: Step) -> None:
+    def _take(self, step: TriggerStep) -> None:
         """A transaction that locked several tables would hold up their writers while it waited for the last, and could
         deadlock with them."""
         with self.reader.writing():
             self.reader.run("; ".join([f"SET LOCAL lock_timeout = {next(self._waits[step.table])}", *step.statements]))
         del self._waits[step.table]
 
-    def apply(self, steps: Sequence[Step]) -> None:
+    def apply(self, steps: Sequence[TriggerStep]) -> None:
         for step in steps:
             self._take_when_free(step)
 
-    def _take_when_free(self, step: Step) -> None:
+    def _take_when_free(self, step: TriggerStep) -> None:
         deadline, attempts = time.monotonic() + _PATIENCE_SECONDS, 0
         while True:
             try:
@@ -225,33 +229,33 @@ class PostgresCapture(Capture):
                     log.warning("Waiting for the open transactions on %r to end, to change its triggers.", step.table)
                 time.sleep(_PAUSE_SECONDS)
 
-    def try_to_apply(self, steps: Sequence[Step]) -> dict[str, str]:
-        troubles: dict[str, str] = {}
+    def try_to_apply(self, steps: Sequence[TriggerStep]) -> dict[str, str]:
+        problems: dict[str, str] = {}
         for step in steps:
             try:
-                if step.table not in troubles and (step.is_needed or not troubles):
+                if step.table not in problems and (step.is_needed or not problems):
                     self._take(step)
             except (Locked, Altered):
-                troubles[step.table] = "It has a long transaction open."
+                problems[step.table] = "It has a long transaction open."
             except UsageError as error:
-                troubles[step.table] = str(error)
-        return troubles
+                problems[step.table] = str(error)
+        return problems
 
-    def start(self, place: Place) -> None:
-        if place.serial is None:
-            place.serial, place.taken = self.log.position(), []
-        self.confirm(place)
+    def start(self, position: LogPosition) -> None:
+        if position.serial is None:
+            position.serial, position.taken = self.log.position(), []
+        self.confirm(position)
 
-    def has_news(self, place: Place) -> bool:
+    def has_news(self, position: LogPosition) -> bool:
         return bool(self.reader.peek(f"SELECT FROM {self.log.table} ORDER BY id LIMIT 1"))
 
-    def take(self, place: Place, skipping: Collection[str]) -> Round:
-        self.log.check(place.serial or 0)
+    def take(self, position: LogPosition, skipping: Collection[str]) -> LogBatch:
+        self.log.check(position.serial or 0)
         query = (
             f"SELECT id, nonce, label FROM {self.log.table} WHERE left(label, {LABEL_LENGTH}) "
             "<> ALL ($1::text[]) ORDER BY id"
         )
-        return Round(list(map(Entry._make, self.reader.run(f"{query} LIMIT {ROWS_A_ROUND}", [list(skipping)]))))
+        return LogBatch(list(map(Entry._make, self.reader.run(f"{query} LIMIT {ROWS_A_ROUND}", [list(skipping)]))))
 
     def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:
         columns = [table.bound.table.columns[name] for name in table.bound.key]
@@ -269,13 +273,13 @@ class PostgresCapture(Capture):
                 query, [entries[0].id, entries[-1].id, [label_of(table.bound) + mark for mark in marks]]
             )
 
-    def advance(self, place: Place, entries: Sequence[Entry]) -> None:
-        place.serial, place.taken = (place.serial or 0) + 1, [entry[:2] for entry in entries]
+    def advance(self, position: LogPosition, entries: Sequence[Entry]) -> None:
+        position.serial, position.taken = (position.serial or 0) + 1, [entry[:2] for entry in entries]
 
-    def confirm(self, place: Place) -> None:
-        self.log.confirm(place.serial or 0, place.taken)
+    def confirm(self, position: LogPosition) -> None:
+        self.log.confirm(position.serial or 0, position.taken)
 
-    def is_read_up_to(self, place: Place, id_: int) -> bool:
+    def is_read_up_to(self, position: LogPosition, id_: int) -> bool:
         return self.reader.is_empty(f"{self.log.table} WHERE id <= {id_}")
 
     def note(self, label: str) -> None:

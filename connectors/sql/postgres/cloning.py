@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from restante.connectors.sql.orders import Order, Script, Statement
 from restante.connectors.sql.postgres import definitions, inventory
 from restante.connectors.sql.postgres.reader import PostgresReader
 from restante.connectors.sql.schema import OWN_TABLE, Table
+from restante.connectors.sql.schema_editor import Additions, Script, Statement
 from restante.topology.databases import quote
 
 _FIRST_USERS_OID = 16384
@@ -91,28 +91,34 @@ def _spelling(reader: PostgresReader) -> Iterator[_Objects]:
         reader.run("SELECT set_config('search_path', $1, true)", [path])
 
 
-def script(source: PostgresReader, target: PostgresReader, order: Order) -> Script:
+def script(source: PostgresReader, target: PostgresReader, additions: Additions) -> Script:
     queries, twins = (*definitions.BEFORE_COLUMNS, *definitions.AFTER_COLUMNS), target.tables().values()
     with _spelling(target) as theirs:
         everything = theirs.with_needs([*theirs.rest, *(table.oid for table in twins)])
         present = {each.title: each.sql for each in theirs.defined(everything, queries)}
         ((role,),) = target.run("SELECT current_user")
     with _spelling(source) as ours:
-        seeds = {*(table.oid for table in order.tables), *order.partitions, *(ours.rest if order.has_the_rest else ())}
+        seeds = {
+            *(table.oid for table in additions.tables),
+            *additions.partitions,
+            *(ours.rest if additions.has_the_rest else ()),
+        }
         columns = []
-        for table, name, twin in order.columns:
+        for table, name, twin in additions.columns:
             start = f"ALTER TABLE {twin.sql} ADD IF NOT EXISTS"
             found = source.run(definitions.NEW_COLUMN, [table.oid, name, start])  # nothing, if it has gone again
             for number, sql, otherwise in found:
                 columns.append(Statement(sql, "", otherwise))
                 seeds |= ours.on_column[table.oid, number] | ours.needs_of(table)
         wanted = ours.with_needs(seeds)
-        relevant = wanted | ours.with_needs(table.oid for table in order.chosen)
+        relevant = wanted | ours.with_needs(table.oid for table in additions.chosen)
         before, after = (
             ours.defined(relevant, each) for each in (definitions.BEFORE_COLUMNS, definitions.AFTER_COLUMNS)
         )
-        stores = [oid for table in (*order.chosen, *order.tables) for oid in (table.oid, *table.stores.values())]
-        reactions = () if order.has_triggers else source.run(_REACTIONS, [stores])
+        stores = [
+            oid for table in (*additions.chosen, *additions.tables) for oid in (table.oid, *table.stores.values())
+        ]
+        reactions = () if additions.has_triggers else source.run(_REACTIONS, [stores])
         held = {oid: ", without --target-triggers" for (oid,) in reactions}
         unchecked = (each for each in (*before, *after) if re.search(r" CHECK .* NOT VALID$", each.sql, re.DOTALL))
         held |= {each.oid: ", since it is NOT VALID and would refuse old rows" for each in unchecked}
@@ -128,11 +134,11 @@ def script(source: PostgresReader, target: PostgresReader, order: Order) -> Scri
 
     made, left_out = [*statements(before), *columns, *statements(after)], []
     planned = {statement.sql for statement in made}
-    for each in (*before, *after) if order.chosen else ():
+    for each in (*before, *after) if additions.chosen else ():
         if each.sql not in planned and present.get(each.title) != each.sql and not each.sql.startswith("GRANT"):
             reason = ", which the target has in another form" if each.title in present else ""
             left_out.append(each.title.lstrip("!") + held.get(each.oid, reason))
-    if order.chosen:
+    if additions.chosen:
         known = {each.oid for each in (*before, *after)}
         left_out += [text for oid, text in ours.rest.items() if oid not in known and text != "schema"]
         left_out += [f"the ownership of {owner}: all that is made belongs to {role}" for owner in owners]

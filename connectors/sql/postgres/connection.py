@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from restante.topology.databases import Database, literal, quote
+from restante.connectors.sql.postgres.quoting import literal
+from restante.topology.databases import Database, quote
 
 C = TypeVar("C", bound=psycopg.Connection[Any])
 SPELLING = {"DateStyle": "ISO, MDY", "IntervalStyle": "iso_8601", "extra_float_digits": "3", "bytea_output": "hex"}

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import psycopg
 from psycopg.pq import TransactionStatus
 
+from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.postgres import counters, inventory, raw_text, rights, values
+from restante.connectors.sql.postgres.column_types import TYPES
 from restante.connectors.sql.postgres.connection import (
     connect,
     first_line,
@@ -17,12 +19,14 @@ from restante.connectors.sql.postgres.connection import (
     run,
     settle_in,
 )
+from restante.connectors.sql.postgres.quoting import exactly, folded, literal, whole_row
 from restante.connectors.sql.postgres.reflection import Scope, column_versions, fingerprint, reflect
-from restante.connectors.sql.reader import Altered, Locked, Misfit, Needs, SqlReader
-from restante.connectors.sql.schema import BoundTable, Column, Counter, Table, listed
+from restante.connectors.sql.postgres.urls import PATH_ORIGIN, depends_on_environment
+from restante.connectors.sql.reader import Altered, CastFailed, Locked, RequiredRights, SqlReader
+from restante.connectors.sql.schema import Column, Counter, Table, listed
 from restante.runtime.ports.target import Row
-from restante.runtime.publishing.sql_outbox import OUTBOX, PATH_ORIGIN, POSITIONS, is_placed_by_environment
-from restante.topology.databases import Database, literal, quote
+from restante.runtime.publishing.sql_outbox import OUTBOX, POSITIONS
+from restante.topology.databases import Database, quote
 from restante.topology.errors import Unavailable, UsageError
 
 _OLDEST_SERVER = 14
@@ -43,7 +47,7 @@ class Refused(UsageError):
         self.reason, self.code = first_line(error), error.sqlstate
 
 
-class _Place(NamedTuple):
+class _ScanPosition(NamedTuple):
     """In a table that is read as it is stored, all partitions abreast."""
 
     files: str = ""
@@ -54,6 +58,7 @@ class _Place(NamedTuple):
 
 
 class PostgresReader(SqlReader):
+    types = TYPES
     poll_seconds = 0.02  # NOTIFY would be quicker, but it makes all commits of the server take turns
 
     def __init__(self, database: Database, *, writable: bool = False) -> None:
@@ -93,7 +98,7 @@ class PostgresReader(SqlReader):
             if error.sqlstate == "XX000" and first_line(error).startswith(("cache lookup", "could not open relation")):
                 raise Altered(f"{self.database}: {first_line(error)}") from None  # dropped since the snapshot
             refused = Refused(self.database, error)
-            raise Misfit(str(refused)) if isinstance(error, psycopg.DataError) else refused from None
+            raise CastFailed(str(refused)) if isinstance(error, psycopg.DataError) else refused from None
 
     def close(self) -> None:
         if self._connection:
@@ -185,7 +190,7 @@ class PostgresReader(SqlReader):
             "FROM unnest($1::oid[]) AS oid",
             [list(table.stores.values())],
         )
-        at: _Place = after or _Place(files)
+        at: _ScanPosition = after or _ScanPosition(files)
         if at.files != files:
             raise Altered(f"The table {table.name!r} of {self.database} was rewritten while it was read.")
         start, end = f"'({at.block},{at.offset})'::tid", at.block + at.span
@@ -194,10 +199,10 @@ class PostgresReader(SqlReader):
             f"AND t.ctid < '({end},0)' AND (t.ctid, t.tableoid) > ({start}, {at.partition}::oid) "
             f"ORDER BY t.ctid, t.tableoid LIMIT {size}"
         )
-        following = _Place(files, end, span=min(2 * at.span, 4096)) if end < blocks else None
+        following = _ScanPosition(files, end, span=min(2 * at.span, 4096)) if end < blocks else None
         if len(rows) == size:
             block, offset = map(int, rows[-1][-2].strip("()").split(","))
-            following = _Place(files, block, offset, rows[-1][-1], block - at.block + 1)
+            following = _ScanPosition(files, block, offset, rows[-1][-1], block - at.block + 1)
         return [row[:-2] for row in rows], following
 
     def uncopied(self) -> list[str]:
@@ -206,7 +211,7 @@ class PostgresReader(SqlReader):
     def uncreated(self) -> list[str]:
         return inventory.beside_tables(self.run, self.scope())
 
-    def lacking(self, needs: Needs) -> list[str]:
+    def lacking(self, needs: RequiredRights) -> list[str]:
         return rights.lacking(self.run, needs, self.home())
 
     def counters(self) -> list[Counter]:
@@ -226,7 +231,7 @@ class PostgresReader(SqlReader):
                     AND NOT EXISTS (SELECT FROM {quote(schema)}.{POSITIONS} WHERE name = $2) LIMIT 1"""
                 is_suspect = bool(self.run(unread, [reader, position]))
             else:
-                is_suspect = is_placed_by_environment(self.database, *self.run(PATH_ORIGIN)[0])
+                is_suspect = depends_on_environment(self.database, *self.run(PATH_ORIGIN)[0])
             if is_suspect:
                 raise UsageError(
                     f"The cluster reads the schema {home!r} of {self.database}, and a publisher "
@@ -259,16 +264,3 @@ class PostgresReader(SqlReader):
             yield f"{whole_row(listed(bound.key, 't.'))} IN (SELECT {whole_row(', '.join(terms))} FROM {rows})", given
         else:  # the limit tells the planner how few they are, so that it takes the index
             yield f"({listed(bound.key, 't.')}) IN (SELECT {', '.join(terms)} FROM {rows} LIMIT {len(keys)})", given
-
-
-def folded(sql: str) -> str:
-    return f'lower(({sql})::text COLLATE "default")'
-
-
-def exactly(sql: str) -> str:
-    return f'({sql})::text COLLATE "C"'
-
-
-def whole_row(terms: str) -> str:
-    """Equal only for identical rows, whatever their types, and NULL is NULL."""
-    return exactly(f"ROW({terms})")

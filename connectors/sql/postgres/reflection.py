@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from restante.connectors.sql.portable import named_in, of_check, of_foreign_key, of_index, plain_tokens
+from restante.connectors.sql.constraints import of_check, of_foreign_key, of_index
+from restante.connectors.sql.expressions import named_in, plain_tokens
+from restante.connectors.sql.postgres.quoting import literal
 from restante.connectors.sql.schema import (
     LOG,
     OWN_TABLE,
@@ -17,7 +19,7 @@ from restante.connectors.sql.schema import (
     Version,
     tag,
 )
-from restante.topology.databases import literal, quote
+from restante.topology.databases import quote
 
 Run = Callable[[str, Sequence[Any]], list[Any]]
 _ACTIONS = {"a": "NO ACTION", "r": "RESTRICT", "c": "CASCADE", "n": "SET NULL", "d": "SET DEFAULT"}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from restante.connectors.sql.postgres.reflection import Run
-from restante.connectors.sql.reader import Needs
+from restante.connectors.sql.reader import RequiredRights
 from restante.topology.databases import quote
 
 _ROLE = "quote_ident(current_user)"
@@ -29,11 +29,11 @@ SELECT format('GRANT %s TO %s /* the owner of %s, who alone may change its trigg
 FROM pg_class WHERE oid = ANY ($1::oid[]) AND NOT pg_has_role(relowner, 'USAGE') GROUP BY relowner"""
 
 
-def lacking(run: Run, needs: Needs, home: str) -> list[str]:
+def lacking(run: Run, needs: RequiredRights, home: str) -> list[str]:
     return list(dict.fromkeys(statement for rows in _answers(run, needs, home) for (statement,) in rows))
 
 
-def _answers(run: Run, needs: Needs, home: str) -> Iterator[list[tuple[str]]]:
+def _answers(run: Run, needs: RequiredRights, home: str) -> Iterator[list[tuple[str]]]:
     is_writing = list(needs.privileges) != ["SELECT"]
     yield run(_SCHEMAS, [[table.schema for table in needs.tables], "USAGE"])
     yield run(_RELATIONS, [[table.sql for table in needs.tables], needs.privileges])

@@ -9,18 +9,19 @@ from typing import Any
 import psycopg
 from psycopg.pq import TransactionStatus
 
+from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.guard import TransactionGone
 from restante.connectors.sql.postgres import guard, values
+from restante.connectors.sql.postgres.column_types import TYPES
 from restante.connectors.sql.postgres.connection import connect, first_line, is_outage, no_timeouts, run, settle_in
 from restante.connectors.sql.postgres.guard import SAVEPOINT, GuardedConnection
-from restante.connectors.sql.postgres.reader import folded
+from restante.connectors.sql.postgres.quoting import folded, literal
 from restante.connectors.sql.postgres.reflection import REACTIONS, REFERENCES, Scope, reflect
 from restante.connectors.sql.postgres.writing import Move, Writes, always_identities, storable
-from restante.connectors.sql.schema import RECEIPTS, BoundTable, Column, Table, listed
-from restante.connectors.sql.target import Follower, Reference, SqlTarget, in_key_order
+from restante.connectors.sql.schema import RECEIPTS, Column, Table, listed
+from restante.connectors.sql.target import EngineSettings, Reference, ReferringColumn, SqlTarget, in_key_order
 from restante.runtime.ports.target import Change, Fault, ReceiptKey, Row, UnfitValue
-from restante.runtime.stages.context import NodeContext
-from restante.topology.databases import literal, quote
+from restante.topology.databases import quote
 from restante.topology.endpoints import Receiver
 from restante.topology.errors import TopologyError, Unavailable
 from restante.topology.tables import TableMapping
@@ -45,7 +46,10 @@ AND mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclu
 
 
 class PostgresTarget(SqlTarget):
-    def __init__(self, receiver: Receiver, context: NodeContext) -> None:
+    types = TYPES
+    engine = EngineSettings("postgresql+psycopg://", {"use_native_hstore": False})
+
+    def __init__(self, receiver: Receiver) -> None:
         super().__init__(receiver)
         self._schema = ""
         self._settings = self._resetting = ""  # statements: after BEGIN, and after a call
@@ -407,15 +411,17 @@ class PostgresTarget(SqlTarget):
             return f"(SELECT max({quote(column.name)}) + {step.get(column.base, 1009)} FROM {bound.rows})"
         return f"'empty'::{column.type}" if column.base.endswith("range") else None
 
-    def set_aside(self, bound: BoundTable, key: Row, column: str, value: str, followers: Sequence[Follower]) -> None:
+    def set_aside(
+        self, bound: BoundTable, key: Row, column: str, value: str, referring_columns: Sequence[ReferringColumn]
+    ) -> None:
         """The followers go along, since a foreign key is checked after each statement."""
         writes = Writes()
-        if followers:
+        if referring_columns:
             ((_, *texts),) = self.select_by(bound, bound.key, [key], f"({value})::text, t.{quote(column)}::text")
             value, own = map(literal, texts)
-            for follower in followers:
-                writes.take_along(bound, key, follower, value)
-                self._moves[follower.bound].append(Move(follower.column, value, own))
+            for referring in referring_columns:
+                writes.take_along(bound, key, referring, value)
+                self._moves[referring.bound].append(Move(referring.column, value, own))
         self._write([bound], writes.update(bound, key, f"{quote(column)} = {value}"), checks_now=False)
 
     def _by_table(self, changes: Sequence[Change]) -> dict[BoundTable, list[Row]]:

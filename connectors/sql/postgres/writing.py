@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.postgres import values
-from restante.connectors.sql.postgres.reader import exactly, whole_row
-from restante.connectors.sql.schema import BoundTable, listed
-from restante.connectors.sql.target import Follower, on_conflict, updated_columns
+from restante.connectors.sql.postgres.quoting import exactly, whole_row
+from restante.connectors.sql.schema import listed
+from restante.connectors.sql.target import ReferringColumn, on_conflict, updated_columns
 from restante.runtime.ports.target import Row
 from restante.topology.databases import quote
 
@@ -78,10 +79,10 @@ class Writes:
         self._parts.append(f"UPDATE {bound.rows} AS t SET {assignment} WHERE {self._matching(bound, [key])}")
         return self
 
-    def take_along(self, bound: BoundTable, key: Row, follower: Follower, value: str) -> None:
-        refers = f"{follower.reference.match} AND {self._matching(bound, [key])}"
+    def take_along(self, bound: BoundTable, key: Row, referring: ReferringColumn, value: str) -> None:
+        refers = f"{referring.reference.match} AND {self._matching(bound, [key])}"
         self._parts.append(
-            f"UPDATE {follower.bound.rows} AS c SET {quote(follower.column)} = {value} FROM {bound.rows} AS t "
+            f"UPDATE {referring.bound.rows} AS c SET {quote(referring.column)} = {value} FROM {bound.rows} AS t "
             f"WHERE {refers}"
         )
 

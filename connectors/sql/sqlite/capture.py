@@ -8,6 +8,7 @@ every transaction of the application that has read and is about to write. The lo
 import re
 from collections.abc import Collection, Sequence
 
+from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.capture.triggers import (
     ADDED,
     ANY_ROW,
@@ -16,14 +17,14 @@ from restante.connectors.sql.capture.triggers import (
     ROWS_A_ROUND,
     Capture,
     Entry,
-    Place,
-    Round,
-    Step,
+    LogBatch,
+    LogPosition,
+    TriggerStep,
     label_of,
 )
 from restante.connectors.sql.change_log import forked
 from restante.connectors.sql.reader import Altered, SqlReader
-from restante.connectors.sql.schema import LOG, BoundTable, Table, Version, listed
+from restante.connectors.sql.schema import LOG, Table, Version, listed
 from restante.connectors.sql.sqlite.reader import SqliteReader
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.ports.target import Row
@@ -32,7 +33,7 @@ from restante.topology.errors import RestanteError
 
 KEPT_ROWS = 250_000
 _PATIENCE_SECONDS, _ATTEMPT_SECONDS = 20.0, 0.3
-_NO_LULL = (
+_NEVER_IDLE = (
     "Another program always has a transaction open on the file, which a write from here could make fail. "
     "Pause that program for a moment."
 )
@@ -60,8 +61,8 @@ class SqliteCapture(Capture):
         return sorted({match[0] for match in found if match})
 
     def write(self, statements: Sequence[str], version: int | None = None) -> None:
-        if not self.reader.write_in_a_lull(statements, _PATIENCE_SECONDS, version):
-            raise RestanteError(f"{self.reader.database} was not changed in {_PATIENCE_SECONDS:.0f} s. {_NO_LULL}")
+        if not self.reader.write_when_idle(statements, _PATIENCE_SECONDS, version):
+            raise RestanteError(f"{self.reader.database} was not changed in {_PATIENCE_SECONDS:.0f} s. {_NEVER_IDLE}")
 
     def provide_log(self) -> None:
         if self.find_log():
@@ -103,7 +104,7 @@ class SqliteCapture(Capture):
             for name, event, body in zip(names, _EVENTS, bodies)
         }
 
-    def steps(self, bounds: Sequence[BoundTable]) -> list[Step]:
+    def steps(self, bounds: Sequence[BoundTable]) -> list[TriggerStep]:
         query = "SELECT name, tbl_name, sql FROM sqlite_master WHERE type = 'trigger' AND substr(name, 1, $1) = $2"
         found = self.reader.run(query, [len(self.name), self.name])
         self._planned_for = self.reader.schema_version()
@@ -119,12 +120,14 @@ class SqliteCapture(Capture):
             trim = f"CREATE TRIGGER {name} AFTER INSERT ON {self.name} WHEN NEW.id % 256 = 0 BEGIN {old}; END"
             wanted.append((self.name, {name: trim}))
         steps = [
-            Step(self.name, [f"ALTER TABLE {self.name} ADD COLUMN k{at}"]) for at in range(width, widest) if bounds
+            TriggerStep(self.name, [f"ALTER TABLE {self.name} ADD COLUMN k{at}"])
+            for at in range(width, widest)
+            if bounds
         ]
         for bound in bounds:
             own = [sql for name, table, sql in found if label_of(bound) in name and table == bound.table.name]
             if label_of(bound) in tokens and not all(any(event in sql for sql in own) for event in _EVENTS):
-                steps.append(Step(bound.table.name, [self.voiding(label_of(bound))]))
+                steps.append(TriggerStep(bound.table.name, [self.voiding(label_of(bound))]))
         for name, table, sql in self.reader.run(
             "SELECT name, tbl_name, sql FROM sqlite_master WHERE type = 'trigger' ORDER BY rowid DESC"
         ):
@@ -135,43 +138,48 @@ class SqliteCapture(Capture):
                 installed[name] = ""
         for table, triggers in wanted:
             outdated = [name for name, sql in triggers.items() if installed.pop(name, None) != sql]
-            steps += [Step(table, [f"DROP TRIGGER IF EXISTS {name}", triggers[name]]) for name in outdated]
-        return steps + [Step(self.name, [f"DROP TRIGGER IF EXISTS {name}"], is_needed=False) for name in installed]
+            steps += [TriggerStep(table, [f"DROP TRIGGER IF EXISTS {name}", triggers[name]]) for name in outdated]
+        return steps + [
+            TriggerStep(self.name, [f"DROP TRIGGER IF EXISTS {name}"], is_needed=False) for name in installed
+        ]
 
-    def apply(self, steps: Sequence[Step]) -> None:
+    def apply(self, steps: Sequence[TriggerStep]) -> None:
         if steps:
             self.write([statement for step in steps for statement in step.statements], self._planned_for)
 
-    def try_to_apply(self, steps: Sequence[Step]) -> dict[str, str]:
+    def try_to_apply(self, steps: Sequence[TriggerStep]) -> dict[str, str]:
         statements = [statement for step in steps for statement in step.statements]
-        if not steps or self.reader.write_in_a_lull(statements, _ATTEMPT_SECONDS, self._planned_for):
+        if not steps or self.reader.write_when_idle(statements, _ATTEMPT_SECONDS, self._planned_for):
             return {}
-        return dict.fromkeys((step.table for step in steps), _NO_LULL)
+        return dict.fromkeys((step.table for step in steps), _NEVER_IDLE)
 
     def versions(self, bounds: Sequence[BoundTable]) -> dict[str, Version]:
         """SQLite does not say which table a migration has touched."""
         return dict.fromkeys((bound.table.name for bound in bounds), Version(str(self.reader.schema_version())))
 
-    def start(self, place: Place) -> None:
-        if place.last is None and place.serial is None:
-            place.last = (*self.reader.run(f"SELECT id, nonce FROM {self.name} ORDER BY id DESC LIMIT 1"), (0, None))[0]
-        elif place.last is None:  # release 0.1 deleted what it had read
-            self.log.confirm(place.serial or 0, place.taken)
-            place.last = (self.reader.run(f"SELECT coalesce(min(id) - 1, 0) FROM {self.name}")[0][0], None)
-        place.serial, place.taken = None, []
+    def start(self, position: LogPosition) -> None:
+        if position.last is None and position.serial is None:
+            position.last = (
+                *self.reader.run(f"SELECT id, nonce FROM {self.name} ORDER BY id DESC LIMIT 1"),
+                (0, None),
+            )[0]
+        elif position.last is None:  # release 0.1 deleted what it had read
+            self.log.confirm(position.serial or 0, position.taken)
+            position.last = (self.reader.run(f"SELECT coalesce(min(id) - 1, 0) FROM {self.name}")[0][0], None)
+        position.serial, position.taken = None, []
 
-    def has_news(self, place: Place) -> bool:
-        return not self.is_read_up_to(place, self.last_id())
+    def has_news(self, position: LogPosition) -> bool:
+        return not self.is_read_up_to(position, self.last_id())
 
-    def take(self, place: Place, skipping: Collection[str]) -> Round:
-        last, nonce = place.last or (0, None)
+    def take(self, position: LogPosition, skipping: Collection[str]) -> LogBatch:
+        last, nonce = position.last or (0, None)
         query = f"SELECT id, nonce, label FROM {self.name} WHERE id >= $1 ORDER BY id LIMIT {ROWS_A_ROUND + 1}"
         entries = list(map(Entry._make, self.reader.run(query, [last])))
         if entries and entries[0].id > last:
-            return Round(entries, has_gap=nonce is not None or entries[0].id > last + 1)
+            return LogBatch(entries, has_gap=nonce is not None or entries[0].id > last + 1)
         if nonce is not None and (not entries or entries[0].nonce != nonce):
             raise forked(self.reader)
-        return Round(entries[1:])
+        return LogBatch(entries[1:])
 
     def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:
         bound, label = table.bound, label_of(table.bound)
@@ -186,17 +194,17 @@ class SqliteCapture(Capture):
                 keys += self.reader.run(f"SELECT {terms} FROM {bound.rows} AS t WHERE t._rowid_ IN ({added})")
         return keys
 
-    def advance(self, place: Place, entries: Sequence[Entry]) -> None:
-        place.last = entries[-1].id, entries[-1].nonce
+    def advance(self, position: LogPosition, entries: Sequence[Entry]) -> None:
+        position.last = entries[-1].id, entries[-1].nonce
 
-    def is_read_up_to(self, place: Place, id_: int) -> bool:
-        return place.last is not None and place.last[0] >= id_
+    def is_read_up_to(self, position: LogPosition, id_: int) -> bool:
+        return position.last is not None and position.last[0] >= id_
 
     def has_left(self, table: Table) -> bool:
         query = "SELECT 1 FROM sqlite_master WHERE tbl_name = $1 COLLATE NOCASE AND substr(name, 1, $2) = $3"
         return not self.reader.run(query, [table.name, len(self.name), self.name])
 
-    def unlogged_count(self, bound: BoundTable, place: Place) -> int | None:
+    def unlogged_count(self, bound: BoundTable, position: LogPosition) -> int | None:
         """REPLACE evicts the rows that it collides with, and fires no trigger for them."""
         table = bound.table
         others = [index.columns for index in table.indexes if index.unique] + [table.primary_key] * bool(
@@ -207,7 +215,9 @@ class SqliteCapture(Capture):
             return None
         label = label_of(bound)
         change = f"(label LIKE '{label}{ADDED}%') - (label LIKE '{label}{REMOVED}%')"
-        unread = f"SELECT coalesce(sum({change}), 0) FROM {self.name} WHERE id > {place.last[0] if place.last else 0}"
+        unread = (
+            f"SELECT coalesce(sum({change}), 0) FROM {self.name} WHERE id > {position.last[0] if position.last else 0}"
+        )
         return self.reader.count(table) - int(self.reader.run(unread)[0][0])
 
     def unlogged_writes(self) -> object:

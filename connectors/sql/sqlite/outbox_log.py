@@ -12,11 +12,12 @@ from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
 
-from restante.connectors.sql.change_log import Taken, forked
+from restante.connectors.sql.change_log import forked
 from restante.connectors.sql.outbox.log import OutboxLog
 from restante.connectors.sql.schema import tag
+from restante.connectors.sql.sqlite.outbox_writer import last_read
 from restante.connectors.sql.sqlite.reader import SqliteReader
-from restante.runtime.publishing.sql_outbox import last_read
+from restante.runtime.ports.outbox import Taken
 from restante.topology.errors import UsageError
 
 _ATTEMPT_SECONDS = 0.05
@@ -58,7 +59,7 @@ class SqliteOutboxLog(OutboxLog):
                 f"DELETE FROM {self.positions} WHERE value IN (SELECT nonce {read} AND id <= {end} AND nonce < 0)",
                 f"DELETE {read} AND id <= {end}",
             ]
-            if not self.reader.write_in_a_lull(statements, _ATTEMPT_SECONDS):
+            if not self.reader.write_when_idle(statements, _ATTEMPT_SECONDS):
                 return False
         with self._mark() as mark:
             mark.unlink(missing_ok=True)

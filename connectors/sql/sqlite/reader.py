@@ -14,10 +14,13 @@ from itertools import chain
 from operator import methodcaller
 from typing import Any, TypeVar
 
-from restante.connectors.sql.portable import TOKEN
-from restante.connectors.sql.reader import Altered, Needs, SqlReader
-from restante.connectors.sql.schema import LOG, RECEIPTS, BoundTable, Column, Counter, Table, listed
-from restante.connectors.sql.sqlite import lull
+from restante.connectors.sql.bound_table import BoundTable
+from restante.connectors.sql.column_types import ColumnType, Kind
+from restante.connectors.sql.expressions import has_keyword
+from restante.connectors.sql.reader import Altered, RequiredRights, SqlReader
+from restante.connectors.sql.schema import LOG, RECEIPTS, Column, Counter, Table, listed
+from restante.connectors.sql.sqlite import idle_write
+from restante.connectors.sql.sqlite.column_types import TYPES, candidates
 from restante.connectors.sql.sqlite.connection import OUTAGES, RECEIPTS_DDL, VARIABLES, code_of, connect
 from restante.connectors.sql.sqlite.reflection import reflect
 from restante.connectors.sql.sqlite.snapshot import private_copy
@@ -32,6 +35,7 @@ _RETRY_SECONDS = 0.001  # SQLite's own pauses grow, so that a busy writer would 
 
 
 class SqliteReader(SqlReader):
+    types = TYPES
     poll_seconds = 0.1
 
     def __init__(self, database: Database, *, writable: bool = False) -> None:
@@ -79,15 +83,15 @@ class SqliteReader(SqlReader):
     def begin(self, *, writes: bool, is_patient: bool) -> None:
         self.run("BEGIN IMMEDIATE" if writes else "BEGIN")
 
-    def write_in_a_lull(self, statements: Sequence[str], seconds: float, version: int | None = None) -> bool:
+    def write_when_idle(self, statements: Sequence[str], seconds: float, version: int | None = None) -> bool:
         """Returns whether there was one in that time. `version` is the one that the schema must still have."""
         order = json.dumps([os.path.realpath(self.database.location), statements, version, seconds])
-        done = subprocess.run([sys.executable, "-IS", lull.__file__], input=order, capture_output=True, text=True)
-        if done.returncode == lull.ALTERED:
+        done = subprocess.run([sys.executable, "-IS", idle_write.__file__], input=order, capture_output=True, text=True)
+        if done.returncode == idle_write.ALTERED:
             raise Altered(f"{self.database} is being altered.")
-        if done.returncode not in (lull.WRITTEN, lull.NO_LULL):
+        if done.returncode not in (idle_write.WRITTEN, idle_write.NEVER_IDLE):
             raise UsageError(f"{self.database} cannot be written: {done.stderr.strip() or 'its writer was killed'}.")
-        return done.returncode == lull.WRITTEN
+        return done.returncode == idle_write.WRITTEN
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
@@ -143,6 +147,17 @@ class SqliteReader(SqlReader):
         rows = self.run(f"{select} ORDER BY t._rowid_ LIMIT {size}")
         return [row[:-1] for row in rows], (version, rows[-1]) if len(rows) == size else None
 
+    def portable_type(self, table: Table, column: Column) -> ColumnType:
+        """SQLite enforces no type or length, so the declared one is taken only if every value fits it exactly."""
+        for kind, condition in candidates(column):
+            if self.is_empty(f"{table.sql} WHERE {quote(column.name)} IS NOT NULL AND NOT coalesce({condition}, 0)"):
+                return ColumnType(kind)
+        return ColumnType(Kind.CASELESS_TEXT if column.collation == "NOCASE" else Kind.TEXT)
+
+    def is_auto_numbered(self, table: Table) -> bool:
+        """A key of one column whose type is spelled INTEGER is the rowid."""
+        return [table.columns[name].type.upper() for name in table.primary_key] == ["INTEGER"]
+
     def uncopied(self) -> list[str]:
         virtual = self.run("SELECT name FROM pragma_table_list WHERE schema = 'main' AND type = 'virtual'")
         return [f"the virtual table {name}" for (name,) in virtual]
@@ -151,16 +166,16 @@ class SqliteReader(SqlReader):
         kinds = self.run("SELECT type, name FROM sqlite_master WHERE type IN ('view', 'trigger')")
         return [f"{kind} {name}" for kind, name in kinds if not re.match(LOG, name)]
 
-    def lacking(self, needs: Needs) -> list[str]:
-        places = [self.database.location, os.path.dirname(self.database.location)] * bool(needs.own_table)
-        return [f"chmod +w {shlex.quote(place)}" for place in places if not os.access(place, os.W_OK)]
+    def lacking(self, needs: RequiredRights) -> list[str]:
+        paths = [self.database.location, os.path.dirname(self.database.location)] if needs.own_table else []
+        return [f"chmod +w {shlex.quote(path)}" for path in paths if not os.access(path, os.W_OK)]
 
     def counters(self) -> list[Counter]:
         lasts = dict(self.run("SELECT name, seq FROM sqlite_sequence") if self.has_table("sqlite_sequence") else [])
         return [
             Counter("", ((name, table.primary_key[0]),), lasts.get(name, 0) + 1)
             for name, table in self.tables().items()
-            if "AUTOINCREMENT" in map(str.upper, TOKEN.findall(table.ddl[0]))
+            if has_keyword(table.ddl[0], "AUTOINCREMENT")
         ]
 
     def advance(self, counter: Counter, upcoming: int) -> None:

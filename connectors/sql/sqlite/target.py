@@ -9,13 +9,23 @@ from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
 
+from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.guard import TransactionGone
-from restante.connectors.sql.schema import LOG, RECEIPTS, BoundTable, Column, Table, listed
+from restante.connectors.sql.schema import LOG, RECEIPTS, Column, Table, listed
+from restante.connectors.sql.sqlite.column_types import TYPES, affinity
 from restante.connectors.sql.sqlite.connection import OUTAGES, RECEIPTS_DDL, UNUSABLE, VARIABLES, code_of, connect
 from restante.connectors.sql.sqlite.guard import GuardedConnection, GuardedCursor
-from restante.connectors.sql.sqlite.reflection import affinity, reflect
+from restante.connectors.sql.sqlite.reflection import reflect
 from restante.connectors.sql.sqlite.values import folded, same_value, storable
-from restante.connectors.sql.target import Follower, Reference, SqlTarget, in_key_order, on_conflict, updated_columns
+from restante.connectors.sql.target import (
+    EngineSettings,
+    Reference,
+    ReferringColumn,
+    SqlTarget,
+    in_key_order,
+    on_conflict,
+    updated_columns,
+)
 from restante.runtime.ports.target import Change, Fault, ReceiptKey, Row
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store.folder import file_name
@@ -33,6 +43,8 @@ _QUERY_SIZES = (1, 8, 256, 1024, 4096)
 
 
 class SqliteTarget(SqlTarget):
+    types = TYPES
+    engine = EngineSettings("sqlite://", {})
     has_dear_savepoints = True  # each page that changes is first copied to a temporary file
 
     def __init__(self, receiver: Receiver, context: NodeContext) -> None:
@@ -260,15 +272,17 @@ class SqliteTarget(SqlTarget):
             return "lower(hex(randomblob(8)))"
         return f"(SELECT max({quote(column.name)}) + 1000003 FROM {quote(bound.table.name)})"
 
-    def set_aside(self, bound: BoundTable, key: Row, column: str, value: str, followers: Sequence[Follower]) -> None:
+    def set_aside(
+        self, bound: BoundTable, key: Row, column: str, value: str, referring_columns: Sequence[ReferringColumn]
+    ) -> None:
         self._execute("PRAGMA defer_foreign_keys = ON")
         is_row = " AND ".join(f"t.{quote(name)} IS ?" for name in bound.key)
         ((passing, own),) = self.query(f"SELECT {value}, t.{quote(column)} FROM {bound.rows} AS t WHERE {is_row}", key)
-        for child, name, reference in followers:
+        for child, name, reference in referring_columns:
             refers = f"EXISTS (SELECT 1 FROM {bound.rows} AS t WHERE {is_row} AND {reference.match})"
             self._execute(f"UPDATE OR ABORT {child.rows} AS c SET {quote(name)} = ? WHERE {refers}", [passing, *key])
         self._execute(f"UPDATE OR ABORT {bound.rows} AS t SET {quote(column)} = ? WHERE {is_row}", [passing, *key])
-        for child, name, _ in followers:
+        for child, name, _ in referring_columns:
             self._execute(f"UPDATE OR ABORT {child.rows} SET {quote(name)} = ? WHERE {quote(name)} = ?", [own, passing])
 
     def upsert_together(self, changes: Sequence[Change]) -> None:

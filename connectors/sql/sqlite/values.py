@@ -10,7 +10,7 @@ from uuid import UUID
 import msgspec
 
 from restante.connectors.sql.schema import Column
-from restante.connectors.sql.sqlite.reflection import affinity
+from restante.connectors.sql.sqlite.column_types import NUMBER_AFFINITIES, affinity
 from restante.runtime.ports.target import Row, UnfitValue
 from restante.topology.errors import brief
 
@@ -18,7 +18,6 @@ _INT64 = range(-(2**63), 2**63)
 _EXACT_IN_REAL = range(-(2**53), 2**53 + 1)
 _NOTHING_TO_DO = {str, bytes, type(None), bool}
 _NUMBER = re.compile(r"[ \t-\r]*[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?[ \t-\r]*")  # as SQLite reads one
-_CONVERTING = ("INTEGER", "REAL", "NUMERIC")  # affinities that turn such text into a number
 _to_json = msgspec.json.Encoder(decimal_format="number").encode
 
 
@@ -42,7 +41,11 @@ def as_stored(value: Any, column: Column) -> Any:
 
 def _is_storable(values: Sequence[Any], kind: str) -> bool:
     types = set(map(type, values))
-    if str in types and kind in _CONVERTING and any(type(one) is str and _NUMBER.fullmatch(one) for one in values):
+    if (
+        str in types
+        and kind in NUMBER_AFFINITIES
+        and any(type(one) is str and _NUMBER.fullmatch(one) for one in values)
+    ):
         return False
     if not (numeric := types - _NOTHING_TO_DO):
         return True
@@ -66,7 +69,7 @@ def _stored(value: Any, kind: str, column: str) -> Any:
         return msgspec.to_builtins(value)
     if isinstance(value, list | dict):
         return _to_json(value).decode()
-    if type(value) is str and kind in _CONVERTING and _NUMBER.fullmatch(value):
+    if type(value) is str and kind in NUMBER_AFFINITIES and _NUMBER.fullmatch(value):
         if _reads_back(value, kind):
             return value
     elif type(value) in _NOTHING_TO_DO:

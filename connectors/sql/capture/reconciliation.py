@@ -20,8 +20,8 @@ from restante.connectors.sql.comparison import (
     TARGET,
     Comparison,
     Difference,
-    Printer,
-    printers,
+    Fingerprinter,
+    fingerprinters,
 )
 from restante.connectors.sql.reader import Locked, SqlReader
 from restante.connectors.sql.table_reader import TableReader
@@ -39,29 +39,29 @@ _LOCK_SECONDS = 5.0  # then the table gives way to the next, and begins anew lat
 
 
 @dataclass
-class Ends:
+class FeedContext:
     """What every table of a feed is levelled with."""
 
     target: SqlReader | None  # of a sync
     recall: Recall
     is_patient: bool  # whether to wait for a table that is locked
     is_log_read: Callable[[], Callable[[], bool]]  # as far as it goes now
-    followers: Callable[[str, Sequence[Row]], Pulled]  # the rows that refer to unique values of these
+    relinked: Callable[[str, Sequence[Row]], Pulled]  # the rows that refer to unique values of these
 
 
-class Levelling:
+class Reconciliation:
     """Of one table. The puts of all tables go first, parents first, and then their deletes, children first."""
 
-    def __init__(self, rows: TableRows, progress: Progress, ends: Ends) -> None:
+    def __init__(self, rows: TableRows, progress: Progress, feed: FeedContext) -> None:
         self.rows = rows
         self._progress = progress
-        self._ends = ends
+        self._feed = feed
         self._name = rows.codec.name
         self._is_keyless = rows.mapping.is_keyless
         self._asked, self._is_repair, self._is_survey = progress.asked, progress.is_repair, progress.is_survey
-        self._uses_target = bool(ends.target)
+        self._uses_target = bool(feed.target)
         self._comparison = Comparison(is_keyless=self._is_keyless)
-        self._source, self._target = rows.printer, rows.printer
+        self._source, self._target = rows.fingerprinter, rows.fingerprinter
         self._logged: dict[str, Row] = {}
         self._touched: set[str] = set()  # the rows that the log has named since this began, or that were under way
         self._unsettled: list[Row] = []
@@ -96,7 +96,7 @@ class Levelling:
         deadline = time.monotonic() + _LOCK_SECONDS
         while True:
             try:
-                with table.reader.reading(is_patient=self._ends.is_patient):
+                with table.reader.reading(is_patient=self._feed.is_patient):
                     return action()
             except Locked:
                 if time.monotonic() > deadline:
@@ -116,7 +116,7 @@ class Levelling:
         progress, table = self._progress, self.rows.table
         if not progress.done and not self._is_keyless:
             yield from self._scan(table, self._copy, progress.after)
-            if progress.levelled == self._asked:
+            if progress.reconciled == self._asked:
                 return
         self._has_begun = True
         if self._is_survey and not self._uses_target:
@@ -127,7 +127,7 @@ class Levelling:
         elif self._uses_target and not self._is_keyless:
             self.note_logged(self._unsettled_keys())
         elif self._uses_target:
-            while any(self._ends.recall.unsettled(self._name).values()):
+            while any(self._feed.recall.unsettled(self._name).values()):
                 yield None
         yield from self._compare()
         for page in () if self._is_survey else self._comparison.differences():
@@ -142,7 +142,7 @@ class Levelling:
 
     def _unsettled_keys(self) -> list[Row]:
         keys: list[Row] = []
-        for key in self._ends.recall.unsettled(self._name):
+        for key in self._feed.recall.unsettled(self._name):
             try:
                 (values,) = self.rows.codec.key_rows([key])
             except (InvalidMessage, TypeError, ValueError):  # that of a row which has none
@@ -161,7 +161,7 @@ class Levelling:
 
     def _settle_keyless(self) -> Steps[None]:
         """A digest does not say which row to read again. So this waits until no earlier message can apply."""
-        left: dict[Key, bool] = self._ends.recall.unsettled(self._name)
+        left: dict[Key, bool] = self._feed.recall.unsettled(self._name)
         cancelled: set[Key] = set()
         while left:
             logged = set(map(digest, self._logged.values()))
@@ -172,31 +172,31 @@ class Levelling:
                 yield self.rows.cancellations(stuck)
             else:
                 yield None
-            now = self._ends.recall.unsettled(self._name)
+            now = self._feed.recall.unsettled(self._name)
             left = {key: now[key] for key in left if key in now and key not in logged}
 
     def _compare(self) -> Steps[None]:
-        comparison, target = self._comparison, self._ends.target
+        comparison, target = self._comparison, self._feed.target
         if target:
-            source, self._target = printers(self.rows.table, target, target.tables())
+            source, self._target = fingerprinters(self.rows.table, target, target.tables())
             yield from self._load(TARGET, self._target)
             self._source = source if comparison.counts[TARGET] else self._source  # else rows stay as they are spelled
         else:
-            for prints in self.rows.record.prints(self._ends.recall):
-                comparison.add(TARGET, prints)
+            for fingerprints in self.rows.record.fingerprints(self._feed.recall):
+                comparison.add(TARGET, fingerprints)
                 yield Pulled()
         yield from self._load(SOURCE, self._source)
         self._is_compared = True
 
-    def _load(self, side: int, printer: Printer) -> Steps[None]:
+    def _load(self, side: int, fingerprinter: Fingerprinter) -> Steps[None]:
         # A row that the target has already is not sent, and is the source's all the same.
         records = side == SOURCE and self._uses_target and self._progress.recorded != self.rows.record.edition
 
         def use(rows: list[Row], _: object) -> Pulled:
-            self._comparison.add(side, printer.prints(rows) if rows else [])
+            self._comparison.add(side, fingerprinter.fingerprints(rows) if rows else [])
             return self.rows.record.adding(rows if records else [])
 
-        return self._scan(printer.table, use)
+        return self._scan(fingerprinter.table, use)
 
     def _current(self, keys: Sequence[Row]) -> Steps[Any]:
         return self._read(self.rows.table, lambda: self.rows.current(keys))
@@ -222,8 +222,8 @@ class Levelling:
             yield Pulled()
 
     def _puts(self, keys: Sequence[Row]) -> Pulled:
-        followers = [self._ends.followers(self._name, keys)] if self._comparison.counts[TARGET] else []
-        return joined([self.rows.puts(self.rows.current(keys).rows), *followers])
+        relinked = [self._feed.relinked(self._name, keys)] if self._comparison.counts[TARGET] else []
+        return joined([self.rows.puts(self.rows.current(keys).rows), *relinked])
 
     def deletes(self) -> Steps[None]:
         progress, record = self._progress, self.rows.record
@@ -232,16 +232,16 @@ class Levelling:
         if self._is_compared:
             yield from self._see_to_extra()
         if record.is_kept and progress.editions.keys() - {record.edition}:
-            yield from record.clearing(self._ends.recall)
+            yield from record.clearing(self._feed.recall)
             progress.editions = {record.edition: progress.editions[record.edition]}
-        progress.done, progress.levelled, progress.recorded = True, self._asked, record.edition * record.is_kept
+        progress.done, progress.reconciled, progress.recorded = True, self._asked, record.edition * record.is_kept
         if progress.asked == self._asked:
             progress.is_repair = progress.is_survey = False
 
     def _see_to_extra(self) -> Steps[None]:
         extra, unlike, kept = 0, 0, list[Difference]()
         if not self._may_delete:
-            is_read = self._ends.is_log_read()  # or a row whose delete is still in the log would count
+            is_read = self._feed.is_log_read()  # or a row whose delete is still in the log would count
             while not is_read():
                 yield None
         for page in self._comparison.differences() if self._comparison.counts[TARGET] or self._is_survey else ():
@@ -267,7 +267,7 @@ class Levelling:
             for part in twin.portions(keys):
                 rows += yield from self._read(twin, partial(twin.fetch, part))
         by_name = {each.name: each for each in extra}
-        for positions in self.rows.record.find(self._ends.recall, self._progress.editions, self._target, rows):
+        for positions in self.rows.record.find(self._feed.recall, self._progress.editions, self._target, rows):
             names = self._target.names(twin.keys_of([rows[at] for at in positions]))
             yield from self._delete(self._untouched([by_name[name] for name in names if name in by_name]))
 

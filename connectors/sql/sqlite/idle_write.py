@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-WRITTEN, NO_LULL, ALTERED = 0, 3, 4  # exit codes
+WRITTEN, NEVER_IDLE, ALTERED = 0, 3, 4  # exit codes
 _LOOK_SECONDS = 0.001
 _FILE_LOCKS, _WAL_READERS, _FIRST_READER = (512, 0x4000_0000), (5, 123), (1, 123)  # lengths and offsets
 
@@ -81,7 +81,7 @@ def _write(path: str, statements: Sequence[str], version: int | None, seconds: f
             if held:
                 fcntl.lockf(*held)
         time.sleep(_LOOK_SECONDS)
-    return NO_LULL
+    return NEVER_IDLE
 
 
 if __name__ == "__main__":

@@ -1,29 +1,54 @@
-"""Adds a row to the SQL outbox, in the caller's transaction.
-
-The row lands in the very table that the cluster reads, or the call is refused. So the table is always named in full,
-and every call checks which database it is on.
-"""
+"""Adds rows to the outbox in PostgreSQL. An application with another driver need not have psycopg."""
 
 import datetime
-import sqlite3
+import sys
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from restante.runtime.publishing.sql_connections import Connection, error_code
-from restante.runtime.publishing.sql_outbox import (
-    OUTBOX,
-    PATH_ORIGIN,
-    ddl,
-    is_placed_by_environment,
-    publications_of,
-    published,
+from restante.connectors.sql.outbox.connections import Connection, Drivers, ancestry
+from restante.connectors.sql.outbox.tables import outbox_ddl
+from restante.connectors.sql.outbox.writer import (
+    CONNECT_SECONDS,
+    DriverErrors,
+    OutboxRow,
+    OwnConnection,
+    SqlOutboxWriter,
 )
-from restante.topology.databases import SQLITE, Database, literal, quote
+from restante.connectors.sql.postgres.publications import publications_of, published
+from restante.connectors.sql.postgres.quoting import literal
+from restante.connectors.sql.postgres.urls import PATH_ORIGIN, depends_on_environment
+from restante.runtime.publishing.sql_outbox import OUTBOX
+from restante.topology.databases import Database, quote
 from restante.topology.errors import UsageError
 
-CONNECT_SECONDS = 5
 _NAME = f"SELECT oid::regclass::text FROM pg_class WHERE relname = '{OUTBOX}'"
+
+
+def ddl(schema: str) -> list[str]:
+    prefix = f"{quote(schema)}." if schema else ""
+    return outbox_ddl(prefix, serial_key="bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY", bytes_type="bytea")
+
+
+def _psycopg_cursor(db: Any) -> object:
+    import psycopg
+
+    return psycopg.Cursor(db, row_factory=psycopg.rows.tuple_row)
+
+
+def _psycopg2_cursor(db: Any) -> object:
+    return db.cursor(cursor_factory=sys.modules["psycopg2.extensions"].cursor)
+
+
+def _adapt(db: object) -> Connection | None:
+    classes = ancestry(db)
+    if "psycopg.Connection" in classes:
+        return Connection(db, "format", _psycopg_cursor)
+    if "psycopg2.connection" in classes:
+        return Connection(db, "format", _psycopg2_cursor)
+    if "pg8000.Connection" in classes and hasattr(db, "cursor"):  # pg8000.native has a Connection too, with no cursors
+        return Connection(db, "format", lambda db: db.cursor())
+    return None
 
 
 class Location(NamedTuple):
@@ -38,41 +63,41 @@ _locations: dict[Database, Location] = {}  # for the process, since a program ma
 _tables: dict[Location, int] = {}  # the oid of the outbox, by which it is found when its schema has been renamed
 
 
-class OutboxWriter:
-    def __init__(self, database: Database, reader: str) -> None:
-        self.database = database
-        self.reader = reader
-        self.has_written = False
-
-    def write(self, db: Connection, nonce: int, body: bytes) -> None:
-        """Creates the table too, unless a migration has. A rollback may take it away again."""
-        row, self.has_written = (nonce, self.reader, body), True
-        if not (self._write_sqlite(db, row) if db.dialect == SQLITE else self._write_postgres(db, row)):
-            raise UsageError(
-                f"db= is connected to another database than {self.database}, where nobody would read the message; "
-                "give a connection to that one, on the same server."
-            )
+class PostgresOutboxWriter(SqlOutboxWriter):
+    drivers = Drivers("psycopg, psycopg2, pg8000", {"postgresql"}, _adapt)
+    begin = (
+        "BEGIN ISOLATION LEVEL READ COMMITTED",
+        "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'",
+    )
 
     def prefix(self) -> str:
-        """What qualifies the outbox's tables."""
-        return "main." if self.database.dialect == SQLITE else f"{quote(self._location().schema)}."
+        return f"{quote(self._location().schema)}."
 
-    def _write_sqlite(self, db: Connection, row: tuple[int, str, bytes]) -> bool:
-        # Nothing is read before the insert: a transaction that has read cannot wait for its turn to write.
-        _, _, file = db.rows("PRAGMA database_list")[0]
-        if not self.database.is_at(file):
-            return False
-        insert = f"INSERT INTO {self.prefix()}{OUTBOX} (nonce, reader, body) VALUES (?, ?, ?)"
+    def has_table(self, db: Connection) -> bool:
+        (placeholder,) = db.placeholders(1)
+        return bool(db.rows(f"SELECT 1 WHERE to_regclass({placeholder}) IS NOT NULL", [self.prefix() + OUTBOX]))
+
+    def connect(self, seconds: int) -> OwnConnection:
+        import psycopg
+
+        return psycopg.connect(
+            self.database.location,
+            autocommit=True,
+            prepare_threshold=None,
+            connect_timeout=seconds,
+            tcp_user_timeout=1000 * seconds,
+        )
+
+    def driver_errors(self) -> DriverErrors:
         try:
-            db.run(insert, row)
-        except Exception as error:
-            if error_code(error) != sqlite3.SQLITE_ERROR:
-                raise
-            self._create(db)
-            db.run(insert, row)
-        return True
+            import psycopg
+        except ImportError:
+            raise UsageError(
+                f"A call without db= needs psycopg to reach {self.database}; give db=, or install the extra `postgres`."
+            ) from None
+        return DriverErrors(psycopg.Error, psycopg.OperationalError)
 
-    def _write_postgres(self, db: Connection, row: tuple[int, str, bytes]) -> bool:
+    def insert(self, db: Connection, row: OutboxRow) -> bool:
         if self._insert(db, row, known := self._location()):
             return True
         _locations[self.database] = fresh = _locate(self.database, known)  # the server may have been restarted
@@ -83,7 +108,7 @@ class OutboxWriter:
             _locations[self.database] = _locate(self.database, None)
         return _locations[self.database]
 
-    def _insert(self, db: Connection, row: tuple[int, str, bytes], location: Location) -> bool:
+    def _insert(self, db: Connection, row: OutboxRow, location: Location) -> bool:
         """The table is looked up first, since an insert that failed would take the caller's transaction with it."""
         table = f"{quote(location.schema)}.{OUTBOX}"
         if not (found := db.rows(_lookup(table, location))):
@@ -99,16 +124,13 @@ class OutboxWriter:
             db.run(f"SELECT pg_advisory_xact_lock(hashtext('{OUTBOX}'))")
             if db.rows(_lookup(table, location))[0][0]:  # another publisher has made it meanwhile
                 return self._insert(db, row, location)
-            self._create(db)
+            for statement in (statements := ddl(self._location().schema)):
+                db.run(statement)
             for (publication,) in db.rows(publications_of(OUTBOX)):
                 db.run(f"DROP TABLE {table}")
-                raise published(self.database, publication, ddl(self.database, self.prefix()))
-        db.run(f"INSERT INTO {db.escaped(table)} (nonce, reader, body) VALUES ({', '.join(db.marks(3))})", row)
+                raise published(self.database, publication, statements)
+        db.run(f"INSERT INTO {db.escaped(table)} (nonce, reader, body) VALUES ({', '.join(db.placeholders(3))})", row)
         return True
-
-    def _create(self, db: Connection) -> None:
-        for statement in ddl(self.database, self.prefix()):
-            db.run(statement)
 
 
 @lru_cache(64)
@@ -133,7 +155,7 @@ def _locate(database: Database, known: Location | None) -> Location:
             (origin,) = own.execute(PATH_ORIGIN)
     except psycopg.Error as error:
         return known or _named(database, " ".join(str(error).split()), "Make that URL work here")
-    if is_placed_by_environment(database, *origin):
+    if depends_on_environment(database, *origin):
         raise UsageError(
             f"This program's PGOPTIONS or PGUSER decides that {database} means the schema {schema!r}, and the cluster "
             f"may read another. Name the schema in the URL, as in ?schema={schema}."
@@ -141,11 +163,11 @@ def _locate(database: Database, known: Location | None) -> Location:
     return Location(database.schema or schema, name, start)
 
 
-def _named(database: Database, trouble: str, way_out: str) -> Location:
-    """For a program that cannot connect by the URL, which then has to say all."""
+def _named(database: Database, problem: str, way_out: str) -> Location:
+    """For a program that cannot connect by the URL, so that the URL itself has to name the schema."""
     if not database.schema:
         raise UsageError(
-            f"db= has to ask {database} which schema the cluster reads, and cannot: {trouble}. "
+            f"db= has to ask {database} which schema the cluster reads, and cannot: {problem}. "
             f"{way_out}, or name the schema in the URL, as in ?schema=public."
         )
     return Location(database.schema, unquote(urlsplit(database.shown).path[1:]) or None, None)

@@ -7,7 +7,7 @@ from typing import Any
 
 from restante.connectors.sql.capture.progress import Cursor, Progress
 from restante.connectors.sql.capture.table_rows import TableRows
-from restante.connectors.sql.capture.triggers import Capture, Place, label_of
+from restante.connectors.sql.capture.triggers import Capture, LogPosition, label_of
 from restante.connectors.sql.reader import SqlReader
 from restante.connectors.sql.schema import Version, find_name, tag
 from restante.runtime.messages.keys import digest
@@ -17,7 +17,7 @@ from restante.topology.errors import UsageError
 _SWEEP_SECONDS, _SWEEP_REST = 120.0, 100
 
 
-class Suspicion:
+class StalenessChecks:
     def __init__(self, target: SqlReader | None, recall: Recall) -> None:
         self._target = target
         self._recall = recall
@@ -58,13 +58,13 @@ class Suspicion:
 
     def check_target(self, rows: TableRows, progress: Progress) -> None:
         """At a start, since somebody may have seen to it meanwhile."""
-        if progress.extra or (progress.is_level and rows.mapping.mirror and self._is_empty(rows)):
+        if progress.extra or (progress.is_reconciled and rows.mapping.mirror and self._is_empty(rows)):
             progress.ask()
 
     @staticmethod
-    def check_count(capture: Capture, rows: TableRows, progress: Progress, place: Place) -> None:
+    def check_count(capture: Capture, rows: TableRows, progress: Progress, position: LogPosition) -> None:
         with suppress(UsageError), capture.reader.reading():  # the table has just gone, which the next look shows
-            count = capture.unlogged_count(rows.table.bound, place)
+            count = capture.unlogged_count(rows.table.bound, position)
             if progress.count not in (None, count):
                 progress.ask()
             progress.count = count
@@ -75,7 +75,7 @@ class Suspicion:
         now, writes = time.monotonic(), capture.unlogged_writes()
         rest = max(_SWEEP_SECONDS, _SWEEP_REST * sum(self.spent.values()))
         for name, progress in copied.items():
-            will_be_read = progress.asked > progress.levelled or not (progress.done or progress.after is not None)
+            will_be_read = progress.asked > progress.reconciled or not (progress.done or progress.after is not None)
             seen, since = self.writes.setdefault(name, (writes if will_be_read else None, now))
             if writes != seen and (now > since + rest or (is_hurried and seen is None)) and not progress.is_survey:
                 self.writes[name] = writes, now

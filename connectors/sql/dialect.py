@@ -1,0 +1,75 @@
+"""The one interface between shared code and a database's folder.
+
+To add a database, make a folder beside the others whose module `dialect` has a `DIALECT`, and list it in the registry
+in topology/databases.py.
+
+A dialect is loaded as soon as a URL is parsed, also by a program that only publishes and may lack the driver. So its
+module imports little, and each method imports what it returns.
+
+Shared code writes standard SQL, with names in double quotes. A reader takes the placeholders $1, $2 and so on, and has
+to make its connection understand both. On a user's connection, `outbox.connections.Connection` gives the placeholders.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING
+
+from restante.runtime.ports.outbox import OutboxDialect
+from restante.topology.databases import Database, load_dialect
+
+if TYPE_CHECKING:
+    from restante.connectors.sql.capture.triggers import Capture
+    from restante.connectors.sql.column_types import TypeSystem
+    from restante.connectors.sql.outbox.log import OutboxLog
+    from restante.connectors.sql.reader import SqlReader
+    from restante.connectors.sql.schema_editor import SchemaEditor
+    from restante.runtime.ports.target import Target
+    from restante.runtime.stages.context import NodeContext
+    from restante.topology.endpoints import Receiver
+
+
+class Dialect(OutboxDialect):
+    """Its bases add `parse_url`, `outbox_writer`, `is_file`, `has_one_writer` and `has_schemas`."""
+
+    has_sequences: bool  # a counter is an object of its own, which `sync --create` can make
+    has_stable_oids: bool  # a table keeps its `oid` for life, and no later table gets the same one
+
+    @abstractmethod
+    def types(self) -> TypeSystem:
+        """It needs no driver."""
+
+    @abstractmethod
+    def reader(self, database: Database, *, writable: bool) -> SqlReader:
+        """It connects on first use."""
+
+    @abstractmethod
+    def target(self, receiver: Receiver, context: NodeContext) -> Target:
+        """It connects on first use."""
+
+    @abstractmethod
+    def schema_editor(self, database: Database) -> SchemaEditor:
+        """For the target of a sync."""
+
+    @abstractmethod
+    def capture(self, reader: SqlReader, log: str) -> Capture:
+        """The change data capture that goes by the name `log`, whether or not it is installed."""
+
+    @abstractmethod
+    def capture_logs(self, reader: SqlReader) -> list[str]:
+        """The names of all captures of which the database has any part."""
+
+    @abstractmethod
+    def outbox_ddl(self, database: Database) -> list[str]:
+        """The statements that create the outbox, for a user's own migrations. It needs no driver."""
+
+    @abstractmethod
+    def outbox_log(self, reader: SqlReader, schema: str, owner: str) -> OutboxLog:
+        """The cluster's end of the outbox."""
+
+
+def dialect_of(database: Database) -> Dialect:
+    """Code that is about to connect calls `opening.connector` instead, which also checks for the driver."""
+    dialect = load_dialect(database.dialect)
+    assert isinstance(dialect, Dialect)
+    return dialect
