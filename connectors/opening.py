@@ -97,8 +97,8 @@ class SourceConnections:
             self.feeds[TABLES_FEED] = Feed(
                 tables.pull, every, tables.has_caught_up, problems=tables.problems, reads_to_the_end=True
             )
-            self.formers = {name: partial(tables.form, name) for name in source.tables}
-            self.snapshots = {name: partial(tables.keys, name) for name in source.tables}
+            self.formers = {name: partial(tables.lookups.form, name) for name in source.tables}
+            self.snapshots = {name: partial(tables.lookups.keys, name) for name in source.tables}
         if source.database and source.has_outbox:
             reader = self._open(source.database, writable=True)
             outbox = OutboxFeed(reader, connector(source.database).outbox_log, context.app, source.name)

@@ -41,12 +41,12 @@ class Mirror(NamedTuple):
 
     target: Database
     source_types: Mapping[str, str]  # by column
-    is_alike: bool  # both ends are of one kind
+    is_alike: bool  # both ends are one kind of database
     extra: Extra
-    skips_triggers: bool  # the target's own
+    skips_triggers: bool  # the target's own triggers do not fire on copied rows
     stamp: str  # changes whenever the table has to be compared again
     source_oids: frozenset[int]  # if any, no other table or partition is read: it may be one that is excluded
-    has_lookalike: bool  # among the excluded tables
+    has_lookalike: bool  # an excluded table has the same columns
     target_oid: int
 
 

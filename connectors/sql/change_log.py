@@ -1,7 +1,7 @@
-"""Takes rows out of a log table in a source's database: PostgreSQL's capture log, or the outbox.
+"""Takes rows out of a log table in a source's database: the outbox, or a capture log whose rows are deleted.
 
-The reader always takes the oldest rows that are there, and deletes exactly those that it has stored. So a transaction
-that commits late is never skipped, and a gap in the ids blocks nothing. A position in the same database counts these
+In each round the reader takes the oldest rows that are there, stores them, and deletes exactly those. So a transaction
+that commits late is never skipped, and a gap in the ids blocks nothing. A position in the same database counts the
 rounds. If it is not where the cursor says, the database was restored or has another reader.
 """
 
@@ -40,8 +40,9 @@ class ChangeLog:
 
     def delete(self, taken: Taken) -> list[Any]:
         """Returns the id and nonce of each row that was there."""
-        ids, nonces = (", ".join(str(int(row[at])) for row in taken) or "NULL" for at in (0, 1))
-        # With + 0 no index is searched for every id with every nonce.
+        ids = ", ".join(str(int(id_)) for id_, _ in taken) or "NULL"
+        nonces = ", ".join(str(int(nonce)) for _, nonce in taken) or "NULL"
+        # The + 0 keeps the planner from searching an index for every pair of an id and a nonce.
         query = f"DELETE FROM {self.table} WHERE id IN ({ids}) AND nonce + 0 IN ({nonces}) RETURNING id, nonce"
         return self.reader.run(query)
 

@@ -20,7 +20,7 @@ def refuse(what: str) -> NoReturn:
 
 
 class Guarded:
-    """Goes before a driver's connection among the bases of `ctx.db`."""
+    """A mixin for the class of `ctx.db`. List it before the driver's connection among the bases."""
 
     last_error: BaseException | None = None  # tells this database's errors from those of others that a handler uses
     adjustable: frozenset[str]  # attributes that a call may set for itself

@@ -27,7 +27,11 @@ class _Tokenizer(Tokenizer):
 
 
 def quoted_spans(sql: str) -> Iterator[Span]:
-    """In their order. Adjacent comments make one span. A quote that is never closed counts as bare text."""
+    """In their order. Adjacent comments make one span.
+
+    A quote can seem unclosed, as after `ARRAY['a]`, whose brackets pass for a quoted name. It then ends at its last
+    doubled quote, or else counts as bare text.
+    """
     # Only offsets are used, so this may blank what sqlglot would misread: `]]` for an escape, `{#` for a template's
     # comment, `N'` and `0x` for special literals.
     masked = re.sub(r"(?<=\])\]|[{Nn0]", "?", sql)
@@ -46,7 +50,11 @@ def quoted_spans(sql: str) -> Iterator[Span]:
         if is_whole:
             yield from _comment(sql, offset + done, len(sql))
             return
-        offset += len(rest) - len(rest[done:].lstrip()) + 1  # past the quote at which it stopped
+        unclosed = len(sql) - len(rest[done:].lstrip())
+        offset = unclosed + 1
+        if sql[unclosed] in "'\"`" and (last := sql.rfind(sql[unclosed], offset)) > 0:
+            yield Span(unclosed, last)
+            offset = last
 
 
 def _comment(sql: str, start: int, end: int) -> Iterator[Span]:

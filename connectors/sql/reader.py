@@ -32,7 +32,7 @@ class RequiredRights(NamedTuple):
     privileges: Sequence[str]  # on each of them
     owned: Sequence[Table] = ()  # whose triggers it changes
     counters: Sequence[Counter] = ()
-    own_table: str = ""  # the one that Restante keeps there
+    own_table: str = ""  # the table of Restante's own that it writes there
     schemas: Collection[str] = ()  # in which it makes tables
 
 
@@ -74,7 +74,7 @@ class SqlReader(ABC):
         """The same object for as long as the schema stays the same."""
 
     def reserve_oids(self) -> None:
-        """Of a target: sees to it that a table which is dropped and made again gets another oid."""
+        """For a sync's target: makes sure that a table which is dropped and made again gets another oid."""
 
     @abstractmethod
     def looking_at(self, table: Table) -> AbstractContextManager[None]:
@@ -107,13 +107,14 @@ class SqlReader(ABC):
 
     @abstractmethod
     def lacking(self, needs: RequiredRights) -> list[str]:
-        """What somebody has to run before this role can do that."""
+        """The statements or commands that would give Restante the rights that it lacks."""
 
     @abstractmethod
     def counters(self) -> list[Counter]: ...
 
     @abstractmethod
-    def advance(self, counter: Counter, upcoming: int) -> None: ...
+    def advance(self, counter: Counter, upcoming: int) -> None:
+        """Makes the counter give `upcoming` next."""
 
     def home(self) -> str:
         """The schema that the URL leads to now, in a database that has schemas."""
@@ -128,14 +129,15 @@ class SqlReader(ABC):
 
     @abstractmethod
     def identity(self) -> object:
-        """Equal for two URLs of the same tables."""
+        """Something that is equal for two URLs which lead to the same tables."""
 
     @abstractmethod
     def value(self, sql: str, column: Column, *, is_typed: bool) -> str:
         """How to select a column: for a field of a fixed type, or as the database has it."""
 
     @abstractmethod
-    def folded(self, sql: str, column: Column) -> str: ...
+    def folded(self, sql: str, column: Column) -> str:
+        """SQL for the one spelling of all texts that the column's collation takes for equal."""
 
     @abstractmethod
     def parameter(self, number: int, column: Column, value: Any) -> tuple[str, Any]:
@@ -164,7 +166,7 @@ class SqlReader(ABC):
             raise
 
     def reading(self, *, is_patient: bool = True) -> AbstractContextManager[None]:
-        """All that is read inside is of one instant. For a moment only, since SQLite's writers may have to wait."""
+        """All that is read inside is of one instant. Keep it short, since in some databases writers wait."""
         return nullcontext() if self.is_in_transaction() else self._transaction(writes=False, is_patient=is_patient)
 
     def snapshot(self) -> AbstractContextManager[None]:
@@ -175,7 +177,7 @@ class SqlReader(ABC):
         return self._transaction(writes=True)
 
     def has_table(self, name: str) -> bool:
-        """For Restante's own."""
+        """Whether the URL's schema has this table of Restante's own."""
         return self.home() in self.homes_of(name)
 
     def is_empty(self, rows: str) -> bool:

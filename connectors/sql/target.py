@@ -1,52 +1,28 @@
-"""What SQL targets do alike: check mappings against the schema, and find the rows that stand in a message's way."""
+"""Writes rows to a receiver's tables, and finds the rows that stand in a message's way, whatever the database."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from restante.connectors.sql.bound_table import BoundTable
-from restante.connectors.sql.column_types import TypeSystem
 from restante.connectors.sql.expressions import calls, named_in
-from restante.connectors.sql.schema import Column, Exclusion, Table, find_name, listed
-from restante.runtime.faults.calling import leaves
+from restante.connectors.sql.references import Reference, ReferringColumn
+from restante.connectors.sql.schema import Column, Exclusion, find_name, listed
+from restante.connectors.sql.target_base import TargetBase
 from restante.runtime.faults.halving import halves
 from restante.runtime.ports.target import Fault, KeyClash, Obstacle, Row, UnfitValue, WrongParent
-from restante.topology.databases import quote
-from restante.topology.endpoints import Receiver
-from restante.topology.errors import Reject, TopologyError
 from restante.topology.tables import Join, TableMapping
 
-_NOT_THE_CALLS = (Fault.OUTAGE, Fault.CONFLICT, Fault.LOCKED)  # these mean the same however they are wrapped
 _REFERS = "still refers to it"
-
-
-class Reference(NamedTuple):
-    """Columns by which the rows `c` of one table refer to the rows `t` of another."""
-
-    table: str  # as SQL names it
-    columns: Sequence[str]
-    parent_columns: Sequence[str]
-
-    @property
-    def match(self) -> str:
-        pairs = zip(self.columns, self.parent_columns)
-        return " AND ".join(f"t.{quote(up)} = c.{quote(down)}" for down, up in pairs)
-
-
-class ReferringColumn(NamedTuple):
-    """A column by which the rows of a mapped table refer to a unique value."""
-
-    bound: BoundTable
-    column: str
-    reference: Reference
 
 
 def _for_each_key(select: Callable[[Sequence[Row], int], list[Row]], keys: Sequence[Row], most: int) -> list[Row]:
     """What `select(keys, limit)` finds, up to `most` rows for each key. Each row starts with its key's position.
 
-    Keys share a query, since a column with no index is scanned once for each. They part if it reaches its limit.
+    Keys share a query, since a column with no index is scanned once for each. If that query reaches its
+    limit, each half of the keys gets its own.
     """
     limit = most + 8 * (len(keys) - 1)
     try:
@@ -61,62 +37,8 @@ def _for_each_key(select: Callable[[Sequence[Row], int], list[Row]], keys: Seque
     return [*_for_each_key(select, first, most), *((len(first) + at, *rest) for at, *rest in later)]
 
 
-def in_key_order(bound: BoundTable, rows: list[Row]) -> list[Row]:
-    """The order only saves time, so keys of mixed types stay as they are."""
-    try:
-        return sorted(rows, key=itemgetter(*map(bound.columns.index, bound.key)))
-    except TypeError:
-        return rows
-
-
-def _may_be_respelled(bound: BoundTable, column: Column) -> bool:
-    """Whether equal values can differ, as 7.5 and 7.50 do. A class's own keys have one spelling."""
-    return bool(column.collation or (bound.mapping.mirror and not bound.types.has_one_spelling(column)))
-
-
-def updated_columns(bound: BoundTable) -> list[str]:
-    columns = [bound.table.columns[name] for name in bound.columns]
-    changing = (each for each in columns if each.name not in bound.key or _may_be_respelled(bound, each))
-    return [each.name for each in changing if not each.is_always_identity]
-
-
-def on_conflict(bound: BoundTable, columns: Sequence[str], only_if: Sequence[str] = ()) -> str:
-    """The end of an upsert."""
-    update = ", ".join(f"{quote(name)} = excluded.{quote(name)}" for name in columns)
-    update += f" WHERE {' AND '.join(only_if)}" * bool(only_if)
-    return f"ON CONFLICT ({listed(bound.key)}) DO {f'UPDATE SET {update}' if update else 'NOTHING'}"
-
-
-class EngineSettings(NamedTuple):
-    """What SQLAlchemy's `create_engine` needs in order to work on a target's connection."""
-
-    url: str
-    options: Mapping[str, object]
-
-
-class SqlTarget(ABC):
-    """With a database's subclass, this implements the port `Target`."""
-
-    types: TypeSystem
-    engine: EngineSettings
-    has_dear_savepoints = False
-
-    def __init__(self, receiver: Receiver) -> None:
-        assert receiver.database
-        self.receiver = receiver
-        self.database = receiver.database
-        self._tables: dict[str, Table] | None = None
-        self._bound: dict[str, BoundTable] = {}
-        self._sessions: Any = None
-        self._connect_error: BaseException | None = None
-        self.db: Any = None
-
-    @abstractmethod
-    def reflect(self) -> dict[str, Table]: ...
-
-    @abstractmethod
-    def own_fault(self, error: BaseException) -> Fault | None:
-        """None for an error that this target's connection did not raise."""
+class SqlTarget(TargetBase):
+    """With a database's subclass, this implements the port `Target`, which says what each public method promises."""
 
     @abstractmethod
     def select_by(
@@ -132,7 +54,7 @@ class SqlTarget(ABC):
         """Waits for transactions that are adding a reference to these rows, and keeps later ones out."""
 
     def limit_waits(self, seconds: float) -> None:
-        """These three are for a database that locks single rows."""
+        """This, `is_table_locked` and `locked` are to be overridden for a database that locks single rows."""
 
     def is_table_locked(self) -> bool:
         return True
@@ -152,7 +74,7 @@ class SqlTarget(ABC):
     def set_aside(
         self, bound: BoundTable, key: Row, column: str, value: str, referring_columns: Sequence[ReferringColumn]
     ) -> None:
-        """Gives a row's column the value of that SQL, and no foreign key's action reaches the followers."""
+        """Sets a row's column to the SQL `value`, so that no foreign key's action reaches the rows that refer to it."""
 
     @abstractmethod
     def one_row(self, bound: BoundTable, row: Row) -> tuple[str, list[Any]]:
@@ -163,7 +85,7 @@ class SqlTarget(ABC):
 
     @abstractmethod
     def write_rows(self, bound: BoundTable, rows: list[Row], *, keep_order: bool) -> None:
-        """Leaves a row alone whose key clashes."""
+        """Upserts the rows. It leaves alone a row of the target whose key only the target takes for the same."""
 
     def upsert(self, mapping: TableMapping, rows: list[Row], *, keep_order: bool) -> None:
         try:
@@ -185,7 +107,7 @@ class SqlTarget(ABC):
         return {at: tuple(key) for at, *key in found if any(str(key[part]) != str(given[at][part]) for part in parts)}
 
     def _check_parents(self, bound: BoundTable, join: Join, rows: list[Row]) -> None:
-        """For a foreign key to other columns than the parent's key, which another row may still have."""
+        """Raises WrongParent if a row refers to a unique value that another row than its parent still has."""
         mapping, own = bound.mapping, [find_name(name, bound.columns) for name in join.columns]
         parent = self.bound(next(each for each in self.receiver.tables.values() if each.table == join.parent))
         if None in own or set(join.parent_columns) == set(parent.mapping.key):
@@ -196,33 +118,6 @@ class SqlTarget(ABC):
         columns = [*parent.key, *(find_name(name, parent.table.columns) or name for name in join.parent_columns)]
         if len(self.select_by(parent, columns, wanted, "1")) < len(wanted):
             raise WrongParent(f"A row of {join.parent} does not yet have the value that this one refers to.")
-
-    def fault(self, error: BaseException) -> Fault:
-        if isinstance(error, WrongParent | KeyClash):
-            return Fault.REFERENCE if isinstance(error, WrongParent) else Fault.UNIQUE
-        if isinstance(error, UnfitValue | TopologyError):
-            return Fault.REFUSED
-        if isinstance(error, BaseExceptionGroup):
-            return next((fault for fault in map(self.fault, leaves(error)) if fault in _NOT_THE_CALLS), Fault.OTHER)
-        seen: BaseException | None = error
-        for _ in range(10):  # a handler or its library may have wrapped the driver's error
-            if seen is None:
-                break
-            if fault := Fault.OUTAGE if seen is self._connect_error else self.own_fault(seen):
-                return fault if seen is error or fault in _NOT_THE_CALLS else Fault.OTHER
-            seen = seen.__cause__ or seen.__context__
-        return Fault.OTHER
-
-    def forget_schema(self) -> None:
-        self._tables, self._bound = None, {}
-
-    def bound(self, mapping: TableMapping) -> BoundTable:
-        name = mapping.message_class.name
-        if name not in self._bound:
-            tables, self._tables = self._tables or self.reflect(), None  # read again after a failure: it may be mended
-            self._bound[name] = BoundTable(mapping, tables, self).for_writing()
-            self._tables = tables
-        return self._bound[name]
 
     def find(self, mapping: TableMapping, keys: Sequence[Row]) -> list[int]:
         bound = self.bound(mapping)
@@ -261,7 +156,7 @@ class SqlTarget(ABC):
             select = partial(self._select_some, parent, parent.key, self.key_terms(child, "c."), join)
             found += self._obstacles(child, select, keys, most)
         clashes = self._clashes(parent, keys) if found else {}
-        return [pair for pair in found if pair[0] not in clashes]
+        return [(at, obstacle) for at, obstacle in found if at not in clashes]
 
     def children(
         self, mapping: TableMapping, parent: str, keys: Sequence[Row], most: int
@@ -292,7 +187,7 @@ class SqlTarget(ABC):
 
         def having(columns: Sequence[str]) -> list[Row]:
             found = self.select_by(bound, columns, [[values[name] for name in columns]], self.key_terms(bound, "t."))
-            return [tuple(each[1:]) for each in found]
+            return [tuple(key) for _, *key in found]
 
         collisions = [
             (key, columns)
@@ -331,10 +226,8 @@ class SqlTarget(ABC):
         )
 
     def vacate(self, holder: Obstacle) -> None:
-        bound, mapped = (
-            self.bound(holder.mapping),
-            {self.bound(each).table.name for each in self.receiver.tables.values()},
-        )
+        bound = self.bound(holder.mapping)
+        mapped = {self.bound(each).table.name for each in self.receiver.tables.values()}
         keys = ((name, key) for name, table in (self._tables or {}).items() for key in table.foreign_keys)
         referred = [(name, key.parent_columns) for name, key in keys if key.parent == bound.table.name]
         fixed = {*bound.key, *(column for name, columns in referred if name not in mapped for column in columns)}
@@ -366,12 +259,3 @@ class SqlTarget(ABC):
     def is_referred_to_by_value(self, mapping: TableMapping) -> bool:
         parent = self.bound(mapping)
         return any(set(each.parent_columns) != set(parent.key) for _, each in self._references(parent))
-
-    def session(self) -> Any:
-        try:
-            from restante.connectors.sql.sessions import Sessions
-        except ImportError:
-            raise Reject("ctx.session needs SQLAlchemy; install it, and retry.") from None
-        if self._sessions is None or self._sessions.connection is not self.db:
-            self._sessions = Sessions(self.engine.url, self.engine.options, self.db)
-        return self._sessions.open()

@@ -16,8 +16,8 @@ from restante.syncing.pair import Pair, Plan, topology_of
 from restante.topology.app import Topology
 from restante.topology.errors import Unavailable, UsageError
 
-_LOOK_SECONDS = 0.5
-_SECOND_LOOK_SECONDS = 5.0  # at a problem whose remedy may not show in the tables, such as a GRANT
+_POLL_SECONDS = 0.5
+_RECHECK_SECONDS = 5.0  # for a problem whose remedy may not show in the tables, such as a GRANT
 _SEQUENCES_SECONDS = 10.0
 _SETTLING_SECONDS = 2.0
 Wait = Callable[[float], object]
@@ -64,9 +64,9 @@ class FollowRun(SyncRun):
                 if is_copying := is_copying and not self._is_copied(app, status):
                     show(status)
                 unformed = (counts["failed"] for counts in status.sources[mirror.SOURCE].classes.values())
-                has_problems = plan.spec.problems or any(unformed)  # as when a key of SQLite's has become NULL
+                has_problems = plan.spec.problems or any(unformed)  # as when a row's key has become NULL
                 try:
-                    if plan.survey.is_outdated() or (has_problems and began > surveyed_at + _SECOND_LOOK_SECONDS):
+                    if plan.survey.is_outdated() or (has_problems and began > surveyed_at + _RECHECK_SECONDS):
                         survey, surveyed_at = plan.survey.again(self._pair.followed()), began
                         changed = self._pair.plan(survey, creates=create, is_first=False)
                         self._tell_made(changed)
@@ -87,7 +87,7 @@ class FollowRun(SyncRun):
                 except (Unavailable, UsageError) as error:
                     if told != (told := str(error)):
                         complain(told, prefix="Waiting: ")
-                wait(min(max(_LOOK_SECONDS, 10 * (time.monotonic() - began)), _SECOND_LOOK_SECONDS))
+                wait(min(max(_POLL_SECONDS, 10 * (time.monotonic() - began)), _RECHECK_SECONDS))
 
     def _let_settle(self, old: Spec, new: Spec, wait: Wait) -> None:
         """The feed has stopped reading a table that has changed. Its last messages are better applied than dropped."""

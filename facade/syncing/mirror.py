@@ -81,7 +81,7 @@ class Spec(msgspec.Struct):
         return agreed | self.behind
 
     def expecting(self, tables: Iterable[Table]) -> "Spec":
-        """These are about to be made, or to get columns. The source may lose some again before the next look."""
+        """Notes tables that are about to be made or to get columns, which the source may lose again at once."""
         baselines, behind = self.baselines(), dict(self.behind)
         for table in tables:
             old = baselines.get(table.name, Baseline(table))

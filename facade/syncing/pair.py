@@ -137,7 +137,7 @@ class Pair:
         """With `creates`, this first adds to the target what it can."""
         is_new, carried, tried = not survey.earlier, carrying.Carried([], [], {}), set[str]()
         found = [*survey.mismatches(), *survey.drift()]
-        # A follower goes on to what has come meanwhile, lest it tell an operator to do what it is about to do itself.
+        # A follower also carries what has come meanwhile. Otherwise it would ask an operator to do its own next step.
         while creates and (is_first or (survey.options.follows and _additive(found) - tried)):
             survey, last = self._carry(survey, found, is_whole=is_first)
             is_first, carried, tried = False, carried.then(last), tried | {each.text for each in found}

@@ -18,7 +18,10 @@ def _fed(counter: Counter) -> set[tuple[str, str]]:
 def paired(
     source: SqlReader, target: SqlReader, tables: Collection[str], choice: Choice, *, has_target: bool = True
 ) -> Pairs:
-    """By the column that they feed, or else by name. One that feeds none goes along unless tables are picked."""
+    """Pairs the counters of both ends by the column that they feed, or else by name.
+
+    A sequence that feeds no column is included unless the user has picked tables.
+    """
     chosen, theirs = {name.casefold() for name in tables}, target.counters() if has_target else []
     by_column = {column: twin for twin in theirs for column in _fed(twin)}
     by_name = {twin.name: twin for twin in theirs if twin.name}
@@ -35,7 +38,7 @@ def paired(
 
 
 def behind(pairs: Pairs) -> Iterator[tuple[Counter, int]]:
-    """Each with the value that it should give next."""
+    """The target's counters that are behind, each with the value that it should give next."""
     for own, twin in pairs:
         if own and twin and own.upcoming is not None and twin.upcoming is not None:
             wanted = own.upcoming - own.step + twin.step

@@ -1,5 +1,8 @@
-"""Compares two databases row by row, in short transactions. On a followed pair, a row that differs is looked at again
-until it is equal, or is seen to be changing at both ends, or has stood still while the sync had nothing for it."""
+"""Compares two databases row by row, in short transactions.
+
+On a followed pair a row may differ only because its change is under way. So such a row is read again until it is equal,
+or is seen to be changing at both ends, or has stood still while the sync had no message for it.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +38,7 @@ _EXAMPLES = 5
 _MOST_SUSPECTS = 200_000  # with more, a table differs whatever is in flight
 _PATIENCE_SECONDS = 60.0
 _PAUSE_SECONDS = 0.25
-_STILL_LOOKS = 12  # for a row that the sync may be holding; one that it is not counts three for each
+_STILL_READS = 12  # until a row counts as different; a read counts thrice if the sync has no message for it
 
 
 @dataclass
@@ -64,7 +67,7 @@ class Follower:
         self._pair, self._capture, self.recall = pair, capture, recall
 
     def wait_for_reading(self, name: str, seconds: float) -> None:
-        """Until it has taken in all that has happened to a table by now, or cannot."""
+        """Waits until the sync has read all that has happened to a table by now, or turns out to be unable to."""
         self._capture.find_log()
         last, deadline, asked = self._capture.last_id(), time.monotonic() + seconds, None
         while time.monotonic() < deadline and self._pair.folder.is_running():
@@ -80,7 +83,7 @@ class Follower:
             time.sleep(0.02)
 
     def wait_for_applying(self, name: str) -> None:
-        """While the table's messages that are moving now become fewer."""
+        """Waits for as long as the table's messages that are under way now keep becoming fewer."""
         left, deadline = self._moving(name), time.monotonic() + _PATIENCE_SECONDS
         while len(left) > _MOST_SUSPECTS // 100 and time.monotonic() < deadline:
             time.sleep(_PAUSE_SECONDS)
@@ -94,7 +97,7 @@ class Follower:
 @dataclass
 class _Suspect:
     difference: Difference
-    at_source: list[Any] = field(default_factory=list)  # each state that a look has found
+    at_source: list[Any] = field(default_factory=list)  # each state that a read has found
     at_target: list[Any] = field(default_factory=list)
     stillness: int = 0
 
@@ -189,7 +192,7 @@ class Verifier:
                 is_cleared = suspect.has_cleared(*(states.get(own, [None])[0] for states in (source, target)))
                 is_moving = False if unsettled is None else unsettled.get(key)
                 suspect.stillness += 3 if is_moving is None else not is_moving
-                if is_cleared or suspect.stillness >= _STILL_LOOKS:
+                if is_cleared or suspect.stillness >= _STILL_READS:
                     lasting += [suspect.difference] * (not is_cleared)
                     del suspects[own]
             time.sleep(_PAUSE_SECONDS * bool(suspects))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from restante.topology.tables import TableMapping
 
 Row = Sequence[Any]
-ReceiptKey = tuple[str, str, int]  # the ledger, the receiver and the slot
+ReceiptKey = tuple[str, str, int]  # the ledger, the receiver and the worker's index
 
 
 class Fault(enum.Enum):
@@ -51,10 +51,10 @@ class Change(NamedTuple):
 
 class Target(Protocol):
     db: Any  # for handlers
-    has_dear_savepoints: bool
+    has_dear_savepoints: bool  # a savepoint costs so much that it is worth avoiding
 
     def begin(self, waiting: Callable[[], AbstractContextManager[Any]]) -> None:
-        """Connects if need be. Waits for its turn inside `waiting()`, so as not to be taken for hung."""
+        """Connects if need be. Waits for other writers inside `waiting()`, so as not to be taken for hung."""
 
     def begin_reading(self) -> None: ...
     def commit(self) -> None: ...
@@ -90,7 +90,7 @@ class Target(Protocol):
         """Reads a receipt, after any transaction that may still be writing it has ended."""
 
     def read_receipts(self, ledger: str, receiver: str) -> dict[int, tuple[int, bytes]]:
-        """Every slot's, as last committed, without waiting for any."""
+        """Every worker's receipt by its index, as last committed, without waiting for any."""
 
     def write_receipt(self, key: ReceiptKey, serial: int, reports: bytes) -> None: ...
     def upsert(self, mapping: TableMapping, rows: list[Row], *, keep_order: bool) -> None: ...
@@ -111,16 +111,16 @@ class Target(Protocol):
     def children(
         self, mapping: TableMapping, parent: str, keys: Sequence[Row], most: int
     ) -> list[tuple[int, Obstacle]]:
-        """The same for objects of a class that has no table: the rows of this table that name them in `parents=`."""
+        """As `referrers`, for objects of a class with no table: this table's rows that name them in `parents=`."""
 
     def unmapped_referrers(self, mapping: TableMapping, keys: Sequence[Row], *, to_delete: bool) -> dict[int, str]:
-        """The same for tables that have no mapping: by position, one whose foreign key refers to that row."""
+        """By the position of each key, a table with no mapping in which a foreign key refers to that row."""
 
     def holders(self, mapping: TableMapping, row: Row) -> list[Obstacle]:
         """Other rows that have one of this row's unique values."""
 
     def vacate(self, holder: Obstacle) -> None:
-        """Gives a row that is about to change or go a passing value in place of its unique one, if that is safe.
+        """Gives a row that is about to change or go a passing value instead of its unique one, if that is safe.
 
         Rows that refer to the value still have it after the `upsert_together` that follows.
         """

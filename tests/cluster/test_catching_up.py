@@ -51,7 +51,7 @@ def test_so_does_any_other_write_that_passes_sqlites_triggers(new_db, start, cha
 
 
 @pytest.mark.parametrize("is_running", [False, True])
-def test_a_target_that_is_restored_while_nothing_flows_halts_and_is_levelled_once_accepted(
+def test_a_target_that_is_restored_while_nothing_flows_halts_and_is_reconciled_once_accepted(
     new_db, start, kind, is_running
 ):
     source = new_db("postgres", "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1), (2)")

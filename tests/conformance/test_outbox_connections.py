@@ -88,7 +88,7 @@ def test_the_callers_search_path_does_not_move_the_outbox(source, new_db, named)
     assert arrived() == [1, 2]
 
 
-def place_by_environment(db, postgres, monkeypatch, way):
+def schema_by_environment(db, postgres, monkeypatch, way):
     """Returns a URL that leads to another schema than public only under the variables that are now set."""
     info, role = db.connection.info, f"role_{db.connection.info.dbname}"
     db("CREATE SCHEMA own")
@@ -111,7 +111,7 @@ WAYS = ["PGOPTIONS", "a role's path", "a role's schema"]
 
 @pytest.mark.parametrize("way", WAYS)
 def test_a_publisher_whose_environment_decides_the_schema_has_to_name_it(source, new_db, postgres, monkeypatch, way):
-    url = place_by_environment(db := new_db("postgres"), postgres, monkeypatch, way)
+    url = schema_by_environment(db := new_db("postgres"), postgres, monkeypatch, way)
     with pytest.raises(RestanteError, match=r"PGOPTIONS or PGUSER .*\?schema="):
         Publisher(only_app(url), "erp").publish(Customer(1), db=db.connection)
     out, arrived = source(f"{url}?schema=own")
@@ -125,7 +125,7 @@ def test_a_cluster_whose_environment_decides_the_schema_names_an_outbox_elsewher
 ):
     db = new_db("postgres")
     Publisher(only_app(db.url), "erp").publish(Customer(1), db=db.connection)
-    _, arrived = source(place_by_environment(db, postgres, monkeypatch, way))
+    _, arrived = source(schema_by_environment(db, postgres, monkeypatch, way))
     with pytest.raises(RestanteError, match="restante_outbox in 'public'"):
         arrived()
 

@@ -224,7 +224,7 @@ def test_nor_does_the_outbox_while_it_is_read_and_its_rows_go_later(new_db, harn
 
 
 @pytest.mark.parametrize("were_applied", [True, False])
-def test_a_new_folder_asks_about_rows_that_have_stayed_for_want_of_a_lull(new_db, tmp_path, were_applied):
+def test_a_new_folder_asks_about_rows_that_have_stayed_because_the_file_was_never_idle(new_db, tmp_path, were_applied):
     db = new_db("sqlite", TABLES)
 
     def drain(key):

@@ -1,4 +1,7 @@
-"""The cursor of a table feed: its place in the log, and how far each table is known to be level."""
+"""The cursor of a table feed: its position in the log, and how far each table has been copied and reconciled.
+
+It is stored under these field names, so they may not change.
+"""
 
 from decimal import Decimal
 from typing import Any
@@ -12,21 +15,21 @@ from restante.runtime.messages.packing import unpack_values
 
 
 class Progress(Struct, omit_defaults=True):
-    stamp: Any  # of the mapping. Release 0.1 had a list: the triggers' token, and a digest of the fields.
+    stamp: Any  # a digest of the mapping. Release 0.1 had a list: the triggers' token, and a digest of the fields.
     version: Version | None = None
-    done: bool = False  # with the first copy
-    after: Any = None  # the last key that it has read
-    asked: int = 0  # counts the reasons for comparing the table
-    reconciled: int = msgspec.field(default=0, name="levelled")  # the value of `asked` at the last one that finished
+    done: bool = False  # the first copy has finished
+    after: Any = None  # the last key that the first copy has read
+    asked: int = 0  # counts the requests to reconcile the table
+    reconciled: int = msgspec.field(default=0, name="levelled")  # how many of those have been met
     is_repair: bool = False  # an operator asked, and has agreed to deletes
-    is_survey: bool = False  # release 0.1 has copied it, so the next comparison only takes stock
+    is_survey: bool = False  # release 0.1 has copied it, so the next comparison only counts differences
     is_owned: bool = False  # the target has no rows but those that came from here
-    target_oid: int = 0  # of the table that this was found for
+    target_oid: int = 0  # of the target's table to which `is_owned` applies
     is_held: bool = False  # it cannot be read just now
     extra: int = 0  # rows that only the target has, and that were left there
-    editions: dict[str, list[str]] = msgspec.field(default_factory=dict)  # in the record of rows, with their keys
+    editions: dict[str, list[str]] = msgspec.field(default_factory=dict)  # the key columns of each in `RowRecord`
     recorded: str = ""  # the edition that has every row
-    unlike: int = 0  # other rows that differed when it took stock
+    unlike: int = 0  # other rows that differed in that survey
     count: int | None = None  # of the source's rows, as far as the log has told
 
     @property
@@ -39,7 +42,7 @@ class Progress(Struct, omit_defaults=True):
 
 class Cursor(LogPosition):
     copied: dict[str, Progress] = msgspec.field(default_factory=dict)  # by class
-    accepts: int = 0  # an operator's, that the tables have been levelled for
+    accepts: int = 0  # how many of an operator's `resume --accept` have led to a reconciliation
 
     @classmethod
     def of(cls, plain: Any) -> "Cursor":

@@ -1,7 +1,7 @@
-"""Brings tables level: copies those that are new, and compares the others and sends what differs.
+"""Reconciles one table: copies it if it is new, or else compares it with what has arrived and sends the differences.
 
-The log is read between any two steps. A row that it names is in its hands, and a row that differs is read once more
-just before it is sent. So nothing that is sent here is older than what the log has sent.
+The feed reads the log between any two steps. A row that the log names is left to the feed, and a row that differs is
+read once more just before it is sent. So nothing that is sent here is older than what the feed has sent.
 """
 
 import time
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from restante.connectors.sql.capture.progress import Progress
 from restante.connectors.sql.capture.row_record import is_storable
-from restante.connectors.sql.capture.table_rows import TableRows, joined
+from restante.connectors.sql.capture.table_rows import Current, TableRows, joined
 from restante.connectors.sql.comparison import (
     EXTRA,
     MISSING,
@@ -40,17 +40,17 @@ _LOCK_SECONDS = 5.0  # then the table gives way to the next, and begins anew lat
 
 @dataclass
 class FeedContext:
-    """What every table of a feed is levelled with."""
+    """What a reconciliation needs of its feed."""
 
     target: SqlReader | None  # of a sync
     recall: Recall
-    is_patient: bool  # whether to wait for a table that is locked
-    is_log_read: Callable[[], Callable[[], bool]]  # as far as it goes now
-    relinked: Callable[[str, Sequence[Row]], Pulled]  # the rows that refer to unique values of these
+    is_one_off: bool  # a copy with no capture, which waits for a locked table and fails on any error
+    is_log_read: Callable[[], Callable[[], bool]]  # gives a test of whether the log has been read to its present end
+    relinked: Callable[[str, Sequence[Row]], Pulled]  # the rows that refer to unique values of these rows
 
 
 class Reconciliation:
-    """Of one table. The puts of all tables go first, parents first, and then their deletes, children first."""
+    """`puts` runs first and `deletes` later, so that other tables' steps can come in between."""
 
     def __init__(self, rows: TableRows, progress: Progress, feed: FeedContext) -> None:
         self.rows = rows
@@ -78,7 +78,7 @@ class Reconciliation:
 
     @property
     def _may_delete(self) -> bool:
-        """Any row that the other side has and the source lacks."""
+        """Whether any row that the source lacks may be deleted."""
         mirror = self.rows.mapping.mirror
         is_allowed = not mirror or self._is_repair or self._progress.is_owned or mirror.extra is Extra.DELETE
         return is_allowed and not (self._is_survey or self._keeps_extra)
@@ -96,7 +96,7 @@ class Reconciliation:
         deadline = time.monotonic() + _LOCK_SECONDS
         while True:
             try:
-                with table.reader.reading(is_patient=self._feed.is_patient):
+                with table.reader.reading(is_patient=self._feed.is_one_off):
                     return action()
             except Locked:
                 if time.monotonic() > deadline:
@@ -107,7 +107,7 @@ class Reconciliation:
         self, table: TableReader, use: Callable[[list[Row], Any], Pulled | None], after: Any = None
     ) -> Steps[None]:
         while True:
-            rows, after = yield from self._read(table, lambda after=after: table.page(after))  # type: ignore[misc]
+            rows, after = yield from self._read(table, partial(table.page, after))
             yield use(rows, after) or Pulled()
             if after is None:
                 return
@@ -145,13 +145,14 @@ class Reconciliation:
         for key in self._feed.recall.unsettled(self._name):
             try:
                 (values,) = self.rows.codec.key_rows([key])
-            except (InvalidMessage, TypeError, ValueError):  # that of a row which has none
+            except (InvalidMessage, TypeError, ValueError):  # it stands for a row whose key is not valid
                 continue
-            keys += [values] * (len(values) == len(self.rows.table.bound.key))
+            if len(values) == len(self.rows.table.bound.key):
+                keys.append(values)
         return keys
 
     def _resend_unsettled(self) -> Steps[None]:
-        """The target does not show yet what these will do to it, so they get a newer message in any case."""
+        """Rows with a message under way get a newer one, since the target does not show yet what that will do."""
         keys = self._unsettled_keys()
         for start in range(0, len(keys), _KEYS_A_STEP):
             current = yield from self._current(keys[start : start + _KEYS_A_STEP])
@@ -198,7 +199,7 @@ class Reconciliation:
 
         return self._scan(fingerprinter.table, use)
 
-    def _current(self, keys: Sequence[Row]) -> Steps[Any]:
+    def _current(self, keys: Sequence[Row]) -> Steps[Current]:
         return self._read(self.rows.table, lambda: self.rows.current(keys))
 
     def _spare(self, missing: list[Row]) -> Steps[None]:
@@ -230,7 +231,7 @@ class Reconciliation:
         for start in range(0, len(self._unsettled), _KEYS_A_STEP):
             yield self.rows.deletes((yield from self._current(self._unsettled[start : start + _KEYS_A_STEP])).gone)
         if self._is_compared:
-            yield from self._see_to_extra()
+            yield from self._handle_extra()
         if record.is_kept and progress.editions.keys() - {record.edition}:
             yield from record.clearing(self._feed.recall)
             progress.editions = {record.edition: progress.editions[record.edition]}
@@ -238,7 +239,7 @@ class Reconciliation:
         if progress.asked == self._asked:
             progress.is_repair = progress.is_survey = False
 
-    def _see_to_extra(self) -> Steps[None]:
+    def _handle_extra(self) -> Steps[None]:
         extra, unlike, kept = 0, 0, list[Difference]()
         if not self._may_delete:
             is_read = self._feed.is_log_read()  # or a row whose delete is still in the log would count
@@ -260,7 +261,7 @@ class Reconciliation:
         progress.is_owned, progress.extra, progress.unlike = not extra, extra * (not self._keeps_extra), unlike
 
     def _delete_own(self, extra: list[Difference]) -> Steps[None]:
-        """Among rows that are to stay unless they came from here."""
+        """With --keep-extra: deletes those of the extra rows that this sync once sent."""
         twin, rows = self._target.table, [each.values for each in extra]
         if not self._is_keyless:  # their key may have been another then
             keys, rows = rows, []

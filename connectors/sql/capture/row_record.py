@@ -49,7 +49,7 @@ class RowRecord:
             yield [(name[_EDITION_LENGTH:], state, key) for name, (state, key) in page if name.startswith(self.edition)]
 
     def clearing(self, recall: Recall) -> Iterator[Pulled]:
-        """Of earlier editions."""
+        """Removes the entries of earlier editions."""
         for page in recall.sent(self._name):
             yield self._change({name: None for name, _ in page if not name.startswith(self.edition)})
 

@@ -1,4 +1,4 @@
-"""Keeps a source's mappings bound to its tables while those change. One that does not fit is held, and no other."""
+"""Keeps a source's mappings bound to its tables while those change. Only one that no longer fits is held."""
 
 from collections.abc import Mapping
 
@@ -55,10 +55,10 @@ class SourceTables:
         self.mappings = {name: mappings[name] for name in sorted(mappings, key=self.lineage.depth)}
         self._tables: dict[str, Table] | None = None
         self.readable: dict[str, TableRows] = {}  # by class, parents first
-        self.held: dict[str, str] = {}  # why the others are not
+        self.held: dict[str, str] = {}  # by class, why the others cannot be read
         self.versions: dict[str, Version] = {}
         self._followed: set[str] = set()  # the classes whose tables have had their triggers in this run
-        self.labels: dict[str, str] = {}  # the class of each
+        self.labels: dict[str, str] = {}  # the class that each label in the log stands for
 
     def bound(self) -> tuple[dict[str, TableRows], dict[str, str]]:
         """The tables as they are now, whatever their triggers, and why the others cannot be read."""
@@ -72,7 +72,7 @@ class SourceTables:
         return readable, held
 
     def _bound_and_not_swapped(self, capture: Capture) -> tuple[dict[str, TableRows], dict[str, str]]:
-        """After VACUUM a table of SQLite's may have the very oid of the one that it has replaced."""
+        """Also holds a table that has lost its triggers. Where oids are not stable, it may be an excluded one."""
         readable, held = self.bound()
         for name, rows in list(readable.items()):
             mirror, table = rows.mapping.mirror, rows.table.bound.table
@@ -84,9 +84,11 @@ class SourceTables:
                 del readable[name]
         return readable, held
 
-    def relinked(self, name: str) -> list[tuple[TableRows, Join]]:
-        """The tables that refer to other columns of this one than its key, or to its key in any case. When a row gets
-        another key, theirs have another parent, though none of them is written."""
+    def referring_by_value(self, name: str) -> list[tuple[TableRows, Join]]:
+        """The tables that refer to other columns of this one than its key, or to a key that ignores case.
+
+        When a row here gets another key, their rows get another parent although no trigger fires for them.
+        """
         parent, bound = self.mappings[name], self.readable[name].table.bound
         is_loose = any(bound.table.columns[each].collation and not bound.is_folded(each) for each in bound.key)
         return [

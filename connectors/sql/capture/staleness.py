@@ -1,9 +1,8 @@
-"""Tells when a table has to be levelled, because it may have changed with no trigger firing."""
+"""Tells when a table has to be reconciled, because it may have changed with no trigger firing."""
 
 import time
-from collections import defaultdict
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from restante.connectors.sql.capture.progress import Cursor, Progress
 from restante.connectors.sql.capture.table_rows import TableRows
@@ -14,15 +13,21 @@ from restante.runtime.messages.keys import digest
 from restante.runtime.ports.source import Recall
 from restante.topology.errors import UsageError
 
-_SWEEP_SECONDS, _SWEEP_REST = 120.0, 100
+_SWEEP_SECONDS, _SWEEP_FACTOR = 120.0, 100
+
+
+class _Sweep(NamedTuple):
+    """When `check_writes` last asked for a table to be reconciled."""
+
+    writes: object  # what `Capture.unlogged_writes` gave then
+    at: float
 
 
 class StalenessChecks:
     def __init__(self, target: SqlReader | None, recall: Recall) -> None:
         self._target = target
         self._recall = recall
-        self.spent: dict[str, float] = defaultdict(float)  # by class, on its last levelling
-        self.writes: dict[str, tuple[object, float]] = {}  # `unlogged_writes` when it last asked, and the time
+        self.writes: dict[str, _Sweep] = {}  # by class
 
     def _is_empty(self, rows: TableRows) -> bool:
         """Whether nothing of the table is known to have arrived."""
@@ -43,7 +48,7 @@ class StalenessChecks:
         return progress
 
     def check_version(self, capture: Capture, rows: TableRows, progress: Progress, version: Version) -> bool:
-        """Returns whether the table has changed, so that any levelling has to begin anew."""
+        """Returns whether the table has changed, so that a reconciliation that is under way has to begin anew."""
         has_changed = False
         if isinstance(progress.stamp, list) and progress.stamp == _released_stamp(capture, rows):
             progress.ask()
@@ -57,32 +62,37 @@ class StalenessChecks:
         return has_changed
 
     def check_target(self, rows: TableRows, progress: Progress) -> None:
-        """At a start, since somebody may have seen to it meanwhile."""
+        """Runs at a start, since somebody may have emptied the target or deleted its extra rows meanwhile."""
         if progress.extra or (progress.is_reconciled and rows.mapping.mirror and self._is_empty(rows)):
             progress.ask()
 
     @staticmethod
     def check_count(capture: Capture, rows: TableRows, progress: Progress, position: LogPosition) -> None:
-        with suppress(UsageError), capture.reader.reading():  # the table has just gone, which the next look shows
+        with suppress(UsageError), capture.reader.reading():  # the table has just gone, which the next full check shows
             count = capture.unlogged_count(rows.table.bound, position)
             if progress.count not in (None, count):
                 progress.ask()
             progress.count = count
 
-    def check_writes(self, capture: Capture, copied: dict[str, Progress], *, is_hurried: bool) -> None:
-        """Writes that leave no trace are rare, so this waits longer than other reasons for levelling. A drain hurries
-        it only once, or beside a busy application it would never end."""
+    def check_writes(
+        self, capture: Capture, copied: dict[str, Progress], seconds_for_all: float, *, is_hurried: bool
+    ) -> None:
+        """Sweeps all tables now and then, if the database has been written to and a write could pass the triggers.
+
+        Such writes are rare, so the pause is long. A drain skips it only once, or beside a busy application the drain
+        would never end.
+        """
         now, writes = time.monotonic(), capture.unlogged_writes()
-        rest = max(_SWEEP_SECONDS, _SWEEP_REST * sum(self.spent.values()))
+        rest = max(_SWEEP_SECONDS, _SWEEP_FACTOR * seconds_for_all)
         for name, progress in copied.items():
             will_be_read = progress.asked > progress.reconciled or not (progress.done or progress.after is not None)
-            seen, since = self.writes.setdefault(name, (writes if will_be_read else None, now))
+            seen, since = self.writes.setdefault(name, _Sweep(writes if will_be_read else None, now))
             if writes != seen and (now > since + rest or (is_hurried and seen is None)) and not progress.is_survey:
-                self.writes[name] = writes, now
+                self.writes[name] = _Sweep(writes, now)
                 progress.ask()
 
     def check_accepts(self, cursor: Cursor) -> None:
-        """A sync's target may have been restored, or a damaged frame given up."""
+        """An operator has accepted that a sync's target was restored, or that a damaged frame is lost."""
         if self._target and (accepts := self._recall.accepts()) != cursor.accepts:
             cursor.accepts = accepts
             for progress in cursor.copied.values():
@@ -90,7 +100,7 @@ class StalenessChecks:
 
 
 def _released_stamp(capture: Capture, rows: TableRows) -> list[Any]:
-    """What release 0.1 has stored for a table whose triggers have been in place ever since."""
+    """What release 0.1 has stored for a table whose triggers have never been missing since."""
     return [capture.tokens().get(label_of(rows.table.bound)), digest(rows.codec.field_names)]
 
 

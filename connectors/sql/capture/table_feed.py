@@ -1,18 +1,20 @@
-"""Publishes tables: first the rows that are there, then each change. A table whose changes may have gone unseen is
-levelled, while the others flow.
+"""Publishes tables: first the rows that are there, and then each change.
+
+A table whose changes may have gone unseen is reconciled (compared, and the differences sent) while the others flow.
 
 One worker does all that, and always reads a row as it is at that moment. So whichever read of a row comes last is the
 newest, and an old page of the first copy cannot overtake a change.
 """
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from restante.connectors.sql.capture.lookups import RowLookups
 from restante.connectors.sql.capture.progress import Cursor
-from restante.connectors.sql.capture.reconciliation import FeedContext, Reconciliation, Steps
+from restante.connectors.sql.capture.reconciler import Reconciler
+from restante.connectors.sql.capture.reconciliation import FeedContext, Steps
 from restante.connectors.sql.capture.source_tables import SourceTables
 from restante.connectors.sql.capture.staleness import StalenessChecks
 from restante.connectors.sql.capture.table_rows import Current, TableRows, joined
@@ -34,12 +36,9 @@ from restante.connectors.sql.reader import Altered, CastFailed, Locked, SqlReade
 from restante.runtime.messages.codec import Codecs
 from restante.runtime.ports.source import Forked, Pulled, Recall
 from restante.runtime.ports.target import Row
-from restante.topology.classes import DELETED
-from restante.topology.errors import InvalidMessage, TopologyError, Unavailable, UsageError
+from restante.topology.errors import TopologyError, UsageError
 from restante.topology.tables import TableMapping
 
-_REST = 4  # times as long as levelling a table took, before it is levelled again
-_RETRY_SECONDS = 1.0
 Pairs = Iterator[tuple[Pulled, Any]]
 
 
@@ -56,20 +55,20 @@ class TableFeed:
         self._reader = reader
         self._capture = capture
         self._tables = SourceTables(reader, capture, mappings, codecs)
-        self._feed = FeedContext(target, recall, not capture, self._log_mark, self._relinked)
+        self.lookups = RowLookups(reader, self._tables)
         self._full_checks = FullChecks()
         self._cursor = Cursor()
-        self._is_stored = False  # whether all that was yielded has been, so that what is in memory holds
-        self._has_started = False  # from the stored cursor
-        self._is_overtaken = False  # the last look or round was, by a migration
+        self._is_stored = False  # all that was yielded has been stored, so the cursor in memory is still true
+        self._has_started = False  # the capture has been started from the stored cursor
+        self._is_overtaken = False  # a migration has cut short the last full check or round
         self._work: Steps[None] | None = None
-        self._reconciling: dict[str, Reconciliation] = {}
-        self._rests: dict[str, float] = {}  # by class, until when
         self._staleness = StalenessChecks(target, recall)
-        self._errors: dict[str, str] = {}  # of the last read
-        self._locked: set[str] = set()  # labels of tables that a migration has, until the next look
-        self._uncounted: set[str] = set()
-        self._owed: dict[str, int] | None = None  # by class, the reasons for levelling that a drain has found
+        self._errors: dict[str, str] = {}  # by class, why its last read failed
+        feed = FeedContext(target, recall, not capture, self._log_mark, self._relinked)
+        self._reconciler = Reconciler(feed, self._errors, self._full_checks)
+        self._locked: set[str] = set()  # the labels of tables that are skipped, as locked, until the next full check
+        self._uncounted: set[str] = set()  # the classes whose rows the next full check is to count
+        self._owed: dict[str, int] | None = None  # during a drain: each class's `asked` when that began
 
     def problems(self) -> list[str]:
         extra = [
@@ -92,13 +91,13 @@ class TableFeed:
         is_blind = self._is_overtaken or bool(self._locked)
         if self._full_checks.is_hurried and self._owed is None and not is_blind:
             self._owed = {name: progress.asked for name, progress in self._cursor.copied.items()}
-        is_busy = is_blind or self._owed is None or any(map(self._is_owed, [*self._reconciling, *self._due()]))
+        is_busy = is_blind or self._owed is None or any(map(self._is_owed, [*self._reconciler.running, *self._due()]))
         if is_done := self._full_checks.has_caught_up(is_busy=is_busy):
             self._owed = None
         return is_done
 
     def _is_owed(self, name: str) -> bool:
-        """Whether a drain waits for its levelling. Later reasons do not count, or beside writers it might never end."""
+        """Whether a drain waits for the table. It ignores later requests, or beside busy writers it might never end."""
         progress = self._cursor.copied[name]
         return self._owed is not None and (not progress.done or progress.reconciled < self._owed.get(name, 0))
 
@@ -108,7 +107,7 @@ class TableFeed:
             self._cursor, self._work, self._owed = Cursor.of(stored), None, None
             self._has_started, self._staleness.writes = False, {}
             self._full_checks.ask()
-            self._stop_reconciling()
+            self._reconciler.give_up_all()
         try:
             for pulled in self._follow(self._capture) if self._capture else self._copy():
                 yield pulled, self._cursor.plain()
@@ -118,7 +117,10 @@ class TableFeed:
         self._is_stored = True
 
     def _after_restore(self) -> Cursor:
-        """If it was the data folder, its record of what has been sent is behind the receivers."""
+        """The cursor to go on from once an operator has accepted a restore.
+
+        If the data folder was restored, its record of sent rows is behind the receivers, so the table is copied again.
+        """
         for name, progress in self._cursor.copied.items():
             progress.ask()
             progress.count = None
@@ -127,7 +129,7 @@ class TableFeed:
         return Cursor(copied=self._cursor.copied)
 
     def _copy(self) -> Iterator[Pulled]:
-        """A copy is of one instant. If its snapshot is lost, what was read under that is levelled under the next."""
+        """Copies the tables as of one instant. If the snapshot is lost, they are reconciled under a new one."""
         copied = self._cursor.copied
         while not all(name in copied and copied[name].is_reconciled for name in self._tables.mappings):
             with suppress(Altered), self._reader.snapshot():
@@ -158,13 +160,19 @@ class TableFeed:
                     capture.confirm(self._cursor)
             if not self._work and (due := self._due()):
                 self._work = self._reconcile(due)
-            if self._work and (step := next(self._work, False)) is False:
-                self._work = None
-            elif self._work and step is not None:
+            if (step := self._next_step()) is not None:
                 is_busy = True
-                yield step  # type: ignore[misc]
+                yield step
             if not is_busy:
                 return
+
+    def _next_step(self) -> Pulled | None:
+        """Takes one step of the reconciliation that is under way. None if there is none, or it has to wait."""
+        try:
+            return next(self._work) if self._work else None
+        except StopIteration:
+            self._work = None
+            return None
 
     def _has_news(self, capture: Capture) -> bool:
         try:
@@ -174,7 +182,7 @@ class TableFeed:
             return False
 
     def _check_tables(self, capture: Capture) -> bool:
-        """Notices what fires no trigger. Returns whether it could."""
+        """The full check, which notices changes that fire no trigger. Returns False if a migration was in the way."""
         tables, copied, is_new = self._tables, self._cursor.copied, not self._has_started
         with self._full_checks.taking():
             self._locked.clear()
@@ -188,7 +196,7 @@ class TableFeed:
             if has_changed or is_new:
                 for name in copied.keys() - tables.readable.keys():  # its rows in the log are passed over
                     copied[name].ask()
-                    self._give_up(name)
+                    self._reconciler.give_up(name)
                 for name, rows in tables.readable.items():
                     self._check(capture, name, rows, is_new=is_new)
             for name, progress in copied.items():
@@ -198,7 +206,9 @@ class TableFeed:
                 self._staleness.check_count(capture, tables.readable[name], copied[name], self._cursor)
                 self._uncounted.remove(name)
             readable = {name: copied[name] for name in tables.readable}
-            self._staleness.check_writes(capture, readable, is_hurried=self._full_checks.is_hurried)
+            self._staleness.check_writes(
+                capture, readable, self._reconciler.seconds_for_all, is_hurried=self._full_checks.is_hurried
+            )
         self._has_started = True
         return True
 
@@ -207,20 +217,16 @@ class TableFeed:
         if name not in copied:
             copied[name] = self._staleness.first_progress(rows, version)
         elif self._staleness.check_version(capture, rows, copied[name], version):
-            self._rests.pop(name, None)
+            self._reconciler.end_pause(name)
             self._uncounted.add(name)
-            self._give_up(name)
+            self._reconciler.give_up(name)
         elif is_new:
             self._staleness.check_target(rows, copied[name])
         if rows.record.is_kept:
             copied[name].editions[rows.record.edition] = rows.table.bound.key
 
-    def _give_up(self, name: str) -> None:
-        if reconciliation := self._reconciling.pop(name, None):
-            reconciliation.close()
-
     def _round(self, capture: Capture) -> tuple[Pulled | None, bool]:
-        """Rows first, parents before children; then deletes, children before parents. And whether there are more."""
+        """Reads one batch of the log. Returns its changes, and whether more entries may be waiting."""
         tables, cursor, relinked = self._tables, self._cursor, list[Pulled]()
         try:
             with self._reader.reading(is_patient=False):
@@ -261,7 +267,7 @@ class TableFeed:
         name = rows.codec.name
         try:
             current = rows.current(keys := capture.changed_keys(rows.table, entries, KEYED))
-            if self._tables.relinked(name):
+            if self._tables.referring_by_value(name):
                 relinked.append(self._relinked(name, capture.changed_keys(rows.table, entries, ARRIVED)))
         except (Locked, Altered):
             if not capture.can_skip:
@@ -272,19 +278,16 @@ class TableFeed:
         except UsageError as error:
             self._errors[name] = f"The table {rows.mapping.table!r} cannot be read: {error}"
         else:
-            self._note_sent(name, keys)
+            self._reconciler.note_sent(name, keys)
             return current
         return None
 
-    def _note_sent(self, name: str, keys: Sequence[Row]) -> None:
-        if name in self._reconciling:
-            self._reconciling[name].note_logged(keys)
-
     def _changes(self, read: dict[str, Current], relinked: list[Pulled]) -> Pulled:
+        """Puts come first, parents before children. Then come deletes, children before parents."""
         readable, copied, deletes = self._tables.readable, self._cursor.copied, []
         for name, current in reversed(read.items()):
             children = (copied.get(child) for child in self._tables.lineage.children(name))
-            # A handler must hear of the children's deletes first, and levelling may be about to find some.
+            # A handler must hear of the children's deletes first, and a reconciliation may be about to find some.
             if (
                 current.gone
                 and not readable[name].mapping.mirror
@@ -296,96 +299,27 @@ class TableFeed:
         return joined([*(readable[name].puts(current.rows) for name, current in read.items()), *relinked, *deletes])
 
     def _log_mark(self) -> Callable[[], bool]:
+        """Gives a test of whether the log has been read up to where it ends at this moment."""
         capture = self._capture
         last = capture.last_id() if capture else 0
         return lambda: not capture or capture.is_read_up_to(self._cursor, last)
 
     def _relinked(self, name: str, keys: Sequence[Row]) -> Pulled:
-        """Inside a transaction."""
+        """The rows of other tables that these rows have become the parents of. Call it inside a transaction."""
         parts = []
-        for child, join in self._tables.relinked(name) if keys else ():
+        for child, join in self._tables.referring_by_value(name) if keys else ():
             own = child.table.referring(self._tables.readable[name].table, join, keys)
             parts.append(child.puts(child.current(own).rows))
-            self._note_sent(child.codec.name, own)
+            self._reconciler.note_sent(child.codec.name, own)
         return joined(parts)
 
     def _due(self) -> list[str]:
-        copied, now = self._cursor.copied, time.monotonic()
+        copied = self._cursor.copied
         due = [name for name in self._tables.readable if not copied[name].is_reconciled]
         hurried = {name for name in due if (not self._capture or self._is_owed(name)) and name not in self._errors}
-        rested = [name for name in due if self._rests.get(name, 0) <= now or name in hurried]
-        # Those that rest go along with an ancestor, or their deletes would come after its own.
-        return [name for name in due if name in rested or self._tables.lineage.ancestors(name).intersection(rested)]
+        ready = [name for name in due if not self._reconciler.is_paused(name) or name in hurried]
+        # A paused table goes along with its ancestor, or its deletes would come after the ancestor's.
+        return [name for name in due if name in ready or self._tables.lineage.ancestors(name).intersection(ready)]
 
     def _reconcile(self, names: Sequence[str]) -> Steps[None]:
-        readable, copied = self._tables.readable, self._cursor.copied
-        self._reconciling = {name: Reconciliation(readable[name], copied[name], self._feed) for name in names}
-        spent: dict[str, float] = defaultdict(float)
-        for phase, order in ((Reconciliation.puts, names), (Reconciliation.deletes, names[::-1])):
-            for name in order:
-                began = time.monotonic()
-                yield from self._while_unchanged(name, phase)
-                spent[name] += time.monotonic() - began
-        for name in self._reconciling:
-            self._errors.pop(name, None)
-            self._rests[name] = time.monotonic() + _REST * spent[name]
-        self._staleness.spent |= spent
-        self._stop_reconciling()
-        yield Pulled()
-
-    def _while_unchanged(self, name: str, phase: Callable[[Reconciliation], Steps[None]]) -> Steps[None]:
-        if not (reconciliation := self._reconciling.get(name)):
-            return
-        try:
-            for step in phase(reconciliation):
-                yield step
-                if name not in self._reconciling:
-                    return
-        except (Unavailable, UsageError) as error:
-            if not self._capture:
-                raise
-            if not isinstance(error, Locked | Altered):
-                self._errors[name] = f"The table {reconciliation.rows.mapping.table!r} cannot be compared: {error}"
-            self._give_up(name)
-            self._rests[name] = time.monotonic() + _RETRY_SECONDS
-            self._full_checks.ask()
-
-    def _stop_reconciling(self) -> None:
-        for name in list(self._reconciling):
-            self._give_up(name)
-
-    def _readable(self, name: str) -> TableRows:
-        """As it is now, for a call that may come from outside a pull."""
-        if (
-            not (rows := self._tables.readable.get(name))
-            or self._reader.tables().get(rows.table.bound.table.name) != rows.table.bound.table
-        ):
-            readable, held = self._tables.bound()
-            if name in held:
-                raise TopologyError(held[name])
-            return readable[name]
-        return rows
-
-    def keys(self, name: str) -> Iterator[Any]:
-        """The snapshot of a table's class."""
-        after, rows = None, self._readable(name)
-        while not rows.mapping.is_keyless:
-            with self._reader.reading():
-                page, after = rows.table.page(after)
-            yield from rows.codec.typed_keys(rows.codec.keys_from_target(rows.table.keys_of(page))) if page else ()
-            if after is None:
-                return
-
-    def form(self, name: str, key: Any) -> Any:
-        """The former of a table's class, for keys that an operator or a program registers."""
-        if self._tables.mappings[name].is_keyless:
-            raise InvalidMessage(
-                f"{name} has no key to read a row by; use `restante verify --repair`, and discard this."
-            )
-        with self._reader.reading():
-            rows = self._readable(name)
-            current = rows.current(rows.codec.key_rows(keys := rows.codec.keys([key])))
-        made = dict(rows.puts(current.rows).states).get(name, {}).get(keys[0], DELETED)
-        if isinstance(made, Exception):
-            raise made
-        return made
+        return self._reconciler.steps([self._tables.readable[name] for name in names], self._cursor.copied)

@@ -21,7 +21,7 @@ from restante.topology.errors import InvalidMessage
 
 
 class Current(NamedTuple):
-    """What some keys have come to."""
+    """The present state of some keys: the rows that have them, and those that no row has."""
 
     rows: list[Row]
     gone: list[Row]  # keys
@@ -46,7 +46,7 @@ class TableRows:
         return Current(rows, [values for values, key in zip(keys, self.keys(keys)) if key not in found])
 
     def keys(self, rows: Sequence[Row]) -> list[Key]:
-        """Of messages, from the values of their key columns."""
+        """The keys of messages, from the values of their key columns."""
         if self.mapping.is_keyless:
             return list(map(digest, rows))
         try:
@@ -65,7 +65,7 @@ class TableRows:
             return self._pulled(self._states([(*key, *unlinked, 0) for key in keys], False), forgotten)
         gone: States = {}
         for values, key in zip(keys, self.keys(keys)):
-            # A row whose key is none has failed, and was never sent.
+            # A row whose key is not valid has failed, and was never sent.
             with suppress(InvalidMessage, TypeError, ValueError):
                 gone[key] = Deletion(self.codec.name, self.codec.typed_keys(self.codec.keys_from_target([values]))[0])
             gone.setdefault(key, None)

@@ -20,12 +20,13 @@ from restante.runtime.publishing.sql_outbox import OUTBOX, POSITIONS
 
 ROWS_A_ROUND = 1024
 LABEL_LENGTH = 10
-# What may follow a table's label in the log.
+# A log entry has its table's label, followed by one of these marks, or by none for an update.
 ANY_ROW = "!"  # the table has to be compared
 REPAIR = "?"  # an operator asks for that
-ADDED, REMOVED = "+", "-"  # a key has come, or gone; PostgreSQL says only the first
-BY_ROWID = ADDED + "#"  # SQLite: in place of its key
-KEYED, ARRIVED = ("", ADDED, REMOVED, BY_ROWID), (ADDED, BY_ROWID)
+ADDED, REMOVED = "+", "-"  # a key has come, or gone; a database need not log REMOVED
+BY_ROWID = ADDED + "#"  # a row has come, and is known by the database's row id instead of its key
+KEYED = ("", ADDED, REMOVED, BY_ROWID)  # the marks of entries that name a row
+ARRIVED = (ADDED, BY_ROWID)  # those that name a new one
 
 
 def log_name(owner: str) -> str:
@@ -57,7 +58,7 @@ class LogBatch(NamedTuple):
 
 
 class TriggerStep(NamedTuple):
-    """Locks at most one table or partition."""
+    """Statements towards installing or removing triggers, which lock at most one table or partition."""
 
     table: str
     statements: list[str]
@@ -67,7 +68,7 @@ class TriggerStep(NamedTuple):
 class Capture(ABC):
     """One reader's triggers and log in a database. Other readers have their own."""
 
-    can_skip = False  # a table's rows, and read them later
+    can_skip = False  # it can leave a locked table's entries in the log, and read them later
 
     def __init__(self, reader: SqlReader, name: str) -> None:
         self.reader = reader
@@ -78,7 +79,7 @@ class Capture(ABC):
     @staticmethod
     @abstractmethod
     def names(reader: SqlReader) -> list[str]:
-        """Of every reader's log that the database has, or has triggers for."""
+        """The name of every log that the database has, or has triggers for."""
 
     @abstractmethod
     def steps(self, bounds: Sequence[BoundTable]) -> list[TriggerStep]:
@@ -101,32 +102,32 @@ class Capture(ABC):
 
     @abstractmethod
     def provide_log(self) -> None:
-        """Finds it, or makes it."""
+        """Finds the log, or makes it."""
 
     @abstractmethod
     def versions(self, bounds: Sequence[BoundTable]) -> dict[str, Version]:
-        """By table. They change with anything that may have changed rows and logged nothing."""
+        """A version for each table. It changes with anything that may have changed rows and logged nothing."""
 
     @abstractmethod
     def start(self, position: LogPosition) -> None:
-        """Before the first round of a run."""
+        """Called before the first batch of a run is read."""
 
     @abstractmethod
     def has_news(self, position: LogPosition) -> bool: ...
 
     @abstractmethod
     def take(self, position: LogPosition, skipping: Collection[str]) -> LogBatch:
-        """Inside `reading`. Rows with those labels stay for a later round, if it `can_skip`."""
+        """Reads the next batch, inside `reading`. If it `can_skip`, entries with those labels stay for later."""
 
     @abstractmethod
     def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:
-        """In the same transaction, for those of the table's entries that have these marks."""
+        """The keys in those of the table's entries that have these marks. Call it in the transaction of `take`."""
 
     @abstractmethod
     def advance(self, position: LogPosition, entries: Sequence[Entry]) -> None: ...
 
     def confirm(self, position: LogPosition) -> None:
-        """When the place has been stored."""
+        """Called when the position has been stored, so that the log may forget what was read."""
 
     @abstractmethod
     def is_read_up_to(self, position: LogPosition, id_: int) -> bool: ...
@@ -167,13 +168,13 @@ class Capture(ABC):
         return self.schema in self.reader.homes_of(POSITIONS)
 
     def tokens(self) -> dict[str, int]:
-        """By label. Release 0.1 drew a new one whenever a table's triggers had been missing."""
+        """A random number for each label. Release 0.1 drew a new one whenever a table's triggers had been missing."""
         query = f"SELECT name, value FROM {self.log.positions} WHERE substr(name, 1, $1) = $2"
         rows = self.reader.run(query, [len(self.name) + 1, f"{self.name}/"]) if self._has_positions() else []
         return {name.partition("/")[2]: value for name, value in rows}
 
     def voiding(self, label: str) -> str:
-        """SQL for a table that has been without its triggers, so that its token vouches for nothing. % is any."""
+        """SQL for a table that has been without its triggers, which deletes its token. The label % means all."""
         return f"DELETE FROM {self.log.positions} WHERE name LIKE '{self.name}/{label}'"
 
     def uninstall(self) -> bool:

@@ -23,7 +23,7 @@ from restante.topology.app import Topology
 from restante.topology.endpoints import OUTBOX_FEED
 from restante.topology.errors import InvalidMessage, UsageError
 
-_LOOK_SECONDS = 10.0  # between two looks for outboxes in other schemas
+_SEARCH_SECONDS = 10.0  # between two searches for outboxes in other schemas
 _UNTIDY_SECONDS = 600.0  # between two warnings
 _TRUSTED_SHARE = 0.99  # of the time for which an id is kept; the rest allows for clocks that differ
 _MAY_BE_A_REPEAT = (
@@ -42,7 +42,7 @@ class OutboxFeed:
         self._open_log = open_log
         self._log = open_log(reader, "", self._name)
         self._schema, self._has_table = "", False
-        self._next_look, self._tidy_at = 0.0, time.monotonic()
+        self._next_search, self._tidy_at = 0.0, time.monotonic()
         self.full_checks = FullChecks()
 
     def pull(self, stored: Sequence[Any] | None) -> Iterator[tuple[Pulled, Cursor]]:
@@ -64,7 +64,7 @@ class OutboxFeed:
             return True
 
     def _find_table(self, cursor: Cursor) -> str:
-        """Returns its schema. A new schema or a new search_path can lead the same URL elsewhere."""
+        """Returns the outbox's schema. A new schema or a new search_path can lead the same URL elsewhere."""
         reader = self._reader
         with self.full_checks.taking(), reader.reading():
             schema, homes = reader.home(), reader.homes_of(OUTBOX)
@@ -99,7 +99,8 @@ class OutboxFeed:
                     break
                 pulled, count = self._read(rows, cursor.is_restored)
                 serial, has_more = serial + 1, has_more or count < len(rows)
-                cursor = cursor._replace(serial=serial, schema=self._schema, taken=[row[:2] for row in rows[:count]])
+                taken = [(id_, nonce) for id_, nonce, _ in rows[:count]]
+                cursor = cursor._replace(serial=serial, schema=self._schema, taken=taken)
                 yield pulled, cursor
                 self._log.confirm(serial, cursor.taken)
             if is_thorough:
@@ -108,9 +109,9 @@ class OutboxFeed:
             raise forked(self._reader)
         if (ended := cursor._replace(read_into=sql_outbox.identity_of(self._folder), is_restored=False)) != cursor:
             yield Pulled(), ended
-        if time.monotonic() >= self._next_look:
+        if time.monotonic() >= self._next_search:
             self._reader.check_other_outboxes(self._name, self._log.name)
-            self._next_look = time.monotonic() + _LOOK_SECONDS
+            self._next_search = time.monotonic() + _SEARCH_SECONDS
 
     def _tidy(self, serial: int, taken: Taken) -> None:
         now = time.monotonic()
@@ -121,7 +122,10 @@ class OutboxFeed:
             self._tidy_at = now
 
     def _read(self, rows: Sequence[Any], is_restored: bool) -> tuple[Pulled, int]:
-        """Good rows and then failed ones, which is the order in which they get their numbers; and how many."""
+        """Decodes the first rows, and says how many.
+
+        Failed rows get their numbers after good ones, so it stops at a good row that follows a failed one.
+        """
         good: list[Contents] = []
         failed: States = {}
         for id_, nonce, stored in rows:
@@ -146,7 +150,7 @@ class OutboxFeed:
         return contents
 
     def _oldest(self, serial: int, taken: Taken) -> tuple[list[Any], bool]:
-        """Also says whether they may not be all."""
+        """About a frame's worth of the oldest rows, and whether more may be waiting."""
         with (reader := self._reader).reading():
             own = f"FROM {self._log.table} WHERE reader = $1 AND {self._log.unread(serial, taken)}"
             sizes = reader.run(f"SELECT id, length(body) {own} ORDER BY id LIMIT {ROWS_A_ROUND}", [self._name])

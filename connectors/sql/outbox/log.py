@@ -14,7 +14,7 @@ class OutboxLog(ChangeLog):
         self.owner = owner
 
     def unread(self, serial: int, taken: Taken) -> str:
-        """Inside `reading`, after round `serial` is confirmed. SQL that holds for the rows that are yet to be read."""
+        """SQL that holds for the unread rows. Call it inside `reading`, after round `serial` is confirmed."""
         self.check(serial)
         return "true"
 
@@ -23,10 +23,10 @@ class OutboxLog(ChangeLog):
         return True
 
     def check_untouched(self) -> None:
-        """Before a data folder's first round. Raises if another has left rows that it has taken."""
+        """Called before a data folder's first round. Raises if another folder has taken rows and not deleted them."""
 
     def delete(self, taken: Taken) -> list[Any]:
-        """The ids that were noted for a row go with it."""
+        """Also deletes the message ids that a call without `db=` has noted for these rows."""
         if nonces := ", ".join(str(int(nonce)) for _, nonce in taken if nonce < 0):
             self.reader.run(f"DELETE FROM {self.positions} WHERE value IN ({nonces})")
         return super().delete(taken)

@@ -95,7 +95,7 @@ class PostgresCapture(Capture):
         self._give_up_sequence()
 
     def _give_up_sequence(self) -> None:
-        """In a log of release 0.1. A long one is left for a later start, and one that subscribers have too stays."""
+        """Upgrades a log of release 0.1. A long one is left for a later start, and a published one stays as it is."""
         for (key,) in self.reader.run(_SEQUENCED_KEY, [self.log.table]):
             is_long = self.reader.run(f"SELECT FROM {self.log.table} OFFSET {_MOST_ROWS_TO_INDEX} LIMIT 1")
             if not (is_long or self.reader.run(publications_of(self.name))):
@@ -106,7 +106,7 @@ class PostgresCapture(Capture):
                 self.apply([TriggerStep(self.name, [f"ALTER TABLE {self.log.table} {each}" for each in changes])])
 
     def _log_state(self) -> tuple[int, str]:
-        """Its oid, and what changes with its name and with the rights to it."""
+        """The log's oid, and a version that changes with its name and with the rights to it."""
         rows = self.reader.run(
             "SELECT c.oid, c.xmin || ' ' || n.xmin FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace "
             "WHERE (nspname, relname) = ($1::text, $2::text)",
@@ -114,7 +114,8 @@ class PostgresCapture(Capture):
         )
         if not rows:
             raise Altered(f"The table {self.name} of {self.reader.database} has been moved or dropped.")
-        return rows[0]  # type: ignore[no-any-return]
+        ((oid, version),) = rows
+        return oid, version
 
     def _body(self, bound: BoundTable, log_oid: int, log_version: str) -> str:
         def key(row: str) -> str:
@@ -274,7 +275,7 @@ class PostgresCapture(Capture):
             )
 
     def advance(self, position: LogPosition, entries: Sequence[Entry]) -> None:
-        position.serial, position.taken = (position.serial or 0) + 1, [entry[:2] for entry in entries]
+        position.serial, position.taken = (position.serial or 0) + 1, [(entry.id, entry.nonce) for entry in entries]
 
     def confirm(self, position: LogPosition) -> None:
         self.log.confirm(position.serial or 0, position.taken)

@@ -33,7 +33,7 @@ class _Definition(NamedTuple):
 
 
 class _Objects:
-    """Of one database. It is read inside `_spelling`."""
+    """One database's objects, and what each depends on. Use it inside `_spelling`."""
 
     def __init__(self, reader: PostgresReader) -> None:
         self.reader = reader

@@ -80,8 +80,14 @@ def is_outage(error: psycopg.Error) -> bool:
     return error.sqlstate.startswith(_OUTAGES) if error.sqlstate else isinstance(error, psycopg.OperationalError)
 
 
+def is_dropped_meanwhile(error: psycopg.Error) -> bool:
+    """Whether the snapshot shows an object that has gone since. The code is that of any internal error, so only the
+    text tells."""
+    return error.sqlstate == "XX000" and first_line(error).startswith(("cache lookup", "could not open relation"))
+
+
 def is_wrong_url(error: psycopg.Error) -> bool:
-    """For a failed connection, of which libpq gives only the text."""
+    """Whether trying to connect again is pointless. libpq gives no code for a failed connection, only the text."""
     refusal = r'authentication failed|no password supplied|pg_hba\.conf|" does not exist|permission denied|invalid'
     return not isinstance(error, psycopg.OperationalError) or bool(re.search(refusal, str(error)))
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from restante.connectors.sql.postgres.reflection import Run, Scope, not_of_extension
+from restante.connectors.sql.postgres.scope import Run, Scope, not_of_extension
 from restante.connectors.sql.schema import OWN_TABLE, Counter
 from restante.topology.databases import quote
 

@@ -7,7 +7,7 @@ Names are relative to the search_path. Each query takes oids, and gives an objec
 plainer one or NULL. A title that begins with ! is of something that a table must not be without.
 """
 
-from restante.connectors.sql.postgres.reflection import not_of_extension
+from restante.connectors.sql.postgres.scope import not_of_extension
 
 _GIVEN = "= ANY ($1::oid[])"
 _MAIN = "coalesce((current_schemas(false))[1], '')"

@@ -65,7 +65,8 @@ def _traces_of(statement: str) -> Traces:
 
 class GuardedCursor(psycopg.Cursor[Any]):
     def _checked(self, query: Any) -> Any:
-        connection: GuardedConnection = self.connection  # type: ignore[assignment]
+        connection = self.connection
+        assert isinstance(connection, GuardedConnection)
         text = query if isinstance(query, str) else _spelled(query, connection)
         if _ENDING.match(text):
             refuse(text.strip()[:40])
@@ -122,7 +123,7 @@ class GuardedConnection(Guarded, psycopg.Connection[Any]):
         self.has_cursors |= Traces.CURSOR in traces
 
     def control(self, statements: str) -> None:
-        """Restante's own, around a call. They return no rows, and without a cursor they take a third of the time."""
+        """Runs Restante's own statements around a call. They return no rows, and are quicker without a cursor."""
         result = self.pgconn.exec_(statements.encode())
         if result.status != ExecStatus.COMMAND_OK:
             self.last_error = error_from_result(result)

@@ -1,6 +1,6 @@
 """Names what a PostgreSQL database has beside the rows of its tables."""
 
-from restante.connectors.sql.postgres.reflection import USERS_SCHEMAS, Run, Scope, not_of_extension
+from restante.connectors.sql.postgres.scope import USERS_SCHEMAS, Run, Scope, not_of_extension
 from restante.connectors.sql.schema import LOG, OWN_TABLE
 
 

@@ -13,6 +13,7 @@ from restante.connectors.sql.postgres.column_types import TYPES
 from restante.connectors.sql.postgres.connection import (
     connect,
     first_line,
+    is_dropped_meanwhile,
     is_outage,
     is_wrong_url,
     no_timeouts,
@@ -20,7 +21,8 @@ from restante.connectors.sql.postgres.connection import (
     settle_in,
 )
 from restante.connectors.sql.postgres.quoting import exactly, folded, literal, whole_row
-from restante.connectors.sql.postgres.reflection import Scope, column_versions, fingerprint, reflect
+from restante.connectors.sql.postgres.reflection import column_versions, reflect
+from restante.connectors.sql.postgres.scope import Scope, fingerprint
 from restante.connectors.sql.postgres.urls import PATH_ORIGIN, depends_on_environment
 from restante.connectors.sql.reader import Altered, CastFailed, Locked, RequiredRights, SqlReader
 from restante.connectors.sql.schema import Column, Counter, Table, listed
@@ -48,7 +50,7 @@ class Refused(UsageError):
 
 
 class _ScanPosition(NamedTuple):
-    """In a table that is read as it is stored, all partitions abreast."""
+    """How far a table has been read in the order of its blocks. All partitions are read side by side."""
 
     files: str = ""
     block: int = 0
@@ -59,7 +61,7 @@ class _ScanPosition(NamedTuple):
 
 class PostgresReader(SqlReader):
     types = TYPES
-    poll_seconds = 0.02  # NOTIFY would be quicker, but it makes all commits of the server take turns
+    poll_seconds = 0.02  # NOTIFY would be quicker, but it makes all commits of the server wait for each other
 
     def __init__(self, database: Database, *, writable: bool = False) -> None:
         super().__init__(database)
@@ -95,8 +97,8 @@ class PostgresReader(SqlReader):
                 raise Locked(f"{self.database}: {first_line(error)}") from None
             if is_outage(error) or not self._connection or self._connection.closed:
                 raise self._away(error) from None
-            if error.sqlstate == "XX000" and first_line(error).startswith(("cache lookup", "could not open relation")):
-                raise Altered(f"{self.database}: {first_line(error)}") from None  # dropped since the snapshot
+            if is_dropped_meanwhile(error):
+                raise Altered(f"{self.database}: {first_line(error)}") from None
             refused = Refused(self.database, error)
             raise CastFailed(str(refused)) if isinstance(error, psycopg.DataError) else refused from None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from restante.connectors.sql.postgres.reflection import Run
+from restante.connectors.sql.postgres.scope import Run
 from restante.connectors.sql.reader import RequiredRights
 from restante.topology.databases import quote
 

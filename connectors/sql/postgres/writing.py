@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.postgres import values
 from restante.connectors.sql.postgres.quoting import exactly, whole_row
+from restante.connectors.sql.references import ReferringColumn
 from restante.connectors.sql.schema import listed
-from restante.connectors.sql.target import ReferringColumn, on_conflict, updated_columns
+from restante.connectors.sql.upserts import on_conflict, updated_columns
 from restante.runtime.ports.target import Row
 from restante.topology.databases import quote
 
@@ -24,7 +25,7 @@ def always_identities(bound: BoundTable) -> list[str]:
 
 
 class Move(NamedTuple):
-    """Of the rows that went along with a value that was set aside. The values are SQL."""
+    """A referring column that was given a passing value together with its parent's. The values are SQL."""
 
     column: str
     passing: str
@@ -32,7 +33,7 @@ class Move(NamedTuple):
 
 
 class Writes:
-    """Parts of one statement. Foreign keys are checked when it ends, even those that cannot be deferred."""
+    """Collects writes into one statement. Foreign keys are checked when it ends, even those that cannot be deferred."""
 
     def __init__(self) -> None:
         self.parameters: list[str] = []

@@ -26,6 +26,7 @@ from restante.connectors.sql.change_log import forked
 from restante.connectors.sql.reader import Altered, SqlReader
 from restante.connectors.sql.schema import LOG, Table, Version, listed
 from restante.connectors.sql.sqlite.reader import SqliteReader
+from restante.connectors.sql.sqlite.statements import stops_older_triggers
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.ports.target import Row
 from restante.topology.databases import quote
@@ -37,7 +38,6 @@ _NEVER_IDLE = (
     "Another program always has a transaction open on the file, which a write from here could make fail. "
     "Pause that program for a moment."
 )
-_CUTS_SHORT = re.compile(r"raise\s*\(\s*(ignore|fail)", re.IGNORECASE)
 _EVENTS = ("AFTER INSERT", "AFTER UPDATE", "AFTER DELETE")
 
 
@@ -131,8 +131,8 @@ class SqliteCapture(Capture):
         for name, table, sql in self.reader.run(
             "SELECT name, tbl_name, sql FROM sqlite_master WHERE type = 'trigger' ORDER BY rowid DESC"
         ):
-            # The newest trigger fires first. One that raises IGNORE or FAIL keeps the row, and stops the older ones.
-            if name not in installed and _CUTS_SHORT.search(sql):
+            # The newest trigger fires first, so ours are made again if a newer one could keep them from firing.
+            if name not in installed and stops_older_triggers(sql):
                 cut_short.add(table.casefold())
             elif name in installed and table.casefold() in cut_short:
                 installed[name] = ""

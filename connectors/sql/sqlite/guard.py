@@ -20,7 +20,7 @@ _TEMPORARY = {sqlite3.SQLITE_CREATE_TEMP_TABLE, sqlite3.SQLITE_CREATE_TEMP_TRIGG
 
 def _watched(method: Any) -> Any:
     def call(self: "GuardedCursor", sql: str, parameters: Any = (), /) -> Any:
-        connection: GuardedConnection = self.connection  # type: ignore[assignment]
+        connection = self.connection
         # INSERT OR ROLLBACK ends a transaction behind the authorizer's back, and later writes would autocommit.
         if not connection.in_transaction:
             raise TransactionGone
@@ -36,6 +36,7 @@ def _watched(method: Any) -> Any:
 
 
 class GuardedCursor(sqlite3.Cursor):
+    connection: "GuardedConnection"
     execute = _watched(sqlite3.Cursor.execute)
     executemany = _watched(sqlite3.Cursor.executemany)
 

@@ -1,8 +1,9 @@
 """A program that writes to an application's SQLite file without failing any of its transactions.
 
-One that has read, and writes only after another connection has begun to, fails at once whatever its busy timeout. So
-this waits for an instant with no transaction open, and keeps new ones waiting, by SQLite's documented file locks. Those
-belong to a whole process, so it has one of its own, with a single connection and only the standard library.
+A transaction that has read, and starts to write after another connection has, fails at once whatever its busy timeout.
+So this waits until no transaction is open, and keeps new ones waiting, by means of SQLite's documented file locks.
+Those locks belong to a whole process, so this runs as a process of its own, with one connection and only the standard
+library.
 """
 
 import fcntl
@@ -17,14 +18,16 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 WRITTEN, NEVER_IDLE, ALTERED = 0, 3, 4  # exit codes
-_LOOK_SECONDS = 0.001
+_RETRY_SECONDS = 0.001
 _FILE_LOCKS, _WAL_READERS, _FIRST_READER = (512, 0x4000_0000), (5, 123), (1, 123)  # lengths and offsets
 
 
 @contextmanager
 def _first_reader_taken(descriptor: int) -> Iterator[None]:
-    """A transaction that begins under that lock starts the WAL anew when it writes, and SQLite then lets go of all the
-    readers' locks. It takes another if a second process has that one."""
+    """Has a child process hold the WAL's first reader lock, so that a transaction begun meanwhile takes another.
+
+    One that has the first lock starts the WAL anew when it writes, and SQLite then lets go of all the readers' locks.
+    """
     ours, theirs = socket.socketpair()
     if not (child := os.fork()):
         try:
@@ -80,7 +83,7 @@ def _write(path: str, statements: Sequence[str], version: int | None, seconds: f
             connection.rollback()
             if held:
                 fcntl.lockf(*held)
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_RETRY_SECONDS)
     return NEVER_IDLE
 
 

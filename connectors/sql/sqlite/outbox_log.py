@@ -1,8 +1,8 @@
-"""The outbox in SQLite, where a delete could fail a transaction of the application. So rows stay until a lull.
+"""The outbox in SQLite, where a delete could fail a transaction of the application. Rows stay until the file is idle.
 
-Writers take turns there, so a row that commits later has a greater id than any that is still in the table. Rows up to
-the cursor's last one have thus been read, for as long as that row is there. A small file beside the database names it
-too, for a data folder that has no cursor.
+SQLite has one writer at a time, so a row that commits later has a greater id than any that is still in the table. Rows
+up to the cursor's last one have thus been read, for as long as that row is there. A small file beside the database
+names that row too, for a data folder that has no cursor.
 """
 
 import os

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from operator import methodcaller
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.column_types import ColumnType, Kind
@@ -56,7 +56,7 @@ class SqliteReader(SqlReader):
             try:
                 if not self.is_in_transaction() and (inode := os.stat(self.database.location).st_ino) != self._inode:
                     self.close()  # the file was replaced
-                    mode: Any = "rw" if self._writable else "ro"
+                    mode: Literal["rw", "ro"] = "rw" if self._writable else "ro"
                     self._use(connect(self.database, mode, sqlite3.Connection, patience=0))
                     self._inode = inode
                 assert self._connection
@@ -84,7 +84,7 @@ class SqliteReader(SqlReader):
         self.run("BEGIN IMMEDIATE" if writes else "BEGIN")
 
     def write_when_idle(self, statements: Sequence[str], seconds: float, version: int | None = None) -> bool:
-        """Returns whether there was one in that time. `version` is the one that the schema must still have."""
+        """Returns False if the file was never idle in time. Raises Altered unless the schema has this `version`."""
         order = json.dumps([os.path.realpath(self.database.location), statements, version, seconds])
         done = subprocess.run([sys.executable, "-IS", idle_write.__file__], input=order, capture_output=True, text=True)
         if done.returncode == idle_write.ALTERED:

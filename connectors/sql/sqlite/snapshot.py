@@ -45,5 +45,5 @@ class _Steps:
             if self._left is not None and left >= self._left:
                 raise _Overtaken
             self._left = left
-            time.sleep(min(self.quickest, 0.1))  # a writer that is waiting gets its turn
+            time.sleep(min(self.quickest, 0.1))  # a writer that is waiting gets the lock
         self._began = time.monotonic()

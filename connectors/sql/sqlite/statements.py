@@ -54,3 +54,9 @@ def index_name(create_index: str) -> Token:
     remaining = tokens(create_index)
     next(token for token in remaining if token.text == "INDEX")
     return next(remaining)
+
+
+def stops_older_triggers(create_trigger: str) -> bool:
+    """RAISE(IGNORE) and RAISE(FAIL) keep the row that was written, and the triggers that were yet to fire never do."""
+    words = [token.text.upper() for token in tokens(create_trigger)] if "RAISE" in create_trigger.upper() else []
+    return not {("RAISE", "(", "IGNORE"), ("RAISE", "(", "FAIL")}.isdisjoint(zip(words, words[1:], words[2:]))

@@ -11,21 +11,16 @@ from typing import Any
 
 from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.guard import TransactionGone
+from restante.connectors.sql.references import Reference, ReferringColumn
 from restante.connectors.sql.schema import LOG, RECEIPTS, Column, Table, listed
 from restante.connectors.sql.sqlite.column_types import TYPES, affinity
 from restante.connectors.sql.sqlite.connection import OUTAGES, RECEIPTS_DDL, UNUSABLE, VARIABLES, code_of, connect
 from restante.connectors.sql.sqlite.guard import GuardedConnection, GuardedCursor
 from restante.connectors.sql.sqlite.reflection import reflect
 from restante.connectors.sql.sqlite.values import folded, same_value, storable
-from restante.connectors.sql.target import (
-    EngineSettings,
-    Reference,
-    ReferringColumn,
-    SqlTarget,
-    in_key_order,
-    on_conflict,
-    updated_columns,
-)
+from restante.connectors.sql.target import SqlTarget
+from restante.connectors.sql.target_base import EngineSettings
+from restante.connectors.sql.upserts import in_key_order, on_conflict, updated_columns
 from restante.runtime.ports.target import Change, Fault, ReceiptKey, Row
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store.folder import file_name
@@ -42,6 +37,11 @@ _FAULTS = {
 _QUERY_SIZES = (1, 8, 256, 1024, 4096)
 
 
+def _is_foreign_key_violation(error: BaseException) -> bool:
+    """Only the text tells: a violation of RESTRICT has the same code as a RAISE in a user's trigger."""
+    return str(error) == "FOREIGN KEY constraint failed"
+
+
 class SqliteTarget(SqlTarget):
     types = TYPES
     engine = EngineSettings("sqlite://", {})
@@ -56,7 +56,7 @@ class SqliteTarget(SqlTarget):
         has_urgent = context.layout.plan(receiver).has_priorities
         self._settings = [f"wal_autocheckpoint = {2048 if has_urgent else 32768}"]
         # SQLite's busy timeout is not fair, so the cluster's own writers queue on a lock of the kernel's.
-        self._turn = open(context.folder.run / f"{file_name(self.database.location)}.turn", "ab")  # noqa: SIM115
+        self._write_lock = open(context.folder.run / f"{file_name(self.database.location)}.turn", "ab")  # noqa: SIM115
 
     def _connected(self) -> GuardedConnection:
         try:
@@ -69,8 +69,9 @@ class SqliteTarget(SqlTarget):
             self._disconnect()
             self._connect_error = error
             raise
-        self.db.is_spent = False
-        return self.db  # type: ignore[no-any-return]
+        db: GuardedConnection = self.db
+        db.is_spent = False
+        return db
 
     def _disconnect(self) -> None:
         if self.db is not None:
@@ -80,11 +81,11 @@ class SqliteTarget(SqlTarget):
 
     def close(self) -> None:
         self._disconnect()
-        self._turn.close()
+        self._write_lock.close()
 
     def begin(self, waiting: Callable[[], AbstractContextManager[Any]]) -> None:
         with waiting():
-            fcntl.flock(self._turn, fcntl.LOCK_EX)
+            fcntl.flock(self._write_lock, fcntl.LOCK_EX)
         self._connected().control("BEGIN IMMEDIATE")
         self._muted = []
         if any(each.mirror and each.mirror.skips_triggers for each in self.receiver.tables.values()):
@@ -97,7 +98,7 @@ class SqliteTarget(SqlTarget):
         for sql in self._muted:
             self._execute(sql)
         self.db.control("COMMIT")
-        fcntl.flock(self._turn, fcntl.LOCK_UN)
+        fcntl.flock(self._write_lock, fcntl.LOCK_UN)
 
     def rollback(self) -> None:
         try:
@@ -107,7 +108,7 @@ class SqliteTarget(SqlTarget):
                 self.db.control("ROLLBACK")
         except sqlite3.Error:
             self._disconnect()
-        fcntl.flock(self._turn, fcntl.LOCK_UN)
+        fcntl.flock(self._write_lock, fcntl.LOCK_UN)
 
     def savepoint(self) -> None:
         self.db.run("SAVEPOINT restante_call")
@@ -134,14 +135,14 @@ class SqliteTarget(SqlTarget):
         return self.db is not None and self.db.in_transaction
 
     def is_full(self) -> bool:
-        return self.db.is_spent  # type: ignore[no-any-return]
+        return bool(self.db.is_spent)
 
     def own_fault(self, error: BaseException) -> Fault | None:
         if self.db is None or error is not self.db.last_error:
             return None
         if code_of(error) in OUTAGES | UNUSABLE:
             return Fault.OUTAGE
-        if str(error) == "FOREIGN KEY constraint failed":  # RESTRICT has the code of a trigger
+        if _is_foreign_key_violation(error):
             return Fault.REFERENCE
         return _FAULTS.get(getattr(error, "sqlite_errorcode", 0), Fault.REFUSED)
 
@@ -201,7 +202,7 @@ class SqliteTarget(SqlTarget):
         return "SELECT " + ", ".join(f"? AS {quote(name)}" for name in bound.columns), list(stored)
 
     def _mute_triggers(self) -> None:
-        """They are made again before the commit, so nobody else finds them gone."""
+        """Drops the user's triggers. They are made again before the commit, so nobody else finds them gone."""
         mapped = {each.table.casefold() for each in self.receiver.tables.values()}
         listing = "SELECT name, tbl_name, sql FROM sqlite_master WHERE type = 'trigger' ORDER BY rowid"
         for name, table, sql in self.query(listing):
