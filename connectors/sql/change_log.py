@@ -14,6 +14,8 @@ from restante.runtime.publishing.sql_outbox import POSITIONS
 
 
 class ChangeLog:
+    """A database without ON CONFLICT or RETURNING overrides `store_position` or `delete`."""
+
     def __init__(self, reader: SqlReader, schema: str, table: str, name: str) -> None:
         self.reader = reader
         self.table = prefix_of(schema) + table
@@ -35,8 +37,11 @@ class ChangeLog:
                 return
             if position != serial - 1 or sorted(map(tuple, self.delete(taken))) != sorted(map(tuple, taken)):
                 raise forked(self.reader)
-            upsert = f"INSERT INTO {self.positions} VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2"
-            self.reader.run(upsert, [self.name, serial])
+            self.store_position(serial)
+
+    def store_position(self, serial: int) -> None:
+        upsert = f"INSERT INTO {self.positions} VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2"
+        self.reader.run(upsert, [self.name, serial])
 
     def delete(self, taken: Taken) -> list[Any]:
         """Returns the id and nonce of each row that was there."""

@@ -25,9 +25,8 @@ def portable_kinds(db):
 def test_every_neutral_type_can_be_declared_and_the_basic_ones_are_read_back(new_db, kind):
     db = new_db(kind, "CREATE EXTENSION citext" if kind == "postgres" else "")
     with open_reader(parse_database(db.url)) as reader:
-        db(
-            f"CREATE TABLE t ({', '.join(f'c_{each.name} {reader.types.native(ColumnType(each, 9))}' for each in Kind)})"
-        )
+        columns = [f"c_{each.name} {reader.types.native(ColumnType(each, 9))}" for each in Kind]
+    db(f"CREATE TABLE t ({', '.join(columns)})")
     found = dict(zip(Kind, portable_kinds(db), strict=True))
     assert [found[each] for each in LASTING] == LASTING
 

@@ -68,13 +68,14 @@ class TriggerStep(NamedTuple):
 class Capture(ABC):
     """One reader's triggers and log in a database. Other readers have their own."""
 
+    log_class = ChangeLog
     can_skip = False  # it can leave a locked table's entries in the log, and read them later
 
     def __init__(self, reader: SqlReader, name: str) -> None:
         self.reader = reader
         self.name = name
         self.schema = ""
-        self.log = ChangeLog(reader, "", name, name)
+        self.log = self.log_class(reader, "", name, name)
 
     @staticmethod
     @abstractmethod
@@ -155,7 +156,7 @@ class Capture(ABC):
         """Returns whether there is one. A sync of all schemas finds it in one that has been renamed."""
         home, homes = self.reader.home(), self.reader.homes_of(self.name)
         self.schema = homes[0] if homes and home not in homes and self.reader.database.all_schemas else home
-        self.log = ChangeLog(self.reader, self.schema, self.name, self.name)
+        self.log = self.log_class(self.reader, self.schema, self.name, self.name)
         return self.schema in homes
 
     def install(self, bounds: Sequence[BoundTable]) -> None:
