@@ -1,21 +1,21 @@
-"""Takes rows out of a log table in a source's database: PostgreSQL's capture log, or the outbox.
+"""Takes rows out of a log table in a source's database: the outbox, or a capture log whose rows are deleted.
 
-The reader always takes the oldest rows that are there, and deletes exactly those that it has stored. So a transaction
-that commits late is never skipped, and a gap in the ids blocks nothing. A position in the same database counts these
+In each round the reader takes the oldest rows that are there, stores them, and deletes exactly those. So a transaction
+that commits late is never skipped, and a gap in the ids blocks nothing. A position in the same database counts the
 rounds. If it is not where the cursor says, the database was restored or has another reader.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from restante.connectors.sql.reader import SqlReader, prefix_of
+from restante.runtime.ports.outbox import Taken
 from restante.runtime.ports.source import Forked
 from restante.runtime.publishing.sql_outbox import POSITIONS
 
-Taken = Sequence[Sequence[int]]  # ids, each with its nonce: a restored database gives the same ids to other rows
-
 
 class ChangeLog:
+    """A database without ON CONFLICT or RETURNING overrides `store_position` or `delete`."""
+
     def __init__(self, reader: SqlReader, schema: str, table: str, name: str) -> None:
         self.reader = reader
         self.table = prefix_of(schema) + table
@@ -37,13 +37,17 @@ class ChangeLog:
                 return
             if position != serial - 1 or sorted(map(tuple, self.delete(taken))) != sorted(map(tuple, taken)):
                 raise forked(self.reader)
-            upsert = f"INSERT INTO {self.positions} VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2"
-            self.reader.run(upsert, [self.name, serial])
+            self.store_position(serial)
+
+    def store_position(self, serial: int) -> None:
+        upsert = f"INSERT INTO {self.positions} VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = $2"
+        self.reader.run(upsert, [self.name, serial])
 
     def delete(self, taken: Taken) -> list[Any]:
         """Returns the id and nonce of each row that was there."""
-        ids, nonces = (", ".join(str(int(row[at])) for row in taken) or "NULL" for at in (0, 1))
-        # With + 0 no index is searched for every id with every nonce.
+        ids = ", ".join(str(int(id_)) for id_, _ in taken) or "NULL"
+        nonces = ", ".join(str(int(nonce)) for _, nonce in taken) or "NULL"
+        # The + 0 keeps the planner from searching an index for every pair of an id and a nonce.
         query = f"DELETE FROM {self.table} WHERE id IN ({ids}) AND nonce + 0 IN ({nonces}) RETURNING id, nonce"
         return self.reader.run(query)
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterator
 
+from restante.connectors.sql.column_types import Kind
 from restante.connectors.sql.reader import SqlReader
 from restante.connectors.sql.schema import Counter, find_name
 from restante.syncing.choice import Choice
 from restante.topology.databases import quote
 
 Pairs = list[tuple[Counter | None, Counter | None]]  # the source's and the target's
-_INTEGERS = ("", "int2", "int4", "int8")
 
 
 def _fed(counter: Counter) -> set[tuple[str, str]]:
@@ -18,7 +18,10 @@ def _fed(counter: Counter) -> set[tuple[str, str]]:
 def paired(
     source: SqlReader, target: SqlReader, tables: Collection[str], choice: Choice, *, has_target: bool = True
 ) -> Pairs:
-    """By the column that they feed, or else by name. One that feeds none goes along unless tables are picked."""
+    """Pairs the counters of both ends by the column that they feed, or else by name.
+
+    A sequence that feeds no column is included unless the user has picked tables.
+    """
     chosen, theirs = {name.casefold() for name in tables}, target.counters() if has_target else []
     by_column = {column: twin for twin in theirs for column in _fed(twin)}
     by_name = {twin.name: twin for twin in theirs if twin.name}
@@ -35,7 +38,7 @@ def paired(
 
 
 def behind(pairs: Pairs) -> Iterator[tuple[Counter, int]]:
-    """Each with the value that it should give next."""
+    """The target's counters that are behind, each with the value that it should give next."""
     for own, twin in pairs:
         if own and twin and own.upcoming is not None and twin.upcoming is not None:
             wanted = own.upcoming - own.step + twin.step
@@ -49,7 +52,8 @@ def advance(target: SqlReader, pairs: Pairs) -> None:
     wanted, tables = dict(sorted(behind(pairs), key=lambda pair: pair[1] * pair[0].step)), target.tables()
     for twin in {twin for _, twin in pairs if twin and twin.upcoming is not None and not twin.is_cyclic}:
         for name, column in twin.columns:
-            if (table := tables.get(find_name(name, tables) or "")) and table.columns[column].base in _INTEGERS:
+            table = tables.get(find_name(name, tables) or "")
+            if table and target.types.neutral(table.columns[column]).kind is Kind.INTEGER:
                 ((last,),) = target.run(f"SELECT {'max' if twin.step > 0 else 'min'}({quote(column)}) FROM {table.sql}")
                 if last is not None and (last - wanted.get(twin, twin.upcoming)) * twin.step >= 0:
                     wanted[twin] = last + twin.step

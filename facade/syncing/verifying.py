@@ -1,5 +1,8 @@
-"""Compares two databases row by row, in short transactions. On a followed pair, a row that differs is looked at again
-until it is equal, or is seen to be changing at both ends, or has stood still while the sync had nothing for it."""
+"""Compares two databases row by row, in short transactions.
+
+On a followed pair a row may differ only because its change is under way. So such a row is read again until it is equal,
+or is seen to be changing at both ends, or has stood still while the sync had no message for it.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +11,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
+from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.capture.table_rows import TableRows
 from restante.connectors.sql.capture.triggers import Capture
 from restante.connectors.sql.comparison import (
@@ -16,13 +20,12 @@ from restante.connectors.sql.comparison import (
     TARGET,
     Comparison,
     Difference,
-    Printer,
+    Fingerprinter,
     differing,
+    fingerprinters,
     merged,
-    printers,
 )
 from restante.connectors.sql.reader import Altered, SqlReader
-from restante.connectors.sql.schema import BoundTable
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.messages.codec import Codec
 from restante.runtime.messages.frames import Key
@@ -35,7 +38,7 @@ _EXAMPLES = 5
 _MOST_SUSPECTS = 200_000  # with more, a table differs whatever is in flight
 _PATIENCE_SECONDS = 60.0
 _PAUSE_SECONDS = 0.25
-_STILL_LOOKS = 12  # for a row that the sync may be holding; one that it is not counts three for each
+_STILL_READS = 12  # until a row counts as different; a read counts thrice if the sync has no message for it
 
 
 @dataclass
@@ -64,7 +67,7 @@ class Follower:
         self._pair, self._capture, self.recall = pair, capture, recall
 
     def wait_for_reading(self, name: str, seconds: float) -> None:
-        """Until it has taken in all that has happened to a table by now, or cannot."""
+        """Waits until the sync has read all that has happened to a table by now, or turns out to be unable to."""
         self._capture.find_log()
         last, deadline, asked = self._capture.last_id(), time.monotonic() + seconds, None
         while time.monotonic() < deadline and self._pair.folder.is_running():
@@ -75,12 +78,12 @@ class Follower:
             if is_read and state.cursor:
                 progress = cursor.copied[name]
                 asked = progress.asked if asked is None else asked
-                if progress.done and progress.levelled >= asked:
+                if progress.done and progress.reconciled >= asked:
                     return
             time.sleep(0.02)
 
     def wait_for_applying(self, name: str) -> None:
-        """While the table's messages that are moving now become fewer."""
+        """Waits for as long as the table's messages that are under way now keep becoming fewer."""
         left, deadline = self._moving(name), time.monotonic() + _PATIENCE_SECONDS
         while len(left) > _MOST_SUSPECTS // 100 and time.monotonic() < deadline:
             time.sleep(_PAUSE_SECONDS)
@@ -94,7 +97,7 @@ class Follower:
 @dataclass
 class _Suspect:
     difference: Difference
-    at_source: list[Any] = field(default_factory=list)  # each state that a look has found
+    at_source: list[Any] = field(default_factory=list)  # each state that a read has found
     at_target: list[Any] = field(default_factory=list)
     stillness: int = 0
 
@@ -126,13 +129,13 @@ class Verifier:
             self._follower.wait_for_reading(codec.name, _PATIENCE_SECONDS)
             self._follower.wait_for_applying(codec.name)
         tables = self._source.tables()
-        table = TableReader(self._source, BoundTable(mapping, tables, self._source.database), tables)
-        ends = printers(table, self._target, self._target.tables())
+        table = TableReader(self._source, BoundTable(mapping, tables, self._source), tables)
+        ends = fingerprinters(table, self._target, self._target.tables())
         keeps_extra = mapping.mirror and mapping.mirror.extra is Extra.KEEP
         with closing(Comparison(is_keyless=mapping.is_keyless)) as comparison:
             for side in (TARGET, SOURCE):
                 for page in self._pages(ends[side]):
-                    comparison.add(side, ends[side].prints(page))
+                    comparison.add(side, ends[side].fingerprints(page))
                     self._read += len(page)
                     self.progress(self._read)
             result = Result(mapping.table, comparison.counts[SOURCE])
@@ -147,31 +150,32 @@ class Verifier:
         return result
 
     @staticmethod
-    def _pages(printer: Printer) -> Iterator[list[Row]]:
+    def _pages(fingerprinter: Fingerprinter) -> Iterator[list[Row]]:
         after = None
         while True:
-            with printer.table.reader.reading():
-                rows, after = printer.table.page(after)
+            with fingerprinter.table.reader.reading():
+                rows, after = fingerprinter.table.page(after)
             if rows:
                 yield rows
             if after is None:
                 return
 
-    def _states(self, printer: Printer, suspects: dict[str, _Suspect]) -> dict[str, tuple[Any, Row]]:
-        table, is_keyless = printer.table, printer.table.bound.mapping.is_keyless
+    def _states(self, fingerprinter: Fingerprinter, suspects: dict[str, _Suspect]) -> dict[str, tuple[Any, Row]]:
+        table, is_keyless = fingerprinter.table, fingerprinter.table.bound.mapping.is_keyless
 
         def fetched(keys: Sequence[Row]) -> list[Row]:
             with table.reader.reading():
                 return table.fetch(keys)
 
         keys = [each.difference.values for each in suspects.values()]
-        pages = self._pages(printer) if is_keyless else filter(None, map(fetched, table.portions(keys)))
+        pages = self._pages(fingerprinter) if is_keyless else filter(None, map(fetched, table.portions(keys)))
         return merged(
-            [each for page in pages for each in printer.prints(page) if each[0] in suspects], is_keyless=is_keyless
+            [each for page in pages for each in fingerprinter.fingerprints(page) if each[0] in suspects],
+            is_keyless=is_keyless,
         )
 
     def _lasting(
-        self, rows: TableRows, ends: tuple[Printer, Printer], differences: list[Difference]
+        self, rows: TableRows, ends: tuple[Fingerprinter, Fingerprinter], differences: list[Difference]
     ) -> list[Difference]:
         suspects, lasting = {each.name: _Suspect(each) for each in differences}, []
         deadline, name, width = time.monotonic() + _PATIENCE_SECONDS, rows.codec.name, len(rows.mapping.key)
@@ -188,7 +192,7 @@ class Verifier:
                 is_cleared = suspect.has_cleared(*(states.get(own, [None])[0] for states in (source, target)))
                 is_moving = False if unsettled is None else unsettled.get(key)
                 suspect.stillness += 3 if is_moving is None else not is_moving
-                if is_cleared or suspect.stillness >= _STILL_LOOKS:
+                if is_cleared or suspect.stillness >= _STILL_READS:
                     lasting += [suspect.difference] * (not is_cleared)
                     del suspects[own]
             time.sleep(_PAUSE_SECONDS * bool(suspects))

@@ -7,7 +7,7 @@ from operator import ior
 from typing import NamedTuple
 
 from restante.connectors.sql.capture.row_record import RowRecord
-from restante.connectors.sql.comparison import Printer
+from restante.connectors.sql.comparison import Fingerprinter
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.faults.halving import isolating
 from restante.runtime.messages.codec import Codec
@@ -21,7 +21,7 @@ from restante.topology.errors import InvalidMessage
 
 
 class Current(NamedTuple):
-    """What some keys have come to."""
+    """The present state of some keys: the rows that have them, and those that no row has."""
 
     rows: list[Row]
     gone: list[Row]  # keys
@@ -32,8 +32,8 @@ class TableRows:
         self.table = table
         self.codec = codec
         self.mapping = table.bound.mapping
-        self.printer = Printer(table)
-        self.record = RowRecord(self.printer)
+        self.fingerprinter = Fingerprinter(table)
+        self.record = RowRecord(self.fingerprinter)
 
     def current(self, keys: Sequence[Row]) -> Current:
         table, keys = self.table, list({repr(tuple(key)): key for key in keys}.values())
@@ -46,7 +46,7 @@ class TableRows:
         return Current(rows, [values for values, key in zip(keys, self.keys(keys)) if key not in found])
 
     def keys(self, rows: Sequence[Row]) -> list[Key]:
-        """Of messages, from the values of their key columns."""
+        """The keys of messages, from the values of their key columns."""
         if self.mapping.is_keyless:
             return list(map(digest, rows))
         try:
@@ -65,7 +65,7 @@ class TableRows:
             return self._pulled(self._states([(*key, *unlinked, 0) for key in keys], False), forgotten)
         gone: States = {}
         for values, key in zip(keys, self.keys(keys)):
-            # A row whose key is none has failed, and was never sent.
+            # A row whose key is not valid has failed, and was never sent.
             with suppress(InvalidMessage, TypeError, ValueError):
                 gone[key] = Deletion(self.codec.name, self.codec.typed_keys(self.codec.keys_from_target([values]))[0])
             gone.setdefault(key, None)

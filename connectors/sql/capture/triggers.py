@@ -4,26 +4,29 @@ A trigger never fails, whatever has become of its table or of the log. Where it 
 says that the table has. Where it cannot even do that, the table's version shows it afterwards.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.change_log import ChangeLog
 from restante.connectors.sql.reader import SqlReader
-from restante.connectors.sql.schema import OWN_PREFIX, BoundTable, Table, Version, tag
+from restante.connectors.sql.schema import OWN_PREFIX, Table, Version, tag
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.ports.target import Row
 from restante.runtime.publishing.sql_outbox import OUTBOX, POSITIONS
 
 ROWS_A_ROUND = 1024
 LABEL_LENGTH = 10
-# What may follow a table's label in the log.
+# A log entry has its table's label, followed by one of these marks, or by none for an update.
 ANY_ROW = "!"  # the table has to be compared
 REPAIR = "?"  # an operator asks for that
-ADDED, REMOVED = "+", "-"  # a key has come, or gone; PostgreSQL says only the first
-BY_ROWID = ADDED + "#"  # SQLite: in place of its key
-KEYED, ARRIVED = ("", ADDED, REMOVED, BY_ROWID), (ADDED, BY_ROWID)
+ADDED, REMOVED = "+", "-"  # a key has come, or gone; a database need not log REMOVED
+BY_ROWID = ADDED + "#"  # a row has come, and is known by the database's row id instead of its key
+KEYED = ("", ADDED, REMOVED, BY_ROWID)  # the marks of entries that name a row
+ARRIVED = (ADDED, BY_ROWID)  # those that name a new one
 
 
 def log_name(owner: str) -> str:
@@ -35,7 +38,7 @@ def label_of(bound: BoundTable) -> str:
     return tag(bound.table.name, bound.key)
 
 
-class Place(Struct):
+class LogPosition(Struct):
     """How far a log has been read."""
 
     serial: int | None = None  # of the last round, in a log whose rows are deleted
@@ -49,45 +52,46 @@ class Entry(NamedTuple):
     label: str
 
 
-class Round(NamedTuple):
+class LogBatch(NamedTuple):
     entries: list[Entry]
     has_gap: bool = False  # rows before these are gone unread
 
 
-class Step(NamedTuple):
-    """Locks at most one table or partition."""
+class TriggerStep(NamedTuple):
+    """Statements towards installing or removing triggers, which lock at most one table or partition."""
 
     table: str
     statements: list[str]
     is_needed: bool = True  # the table's changes may go unseen until it is taken
 
 
-class Capture:
+class Capture(ABC):
     """One reader's triggers and log in a database. Other readers have their own."""
 
-    can_skip = False  # a table's rows, and read them later
+    log_class = ChangeLog
+    can_skip = False  # it can leave a locked table's entries in the log, and read them later
 
     def __init__(self, reader: SqlReader, name: str) -> None:
         self.reader = reader
         self.name = name
         self.schema = ""
-        self.log = ChangeLog(reader, "", name, name)
+        self.log = self.log_class(reader, "", name, name)
 
     @staticmethod
+    @abstractmethod
     def names(reader: SqlReader) -> list[str]:
-        """Of every reader's log that the database has, or has triggers for."""
-        raise NotImplementedError
+        """The name of every log that the database has, or has triggers for."""
 
-    def steps(self, bounds: Sequence[BoundTable]) -> list[Step]:
+    @abstractmethod
+    def steps(self, bounds: Sequence[BoundTable]) -> list[TriggerStep]:
         """What is left to do until exactly these tables have triggers. What is outdated goes last, so that no change
         falls between it and the new."""
-        raise NotImplementedError
 
-    def apply(self, steps: Sequence[Step]) -> None:
+    @abstractmethod
+    def apply(self, steps: Sequence[TriggerStep]) -> None:
         """Waits for tables that are in use."""
-        raise NotImplementedError
 
-    def try_to_apply(self, steps: Sequence[Step]) -> dict[str, str]:
+    def try_to_apply(self, steps: Sequence[TriggerStep]) -> dict[str, str]:
         """Returns why a table's steps could not be taken."""
         self.apply(steps)
         return {}
@@ -97,43 +101,43 @@ class Capture:
             for statement in statements:
                 self.reader.run(statement)
 
+    @abstractmethod
     def provide_log(self) -> None:
-        """Finds it, or makes it."""
-        raise NotImplementedError
+        """Finds the log, or makes it."""
 
+    @abstractmethod
     def versions(self, bounds: Sequence[BoundTable]) -> dict[str, Version]:
-        """By table. They change with anything that may have changed rows and logged nothing."""
-        raise NotImplementedError
+        """A version for each table. It changes with anything that may have changed rows and logged nothing."""
 
-    def start(self, place: Place) -> None:
-        """Before the first round of a run."""
-        raise NotImplementedError
+    @abstractmethod
+    def start(self, position: LogPosition) -> None:
+        """Called before the first batch of a run is read."""
 
-    def has_news(self, place: Place) -> bool:
-        raise NotImplementedError
+    @abstractmethod
+    def has_news(self, position: LogPosition) -> bool: ...
 
-    def take(self, place: Place, skipping: Collection[str]) -> Round:
-        """Inside `reading`. Rows with those labels stay for a later round, if it `can_skip`."""
-        raise NotImplementedError
+    @abstractmethod
+    def take(self, position: LogPosition, skipping: Collection[str]) -> LogBatch:
+        """Reads the next batch, inside `reading`. If it `can_skip`, entries with those labels stay for later."""
 
+    @abstractmethod
     def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:
-        """In the same transaction, for those of the table's entries that have these marks."""
-        raise NotImplementedError
+        """The keys in those of the table's entries that have these marks. Call it in the transaction of `take`."""
 
-    def advance(self, place: Place, entries: Sequence[Entry]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def advance(self, position: LogPosition, entries: Sequence[Entry]) -> None: ...
 
-    def confirm(self, place: Place) -> None:
-        """When the place has been stored."""
+    def confirm(self, position: LogPosition) -> None:
+        """Called when the position has been stored, so that the log may forget what was read."""
 
-    def is_read_up_to(self, place: Place, id_: int) -> bool:
-        raise NotImplementedError
+    @abstractmethod
+    def is_read_up_to(self, position: LogPosition, id_: int) -> bool: ...
 
     def has_left(self, table: Table) -> bool:
         """Whether the table has none of these triggers, in a database where only that shows it to be another one."""
         return False
 
-    def unlogged_count(self, bound: BoundTable, place: Place) -> int | None:
+    def unlogged_count(self, bound: BoundTable, position: LogPosition) -> int | None:
         """If rows can leave the table with no trigger firing: how many it has, less those that are yet to be read."""
         return None
 
@@ -141,9 +145,9 @@ class Capture:
         """If a write can pass the triggers and leave no trace: something that changes with every write."""
         return None
 
+    @abstractmethod
     def note(self, label: str) -> None:
         """Adds a row with no key."""
-        raise NotImplementedError
 
     def last_id(self) -> int:
         return int(self.reader.run(f"SELECT coalesce(max(id), 0) FROM {self.log.table}")[0][0])
@@ -152,7 +156,7 @@ class Capture:
         """Returns whether there is one. A sync of all schemas finds it in one that has been renamed."""
         home, homes = self.reader.home(), self.reader.homes_of(self.name)
         self.schema = homes[0] if homes and home not in homes and self.reader.database.all_schemas else home
-        self.log = ChangeLog(self.reader, self.schema, self.name, self.name)
+        self.log = self.log_class(self.reader, self.schema, self.name, self.name)
         return self.schema in homes
 
     def install(self, bounds: Sequence[BoundTable]) -> None:
@@ -165,13 +169,13 @@ class Capture:
         return self.schema in self.reader.homes_of(POSITIONS)
 
     def tokens(self) -> dict[str, int]:
-        """By label. Release 0.1 drew a new one whenever a table's triggers had been missing."""
+        """A random number for each label. Release 0.1 drew a new one whenever a table's triggers had been missing."""
         query = f"SELECT name, value FROM {self.log.positions} WHERE substr(name, 1, $1) = $2"
         rows = self.reader.run(query, [len(self.name) + 1, f"{self.name}/"]) if self._has_positions() else []
         return {name.partition("/")[2]: value for name, value in rows}
 
     def voiding(self, label: str) -> str:
-        """SQL for a table that has been without its triggers, so that its token vouches for nothing. % is any."""
+        """SQL for a table that has been without its triggers, which deletes its token. The label % means all."""
         return f"DELETE FROM {self.log.positions} WHERE name LIKE '{self.name}/{label}'"
 
     def uninstall(self) -> bool:

@@ -1,8 +1,8 @@
-"""The outbox in SQLite, where a delete could fail a transaction of the application. So rows stay until a lull.
+"""The outbox in SQLite, where a delete could fail a transaction of the application. Rows stay until the file is idle.
 
-Writers take turns there, so a row that commits later has a greater id than any that is still in the table. Rows up to
-the cursor's last one have thus been read, for as long as that row is there. A small file beside the database names it
-too, for a data folder that has no cursor.
+SQLite has one writer at a time, so a row that commits later has a greater id than any that is still in the table. Rows
+up to the cursor's last one have thus been read, for as long as that row is there. A small file beside the database
+names that row too, for a data folder that has no cursor.
 """
 
 import os
@@ -12,11 +12,12 @@ from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
 
-from restante.connectors.sql.change_log import Taken, forked
+from restante.connectors.sql.change_log import forked
 from restante.connectors.sql.outbox.log import OutboxLog
 from restante.connectors.sql.schema import tag
+from restante.connectors.sql.sqlite.outbox_writer import last_read
 from restante.connectors.sql.sqlite.reader import SqliteReader
-from restante.runtime.publishing.sql_outbox import last_read
+from restante.runtime.ports.outbox import Taken
 from restante.topology.errors import UsageError
 
 _ATTEMPT_SECONDS = 0.05
@@ -58,7 +59,7 @@ class SqliteOutboxLog(OutboxLog):
                 f"DELETE FROM {self.positions} WHERE value IN (SELECT nonce {read} AND id <= {end} AND nonce < 0)",
                 f"DELETE {read} AND id <= {end}",
             ]
-            if not self.reader.write_in_a_lull(statements, _ATTEMPT_SECONDS):
+            if not self.reader.write_when_idle(statements, _ATTEMPT_SECONDS):
                 return False
         with self._mark() as mark:
             mark.unlink(missing_ok=True)

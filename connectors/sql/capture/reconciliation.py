@@ -1,7 +1,7 @@
-"""Brings tables level: copies those that are new, and compares the others and sends what differs.
+"""Reconciles one table: copies it if it is new, or else compares it with what has arrived and sends the differences.
 
-The log is read between any two steps. A row that it names is in its hands, and a row that differs is read once more
-just before it is sent. So nothing that is sent here is older than what the log has sent.
+The feed reads the log between any two steps. A row that the log names is left to the feed, and a row that differs is
+read once more just before it is sent. So nothing that is sent here is older than what the feed has sent.
 """
 
 import time
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from restante.connectors.sql.capture.progress import Progress
 from restante.connectors.sql.capture.row_record import is_storable
-from restante.connectors.sql.capture.table_rows import TableRows, joined
+from restante.connectors.sql.capture.table_rows import Current, TableRows, joined
 from restante.connectors.sql.comparison import (
     EXTRA,
     MISSING,
@@ -20,8 +20,8 @@ from restante.connectors.sql.comparison import (
     TARGET,
     Comparison,
     Difference,
-    Printer,
-    printers,
+    Fingerprinter,
+    fingerprinters,
 )
 from restante.connectors.sql.reader import Locked, SqlReader
 from restante.connectors.sql.table_reader import TableReader
@@ -39,29 +39,29 @@ _LOCK_SECONDS = 5.0  # then the table gives way to the next, and begins anew lat
 
 
 @dataclass
-class Ends:
-    """What every table of a feed is levelled with."""
+class FeedContext:
+    """What a reconciliation needs of its feed."""
 
     target: SqlReader | None  # of a sync
     recall: Recall
-    is_patient: bool  # whether to wait for a table that is locked
-    is_log_read: Callable[[], Callable[[], bool]]  # as far as it goes now
-    followers: Callable[[str, Sequence[Row]], Pulled]  # the rows that refer to unique values of these
+    is_one_off: bool  # a copy with no capture, which waits for a locked table and fails on any error
+    is_log_read: Callable[[], Callable[[], bool]]  # gives a test of whether the log has been read to its present end
+    relinked: Callable[[str, Sequence[Row]], Pulled]  # the rows that refer to unique values of these rows
 
 
-class Levelling:
-    """Of one table. The puts of all tables go first, parents first, and then their deletes, children first."""
+class Reconciliation:
+    """`puts` runs first and `deletes` later, so that other tables' steps can come in between."""
 
-    def __init__(self, rows: TableRows, progress: Progress, ends: Ends) -> None:
+    def __init__(self, rows: TableRows, progress: Progress, feed: FeedContext) -> None:
         self.rows = rows
         self._progress = progress
-        self._ends = ends
+        self._feed = feed
         self._name = rows.codec.name
         self._is_keyless = rows.mapping.is_keyless
         self._asked, self._is_repair, self._is_survey = progress.asked, progress.is_repair, progress.is_survey
-        self._uses_target = bool(ends.target)
+        self._uses_target = bool(feed.target)
         self._comparison = Comparison(is_keyless=self._is_keyless)
-        self._source, self._target = rows.printer, rows.printer
+        self._source, self._target = rows.fingerprinter, rows.fingerprinter
         self._logged: dict[str, Row] = {}
         self._touched: set[str] = set()  # the rows that the log has named since this began, or that were under way
         self._unsettled: list[Row] = []
@@ -78,7 +78,7 @@ class Levelling:
 
     @property
     def _may_delete(self) -> bool:
-        """Any row that the other side has and the source lacks."""
+        """Whether any row that the source lacks may be deleted."""
         mirror = self.rows.mapping.mirror
         is_allowed = not mirror or self._is_repair or self._progress.is_owned or mirror.extra is Extra.DELETE
         return is_allowed and not (self._is_survey or self._keeps_extra)
@@ -96,7 +96,7 @@ class Levelling:
         deadline = time.monotonic() + _LOCK_SECONDS
         while True:
             try:
-                with table.reader.reading(is_patient=self._ends.is_patient):
+                with table.reader.reading(is_patient=self._feed.is_one_off):
                     return action()
             except Locked:
                 if time.monotonic() > deadline:
@@ -107,7 +107,7 @@ class Levelling:
         self, table: TableReader, use: Callable[[list[Row], Any], Pulled | None], after: Any = None
     ) -> Steps[None]:
         while True:
-            rows, after = yield from self._read(table, lambda after=after: table.page(after))  # type: ignore[misc]
+            rows, after = yield from self._read(table, partial(table.page, after))
             yield use(rows, after) or Pulled()
             if after is None:
                 return
@@ -116,7 +116,7 @@ class Levelling:
         progress, table = self._progress, self.rows.table
         if not progress.done and not self._is_keyless:
             yield from self._scan(table, self._copy, progress.after)
-            if progress.levelled == self._asked:
+            if progress.reconciled == self._asked:
                 return
         self._has_begun = True
         if self._is_survey and not self._uses_target:
@@ -127,7 +127,7 @@ class Levelling:
         elif self._uses_target and not self._is_keyless:
             self.note_logged(self._unsettled_keys())
         elif self._uses_target:
-            while any(self._ends.recall.unsettled(self._name).values()):
+            while any(self._feed.recall.unsettled(self._name).values()):
                 yield None
         yield from self._compare()
         for page in () if self._is_survey else self._comparison.differences():
@@ -142,16 +142,17 @@ class Levelling:
 
     def _unsettled_keys(self) -> list[Row]:
         keys: list[Row] = []
-        for key in self._ends.recall.unsettled(self._name):
+        for key in self._feed.recall.unsettled(self._name):
             try:
                 (values,) = self.rows.codec.key_rows([key])
-            except (InvalidMessage, TypeError, ValueError):  # that of a row which has none
+            except (InvalidMessage, TypeError, ValueError):  # it stands for a row whose key is not valid
                 continue
-            keys += [values] * (len(values) == len(self.rows.table.bound.key))
+            if len(values) == len(self.rows.table.bound.key):
+                keys.append(values)
         return keys
 
     def _resend_unsettled(self) -> Steps[None]:
-        """The target does not show yet what these will do to it, so they get a newer message in any case."""
+        """Rows with a message under way get a newer one, since the target does not show yet what that will do."""
         keys = self._unsettled_keys()
         for start in range(0, len(keys), _KEYS_A_STEP):
             current = yield from self._current(keys[start : start + _KEYS_A_STEP])
@@ -161,7 +162,7 @@ class Levelling:
 
     def _settle_keyless(self) -> Steps[None]:
         """A digest does not say which row to read again. So this waits until no earlier message can apply."""
-        left: dict[Key, bool] = self._ends.recall.unsettled(self._name)
+        left: dict[Key, bool] = self._feed.recall.unsettled(self._name)
         cancelled: set[Key] = set()
         while left:
             logged = set(map(digest, self._logged.values()))
@@ -172,33 +173,33 @@ class Levelling:
                 yield self.rows.cancellations(stuck)
             else:
                 yield None
-            now = self._ends.recall.unsettled(self._name)
+            now = self._feed.recall.unsettled(self._name)
             left = {key: now[key] for key in left if key in now and key not in logged}
 
     def _compare(self) -> Steps[None]:
-        comparison, target = self._comparison, self._ends.target
+        comparison, target = self._comparison, self._feed.target
         if target:
-            source, self._target = printers(self.rows.table, target, target.tables())
+            source, self._target = fingerprinters(self.rows.table, target, target.tables())
             yield from self._load(TARGET, self._target)
             self._source = source if comparison.counts[TARGET] else self._source  # else rows stay as they are spelled
         else:
-            for prints in self.rows.record.prints(self._ends.recall):
-                comparison.add(TARGET, prints)
+            for fingerprints in self.rows.record.fingerprints(self._feed.recall):
+                comparison.add(TARGET, fingerprints)
                 yield Pulled()
         yield from self._load(SOURCE, self._source)
         self._is_compared = True
 
-    def _load(self, side: int, printer: Printer) -> Steps[None]:
+    def _load(self, side: int, fingerprinter: Fingerprinter) -> Steps[None]:
         # A row that the target has already is not sent, and is the source's all the same.
         records = side == SOURCE and self._uses_target and self._progress.recorded != self.rows.record.edition
 
         def use(rows: list[Row], _: object) -> Pulled:
-            self._comparison.add(side, printer.prints(rows) if rows else [])
+            self._comparison.add(side, fingerprinter.fingerprints(rows) if rows else [])
             return self.rows.record.adding(rows if records else [])
 
-        return self._scan(printer.table, use)
+        return self._scan(fingerprinter.table, use)
 
-    def _current(self, keys: Sequence[Row]) -> Steps[Any]:
+    def _current(self, keys: Sequence[Row]) -> Steps[Current]:
         return self._read(self.rows.table, lambda: self.rows.current(keys))
 
     def _spare(self, missing: list[Row]) -> Steps[None]:
@@ -222,26 +223,26 @@ class Levelling:
             yield Pulled()
 
     def _puts(self, keys: Sequence[Row]) -> Pulled:
-        followers = [self._ends.followers(self._name, keys)] if self._comparison.counts[TARGET] else []
-        return joined([self.rows.puts(self.rows.current(keys).rows), *followers])
+        relinked = [self._feed.relinked(self._name, keys)] if self._comparison.counts[TARGET] else []
+        return joined([self.rows.puts(self.rows.current(keys).rows), *relinked])
 
     def deletes(self) -> Steps[None]:
         progress, record = self._progress, self.rows.record
         for start in range(0, len(self._unsettled), _KEYS_A_STEP):
             yield self.rows.deletes((yield from self._current(self._unsettled[start : start + _KEYS_A_STEP])).gone)
         if self._is_compared:
-            yield from self._see_to_extra()
+            yield from self._handle_extra()
         if record.is_kept and progress.editions.keys() - {record.edition}:
-            yield from record.clearing(self._ends.recall)
+            yield from record.clearing(self._feed.recall)
             progress.editions = {record.edition: progress.editions[record.edition]}
-        progress.done, progress.levelled, progress.recorded = True, self._asked, record.edition * record.is_kept
+        progress.done, progress.reconciled, progress.recorded = True, self._asked, record.edition * record.is_kept
         if progress.asked == self._asked:
             progress.is_repair = progress.is_survey = False
 
-    def _see_to_extra(self) -> Steps[None]:
+    def _handle_extra(self) -> Steps[None]:
         extra, unlike, kept = 0, 0, list[Difference]()
         if not self._may_delete:
-            is_read = self._ends.is_log_read()  # or a row whose delete is still in the log would count
+            is_read = self._feed.is_log_read()  # or a row whose delete is still in the log would count
             while not is_read():
                 yield None
         for page in self._comparison.differences() if self._comparison.counts[TARGET] or self._is_survey else ():
@@ -260,14 +261,14 @@ class Levelling:
         progress.is_owned, progress.extra, progress.unlike = not extra, extra * (not self._keeps_extra), unlike
 
     def _delete_own(self, extra: list[Difference]) -> Steps[None]:
-        """Among rows that are to stay unless they came from here."""
+        """With --keep-extra: deletes those of the extra rows that this sync once sent."""
         twin, rows = self._target.table, [each.values for each in extra]
         if not self._is_keyless:  # their key may have been another then
             keys, rows = rows, []
             for part in twin.portions(keys):
                 rows += yield from self._read(twin, partial(twin.fetch, part))
         by_name = {each.name: each for each in extra}
-        for positions in self.rows.record.find(self._ends.recall, self._progress.editions, self._target, rows):
+        for positions in self.rows.record.find(self._feed.recall, self._progress.editions, self._target, rows):
             names = self._target.names(twin.keys_of([rows[at] for at in positions]))
             yield from self._delete(self._untouched([by_name[name] for name in names if name in by_name]))
 
