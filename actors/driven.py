@@ -54,7 +54,7 @@ class DrivenExchange:
         """Replaces a worker by one that knows only what the store and the heartbeat tell it."""
         if stage := self.stages.pop(worker, None):
             stage.close()
-        self.heartbeats[worker].occupy()
+        self.heartbeats[worker].claim()
         self.stages[worker] = wiring.build_stage(self.context, worker, self.heartbeats[worker])
 
     def step(self, worker: Worker) -> StepResult:
@@ -63,13 +63,15 @@ class DrivenExchange:
         return result
 
     def _step_and_ring(self, worker: Worker) -> None:
-        for each in (worker, *self.step(worker).tell):
+        for each in (worker, *self.step(worker).to_wake):
             self.context.folder.ring(each)
 
     def run(self, step: Callable[[Worker], StepResult] | None = None) -> None:
         """Steps one worker after another until none has anything to do at this time."""
-        while any([(result := (step or self.step)(worker)).again or bool(result.tell) for worker in self.heartbeats]):  # noqa: C419
-            pass
+        while True:
+            results = [(step or self.step)(worker) for worker in self.heartbeats]
+            if not any(result.again or result.to_wake for result in results):
+                return
 
     def next_timer(self) -> float | None:
         return min(filter(None, self.wake_at.values()), default=None)

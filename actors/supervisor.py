@@ -85,7 +85,7 @@ class Supervisor(Actor):
     def _receive(self, message: Any) -> None:
         if isinstance(message, Start) and not self._own.is_mine:
             self._folder.wait_for_lock(SUPERVISOR)
-            self._own.occupy()
+            self._own.claim()
             for worker in self._heartbeats:
                 self._start(worker)
             self._watch()

@@ -82,7 +82,7 @@ class StageActor(Actor):
         context.folder.wait_for_lock(worker)
         descendants.adopt(context.folder.worker_lock(worker))
         heartbeat = Heartbeat(context.folder.heartbeat(worker))
-        heartbeat.occupy()
+        heartbeat.claim()
         context.recorder = telemetry.recorder_for(context.app, worker)
         if context.recorder and worker == Worker(SENDING, "", 0):  # one worker reports the node's gauges
             gauges.observe(context.recorder.meter, context.app)
@@ -118,10 +118,10 @@ class StageActor(Actor):
                     file.clear_dead_readers()
             result = stage.step()
         except StoreError as error:
-            stage.complain(str(error))
+            stage.show_problem(str(error))
             result = StepResult(wake_at=stage.context.clock() + STORE_PAUSE)
         stage.heartbeat.beat()
-        for worker in (*result.tell, *self._to_ring):
+        for worker in (*result.to_wake, *self._to_ring):
             stage.context.folder.ring(worker)
         self._to_ring = []
         return result

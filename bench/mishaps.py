@@ -14,7 +14,7 @@ from tests.servers import wait_until
 from tests.support import Run, is_gone, worker_pids
 
 PATIENCE = 180.0
-SUPERVISING = 5  # the root process, the sweeper, the supervisor, and Thespian's admin and logger
+SUPERVISING = 5  # the root process, the cleanup process, the supervisor, and Thespian's admin and logger
 
 
 class Mishaps:

@@ -15,7 +15,7 @@ from restante.connectors.sql.dialect import Dialect, dialect_of
 from restante.connectors.sql.outbox.feed import OutboxFeed
 from restante.connectors.sql.reader import RequiredRights, SqlReader
 from restante.runtime.messages.drafts import Drafter
-from restante.runtime.operations.recall import StoredRecall
+from restante.runtime.operations.published_rows import StoredPublishedRows
 from restante.runtime.ports.bus import Bus
 from restante.runtime.ports.target import Target
 from restante.runtime.publishing.sql_outbox import POSITIONS, reader_name
@@ -92,7 +92,9 @@ class SourceConnections:
             capture = capture_of(reader, context.app.name, source.name) if _is_followed(source) else None
             mirror = next(iter(source.tables.values())).mirror
             target = self._open(mirror.target) if mirror else None
-            tables = TableFeed(reader, capture, target, source.tables, codecs, StoredRecall(context, source.name))
+            tables = TableFeed(
+                reader, capture, target, source.tables, codecs, StoredPublishedRows(context, source.name)
+            )
             every = reader.poll_seconds if capture else 3600
             self.feeds[TABLES_FEED] = Feed(
                 tables.pull, every, tables.has_caught_up, problems=tables.problems, reads_to_the_end=True

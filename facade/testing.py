@@ -69,7 +69,7 @@ class Harness:
         self._outcomes = {name: _Outcomes() for name in app.whole.receivers}
         self._context.observers.update(self._outcomes)
         self._reported: set[tuple[Any, ...]] = set()
-        self._shipped: list[tuple[str, receiving.Shipment]] = []
+        self._routed: list[tuple[str, receiving.RoutedFrame]] = []
         self._crashes = 0
 
     def __enter__(self) -> Self:
@@ -133,8 +133,8 @@ class Harness:
 
     def redeliver(self) -> None:
         """Has the bus deliver everything so far again. Receivers count those as duplicates."""
-        for receiver, shipment in self._shipped:
-            receiving.store(self._context, receiver, [shipment])
+        for receiver, routed in self._routed:
+            receiving.store(self._context, receiver, [routed])
 
     def crash_before_acknowledging(self) -> None:
         """Kills the worker after its next batch has run. What follows is up to the delivery promise."""
@@ -162,12 +162,12 @@ class Harness:
         return Review(self._context).retry(self._everywhere())
 
     def _everywhere(self) -> Selection:
-        return Selection(self._context.app.places())
+        return Selection(self._context.app.endpoint_names())
 
     def _step(self, worker: Worker) -> StepResult:
         stage = self._exchange.stages[worker]
         if worker.stage == RECEIVING:
-            self._remember_shipments()
+            self._remember_routed_frames()
         if worker.stage == PROCESSING and self._crashes:
             vars(stage)["file_reports"] = _crash
         try:
@@ -179,17 +179,16 @@ class Harness:
         finally:
             vars(stage).pop("file_reports", None)
 
-    def _remember_shipments(self) -> None:
+    def _remember_routed_frames(self) -> None:
         known = {
-            (receiver, shipment.frame.label.stream, shipment.frame.numbers[-1])
-            for receiver, shipment in self._shipped[-256:]
+            (receiver, routed.frame.label.stream, routed.frame.numbers[-1]) for receiver, routed in self._routed[-256:]
         }
         with self._context.node.read() as txn:
             for queue in node.queues(txn):
                 for entry in node.QUEUES.entries(txn, queue):
                     data = node.FRAMES.get(txn, (*queue.stream, entry.number))
                     if (queue.receiver, FrameView(data).label.stream, entry.number) not in known:
-                        self._shipped.append((queue.receiver, receiving.shipment_of(data, node.Queued(*entry.value))))
+                        self._routed.append((queue.receiver, receiving.routed_frame(data, node.Queued(*entry.value))))
 
     def _raise_failure(self) -> None:
         for failure in self.failures() if self._raises and self._errors else ():

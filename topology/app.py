@@ -1,7 +1,6 @@
 """The topology: message classes, sources, receivers and the routes between them."""
 
 import copy
-import dataclasses
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import msgspec
-
+from restante.topology.adapters import message_adapter
 from restante.topology.brokers import DEFAULT_NODE, NATS, checked_node, parse_broker
 from restante.topology.classes import Link, MessageClass, Names, Parents, checked_name, field_names
 from restante.topology.databases import parse_database
@@ -100,10 +98,7 @@ class Topology:
         """
 
         def declare(cls: C) -> C:
-            if not isinstance(cls, type) or not (dataclasses.is_dataclass(cls) or issubclass(cls, msgspec.Struct)):
-                raise TopologyError(
-                    f"{brief(cls)} is neither a dataclass nor a msgspec Struct; put @dataclass below @app.message."
-                )
+            message_adapter(cls)  # refuses a class of any other kind
             label = checked_name("a message class", name or cls.__name__)
             if label in self.classes or cls in self._by_type:
                 raise TopologyError(f"The message class {label} is declared twice; remove one or give it name=.")
@@ -255,7 +250,7 @@ class Topology:
             raise TopologyError(f"{brief(name)} is no receiver or source of {self.name!r}. {choices(name, known)}")
         return found
 
-    def places(self, name: str | None = None) -> list[str]:
+    def endpoint_names(self, name: str | None = None) -> list[str]:
         """The names of all sources and receivers, or this one if it is among them."""
         return [self.endpoints(name)[0].name] if name else list(dict.fromkeys([*self.sources, *self.receivers]))
 

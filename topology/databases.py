@@ -22,9 +22,8 @@ class Registration(NamedTuple):
     extra: str  # that installs the driver
 
 
-SQLITE = "sqlite"
 REGISTRY = {
-    SQLITE: Registration(("sqlite",), "sqlite:///FILE", "restante.connectors.sql.sqlite", "sqlite3", ""),
+    "sqlite": Registration(("sqlite",), "sqlite:///FILE", "restante.connectors.sql.sqlite", "sqlite3", ""),
     "postgresql": Registration(
         ("postgresql", "postgres"),
         "postgresql://USER:PASSWORD@HOST/DATABASE",

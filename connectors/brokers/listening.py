@@ -10,6 +10,7 @@ from restante.runtime.faults.halving import isolating
 from restante.runtime.messages.drafts import Draft, Drafter
 from restante.runtime.messages.frames import FULL_BYTES
 from restante.runtime.messages.json_messages import JsonReader
+from restante.runtime.messages.packing import pack
 from restante.runtime.messages.trace_marks import origin_of
 from restante.runtime.ports.source import Forked, Pulled, States, Undecodable, id_of
 from restante.topology.brokers import Listener
@@ -67,7 +68,7 @@ class Listening(Generic[ReceiptT]):
         consumer = self._consumer
         cursor = None if stored is None else Cursor(*stored or ())  # 0 stands for a cursor with no position
         if offered := self._offered:
-            if cursor and cursor.position and _plain(cursor) == _plain(offered.cursor) != _plain(consumer.cursor):
+            if cursor and cursor.position and _packed(cursor) == _packed(offered.cursor) != _packed(consumer.cursor):
                 self._confirm(offered)  # its commit was in doubt, and the stored cursor shows that it went through
             else:
                 consumer.is_stalled = True
@@ -145,9 +146,9 @@ class Listening(Generic[ReceiptT]):
         return (self._name, received.id) if received.id else None
 
 
-def _plain(cursor: Cursor | None) -> list[Any]:
-    """A position comes back from the store as a list."""
-    return list(cursor.position) if cursor else []
+def _packed(cursor: Cursor | None) -> bytes:
+    """Positions are compared as they are stored, since their tuples come back from the store as lists."""
+    return pack(cursor.position if cursor else ())
 
 
 def _joined(parts: Iterator[_Decoded]) -> Iterator[_Decoded]:

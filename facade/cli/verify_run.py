@@ -15,7 +15,7 @@ from restante.connectors.opening import capture_logs, capture_of
 from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.capture.triggers import REPAIR, label_of
 from restante.connectors.sql.comparison import DIFFERENT, EXTRA, MISSING
-from restante.runtime.operations.recall import StoredRecall
+from restante.runtime.operations.published_rows import StoredPublishedRows
 from restante.syncing import mirror, sequences
 from restante.syncing.pair import Pair, topology_of
 from restante.syncing.survey import Survey
@@ -45,7 +45,7 @@ class VerifyRun:
         self._capture = capture_of(survey.source, pair.name, mirror.SOURCE)
         is_running = bool(survey.earlier) and pair.folder.is_running()
         self._follower = (
-            Follower(pair, self._capture, StoredRecall(self._context, mirror.SOURCE)) if is_running else None
+            Follower(pair, self._capture, StoredPublishedRows(self._context, mirror.SOURCE)) if is_running else None
         )
         logs = [] if survey.earlier else capture_logs(survey.source)  # of a sync elsewhere
         self._is_followed = is_running or bool(logs)

@@ -210,8 +210,8 @@ class Pair:
         context, ledger = prepared_context(Topology(self.name, data_dir=self.folder.path)), self._ledger()
         prune(context)
         with context.node.write() as txn:
-            for address, note in list(node.UNFORMED.items(txn)):
-                unformed.remove(txn, address, note)
+            for address, failure in list(unformed.items(txn)):
+                unformed.remove(txn, address, failure)
         if not self.folder.pool(mirror.TARGET).exists():
             self._drop_receipts(ledger)
 

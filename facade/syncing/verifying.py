@@ -29,7 +29,7 @@ from restante.connectors.sql.reader import Altered, SqlReader
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.messages.codec import Codec
 from restante.runtime.messages.frames import Key
-from restante.runtime.ports.source import Recall
+from restante.runtime.ports.source import PublishedRows
 from restante.runtime.ports.target import Row
 from restante.syncing.pair import Pair
 from restante.topology.tables import Extra, TableMapping
@@ -63,7 +63,7 @@ class Result:
 class Follower:
     """A sync that is running on this machine."""
 
-    def __init__(self, pair: Pair, capture: Capture, recall: Recall) -> None:
+    def __init__(self, pair: Pair, capture: Capture, recall: PublishedRows) -> None:
         self._pair, self._capture, self.recall = pair, capture, recall
 
     def wait_for_reading(self, name: str, seconds: float) -> None:

@@ -64,7 +64,7 @@ class Console:
         return selection_of(self._context, asked.place, asked.name, asked.key, asked.error, ids=asked.ids)
 
     def _receivers(self, asked: Asked) -> list[str]:
-        return [name for name in self._context.app.places(asked.place) if name in self._context.app.receivers]
+        return [name for name in self._context.app.endpoint_names(asked.place) if name in self._context.app.receivers]
 
     def overview(self, asked: Asked) -> Any:
         status = StatusReader(self._context.app).inspect()

@@ -19,8 +19,10 @@ from restante.runtime.ledger.records import (
 from restante.runtime.ledger.transitions import READY
 from restante.runtime.messages.frames import DELETE, FILTERED, PUT, FrameView, ParentColumn
 from restante.runtime.messages.object_ids import ObjectId
-from restante.runtime.messages.structs import replace
+from restante.runtime.messages.structs import Opaque, reader, replace
 from restante.runtime.scheduling.plan import Plan
+
+_read_lists = reader(list[list[tuple[str, Opaque]]])
 
 
 def objects(plan: Plan, name: str, keys: Iterable[object], source: str) -> Iterator[ObjectId]:
@@ -36,7 +38,7 @@ def parents(plan: Plan, columns: Sequence[ParentColumn], source: str, count: int
         rows = repeat((), count)
     elif any(None in keys for _, keys in single):
         rows = [tuple([parent for parent in row if parent.key is not None]) for row in rows]
-    for lists in (column for name, column in columns if name is None):
+    for lists in (_read_lists(column) for name, column in columns if name is None):
         rows = [(*row, *_listed(plan, pairs, source)) for row, pairs in zip(rows, lists)]
     return rows
 

@@ -66,7 +66,10 @@ class Dispatcher:
                 len(ledger.batches),
             )
             priority, _ = lanes[lane := mailbox.choose(lanes)]
-            self._take_turn(lane, self._capacity.free_workers(priority), arrivals)
+            workers = self._capacity.free_workers(priority)
+            if any(other > priority for other, _ in lanes.values()):  # a fair turn, which leaves the rest to the urgent
+                del workers[1:]
+            self._take_turn(lane, workers, arrivals)
             if len(ledger.batches) == open_before:
                 mailbox.pass_on()
         has_more = self._work >= WORK_A_STEP or waking.has_pages(ledger)

@@ -52,7 +52,7 @@ def start_timer(ledger: Ledger, name: str, pause: float, timer: Timer, object_id
         page = tuple(object_ids[start : start + PAGE])
         message_ids = tuple([head.message_id for head in ledger.heads.require_all(page)])
         ledger.timers.push(
-            TimerQueue(name, pause, timer.kind), replace(timer, object_ids=page, message_ids=message_ids)
+            TimerQueue.of(name, pause, timer.kind), replace(timer, object_ids=page, message_ids=message_ids)
         )
 
 

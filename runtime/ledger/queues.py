@@ -55,6 +55,12 @@ class TimerQueue(NamedTuple):
     pause: int | float  # part of each page's key, where 1 and 1.0 are different bytes
     kind: TimerKind
 
+    @classmethod
+    def of(cls, name: str, pause: float, kind: TimerKind) -> "TimerQueue":
+        """Gives equal pauses one spelling, or their pages would share a queue and not be found under its name."""
+        is_stored_whole = pause == 0 or (kind is TimerKind.RETRY and pause == int(pause))
+        return cls(name, int(pause) if is_stored_whole else float(pause), kind)
+
 
 class Timer(Record, frozen=True):
     """One timer for a page of heads."""

@@ -4,7 +4,7 @@ A batch is handled a column at a time, where a column is one field's value in ev
 types in a column usually shows that all of it fits, so that no Python code runs for each value.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Sized
 from contextlib import suppress
 from operator import attrgetter
 from types import NoneType
@@ -105,9 +105,10 @@ class Codec:
             found = [self._found_parents(find, message, at) for at, message in enumerate(messages)]
             parents = [ParentColumn(None, found)]
         for name, refs in parents:
-            if name is None and (most := max(map(len, refs))) > MAX_PARENTS:
+            counts = [len(own) for own in refs if isinstance(own, Sized)] if name is None else []
+            if (most := max(counts, default=0)) > MAX_PARENTS:
                 text = f"A {self.name} has {most:,} parents, and the limit is {MAX_PARENTS:,}; split the message."
-                raise InvalidMessage(text, list(map(len, refs)).index(most))
+                raise InvalidMessage(text, counts.index(most))
         return Frame(self.label, bytes([PUT]) * len(keys), keys, parents, payloads, list(map(crc32, payloads)))
 
     def deletes(self, given: Sequence[Any]) -> Frame:

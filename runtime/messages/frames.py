@@ -41,7 +41,7 @@ class ParentColumn(NamedTuple):
     """What each message of a frame refers to through one of its class's links."""
 
     parent: str | None  # the parent class, or None if a message may have any number of parents
-    refs: Sequence[Any]  # for each message its key of that class; with no class, its (class, key) pairs
+    refs: Sequence[object]  # for each message its key of that class; with no class, its (class, key) pairs
 
 
 class FrameIndex(NamedTuple):

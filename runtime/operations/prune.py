@@ -9,7 +9,7 @@ from restante.runtime.operations.review import Review
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.receiving import acknowledge
-from restante.runtime.store import local_pool, node, registry
+from restante.runtime.store import local_pool, node, registered_keys
 from restante.runtime.store.lmdb_file import Txn
 from restante.topology.errors import RestanteError
 
@@ -66,7 +66,7 @@ def _prune_node(context: NodeContext, txn: Txn, gone: list[str]) -> None:
                 for entry in entries:
                     node.FRAMES.delete(txn, (*lane, entry.number))
                 node.ROUTED.put(txn, lane, entries[-1].number)
-    for keys in registry.lanes(txn):
+    for keys in registered_keys.lanes(txn):
         while not context.layout.is_formed(keys) and (entries := node.REGISTERED.first(txn, keys, 2**20)):
             node.REGISTERED.remove(txn, keys, entries)
     for queue in node.queues(txn):

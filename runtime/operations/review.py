@@ -80,7 +80,7 @@ def selection_of(
         with context.node.read() as txn:  # what could not be decoded stands under a name that need not be a key
             is_name = name == OUTBOX or any(unformed.get(txn, Address(each, name, key)) for each in context.app.sources)
         keys = [key] if is_name else parse_key(context.codecs[name], key)
-    return Selection(context.app.places(at), name, keys, error, source, None if ids is None else set(ids))
+    return Selection(context.app.endpoint_names(at), name, keys, error, source, None if ids is None else set(ids))
 
 
 def _id(endpoint: str, object_id: ObjectId, number: int) -> str:

@@ -16,7 +16,7 @@ from restante.runtime.operations.ledger_view import view
 from restante.runtime.scheduling.pool import DEFERRAL, FORMATION, PROCESSING, Worker
 from restante.runtime.scheduling.streams import Stream
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.store import local_pool, node, registry
+from restante.runtime.store import local_pool, node, registered_keys
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import Arrived
 from restante.runtime.store.records import Lanes
@@ -44,7 +44,7 @@ def _head(txn: Txn, table: Lanes, lane: Any) -> int:
 def upstream(context: NodeContext) -> Iterator[tuple[Location, Ready]]:
     layout, sources = context.layout, context.app.sources
     with context.node.read() as txn:
-        for lane in registry.lanes(txn):
+        for lane in registered_keys.lanes(txn):
             if lane.source in sources and lane.name in sources[lane.source].formed:
                 location = Location(FORMATION, f"the registered keys of {lane.name} at {lane.source!r}", lane)
                 yield location, Ready(_head(txn, node.REGISTERED, lane), [layout.former(lane)])

@@ -25,7 +25,7 @@ from restante.runtime.scheduling.pool import (
     Worker,
 )
 from restante.runtime.stages.link.protocol import SILENT_SECONDS
-from restante.runtime.store import local_pool, node, opening, registry
+from restante.runtime.store import local_pool, node, opening, registered_keys
 from restante.runtime.store.damage import DamagedStore, naming_damage
 from restante.runtime.store.folder import Folder
 from restante.runtime.store.lmdb_file import LmdbFile, Txn
@@ -256,7 +256,7 @@ class StatusReader:
 
     def _read_node(self, txn: Txn, status: Status) -> None:
         formless = Counter[tuple[str, str]]()
-        for lane, count in registry.lanes(txn).items():
+        for lane, count in registered_keys.lanes(txn).items():
             if self._layout.is_formed(lane):
                 status.sources[lane.source].classes[lane.name]["retrying" if lane.failures else "registered"] += count
                 status.depths[FORMATION, lane.name] += count

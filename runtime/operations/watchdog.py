@@ -21,7 +21,6 @@ from restante.runtime.scheduling.pool import PROCESSING, Worker
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store.damage import naming_damage
 from restante.runtime.store.file_locks import is_suspended
-from restante.topology.databases import SQLITE
 from restante.topology.errors import StoreError
 
 STALL_SECONDS = 60.0
@@ -73,29 +72,29 @@ class Watchdog:
         return list(dict.fromkeys(found))
 
     def _excused(self, workers: set[Worker]) -> set[Worker]:
-        """Those in a long call, or behind one on their SQLite file, and those whose problem `status` shows already."""
+        """Those in a long call, or behind one on a one-writer database, and those whose problem `status` shows."""
         if not workers:
             return set()
         heartbeats = {worker: self._heartbeat_of(worker) for worker in self._context.layout.workers}
-        earlier = {worker: heartbeat.calls() for worker, heartbeat in heartbeats.items()}
+        earlier = {worker: heartbeat.threads() for worker, heartbeat in heartbeats.items()}
         self._glance()
         busy = {worker for worker, heartbeat in heartbeats.items() if _is_at_work(heartbeat, earlier[worker])}
-        files = set(map(self._sqlite_file, busy)) - {None}
+        taken = set(map(self._one_writer_database, busy)) - {None}
         return {
             each
             for each in workers
-            if each in busy or self._sqlite_file(each) in files or heartbeats[each].problem.text
+            if each in busy or self._one_writer_database(each) in taken or heartbeats[each].problem.text
         }
 
-    def _sqlite_file(self, worker: Worker) -> str | None:
+    def _one_writer_database(self, worker: Worker) -> str | None:
         database = self._context.app.receivers[worker.owner].database if worker.stage == PROCESSING else None
-        return database.location if database and database.dialect == SQLITE else None
+        return database.location if database and database.has_one_writer else None
 
 
 def _is_at_work(heartbeat: Heartbeat, earlier: list[ThreadState]) -> bool:
     """In the same call as a moment ago, or further on in the same batch, and within its timeout."""
     now = time.monotonic()
-    for call, before in zip(heartbeat.calls(), earlier):
+    for call, before in zip(heartbeat.threads(), earlier):
         # A lifespan is a call too, but has no batch.
         is_in_call = now < call.deadline < math.inf and (call.batch or call.deadline > now + PATIENCE)
         if is_in_call and (call == before or (call.batch == before.batch and call.first > before.first)):
@@ -106,7 +105,7 @@ def _is_at_work(heartbeat: Heartbeat, earlier: list[ThreadState]) -> bool:
 def start(context: NodeContext, started: threading.Event, ended: threading.Event) -> None:
     """Watches from when the cluster has started until it has ended."""
     own = Heartbeat(context.folder.heartbeat(WATCHDOG))
-    own.occupy()
+    own.claim()
     own.beat(_SILENT_SECONDS)
     thread = threading.Thread(target=_watch, args=(replace(context, files={}), own, started, ended), daemon=True)
     thread.name = "restante watchdog"
@@ -124,5 +123,5 @@ def _watch(context: NodeContext, own: Heartbeat, started: threading.Event, ended
         found, then = watchdog.look(min(now - then, 2 * LOOK_SECONDS)) if started.is_set() else [], now
         if len(found) > _MOST_SHOWN:
             found[_MOST_SHOWN:] = [f"{len(found) - _MOST_SHOWN:,} more places have stalled."]
-        own.complain("\n".join(found))
+        own.set_problem("\n".join(found))
         own.beat(_SILENT_SECONDS)

@@ -15,7 +15,7 @@ from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.operations.key_text import key_text
 from restante.runtime.operations.ledger_view import LedgerView, view
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.store import node, registry, unformed
+from restante.runtime.store import node, registered_keys, unformed
 from restante.runtime.store.unformed import Address, SourceFailure
 
 _LONGEST_CHAIN = 20
@@ -123,11 +123,11 @@ class Why:
     def _at_sources(self, name: str, key: Key) -> list[Finding]:
         findings = []
         with self._context.node.read() as txn:
-            lanes = [lane for lane in registry.lanes(txn) if lane.name == name]
+            lanes = [lane for lane in registered_keys.lanes(txn) if lane.name == name]
             for source in self._context.app.sources:
                 address, own = Address(source, name, key), (lane for lane in lanes if lane.source == source)
                 entries = (entry for lane in own for entry in node.REGISTERED.entries(txn, lane))
-                if any(key in registry.Registered(*entry.value).keys for entry in entries):
+                if any(key in registered_keys.Registered(*entry.value).keys for entry in entries):
                     text = "is registered, and waits for its former"
                     findings.append(_finding(source, address.object_id, "registered", text))
                 elif failure := unformed.get(txn, address):

@@ -23,7 +23,7 @@ class Pulled(NamedTuple):
     sent: Sequence[tuple[str, Mapping[str, Any]]] = ()  # by class and row: a digest to remember, or None to forget it
 
 
-class Recall(Protocol):
+class PublishedRows(Protocol):
     """Lets change capture ask the data folder what it has published of a source's tables."""
 
     def sent(self, name: str) -> Iterator[list[tuple[str, Any]]]:

@@ -82,25 +82,25 @@ class Heartbeat:
         self.interrupted: Call | None = None
         self._at = _MAIN_THREAD_AT
 
-    def beside(self) -> "Heartbeat":
+    def for_async_thread(self) -> "Heartbeat":
         """The same heartbeat for the thread that runs async handlers, which is watched only while it is in a call."""
         other = copy.copy(self)
         other._at = _ASYNC_THREAD_AT
         return other
 
-    def calls(self) -> list[ThreadState]:
+    def threads(self) -> list[ThreadState]:
         """The state of the main thread, and of the thread that runs async handlers."""
         return [ThreadState._make(_THREAD.unpack_from(self._page, at)) for at in _THREADS_AT]
 
-    def occupy(self) -> None:
+    def claim(self) -> None:
         """Makes the heartbeat this process's. A call that the last process did not finish is kept in `interrupted`."""
-        call = next((thread for thread in self.calls() if thread.batch), None)
+        call = next((thread for thread in self.threads() if thread.batch), None)
         last = self._process()
         self.interrupted = Call(call.batch, call.first, call.end, bool(last.timed_out)) if call else None
         self.beat()
-        self.beside().beat(math.inf)
+        self.for_async_thread().beat(math.inf)
         self._write_process(_ProcessState(os.getpid(), last.starts + 1, timed_out=0))
-        self.complain("")
+        self.set_problem("")
 
     def mark_ended(self) -> None:
         """Records that no process runs the worker. The call in flight stays, for the next process to find."""
@@ -126,7 +126,7 @@ class Heartbeat:
             (deadline,) = _DEADLINE.unpack_from(self._page, at)
             _DEADLINE.pack_into(self._page, at, max(deadline, time.monotonic() + patience))
 
-    def complain(self, text: str, now: float = 0.0) -> None:
+    def set_problem(self, text: str, now: float = 0.0) -> None:
         """Sets the problem, or clears it with an empty text. One that replaces another keeps the other's `since`."""
         since, before = self.problem
         if text != before:
@@ -143,10 +143,10 @@ class Heartbeat:
         # A write first clears the record and then fills it byte by byte. So a deadline that has passed counts only
         # if a second read finds the same.
         now = time.monotonic()
-        threads = self.calls()
+        threads = self.threads()
         return bool(self.pid) and any(
             _HALF_WRITTEN < thread.deadline < now and thread.deadline == again.deadline
-            for thread, again in zip(threads, self.calls())
+            for thread, again in zip(threads, self.threads())
         )
 
     @property
@@ -155,7 +155,7 @@ class Heartbeat:
 
     @property
     def is_in_call(self) -> bool:
-        return any(thread.batch for thread in self.calls())
+        return any(thread.batch for thread in self.threads())
 
     @property
     def pid(self) -> int:

@@ -20,7 +20,7 @@ from restante.runtime.publishing.sql_detour import Detour
 from restante.runtime.scheduling.layout import Layout
 from restante.runtime.scheduling.pool import Lane
 from restante.runtime.store import node as node_store
-from restante.runtime.store import opening, registry
+from restante.runtime.store import opening, registered_keys
 from restante.runtime.store.folder import Folder
 from restante.topology.app import Topology
 from restante.topology.classes import Deletion
@@ -137,7 +137,7 @@ class Publisher:
         with outbox.node.write() as txn:
             outbox.require_room(txn, 64 * len(checked))
             lane = Lane(source, codec.name)
-            lanes = registry.register(txn, lane, checked, self._clock(), origin=current_origin())
+            lanes = registered_keys.register(txn, lane, checked, self._clock(), origin=current_origin())
         for worker in set(map(self._layout.former, lanes)):
             self._folder.ring(worker)
 

@@ -19,7 +19,7 @@ class Gathering:
         self._commits: deque[float] = deque([0.0] * _SAMPLES, _SAMPLES)
         self._rests: dict[Hashable, float] = {}
 
-    def note_turn(self, lane: Hashable, accepted: Iterable[float], began: float, now: float) -> None:
+    def note_step(self, lane: Hashable, accepted: Iterable[float], began: float, now: float) -> None:
         """Notes one step of sending: when each of its frames had been accepted, and when its commit began."""
         self._accepted.extend(accepted)
         self._commits.append(now - began)

@@ -9,7 +9,7 @@ from restante.runtime.messages.frames import FrameView, NodeStream
 from restante.runtime.scheduling.streams import Cursor, Stream
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.receiving import damaged_frame
-from restante.runtime.store import local_pool, node, registry
+from restante.runtime.store import local_pool, node, registered_keys
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import ARRIVALS, FRAMES, Arrived
 from restante.runtime.store.records import Entry
@@ -113,7 +113,7 @@ class PoolArrivals:
         if epoch != node.claim(context.node, context.app):
             return False
         with context.node.read() as txn:
-            if node.holds(txn, self._receiver, stream, number):
+            if node.is_on_its_way(txn, self._receiver, stream, number):
                 return True
         with context.pool(self._receiver).read() as txn:  # it may have been stored since this step began
             fresh = local_pool.read_cursor(txn, NodeStream(source, epoch, name))
@@ -141,7 +141,7 @@ class PoolArrivals:
             coming += [pair for backlog in peers for pair in backlog]
             registered = {
                 lane.name
-                for lane in registry.lanes(txn)
+                for lane in registered_keys.lanes(txn)
                 if layout.is_formed(lane) and lane.source in layout.sources_of(receiver, lane.name)
             }
         return registered | {name for to, name in coming if to == receiver}

@@ -18,7 +18,7 @@ class StepResult(NamedTuple):
     """The result of a step, all of which is committed."""
 
     again: bool = False  # there may be more to do at once
-    tell: Iterable[Worker] = ()  # who has new work in the store
+    to_wake: Iterable[Worker] = ()  # who has new work in the store
     wake_at: float | None = None
 
 
@@ -48,11 +48,11 @@ class Stage:
     def close(self) -> None:
         """Lets go of connections."""
 
-    def complain(self, text: str) -> None:
+    def show_problem(self, text: str) -> None:
         """Shows a problem in `status`, and logs it when it is new. One whose figures change is logged once."""
         if text and text[:40] != self.heartbeat.problem.text[:40]:
             log.error("%s: %s", self.worker, text)
-        self.heartbeat.complain(text, self.context.clock())
+        self.heartbeat.set_problem(text, self.context.clock())
 
 
 class LaneStage(Stage):
@@ -78,7 +78,7 @@ class LaneStage(Stage):
         now, self.wake_at = self.context.clock(), None
         lanes = dict(self.lanes())
         self._resting = {lane: rest for lane, rest in self._resting.items() if lane in lanes}
-        self.complain(next((text for _, text in self._resting.values()), ""))
+        self.show_problem(next((text for _, text in self._resting.values()), ""))
         for lane, (pause, _) in self._resting.items():
             if until := pause.ends(now):
                 del lanes[lane]
@@ -87,9 +87,9 @@ class LaneStage(Stage):
             return StepResult(wake_at=self.wake_at)
         lane = self._mailbox.choose(lanes)
         try:
-            tell = self.work(lane)
+            to_wake = self.work(lane)
         except StoreError as error:
             self._resting[lane] = (Pause.of(STORE_PAUSE, now), str(error))
             return StepResult(again=True)
         self._resting.pop(lane, None)
-        return StepResult(True, tell)
+        return StepResult(True, to_wake)

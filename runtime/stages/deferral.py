@@ -80,7 +80,7 @@ class Deferral(Stage):
         self._loaded = loaded
 
         self._log(effects)
-        self.complain(arrivals.damage)
+        self.show_problem(arrivals.damage)
         fullness, idle_at = loaded.journal.fullness(), self._last_change + _IDLE_CHECKPOINT
         self._owes_slice = loaded.journal.is_checkpointing or fullness >= 1 or (fullness > _SIZEABLE and now >= idle_at)
         times = [

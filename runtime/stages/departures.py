@@ -33,7 +33,7 @@ def sharing_keys(layout: Layout, queues: Iterable[Queue]) -> list[list[Queue]]:
     return list(groups.values())
 
 
-def in_turn(
+def in_acceptance_order(
     txn: Txn, layout: Layout, group: Sequence[Queue], sent: Callable[[Queue], int] = lambda _: 0
 ) -> Iterator[Departure]:
     """A group's frames in the order of acceptance, after the number that `sent` gives for each queue.

@@ -14,7 +14,7 @@ from restante.runtime.scheduling.pool import Worker
 from restante.runtime.scheduling.streams import Cursor, Fit, Stream, fit, repeated
 from restante.runtime.stages.base import LaneStage
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.stages.departures import Departure, in_turn, sharing_keys
+from restante.runtime.stages.departures import Departure, in_acceptance_order, sharing_keys
 from restante.runtime.stages.sending import MESSAGES_A_STEP
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import Txn
@@ -41,7 +41,7 @@ _ALARMS = {
 }
 
 
-class Shipment(NamedTuple):
+class RoutedFrame(NamedTuple):
     """A frame as one receiver gets it."""
 
     frame: FrameView
@@ -49,59 +49,62 @@ class Shipment(NamedTuple):
     after: Mapping[Stream, int]
 
 
-def shipment_of(data: Buffer, queued: Queued) -> Shipment:
+def routed_frame(data: Buffer, queued: Queued) -> RoutedFrame:
     frame = FrameView(data).verified()
     if queued.ops is not None:
         frame = FrameView(frame.decode().with_ops(queued.ops).encode())
-    return Shipment(frame, queued.previous, queued.after)
+    return RoutedFrame(frame, queued.previous, queued.after)
 
 
-def load(txn: Txn, offered: Iterable[Departure], room: int) -> tuple[list[Departure], list[Shipment]]:
+def load(txn: Txn, offered: Iterable[Departure], room: int) -> tuple[list[Departure], list[RoutedFrame]]:
     """The first entries that fit into `room` bytes, and at least one, with their frames."""
     taken: list[Departure] = []
-    shipments = []
+    routed_frames = []
     for queue, entry in offered:
         (receiver, source, name), queued = queue, Queued(*entry.value)
         if (room := room - queued.size) < 0 and taken:
             break
         try:
-            shipments.append(shipment_of(node.FRAMES.get(txn, (source, name, entry.number)), queued))
+            routed_frames.append(routed_frame(node.FRAMES.get(txn, (source, name, entry.number)), queued))
         except DamagedRecord:
             if taken:
                 break
             raise damaged_frame(entry.messages, name, source, receiver) from None
         taken.append(Departure(queue, entry))
-    return taken, shipments
+    return taken, routed_frames
 
 
 def store(
-    context: NodeContext, receiver: str, shipments: Sequence[Shipment], accepted: Mapping[Stream, int] | None = None
+    context: NodeContext,
+    receiver: str,
+    routed_frames: Sequence[RoutedFrame],
+    accepted: Mapping[Stream, int] | None = None,
 ) -> int:
     """Puts frames of one class and node into the local pool. They are on disk when this returns.
 
     `accepted` is how far other streams had come at their node. If that node has forgotten numbers that it gave out,
     this returns the highest, and otherwise 0.
     """
-    label = shipments[0].frame.label
+    label = routed_frames[0].frame.label
     pool = context.pool(receiver)
     # A pool that is full of waiting children must still have room for their parents.
     limit = context.app.max_bytes * (2 if context.layout.lineage.children(label.name) else 1)
     passage = context.recorder and context.recorder.passage("receive", label.name, receiver)
     with pool.write() as txn:
-        pool.check_in_place()
-        size = sum(len(shipment.frame.data) for shipment in shipments)
+        pool.require_same_file()
+        size = sum(len(routed.frame.data) for routed in routed_frames)
         try:
             pool.require_room(txn, size, limit, reserves=1)
         except StoreFull:
             if label.name not in local_pool.read_summary(txn).lacking:  # or what fills the pool is waiting for this
                 raise
             pool.require_room(txn, size, sys.maxsize, reserves=1)
-        before = {own: local_pool.read_cursor(txn, own) for own in {each.frame.label.stream for each in shipments}}
+        before = {own: local_pool.read_cursor(txn, own) for own in {each.frame.label.stream for each in routed_frames}}
         for source, epoch, _ in sorted(before):
             local_pool.note_epoch(txn, source, epoch)
-        for shipment in shipments:
+        for routed in routed_frames:
             if (
-                new := _store_one(txn, shipment, context.clock(), is_local=label.source in context.app.sources)
+                new := _store_one(txn, routed, context.clock(), is_local=label.source in context.app.sources)
             ) and passage:
                 passage.add(new)
         for (source, name), number in (accepted or {}).items():
@@ -138,9 +141,9 @@ def first_lacking(txn: Txn, label: Label, unconfirmed: Iterable[tuple[Stream, in
     return first
 
 
-def _store_one(txn: Txn, shipment: Shipment, now: float, *, is_local: bool) -> FrameView | None:
+def _store_one(txn: Txn, routed: RoutedFrame, now: float, *, is_local: bool) -> FrameView | None:
     """Returns the part that was new."""
-    frame, previous = shipment.frame, shipment.previous
+    frame, previous = routed.frame, routed.previous
     source, epoch, name = stream = frame.label.stream
     lasts = {writer: last_of(txn, stream, writer) for writer in _last_numbers(frame)}
     if known := repeated(frame.numbers, frame.writers, lasts):
@@ -156,7 +159,7 @@ def _store_one(txn: Txn, shipment: Shipment, now: float, *, is_local: bool) -> F
     if verdict is Fit.FORK:
         cursor = cursor._replace(forked_at=_started_at(txn) if is_local else frame_id, forked_from=cursor.complete)
     FRAMES.put(txn, frame_id, frame.data)
-    arrived = Arrived(epoch, shipment.after, frame.label.revision, frame.numbers[0], last, now)
+    arrived = Arrived(epoch, routed.after, frame.label.revision, frame.numbers[0], last, now)
     ARRIVALS.append(txn, (source, name), [Entry(frame_id, frame.count, arrived)])
     CURSORS.put(txn, stream, cursor._replace(last=last, complete=max(last, cursor.complete)))
     _note_writers(txn, frame, frame_id)
@@ -264,19 +267,21 @@ class Receiving(LaneStage):
         with self.context.node.read() as txn:
             queues = (queue for queue in node.queues(txn) if queue.receiver in receivers)
             own = (queue for queue in queues if layout.receiving.worker_for(queue.receiver) == self.worker)
-            firsts = ((next(in_turn(txn, layout, group), None), group) for group in sharing_keys(layout, own))
+            firsts = (
+                (next(in_acceptance_order(txn, layout, group), None), group) for group in sharing_keys(layout, own)
+            )
             self._groups = {first.queue: group for first, group in firsts if first}
         return {queue: layout.rank(queue.name) for queue in self._groups}
 
     def work(self, lane: Queue) -> Iterable[Worker]:
         receiver, room = lane.receiver, min(_BYTES_A_STEP, self.context.app.max_bytes // 4)
         with self.context.node.read() as txn:
-            offered = in_turn(txn, self.context.layout, self._groups[lane])
-            taken, shipments = load(txn, leading(offered, lambda each: each.entry.messages, MESSAGES_A_STEP), room)
+            offered = in_acceptance_order(txn, self.context.layout, self._groups[lane])
+            taken, routed_frames = load(txn, leading(offered, lambda each: each.entry.messages, MESSAGES_A_STEP), room)
         try:
-            used = store(self.context, receiver, shipments)
+            used = store(self.context, receiver, routed_frames)
         except StoreFull:  # there may be room for one
-            used = store(self.context, receiver, shipments[:1])
+            used = store(self.context, receiver, routed_frames[:1])
             del taken[1:]
         if used:
             with self.context.node.write() as txn:
@@ -298,7 +303,7 @@ class Receiving(LaneStage):
 def acknowledge(txn: Txn, queue: Queue, entries: Sequence[Entry]) -> None:
     QUEUES.remove(txn, queue, entries)
     for entry in entries:
-        node.let_go(txn, (*queue.stream, entry.number))
+        node.release_frame(txn, (*queue.stream, entry.number))
 
 
 def damaged_frame(count: int, name: str, source: str, receiver: str) -> DamagedRecord:

@@ -71,7 +71,7 @@ class Sending(LaneStage):
                 passage.add_stored(txn, lane, entries)
         if passage:
             passage.end()
-        self._gathering.note_turn(lane, accepted, began, self.context.clock())
+        self._gathering.note_step(lane, accepted, began, self.context.clock())
         return [self.context.layout.routing.worker_for(lane)]
 
     def _needs_sweep(self, txn: Txn, table: Records) -> bool:

@@ -145,7 +145,7 @@ class LmdbFile:
         except FileNotFoundError:
             return True
 
-    def check_in_place(self) -> None:
+    def require_same_file(self) -> None:
         """Refuses a file that was deleted or replaced since it was opened, as what is written to it would vanish."""
         if self._is_replaced():
             raise StoreError(f"{self.path} was removed or replaced while in use; restart this program.")
@@ -198,7 +198,7 @@ class LmdbFile:
     def _open_env(self, *, readonly: bool) -> Any:
         if self._is_inherited:
             raise StoreError(f"This process was forked inside a transaction on {self.path}; spawn it instead.")
-        self.check_in_place()
+        self.require_same_file()
         self._close_abandoned()
         return lmdb.open(
             str(self.path),

@@ -162,7 +162,7 @@ def last_for(txn: Txn, receiver: str, stream: Stream, number: int | None = None)
     return int(queued if queued < number <= ROUTED.get(txn, stream, 0) else number)
 
 
-def holds(txn: Txn, receiver: str, stream: Stream, number: int) -> bool:
+def is_on_its_way(txn: Txn, receiver: str, stream: Stream, number: int) -> bool:
     """Whether a message up to this number may be on its way to a receiver."""
     if (first := next(QUEUES.entries(txn, (receiver, *stream)), None)) and Queued(*first.value).previous < number:
         return True
@@ -201,7 +201,7 @@ def backlogs(txn: Txn, routes: Mapping[Stream, Sequence[Route]]) -> Iterator[Bac
         yield Backlog(receiver, source, name, count, QUEUES.entries(txn, (receiver, source, name)))
 
 
-def let_go(txn: Txn, frame_key: tuple[str, str, int]) -> None:
+def release_frame(txn: Txn, frame_key: tuple[str, str, int]) -> None:
     """Notes that one queue is done with a frame, and deletes the frame if that was the last."""
     if references := REFERENCES.get(txn, frame_key):
         REFERENCES.put(txn, frame_key, references - 1 if references > 2 else None)
@@ -222,7 +222,7 @@ class Outbox:
         self._traces_per_second = app.traces_per_second
 
     def require_room(self, txn: Txn, size: int) -> None:
-        self.node.check_in_place()
+        self.node.require_same_file()
         self.node.require_room(txn, size, self._max_bytes, reserves=2)
 
     def append(self, txn: Txn, drafts: Iterable[Draft], now: float) -> list[int]:

@@ -87,9 +87,9 @@ def test_a_worker_that_waits_for_the_lock_is_not_taken_for_hung(start):
         wait_until(lambda: file_locks.is_suspended(pid))
     with holding_the_lock():
         os.kill(pid, signal.SIGCONT)
-        wait_until(lambda: heartbeat.calls()[0].deadline > time.monotonic() + 10 * heartbeats.PATIENCE)
+        wait_until(lambda: heartbeat.threads()[0].deadline > time.monotonic() + 10 * heartbeats.PATIENCE)
     wait_for_count(app, 1)
-    wait_until(lambda: heartbeat.calls()[0].deadline < time.monotonic() + 2 * heartbeats.PATIENCE)
+    wait_until(lambda: heartbeat.threads()[0].deadline < time.monotonic() + 2 * heartbeats.PATIENCE)
     assert heartbeat.pid == pid
 
 

@@ -123,7 +123,7 @@ def test_activity_tells_the_running_from_the_stopped_and_the_dead():
 
 
 def beat_for_ever(heartbeat):
-    heartbeat.occupy()
+    heartbeat.claim()
     while True:
         heartbeat.beat()
 

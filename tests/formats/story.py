@@ -255,7 +255,7 @@ class Node:
         self._stages = [wiring.build_stage(context, worker, Heartbeat()) for worker in context.layout.workers]
 
     def run(self):
-        while [turn for stage in self._stages if (turn := stage.step()).again or turn.tell]:
+        while [turn for stage in self._stages if (turn := stage.step()).again or turn.to_wake]:
             pass
 
 

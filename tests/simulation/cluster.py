@@ -150,8 +150,8 @@ class Cluster:
         if turn.wake_at:
             self._timers[process] = self.seconds + turn.wake_at - exchange.now + _TICK
         self._hints += [process] * turn.again
-        self._rung.update(Process(process.node, worker) for worker in turn.tell)
-        return turn.again or bool(turn.tell)
+        self._rung.update(Process(process.node, worker) for worker in turn.to_wake)
+        return turn.again or bool(turn.to_wake)
 
     def restart(self, process):
         """As in a real cluster, the new worker and its followers all look in the store."""

@@ -45,7 +45,7 @@ class Operator:
 
     def retry(self, error):
         context = self._cluster.receiving_context
-        if count := Review(context).retry(Selection(context.app.places(), error=error)):
+        if count := Review(context).retry(Selection(context.app.endpoint_names(), error=error)):
             self._world.note("the operator retries {} that failed with {!r}", count, error)
         return count
 

@@ -35,6 +35,11 @@ def test_every_promise_holds_in_a_rare_run_with_rows_from_before(seed):
     simulate(seed, wanted=["old_rows", "deletes"])
 
 
+@pytest.mark.parametrize("seed", [442, 465, 809])
+def test_a_fair_turn_leaves_the_other_workers_to_urgent_messages(seed):
+    simulate(seed, wanted=["rush", "priorities"])
+
+
 def test_accepting_a_gap_repeats_no_batch_whose_worker_was_killed_after_its_commit():
     simulate(33, wanted=["restore", "link", "clock_steps"])
 

@@ -8,7 +8,7 @@ from unittest import mock
 import lmdb
 import pytest
 
-from restante import Publisher, RestanteError, Retry, StoreFull
+from restante import Defer, Publisher, RestanteError, Retry, StoreFull
 from restante.actors import wiring
 from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.scheduling import pool
@@ -106,6 +106,17 @@ def test_messages_that_pass_many_waiting_ones_leave_nothing_in_memory(harness, m
     assert exchange.counts() == {"applied": 1800, "waiting": 200} and not heads.in_memory()
 
 
+def test_timers_with_a_pause_of_0_and_of_0_point_0_share_their_stored_pages(harness, monkeypatch):
+    monkeypatch.setattr(Journal, "RESIDENT_PAGES", 0)
+    monkeypatch.setattr(Journal, "MAX_RECORDS", 1)
+    monkeypatch.setattr("restante.runtime.ledger.dispatch.WORK_A_STEP", 1)
+    into_list(app := shop(), defer=Defer(attempts=3, pauses=(0,)))
+    exchange = harness(app, raises=False)
+    exchange.publisher().publish_many(Invoice(n, n) for n in range(1500))
+    exchange.drain()
+    assert exchange.counts() == {"failed": 1500}
+
+
 KILLED_AFTER_ITS_COMMIT = """
 import os, sys
 from pathlib import Path
@@ -158,7 +169,7 @@ def test_heads_in_flight_go_through_a_checkpoint_and_a_crash_without_reaching_th
 def test_single_messages_are_gathered_only_when_they_come_as_fast_as_the_disk_allows(commit, gap, rests):
     gathering = Gathering()
     for now in (100 + gap * number for number in range(20)):
-        gathering.note_turn("lane", [now], now - commit, now)
+        gathering.note_step("lane", [now], now - commit, now)
     assert bool(gathering.rests_until("lane", now)) == rests
     assert not any(gathering.rests_until(*each) for each in [("other", now), ("lane", now + 0.1), ("lane", now - 60)])
 

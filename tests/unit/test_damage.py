@@ -83,7 +83,7 @@ def answers(context, capsys):
         lambda: status_view.show(context, "app.py", as_json=False, check=True, max_age=None),
         lambda: why_view.show_causes(context, "app.py", ["one", "two"], exact=True, as_json=False),
         lambda: why_view.show_object(context, "app.py", ["one"], "Line", "1", as_json=False),
-        lambda: Errors(context, Selection(context.app.places()), as_json=False).show(100),
+        lambda: Errors(context, Selection(context.app.endpoint_names()), as_json=False).show(100),
         lambda: print(console(context)),
         lambda: check_run._try_backlog(context.app),
     ]

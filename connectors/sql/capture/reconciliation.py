@@ -27,7 +27,7 @@ from restante.connectors.sql.reader import Locked, SqlReader
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.messages.frames import Key
 from restante.runtime.messages.keys import digest
-from restante.runtime.ports.source import Pulled, Recall
+from restante.runtime.ports.source import PublishedRows, Pulled
 from restante.runtime.ports.target import Row
 from restante.topology.errors import InvalidMessage
 from restante.topology.tables import Extra
@@ -43,7 +43,7 @@ class FeedContext:
     """What a reconciliation needs of its feed."""
 
     target: SqlReader | None  # of a sync
-    recall: Recall
+    recall: PublishedRows
     is_one_off: bool  # a copy with no capture, which waits for a locked table and fails on any error
     is_log_read: Callable[[], Callable[[], bool]]  # gives a test of whether the log has been read to its present end
     relinked: Callable[[str, Sequence[Row]], Pulled]  # the rows that refer to unique values of these rows

@@ -10,7 +10,7 @@ from typing import Any
 
 from restante.connectors.sql.comparison import Fingerprint, Fingerprinter
 from restante.connectors.sql.schema import tag
-from restante.runtime.ports.source import Pulled, Recall
+from restante.runtime.ports.source import PublishedRows, Pulled
 from restante.runtime.ports.target import Row
 from restante.topology.tables import Extra
 
@@ -44,17 +44,17 @@ class RowRecord:
             {self.edition + name: None for name in (self._fingerprinter.names(keys) if self.is_kept else ())}
         )
 
-    def fingerprints(self, recall: Recall) -> Iterator[list[Fingerprint]]:
+    def fingerprints(self, recall: PublishedRows) -> Iterator[list[Fingerprint]]:
         for page in recall.sent(self._name):
             yield [(name[_EDITION_LENGTH:], state, key) for name, (state, key) in page if name.startswith(self.edition)]
 
-    def clearing(self, recall: Recall) -> Iterator[Pulled]:
+    def clearing(self, recall: PublishedRows) -> Iterator[Pulled]:
         """Removes the entries of earlier editions."""
         for page in recall.sent(self._name):
             yield self._change({name: None for name, _ in page if not name.startswith(self.edition)})
 
     def find(
-        self, recall: Recall, editions: Mapping[str, Sequence[str]], twin: Fingerprinter, rows: Sequence[Row]
+        self, recall: PublishedRows, editions: Mapping[str, Sequence[str]], twin: Fingerprinter, rows: Sequence[Row]
     ) -> Iterator[list[int]]:
         """For each page of the record, the positions of these rows of the target that it has. `editions` gives the key
         columns of each. A row of a table with no key is known by those of them that are left."""

@@ -10,7 +10,7 @@ from restante.connectors.sql.capture.triggers import Capture, LogPosition, label
 from restante.connectors.sql.reader import SqlReader
 from restante.connectors.sql.schema import Version, find_name, tag
 from restante.runtime.messages.keys import digest
-from restante.runtime.ports.source import Recall
+from restante.runtime.ports.source import PublishedRows
 from restante.topology.errors import UsageError
 
 _SWEEP_SECONDS, _SWEEP_FACTOR = 120.0, 100
@@ -24,7 +24,7 @@ class _Sweep(NamedTuple):
 
 
 class StalenessChecks:
-    def __init__(self, target: SqlReader | None, recall: Recall) -> None:
+    def __init__(self, target: SqlReader | None, recall: PublishedRows) -> None:
         self._target = target
         self._recall = recall
         self.writes: dict[str, _Sweep] = {}  # by class

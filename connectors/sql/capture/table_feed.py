@@ -34,7 +34,7 @@ from restante.connectors.sql.capture.triggers import (
 from restante.connectors.sql.full_checks import FullChecks
 from restante.connectors.sql.reader import Altered, CastFailed, Locked, SqlReader
 from restante.runtime.messages.codec import Codecs
-from restante.runtime.ports.source import Forked, Pulled, Recall
+from restante.runtime.ports.source import Forked, PublishedRows, Pulled
 from restante.runtime.ports.target import Row
 from restante.topology.errors import TopologyError, UsageError
 from restante.topology.tables import TableMapping
@@ -50,7 +50,7 @@ class TableFeed:
         target: SqlReader | None,
         mappings: Mapping[str, TableMapping],
         codecs: Codecs,
-        recall: Recall,
+        recall: PublishedRows,
     ) -> None:
         self._reader = reader
         self._capture = capture

@@ -20,11 +20,11 @@ from restante.runtime.processes.heartbeat import Call, Heartbeat
 from restante.runtime.scheduling.pauses import Pause
 from restante.runtime.scheduling.pool import Lane, Worker
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.store import node, registry, unformed
+from restante.runtime.store import node, registered_keys, unformed
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import REGISTERED, RESENDS, TOUCHED, UNFORMED
 from restante.runtime.store.records import Entry
-from restante.runtime.store.registry import Registered
+from restante.runtime.store.registered_keys import Registered
 from restante.runtime.store.unformed import Address, SourceFailure
 from restante.topology.classes import DELETED, Deletion
 from restante.topology.errors import InvalidMessage, Reject, Unavailable, brief
@@ -71,7 +71,9 @@ class Formers:
         self.catch_up: Callable[[], set[str] | None] = set
 
     def _lanes(self, txn: Txn) -> list[Lane]:
-        return [lane for lane in registry.lanes(txn) if lane.source == self._source and lane.name in self._formers]
+        return [
+            lane for lane in registered_keys.lanes(txn) if lane.source == self._source and lane.name in self._formers
+        ]
 
     def _own(self, lanes: list[Lane]) -> list[Lane]:
         return [lane for lane in lanes if self._context.layout.former(lane) == self._worker]
@@ -203,7 +205,9 @@ class Formers:
             self._context.on_error(error)
             count, hopeless = lane.failures + 1, isinstance(error, Reject | InvalidMessage)
             if count < RETRY.attempts and not hopeless:
-                registry.register(txn, lane._replace(failures=count), [key], now, backoff(RETRY.pauses, count - 1))
+                registered_keys.register(
+                    txn, lane._replace(failures=count), [key], now, backoff(RETRY.pauses, count - 1)
+                )
                 continue
             failure = SourceFailure(
                 error=error_line(error),

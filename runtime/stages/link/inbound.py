@@ -8,7 +8,7 @@ from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.link import packets
 from restante.runtime.stages.link.protocol import must_ask_again
 from restante.runtime.stages.link.wire import Wire
-from restante.runtime.stages.receiving import Shipment
+from restante.runtime.stages.receiving import RoutedFrame
 from restante.topology.errors import StoreError
 
 
@@ -29,16 +29,18 @@ class Inbound:
         Raises StoreError, and answers nothing, if they are damaged, have no route here, or cannot be stored.
         """
         context, receiver = self._context, packet.receiver
-        shipments = [Shipment(FrameView(each.data).verified(), each.previous, each.after) for each in packet.frames]
-        first = shipments[0]
+        routed_frames = [
+            RoutedFrame(FrameView(each.data).verified(), each.previous, each.after) for each in packet.frames
+        ]
+        first = routed_frames[0]
         source, epoch, name = stream = first.frame.label.stream
-        is_one_stream = all(each.frame.label.stream == stream for each in shipments)
+        is_one_stream = all(each.frame.label.stream == stream for each in routed_frames)
         if not (is_one_stream and self._is_routed(sender, receiver, (source, name))):
             raise StoreError(f"This node has no route for {name} from {source!r} to {receiver!r}; deploy one.")
         with context.pool(receiver).read() as txn:
             stored = receiving.last_of(txn, stream, packet.previous_writer)
             lacking = receiving.first_lacking(txn, first.frame.label, packet.unconfirmed)
-        in_order = [each for each in shipments if each.frame.numbers[0] < lacking]
+        in_order = [each for each in routed_frames if each.frame.numbers[0] < lacking]
         if not in_order or must_ask_again(stored, first.previous, packet.confirmed):
             self._wire.send(sender, packets.Confirmation(receiver, stream, message=0, gap_in=packet.attempt))
             return False
@@ -48,7 +50,7 @@ class Inbound:
         self._to_wake.add(context.layout.deferral(receiver))
         last_frame = in_order[-1].frame
         message = packets.message_name(last_frame.writers[-1], last_frame.numbers[-1])
-        gap_in = packet.attempt if len(in_order) < len(shipments) else None
+        gap_in = packet.attempt if len(in_order) < len(routed_frames) else None
         self._wire.send(sender, packets.Confirmation(receiver, stream, message, gap_in))
         return True
 

@@ -9,11 +9,11 @@ from restante.runtime.messages.frames import DELETE, FULL_BYTES, FrameView
 from restante.runtime.scheduling.streams import Stream
 from restante.runtime.stages import receiving
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.stages.departures import Departure, in_turn, sharing_keys
+from restante.runtime.stages.departures import Departure, in_acceptance_order, sharing_keys
 from restante.runtime.stages.link import packets
 from restante.runtime.stages.link.protocol import Window
 from restante.runtime.stages.link.wire import Wire
-from restante.runtime.stages.receiving import Shipment
+from restante.runtime.stages.receiving import RoutedFrame
 from restante.runtime.store import node
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import QUEUES, Queue, Queued
@@ -42,7 +42,7 @@ class Outbound:
         return [queue for queue in self._groups if self._windows[queue].has_room]
 
     def _unsent(self, txn: Txn, group: Sequence[Queue]) -> Iterator[Departure]:
-        return in_turn(txn, self._context.layout, group, lambda queue: self._windows[queue].sent)
+        return in_acceptance_order(txn, self._context.layout, group, lambda queue: self._windows[queue].sent)
 
     def send_frames(self, queue: Queue) -> None:
         """Sends one packet of a queue that `ready_queues` has just named."""
@@ -50,15 +50,15 @@ class Outbound:
         with self._context.node.read() as txn:
             confirmed = Queued(*next(QUEUES.entries(txn, queue)).value).previous
             run = takewhile(lambda departure: departure.queue == queue, self._unsent(txn, group))
-            _, shipments = receiving.load(txn, run, FULL_BYTES)
-            if not shipments:  # an operator has given the frames up meanwhile
+            _, routed_frames = receiving.load(txn, run, FULL_BYTES)
+            if not routed_frames:  # an operator has given the frames up meanwhile
                 return
-            has_delete = any(DELETE in bytes(each.frame.ops) for each in shipments)
+            has_delete = any(DELETE in bytes(each.frame.ops) for each in routed_frames)
             accepted = self._accepted_children(txn, queue) if has_delete else {}
-            unconfirmed = _unconfirmed(txn, queue, group, shipments)
-        frames = [packets.SentFrame(each.frame.data, each.previous, each.after) for each in shipments]
+            unconfirmed = _unconfirmed(txn, queue, group, routed_frames)
+        frames = [packets.SentFrame(each.frame.data, each.previous, each.after) for each in routed_frames]
         packet = packets.Frames(queue.receiver, confirmed, window.attempt, frames, window.writer, accepted, unconfirmed)
-        size, last = self._wire.send(self._peer_of(queue), packet), shipments[-1].frame
+        size, last = self._wire.send(self._peer_of(queue), packet), routed_frames[-1].frame
         window.add(last.numbers[-1], last.writers[-1], size, self._context.clock())
 
     def _accepted_children(self, txn: Txn, queue: Queue) -> dict[Stream, int]:
@@ -153,12 +153,12 @@ class Outbound:
 
 
 def _unconfirmed(
-    txn: Txn, queue: Queue, group: Sequence[Queue], shipments: Sequence[Shipment]
+    txn: Txn, queue: Queue, group: Sequence[Queue], routed_frames: Sequence[RoutedFrame]
 ) -> list[packets.Unconfirmed]:
     """The messages of other streams that these frames follow, and that are still on their way."""
-    followed = {pair: None for each in shipments for pair in each.after.items()}  # a set that keeps its order
+    followed = {pair: None for each in routed_frames for pair in each.after.items()}  # a set that keeps its order
     for other in (other for other in group if other != queue):
-        numbers = (QUEUES.before(txn, other, each.frame.numbers[0]) for each in shipments)
+        numbers = (QUEUES.before(txn, other, each.frame.numbers[0]) for each in routed_frames)
         followed |= {(other.stream, number): None for number in numbers if number}
     return [
         packets.Unconfirmed(stream, number, writer)

@@ -76,9 +76,9 @@ class Link(LaneStage):
     def close(self) -> None:
         self._bus.close()
 
-    def complain(self, text: str) -> None:
+    def show_problem(self, text: str) -> None:
         is_connecting = self.context.clock() < self._started_at + 2 * HEARTBEAT_SECONDS
-        super().complain(text or ("" if is_connecting else self._bus.problem) or self._peers.problem)
+        super().show_problem(text or ("" if is_connecting else self._bus.problem) or self._peers.problem)
 
     def _take(self, sender: str, data: bytes) -> None:
         """What cannot be taken is not confirmed, so its sender keeps it and tries again."""
@@ -116,7 +116,7 @@ class Link(LaneStage):
         if entries := self._outbound.confirmed_entries(queue, confirmation):
             # Clear the problem before the queue empties: a drain that saw both at once would end with that problem.
             if self._peers.end_silence(sender):
-                self.complain("")
+                self.show_problem("")
             if self._outbound.drop(queue, entries) and sender in self._owed:
                 self._next_beat_at = 0.0  # a drain on the other node may be waiting to hear that the backlog is gone
         self._outbound.resend_after_gap(queue, confirmation.gap_in)

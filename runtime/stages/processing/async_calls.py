@@ -47,7 +47,7 @@ class AsyncCalls:
         self._worker_context = worker_context
         self._wake = wake
         self._most = most
-        self._heartbeat = worker_context.heartbeat.beside()
+        self._heartbeat = worker_context.heartbeat.for_async_thread()
         self._changed = threading.Condition()
         self._mailbox: Mailbox[int] = Mailbox()
         self._waiting: dict[int, deque[AsyncBatch]] = {}  # by priority: those with calls to start

@@ -90,7 +90,7 @@ class Processing(Stage):
         if self._unfiled:
             return self._file()
         summary, now = self._refresh(), self.context.clock()
-        self.complain("")
+        self.show_problem("")
         wake_at = now + _STUCK_SECONDS if self._async_calls and self._async_calls.batches else None
         waiting = [batch for batch in self._batches.values() if batch.id not in self._taken]
         if not waiting or summary.halt:

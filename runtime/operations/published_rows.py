@@ -10,7 +10,7 @@ from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import local_pool, node, sent_rows, unformed
 
 
-class StoredRecall:
+class StoredPublishedRows:
     def __init__(self, context: NodeContext, source: str) -> None:
         self._context = context
         self._source = source
