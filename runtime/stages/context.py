@@ -63,7 +63,7 @@ class NodeContext:
 
     def report_store(self, receiver: str) -> LmdbFile:
         return self._file(
-            ("desk", receiver),
+            ("reports", receiver),
             lambda: opening.open_report_store(self.folder.report_store(receiver), durable=self.is_durable),
         )
 
