@@ -7,7 +7,7 @@ from restante.runtime.ledger import deletes, waiters
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.parents import unmet
 from restante.runtime.ledger.records import Head, Kind
-from restante.runtime.ledger.transitions import BEHIND, FAILED, ORPHANED, PARKED, QUEUED, RETRYING, WAITING
+from restante.runtime.ledger.transitions import BEHIND, FAILED, ORPHANED, PARKED, RETRYING, RUNNABLE, WAITING
 from restante.runtime.messages.frames import PUT
 from restante.runtime.messages.object_ids import ObjectId
 
@@ -75,7 +75,7 @@ class Tracer:
         every = 1 if exact else max(1, stuck // SAMPLE)
         weights: Counter[ObjectId] = Counter()
         for object_id, head in ledger.heads.items(every):
-            if head.state not in QUEUED:
+            if head.state not in RUNNABLE:
                 root = self.root(object_id)
                 weights[root] += every * ((root != object_id) + _behind(head))
         roots = [(object_id, weight) for object_id, weight in weights.most_common() if not self._is_moving(object_id)]
@@ -89,7 +89,7 @@ class Tracer:
 
     def _is_moving(self, object_id: ObjectId) -> bool:
         head = self._ledger.heads.get(object_id)
-        return head is not None and head.state in (*QUEUED, BEHIND) and self._ledger.is_active(object_id.name)
+        return head is not None and head.state in (*RUNNABLE, BEHIND) and self._ledger.is_active(object_id.name)
 
     def _recounted(self, cause: Cause) -> Cause:
         ledger = self._ledger

@@ -1,5 +1,6 @@
 """Orders that reach a ledger from outside its actor. They wait in the local pool, so none is lost or run twice."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +11,7 @@ from restante.runtime.ledger.readiness import classify, relink
 from restante.runtime.ledger.records import Head, MessageRef, Objects
 from restante.runtime.ledger.settling import settle
 from restante.runtime.ledger.summary import ALL_CLASSES
-from restante.runtime.ledger.transitions import DISCARDED, QUEUED, READY, RETRYING
+from restante.runtime.ledger.transitions import DISCARDED, READY, RETRYING, RUNNABLE
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.structs import Record, reader, replace
 from restante.runtime.scheduling import pauses
@@ -94,8 +95,9 @@ class Retry(Record, tag=RETRY, frozen=True):
             waiters.leave(ledger, object_id, waiters.awaitable(head))
             ledger.move(object_id, head, READY if due is None else RETRYING, note)
             (ledger.to_classify if due is None else timed[due, object_id.name]).append(object_id)
+        pause = math.nextafter(self.span, math.inf)  # no whole number, which would be the queue of locked messages
         for (due, name), object_ids in timed.items():
-            queueing.start_timer(ledger, name, self.span, Timer(due, TimerKind.RETRY), object_ids)
+            queueing.start_timer(ledger, name, pause, Timer(due, TimerKind.RETRY), object_ids)
 
 
 class Discard(Record, tag=DISCARD, frozen=True):
@@ -157,6 +159,6 @@ def _stuck(ledger: Ledger, messages: Sequence[MessageRef]) -> Iterator[tuple[Obj
     """Those that have not moved on since the operator looked."""
     for message in messages:
         head = ledger.heads.get(object_id := message.object_id)
-        if head and head.message_id == message.message_id and head.state not in QUEUED:
+        if head and head.message_id == message.message_id and head.state not in RUNNABLE:
             if object_id not in ledger.running:
                 yield object_id, head

@@ -85,7 +85,7 @@ class Ledger:
         self.key_logs = Queues(self.pages, summary.chores, bytes, _read_bytes)
 
         self.children_pages: list[ChildrenPage] | None = None  # the keys of `possible_children`, sorted when needed
-        self.children_trimmed = 0  # which of them is next
+        self.next_page_to_trim = 0  # an index into those
         self.observer: Observer | None = None
         self.batches: dict[int, Batch] = {}
         self.running: set[ObjectId] = set()

@@ -58,8 +58,8 @@ def admit(ledger: Ledger, name: str, object_ids: Iterable[ObjectId], message_ids
         if _has_unknown_parents(ledger, object_id):
             added[ChildrenPage(name, op == DELETE, message_id >> _PAGE_BITS)].append(MessageRef(object_id, message_id))
     for _ in range(min(len(pages), 2 * len(added))):
-        ledger.children_trimmed += 1
-        _trim(ledger, pages[ledger.children_trimmed % len(pages)])
+        ledger.next_page_to_trim += 1
+        _trim(ledger, pages[ledger.next_page_to_trim % len(pages)])
     for page, listed in added.items():
         ledger.possible_children.put(page, tuple(listed))
         insort(pages, page)

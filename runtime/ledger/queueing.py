@@ -48,11 +48,13 @@ def inherit_priority(ledger: Ledger, parents: Iterable[ObjectId], priority: int)
 
 def start_timer(ledger: Ledger, name: str, pause: float, timer: Timer, object_ids: Sequence[ObjectId]) -> None:
     """Starts a copy of the timer for each page of these heads. `pause` picks its queue."""
+    if timer.kind is TimerKind.LOOKUP and pause == 0:
+        pause = 0  # as a first lookup spells it, where a `Defer` has 0.0
     for start in range(0, len(object_ids), PAGE):
         page = tuple(object_ids[start : start + PAGE])
         message_ids = tuple([head.message_id for head in ledger.heads.require_all(page)])
         ledger.timers.push(
-            TimerQueue.of(name, pause, timer.kind), replace(timer, object_ids=page, message_ids=message_ids)
+            TimerQueue(name, pause, timer.kind), replace(timer, object_ids=page, message_ids=message_ids)
         )
 
 

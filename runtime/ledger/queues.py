@@ -55,12 +55,6 @@ class TimerQueue(NamedTuple):
     pause: int | float  # part of each page's key, where 1 and 1.0 are different bytes
     kind: TimerKind
 
-    @classmethod
-    def of(cls, name: str, pause: float, kind: TimerKind) -> "TimerQueue":
-        """Gives equal pauses one spelling, or their pages would share a queue and not be found under its name."""
-        is_stored_whole = pause == 0 or (kind is TimerKind.RETRY and pause == int(pause))
-        return cls(name, int(pause) if is_stored_whole else float(pause), kind)
-
 
 class Timer(Record, frozen=True):
     """One timer for a page of heads."""
@@ -93,19 +87,28 @@ class Queues(Generic[Name, Page]):
         self._pages = pages
         self._kind = kind
         self._read = read
+        self._last_read: dict[Name, tuple[object, Page]] = {}  # a timer queue's first page is looked at on every turn
         self.ends = ends  # a queue that is empty has none
 
     def push(self, name: Name, page: Page, *, front: bool = False) -> None:
+        # Names with a pause of 1 and of 1.0 are equal here but not on disk, so a queue keeps its first spelling.
+        name = next((known for known in self.ends if known == name), name)
         ends = self.ends.get(name) or Ends(0, 0)
         self._pages.put((name, ends.first - 1 if front else ends.end), page)
         self.ends[name] = Ends(ends.first - 1, ends.end) if front else Ends(ends.first, ends.end + 1)
 
     def peek(self, name: Name, at: int = 0) -> Page:
-        page = self._pages.require((name, self.ends[name].first + at))
-        return page if isinstance(page, self._kind) else self._read(page)
+        stored = self._pages.require((name, self.ends[name].first + at))
+        if isinstance(stored, self._kind):
+            return stored
+        read_from, page = self._last_read.get(name, (None, None))
+        if page is None or read_from is not stored:
+            self._last_read[name] = stored, (page := self._read(stored))
+        return page
 
     def pop(self, name: Name) -> Page:
         page, ends = self.peek(name), self.ends.pop(name)
+        self._last_read.pop(name, None)
         self._pages.put((name, ends.first), None)
         if ends.first + 1 < ends.end:
             self.ends[name] = Ends(ends.first + 1, ends.end)

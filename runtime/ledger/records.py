@@ -1,7 +1,7 @@
 """What the ledger stores about messages. A field's position, or in a `Note` its stored name, is part of the format."""
 
 import enum
-from typing import Final, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Final, Literal, NamedTuple, Self
 
 from msgspec import field
 
@@ -18,8 +18,11 @@ MAX_HISTORY = 20
 Objects = tuple[ObjectId, ...]
 
 FOUND: Final = False
-Presence = Objects | Literal[False]
-"""An object that is in the target: the parents that it has there, or FOUND if it did not come by this receiver."""
+# An object that is in the target: the parents that it has there, or FOUND if it did not come by this receiver.
+if TYPE_CHECKING:
+    Presence = Objects | Literal[False]
+else:
+    Presence = Objects | bool  # older releases of msgspec read no Literal of a bool
 
 
 def frame_number_of(message_id: int) -> int:
@@ -69,7 +72,7 @@ class Note(FailureRecord, frozen=True):
 
     # About its calls.
     locks: int = 0  # calls that met another transaction's lock
-    cap: int = 0  # the largest batch that it may join, after a crash or a lock
+    cap: int = 0  # the largest batch that it may join, since a batch with it has gone wrong
     redelivered: bool = False  # an earlier call may have had its effect
     due: float | None = None  # when its one valid timer fires
     edited: bytes | None = None  # a frame of one message, which an operator or an upgrade has put in its stead
@@ -96,9 +99,9 @@ class Note(FailureRecord, frozen=True):
     is_rechecked: bool = False  # the row in its way was still there when all of its cycle stood still
     postponed: int = 0  # how often the verdict on its cycle was put off
 
-    # About filters.
+    # About a marker: a message that a filter has left out, and that removes the row which its route had brought.
     had_row: bool = False  # this route delivered its row, although `present` does not say so
-    is_in_doubt: bool = False  # it has failed because nobody knows that; an operator's retry says yes
+    is_in_doubt: bool = False  # it has failed because nothing says who brought the row; a retry sets `had_row`
 
     def __bool__(self) -> bool:
         return self != NO_NOTE

@@ -1,4 +1,4 @@
-"""Takes a worker's report into the ledger. Taking the same report twice changes nothing."""
+"""Takes a worker's report into the ledger. An interim report may be taken again, and then changes nothing."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

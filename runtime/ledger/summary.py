@@ -34,7 +34,7 @@ class Summary(Struct):
     counted: Classes = field(default={}, name="tracked")  # whose referrers are counted, since they have had a delete
     unrecorded: Classes = {}  # with applied objects that `present` lacks
     key_logs: dict[str, int] = {}  # by class: the bytes of keys that are on their way to `present`
-    marked: Classes = {}  # whose keys are asked for, although no filter is here
+    marked: Classes = {}  # whose keys go straight to `present`, because a marker came for them or their table changed
     tables: dict[str, str] = {}  # by class: the table that it was first written to
     unlinked: Classes = {}  # with objects whose parents `present` lacks
     shapes: dict[str, ClassShape] = {}  # by class, as `replanning` last saw the plan

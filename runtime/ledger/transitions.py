@@ -49,7 +49,7 @@ NEW: Final = None  # in the local pool, and not yet in the ledger
 _WORDS = {READY: "queued", GROUPED: "queued", BEHIND: "waiting", ORPHANED: "failed", FILTERED_OUT: "filtered"}
 VISIBLE = tuple(dict.fromkeys(state.word for state in State))
 UNSETTLED = (READY, GROUPED, WAITING, BEHIND, RETRYING, FAILED, ORPHANED)
-QUEUED = (READY, GROUPED)
+RUNNABLE = (READY, GROUPED)
 PARKED = (WAITING, ORPHANED)  # on the waiter list of another object, whose arrival wakes it
 NEEDS_OPERATOR = (FAILED, ORPHANED)
 

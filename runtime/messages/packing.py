@@ -19,7 +19,16 @@ from restante.runtime.messages.structs import Record
 from restante.topology.errors import DamagedRecord
 
 Buffer = bytes | memoryview
-_encode = msgspec.msgpack.encode
+
+
+def _as_plain_text(value: object) -> str:
+    """msgspec refuses a subclass of str, which is what SQLAlchemy gives as a table's name."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    raise TypeError(f"a {type(value).__name__} cannot be stored")
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=_as_plain_text).encode
 pack_for_sizing = msgspec.msgpack.Encoder(enc_hook=str).encode_into
 """Packs almost anything into a buffer, only to estimate its size. These bytes are never stored."""
 MAX_NESTING = 100
@@ -64,7 +73,7 @@ def _extend(value: Any) -> Any:
 
 
 def _as_builtins(value: object) -> Any:
-    return msgspec.to_builtins(value, builtin_types=(bytes, memoryview, *EXTENDED_TYPES))
+    return msgspec.to_builtins(value, builtin_types=(bytes, memoryview, *EXTENDED_TYPES), enc_hook=_as_plain_text)
 
 
 def collection(kind: type, items: list[Any]) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from restante.runtime.ledger.transitions import QUEUED
+from restante.runtime.ledger.transitions import RUNNABLE
 from restante.runtime.messages.frames import FrameView, Key
 from restante.runtime.operations.ledger_view import view
 from restante.runtime.stages.context import NodeContext
@@ -40,5 +40,5 @@ class StoredPublishedRows:
                     moving += FrameView(local_pool.FRAMES.get(seen.txn, entry.number)).index.keys
                 for object_id, head in seen.ledger.heads.items():
                     if object_id.name == name:
-                        (moving if head.state in QUEUED else stuck).append(object_id.key)
+                        (moving if head.state in RUNNABLE else stuck).append(object_id.key)
         return dict.fromkeys(stuck, False) | dict.fromkeys(moving, True)

@@ -19,7 +19,7 @@ import msgspec
 from restante.runtime.ledger import admission, commands
 from restante.runtime.ledger.commands import Command
 from restante.runtime.ledger.records import FailureRecord, Head, MessageRef, frame_number_of
-from restante.runtime.ledger.transitions import QUEUED
+from restante.runtime.ledger.transitions import RUNNABLE
 from restante.runtime.messages.frames import DELETE, FILTERED, Key
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.packing import pack
@@ -181,7 +181,7 @@ class Review:
             head = seen.ledger.heads.get(object_id)
             if (
                 head
-                and head.state not in QUEUED
+                and head.state not in RUNNABLE
                 and selection.admits(seen.receiver, object_id, head.message_id, head.note)
                 and (selection.source is None or selection.source == _source_of(seen, object_id, head))
             ):

@@ -9,7 +9,7 @@ from restante.runtime.ledger import filtered_parents, waiters
 from restante.runtime.ledger.causes import Tracer
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.records import FOUND, Head, Kind
-from restante.runtime.ledger.transitions import NEEDS_OPERATOR, ORPHANED, QUEUED
+from restante.runtime.ledger.transitions import NEEDS_OPERATOR, ORPHANED, RUNNABLE
 from restante.runtime.messages.frames import DELETE, FILTERED, PUT, Key
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.operations.key_text import key_text
@@ -182,7 +182,7 @@ class Why:
         note, finding.state = head.note, head.state.word
         if object_id in seen.ledger.running:
             finding.state, text = "queued", "is being applied" + self._standstill(seen, finding)
-        elif head.state in QUEUED:
+        elif head.state in RUNNABLE:
             text = "is queued" + self._standstill(seen, finding)
         elif blocker := tracer.blocker(object_id):
             waits = "has failed by waiting too long for" if head.state is ORPHANED else "waits for"

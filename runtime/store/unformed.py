@@ -34,8 +34,9 @@ class Received(Record, array_like=False, frozen=True):
     doubt: str = ""  # why it may be unsafe to apply; then a retry has to be forced
 
 
-class SourceFailure(FailureRecord, frozen=True):
-    only: str = ""  # the one receiver that a resend was for
+class SourceFailure(FailureRecord, kw_only=True, frozen=True):
+    traceback: str  # this and `only` have no default, so that they are always stored
+    only: str  # the one receiver that a resend was for
     received: Received | None = None
     number: int | None = None  # orders it among its node's messages; format 1 gave none, and did not note later ones
 

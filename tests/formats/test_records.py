@@ -1,6 +1,7 @@
 """Each typed record of the ledger, beside what is stored for it. A difference here is a new format."""
 
 import pytest
+import sqlalchemy
 
 from restante.runtime.ledger import commands, formats, outcomes
 from restante.runtime.ledger.batches import (
@@ -29,8 +30,9 @@ from restante.runtime.ledger.transitions import WAITING
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.packing import pack, pack_plain, unpack
 from restante.runtime.messages.structs import reader
+from restante.runtime.store.unformed import SourceFailure
 from restante.testing import Harness
-from tests.support import Customer, into_list, shop
+from tests.support import Customer, into_list, shop, shop_schema
 
 A, B = ObjectId.of("Order", (7, "a")), ObjectId.of("Customer", 2**70, "erp")
 NOTE = Note(
@@ -125,6 +127,22 @@ def test_a_summary_keeps_its_stored_names_and_the_bytes_of_its_queues_names():
     stored["timers"] = {("Order", 0, 0): (0, 1), ("Line", 1.0, 0): (0, 1)}
     again = unpack(pack_plain(reader(Summary)(stored)))
     assert pack({name: again[name] for name in stored}) == pack(stored)
+
+
+def test_a_failure_at_a_source_stores_its_empty_fields():
+    failure = SourceFailure(error="e", kind="K", traceback="", attempts=1, only="").with_event(1.0, "failed")
+    stored = {"error": "e", "kind": "K", "traceback": "", "attempts": 1, "history": ((1.0, "failed"),), "only": ""}
+    assert unpack(pack(failure)) == stored and reader(SourceFailure)(stored) == failure
+
+
+def test_a_ledger_stores_a_table_name_that_sqlalchemy_gave(new_db):
+    app, db = shop(), new_db(script=shop_schema())
+    receiver = app.receiver("warehouse", database=db.url)
+    receiver.table(Customer, sqlalchemy.Table("customers", sqlalchemy.MetaData()).name)
+    app.route(app.sources["erp"], receiver, classes=[Customer])
+    with Harness(app) as exchange:
+        exchange.publish(Customer(1))
+        assert not exchange.drain().unsettled and db.count("customers") == 1
 
 
 @pytest.mark.parametrize("given", [1, None, "yes"])

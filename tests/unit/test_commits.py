@@ -10,6 +10,7 @@ import pytest
 
 from restante import Defer, Publisher, RestanteError, Retry, StoreFull
 from restante.actors import wiring
+from restante.runtime.ledger.queues import Timer, TimerKind, TimerQueue
 from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.scheduling import pool
 from restante.runtime.scheduling.gathering import Gathering
@@ -115,6 +116,21 @@ def test_timers_with_a_pause_of_0_and_of_0_point_0_share_their_stored_pages(harn
     exchange.publisher().publish_many(Invoice(n, n) for n in range(1500))
     exchange.drain()
     assert exchange.counts() == {"failed": 1500}
+
+
+@pytest.mark.parametrize(("first", "second"), [(57.0, 57), (1, 1.0)])
+def test_a_timer_queue_finds_its_stored_pages_however_their_pause_was_spelled(tmp_path, monkeypatch, first, second):
+    monkeypatch.setattr(Journal, "RESIDENT_PAGES", 0)
+    with opening.open_pool(tmp_path / "pool", durable=False).write() as txn:
+        for due, pause in enumerate([first, second]):
+            journal = Journal(txn, None)
+            journal.ledger.timers.push(TimerQueue("Order", pause, TimerKind.RETRY), Timer(due, TimerKind.RETRY))
+            effects = journal.ledger.take_effects()
+            journal.commit(txn, effects, journal.record_of(effects))
+            journal.checkpoint(txn)
+        timers = Journal(txn, None).ledger.timers
+        (queue,) = timers.ends
+        assert [timers.pop(queue).due, timers.pop(queue).due] == [0, 1]
 
 
 KILLED_AFTER_ITS_COMMIT = """

@@ -143,7 +143,14 @@ def test_a_version_that_was_resent_to_one_receiver_then_reaches_all(harness):
 
 def test_one_that_was_stored_with_no_place_is_applied_only_by_force(queue):
     received = {"listener": "queue", "body": b'{"id": 1}', "id": None}
-    note = {"error": "It does not fit.", "attempts": 1, "history": [(1.0, "failed")], "only": "", "received": received}
+    note = {
+        "error": "It does not fit.",
+        "traceback": "",
+        "attempts": 1,
+        "history": [(1.0, "failed")],
+        "only": "",
+        "received": received,
+    }
     with queue.context.node.write() as txn:
         node.UNFORMED.put(txn, ("erp", "Customer", "old"), note)
     assert queue.retry() == {"failed": 1}
