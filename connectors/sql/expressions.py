@@ -8,6 +8,7 @@ text between them is cut by a fixed rule, which no release of sqlglot can change
 import enum
 import re
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -48,7 +49,12 @@ class Token(NamedTuple):
         return None if self.kind is TokenKind.STRING else find_name(self.unquoted, columns)
 
 
-def tokens_with_comments(sql: str) -> Iterator[Token]:
+@lru_cache(maxsize=512)  # a follower reads the same schema again and again
+def tokens_with_comments(sql: str) -> tuple[Token, ...]:
+    return tuple(_all_tokens(sql))
+
+
+def _all_tokens(sql: str) -> Iterator[Token]:
     done = 0
     if _MAY_QUOTE.search(sql):  # most texts have no quotes, and importing sqlglot would delay each worker's start
         from restante.connectors.sql.lexer import quoted_spans

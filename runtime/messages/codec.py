@@ -4,7 +4,8 @@ A batch is handled a column at a time, where a column is one field's value in ev
 types in a column usually shows that all of it fits, so that no Python code runs for each value.
 """
 
-from collections.abc import Callable, Iterable, Sequence, Sized
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from operator import attrgetter
 from types import NoneType
@@ -105,7 +106,7 @@ class Codec:
             found = [self._found_parents(find, message, at) for at, message in enumerate(messages)]
             parents = [ParentColumn(None, found)]
         for name, refs in parents:
-            counts = [len(own) for own in refs if isinstance(own, Sized)] if name is None else []
+            counts = list(map(operator.length_hint, refs)) if name is None else []
             if (most := max(counts, default=0)) > MAX_PARENTS:
                 text = f"A {self.name} has {most:,} parents, and the limit is {MAX_PARENTS:,}; split the message."
                 raise InvalidMessage(text, counts.index(most))

@@ -67,7 +67,8 @@ def _table(connection: sqlite3.Connection, name: str, oid: int, tables: list[str
         parts = _rows(connection, "SELECT name, coll FROM pragma_index_xinfo(?) WHERE key ORDER BY seqno", index)
         columns = () if any(column is None for column, _ in parts) else tuple(column for column, _ in parts)
         exclusion = _exclusion(texts[index], names) if unique and not columns else None
-        uses = named_in(texts.get(index, "").partition("(")[2], names)
+        is_plain = columns and not partial and index in texts  # so its statement need not be read
+        uses = columns if is_plain else named_in(texts.get(index, "").partition("(")[2], names)
         indexes.append(Index(index, columns, bool(unique), bool(partial), False, origin != "c", exclusion, uses))
         if unique:
             collations.update({column: rule.upper() for column, rule in parts if rule.upper() != "BINARY"})
