@@ -1,4 +1,4 @@
-"""Queues, streams and topics to send to, and a listener that runs in the test's own process."""
+"""Queues, streams and topics to send to, and a reader of feeds that runs in the test's own process."""
 
 import asyncio
 import json
@@ -14,13 +14,14 @@ import confluent_kafka
 import nats as nats_client
 import pytest
 
-from restante import Topology, Unavailable
-from restante.actors.wiring import context_of
+from restante import Deletion, Topology, Unavailable
+from restante.actors.wiring import context_of, prepare
 from restante.connectors.brokers.consumer import Cursor
 from restante.connectors.opening import SourceConnections
 from restante.runtime.messages.frames import DELETE
 from restante.runtime.messages.packing import pack, unpack_values
-from restante.runtime.ports.source import Forked
+from restante.runtime.ports.source import Forked, Undecodable
+from restante.runtime.store import sent_rows
 from tests.servers import wait_until
 
 
@@ -31,14 +32,20 @@ class Payment:
     amount: Decimal = Decimal(0)
 
 
-def listening(url, queue, database, options, max_bytes=2**30):
+def payments_app(database, max_bytes=2**30, source=None):
+    """Payments go from the source "erp", whose database is `source`, to the table `charges` in `database`."""
     app = Topology("listening", data_dir=Path("data").absolute(), max_bytes=max_bytes)
     app.message(key="id", parents={"after": "Payment"})(Payment)
-    (erp := app.source("erp")).listen(url, queue, Payment, **options)
-    app.route(erp, bank := app.receiver("bank", database=database))
+    app.route(app.source("erp", database=source), bank := app.receiver("bank", database=database))
     bank.handler(Payment)(
         lambda payment, ctx: ctx.db.execute("INSERT INTO charges VALUES (?, ?)", (payment.id, str(payment.amount)))
     )
+    return app
+
+
+def listening(url, queue, database, options, max_bytes=2**30):
+    app = payments_app(database, max_bytes)
+    app.sources["erp"].listen(url, queue, Payment, **options)
     return app
 
 
@@ -110,7 +117,16 @@ class Topic(Broker):
 
     async def _send(self, pairs, headers):
         for body, _ in pairs:
-            self.producer.produce(self.queue, body, key="one partition", headers=headers)
+            self.producer.produce(self.queue, body, key="one partition", headers=headers, on_delivery=self._delivered)
+        self.producer.flush()
+
+    def _delivered(self, error, message):
+        self._partition = message.partition()
+
+    def delete(self, keys):
+        """Sends tombstones to the partition that `send` has used, since only a partition keeps an order."""
+        for key in keys:
+            self.producer.produce(self.queue, None, str(key), partition=self._partition)
         self.producer.flush()
 
 
@@ -118,25 +134,36 @@ def payments(*keys):
     return [{"id": key} for key in keys]
 
 
-class Reader:
-    """Stands in for the store: it keeps what a listener yields, and its cursor. Each `with` is one worker's life."""
+class FeedReader:
+    """Stands in for the store: it keeps what a source's one feed yields, and its cursor.
 
-    def __init__(self, broker, cursor=None, subject=None, **options):
-        self.app = listening(broker.url, subject or broker.queue, "sqlite:///unused.db", options)
-        self.cursor, self.commits, self.failed, self.keys, self.ids = cursor, [], [], [], []
-        self.problem, self._accepted = "", None
+    Each `with` is one worker's life. Like the store, it drops a message whose id it has seen.
+    """
+
+    def __init__(self, app, cursor=None):
+        self.app, self.cursor, self.problem = app, cursor, ""
+        self.changes = []  # each Payment or Deletion that was kept
+        self.keys = []  # the same, as a key or ("delete", key)
+        self.ids = []  # of all messages, also of those that were dropped; None for one that has no id
+        self.failed, self.failed_names = [], []  # the errors, and the keys under which they are kept
+        self.commits = []  # the keys, and then the bodies that failed, of each commit that had any
 
     def __enter__(self):
-        self._connections = SourceConnections(self.app.sources["erp"], context_of(self.app))
-        (self._feed,) = self._connections.feeds.values()
-        self.consumer = self._feed.has_caught_up.__self__
+        self._context = context_of(self.app)
+        if self.app.sources["erp"].database:
+            self._context.folder.prepare()
+            prepare(self._context)
+        self._connections = SourceConnections(self.app.sources["erp"], self._context)
+        self._feed = next(iter(self._connections.feeds.values()))  # a source with tables lists its outbox second
         return self
 
     def __exit__(self, *_):
         self._connections.close()
+        for file in self._context.files.values():
+            file.close()
 
     def pull(self, commits=None):
-        """Returns whether the listener is well. With `commits`, the store is full after so many."""
+        """Returns whether the feed is well. With `commits`, the store is full after so many."""
         pairs = self._feed.pull(self.cursor)
         try:
             for pulled, cursor in islice(pairs, commits):
@@ -147,22 +174,66 @@ class Reader:
             return False
         return True
 
+    def fail_commit(self, *, goes_through):
+        """Pulls until messages are offered. Their commit seems to fail, so the feed is not asked for its next pair."""
+
+        def has_failed():
+            for pulled, cursor in self._feed.pull(self.cursor):
+                has_messages = bool(pulled.drafts) or any(states for _, states in pulled.states)
+                if goes_through or not has_messages:
+                    self._store(pulled, cursor)
+                if has_messages:
+                    return True
+            return False
+
+        wait_until(has_failed)
+
     def _store(self, pulled, cursor):
-        self.cursor, keys = unpack_values(pack(cursor)), []
+        self.cursor, changes, failed = unpack_values(pack(cursor)), [], {}
+        codec = self._context.codecs[Payment]
         for frame, _, ids in pulled.drafts:
-            for op, key, id_ in zip(frame.ops, frame.keys, unpack_values(pack(ids))):
+            ids = unpack_values(pack(ids or [None] * len(frame)))
+            for op, key, payload, id_ in zip(frame.ops, frame.keys, frame.payloads, ids):
                 if id_ is None or id_ not in self.ids:
-                    keys.append(("delete", key) if op == DELETE else key)
+                    rows = [] if op == DELETE else codec.rows(frame.label, [payload], is_plain=False)
+                    changes += codec.objects(rows) if rows else [Deletion(Payment, key)]
                 self.ids.append(id_)
-        failed = [error for _, states in pulled.states for error in states.values()]
+        for _, states in pulled.states:
+            rows = [state for state in states.values() if isinstance(state, Payment | Deletion)]
+            changes += [Deletion(Payment, row.key) if isinstance(row, Deletion) else row for row in rows]
+            self.ids += [None] * len(rows)
+            failed |= {name: state for name, state in states.items() if isinstance(state, Exception)}
+        for name, rows in pulled.sent:
+            with self._context.node.write() as txn:
+                sent_rows.put(txn, "erp", name, rows)
+        keys = [("delete", change.key) if isinstance(change, Deletion) else change.id for change in changes]
+        self.changes += changes
         self.keys += keys
-        self.failed += failed
+        self.failed += failed.values()
+        self.failed_names += failed
         if keys or failed:
-            self.commits.append(keys + [error.received["body"] for error in failed])
+            bodies = [error.received.body for error in failed.values() if isinstance(error, Undecodable)]
+            self.commits.append(keys + bodies)
 
     def catch_up(self):
         wait_until(lambda: self.pull() and self._feed.has_caught_up())
         return self.keys
+
+    def run(self):
+        with self:
+            return self.catch_up()
+
+
+class Reader(FeedReader):
+    """The reader of a listener."""
+
+    def __init__(self, broker, cursor=None, subject=None, **options):
+        super().__init__(listening(broker.url, subject or broker.queue, "sqlite:///unused.db", options), cursor)
+        self._accepted = None
+
+    @property
+    def consumer(self):
+        return self._feed.has_caught_up.__self__
 
     def fill(self, count):
         """Stores the listener's own marks and no message, until it holds `count` messages."""
@@ -173,10 +244,6 @@ class Reader:
             return self.consumer.in_hand >= count
 
         wait_until(is_filled)
-
-    def run(self):
-        with self:
-            return self.catch_up()
 
     def halt(self):
         """Why the listener halts, which it must."""

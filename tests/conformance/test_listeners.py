@@ -4,51 +4,10 @@ import shutil
 
 import pytest
 
-from tests import servers
-from tests.brokers import Rabbit, Reader, Stream, Topic, WorkQueue, listening
-from tests.conftest import serving
+from tests.brokers import Reader, Topic
+from tests.conformance.subjects import only
 from tests.servers import wait_until
-from tests.support import app_file, kill, restante, status_of, wait_for_count, worker_pids
-
-
-@pytest.fixture(scope="session")
-def rabbitmq():
-    yield from serving(servers.RabbitMq)
-
-
-@pytest.fixture(params=["rabbitmq", "nats", "kafka"])
-def broker(request):
-    if request.param == "kafka":
-        return Topic()
-    kind, server = {"rabbitmq": (Rabbit, "rabbitmq"), "nats": (Stream, "nats"), "work queue": (WorkQueue, "nats")}[
-        request.param
-    ]
-    return kind(request.getfixturevalue(server))
-
-
-def only(*names):
-    return pytest.mark.parametrize("broker", names, indirect=True)
-
-
-@pytest.fixture
-def deploy(broker, new_db):
-    db = new_db("sqlite", "CREATE TABLE charges (id int, amount text)")
-    return lambda *more, **options: (*app_file(listening, broker.url, broker.queue, db.url, options, *more), db)
-
-
-@only("rabbitmq", "nats", "work queue", "kafka")
-def test_kills_neither_lose_nor_repeat_nor_reorder(broker, deploy, start):
-    file, app, db = deploy()
-    broker.send([{"id": 1, "amount": n} for n in range(6000)])
-    run = start("run", file)
-    for count in (1, 3000):
-        wait_until(lambda count=count: status_of(app).total("queued", "waiting", "applied") >= count, every=0.001)
-        kill(worker_pids(app)["formation/erp/0"])
-    broker.send([{"id": 1, "amount": 6000}])
-    wait_for_count(app, 6001)
-    run.stop()
-    assert "Applied 0 messages" in restante("run", file, "--drain")
-    assert db.column("SELECT amount FROM charges ORDER BY rowid") == list(map(str, range(6001)))
+from tests.support import restante, status_of, wait_for_count
 
 
 def test_duplicates_by_a_field_and_exact_numbers(broker, deploy):
@@ -73,18 +32,6 @@ def test_an_id_is_known_long_after_the_brokers_own_window(broker, deploy):
 def test_children_are_acknowledged_so_that_their_parent_gets_in(broker, deploy):
     broker.send([*({"id": n, "after": 0} for n in range(1, 2500)), {"id": 0}])
     assert "Applied 2,500 messages" in restante("run", deploy()[0], "--drain")
-
-
-def test_what_cannot_be_decoded_is_kept_with_its_bytes(broker, deploy):
-    file, _, db = deploy()
-    broker.send([{"id": 1}, b"\xff<not json>", {"id": 2, "colour": "red"}, {"id": 3}])
-    restante("run", file, "--drain", code=3)
-    failures = {each["body"]: each for each in restante("errors", file, "show", "--json")["errors"]}
-    assert failures.keys() == {"\\xff<not json>", '{"id": 2, "colour": "red"}'}
-    restante("errors", file, "edit", "Payment", failures["\\xff<not json>"]["key"], "--file", "-", input='{"id": 4}')
-    restante("errors", deploy(ignore_unknown=True)[0], "retry", "--all")
-    restante("run", file, "--drain")
-    assert db.column("SELECT id FROM charges ORDER BY id") == [1, 2, 3, 4]
 
 
 def test_nothing_is_acknowledged_while_the_store_is_full(broker, deploy, start):

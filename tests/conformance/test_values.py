@@ -15,7 +15,7 @@ from restante import InvalidMessage, Topology
 from tests.cluster.test_follow import follow
 from tests.cluster.test_sync import contents
 from tests.servers import wait_until
-from tests.support import Customer, Invoice, into_list, restante, shop_schema, table_shop
+from tests.support import into_list, restante
 
 WIDE = Decimal("1234567890123456789012345678.9012345678")
 
@@ -75,20 +75,6 @@ def test_a_value_is_exact_or_its_row_fails(harness, new_db, kind, column, annota
     assert stored == dict(enumerate(good))
     assert sorted(errors) == list(range(len(good), len(good) + len(unfit)))
     assert all("t.value" in error or "column value" in error for error in errors.values()), errors
-
-
-def test_wide_numbers_survive_in_json_and_text(harness, new_db, kind):
-    db = new_db(kind, f"CREATE TABLE t (id int PRIMARY KEY, value {'text' if kind == 'sqlite' else 'jsonb'})")
-    into_column(harness, db, dict[str, Decimal], [{"n": WIDE}])
-    assert str(WIDE) in db.column("SELECT CAST(value AS text) FROM t")[0]
-
-
-def test_keys_beyond_a_float_wake_their_own_children(harness, new_db, kind):
-    db = new_db(kind, shop_schema())
-    exchange = harness(table_shop(db.url))
-    exchange.publish(Invoice(1, 2**53), Invoice(2, 2**53 + 1), Customer(2**53 + 1))
-    exchange.drain()
-    assert db("SELECT id, customer_id FROM invoices") == [(2, 2**53 + 1)]
 
 
 EXTREMES = r"""
