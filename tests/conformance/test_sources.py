@@ -136,7 +136,7 @@ def test_a_bad_row_or_message_fails_alone_and_by_name(way):
 
 
 @pytest.mark.slow
-@only(*(adapter.name for adapter in BROKERS))
+@only(*(adapter.name for adapter in BROKERS if adapter.name == adapter.kind), "work queue")
 def test_kills_neither_lose_nor_repeat_nor_reorder(broker, deploy, start):
     file, app, db = deploy()
     broker.send([{"id": 1, "amount": n} for n in range(6000)])
