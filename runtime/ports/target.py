@@ -98,7 +98,9 @@ class Target(Protocol):
     def upsert_together(self, changes: Sequence[Change]) -> None:
         """Foreign keys are checked when all are written."""
 
-    def delete_together(self, changes: Sequence[Change]) -> None: ...
+    def delete_together(self, changes: Sequence[Change]) -> None:
+        """Deletes rows that refer to each other. `upsert_together` must come first, even with no rows."""
+
     def find(self, mapping: TableMapping, keys: Sequence[Row]) -> list[int]:
         """The positions of the keys that have a row."""
 

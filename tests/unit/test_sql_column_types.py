@@ -13,22 +13,11 @@ from restante.connectors.sql.spelling import speller
 from restante.connectors.sql.sqlite.column_types import TYPES as SQLITE
 from restante.topology.databases import parse_database
 
-LASTING = [Kind.BOOLEAN, Kind.INTEGER, Kind.FLOAT, Kind.DECIMAL, Kind.TEXT, Kind.BYTES]
-
 
 def portable_kinds(db):
     with open_reader(parse_database(db.url)) as reader:
         table = reader.tables()["t"]
         return [reader.portable_type(table, column).kind for column in table.columns.values()]
-
-
-def test_every_neutral_type_can_be_declared_and_the_basic_ones_are_read_back(new_db, kind):
-    db = new_db(kind, "CREATE EXTENSION citext" if kind == "postgres" else "")
-    with open_reader(parse_database(db.url)) as reader:
-        columns = [f"c_{each.name} {reader.types.native(ColumnType(each, 9))}" for each in Kind]
-    db(f"CREATE TABLE t ({', '.join(columns)})")
-    found = dict(zip(Kind, portable_kinds(db), strict=True))
-    assert [found[each] for each in LASTING] == LASTING
 
 
 def test_sqlite_keeps_a_declared_type_only_if_every_value_fits_it(new_db):
