@@ -59,6 +59,7 @@ def test_a_copy_of_the_data_folder_is_not_taken_for_the_clusters(source):
     assert seen == [Customer(1)]
 
 
+@pytest.mark.slow
 def test_an_id_is_known_before_during_and_after_the_first_start(source):
     db, exchange, seen = source
     exchange._exchange.now = time.time()
@@ -75,6 +76,7 @@ def test_an_id_is_known_before_during_and_after_the_first_start(source):
     assert exchange.drain().total("duplicate") == 3 and seen == [Customer(1)] and not leftovers(db)
 
 
+@pytest.mark.slow
 def test_a_program_turns_to_the_folder_only_when_its_rows_have_been_taken(source):
     db, exchange, seen = source
     folder = exchange._context.folder.path
@@ -107,6 +109,7 @@ def test_with_neither_folder_nor_database_the_call_is_refused(new_db, kind):
     assert not Path("container").exists() and not list(Path().glob("*-absent")) and "hunter2" not in str(refusal.value)
 
 
+@pytest.mark.slow
 def test_a_file_is_published_the_same_way(new_db):
     file, _ = app_file(only_app, new_db().url)
     restante("publish", file, "erp", "Customer", "-", input='{"id": 1}\n{"id": 2}')
@@ -114,6 +117,7 @@ def test_a_file_is_published_the_same_way(new_db):
     assert "Applied 2 messages" in restante("run", file, "--drain")
 
 
+@pytest.mark.slow
 def test_versions_stay_in_order_while_the_cluster_starts_for_the_first_time(new_db, start):
     file, app = app_file(logging_app, (db := new_db("postgres")).url)
     with Publisher(app, "erp") as out:
@@ -157,6 +161,7 @@ def test_a_call_without_db_does_not_overtake_an_earlier_one_with_it(source, monk
     assert [message.email for message in seen] == [*"abcd"]
 
 
+@pytest.mark.slow
 def test_beside_a_running_cluster_such_a_call_waits_for_the_outbox_and_goes_to_the_folder(new_db, kind, start):
     file, app = app_file(logging_app, (db := new_db(kind)).url)
     start("run", file)

@@ -51,6 +51,7 @@ def test_a_tombstone_deletes_in_order_and_one_with_a_wrong_key_fails_alone(topic
     assert ["names no Payment" in str(error) for error in reader.failed] == [True, True, False]
 
 
+@pytest.mark.slow
 def test_a_tombstone_removes_a_tables_row(topic, new_db):
     db = new_db("sqlite", "CREATE TABLE payments (id int PRIMARY KEY, after int, amount text)")
     produce(topic, (b"1", b'{"id": 1}'), (b"2", b'{"id": 2}'), (b"1", None), (b"2", None), (b"2", b'{"id": 2}'))
@@ -97,6 +98,7 @@ def test_a_tombstones_key_is_never_guessed(key):
         deletion_of(codec_with(id=str), key)
 
 
+@pytest.mark.slow
 def test_what_retention_drops_unread_halts_until_accepted(topic):
     overflow(topic, [0])
     (reader := Reader(topic)).run()
@@ -107,6 +109,7 @@ def test_what_retention_drops_unread_halts_until_accepted(topic):
         assert reader.catch_up() == [0, 4, 5, 6, 7, 8]
 
 
+@pytest.mark.slow
 def test_what_retention_drops_during_a_pause_halts(topic, monkeypatch):
     monkeypatch.setattr("restante.connectors.brokers.kafka.ROOM_BYTES", 1)
     overflow(topic, [0])
@@ -117,6 +120,7 @@ def test_what_retention_drops_during_a_pause_halts(topic, monkeypatch):
         assert "Offsets 1 to 3" in reader.halt() and reader.keys == [0]
 
 
+@pytest.mark.slow
 def test_what_was_dropped_before_the_first_start_or_after_it_was_read_is_no_loss(topic):
     overflow(topic, range(7))
     (reader := Reader(topic)).run()
@@ -142,6 +146,7 @@ def test_the_cursor_0_goes_on_from_the_groups_offsets_and_notices_a_gap_after_th
         assert "Offsets 3 to 4" in reader.halt()
 
 
+@pytest.mark.slow
 def test_a_group_that_is_ahead_halts_and_is_then_read_from_the_stored_offsets(topic):
     produce(topic, (None, b'{"id": 0}'))
     (reader := Reader(topic)).run()
@@ -154,6 +159,7 @@ def test_a_group_that_is_ahead_halts_and_is_then_read_from_the_stored_offsets(to
     assert reader.run() == [0, 1]
 
 
+@pytest.mark.slow
 def test_accepting_a_loss_goes_on_from_the_stored_offsets_although_the_group_is_behind(topic):
     produce(topic, (None, b'{"id": 1}'))
     (reader := Reader(topic)).run()
@@ -168,6 +174,7 @@ def test_accepting_a_loss_goes_on_from_the_stored_offsets_although_the_group_is_
     assert reader.run().count(1) == 1 and 2 in reader.keys
 
 
+@pytest.mark.slow
 def test_a_start_from_the_latest_offset_holds_only_for_the_first(topic):
     topic.url += "&auto.offset.reset=latest"
     topic.send(payments(1))
@@ -185,6 +192,7 @@ def test_accepting_a_loss_under_the_latest_offset_skips_no_other_partition(topic
     assert reader.run() == [99]
 
 
+@pytest.mark.slow
 def test_reading_does_not_wait_for_the_session_of_a_worker_that_was_killed():
     topic, context = Topic(group="session.timeout.ms=300000"), multiprocessing.get_context("spawn")
     topic.send(payments(1))

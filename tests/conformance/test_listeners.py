@@ -10,6 +10,7 @@ from tests.servers import wait_until
 from tests.support import restante, status_of, wait_for_count
 
 
+@pytest.mark.slow
 def test_duplicates_by_a_field_and_exact_numbers(broker, deploy):
     file, app, db = deploy(id="id")
     broker.send(
@@ -20,6 +21,7 @@ def test_duplicates_by_a_field_and_exact_numbers(broker, deploy):
     assert status_of(app).total("duplicate") == 2
 
 
+@pytest.mark.slow
 @only("rabbitmq", "nats")
 def test_an_id_is_known_long_after_the_brokers_own_window(broker, deploy):
     file, _, db = deploy()
@@ -29,11 +31,13 @@ def test_an_id_is_known_long_after_the_brokers_own_window(broker, deploy):
     assert db.column("SELECT amount FROM charges") == ["0", "5"]
 
 
+@pytest.mark.slow
 def test_children_are_acknowledged_so_that_their_parent_gets_in(broker, deploy):
     broker.send([*({"id": n, "after": 0} for n in range(1, 2500)), {"id": 0}])
     assert "Applied 2,500 messages" in restante("run", deploy()[0], "--drain")
 
 
+@pytest.mark.slow
 def test_nothing_is_acknowledged_while_the_store_is_full(broker, deploy, start):
     file, app, db = deploy(2**20)
     restante("pause", file)
@@ -47,12 +51,14 @@ def test_nothing_is_acknowledged_while_the_store_is_full(broker, deploy, start):
     assert db("SELECT count(*), count(DISTINCT id) FROM charges") == [(4000, 4000)]
 
 
+@pytest.mark.slow
 def test_traceparent_is_honoured(collector, broker, deploy):
     broker.send([{"id": 1}], traceparent=f"00-{'ab' * 16}-{'cd' * 8}-01")
     restante("run", deploy()[0], "--drain")
     assert {span.trace_id.hex() for _, span in collector.spans()} == {"ab" * 16}
 
 
+@pytest.mark.slow
 @only("rabbitmq", "nats")
 def test_a_connection_heals(broker, deploy, start):
     file, app, _ = deploy()
@@ -67,6 +73,7 @@ def test_a_connection_heals(broker, deploy, start):
     assert "guest:guest" not in run.output and "Traceback" not in run.output
 
 
+@pytest.mark.slow
 @only("nats")
 def test_a_stream_that_is_made_anew_halts_until_accepted_and_its_numbers_are_no_duplicates(broker, deploy, start):
     file, app, db = deploy()
@@ -102,6 +109,7 @@ def test_what_cannot_be_decoded_is_never_stored_with_a_later_message(broker):
     assert reader.commits == [[1, b"a", b"b"], [2, 3, b"c"], [4]]
 
 
+@pytest.mark.slow
 @only("rabbitmq", "nats", "kafka")
 def test_large_messages_are_held_by_their_bytes(broker, monkeypatch):
     for module in ("rabbitmq", "nats", "kafka"):

@@ -2,6 +2,8 @@
 
 from contextlib import closing
 
+import pytest
+
 from restante import DELETED
 from restante.runtime.scheduling.pool import FORMATION, Worker
 from tests.support import Customer, into_list, shop
@@ -20,6 +22,7 @@ def only_app(url):
     return with_outbox(url)[0]
 
 
+@pytest.mark.slow
 def test_a_late_commit_is_neither_skipped_nor_cleaned_away(harness, new_db):
     app, seen = with_outbox((db := new_db("postgres")).url)
     exchange = harness(app)

@@ -130,6 +130,7 @@ def test_a_cluster_whose_environment_decides_the_schema_names_an_outbox_elsewher
         arrived()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_run", [False, True])
 def test_a_default_schema_that_has_changed_is_named(new_db, has_run):
     db = new_db("postgres")

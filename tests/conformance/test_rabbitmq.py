@@ -37,6 +37,7 @@ def state(queue):
     return on(queue, lambda channel: channel.queue_declare(queue.queue, passive=True))
 
 
+@pytest.mark.slow
 def test_a_full_store_uses_up_no_deliveries_of_a_quorum_queue(rabbitmq):
     queue = Rabbit(rabbitmq, queue_type="quorum", delivery_limit=0)
     queue.send(payments(*range(20)))
@@ -48,6 +49,7 @@ def test_a_full_store_uses_up_no_deliveries_of_a_quorum_queue(rabbitmq):
         assert reader.catch_up() == list(range(22))
 
 
+@pytest.mark.slow
 def test_a_change_of_size_uses_up_no_deliveries_and_keeps_the_order(rabbitmq, monkeypatch):
     monkeypatch.setattr("restante.connectors.brokers.rabbitmq.ROOM_BYTES", 2**16)
     monkeypatch.setattr("restante.connectors.brokers.rabbitmq.PREFETCH", 100)
@@ -75,6 +77,7 @@ def test_a_worker_that_starts_on_a_full_store_takes_no_delivery(rabbitmq):
         assert "cannot take" in heartbeat.problem.text and not formation.watched()
 
 
+@pytest.mark.slow
 def test_a_stream_is_read_from_its_start_and_on_from_the_stored_offset(rabbitmq):
     reader = Reader(stream := Rabbit(rabbitmq, queue_type="stream"))
     assert reader.run() == []
@@ -84,6 +87,7 @@ def test_a_stream_is_read_from_its_start_and_on_from_the_stored_offset(rabbitmq)
     assert reader.run() == list(range(1201))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("before", [0, 2])
 def test_what_a_stream_drops_unread_halts_until_accepted(rabbitmq, before):
     stream = Rabbit(rabbitmq, queue_type="stream", max_length_bytes=3000, stream_max_segment_size_bytes=1000)
@@ -98,6 +102,7 @@ def test_what_a_stream_drops_unread_halts_until_accepted(rabbitmq, before):
     assert kept == list(range(kept[0], 60))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 5], ids=["shorter", "longer"])
 def test_a_stream_that_is_made_anew_halts(rabbitmq, count, monkeypatch):
     monkeypatch.setattr("restante.connectors.brokers.rabbitmq.CALL_SECONDS", 0.5)

@@ -205,6 +205,7 @@ def test_a_crash_before_the_cleanup_has_one_effect(harness, new_db, database):
     assert seen == [Customer(1)] and db.count("restante_outbox") == 0
 
 
+@pytest.mark.slow
 @databases()
 def test_the_printed_ddl_makes_an_outbox_that_works(new_db, database):
     file, app = app_file(only_app, (db := new_db(database.kind)).url)

@@ -41,6 +41,7 @@ def log_of(db):
     return db.column(f"SELECT min(name) FROM ({catalogue}) AS each WHERE name LIKE 'restante_changes%'")[0]
 
 
+@pytest.mark.slow
 def test_migrations_pass_and_writes_go_on_while_the_sync_is_stopped(new_db, start, kind):
     source = new_db(kind, TABLES)
     follow(start, source, new_db(kind)).stop()
@@ -52,6 +53,7 @@ def test_migrations_pass_and_writes_go_on_while_the_sync_is_stopped(new_db, star
         source.script(f"DELETE FROM {table}" + f"; TRUNCATE {table}" * (kind == "postgres"))
 
 
+@pytest.mark.slow
 def test_changes_that_could_not_be_logged_are_found(new_db, start):
     source, target = new_db("postgres", TABLES + "INSERT INTO a VALUES (1)"), new_db("postgres")
     for away, back in [
@@ -75,6 +77,7 @@ def with_outbox(url):
     return app, into_list(app, classes=[Customer])
 
 
+@pytest.mark.slow
 def test_neither_triggers_nor_the_outbox_notify_or_open_a_subtransaction_that_writes(new_db, start):
     """NOTIFY makes the whole server's commits take turns, and more than 64 such subtransactions slow it."""
     source = new_db("postgres", TABLES)
@@ -88,6 +91,7 @@ def test_neither_triggers_nor_the_outbox_notify_or_open_a_subtransaction_that_wr
     assert source(f"SELECT count(*), count(DISTINCT xmin::text) FROM {log_of(source)}") == [(200, 1)]
 
 
+@pytest.mark.slow
 def test_the_triggers_leave_lastval_and_random_alone(new_db, start):
     follow(start, source := new_db("postgres", "CREATE TABLE t (id serial PRIMARY KEY)"), new_db("sqlite"))
     source.script("SELECT setval('t_id_seq', 41); INSERT INTO t DEFAULT VALUES")
@@ -97,6 +101,7 @@ def test_the_triggers_leave_lastval_and_random_alone(new_db, start):
     assert source("TABLE one") == source("TABLE other")
 
 
+@pytest.mark.slow
 def test_no_table_is_made_that_would_stop_a_subscriber(stack, start, new_db):
     server = stack.enter_context(servers.Postgres("wal_level=logical"))
     source, target = stack.enter_context(closing(Db(server.database()))), new_db("sqlite")
@@ -130,6 +135,7 @@ def test_the_outbox_moves_with_its_schema(new_db, harness):
     assert seen == [Customer(1), Customer(2), Customer(3)]
 
 
+@pytest.mark.slow
 def test_no_setting_stays_on_a_poolers_connection(new_db, start, pooler):
     direct = new_db("postgres", TABLES + "INSERT INTO a VALUES (1)"), new_db("postgres")
     source, target = (Db(url) for url in map(pooler(1).url, (db.url for db in direct)))
@@ -160,6 +166,7 @@ def test_a_long_read_holds_up_no_migration_and_is_not_misled_by_one(new_db):
             pass  # where this snapshot would find no row
 
 
+@pytest.mark.slow
 def test_a_sqlite_file_without_wal_is_copied_while_it_is_written(new_db, tmp_path):
     path, stop, target = tmp_path / "live.db", threading.Event(), new_db("sqlite")
     application = sqlite3.connect(path, isolation_level=None, timeout=2, check_same_thread=False)
@@ -184,6 +191,7 @@ def test_a_sqlite_file_without_wal_is_copied_while_it_is_written(new_db, tmp_pat
     assert target.count("a") - 400_000 == target.count("b") > 0  # of one instant
 
 
+@pytest.mark.slow
 def test_a_follower_never_writes_to_sqlite_so_a_transaction_may_read_and_then_write(new_db, start):
     source, target = new_db("sqlite", TABLES), new_db("sqlite")
     run = follow(start, source, target)
@@ -197,6 +205,7 @@ def test_a_follower_never_writes_to_sqlite_so_a_transaction_may_read_and_then_wr
     source("COMMIT")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("journal", ["wal", "delete"])
 def test_new_triggers_wait_for_a_transaction_that_has_read_and_will_write(new_db, start, journal):
     source, target = new_db("sqlite", f"PRAGMA journal_mode = {journal}; {TABLES}"), new_db("sqlite")
@@ -262,6 +271,7 @@ def test_a_write_to_a_wal_that_is_all_checkpointed_keeps_new_transactions_waitin
         assert writing.result() and db.count("log") == 400_000
 
 
+@pytest.mark.slow
 def test_sqlites_log_is_bounded_and_a_follower_that_it_has_left_behind_catches_up(new_db, start):
     source, target = new_db("sqlite", TABLES + "INSERT INTO a VALUES (-1), (-2)"), new_db("sqlite")
     run = follow(start, source, target)
@@ -275,6 +285,7 @@ def test_sqlites_log_is_bounded_and_a_follower_that_it_has_left_behind_catches_u
     wait_until(lambda: target.column("SELECT id FROM a ORDER BY id") == [-2, 0, 1, 2, 3, 4, 5])
 
 
+@pytest.mark.slow
 def test_a_migration_that_holds_one_table_holds_up_no_other(new_db, start):
     source, target = new_db("postgres", TABLES), new_db("sqlite")
     follow(start, source, target)
@@ -293,6 +304,7 @@ def test_a_migration_that_holds_one_table_holds_up_no_other(new_db, start):
     wait_until_equal(source, target)
 
 
+@pytest.mark.slow
 def test_triggers_under_other_names_are_named_and_can_be_removed(new_db, start):
     source, target, clone = new_db("postgres", TABLES), new_db("postgres"), new_db("postgres")
     follow(start, source, target).stop()
@@ -306,6 +318,7 @@ def test_triggers_under_other_names_are_named_and_can_be_removed(new_db, start):
     assert "Nothing was installed" in restante("uninstall", clone.url, target.url)
 
 
+@pytest.mark.slow
 def test_a_role_is_told_the_rights_that_it_lacks_before_anything_is_changed(new_db, start, postgres):
     schema = "CREATE SCHEMA hr; CREATE TABLE hr.staff (id serial PRIMARY KEY); INSERT INTO hr.staff DEFAULT VALUES"
     source, target = new_db("postgres", schema), new_db("postgres")
@@ -323,6 +336,7 @@ def test_a_role_is_told_the_rights_that_it_lacks_before_anything_is_changed(new_
         wait_until(lambda: admin.execute("SELECT * FROM hr.staff").fetchall() == [(1,)])
 
 
+@pytest.mark.slow
 def test_so_is_a_role_that_cannot_see_what_refers_to_a_row_that_it_may_delete(new_db, postgres):
     source, target = (new_db("postgres", "CREATE TABLE t (id int PRIMARY KEY)") for _ in range(2))
     with postgres.admin(target.url.rpartition("/")[2]) as admin:

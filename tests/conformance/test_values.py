@@ -86,6 +86,7 @@ EXTREMES = r"""
     ('0044-03-15 12:00+00 BC', NULL, NULL, -0.0, NULL, NULL, NULL, NULL, NULL)"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target_kind", ["postgres", "sqlite"])
 def test_the_first_copy_and_later_changes_agree(new_db, start, target_kind, monkeypatch):
     monkeypatch.setenv("TZ", "America/St_Johns")

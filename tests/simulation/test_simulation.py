@@ -10,6 +10,7 @@ from tests.simulation.config import FEATURES
 from tests.simulation.world import Failure, simulate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 160, 40))
 def test_every_promise_holds(first):
     for seed in range(first, first + 40):

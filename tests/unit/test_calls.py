@@ -347,6 +347,7 @@ def forking(is_async):
     return handled_by(on_the_loop(handle) if is_async else handle, delivery=Delivery.AT_MOST_ONCE, timeout=30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_async", [False, True])
 def test_a_forked_child_ends_with_its_code_where_the_handler_ends(is_async):
     app = from_factory(forking, is_async)

@@ -88,6 +88,7 @@ def test_a_row_holds_only_the_parent_of_its_own_source(harness, new_db):
     assert deleted == ["south"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("action", ["CASCADE", "SET NULL", "RESTRICT"])
 def test_a_row_that_leaves_a_filter_waits_for_what_a_handler_wrote(harness, new_db, kind, action):
     db = new_db(kind, shop_schema("CASCADE").replace("CASCADE", action, 1))

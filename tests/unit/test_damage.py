@@ -142,6 +142,7 @@ def test_a_missing_frame_is_named_with_its_stream(context, capsys):
     assert "1 Line from 'erp' in node.lmdb is damaged or missing" in answers(context, capsys)[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [100, 3 * 4096])
 def test_a_file_that_was_cut_short_is_named(context, size):
     os.truncate(context.folder.pool("one"), size)
@@ -150,6 +151,7 @@ def test_a_file_that_was_cut_short_is_named(context, size):
     assert named in restante("run", "app.py", "--drain", code=1)
 
 
+@pytest.mark.slow
 def test_a_read_that_leaves_the_file_is_named(context):
     Path("cut.py").write_text(
         "import mmap\n"
@@ -176,6 +178,7 @@ def test_a_file_whose_last_pages_are_free_may_end_early(tmp_path):
         assert local_pool.REPORTS.count(txn) == 4
 
 
+@pytest.mark.slow
 def test_the_way_out_without_a_backup_works(context):
     os.truncate(context.folder.pool("one"), 3 * 4096)
     context.folder.pool("one").rename("damaged")
@@ -185,6 +188,7 @@ def test_the_way_out_without_a_backup_works(context):
     assert not status_of(context.app).problems
 
 
+@pytest.mark.slow
 def test_no_lost_page_ends_in_a_traceback(context, capsys):
     luck = random.Random(0)
     shutil.copytree("data/store", "sound")

@@ -71,6 +71,7 @@ def test_two_rows_swap_a_unique_value(harness, new_db, kind, null):
     assert db("SELECT * FROM customers ORDER BY id") == [(1, "b"), (2, "a")] and db.count("invoices") == 2
 
 
+@pytest.mark.slow
 def test_an_old_version_does_not_come_back_after_its_delete(harness, new_db, kind):
     db = new_db(kind, shop_schema())
     exchange = harness(into_tables(shop(retention=60), db.url))

@@ -40,6 +40,7 @@ def charge(payment, ctx):
     ctx.db.execute(f"INSERT INTO charges VALUES ({payment.id}, {payment.cents})")
 
 
+@pytest.mark.slow
 def test_the_lab_prints_what_each_promise_costs():
     rows = [line.split() for line in restante("lab").splitlines()]
     assert "8" in rows[0]
@@ -51,6 +52,7 @@ def test_the_lab_prints_what_each_promise_costs():
     ]
 
 
+@pytest.mark.slow
 def test_one_duplicate_does_not_spoil_a_batch(harness):
     seen = []
     exchange = harness(bank(lambda payment, ctx: seen.append(payment.id), once=True))
@@ -116,6 +118,7 @@ def own_postgres():
     yield from serving(servers.Postgres)
 
 
+@pytest.mark.slow
 def test_a_database_that_stops_and_starts_is_charged_once(own_postgres):
     db = Db(own_postgres.database())
     db.script(LEDGER)
@@ -222,6 +225,7 @@ def poisoned(url, how, batch):
     return bank(handle, url, batch=batch, workers=8 if how == "exit" else 1, timeout=0.5 if how == "hang" else 60)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "batch"), [("exit", False), ("segfault", True), ("hang", False)])
 def test_a_message_that_ends_its_worker_is_isolated(new_db, how, batch):
     db = new_db("sqlite", LEDGER)
@@ -345,6 +349,7 @@ def transfers(url):
     return bank(transfer, url, workers=4, retry=Retry(attempts=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("isolation", ["read committed", "serializable"])
 def test_deadlocks_and_serialisation_failures_use_no_attempt(new_db, postgres, isolation):
     db = new_db("postgres", "CREATE TABLE accounts AS SELECT generate_series(0, 1) AS id, 0 AS cents")

@@ -116,6 +116,7 @@ def test_each_payment_crosses_once_and_in_order(new_db, seed):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clock", [0, -3600])
 def test_a_restored_node_is_noticed_before_it_sends_anything(new_db, clock):
     app = chain("nats://unused", new_db("sqlite", SCHEMA).url, new_db("sqlite", SCHEMA).url)

@@ -162,6 +162,7 @@ def one_stuck(url):
     return app
 
 
+@pytest.mark.slow
 def test_a_stuck_receiver_does_not_hold_up_another(new_db):
     db = new_db("sqlite", shop_schema())
     app = from_factory(one_stuck, db.url)

@@ -33,6 +33,7 @@ def messages_of(data, leaves):
     return codec_of(cls), [cls(*row) for row in enumerate(data.draw(st.lists(values, min_size=1, max_size=3)))]
 
 
+@pytest.mark.slow
 @seeded(100)
 @given(st.data())
 def test_a_value_that_fits_arrives_equal(data):
@@ -40,6 +41,7 @@ def test_a_value_that_fits_arrives_equal(data):
     assert read_back(codec, codec.frame(messages)) == messages
 
 
+@pytest.mark.slow
 @seeded(150)
 @given(st.data())
 def test_any_value_arrives_equal_or_is_refused_by_its_field(data):
@@ -82,6 +84,7 @@ FORMATS = [
 ]
 
 
+@pytest.mark.slow
 @seeded(80)
 @given(st.data(), st.sampled_from(FORMATS))
 def test_json_and_msgpack_give_the_message_that_was_written(data, form):
@@ -92,6 +95,7 @@ def test_json_and_msgpack_give_the_message_that_was_written(data, form):
     assert read_back(codec, codec.frame(reader.messages(texts))) == messages
 
 
+@pytest.mark.slow
 @seeded(80)
 @given(st.data(), st.sampled_from(FORMATS), st.lists(st.tuples(st.integers(0, 999), st.binary(max_size=2)), max_size=2))
 def test_damaged_text_is_refused_or_read_alike_both_ways(data, form, changes):

@@ -37,6 +37,7 @@ def test_a_child_that_comes_first_is_woken_by_its_parent(harness, new_db, order,
     assert db("SELECT * FROM lines") == [(1, 1)]
 
 
+@pytest.mark.slow
 def test_a_waiting_child_outlives_a_kill(new_db, start):
     db = new_db("sqlite", shop_schema())
     file, app = app_file(table_shop, db.url, 8)
@@ -99,6 +100,7 @@ def test_a_failed_child_applies_by_itself_when_its_parent_comes(harness):
     assert exchange.counts() == {"applied": 2}
 
 
+@pytest.mark.slow
 def test_one_failed_parent_is_one_cause_and_one_retry(harness):
     broken = [Customer(1)]
 
@@ -138,6 +140,7 @@ def nodes(url=None):
 CHAIN = [Node(n, n - 1 if n else None) for n in reversed(range(2000))]
 
 
+@pytest.mark.slow
 def test_handlers_get_a_deep_chain_from_its_root(harness):
     app, seen = nodes()
     exchange = harness(app)

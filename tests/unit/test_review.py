@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from restante import Publisher, Reject, Topology
 from restante.runtime.operations.review import Review, Selection
 from tests.support import Customer, app_file, into_list, restante, shop
@@ -20,6 +22,7 @@ def branches():
     return app
 
 
+@pytest.mark.slow
 def test_one_of_two_objects_with_one_key_is_picked_by_its_source_or_id():
     file, app = app_file(branches)
     for source in app.sources:

@@ -74,6 +74,7 @@ def test_a_full_store_refuses_before_accepting_and_still_drains(harness):
     assert fill(exchange.publisher())[0] > accepted / 2  # what is settled has been reclaimed
 
 
+@pytest.mark.slow
 def test_a_pool_full_of_waiting_children_still_takes_their_parent(harness):
     into_list(app := shop(max_bytes=2**20))
     exchange, sent = harness(app), 0
@@ -188,6 +189,7 @@ def pages():
     return app
 
 
+@pytest.mark.slow
 def test_a_damaged_frame_holds_its_stream_until_it_is_given_up(start):
     file, app = app_file(pages)
     with Publisher(app, "erp") as out:
@@ -199,6 +201,7 @@ def test_a_damaged_frame_holds_its_stream_until_it_is_given_up(start):
     wait_for_count(app, 1)
 
 
+@pytest.mark.slow
 def test_a_store_of_a_newer_format_is_refused():
     file, _ = app_file(pages)
     restante("status", file)
@@ -213,6 +216,7 @@ def publish_and_run(file, app, keys, code=0):
     return restante("run", file, "--drain", code=code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("new", [10, 60])
 @pytest.mark.parametrize("restored", ["store/node.lmdb", "store"])
 def test_a_restored_data_folder_is_noticed_and_no_new_message_is_taken_for_old(new_db, new, restored):
@@ -230,6 +234,7 @@ def test_a_restored_data_folder_is_noticed_and_no_new_message_is_taken_for_old(n
     assert db.count("customers") == 150 + new
 
 
+@pytest.mark.slow
 def test_a_restored_target_is_noticed(new_db):
     db = new_db("sqlite", shop_schema())
     file, app = app_file(table_shop, db.url)

@@ -202,6 +202,7 @@ def test_a_row_of_a_later_format_is_retried_after_the_upgrade_in_its_place(harne
     assert [message.email for message in seen] == ["before", "new", "first", "second", "formed"]
 
 
+@pytest.mark.slow
 def test_the_command_line_shows_retries_and_discards_a_row(new_db):
     file, app = app_file(only_app, (db := new_db()).url)
     Publisher(app, "erp").publish(Customer(1), db=db.connection)
@@ -212,6 +213,7 @@ def test_the_command_line_shows_retries_and_discards_a_row(new_db):
     assert restante("errors", file, "discard", "restante_outbox", "2/7", "--json") == {"discard": 1}
 
 
+@pytest.mark.slow
 def test_after_a_restore_a_row_whose_id_may_be_forgotten_is_set_aside(harness, new_db, monkeypatch):
     app, seen = with_outbox((db := new_db()).url)
     out = (exchange := harness(app)).publisher()
