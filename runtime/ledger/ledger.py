@@ -216,9 +216,9 @@ class Ledger:
 
     # Frames and batches.
 
-    def release_frames(self, message_ids: Iterable[int]) -> None:
+    def release_frames(self, heads: Iterable[Head]) -> None:
         """For messages that have settled."""
-        for number, settled in Counter([message_id >> POSITION_BITS for message_id in message_ids]).items():
+        for number, settled in Counter([head.message_id >> POSITION_BITS for head in heads]).items():
             frame = self.frames.require(number)
             if frame.unsettled > settled:
                 self.frames.put(number, replace(frame, unsettled=frame.unsettled - settled))

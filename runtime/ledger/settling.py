@@ -19,7 +19,7 @@ def settle(ledger: Ledger, object_ids: Sequence[ObjectId], state: State) -> None
     ledger.end_heads(name, object_ids, heads, state)
     if state is APPLIED:
         delivered.record(ledger, name, object_ids, heads)
-    ledger.release_frames([head.message_id for head in heads])
+    ledger.release_frames(heads)
     # Most messages are puts that were applied at once, and those need nothing more.
     are_all_unusual = state is not APPLIED or bool(ledger.summary.counted)
     for object_id, head in zip(object_ids, heads):
