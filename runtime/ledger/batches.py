@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from restante.runtime.ledger.outcomes import Outcome, StillRunning
 from restante.runtime.ledger.queues import Timer, TimerQueue
-from restante.runtime.messages.object_ids import ObjectId
+from restante.runtime.messages.object_ids import ObjectIds
 from restante.runtime.messages.structs import Opaque, Record, reader, replace
 
 SEVERAL_CYCLES = -2  # stands for the op in a CycleBatch that holds more than one
@@ -21,7 +21,7 @@ class _Batch(_Header, kw_only=True, frozen=True):
     name: str
     op: int
     priority: int
-    object_ids: Sequence[ObjectId]
+    object_ids: ObjectIds
     message_ids: Sequence[int] = ()
     frame_ids: Mapping[int, int] = {}  # by frame number: where the local pool has the messages
     ordered: bool = False  # a message may depend on an earlier one, so the first that is not applied ends the batch

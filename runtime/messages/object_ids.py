@@ -1,6 +1,6 @@
 """The name of an object at a receiver."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from operator import itemgetter
 from typing import TYPE_CHECKING, Self
@@ -40,3 +40,23 @@ class ObjectId(tuple[object, ...]):
         key = repr(self.key)
         title = f"{self.name} {key if len(key) <= 100 else key[:60] + '...' + key[-30:]}"
         return title if self.source is None else f"{title} of {self.source}"
+
+
+if TYPE_CHECKING:
+    ObjectIds = Sequence[ObjectId]
+else:
+
+    class ObjectIds(tuple):
+        """What `reader` makes of a stored list of ids. Each gets its type only when it is looked at.
+
+        A worker that writes rows looks at hardly any, and would spend a thirtieth of its time on typing them all.
+        """
+
+        __slots__ = ()
+
+        def __getitem__(self, at):
+            found = super().__getitem__(at)
+            return ObjectIds(found) if isinstance(at, slice) else ObjectId(found)
+
+        def __iter__(self):
+            return map(ObjectId, super().__iter__())

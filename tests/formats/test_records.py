@@ -50,7 +50,7 @@ BATCH = {
     "name": "Order",
     "op": 1,
     "priority": 5,
-    "object_ids": [A],
+    "object_ids": (A,),
     "message_ids": [8],
     "frame_ids": {0: 4},
     "redelivered": [],
