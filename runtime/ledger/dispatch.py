@@ -6,7 +6,7 @@ queued there usually go in before their children have to be parked.
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from restante.runtime.ledger import batching, delivered, frame_order, timers, waking
 from restante.runtime.ledger.admission import admit
@@ -39,6 +39,7 @@ class AwaitedFrames(NamedTuple):
 
 
 Lane = ReadyLane | TimerQueue | AwaitedFrames
+AnyLane = TypeVar("AnyLane", bound=Lane)
 
 
 class Dispatcher:
@@ -81,7 +82,9 @@ class Dispatcher:
         ledger = self._ledger
         if ledger.now < (until := self._capacity.held_until()):
             return until
-        queues = [q for q in timers.queues(ledger) if self._capacity.free_workers(ledger.plan.classes[q.name].priority)]
+        queues = self._servable(
+            {queue: (ledger.plan.classes[queue.name].priority, 0) for queue in timers.queues(ledger)}
+        )
         rests = (rest.until for rest in self._early.values())
         return min((*(timers.due_at(ledger, queue) for queue in queues), *rests), default=None)
 
@@ -138,7 +141,7 @@ class Dispatcher:
                 lanes[queue] = (classes[queue.name].priority, _LAST)
         return lanes
 
-    def _servable(self, lanes: dict[Lane, Rank]) -> dict[Lane, Rank]:
+    def _servable(self, lanes: dict[AnyLane, Rank]) -> dict[AnyLane, Rank]:
         levels = set(filter(self._capacity.free_workers, {priority for priority, _ in lanes.values()}))
         return {lane: (priority, order) for lane, (priority, order) in lanes.items() if priority in levels}
 

@@ -141,8 +141,9 @@ class Ledger:
             counts[was] -= messages
 
     def _count_all(self, name: str, heads: Iterable[Head], state: State) -> None:
-        for was, messages in Counter([head.state for head in heads]).items():
-            self._count(name, was, state, messages)
+        states = [head.state for head in heads]
+        for was in set(states):
+            self._count(name, was, state, states.count(was))
 
     def add_heads(self, name: str, heads: Mapping[ObjectId, Head]) -> None:
         """For objects that have none. Each is READY until it is classified, which the same step has to do."""
@@ -218,7 +219,9 @@ class Ledger:
 
     def release_frames(self, heads: Iterable[Head]) -> None:
         """For messages that have settled."""
-        for number, settled in Counter([head.message_id >> POSITION_BITS for head in heads]).items():
+        numbers = [head.message_id >> POSITION_BITS for head in heads]
+        # A key with many versions settles them one by one, and making a Counter costs more than the rest of that.
+        for number, settled in (Counter(numbers) if len(numbers) > 1 else dict.fromkeys(numbers, 1)).items():
             frame = self.frames.require(number)
             if frame.unsettled > settled:
                 self.frames.put(number, replace(frame, unsettled=frame.unsettled - settled))

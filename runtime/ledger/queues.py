@@ -88,11 +88,12 @@ class Queues(Generic[Name, Page]):
         self._kind = kind
         self._read = read
         self._last_read: dict[Name, tuple[object, Page]] = {}  # a timer queue's first page is looked at on every turn
+        self._spellings = {name: name for name in ends}
         self.ends = ends  # a queue that is empty has none
 
     def push(self, name: Name, page: Page, *, front: bool = False) -> None:
-        # Names with a pause of 1 and of 1.0 are equal here but not on disk, so a queue keeps its first spelling.
-        name = next((known for known in self.ends if known == name), name)
+        # Names with a pause of 1 and of 1.0 are equal here but not on disk, so the first spelling stays.
+        name = self._spellings.setdefault(name, name)
         ends = self.ends.get(name) or Ends(0, 0)
         self._pages.put((name, ends.first - 1 if front else ends.end), page)
         self.ends[name] = Ends(ends.first - 1, ends.end) if front else Ends(ends.first, ends.end + 1)

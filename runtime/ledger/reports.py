@@ -91,19 +91,22 @@ def _settle_applied(ledger: Ledger, name: str, object_ids: Sequence[ObjectId]) -
 
 def _conclude_each(ledger: Ledger, batch: MessageBatch, report: Report) -> None:
     # An object's messages settle in order, so the batch is taken in rounds with one message of each object.
-    rounds: dict[int, dict[str, dict[ObjectId, int]]] = defaultdict(lambda: defaultdict(dict))
+    rounds: dict[tuple[int, str], dict[ObjectId, int]] = defaultdict(dict)  # by round and class
     seen: dict[ObjectId, int] = {}
     for object_id, message_id in zip(batch.object_ids, batch.message_ids):
         seen[object_id] = round_ = seen.get(object_id, -1) + 1
-        rounds[round_][object_id.name][object_id] = message_id
+        rounds[round_, object_id.name][object_id] = message_id
     returned: list[ObjectId] = []
-    for name, messages in (pair for classes in rounds.values() for pair in sorted(classes.items())):
-        succeeded = (object_id for object_id, message_id in messages.items() if message_id not in report.outcomes)
+    for (_, name), messages in sorted(rounds.items()):
         if applied := [
-            each for each in succeeded if (head := ledger.heads.get(each)) and head.message_id == messages[each]
+            object_id
+            for object_id, message_id in messages.items()
+            if message_id not in report.outcomes
+            and (head := ledger.heads.get(object_id))
+            and head.message_id == message_id
         ]:
             _settle_applied(ledger, name, applied)
-        for object_id, message_id in messages.items():
+        for object_id, message_id in messages.items() if report.outcomes else ():
             outcome = report.outcomes.get(message_id)
             if batch.op == SEVERAL_CYCLES and isinstance(outcome, _SHARED):
                 ledger.set_note(object_id, message_id, replace(ledger.heads.require(object_id).note, cap=1))

@@ -60,7 +60,9 @@ def _clear_up(ledger: Ledger, object_id: ObjectId, head: Head, state: State) -> 
             ledger.to_supersede[object_id] = None
     if head.op == DELETE and deletes.remove_pending(ledger, object_id, head.message_id):
         waking.wake(ledger, [object_id])  # later children waited for this delete
-    freed += deletes.uncount_referrer(ledger, head.message_id, head)
-    if is_applied:  # the target may have refused a former parent's delete because of this object's row
+    if ledger.summary.counted:
+        freed += deletes.uncount_referrer(ledger, head.message_id, head)
+    if is_applied and note.former_parents:  # the target may have refused their deletes because of this object's row
         freed += [parent for parent in note.former_parents if (own := ledger.heads.get(parent)) and own.note.needs]
-    waking.wake_freed(ledger, freed)
+    if freed:
+        waking.wake_freed(ledger, freed)
