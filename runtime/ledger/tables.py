@@ -4,10 +4,11 @@ The rules read and write them like dictionaries, where None means absent. Values
 step the store takes the changes, appends them to a journal, and now and then writes them out in key order.
 """
 
+import enum
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import filterfalse, islice
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Final, Generic, NamedTuple, Protocol, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -15,11 +16,19 @@ _CACHED = 8192  # stored entries that a table keeps after reading them
 _READ_AT_ONCE = 256
 
 
+class _Unknown(enum.Enum):
+    VALUE = enum.auto()
+
+
+_UNKNOWN: Final = _Unknown.VALUE  # to memory, where None is known to be absent
+
+
 class Stored(Protocol):
     """A table as of the last checkpoint, in plain msgpack values."""
 
     resident: int  # with at most this many entries it is read whole, so that looking for an absent key costs no read
 
+    def get(self, key: object) -> object: ...
     def get_all(self, keys: Sequence[object]) -> Sequence[object]: ...
     def items(self, every: int = 1) -> Iterator[tuple[object, object]]: ...
     def __len__(self) -> int: ...
@@ -74,17 +83,16 @@ class ReadOnlyTable(Generic[K, V]):
                 if value is not None:
                     yield key, value
 
-    def _read(self, keys: Sequence[K]) -> list[V | None]:
-        return self._format.read_values(self._stored.get_all(keys))
-
     def _get_through(self, key: K) -> V | None:
-        if key in self._entries:
-            return self._entries[key]
-        if key not in self._cache:
+        value = self._entries.get(key, _UNKNOWN)
+        if value is _UNKNOWN and (value := self._cache.get(key, _UNKNOWN)) is _UNKNOWN:
             if len(self._cache) > _CACHED:
                 self._cache = {}
-            (self._cache[key],) = self._read([key])
-        return self._cache[key]
+            value = None
+            if (stored := self._stored.get(key)) is not None:
+                (value,) = self._format.read_values([stored])
+            self._cache[key] = value
+        return value
 
     def require(self, key: K) -> V:
         """For a key that another record promises."""
@@ -102,7 +110,7 @@ class ReadOnlyTable(Generic[K, V]):
             return self.get
         distinct = set(keys)
         unchanged = list(filterfalse(self._entries.__contains__, distinct))
-        self._cache = dict(zip(unchanged, self._read(unchanged)))
+        self._cache = dict(zip(unchanged, self._format.read_values(self._stored.get_all(unchanged))))
         return (self._cache | {key: self._entries[key] for key in distinct.difference(unchanged)}).get
 
     def items(self, every: int = 1) -> Iterator[tuple[K, V]]:

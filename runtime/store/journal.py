@@ -40,6 +40,9 @@ class _StoredTable:
         self._records = LEDGER[name]
         self.resident = journal.RESIDENT_PAGES if name in _PAGED else journal.RESIDENT
 
+    def get(self, key: object) -> object:
+        return self._records.get(self._journal.txn, key)
+
     def get_all(self, keys: Sequence[object]) -> Sequence[object]:
         return self._records.get_all(self._journal.txn, keys)
 
