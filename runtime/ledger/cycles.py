@@ -122,7 +122,11 @@ def _resolve_one(ledger: Ledger, cycle: Cycle, referrers: Referrers, edges: Edge
     elif are_rows:
         _group(ledger, cycle)
     elif not _recheck(ledger, cycle):
-        way_out = "Discard or edit one of them" if held else "Send one of them without its reference first"
+        way_out = (
+            "Discard or edit one of them"
+            if held
+            else "Edit one to drop its reference, or discard it and send it without"
+        )
         text = f"These objects wait for each other: {_path(cycle, edges)}. {way_out}."
         for object_id, head in cycle.items():
             ledger.fail(object_id, head, ORPHANED, replace(head.note, error=text, kind=Kind.CYCLE))

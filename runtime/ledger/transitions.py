@@ -50,7 +50,7 @@ _WORDS = {READY: "queued", GROUPED: "queued", BEHIND: "waiting", ORPHANED: "fail
 VISIBLE = tuple(dict.fromkeys(state.word for state in State))
 UNSETTLED = (READY, GROUPED, WAITING, BEHIND, RETRYING, FAILED, ORPHANED)
 RUNNABLE = (READY, GROUPED)
-PARKED = (WAITING, ORPHANED)  # on the waiter list of another object, whose arrival wakes it
+PARKED = (WAITING, ORPHANED)  # a change of another object may wake it
 NEEDS_OPERATOR = (FAILED, ORPHANED)
 
 

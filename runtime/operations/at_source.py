@@ -14,7 +14,7 @@ from restante.runtime.messages.structs import replace
 from restante.runtime.ports.source import id_of
 from restante.runtime.publishing import sql_outbox
 from restante.runtime.publishing.sql_outbox import OUTBOX, Contents
-from restante.runtime.scheduling.pool import Lane
+from restante.runtime.scheduling.pool import KeyLane
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import node, registered_keys, unformed
 from restante.runtime.store.lmdb_file import Txn
@@ -116,16 +116,16 @@ class AtSource:
             node.UNFORMED.put(txn, shown.address, replace(failure, error=str(contents), attempts=failure.attempts + 1))
             return FAILED
         if contents is None:
-            registered_keys.register(txn, Lane(source, name, failure.only), [key], now)
+            registered_keys.register(txn, KeyLane(source, name, failure.only), [key], now)
         else:
             for kind, keys in contents.registered:
-                registered_keys.register(txn, Lane(source, kind), keys, now)
+                registered_keys.register(txn, KeyLane(source, kind), keys, now)
             for draft in contents.drafts:
                 kind = draft.frame.label.name
                 superseded, resent = self._outboxes[source].append_late(txn, draft, shown.number, now)
                 unformed.count(txn, source, kind, SUPERSEDED, superseded)
                 if kind in self._context.app.sources[source].formed:  # the other receivers lack that newer version
-                    registered_keys.register(txn, Lane(source, kind), resent, now)
+                    registered_keys.register(txn, KeyLane(source, kind), resent, now)
                 outcome = SUPERSEDED if superseded else outcome
         unformed.remove(txn, shown.address, failure)
         return outcome

@@ -1,5 +1,6 @@
 """Keys as people and programs write them on the command line and in URLs."""
 
+import base64
 import json
 from collections.abc import Sequence
 from contextlib import suppress
@@ -80,7 +81,8 @@ def _readings(codec: Codec, attribute: str, part: Any) -> list[Any]:
 
 def key_text(key: Key) -> str:
     """The inverse of `parse_key`."""
-    if not isinstance(key, tuple):
-        return str(key)
-    plain = ",".join(map(str, key))
-    return plain if plain.count(",") == len(key) - 1 and not plain.startswith("[") else json.dumps(key, default=str)
+    given = key if isinstance(key, tuple) else (key,)
+    parts = [base64.b64encode(part).decode() if isinstance(part, bytes) else part for part in given]
+    plain = ",".join(map(str, parts))
+    is_plain = len(parts) == 1 or (plain.count(",") == len(parts) - 1 and not plain.startswith("["))
+    return plain if is_plain else json.dumps(parts, default=str)

@@ -5,7 +5,7 @@ from itertools import islice
 from restante.runtime.faults import calling
 from restante.runtime.faults.text import error_line
 from restante.runtime.operations.review import Review
-from restante.runtime.scheduling.pool import Lane
+from restante.runtime.scheduling.pool import KeyLane
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import node, registered_keys
 from restante.topology.endpoints import Source
@@ -44,7 +44,7 @@ def _register(context: NodeContext, source: Source, name: str, receiver: str) ->
         while page := context.codecs[name].keys(list(islice(keys, _KEYS_A_COMMIT))):
             with context.node.write() as txn:
                 outbox.require_room(txn, 64 * len(page))
-                lanes = registered_keys.register(txn, Lane(source.name, name, receiver), page, context.clock())
+                lanes = registered_keys.register(txn, KeyLane(source.name, name, receiver), page, context.clock())
             for worker in set(map(context.layout.former, lanes)):
                 context.folder.ring(worker)
             count += len(page)

@@ -140,7 +140,8 @@ class Why:
         if head := seen.ledger.heads.get(object_id):
             self._describe_head(seen, tracer, object_id, head, finding)
             if head.queue and search:
-                finding.text += f"; {head.queue.length:,} later of its messages wait behind it"
+                behind = f"{head.queue.length:,} later of its messages wait behind it"
+                finding.text = f"{finding.text.rstrip('.')}; {behind}"
             return finding
         sources = seen.queued_sources(object_id.name, object_id.key) if search else []
         if any(object_id.source in (None, source) for source in sources):

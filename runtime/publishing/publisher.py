@@ -18,7 +18,7 @@ from restante.runtime.processes import loading
 from restante.runtime.publishing import sql_outbox
 from restante.runtime.publishing.sql_detour import Detour
 from restante.runtime.scheduling.layout import Layout
-from restante.runtime.scheduling.pool import Lane
+from restante.runtime.scheduling.pool import KeyLane
 from restante.runtime.store import node as node_store
 from restante.runtime.store import opening, registered_keys
 from restante.runtime.store.folder import Folder
@@ -136,7 +136,7 @@ class Publisher:
         outbox = self._opened()
         with outbox.node.write() as txn:
             outbox.require_room(txn, 64 * len(checked))
-            lane = Lane(source, codec.name)
+            lane = KeyLane(source, codec.name)
             lanes = registered_keys.register(txn, lane, checked, self._clock(), origin=current_origin())
         for worker in set(map(self._layout.former, lanes)):
             self._folder.ring(worker)

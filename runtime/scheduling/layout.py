@@ -15,7 +15,7 @@ from restante.runtime.scheduling.pool import (
     RECEIVING,
     ROUTING,
     SENDING,
-    Lane,
+    KeyLane,
     Pool,
     Worker,
 )
@@ -73,11 +73,11 @@ class Layout:
         has_work = declared.formers or declared.feed_names or declared.has_follow_ups
         return Pool(FORMATION, source, declared.workers if has_work else 0)
 
-    def is_formed(self, lane: Lane) -> bool:
+    def is_formed(self, lane: KeyLane) -> bool:
         """Whether registered keys have a way on."""
         return lane.source in self.app.sources and lane.name in self.app.sources[lane.source].formed
 
-    def former(self, lane: Lane) -> Worker:
+    def former(self, lane: KeyLane) -> Worker:
         """An old read must never overtake a newer change. So a table's rows are read by the worker that follows it,
         and those of a resend by the worker that empties the SQL outbox."""
         declared, shard = self.app.sources[lane.source], lane.shard

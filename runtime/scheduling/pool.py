@@ -36,7 +36,7 @@ class Pool(NamedTuple):
         return Worker(self.stage, self.owner, spread % self.size)
 
 
-class Lane(NamedTuple):
+class KeyLane(NamedTuple):
     """A queue of registered keys that wait for their former. One worker serves it."""
 
     source: str

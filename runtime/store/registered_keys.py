@@ -8,7 +8,7 @@ from zlib import crc32
 from restante.runtime.messages.frames import Key
 from restante.runtime.messages.packing import packer
 from restante.runtime.messages.trace_marks import Mark
-from restante.runtime.scheduling.pool import Lane
+from restante.runtime.scheduling.pool import KeyLane
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import REGISTERED, RESENDS, next_numbers
 from restante.runtime.store.records import Entry
@@ -25,14 +25,14 @@ class Registered(NamedTuple):
     origin: Mark | None  # the trace during which they were registered
 
 
-def lanes(txn: Txn) -> dict[Lane, int]:
+def lanes(txn: Txn) -> dict[KeyLane, int]:
     """The lanes that hold keys, each with how many."""
-    return {Lane(*lane): count for lane, count in REGISTERED.totals(txn).items()}
+    return {KeyLane(*lane): count for lane, count in REGISTERED.totals(txn).items()}
 
 
 def register(
-    txn: Txn, lane: Lane, keys: Sequence[Key], now: float, pause: float = 0, origin: Mark | None = None
-) -> list[Lane]:
+    txn: Txn, lane: KeyLane, keys: Sequence[Key], now: float, pause: float = 0, origin: Mark | None = None
+) -> list[KeyLane]:
     """Spreads the keys over the lane's shards by their hash. Returns the shards that got any."""
     shards: dict[int, list[Key]] = defaultdict(list)
     pack, due = packer(), now + pause if pause else 0

@@ -1,11 +1,14 @@
 """An operator's action is on exactly the messages that were shown."""
 
+import shlex
+from dataclasses import make_dataclass
 from pathlib import Path
 
 import pytest
 
 from restante import Publisher, Reject, Topology
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.review import Review, Selection, selection_of
+from restante.runtime.operations.why import Why
 from tests.support import Customer, app_file, into_list, restante, shop
 
 
@@ -78,3 +81,18 @@ def test_a_source_narrows_a_selection_of_a_class_with_no_scope(harness):
     exchange.drain()
     review = Review(exchange._context)
     assert [len(review.chosen(Selection(["warehouse"], source=source))) for source in ("erp", "web")] == [1, 0]
+
+
+@pytest.mark.parametrize("key", [(b"a'c\xff",), (b"abc", 2), ("x,y", b"\x00"), (1.5,), (2**70,), ("[a",)])
+def test_the_command_that_why_suggests_names_the_failed_message(harness, key):
+    fields = {f"part{at}": type(part) for at, part in enumerate(key)}
+    app = Topology("shop")
+    cls = app.message(key=tuple(fields))(make_dataclass("Thing", fields.items()))
+    app.source("erp")
+    into_list(app, classes=[cls], before=reject)
+    exchange = harness(app)
+    exchange.publish(cls(*key))
+    exchange.drain()
+    (cause,) = Why(context := exchange._context).causes(["warehouse"]).largest
+    *_, name, text = shlex.split(cause.remedy)
+    assert Review(context).retry(selection_of(context, None, name, text, None)) == 1

@@ -12,7 +12,7 @@ from restante.runtime.operations import control
 from restante.runtime.operations.review import Review, Selection
 from restante.runtime.ports.source import Pulled, Undecodable
 from restante.runtime.publishing import sql_outbox
-from restante.runtime.scheduling.pool import Lane
+from restante.runtime.scheduling.pool import KeyLane
 from restante.runtime.store import latest, node, registered_keys
 from tests.conformance.test_outbox import only_app, with_outbox
 from tests.support import Customer, Invoice, app_file, into_list, restante, shop
@@ -135,7 +135,7 @@ def test_a_version_that_was_resent_to_one_receiver_then_reaches_all(harness):
     queue = Queue(harness, app, seen)
     queue.fail("old", 1)
     with queue.context.node.write() as txn:
-        registered_keys.register(txn, Lane("erp", "Customer", "other"), [1], queue.exchange.now)
+        registered_keys.register(txn, KeyLane("erp", "Customer", "other"), [1], queue.exchange.now)
     queue.exchange.drain()
     assert queue.retry() == {"superseded": 1}
     assert seen == [Customer(1, "present")] and other == 2 * seen

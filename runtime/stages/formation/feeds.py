@@ -21,7 +21,7 @@ from restante.runtime.messages.values import pack_value
 from restante.runtime.ports.source import Forked, Pulled
 from restante.runtime.processes.heartbeat import Call, Heartbeat
 from restante.runtime.scheduling.pauses import Pause
-from restante.runtime.scheduling.pool import Lane, Worker
+from restante.runtime.scheduling.pool import KeyLane, Worker
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.formation.formers import RETRY, TIMEOUT, Formers
 from restante.runtime.store import registered_keys, sent_rows
@@ -135,7 +135,7 @@ class Feeds:
                 for kind, states in pulled.states:
                     self._formers.record(txn, kind, states, {})
                 for kind, keys in pulled.registered:
-                    registered_keys.register(txn, Lane(self._source, kind), keys, context.clock())
+                    registered_keys.register(txn, KeyLane(self._source, kind), keys, context.clock())
                 for kind, rows in pulled.sent:
                     sent_rows.put(txn, self._source, kind, rows)
                 FEEDS.put(txn, (self._source, name), changed)

@@ -18,7 +18,7 @@ from restante.runtime.messages.frames import Key
 from restante.runtime.ports.source import States, Undecodable
 from restante.runtime.processes.heartbeat import Call, Heartbeat
 from restante.runtime.scheduling.pauses import Pause
-from restante.runtime.scheduling.pool import Lane, Worker
+from restante.runtime.scheduling.pool import KeyLane, Worker
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import node, registered_keys, unformed
 from restante.runtime.store.lmdb_file import Txn
@@ -45,12 +45,12 @@ class Task(NamedTuple):
 class _Page(NamedTuple):
     """An entry of REGISTERED that a step has taken."""
 
-    lane: Lane
+    lane: KeyLane
     entry: Entry
     registered: Registered
 
     @classmethod
-    def of(cls, lane: Lane, entry: Entry) -> "_Page":
+    def of(cls, lane: KeyLane, entry: Entry) -> "_Page":
         return cls(lane, entry, Registered(*entry.value))
 
 
@@ -70,12 +70,12 @@ class Formers:
         # It returns the classes that got messages, or None if it could not reach the end.
         self.catch_up: Callable[[], set[str] | None] = set
 
-    def _lanes(self, txn: Txn) -> list[Lane]:
+    def _lanes(self, txn: Txn) -> list[KeyLane]:
         return [
             lane for lane in registered_keys.lanes(txn) if lane.source == self._source and lane.name in self._formers
         ]
 
-    def _own(self, lanes: list[Lane]) -> list[Lane]:
+    def _own(self, lanes: list[KeyLane]) -> list[KeyLane]:
         return [lane for lane in lanes if self._context.layout.former(lane) == self._worker]
 
     def due(self, txn: Txn) -> dict[Task, float]:
@@ -175,7 +175,7 @@ class Formers:
 
     def _unregister(self, txn: Txn, name: str, taken: Sequence[_Page], states: States) -> None:
         """Removes the keys that have a state. The others keep their entry's number, and so their position."""
-        lanes: dict[Key, Lane] = {}
+        lanes: dict[Key, KeyLane] = {}
         for lane, entry, registered in taken:
             keys = registered.keys
             if len(left := [key for key in keys if key not in states]) < len(keys):
@@ -189,13 +189,13 @@ class Formers:
             RESENDS.put(txn, (self._source, name), None)
             TOUCHED.clear(txn, (self._source, name))
 
-    def record(self, txn: Txn, name: str, states: States, lanes: Mapping[Key, Lane]) -> None:
+    def record(self, txn: Txn, name: str, states: States, lanes: Mapping[Key, KeyLane]) -> None:
         """Retries or sets aside each key that failed, and clears the failures of those that did not."""
         source, now = self._source, self._context.clock()
         if not UNFORMED.count(txn) and not _any_failed(states):
             return
         for key, error in states.items():
-            lane, address = lanes.get(key, Lane(source, name)), Address(source, name, key)
+            lane, address = lanes.get(key, KeyLane(source, name)), Address(source, name, key)
             earlier = unformed.get(txn, address)
             if not isinstance(error, BaseException):
                 # A resend to one receiver does not make up for a change that the others have missed.

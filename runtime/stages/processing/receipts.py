@@ -1,7 +1,7 @@
 """A worker's receipt: one row in the target that commits with the effects of each batch.
 
-It holds a count of the worker's commits, and the reports that the ledger has yet to take in. After a crash it says
-whether the batch in flight happened. Its count shows a target, or a data folder, that was restored from a backup.
+It holds a serial, which counts the worker's commits, and the reports that the ledger has yet to take in. After a crash
+it says whether the batch in flight happened. Its serial shows a target or a data folder that was restored.
 """
 
 from collections.abc import Collection, Mapping
@@ -29,7 +29,7 @@ def _reports_in(data: bytes) -> dict[int, Report]:
 
 
 class Audit:
-    """Compares all of a receiver's receipts with its ledger, when a worker starts and after an outage.
+    """Compares all of a receiver's receipts with its ledger, at a start, after an outage, and now and then.
 
     A worker's own receipt shows a restore only if that worker committed after the backup. Otherwise it would repeat
     or build on the others' work until one of them had a batch and noticed.
