@@ -24,7 +24,6 @@ _PORTABLE_WORDS = {"and", "or", "not", "in", "is", "null", "between", "true", "f
 class TokenKind(enum.Enum):
     STRING = enum.auto()
     QUOTED_NAME = enum.auto()
-    COMMENT = enum.auto()
     BARE = enum.auto()  # a word, a number or an operator
 
 
@@ -49,31 +48,31 @@ class Token(NamedTuple):
         return None if self.kind is TokenKind.STRING else find_name(self.unquoted, columns)
 
 
+def tokens(sql: str) -> Iterator[Token]:
+    """Comments are left out."""
+    return iter(_cached_tokens(sql))
+
+
 @lru_cache(maxsize=512)  # a follower reads the same schema again and again
-def tokens_with_comments(sql: str) -> tuple[Token, ...]:
-    return tuple(_all_tokens(sql))
+def _cached_tokens(sql: str) -> tuple[Token, ...]:
+    return tuple(_cut(sql))
 
 
-def _all_tokens(sql: str) -> Iterator[Token]:
+def _cut(sql: str) -> Iterator[Token]:
     done = 0
     if _MAY_QUOTE.search(sql):  # most texts have no quotes, and importing sqlglot would delay each worker's start
         from restante.connectors.sql.lexer import quoted_spans
 
         for start, end in quoted_spans(sql):
             yield from _bare_tokens(sql, done, start)
-            is_comment, is_string = sql.startswith(("--", "/*"), start), sql.startswith("'", start)
-            kind = TokenKind.COMMENT if is_comment else TokenKind.STRING if is_string else TokenKind.QUOTED_NAME
-            yield Token(kind, sql[start:end], start)
+            if not sql.startswith(("--", "/*"), start):
+                yield Token(TokenKind.STRING if sql[start] == "'" else TokenKind.QUOTED_NAME, sql[start:end], start)
             done = end
     yield from _bare_tokens(sql, done, len(sql))
 
 
 def _bare_tokens(sql: str, start: int, end: int) -> Iterator[Token]:
     return (Token(TokenKind.BARE, match[0], match.start()) for match in _BARE_TOKEN.finditer(sql, start, end))
-
-
-def tokens(sql: str) -> Iterator[Token]:
-    return (token for token in tokens_with_comments(sql) if token.kind is not TokenKind.COMMENT)
 
 
 def has_keyword(sql: str, keyword: str) -> bool:
@@ -111,7 +110,7 @@ def is_portable(expression: str, columns: Collection[str]) -> bool:
         or token.text[0] in "(),+-*<>=!"
         or token.text.lower() in _PORTABLE_WORDS
         or token.column(columns)
-        for token in tokens_with_comments(without_casts(expression))
+        for token in tokens(without_casts(expression))
     )
 
 
@@ -122,4 +121,4 @@ def in_standard_sql(expression: str, columns: Collection[str]) -> str:
         name = None if token.text.lower() in _PORTABLE_WORDS else token.column(columns)
         return quote(name) if name else "=" if token.text == "==" else token.text
 
-    return " ".join(map(spelled, tokens_with_comments(expression)))
+    return " ".join(map(spelled, tokens(expression)))

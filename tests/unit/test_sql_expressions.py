@@ -58,3 +58,9 @@ def test_expressions_are_found_in_odd_sqlite_ddl():
     rule = table.indexes[0].exclusion
     assert rule.terms == ("(coalesce([a,b], ','))", "(größe)")
     assert (rule.columns, rule.predicate) == (("a,b", "größe"), "größe > 1")
+
+
+@pytest.mark.parametrize("comment", ["-- it's a count\n", "/* it's a count */"])
+def test_a_comment_is_left_out_of_a_portable_expression(comment):
+    check = f"a > 0 {comment} AND a < 9"
+    assert is_portable(check, ["a"]) and in_standard_sql(check, ["a"]) == '"a" > 0 AND "a" < 9'
