@@ -8,9 +8,9 @@ from types import ModuleType
 from typing import Any
 
 from restante.connectors.sql.bound_table import BoundTable
+from restante.connectors.sql.capture.base import Capture, log_name
 from restante.connectors.sql.capture.source_tables import bind
 from restante.connectors.sql.capture.table_feed import TableFeed
-from restante.connectors.sql.capture.triggers import Capture, log_name
 from restante.connectors.sql.dialect import Dialect, dialect_of
 from restante.connectors.sql.outbox.feed import OutboxFeed
 from restante.connectors.sql.reader import RequiredRights, SqlReader

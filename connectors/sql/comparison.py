@@ -3,7 +3,6 @@
 import hashlib
 import os
 import pickle
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -13,6 +12,7 @@ from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.reader import SqlReader
 from restante.connectors.sql.schema import Table
 from restante.connectors.sql.spelling import Speller, speller
+from restante.connectors.sql.spool import private_file
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.ports.target import Row
 from restante.topology.tables import Derived, TableMapping
@@ -121,7 +121,7 @@ class Comparison:
             self._spill()
 
     def _spill(self) -> None:
-        file = self._file = self._file or _private_file()
+        file = self._file = self._file or private_file()
         file.seek(0, os.SEEK_END)
         for side, buckets in enumerate(self._buckets):
             for at, bucket in enumerate(buckets):
@@ -147,12 +147,6 @@ class Comparison:
                 whole = len(found) if at == _BUCKETS - 1 else len(found) - len(found) % size
                 yield from [found[start : start + size] for start in range(0, whole, size)] or [[]]
                 del found[:whole]
-
-
-def _private_file() -> IO[bytes]:
-    """Unless the user has chosen a folder, it is in /var/tmp, because /tmp may be held in memory."""
-    on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK | os.X_OK)
-    return tempfile.TemporaryFile(dir="/var/tmp" if on_disk else None)
 
 
 def merged(fingerprints: Sequence[Fingerprint], *, is_keyless: bool) -> dict[str, RowState]:

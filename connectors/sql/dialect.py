@@ -19,7 +19,7 @@ from restante.runtime.ports.outbox import OutboxDialect
 from restante.topology.databases import Database, load_dialect
 
 if TYPE_CHECKING:
-    from restante.connectors.sql.capture.triggers import Capture
+    from restante.connectors.sql.capture.base import Capture
     from restante.connectors.sql.column_types import TypeSystem
     from restante.connectors.sql.outbox.log import OutboxLog
     from restante.connectors.sql.reader import SqlReader

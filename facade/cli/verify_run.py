@@ -13,7 +13,7 @@ from restante.cli.output import FAILURE, UNSETTLED, columns, complain, counted, 
 from restante.cli.sync_run import SyncRun
 from restante.connectors.opening import capture_logs, capture_of
 from restante.connectors.sql.bound_table import BoundTable
-from restante.connectors.sql.capture.triggers import REPAIR, label_of
+from restante.connectors.sql.capture.base import REPAIR, label_of
 from restante.connectors.sql.comparison import DIFFERENT, EXTRA, MISSING
 from restante.runtime.operations.published_rows import StoredPublishedRows
 from restante.syncing import mirror, sequences

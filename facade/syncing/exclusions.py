@@ -5,7 +5,7 @@ import shlex
 
 from msgspec.structs import replace
 
-from restante.connectors.sql.capture.triggers import Capture
+from restante.connectors.sql.capture.base import Capture
 from restante.connectors.sql.dialect import dialect_of
 from restante.connectors.sql.schema import Table, find_name
 from restante.connectors.sql.schema_editor import Mismatch

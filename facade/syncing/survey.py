@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from restante.connectors.opening import capture_logs, capture_of, connector
-from restante.connectors.sql.capture.triggers import log_name
+from restante.connectors.sql.capture.base import log_name
 from restante.connectors.sql.reader import RequiredRights, SqlReader
 from restante.connectors.sql.schema import RECEIPTS, Table, find_name, tag
 from restante.connectors.sql.schema_editor import Mismatch

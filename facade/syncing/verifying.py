@@ -12,8 +12,8 @@ from itertools import chain, islice
 from typing import Any
 
 from restante.connectors.sql.bound_table import BoundTable
+from restante.connectors.sql.capture.base import Capture
 from restante.connectors.sql.capture.table_rows import TableRows
-from restante.connectors.sql.capture.triggers import Capture
 from restante.connectors.sql.comparison import (
     EXTRA,
     SOURCE,

@@ -104,6 +104,18 @@ class Backlog(NamedTuple):
     entries: Iterator[Entry]
 
 
+class CopyState(NamedTuple):
+    """What `status` says of tables that are copied or followed."""
+
+    capture: str = ""  # its kind
+    retained_bytes: int | None = None  # of the source's own log
+    rows_done: int = 0  # of the first copy
+    rows_in_all: int | None = None  # an estimate; None once the first copy is over
+    as_of: float | None = None  # the target has all that the source had at this time
+    is_current: bool = False  # and nothing has been seen to change since
+    inconsistency: str | None = None  # for a sync: why the target may show a state that the source never had
+
+
 class FeedState(NamedTuple):
     cursor: bytes | None = None
     drained: int = 0  # the last drain for which the feed has caught up
@@ -113,6 +125,7 @@ class FeedState(NamedTuple):
     is_away: bool = False  # the failure is an outage
     accepted: bytes | None = None  # the cursor to go on from, if the feed is forked and the operator agrees
     problems: Sequence[str] = ()  # shown in `status`, while the rest of the feed goes on
+    copy: Sequence[Any] = ()  # a CopyState
 
 
 def claim(node: LmdbFile, app: Topology | str) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from restante.connectors.sql.capture.triggers import LogPosition
+from restante.connectors.sql.capture.base import LogPosition
 from restante.connectors.sql.schema import Version
 from restante.runtime.messages.packing import unpack_values
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from restante.connectors.sql.bound_table import BoundTable
+from restante.connectors.sql.capture.base import Capture, label_of
 from restante.connectors.sql.capture.table_rows import TableRows
-from restante.connectors.sql.capture.triggers import Capture, label_of
 from restante.connectors.sql.reader import SqlReader
 from restante.connectors.sql.schema import Table, Version, find_name
 from restante.connectors.sql.table_reader import TableReader

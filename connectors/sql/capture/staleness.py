@@ -4,9 +4,9 @@ import time
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from restante.connectors.sql.capture.base import Capture, LogPosition, label_of
 from restante.connectors.sql.capture.progress import Cursor, Progress
 from restante.connectors.sql.capture.table_rows import TableRows
-from restante.connectors.sql.capture.triggers import Capture, LogPosition, label_of
 from restante.connectors.sql.reader import SqlReader
 from restante.connectors.sql.schema import Version, find_name, tag
 from restante.runtime.messages.keys import digest

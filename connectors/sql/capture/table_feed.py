@@ -11,14 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from restante.connectors.sql.capture.lookups import RowLookups
-from restante.connectors.sql.capture.progress import Cursor
-from restante.connectors.sql.capture.reconciler import Reconciler
-from restante.connectors.sql.capture.reconciliation import FeedContext, Steps
-from restante.connectors.sql.capture.source_tables import SourceTables
-from restante.connectors.sql.capture.staleness import StalenessChecks
-from restante.connectors.sql.capture.table_rows import Current, TableRows, joined
-from restante.connectors.sql.capture.triggers import (
+from restante.connectors.sql.capture.base import (
     ADDED,
     ANY_ROW,
     ARRIVED,
@@ -26,11 +19,17 @@ from restante.connectors.sql.capture.triggers import (
     LABEL_LENGTH,
     REMOVED,
     REPAIR,
-    ROWS_A_ROUND,
     Capture,
     Entry,
     label_of,
 )
+from restante.connectors.sql.capture.lookups import RowLookups
+from restante.connectors.sql.capture.progress import Cursor
+from restante.connectors.sql.capture.reconciler import Reconciler
+from restante.connectors.sql.capture.reconciliation import FeedContext, Steps
+from restante.connectors.sql.capture.source_tables import SourceTables
+from restante.connectors.sql.capture.staleness import StalenessChecks
+from restante.connectors.sql.capture.table_rows import Current, TableRows, joined
 from restante.connectors.sql.full_checks import FullChecks
 from restante.connectors.sql.reader import Altered, CastFailed, Locked, SqlReader
 from restante.runtime.messages.codec import Codecs
@@ -83,7 +82,8 @@ class TableFeed:
             for name, mapping in self._tables.mappings.items()
             if (progress := self._cursor.copied.get(name)) and progress.unlike
         ]
-        return [*(self._errors | self._tables.held).values(), *extra, *unlike]
+        own = self._capture.problems() if self._capture else []
+        return [*(self._errors | self._tables.held).values(), *extra, *unlike, *own]
 
     def has_caught_up(self) -> bool:
         if not self._capture:
@@ -149,7 +149,10 @@ class TableFeed:
         while True:
             if has_checked := self._full_checks.is_due():
                 self._is_overtaken = not self._check_tables(capture)
+                has_moved = self._has_started and capture.skip_idle(self._cursor)
                 yield Pulled()
+                if has_moved:
+                    capture.confirm(self._cursor)
             if not self._has_started:
                 return
             is_busy = False
@@ -230,7 +233,7 @@ class TableFeed:
         tables, cursor, relinked = self._tables, self._cursor, list[Pulled]()
         try:
             with self._reader.reading(is_patient=False):
-                entries, has_gap = capture.take(cursor, self._locked)
+                entries, has_gap, has_more, _ = capture.take(cursor, self._locked)
                 by_class = defaultdict(list)
                 for entry in entries:
                     by_class[tables.labels.get(entry.label[:LABEL_LENGTH])].append(entry)
@@ -259,7 +262,7 @@ class TableFeed:
                 self._uncounted.add(name)
         capture.advance(cursor, taken)
         changes = self._changes({name: current for name, current in read.items() if current}, relinked)
-        return changes, len(entries) >= ROWS_A_ROUND
+        return changes, has_more
 
     def _current(
         self, capture: Capture, rows: TableRows, entries: Sequence[Entry], relinked: list[Pulled]

@@ -13,10 +13,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from restante.connectors.sql.bound_table import BoundTable
-from restante.connectors.sql.capture.triggers import (
+from restante.connectors.sql.capture.base import (
     ADDED,
     ANY_ROW,
     LABEL_LENGTH,
+    ROWS_A_PAGE,
     ROWS_A_ROUND,
     Capture,
     Entry,
@@ -31,6 +32,7 @@ from restante.connectors.sql.postgres.publications import publications_of, publi
 from restante.connectors.sql.postgres.quoting import literal
 from restante.connectors.sql.reader import Altered, Locked, SqlReader, prefix_of
 from restante.connectors.sql.schema import LOG, Version, tag
+from restante.connectors.sql.spool import Spool
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.faults.logs import log
 from restante.runtime.ports.target import Row
@@ -74,6 +76,7 @@ class PostgresCapture(Capture):
     def __init__(self, reader: SqlReader, name: str) -> None:
         super().__init__(reader, name)
         self._waits: dict[str, Iterator[int]] = defaultdict(lambda: cycle(_LOCK_MILLISECONDS))
+        self._taken = Spool[list[tuple[int, int]]]()  # by `take_all`
 
     @staticmethod
     def names(reader: SqlReader) -> list[str]:
@@ -252,27 +255,53 @@ class PostgresCapture(Capture):
 
     def take(self, position: LogPosition, skipping: Collection[str]) -> LogBatch:
         self.log.check(position.serial or 0)
-        query = (
-            f"SELECT id, nonce, label FROM {self.log.table} WHERE left(label, {LABEL_LENGTH}) "
-            "<> ALL ($1::text[]) ORDER BY id"
-        )
-        return LogBatch(list(map(Entry._make, self.reader.run(f"{query} LIMIT {ROWS_A_ROUND}", [list(skipping)]))))
+        entries = self._entries(f"left(label, {LABEL_LENGTH}) <> ALL ($1::text[])", [list(skipping)], ROWS_A_ROUND)
+        return LogBatch(entries, has_more=len(entries) == ROWS_A_ROUND)
 
-    def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:
+    def _entries(self, condition: str, parameters: Sequence[object], most: int) -> list[Entry]:
+        query = f"SELECT id, nonce, label FROM {self.log.table} WHERE {condition} ORDER BY id, nonce LIMIT {most}"
+        return [Entry(*row) for row in self.reader.run(query, parameters)]
+
+    def take_all(self, position: LogPosition) -> Iterator[LogBatch]:
+        self.log.check(position.serial or 0)
+        self._taken.clear()
+        condition = "true"
+        while entries := self._entries(condition, (), ROWS_A_PAGE):
+            self._taken.add([(entry.id, entry.nonce) for entry in entries])
+            yield LogBatch(entries)
+            if len(entries) < ROWS_A_PAGE:
+                return
+            condition = f"(id, nonce) > ({entries[-1].id}, {entries[-1].nonce})"
+
+    def pass_all(self, position: LogPosition) -> Iterator[None]:
+        for taken in self._taken.pages():
+            position.serial, position.taken = (position.serial or 0) + 1, taken
+            yield
+        self._taken.clear()
+
+    def _logged(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> tuple[list[str], str]:
+        """SQL for each value of the keys, and for where they come from."""
         columns = [table.bound.table.columns[name] for name in table.bound.key]
         # A char(n) loses its padding on the way to text, and would not be the key of its row without it.
         casts = [
             f"char({each.modifier - 4})" if each.base == "bpchar" and each.modifier > 0 else each.cast
             for each in columns
         ]
-        terms = table.key_terms([f"key[{at}]::{cast}" for at, cast in enumerate(casts, 1)])
-        query = (
-            f"SELECT {terms} FROM {self.log.table} WHERE id BETWEEN $1 AND $2 AND label = ANY ($3::text[]) ORDER BY id"
+        first, last = entries[0], entries[-1]
+        labels = ", ".join(f"'{label_of(table.bound)}{mark}'" for mark in marks)
+        return [f"key[{at}]::{cast}" for at, cast in enumerate(casts, 1)], (
+            f"FROM {self.log.table} WHERE (id, nonce) >= ({first.id}, {first.nonce}) "
+            f"AND (id, nonce) <= ({last.id}, {last.nonce}) AND label IN ({labels}) ORDER BY id"
         )
+
+    def key_query(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> str:
+        values, rest = self._logged(table, entries, marks)
+        return f"SELECT {', '.join(values)} {rest}"
+
+    def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:
+        values, rest = self._logged(table, entries, marks)
         with self.reader.attempting():
-            return self.reader.run(
-                query, [entries[0].id, entries[-1].id, [label_of(table.bound) + mark for mark in marks]]
-            )
+            return self.reader.run(f"SELECT {table.key_terms(values)} {rest}")
 
     def advance(self, position: LogPosition, entries: Sequence[Entry]) -> None:
         position.serial, position.taken = (position.serial or 0) + 1, [(entry.id, entry.nonce) for entry in entries]

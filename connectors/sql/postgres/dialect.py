@@ -9,7 +9,7 @@ from restante.connectors.sql.postgres import urls
 from restante.topology.databases import Database
 
 if TYPE_CHECKING:
-    from restante.connectors.sql.capture.triggers import Capture
+    from restante.connectors.sql.capture.base import Capture
     from restante.connectors.sql.column_types import TypeSystem
     from restante.connectors.sql.outbox.log import OutboxLog
     from restante.connectors.sql.reader import SqlReader

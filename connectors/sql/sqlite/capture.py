@@ -6,14 +6,15 @@ every transaction of the application that has read and is about to write. The lo
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from restante.connectors.sql.bound_table import BoundTable
-from restante.connectors.sql.capture.triggers import (
+from restante.connectors.sql.capture.base import (
     ADDED,
     ANY_ROW,
     BY_ROWID,
     REMOVED,
+    ROWS_A_PAGE,
     ROWS_A_ROUND,
     Capture,
     Entry,
@@ -54,6 +55,7 @@ class SqliteCapture(Capture):
     reader: SqliteReader
     # The schema's version. A trigger is not checked until it fires, so one for an older schema would fail a write.
     _planned_for = 0
+    _reached: tuple[int, int | None] | None = None  # by `take_all`
 
     @staticmethod
     def names(reader: SqlReader) -> list[str]:
@@ -172,14 +174,28 @@ class SqliteCapture(Capture):
         return not self.is_read_up_to(position, self.last_id())
 
     def take(self, position: LogPosition, skipping: Collection[str]) -> LogBatch:
-        last, nonce = position.last or (0, None)
-        query = f"SELECT id, nonce, label FROM {self.name} WHERE id >= $1 ORDER BY id LIMIT {ROWS_A_ROUND + 1}"
-        entries = list(map(Entry._make, self.reader.run(query, [last])))
+        return self._after(position.last, ROWS_A_ROUND)
+
+    def _after(self, place: tuple[int, int | None] | None, most: int) -> LogBatch:
+        last, nonce = place or (0, None)
+        query = f"SELECT id, nonce, label FROM {self.name} WHERE id >= $1 ORDER BY id LIMIT {most + 1}"
+        entries = [Entry(*row) for row in self.reader.run(query, [last])]
+        has_more = len(entries) > most
         if entries and entries[0].id > last:
-            return LogBatch(entries, has_gap=nonce is not None or entries[0].id > last + 1)
+            return LogBatch(entries, nonce is not None or entries[0].id > last + 1, has_more)
         if nonce is not None and (not entries or entries[0].nonce != nonce):
             raise forked(self.reader)
-        return LogBatch(entries[1:])
+        return LogBatch(entries[1:], has_more=has_more)
+
+    def take_all(self, position: LogPosition) -> Iterator[LogBatch]:
+        self._reached, has_more = position.last, True
+        while has_more and (batch := self._after(self._reached, ROWS_A_PAGE)).entries:
+            self._reached, has_more = (batch.entries[-1].id, batch.entries[-1].nonce), batch.has_more
+            yield batch
+
+    def pass_all(self, position: LogPosition) -> Iterator[None]:
+        position.last = self._reached
+        yield
 
     def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:
         bound, label = table.bound, label_of(table.bound)

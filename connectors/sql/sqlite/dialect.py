@@ -10,7 +10,7 @@ from restante.topology.databases import Database
 from restante.topology.errors import TopologyError
 
 if TYPE_CHECKING:
-    from restante.connectors.sql.capture.triggers import Capture
+    from restante.connectors.sql.capture.base import Capture
     from restante.connectors.sql.column_types import TypeSystem
     from restante.connectors.sql.outbox.log import OutboxLog
     from restante.connectors.sql.reader import SqlReader

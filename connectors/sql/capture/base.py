@@ -1,11 +1,11 @@
-"""Capture triggers. They log only the keys of changed rows; the feed reads the rows as they are by then.
+"""What every kind of capture offers. Its log gives only the keys of changed rows; the feed reads the rows themselves.
 
-A trigger never fails, whatever has become of its table or of the log. Where it cannot say which row has changed, it
-says that the table has. Where it cannot even do that, the table's version shows it afterwards.
+A capture never fails a write, whatever has become of its table or of the log. Where it cannot say which row has
+changed, it says that the table has. Where it cannot even do that, the table's version shows it afterwards.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -19,6 +19,7 @@ from restante.runtime.ports.target import Row
 from restante.runtime.publishing.sql_outbox import OUTBOX, POSITIONS
 
 ROWS_A_ROUND = 1024
+ROWS_A_PAGE = 8192  # of `take_all`
 LABEL_LENGTH = 10
 # A log entry has its table's label, followed by one of these marks, or by none for an update.
 ANY_ROW = "!"  # the table has to be compared
@@ -50,11 +51,18 @@ class Entry(NamedTuple):
     id: int
     nonce: int
     label: str
+    keys: Sequence[Any] = ()  # if one entry stands for many rows; only its own capture can read them
+
+    @property
+    def rows(self) -> int:
+        return len(self.keys) or 1
 
 
 class LogBatch(NamedTuple):
     entries: list[Entry]
     has_gap: bool = False  # rows before these are gone unread
+    has_more: bool = False  # `take` has stopped short of the log's end
+    may_repeat: bool = False  # `take_all` may give a change that it has given before, although that was passed
 
 
 class TriggerStep(NamedTuple):
@@ -68,6 +76,7 @@ class TriggerStep(NamedTuple):
 class Capture(ABC):
     """One reader's triggers and log in a database. Other readers have their own."""
 
+    kind = "triggers"  # as `--capture` calls it
     log_class = ChangeLog
     can_skip = False  # it can leave a locked table's entries in the log, and read them later
 
@@ -121,6 +130,22 @@ class Capture(ABC):
         """Reads the next batch, inside `reading`. If it `can_skip`, entries with those labels stay for later."""
 
     @abstractmethod
+    def take_all(self, position: LogPosition) -> Iterator[LogBatch]:
+        """Inside `reading`: each change after the position that the transaction sees, once, and none that it does not.
+
+        It yields at least every second, if only an empty batch. Unless `pass_all` follows, the next read of either kind
+        begins at the position again.
+        """
+
+    @abstractmethod
+    def pass_all(self, position: LogPosition) -> Iterator[None]:
+        """Advances the position past all that `take_all` has given. At each yield it is stored and confirmed."""
+
+    def key_query(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> str:
+        """If the database can: a query with no parameters for what `changed_keys` gives, in the key's own types."""
+        return ""
+
+    @abstractmethod
     def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:
         """The keys in those of the table's entries that have these marks. Call it in the transaction of `take`."""
 
@@ -129,6 +154,24 @@ class Capture(ABC):
 
     def confirm(self, position: LogPosition) -> None:
         """Called when the position has been stored, so that the log may forget what was read."""
+
+    def skip_idle(self, position: LogPosition) -> bool:
+        """Advances the position over a stretch that has nothing for this reader. Returns whether it has moved."""
+        return False
+
+    def watched(self) -> list[int]:
+        """Descriptors that become readable when `has_news` is worth asking."""
+        return []
+
+    def retained_bytes(self) -> int | None:
+        """How much of the server's own log is kept for this reader."""
+        return None
+
+    def problems(self) -> list[str]:
+        return []
+
+    def close(self) -> None:
+        """Lets go of all but the reader's connection, as before a pause. The next read begins at the position."""
 
     @abstractmethod
     def is_read_up_to(self, position: LogPosition, id_: int) -> bool: ...

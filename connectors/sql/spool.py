@@ -1,0 +1,57 @@
+"""A list of pages that goes to a temporary file when it grows large."""
+
+import os
+import pickle
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Generic, TypeVar
+
+T = TypeVar("T")
+_BYTES_IN_MEMORY = 16 * 2**20
+
+
+def private_file() -> IO[bytes]:
+    """Unless the user has chosen a folder, it is in /var/tmp, because /tmp may be held in memory."""
+    on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK | os.X_OK)
+    return tempfile.TemporaryFile(dir="/var/tmp" if on_disk else None)
+
+
+class Spool(Generic[T]):
+    """Pages are filed under a name, and can be read any number of times."""
+
+    def __init__(self) -> None:
+        self._pages: dict[str, list[bytes | int]] = {}  # each pickled, or its offset in the file
+        self._bytes = 0
+        self._file: IO[bytes] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._pages)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._pages
+
+    def add(self, page: T, name: str = "") -> None:
+        data, pages = pickle.dumps(page), self._pages.setdefault(name, [])
+        if self._bytes + len(data) <= _BYTES_IN_MEMORY:
+            self._bytes += len(data)
+            pages.append(data)
+            return
+        self._file = self._file or private_file()
+        pages.append(self._file.seek(0, os.SEEK_END))
+        self._file.write(data)
+
+    def pages(self, name: str = "") -> Iterator[T]:
+        for page in self._pages.get(name, ()):
+            if isinstance(page, bytes):
+                yield pickle.loads(page)
+            elif self._file:
+                self._file.seek(page)
+                yield pickle.load(self._file)
+
+    def forget(self, name: str) -> None:
+        self._pages.pop(name, None)
+
+    def clear(self) -> None:
+        if self._file:
+            self._file.close()
+        self._pages, self._bytes, self._file = {}, 0, None
