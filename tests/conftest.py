@@ -44,6 +44,18 @@ def postgres():
     yield from serving(servers.Postgres, "fsync=off", "timezone=Asia/Tokyo", "deadlock_timeout=50ms")
 
 
+@pytest.fixture(scope="session")
+def _logical_server():
+    yield from serving(servers.LogicalPostgres, "fsync=off", "timezone=Asia/Tokyo", "deadlock_timeout=50ms")
+
+
+@pytest.fixture
+def logical(_logical_server):
+    """A PostgreSQL whose changes are captured from its log. Each test finds it with no slots."""
+    _logical_server.drop_slots()
+    return _logical_server
+
+
 @pytest.fixture
 def pooler(postgres, stack):
     """Starts a pgbouncer with so many connections to each database."""
@@ -71,7 +83,7 @@ def stack():
 
 @pytest.fixture
 def new_db(request, tmp_path, stack):
-    """Makes an empty database of a kind, "sqlite" or "postgres", and runs a script in it."""
+    """Makes an empty database of a kind, "sqlite", "postgres" or "logical", and runs a script in it."""
     made = []
 
     def new(kind="sqlite", script=""):

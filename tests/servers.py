@@ -138,6 +138,7 @@ class Postgres(Server):
     """Its databases belong to a user with a password and no privileges."""
 
     stop_signal = signal.SIGQUIT
+    role_options = ""
 
     def __init__(self, *settings):
         self.bin = Path(program("initdb", *sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True))).parent
@@ -169,9 +170,31 @@ class Postgres(Server):
         self.count += 1
         with self.admin() as admin:
             if self.count == 1:
-                admin.execute("CREATE USER shop PASSWORD 'hunter2'")
+                admin.execute(f"CREATE USER shop PASSWORD 'hunter2' {self.role_options}")
             admin.execute(f"CREATE DATABASE db{self.count} OWNER shop")
         return f"postgresql://shop:hunter2@127.0.0.1:{self.port}/db{self.count}"
+
+
+class LogicalPostgres(Postgres):
+    """Its user may also read the write-ahead log."""
+
+    role_options = "REPLICATION"
+
+    def __init__(self, *settings):
+        super().__init__("wal_level=logical", "max_replication_slots=20", "max_wal_senders=20", *settings)
+
+    def drop_slots(self):
+        import psycopg
+
+        def are_gone():
+            with suppress(psycopg.errors.ObjectInUse, psycopg.errors.UndefinedObject):
+                admin.execute("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots")
+                return not admin.execute(
+                    "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots"
+                ).rowcount
+
+        with self.admin() as admin:
+            wait_until(are_gone)
 
 
 class Pgbouncer(Server):
