@@ -14,10 +14,10 @@ from restante.connectors.sql.capture.table_feed import TableFeed
 from restante.connectors.sql.dialect import Dialect, dialect_of
 from restante.connectors.sql.outbox.feed import OutboxFeed
 from restante.connectors.sql.reader import RequiredRights, SqlReader
+from restante.connectors.sql.target import SyncTarget
 from restante.runtime.messages.drafts import Drafter
 from restante.runtime.operations.published_rows import StoredPublishedRows
 from restante.runtime.ports.bus import Bus
-from restante.runtime.ports.target import Target
 from restante.runtime.publishing.sql_outbox import POSITIONS, reader_name
 from restante.runtime.stages.context import NodeContext
 from restante.topology.app import Topology
@@ -50,7 +50,7 @@ def open_reader(database: Database, *, writable: bool = False) -> SqlReader:
     return connector(database).reader(database, writable=writable)
 
 
-def open_target(receiver: Receiver, context: NodeContext) -> Target:
+def open_target(receiver: Receiver, context: NodeContext) -> SyncTarget:
     """It connects on first use."""
     assert receiver.database
     return connector(receiver.database).target(receiver, context)
@@ -87,17 +87,25 @@ class SourceConnections:
         self.snapshots: dict[str, Callable[[], Iterable[Any]]] = {}
         self._readers: list[SqlReader] = []  # one for each feed, since a feed may rest inside a transaction
         self._consumers: dict[str, Any] = {}
+        self._tables: TableFeed | None = None
         if source.database and source.tables:
             reader = self._open(source.database, writable=_is_followed(source))
             capture = capture_of(reader, context.app.name, source.name) if _is_followed(source) else None
             mirror = next(iter(source.tables.values())).mirror
             target = self._open(mirror.target) if mirror else None
-            tables = TableFeed(
-                reader, capture, target, source.tables, codecs, StoredPublishedRows(context, source.name)
+            recall, writer = (
+                StoredPublishedRows(context, source.name),
+                partial(_sync_target, context) if mirror else None,
             )
-            every = reader.poll_seconds if capture else 3600
+            self._tables = tables = TableFeed(reader, capture, target, source.tables, codecs, recall, writer)
             self.feeds[TABLES_FEED] = Feed(
-                tables.pull, every, tables.has_caught_up, problems=tables.problems, reads_to_the_end=True
+                tables.pull,
+                reader.poll_seconds,
+                tables.has_caught_up,
+                problems=tables.problems,
+                reads_to_the_end=True,
+                pause=tables.pause,
+                state=tables.state,
             )
             self.formers = {name: partial(tables.lookups.form, name) for name in source.tables}
             self.snapshots = {name: partial(tables.lookups.keys, name) for name in source.tables}
@@ -119,15 +127,23 @@ class SourceConnections:
         self._readers.append(reader := open_reader(database, writable=writable))
         return reader
 
+    def _announcing(self) -> dict[str, Any]:
+        return {**self._consumers, TABLES_FEED: self._tables} if self._tables else self._consumers
+
     def watched(self) -> list[int]:
-        return [descriptor for consumer in self._consumers.values() for descriptor in consumer.watched()]
+        return [descriptor for each in self._announcing().values() for descriptor in each.watched()]
 
     def news(self) -> list[str]:
-        return [name for name, consumer in self._consumers.items() if consumer.has_news()]
+        return [name for name, each in self._announcing().items() if each.has_news()]
 
     def close(self) -> None:
-        for connection in [*self._readers, *self._consumers.values()]:
+        for connection in [*self._announcing().values(), *self._readers]:
             connection.close()
+
+
+def _sync_target(context: NodeContext) -> SyncTarget:
+    (receiver,) = context.app.receivers.values()
+    return open_target(receiver, context)
 
 
 def open_bus(app: Topology) -> Bus:

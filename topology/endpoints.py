@@ -56,6 +56,9 @@ class Feed:
     needs_room: bool = False  # its first pull waits for room in the store, since a broker counts each delivery
     problems: Callable[[], Sequence[str]] = tuple  # what `status` is to show, while the rest of it goes on
     reads_to_the_end: bool = False  # in each pull, so a drain need not wait for one with nothing new
+    pause: Callable[[], float] | None = None  # gives the seconds after each pull, in place of `every`
+    # Gives its `CopyState`, from the stored one and from whether this step stores something in any case.
+    state: Callable[[Sequence[Any], bool], Sequence[Any]] = lambda stored, is_stored_anyway: ()
 
 
 @dataclass(eq=False)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from restante.connectors.sql.outbox.log import OutboxLog
     from restante.connectors.sql.reader import SqlReader
     from restante.connectors.sql.schema_editor import SchemaEditor
-    from restante.runtime.ports.target import Target
+    from restante.connectors.sql.target import SyncTarget
     from restante.runtime.stages.context import NodeContext
     from restante.topology.endpoints import Receiver
 
@@ -44,7 +44,7 @@ class Dialect(OutboxDialect):
         """It connects on first use."""
 
     @abstractmethod
-    def target(self, receiver: Receiver, context: NodeContext) -> Target:
+    def target(self, receiver: Receiver, context: NodeContext) -> SyncTarget:
         """It connects on first use."""
 
     @abstractmethod

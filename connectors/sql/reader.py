@@ -173,6 +173,10 @@ class SqlReader(ABC):
         """As `reading`, for any length of time."""
         return self.reading()
 
+    def holds_up_writers(self) -> bool:
+        """Whether they wait for as long as `reading` lasts."""
+        return False
+
     def writing(self) -> AbstractContextManager[None]:
         return self._transaction(writes=True)
 
@@ -185,6 +189,10 @@ class SqlReader(ABC):
 
     def count(self, table: Table) -> int:
         return int(self.run(f"SELECT count(*) FROM {table.own_rows}")[0][0])
+
+    @abstractmethod
+    def estimate(self, table: Table) -> int:
+        """About how many rows it has, without reading them."""
 
     def has_nulls(self, table: Table, columns: Sequence[str]) -> bool:
         tests = [f"{quote(name)} IS NULL" for name in columns if table.columns[name].nullable]

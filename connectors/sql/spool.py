@@ -3,8 +3,9 @@
 import os
 import pickle
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
-from typing import IO, Generic, TypeVar
+from typing import IO, Generic, TypeVar, cast
 
 T = TypeVar("T")
 _BYTES_IN_MEMORY = 16 * 2**20
@@ -21,6 +22,7 @@ class Spool(Generic[T]):
 
     def __init__(self) -> None:
         self._pages: dict[str, list[bytes | int]] = {}  # each pickled, or its offset in the file
+        self._sizes = Counter[str]()
         self._bytes = 0
         self._file: IO[bytes] | None = None
 
@@ -30,8 +32,13 @@ class Spool(Generic[T]):
     def __contains__(self, name: str) -> bool:
         return name in self._pages
 
+    def size(self, name: str) -> int:
+        """In bytes, as pickled."""
+        return self._sizes[name]
+
     def add(self, page: T, name: str = "") -> None:
         data, pages = pickle.dumps(page), self._pages.setdefault(name, [])
+        self._sizes[name] += len(data)
         if self._bytes + len(data) <= _BYTES_IN_MEMORY:
             self._bytes += len(data)
             pages.append(data)
@@ -40,18 +47,27 @@ class Spool(Generic[T]):
         pages.append(self._file.seek(0, os.SEEK_END))
         self._file.write(data)
 
+    def _load(self, page: bytes | int) -> T:
+        if isinstance(page, bytes):
+            return cast(T, pickle.loads(page))
+        assert self._file
+        self._file.seek(page)
+        return cast(T, pickle.load(self._file))
+
     def pages(self, name: str = "") -> Iterator[T]:
-        for page in self._pages.get(name, ()):
-            if isinstance(page, bytes):
-                yield pickle.loads(page)
-            elif self._file:
-                self._file.seek(page)
-                yield pickle.load(self._file)
+        return map(self._load, self._pages.get(name, ()))
+
+    def take(self, name: str) -> Iterator[T]:
+        """Removes the pages, so that others may be added while these are read."""
+        pages = self.pages(name)
+        self.forget(name)
+        return pages
 
     def forget(self, name: str) -> None:
         self._pages.pop(name, None)
+        del self._sizes[name]
 
     def clear(self) -> None:
         if self._file:
             self._file.close()
-        self._pages, self._bytes, self._file = {}, 0, None
+        self._pages, self._sizes, self._bytes, self._file = {}, Counter(), 0, None

@@ -89,6 +89,13 @@ class TableReader:
         rows = self.reader.run(query, [value for _, value in given])
         return Page(rows, self.key_of(rows[-1]) if len(rows) == self._size else None)
 
+    @property
+    def page_size(self) -> int:
+        return self._size
+
+    def fit_pages_to(self, rows: Sequence[Row]) -> None:
+        self._size = _page_size(rows, self._size)
+
     def portions(self, keys: Sequence[Row]) -> list[Sequence[Row]]:
         """Each has about a page of rows, going by those that were read last."""
         return [keys[start : start + self._size] for start in range(0, len(keys), self._size)]

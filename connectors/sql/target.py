@@ -4,15 +4,17 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, Protocol
 
 from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.expressions import calls, named_in
 from restante.connectors.sql.references import Reference, ReferringColumn
 from restante.connectors.sql.schema import Column, Exclusion, find_name, listed
+from restante.connectors.sql.table_reader import TableReader
 from restante.connectors.sql.target_base import TargetBase
 from restante.runtime.faults.halving import halves
-from restante.runtime.ports.target import Fault, KeyClash, Obstacle, Row, UnfitValue, WrongParent
+from restante.runtime.ports.target import Fault, KeyClash, Obstacle, Row, Target, UnfitValue, WrongParent
+from restante.topology.databases import Database
 from restante.topology.tables import Join, TableMapping
 
 _REFERS = "still refers to it"
@@ -37,8 +39,21 @@ def _for_each_key(select: Callable[[Sequence[Row], int], list[Row]], keys: Seque
     return [*_for_each_key(select, first, most), *((len(first) + at, *rest) for at, *rest in later)]
 
 
+class SyncTarget(Target, Protocol):
+    """What a sync needs besides, to write a cut."""
+
+    database: Database
+
+    def bound(self, mapping: TableMapping) -> BoundTable: ...
+    def takes_undecoded(self, source: TableReader) -> bool:
+        """Whether `copy_undecoded` can write the rows of this table."""
+
+    def copy_undecoded(self, source: TableReader, key_query: str) -> int:
+        """Inserts the source's rows that have the query's keys, and counts them. With no key, those are the rows."""
+
+
 class SqlTarget(TargetBase):
-    """With a database's subclass, this implements the port `Target`, which says what each public method promises."""
+    """With a database's subclass, this implements `SyncTarget`, which says what each public method promises."""
 
     @abstractmethod
     def select_by(
@@ -98,6 +113,12 @@ class SqlTarget(TargetBase):
             raise KeyClash(f"{bound.table.name} ignores a difference between two keys.")
         for join in {field.join for field in mapping.derived.values() if field.join}:
             self._check_parents(bound, join, rows)
+
+    def takes_undecoded(self, source: TableReader) -> bool:
+        return False
+
+    def copy_undecoded(self, source: TableReader, key_query: str) -> int:
+        raise NotImplementedError
 
     def _clashes(self, bound: BoundTable, keys: Iterable[Row]) -> dict[int, Row]:
         """By position, the key of another row that the target takes for this one."""

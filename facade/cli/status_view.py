@@ -1,12 +1,14 @@
 """`restante status`."""
 
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from restante.cli import why_view
-from restante.cli.output import FAILURE, UNSETTLED, columns, duration, say, say_json
+from restante.cli.output import FAILURE, UNSETTLED, columns, counted, duration, say, say_json
 from restante.runtime.ledger.transitions import VISIBLE
+from restante.runtime.operations.copies import CopyStatus
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.operations.why import Why
 from restante.runtime.stages.context import NodeContext
@@ -17,6 +19,9 @@ _CAUSES = 3
 
 def _text(context: NodeContext, status: Status, rates: dict[Any, float] | None = None) -> str:
     lines = [f"{context.app.name} is {'running' if status.is_running else 'not running'}."]
+    for name, copy in status.copies.items():
+        prefix = f"Tables of {name!r}. " * (copy.consistent is None and len(status.sources) > 1)
+        lines.append(prefix + " ".join(_copy_sentences(copy)))
     states = [
         state for state in VISIBLE if state in _ALWAYS or any(status.counts(name)[state] for name in status.receivers)
     ]
@@ -43,6 +48,18 @@ def _text(context: NodeContext, status: Status, rates: dict[Any, float] | None =
         ]
         lines += ["", columns(["node", "unconfirmed", "lag", "coming", "last heard"], peers)]
     return "\n".join([*lines, *(f"\n{problem}" for problem in status.problems)])
+
+
+def _copy_sentences(copy: CopyStatus) -> Iterator[str]:
+    if copy.rows_in_all is not None:
+        yield f"First copy: {copy.rows_done:,} of about {counted(copy.rows_in_all, 'row')}."
+    if copy.consistent is not None:
+        yield "The copy is consistent." if copy.consistent else f"The copy is not consistent: {copy.inconsistency}."
+    if copy.lag_seconds is not None:
+        yield f"Lag: {copy.lag_seconds:,.1f} s."
+    if copy.capture:
+        retained = "" if copy.retained_bytes is None else f", which retains {copy.retained_bytes:,} bytes at the source"
+        yield f"Capture: {copy.capture}{retained}."
 
 
 def _ago(now: float, then: float | None) -> str:

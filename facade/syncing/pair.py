@@ -12,6 +12,7 @@ import msgspec
 from restante.actors.launcher import lock_folder
 from restante.actors.wiring import prepared_context
 from restante.connectors.opening import open_reader, require_rights
+from restante.connectors.sql.capture.consistent_copy import CUTS
 from restante.connectors.sql.capture.progress import Cursor
 from restante.connectors.sql.reader import prefix_of
 from restante.connectors.sql.schema import RECEIPTS
@@ -219,13 +220,15 @@ class Pair:
         with opening.open_pool(self.folder.pool(mirror.TARGET)).read() as txn:
             return ledger_name(local_pool.read_summary(txn))
 
-    def _drop_receipts(self, ledger: str) -> None:
+    def _drop_receipts(self, ledger: str, *, with_cuts: bool = False) -> None:
         if self.target.is_missing_file():
             return
         with open_reader(self.target, writable=True) as target, target.writing():
             if target.has_table(RECEIPTS):
                 receipts = prefix_of(target.home()) + RECEIPTS
                 target.run(f"DELETE FROM {receipts} WHERE ledger = $1", [ledger])
+                if with_cuts:
+                    target.run(f"DELETE FROM {receipts} WHERE ledger = $1 AND receiver = $2", [CUTS, self.name])
                 if target.is_empty(receipts):
                     target.run(f"DROP TABLE {receipts}")
 
@@ -235,7 +238,7 @@ class Pair:
             return False
         lock = lock_folder(self.folder.prepare())
         try:
-            self._drop_receipts(self._ledger())
+            self._drop_receipts(self._ledger(), with_cuts=True)
             self.folder.remove()
         finally:
             os.close(lock)

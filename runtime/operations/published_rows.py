@@ -1,11 +1,15 @@
 """Answers a table feed's questions about what it has published."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
+from restante.runtime.ledger.summary import ALL_CLASSES
 from restante.runtime.ledger.transitions import RUNNABLE
 from restante.runtime.messages.frames import FrameView, Key
 from restante.runtime.operations.ledger_view import view
+from restante.runtime.operations.status import StatusReader
+from restante.runtime.ports.source import Backlog
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import local_pool, node, sent_rows, unformed
 
@@ -21,6 +25,24 @@ class StoredPublishedRows:
             with self._context.node.read() as txn:
                 rows, start = sent_rows.page(txn, self._source, name, start)
             yield rows
+
+    def look_up(self, name: str, rows: Sequence[str]) -> list[Any]:
+        with self._context.node.read() as txn:
+            return sent_rows.get(txn, self._source, name, rows)
+
+    @cached_property
+    def _status(self) -> StatusReader:
+        return StatusReader(self._context.app)
+
+    def backlog(self) -> Backlog:
+        status = self._status.read()
+        summaries = [receiver.summary for receiver in status.receivers.values()]
+        return Backlog(
+            status.total("queued"),
+            status.total("waiting"),
+            bool(status.total("failed", "retrying")) or any(summary.paused for summary in summaries),
+            any(summary.halt or ALL_CLASSES in summary.paused for summary in summaries),
+        )
 
     def accepts(self) -> int:
         with self._context.node.read() as txn:

@@ -12,6 +12,7 @@ from restante.runtime.ledger import transitions
 from restante.runtime.ledger.commands import HALT_ADVICE
 from restante.runtime.ledger.summary import Summary
 from restante.runtime.ledger.transitions import VISIBLE, State
+from restante.runtime.operations.copies import CopyStatus, copy_status
 from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.scheduling.layout import Layout
 from restante.runtime.scheduling.pool import (
@@ -32,6 +33,7 @@ from restante.runtime.store.lmdb_file import LmdbFile, Txn
 from restante.runtime.store.local_pool import Arrived
 from restante.runtime.store.node import FeedState
 from restante.topology.app import Topology
+from restante.topology.endpoints import TABLES_FEED
 
 Counts = dict[str, Counter[str]]  # by class, then state
 UNSETTLED = ("queued", "waiting", "retrying", "failed")
@@ -88,6 +90,7 @@ class Status:
     depths: Counter[tuple[str, str]] = field(default_factory=Counter)  # messages that wait for a stage, by class
     peers: dict[str, PeerStatus] = field(default_factory=dict)  # other nodes
     damage: list[DamagedStore] = field(default_factory=list)  # each is among the problems too
+    copies: dict[str, CopyStatus] = field(default_factory=dict)  # by source, for those with tables
 
     def note_damage(self, error: DamagedStore) -> None:
         if all(known.path != error.path for known in self.damage):
@@ -122,6 +125,7 @@ class Status:
                 if end.summary.paused
             },
             "nodes": {name: vars(peer) for name, peer in self.peers.items()},
+            "copies": {name: vars(copy) for name, copy in self.copies.items()},
             "running": self.is_running,
             "problems": self.problems,
         }
@@ -227,7 +231,28 @@ class StatusReader:
                 status.problems.append(
                     f"Node {name!r} has fallen silent, with {peer.incoming:,} messages for this one."
                 )
+        status.copies = dict(self._copies(status, now))
         return status
+
+    def _copies(self, status: Status, now: float) -> Iterator[tuple[str, CopyStatus]]:
+        for name, source in self._app.sources.items():
+            if source.tables and (feed := status.sources[name].feeds.get(TABLES_FEED)) and feed.copy:
+                own, ends = status.sources[name].classes, list(status.receivers.values())
+                counts = [
+                    each[kind]
+                    for each in (own, *(end.classes for end in ends))
+                    for kind in source.tables
+                    if kind in each
+                ]
+                # The age of a message that is set aside says nothing of the others.
+                ages = [
+                    end.ages[kind]
+                    for end in ends
+                    for kind in source.tables.keys() & end.ages.keys()
+                    if end.classes[kind]["queued"] == sum(end.classes[kind][state] for state in UNSETTLED)
+                ]
+                drifted = bool(source.problems)
+                yield name, copy_status(feed, counts, ages, now, is_running=status.is_running, has_drifted=drifted)
 
     def _worker_problems(self) -> Iterator[str]:
         for worker in self._layout.workers:
@@ -272,7 +297,10 @@ class StatusReader:
         for (source, name), count in node.DUPLICATES.items(txn):
             status.sources[source].classes[name]["duplicate"] += count
         for (source, name, state), count in node.SETTLED.items(txn):
-            status.sources[source].classes[name][state] += count
+            if state != "applied":
+                status.sources[source].classes[name][state] += count
+            for route in self._layout.routes.get((source, name), ()) if state == "applied" else ():
+                status.receivers[route.receiver.name].classes[name][state] += count
         for (source, feed), record in node.FEEDS.items(txn):
             status.sources[source].feeds[feed] = state = FeedState(*record)
             if source in self._app.sources and feed in self._app.sources[source].feed_names:

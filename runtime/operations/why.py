@@ -169,6 +169,11 @@ class Why:
             if known is None and filtered_parents.may_be_forgotten(ledger, object_id):
                 finding.text += ", or was left out by the route's filter long ago"
             finding.remedy = self._publishing(seen.receiver, object_id)
+        elif self._is_synced(seen.receiver, object_id.name):  # most of its rows never were messages
+            finding.state, finding.text = (
+                "unknown",
+                "has no unsettled message: it is as the source had it when last read",
+            )
         elif known is not None:
             finding.state, finding.text = "applied", "was in the target already" if known is FOUND else "is applied"
         elif plan and not plan.remembered:
@@ -176,6 +181,10 @@ class Why:
             finding.state, finding.text = "unknown", f"has no unsettled message: it {settled}, or was never sent"
         else:
             finding.state, finding.text = "unknown", "was never sent, or has been deleted or discarded"
+
+    def _is_synced(self, receiver: str, name: str) -> bool:
+        declared = self._context.app.receivers.get(receiver)
+        return bool(declared and (mapping := declared.tables.get(name)) and mapping.mirror)
 
     def _describe_head(
         self, seen: LedgerView, tracer: Tracer, object_id: ObjectId, head: Head, finding: Finding

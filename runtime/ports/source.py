@@ -14,6 +14,22 @@ States = dict[Key, Any]
 None sends nothing, and only clears an earlier failure of the key."""
 
 
+class Applied(NamedTuple):
+    """Rows that a feed has written to its sync's target itself."""
+
+    counts: Mapping[str, int]  # by class
+    read_at: float
+
+
+class Backlog(NamedTuple):
+    """What the exchange holds of a source's messages, and of any others at its receivers."""
+
+    queued: int = 0
+    waiting: int = 0
+    needs_time: bool = False  # a message is failed or retrying, or its class is paused
+    is_stopped: bool = False  # a receiver is paused or halted
+
+
 class Pulled(NamedTuple):
     """What a built-in feed yields in place of a list of messages. It is stored in one commit, with the cursor."""
 
@@ -21,6 +37,7 @@ class Pulled(NamedTuple):
     drafts: Sequence[Draft] = ()
     registered: Sequence[tuple[str, Sequence[Key]]] = ()  # by class: keys for its former to build messages of
     sent: Sequence[tuple[str, Mapping[str, Any]]] = ()  # by class and row: a digest to remember, or None to forget it
+    applied: Applied | None = None
 
 
 class PublishedRows(Protocol):
@@ -28,6 +45,11 @@ class PublishedRows(Protocol):
 
     def sent(self, name: str) -> Iterator[list[tuple[str, Any]]]:
         """Pages of what has been stored with `Pulled.sent`."""
+
+    def look_up(self, name: str, rows: Sequence[str]) -> list[Any]:
+        """What has been stored with `Pulled.sent` for each of these rows, or None."""
+
+    def backlog(self) -> Backlog: ...
 
     def unsettled(self, name: str) -> dict[Key, bool]:
         """The keys that have a message somewhere on this node, each with whether that message is making progress."""

@@ -1,7 +1,7 @@
 """A digest of each row that a source's table has published, so that a change which no trigger saw can be found."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from restante.runtime.messages.packing import pack_plain
@@ -19,6 +19,11 @@ def put(txn: Txn, source: str, name: str, rows: Mapping[str, Any]) -> None:
     """None deletes. A row's name must be short: a long key is stored by its hash, where `page` would not find it."""
     table = _table_prefix(source, name)
     SENT.put_all(txn, (((table, row), value) for row, value in rows.items()))
+
+
+def get(txn: Txn, source: str, name: str, rows: Sequence[str]) -> list[Any]:
+    table = _table_prefix(source, name)
+    return [SENT.get(txn, (table, row)) for row in rows]
 
 
 def page(txn: Txn, source: str, name: str, start: bytes) -> tuple[list[tuple[str, Any]], bytes | None]:

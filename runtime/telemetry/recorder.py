@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import starmap
 
@@ -88,6 +88,14 @@ class Recorder:
         now = time.time()
         for number in numbers:
             self._delays.record(max(0.0, now - number / 1e9), {"restante.receiver": receiver, "restante.class": name})
+
+    def cut_applied(self, receiver: str, counts: Mapping[str, int], read_at: float) -> None:
+        """A sync's rows that were written in one transaction, and never were messages. They share one span."""
+        for name, count in counts.items():
+            self.applied(receiver, name, count, [int(read_at * 1e9)])
+        if self.is_tracing:
+            attributes = {MESSAGING_BATCH_MESSAGE_COUNT: sum(counts.values())}
+            self.spans.tracer.start_span(f"cut {receiver}", attributes=attributes, start_time=int(read_at * 1e9)).end()
 
 
 class Passage:

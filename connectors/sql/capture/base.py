@@ -5,7 +5,8 @@ changed, it says that the table has. Where it cannot even do that, the table's v
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -56,6 +57,14 @@ class Entry(NamedTuple):
     @property
     def rows(self) -> int:
         return len(self.keys) or 1
+
+
+def by_class(entries: Sequence[Entry], classes: Mapping[str, str]) -> dict[str, list[Entry]]:
+    """`classes` has the class of each label. Entries of other tables are left out."""
+    found = defaultdict(list)
+    for entry in entries:
+        found[classes.get(entry.label[:LABEL_LENGTH])].append(entry)
+    return {name: own for name, own in found.items() if name}
 
 
 class LogBatch(NamedTuple):

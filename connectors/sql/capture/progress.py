@@ -3,13 +3,15 @@
 It is stored under these field names, so they may not change.
 """
 
+from collections import Counter
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from restante.connectors.sql.capture.base import LogPosition
+from restante.connectors.sql.capture.base import ADDED, ANY_ROW, REMOVED, REPAIR, LogPosition
 from restante.connectors.sql.schema import Version
 from restante.runtime.messages.packing import unpack_values
 
@@ -31,18 +33,36 @@ class Progress(Struct, omit_defaults=True):
     recorded: str = ""  # the edition that has every row
     unlike: int = 0  # other rows that differed in that survey
     count: int | None = None  # of the source's rows, as far as the log has told
+    rows_read: int = 0  # by the first copy
+    is_joining: bool = False  # the log may still name changes that the first copy has sent
+    has_early_rows: bool = False  # the log has sent rows that the first copy may yet come to
 
     @property
     def is_reconciled(self) -> bool:
         return self.done and self.asked == self.reconciled
 
+    @property
+    def is_first(self) -> bool:
+        """Whether its first copy, or the first comparison with a target that had rows, is still to be finished."""
+        return not self.done or (bool(self.asked) and not self.reconciled)
+
     def ask(self) -> None:
         self.asked, self.is_survey = self.asked + 1, False
+
+    def note(self, marks: Sequence[str], *, is_readable: bool) -> int:
+        """Takes in the marks of the table's entries in the log. Returns how many rows they say it has gained."""
+        counts = Counter(marks)
+        if not is_readable or any(mark.endswith((ANY_ROW, REPAIR)) for mark in counts):
+            self.ask()
+        self.is_repair |= REPAIR in counts
+        return sum(count * (mark.startswith(ADDED) - mark.startswith(REMOVED)) for mark, count in counts.items())
 
 
 class Cursor(LogPosition):
     copied: dict[str, Progress] = msgspec.field(default_factory=dict)  # by class
     accepts: int = 0  # how many of an operator's `resume --accept` have led to a reconciliation
+    cuts: int | None = None  # how many the target has committed, by its receipt
+    is_consistent: bool = False  # the target has had a cut of all tables, and no message since
 
     @classmethod
     def of(cls, plain: Any) -> "Cursor":

@@ -77,7 +77,7 @@ class Reconciliation:
             self._logged.update(zip(map(repr, keys), keys))
 
     @property
-    def _may_delete(self) -> bool:
+    def may_delete(self) -> bool:
         """Whether any row that the source lacks may be deleted."""
         mirror = self.rows.mapping.mirror
         is_allowed = not mirror or self._is_repair or self._progress.is_owned or mirror.extra is Extra.DELETE
@@ -138,7 +138,9 @@ class Reconciliation:
         self._progress.done = after is None
         if after is None or is_storable(after):
             self._progress.after = after
-        return self.rows.puts(rows)
+        self._progress.rows_read += len(rows)
+        is_overlapped = self._progress.is_joining and self._progress.has_early_rows
+        return self.rows.puts(self.rows.record.unsent(self._feed.recall, rows) if is_overlapped else rows)
 
     def _unsettled_keys(self) -> list[Row]:
         keys: list[Row] = []
@@ -241,7 +243,7 @@ class Reconciliation:
 
     def _handle_extra(self) -> Steps[None]:
         extra, unlike, kept = 0, 0, list[Difference]()
-        if not self._may_delete:
+        if not self.may_delete:
             is_read = self._feed.is_log_read()  # or a row whose delete is still in the log would count
             while not is_read():
                 yield None
@@ -249,7 +251,7 @@ class Reconciliation:
             page = self._untouched(page)
             found = [each for each in page if each.kind == EXTRA and each.name not in self._spared]
             unlike += self._is_survey and sum(each.kind != EXTRA for each in page)
-            if self._may_delete:
+            if self.may_delete:
                 yield from self._delete(found)
                 continue
             extra += sum(each.copies for each in found)

@@ -39,6 +39,14 @@ class RowRecord:
             {self.edition + name: (state, key) for name, state, key in fingerprints if is_storable(key)}
         )
 
+    def unsent(self, recall: PublishedRows, rows: list[Row]) -> list[Row]:
+        """The rows that are not recorded in just this state."""
+        fingerprints = self._fingerprinter.fingerprints(rows) if rows else []
+        recorded = recall.look_up(self._name, [self.edition + name for name, _, _ in fingerprints])
+        return [
+            row for row, (_, state, _), entry in zip(rows, fingerprints, recorded) if not entry or entry[0] != state
+        ]
+
     def removing(self, keys: Sequence[Row]) -> Pulled:
         return self._change(
             {self.edition + name: None for name in (self._fingerprinter.names(keys) if self.is_kept else ())}

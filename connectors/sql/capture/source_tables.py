@@ -55,6 +55,7 @@ class SourceTables:
         self.mappings = {name: mappings[name] for name in sorted(mappings, key=self.lineage.depth)}
         self._tables: dict[str, Table] | None = None
         self.readable: dict[str, TableRows] = {}  # by class, parents first
+        self.seen: dict[str, Table] | None = None  # the schema for which `versions` hold
         self.held: dict[str, str] = {}  # by class, why the others cannot be read
         self.versions: dict[str, Version] = {}
         self._followed: set[str] = set()  # the classes whose tables have had their triggers in this run
@@ -124,6 +125,7 @@ class SourceTables:
                 del readable[name]
         self._tables, self.readable, self.held = tables if is_settled else None, readable, held
         self._followed |= readable.keys()
+        self.seen = tables
         self.versions = {name: versions[bounds[name].table.name] for name in readable}
         self.labels |= {label_of(bound): name for name, bound in bounds.items()}
         return True

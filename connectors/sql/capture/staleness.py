@@ -42,7 +42,7 @@ class StalenessChecks:
         if not rows.mapping.is_copied:
             progress.done = True
         elif self._is_empty(rows):
-            progress.is_owned = True
+            progress.is_owned, progress.is_joining = True, rows.record.is_kept and not mirror
         else:
             progress.done, progress.asked = bool(mirror), 1
         return progress

@@ -1,44 +1,45 @@
 """Publishes tables: first the rows that are there, and then each change.
 
-A table whose changes may have gone unseen is reconciled (compared, and the differences sent) while the others flow.
+A table whose changes may have gone unseen is reconciled: compared, and the differences sent.
 
 One worker does all that, and always reads a row as it is at that moment. So whichever read of a row comes last is the
-newest, and an old page of the first copy cannot overtake a change.
+newest, and an old page of the first copy cannot overtake a change. A sync's changes go as cuts whenever they can.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import select
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from restante.connectors.sql.capture.base import (
-    ADDED,
-    ANY_ROW,
-    ARRIVED,
-    KEYED,
-    LABEL_LENGTH,
-    REMOVED,
-    REPAIR,
-    Capture,
-    Entry,
-    label_of,
-)
+from restante.connectors.sql.capture.base import Capture
+from restante.connectors.sql.capture.consistent_copy import ConsistentCopy, Ending
+from restante.connectors.sql.capture.freshness import Freshness
 from restante.connectors.sql.capture.lookups import RowLookups
-from restante.connectors.sql.capture.progress import Cursor
+from restante.connectors.sql.capture.progress import Cursor, Progress
 from restante.connectors.sql.capture.reconciler import Reconciler
 from restante.connectors.sql.capture.reconciliation import FeedContext, Steps
+from restante.connectors.sql.capture.rounds import Round, Rounds
 from restante.connectors.sql.capture.source_tables import SourceTables
 from restante.connectors.sql.capture.staleness import StalenessChecks
-from restante.connectors.sql.capture.table_rows import Current, TableRows, joined
+from restante.connectors.sql.capture.table_rows import TableRows
+from restante.connectors.sql.capture.ways import Way, way_beside
 from restante.connectors.sql.full_checks import FullChecks
-from restante.connectors.sql.reader import Altered, CastFailed, Locked, SqlReader
+from restante.connectors.sql.reader import Altered, Locked, SqlReader
+from restante.connectors.sql.target import SyncTarget
+from restante.runtime.faults.logs import log
 from restante.runtime.messages.codec import Codecs
 from restante.runtime.ports.source import Forked, PublishedRows, Pulled
-from restante.runtime.ports.target import Row
+from restante.runtime.store.node import CopyState
 from restante.topology.errors import TopologyError, UsageError
 from restante.topology.tables import TableMapping
 
 Pairs = Iterator[tuple[Pulled, Any]]
+Mark = Callable[[], bool]  # tests whether the log has been read up to where it ended at some moment
+_POLL_SECONDS = 0.01
+_LISTENING_SECONDS = 0.5  # between two pulls, if the capture announces its news
+_WAITING_SECONDS = 0.05
+_GRACE_SECONDS = 5.0  # in which a sync usually takes in a migration, and for which the other tables wait
 
 
 class TableFeed:
@@ -50,7 +51,9 @@ class TableFeed:
         mappings: Mapping[str, TableMapping],
         codecs: Codecs,
         recall: PublishedRows,
+        open_target: Callable[[], SyncTarget] | None = None,
     ) -> None:
+        """A sync gives its target twice: to read, and to write cuts to."""
         self._reader = reader
         self._capture = capture
         self._tables = SourceTables(reader, capture, mappings, codecs)
@@ -63,10 +66,23 @@ class TableFeed:
         self._work: Steps[None] | None = None
         self._staleness = StalenessChecks(target, recall)
         self._errors: dict[str, str] = {}  # by class, why its last read failed
-        feed = FeedContext(target, recall, not capture, self._log_mark, self._relinked)
-        self._reconciler = Reconciler(feed, self._errors, self._full_checks)
-        self._locked: set[str] = set()  # the labels of tables that are skipped, as locked, until the next full check
-        self._uncounted: set[str] = set()  # the classes whose rows the next full check is to count
+        self._recall = recall
+        self._rounds = Rounds(self._tables, recall, self._errors, lambda *sent: self._reconciler.note_sent(*sent))
+        feed = FeedContext(target, recall, not capture, self._log_mark, self._rounds.relinked)
+        self._reconciler: Reconciler = Reconciler(feed, self._errors, self._full_checks)
+        self._copier = (
+            capture and open_target and ConsistentCopy(capture, self._tables, feed, open_target, codecs.app.name)
+        )
+        self._freshness = Freshness(capture)
+        self._sending_until: Mark | None = None  # a sync sends messages at least so far
+        self._joining: tuple[Mark, list[Progress]] | None = None
+        self._held_since: float | None = None
+        self._is_behind = False  # the last pull has left changes in the log
+        self._is_stopped = False  # and that is because the receiver is paused or halted
+        self._is_listening = False
+        self._has_let_drain_go = False
+        self._pause: float | None = None
+        self._pull: Generator[Pulled, None, None] | None = None
         self._owed: dict[str, int] | None = None  # during a drain: each class's `asked` when that began
 
     def problems(self) -> list[str]:
@@ -83,12 +99,51 @@ class TableFeed:
             if (progress := self._cursor.copied.get(name)) and progress.unlike
         ]
         own = self._capture.problems() if self._capture else []
+        if self._copier and self._is_behind and self._copier.trouble:
+            own.append(f"The copy waits for a lock, so as to stay consistent. {self._copier.trouble}")
+        if self._is_stopped and self._has_let_drain_go:
+            own.append("The target is paused or halted, so changes are left at the source. Run `restante resume APP`.")
         return [*(self._errors | self._tables.held).values(), *extra, *unlike, *own]
+
+    def state(self, stored: Sequence[Any], is_stored_anyway: bool) -> CopyState:
+        inconsistency = None
+        if self._copier:
+            inconsistency = "" if self._cursor.is_consistent else "rows are being sent one by one"
+            if held := [
+                self._tables.mappings[name].table for name in self._tables.held if not self._cursor.is_consistent
+            ]:
+                inconsistency = f"the table {held[0]!r} is not being read"
+        return self._freshness.state(CopyState(*stored), self._cursor, inconsistency, is_stored_anyway=is_stored_anyway)
+
+    def pause(self) -> float:
+        """The seconds until the next pull."""
+        if self._pause is not None:
+            return self._pause
+        return 3600 if not self._capture else _LISTENING_SECONDS if self.watched() else _POLL_SECONDS
+
+    def watched(self) -> list[int]:
+        return self._capture.watched() if self._capture and self._is_listening else []
+
+    def has_news(self) -> bool:
+        """Whether the capture has announced any. It is not listened to again until they have been pulled."""
+        has_news = bool((watched := self.watched()) and select.select(watched, [], [], 0)[0])
+        self._is_listening &= not has_news
+        return has_news
+
+    def close(self) -> None:
+        if self._pull:
+            self._pull.close()
+        for each in (self._capture, self._copier):
+            if each:
+                each.close()
 
     def has_caught_up(self) -> bool:
         if not self._capture:
             return True
-        is_blind = self._is_overtaken or bool(self._locked)
+        if self._is_stopped:
+            self._has_let_drain_go = True
+            return True
+        is_blind = self._is_overtaken or bool(self._rounds.locked) or self._is_behind
         if self._full_checks.is_hurried and self._owed is None and not is_blind:
             self._owed = {name: progress.asked for name, progress in self._cursor.copied.items()}
         is_busy = is_blind or self._owed is None or any(map(self._is_owed, [*self._reconciler.running, *self._due()]))
@@ -102,19 +157,28 @@ class TableFeed:
         return self._owed is not None and (not progress.done or progress.reconciled < self._owed.get(name, 0))
 
     def pull(self, stored: Any) -> Pairs:
-        is_new, self._is_stored = not self._is_stored, False
+        is_new, self._is_stored, self._is_listening, self._pause = not self._is_stored, False, False, None
+        if self._pull:
+            self._pull.close()  # one that was left off may be inside a transaction
         if is_new:
             self._cursor, self._work, self._owed = Cursor.of(stored), None, None
             self._has_started, self._staleness.writes = False, {}
+            self._sending_until = self._joining = None
             self._full_checks.ask()
             self._reconciler.give_up_all()
+            if self._copier:
+                self._copier.follows_on = False
+        self._pull = self._follow(self._capture) if self._capture else self._copy()
         try:
-            for pulled in self._follow(self._capture) if self._capture else self._copy():
+            for pulled in self._pull:
                 yield pulled, self._cursor.plain()
-        except Forked as error:
-            error.cursor = self._after_restore().plain()
+        except Exception as error:
+            if isinstance(error, Forked):
+                error.cursor = self._after_restore().plain()
+            if self._capture:
+                self._capture.close()
             raise
-        self._is_stored = True
+        self._is_stored, self._is_listening = True, self._pause is None
 
     def _after_restore(self) -> Cursor:
         """The cursor to go on from once an operator has accepted a restore.
@@ -123,12 +187,12 @@ class TableFeed:
         """
         for name, progress in self._cursor.copied.items():
             progress.ask()
-            progress.count = None
+            progress.count, progress.is_joining = None, False
             if (rows := self._tables.readable.get(name)) and not rows.mapping.mirror:
                 progress.done, progress.after = False, None
         return Cursor(copied=self._cursor.copied)
 
-    def _copy(self) -> Iterator[Pulled]:
+    def _copy(self) -> Generator[Pulled, None, None]:
         """Copies the tables as of one instant. If the snapshot is lost, they are reconciled under a new one."""
         copied = self._cursor.copied
         while not all(name in copied and copied[name].is_reconciled for name in self._tables.mappings):
@@ -142,10 +206,11 @@ class TableFeed:
                     elif rows.mapping.is_copied:
                         copied[name].done = True
                         copied[name].ask()
+                self._freshness.measure(self._tables.readable, self._cursor)
                 yield Pulled()
                 yield from (pulled or Pulled() for pulled in self._reconcile(self._due()))
 
-    def _follow(self, capture: Capture) -> Iterator[Pulled]:
+    def _follow(self, capture: Capture) -> Generator[Pulled, None, None]:
         while True:
             if has_checked := self._full_checks.is_due():
                 self._is_overtaken = not self._check_tables(capture)
@@ -155,19 +220,81 @@ class TableFeed:
                     capture.confirm(self._cursor)
             if not self._has_started:
                 return
-            is_busy = False
-            if has_checked or self._has_news(capture):
-                changes, is_busy = self._round(capture)
-                if changes is not None:
-                    yield changes
-                    capture.confirm(self._cursor)
-            if not self._work and (due := self._due()):
-                self._work = self._reconcile(due)
-            if (step := self._next_step()) is not None:
-                is_busy = True
-                yield step
-            if not is_busy:
+            began = time.time()
+            has_news = self._is_behind or self._has_news(capture)
+            self._freshness.fell_behind() if has_news else self._freshness.reached(began)
+            if not (has_news or has_checked or self._work or self._due()):
                 return
+            if self._copier and not (yield from self._try_cut(capture, self._copier, has_news=has_news)):
+                return
+            self._is_behind = False
+            if not (yield from self._send(capture, reads_log=has_news or has_checked)):
+                return
+
+    def _try_cut(self, capture: Capture, copier: ConsistentCopy, *, has_news: bool) -> Generator[Pulled, None, bool]:
+        """Returns whether the changes have to go as messages instead."""
+        began, backlog = time.time(), self._recall.backlog()
+        self._is_stopped = backlog.is_stopped
+        self._has_let_drain_go &= backlog.is_stopped
+        if not backlog.is_stopped and self._has_to_send():
+            return True
+        way, ending = way_beside(backlog), None
+        if way is Way.CUT and not self._waits_for_migration():
+            ending = yield from copier.steps(self._cursor, is_hurried=self._full_checks.is_hurried)
+        if ending is Ending.REFUSED:
+            log.warning("Changes go row by row, since they cannot be applied as one: %s", copier.trouble)
+        if way is Way.MESSAGES or ending is Ending.REFUSED:
+            self._sending_until = self._log_mark()
+            return True
+        if ending is Ending.APPLIED:
+            self._freshness.reached(began)
+            self._is_behind, self._pause = False, copier.gathering_seconds
+            return False
+        if ending is Ending.OVERTAKEN:
+            self._full_checks.ask()
+        self._is_behind, self._pause = has_news or not backlog.is_stopped, max(_WAITING_SECONDS, copier.rest_seconds)
+        if backlog.is_stopped and has_news:
+            capture.close()
+        return False
+
+    def _has_to_send(self) -> bool:
+        """The first copy is not made in one transaction, since it has to resume."""
+        if self._sending_until and self._sending_until():
+            self._sending_until = None
+        copied = self._cursor.copied
+        is_copying = not self._cursor.is_consistent and any(copied[name].is_first for name in self._tables.readable)
+        return bool(is_copying or self._sending_until or self._work or self._errors)
+
+    def _waits_for_migration(self) -> bool:
+        if not (self._tables.held and self._cursor.is_consistent):
+            self._held_since = None
+            return False
+        self._held_since = self._held_since or time.monotonic()
+        return time.monotonic() < self._held_since + _GRACE_SECONDS
+
+    def _send(self, capture: Capture, *, reads_log: bool) -> Generator[Pulled, None, bool]:
+        """One round of the log, and one step of a reconciliation. Returns whether there may be more to do at once."""
+        began, (changes, is_busy) = time.time(), self._round(capture) if reads_log else Round(None, False)
+        if self._copier:
+            self._copier.follows_on = self._cursor.is_consistent = False
+        if reads_log and not (is_busy or self._is_overtaken or self._rounds.locked):
+            self._freshness.reached(began)
+        if changes is not None:
+            yield changes
+            capture.confirm(self._cursor)
+        if not self._work and (due := self._due()):
+            self._work = self._reconcile(due)
+        if (step := self._next_step()) is not None:
+            yield step
+        return is_busy or step is not None
+
+    def _round(self, capture: Capture) -> Round:
+        try:
+            return self._rounds.next(capture, self._cursor)
+        except (Locked, Altered):
+            self._is_overtaken = True
+            self._full_checks.ask()
+            return Round(None, False)
 
     def _next_step(self) -> Pulled | None:
         """Takes one step of the reconciliation that is under way. None if there is none, or it has to wait."""
@@ -188,14 +315,14 @@ class TableFeed:
         """The full check, which notices changes that fire no trigger. Returns False if a migration was in the way."""
         tables, copied, is_new = self._tables, self._cursor.copied, not self._has_started
         with self._full_checks.taking():
-            self._locked.clear()
+            self._rounds.locked.clear()
             try:
                 has_changed = tables.refresh()
             except (Locked, Altered):  # by a migration that is still going on
                 return False
             if is_new:
                 capture.start(self._cursor)
-                self._uncounted = set(tables.mappings)
+                self._rounds.uncounted = set(tables.mappings)
             if has_changed or is_new:
                 for name in copied.keys() - tables.readable.keys():  # its rows in the log are passed over
                     copied[name].ask()
@@ -205,15 +332,27 @@ class TableFeed:
             for name, progress in copied.items():
                 progress.is_held = name not in tables.readable or name in self._errors
             self._staleness.check_accepts(self._cursor)
-            for name in self._uncounted & tables.readable.keys():
+            for name in self._rounds.uncounted & tables.readable.keys():
                 self._staleness.check_count(capture, tables.readable[name], copied[name], self._cursor)
-                self._uncounted.remove(name)
+                self._rounds.uncounted.remove(name)
             readable = {name: copied[name] for name in tables.readable}
-            self._staleness.check_writes(
-                capture, readable, self._reconciler.seconds_for_all, is_hurried=self._full_checks.is_hurried
-            )
+            seconds = max(self._reconciler.seconds_for_all, self._copier.reconciling_seconds if self._copier else 0)
+            self._staleness.check_writes(capture, readable, seconds, is_hurried=self._full_checks.is_hurried)
+            self._freshness.measure(tables.readable, self._cursor)
+            self._check_joining()
         self._has_started = True
         return True
+
+    def _check_joining(self) -> None:
+        """A table has joined the log when that has been read to where it was after the table's first copy."""
+        if not self._joining and (
+            done := [each for each in self._cursor.copied.values() if each.is_joining and each.done]
+        ):
+            self._joining = self._log_mark(), done
+        if self._joining and self._joining[0]():
+            for progress in self._joining[1]:
+                progress.is_joining = progress.has_early_rows = False
+            self._joining = None
 
     def _check(self, capture: Capture, name: str, rows: TableRows, *, is_new: bool) -> None:
         version, copied = self._tables.versions[name], self._cursor.copied
@@ -221,100 +360,19 @@ class TableFeed:
             copied[name] = self._staleness.first_progress(rows, version)
         elif self._staleness.check_version(capture, rows, copied[name], version):
             self._reconciler.end_pause(name)
-            self._uncounted.add(name)
+            if self._copier:
+                self._copier.end_rest()
+            self._rounds.uncounted.add(name)
             self._reconciler.give_up(name)
         elif is_new:
             self._staleness.check_target(rows, copied[name])
         if rows.record.is_kept:
             copied[name].editions[rows.record.edition] = rows.table.bound.key
 
-    def _round(self, capture: Capture) -> tuple[Pulled | None, bool]:
-        """Reads one batch of the log. Returns its changes, and whether more entries may be waiting."""
-        tables, cursor, relinked = self._tables, self._cursor, list[Pulled]()
-        try:
-            with self._reader.reading(is_patient=False):
-                entries, has_gap, has_more, _ = capture.take(cursor, self._locked)
-                by_class = defaultdict(list)
-                for entry in entries:
-                    by_class[tables.labels.get(entry.label[:LABEL_LENGTH])].append(entry)
-                read = {
-                    name: self._current(capture, rows, by_class[name], relinked)
-                    for name, rows in tables.readable.items()
-                    if name in by_class
-                }
-        except (Locked, Altered):
-            self._is_overtaken = True
-            self._full_checks.ask()
-            return None, False
-        if not (taken := [entry for entry in entries if entry.label[:LABEL_LENGTH] not in self._locked]):
-            return None, bool(entries)
-        for name, progress in cursor.copied.items():
-            own = [
-                entry.label[LABEL_LENGTH:]
-                for entry in by_class.get(name, ())
-                if entry.label[:LABEL_LENGTH] not in self._locked
-            ]
-            if has_gap or (own and not read.get(name)) or any(mark.endswith((ANY_ROW, REPAIR)) for mark in own):
-                progress.ask()
-            progress.is_repair |= REPAIR in own
-            if own and progress.count is not None:
-                progress.count += sum(mark.startswith(ADDED) - mark.startswith(REMOVED) for mark in own)
-                self._uncounted.add(name)
-        capture.advance(cursor, taken)
-        changes = self._changes({name: current for name, current in read.items() if current}, relinked)
-        return changes, has_more
-
-    def _current(
-        self, capture: Capture, rows: TableRows, entries: Sequence[Entry], relinked: list[Pulled]
-    ) -> Current | None:
-        name = rows.codec.name
-        try:
-            current = rows.current(keys := capture.changed_keys(rows.table, entries, KEYED))
-            if self._tables.referring_by_value(name):
-                relinked.append(self._relinked(name, capture.changed_keys(rows.table, entries, ARRIVED)))
-        except (Locked, Altered):
-            if not capture.can_skip:
-                raise
-            self._locked.add(label_of(rows.table.bound))
-        except CastFailed:  # they were logged when the key had another type
-            pass
-        except UsageError as error:
-            self._errors[name] = f"The table {rows.mapping.table!r} cannot be read: {error}"
-        else:
-            self._reconciler.note_sent(name, keys)
-            return current
-        return None
-
-    def _changes(self, read: dict[str, Current], relinked: list[Pulled]) -> Pulled:
-        """Puts come first, parents before children. Then come deletes, children before parents."""
-        readable, copied, deletes = self._tables.readable, self._cursor.copied, []
-        for name, current in reversed(read.items()):
-            children = (copied.get(child) for child in self._tables.lineage.children(name))
-            # A handler must hear of the children's deletes first, and a reconciliation may be about to find some.
-            if (
-                current.gone
-                and not readable[name].mapping.mirror
-                and any(child and child.asked > child.reconciled and not child.is_survey for child in children)
-            ):
-                copied[name].ask()
-            else:
-                deletes.append(readable[name].deletes(current.gone))
-        return joined([*(readable[name].puts(current.rows) for name, current in read.items()), *relinked, *deletes])
-
-    def _log_mark(self) -> Callable[[], bool]:
-        """Gives a test of whether the log has been read up to where it ends at this moment."""
+    def _log_mark(self) -> Mark:
         capture = self._capture
         last = capture.last_id() if capture else 0
         return lambda: not capture or capture.is_read_up_to(self._cursor, last)
-
-    def _relinked(self, name: str, keys: Sequence[Row]) -> Pulled:
-        """The rows of other tables that these rows have become the parents of. Call it inside a transaction."""
-        parts = []
-        for child, join in self._tables.referring_by_value(name) if keys else ():
-            own = child.table.referring(self._tables.readable[name].table, join, keys)
-            parts.append(child.puts(child.current(own).rows))
-            self._reconciler.note_sent(child.codec.name, own)
-        return joined(parts)
 
     def _due(self) -> list[str]:
         copied = self._cursor.copied

@@ -1,6 +1,6 @@
 """Turns the rows of a source's table into the states of its objects."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
 from operator import ior
@@ -36,7 +36,7 @@ class TableRows:
         self.record = RowRecord(self.fingerprinter)
 
     def current(self, keys: Sequence[Row]) -> Current:
-        table, keys = self.table, list({repr(tuple(key)): key for key in keys}.values())
+        table, keys = self.table, _distinct(keys)
         if self.mapping.is_keyless:
             wanted = {digest(key): key for key in keys}
             rows = [row for row in table.fetch(keys) if wanted.pop(digest(table.key_of(row)), None)]
@@ -44,6 +44,16 @@ class TableRows:
         rows = table.fetch([key for key in keys if None not in key])
         found = set(self.keys(table.keys_of(rows)))
         return Current(rows, [values for values, key in zip(keys, self.keys(keys)) if key not in found])
+
+    def current_in_portions(self, keys: Sequence[Row]) -> Iterator[Current]:
+        """Each has about a page of rows. A table with no key is scanned for each, so it gets only one."""
+        keys, start = _distinct(keys), 0
+        while start < len(keys):
+            size = len(keys) if self.mapping.is_keyless else self.table.page_size
+            current = self.current(keys[start : start + size])
+            self.table.fit_pages_to(current.rows)
+            start += size
+            yield current
 
     def keys(self, rows: Sequence[Row]) -> list[Key]:
         """The keys of messages, from the values of their key columns."""
@@ -61,8 +71,7 @@ class TableRows:
     def deletes(self, keys: Sequence[Row]) -> Pulled:
         forgotten = self.record.removing(keys)
         if self.mapping.is_keyless:
-            unlinked = [None] * len(self.mapping.derived)
-            return self._pulled(self._states([(*key, *unlinked, 0) for key in keys], False), forgotten)
+            return self._pulled(self._states(self.unlinked(keys, 0), False), forgotten)
         gone: States = {}
         for values, key in zip(keys, self.keys(keys)):
             # A row whose key is not valid has failed, and was never sent.
@@ -82,10 +91,17 @@ class TableRows:
         return record._replace(states=[(self.codec.name, states)] * bool(states))
 
     def _states(self, rows: Sequence[Row], are_new: bool) -> States:
-        if self.mapping.is_keyless:
-            width = len(self.mapping.stored)
-            rows = [(*row[:-1], digest(row[:width]), row[-1], are_new) for row in rows]
-        return self._built(rows) if rows else {}
+        return self._built(self.as_fields(rows, are_new) if self.mapping.is_keyless else rows) if rows else {}
+
+    def unlinked(self, keys: Sequence[Row], copies: int) -> list[Row]:
+        """For a table with no key: rows with these values, which name no parent."""
+        rest = (*[None] * len(self.mapping.derived), copies)
+        return [(*key, *rest) for key in keys]
+
+    def as_fields(self, rows: Sequence[Row], are_new: bool) -> list[Row]:
+        """For a table with no key: its rows with all the fields of their class."""
+        width = len(self.mapping.stored)
+        return [(*row[:-1], digest(row[:width]), row[-1], are_new) for row in rows]
 
     def _built(self, rows: Sequence[Row]) -> States:
         """A row that does not fit its class fails alone."""
@@ -105,6 +121,11 @@ class TableRows:
 
 def joined(parts: Sequence[Pulled]) -> Pulled:
     return Pulled([pair for part in parts for pair in part.states], sent=[pair for part in parts for pair in part.sent])
+
+
+def _distinct(keys: Sequence[Row]) -> list[Row]:
+    """Values that are equal may be spelled differently, as 7.5 and 7.50 are."""
+    return list({repr(tuple(key)): key for key in keys}.values())
 
 
 def _rough_key(values: Row) -> Key:

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from restante.connectors.sql.outbox.log import OutboxLog
     from restante.connectors.sql.reader import SqlReader
     from restante.connectors.sql.schema_editor import SchemaEditor
+    from restante.connectors.sql.target import SyncTarget
     from restante.runtime.ports.outbox import OutboxWriter
-    from restante.runtime.ports.target import Target
     from restante.runtime.stages.context import NodeContext
     from restante.topology.endpoints import Receiver
 
@@ -40,7 +40,7 @@ class PostgresDialect(Dialect):
 
         return PostgresReader(database, writable=writable)
 
-    def target(self, receiver: Receiver, context: NodeContext) -> Target:
+    def target(self, receiver: Receiver, context: NodeContext) -> SyncTarget:
         from restante.connectors.sql.postgres.target import PostgresTarget
 
         return PostgresTarget(receiver)

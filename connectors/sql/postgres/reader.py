@@ -8,7 +8,7 @@ import psycopg
 from psycopg.pq import TransactionStatus
 
 from restante.connectors.sql.bound_table import BoundTable
-from restante.connectors.sql.postgres import counters, inventory, raw_text, rights, values
+from restante.connectors.sql.postgres import counters, inventory, piping, raw_text, rights, values
 from restante.connectors.sql.postgres.column_types import TYPES
 from restante.connectors.sql.postgres.connection import (
     connect,
@@ -93,14 +93,30 @@ class PostgresReader(SqlReader):
             connection = self._connection or self._connect()
             return run(connection, sql.encode(self._codec, "surrogateescape"), parameters)
         except psycopg.Error as error:
-            if isinstance(error, psycopg.errors.LockNotAvailable | psycopg.errors.DeadlockDetected):
-                raise Locked(f"{self.database}: {first_line(error)}") from None
-            if is_outage(error) or not self._connection or self._connection.closed:
-                raise self._away(error) from None
-            if is_dropped_meanwhile(error):
-                raise Altered(f"{self.database}: {first_line(error)}") from None
-            refused = Refused(self.database, error)
-            raise CastFailed(str(refused)) if isinstance(error, psycopg.DataError) else refused from None
+            raise self._meaning(error) from None
+
+    def _meaning(self, error: psycopg.Error) -> Exception:
+        if isinstance(error, psycopg.errors.LockNotAvailable | psycopg.errors.DeadlockDetected):
+            return Locked(f"{self.database}: {first_line(error)}")
+        if is_outage(error) or not self._connection or self._connection.closed:
+            return self._away(error)
+        if is_dropped_meanwhile(error):
+            return Altered(f"{self.database}: {first_line(error)}")
+        refused = Refused(self.database, error)
+        return CastFailed(str(refused)) if isinstance(error, psycopg.DataError) else refused
+
+    @property
+    def gives_utf8(self) -> bool:
+        """Inside a transaction: whether its text can go undecoded to a connection that takes UTF-8."""
+        return bool(self._connection and self._connection.info.parameter_status("client_encoding") == "UTF8")
+
+    def copied_out(self, statement: str) -> Iterator[bytearray]:
+        """Inside a transaction: what a COPY TO STDOUT gives. It has to be read to its end."""
+        assert self._connection
+        try:
+            yield from piping.copied_out(self._connection, statement)
+        except psycopg.Error as error:
+            raise self._meaning(error) from None
 
     def close(self) -> None:
         if self._connection:
@@ -266,3 +282,9 @@ class PostgresReader(SqlReader):
             yield f"{whole_row(listed(bound.key, 't.'))} IN (SELECT {whole_row(', '.join(terms))} FROM {rows})", given
         else:  # the limit tells the planner how few they are, so that it takes the index
             yield f"({listed(bound.key, 't.')}) IN (SELECT {', '.join(terms)} FROM {rows} LIMIT {len(keys)})", given
+
+    def estimate(self, table: Table) -> int:
+        """The planner's, which also knows something of a table that has never been analysed."""
+        with self.reading(is_patient=False):
+            ((plan,),) = self.run(f"EXPLAIN (FORMAT json) SELECT FROM {table.own_rows}")
+        return int(plan[0]["Plan"]["Plan Rows"])

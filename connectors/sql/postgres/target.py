@@ -1,6 +1,6 @@
 """Writes and finds the rows of a receiver's tables in PostgreSQL."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import psycopg
 
 from restante.connectors.sql.bound_table import BoundTable
-from restante.connectors.sql.postgres import values
+from restante.connectors.sql.postgres import piping, values
 from restante.connectors.sql.postgres.connection import first_line
 from restante.connectors.sql.postgres.quoting import folded, literal
+from restante.connectors.sql.postgres.reader import PostgresReader
 from restante.connectors.sql.postgres.reflection import REACTIONS, REFERENCES
 from restante.connectors.sql.postgres.transactions import PostgresTransactions
 from restante.connectors.sql.postgres.writing import Move, Writes, always_identities, storable
 from restante.connectors.sql.references import Reference, ReferringColumn
 from restante.connectors.sql.schema import Column, listed
+from restante.connectors.sql.table_reader import TableReader
 from restante.connectors.sql.upserts import in_key_order
 from restante.runtime.ports.target import Change, Fault, Row, UnfitValue
 from restante.topology.databases import quote
@@ -156,6 +158,28 @@ class PostgresTarget(PostgresTransactions):
         with self._muting([bound]), psycopg.RawCursor(self.db).copy(statement) as copy:
             for row in zip(*stored):
                 copy.write_row(row)
+
+    def takes_undecoded(self, source: TableReader) -> bool:
+        bound, reader = self.bound(source.bound.mapping), source.reader
+        is_alike = all(bound.is_like_source(bound.table.columns[name]) for name in bound.columns)
+        return is_alike and isinstance(reader, PostgresReader) and reader.gives_utf8
+
+    def copy_undecoded(self, source: TableReader, key_query: str) -> int:
+        own, bound, reader = source.bound, self.bound(source.bound.mapping), source.reader
+        assert isinstance(reader, PostgresReader)
+        options = piping.copy_format(own.table.columns[name] for name in own.columns)
+        query = f"SELECT {listed(own.columns)} FROM {own.rows} WHERE ({listed(own.key)}) IN ({key_query})"
+        cursor = psycopg.RawCursor(self.db)
+        with reader.looking_at(own.table), self._muting([bound]):
+            chunks = reader.copied_out(f"COPY ({key_query if own.mapping.is_keyless else query}) TO STDOUT {options}")
+            try:
+                with cursor.copy(f"COPY {bound.table.sql} ({listed(bound.columns)}) FROM STDIN {options}") as copy:
+                    for chunk in chunks:
+                        copy.write(chunk)
+            finally:
+                deque(chunks, maxlen=0)
+        self._run("SET CONSTRAINTS ALL IMMEDIATE")
+        return cursor.rowcount
 
     def _try_copy(self, bound: BoundTable, rows: Sequence[Row]) -> bool:
         """COPY is much the fastest, but only for new rows. Each time it meets an old one it pauses twice as long."""

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from operator import methodcaller
 from typing import Any, Literal, TypeVar
@@ -93,18 +93,34 @@ class SqliteReader(SqlReader):
             raise UsageError(f"{self.database} cannot be written: {done.stderr.strip() or 'its writer was killed'}.")
         return done.returncode == idle_write.WRITTEN
 
+    def holds_up_writers(self) -> bool:
+        return self.run("PRAGMA journal_mode") != [("wal",)]
+
     @contextmanager
     def snapshot(self) -> Iterator[None]:
-        if self.run("PRAGMA journal_mode") != [("wal",)]:  # a reader would keep every writer out
-            copy = self._connected(lambda connection: private_copy(connection, self.database))
-            assert self._connection
-            self._connection.close()
-            self._use(copy)
+        with self._on_private_copy() if self.holds_up_writers() else nullcontext(), self.reading():
+            yield
+
+    @contextmanager
+    def _on_private_copy(self) -> Iterator[None]:
+        copy = self._connected(lambda connection: private_copy(connection, self.database))
+        own, inode, (version, tables) = self._connection, self._inode, self._schema
+        is_unaltered = self.schema_version() == version
+        self._use(copy)
+        self._schema = (self.schema_version(), tables) if is_unaltered else (-1, {})  # the copy counts on its own
         try:
-            with self.reading():
-                yield
+            yield
         finally:
             self.close()
+            self._connection, self._inode, self._schema = own, inode, (version, tables)
+
+    def estimate(self, table: Table) -> int:
+        """Few tables lack a rowid, and few have lost most of their rows."""
+        if self.run("SELECT 1 FROM pragma_table_list($1) WHERE wr", [table.name]):
+            return self.count(table)
+        ((span,),) = self.run(f"SELECT (SELECT max(_rowid_) FROM {table.sql}) - (SELECT min(_rowid_) FROM {table.sql})")
+        ((most,),) = self.run("SELECT page_count * page_size / 16 FROM pragma_page_count, pragma_page_size")
+        return int(min((span or 0) + 1, most))
 
     def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         named = {str(number): value for number, value in enumerate(parameters, 1)}  # $1 is the parameter named "1"

@@ -26,7 +26,7 @@ from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.formation.formers import RETRY, TIMEOUT, Formers
 from restante.runtime.store import registered_keys, sent_rows
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.node import FEEDS, META, FeedState
+from restante.runtime.store.node import FEEDS, META, SETTLED, FeedState
 from restante.topology.endpoints import Feed
 from restante.topology.errors import InvalidMessage, RestanteError, Unavailable, brief
 
@@ -115,8 +115,9 @@ class Feeds:
         finally:
             self._heartbeat.beat()
         if cursor is None:
+            every = feed.pause() if feed.pause else feed.every
             self.pauses[name] = Pause.of(
-                min(feed.every, _UNREADY_SECONDS) if self._unready[name] else feed.every, context.clock()
+                min(every, _UNREADY_SECONDS) if self._unready[name] else every, context.clock()
             )
             changed = FeedState(state.cursor, state.drained if pull.advanced else pull.drain)
         else:
@@ -125,7 +126,8 @@ class Feeds:
             changed = state._replace(cursor=cursor) if is_still_halted else FeedState(cursor, state.drained)
         if cursor is None or drafts:
             self._failures[name] = 0
-        changed = changed._replace(problems=tuple(map(safe, feed.problems())))
+        copy = tuple(feed.state(state.copy, any(pulled) or changed.cursor != state.cursor))
+        changed = changed._replace(problems=tuple(map(safe, feed.problems())), copy=copy)
         for text in changed.problems:
             if text not in state.problems:
                 log.warning("%s", text)
@@ -138,7 +140,13 @@ class Feeds:
                     registered_keys.register(txn, KeyLane(self._source, kind), keys, context.clock())
                 for kind, rows in pulled.sent:
                     sent_rows.put(txn, self._source, kind, rows)
+                for kind, count in pulled.applied.counts.items() if pulled.applied else ():
+                    key = self._source, kind, "applied"
+                    SETTLED.put(txn, key, SETTLED.get(txn, key, 0) + count)
                 FEEDS.put(txn, (self._source, name), changed)
+            if pulled.applied and context.recorder:
+                (receiver,) = context.app.receivers
+                context.recorder.cut_applied(receiver, *pulled.applied)
             if pulled.registered:
                 for worker in context.layout.formation(self._source).workers:
                     context.folder.ring(worker)
@@ -200,6 +208,7 @@ class Feeds:
                 is_forked=isinstance(error, Forked),
                 is_away=isinstance(error, Unavailable),
                 accepted=pack(error.cursor) if isinstance(error, Forked) and error.cursor else None,
+                copy=state.copy,
             )
             FEEDS.put(txn, (self._source, name), failed)
         pause = backoff(RETRY.pauses, count - 1)

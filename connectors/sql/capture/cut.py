@@ -1,0 +1,207 @@
+"""A cut: all that has changed in a sync's source since the last cut, read under one snapshot.
+
+A target that had the last cut, and takes this one in a single transaction, shows only states that the source had.
+"""
+
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from typing import NamedTuple
+
+from restante.connectors.sql.capture.base import (
+    ADDED,
+    ARRIVED,
+    KEYED,
+    LABEL_LENGTH,
+    Capture,
+    Entry,
+    by_class,
+)
+from restante.connectors.sql.capture.progress import Cursor, Progress
+from restante.connectors.sql.capture.reconciliation import FeedContext, Reconciliation
+from restante.connectors.sql.capture.source_tables import SourceTables
+from restante.connectors.sql.capture.staleness import StalenessChecks
+from restante.connectors.sql.capture.table_rows import TableRows
+from restante.connectors.sql.reader import CastFailed
+from restante.connectors.sql.spool import Spool
+from restante.runtime.ports.source import Pulled
+from restante.runtime.ports.target import Row
+
+_WORTH_PIPING = 256  # rows
+_MOST_SCANS = 4  # of a table with no key, one for each page of its changes; then comparing it is cheaper
+_LEAVING = tuple(mark for mark in KEYED if mark not in ARRIVED)
+
+
+class Refused(Exception):
+    """The cut cannot be applied whole, so its rows have to go one by one."""
+
+
+class NewRows(NamedTuple):
+    """Rows that the log calls new, and that may pass undecoded."""
+
+    key_query: str
+    entries: list[Entry]
+
+
+class _Collector(TableRows):
+    """Puts into a cut what would otherwise become messages."""
+
+    def __init__(self, rows: TableRows, cut: "Cut") -> None:
+        vars(self).update(vars(rows))
+        self._cut = cut
+
+    def puts(self, rows: Sequence[Row], *, are_new: bool = False) -> Pulled:
+        if rows:
+            self._cut.puts.add(self.as_fields(rows, are_new) if self.mapping.is_keyless else rows, self.codec.name)
+        return self.record.adding(rows)
+
+    def deletes(self, keys: Sequence[Row]) -> Pulled:
+        cut, table, name = self._cut, self.table, self.codec.name
+        if keys and self.mapping.is_keyless:
+            cut.removals.add(self.as_fields(self.unlinked(keys, 0), False), name)
+        elif whole := [key for key in keys if None not in key]:
+            cut.deletes.add(whole, name)
+        if not self.mapping.is_keyless and any(None in key for key in keys):
+            if table.reader.has_nulls(table.bound.table, table.bound.key):
+                raise Refused(f"a row of {self.mapping.table} has NULL in its key")
+        if (forgotten := self.record.removing(keys)).sent:
+            cut.forgotten.add(forgotten)
+        return Pulled()
+
+
+class Cut:
+    """Its spools hold pages by class. Nothing of the cursor changes until the cut has been applied."""
+
+    def __init__(self, capture: Capture, tables: SourceTables, cursor: Cursor, *, follows_on: bool) -> None:
+        """`follows_on` says that the target has the last cut, and nothing that the log is yet to give."""
+        self._capture = capture
+        self._tables = tables
+        self._cursor = cursor
+        self._follows_on = follows_on
+        self._entries = Spool[list[Entry]]()
+        self._pages: dict[str, int] = {}
+        self._leaving: set[str] = set()  # the classes with entries for other rows than new ones
+        self.progress: dict[str, Progress] = {}  # of the tables that the cut touches
+        self.changes = 0
+        self.removals = Spool[Sequence[Row]]()  # from tables with no key
+        self.new_rows = Spool[NewRows]()
+        self.puts = Spool[Sequence[Row]]()
+        self.deletes = Spool[Sequence[Row]]()
+        self.forgotten = Spool[Pulled]()  # changes to the record of sent rows, for after the commit
+
+    def __bool__(self) -> bool:
+        return any((self.removals, self.new_rows, self.puts, self.deletes))
+
+    def close(self) -> None:
+        for spool in (self._entries, self.removals, self.new_rows, self.puts, self.deletes, self.forgotten):
+            spool.clear()
+
+    @property
+    def tables(self) -> dict[str, TableRows]:
+        """Parents first."""
+        return {name: rows for name, rows in self._tables.readable.items() if name in self.progress}
+
+    @property
+    def to_reconcile(self) -> list[str]:
+        return [name for name in self.tables if not self.progress[name].is_reconciled]
+
+    def _progress_of(self, name: str) -> Progress:
+        if name not in self.progress:
+            self.progress[name] = deepcopy(self._cursor.copied[name])
+        return self.progress[name]
+
+    def read_log(self) -> Iterator[Pulled]:
+        """The first part. It finds out which tables have to be reconciled."""
+        cursor, readable, gains = self._cursor, self._tables.readable, dict[str, int]()
+        labels = {label: name for label, name in self._tables.labels.items() if name in cursor.copied}
+        for batch in self._capture.take_all(cursor):
+            self._follows_on &= not batch.may_repeat
+            for name in cursor.copied if batch.has_gap else ():
+                self._progress_of(name).ask()
+            for name, entries in by_class(batch.entries, labels).items():
+                marks = [entry.label[LABEL_LENGTH:] for entry in entries]
+                gains[name] = gains.get(name, 0) + self._progress_of(name).note(marks, is_readable=name in readable)
+                self._entries.add(entries, name)
+                self._pages[name] = self._pages.get(name, 0) + 1
+                self.changes += sum(entry.rows for entry in entries)
+                if set(marks).difference(ARRIVED):
+                    self._leaving.add(name)
+            yield Pulled()
+        for name, rows in readable.items():
+            if not cursor.copied[name].is_reconciled:
+                self._progress_of(name)
+            if name in gains:
+                progress = self.progress[name]
+                StalenessChecks.check_count(self._capture, rows, progress, cursor)
+                progress.count = None if progress.count is None else progress.count + gains[name]
+                if rows.mapping.is_keyless and self._pages[name] > _MOST_SCANS and not self._only_grows(rows):
+                    progress.ask()
+
+    def _only_grows(self, rows: TableRows) -> bool:
+        """Whether the log has all there is to know of a table with no key, so that neither end has to scan it."""
+        name = rows.codec.name
+        return self._follows_on and name not in self._leaving and self.progress[name].is_reconciled and _is_plain(rows)
+
+    def read_rows(self, feed: FeedContext) -> Iterator[Pulled]:
+        """The second part. What it yields are additions to the record of sent rows, which may be stored at once."""
+        for name, own in self.tables.items():
+            rows, progress = _Collector(own, self), self.progress[name]
+            if progress.is_reconciled:
+                for entries in self._entries.pages(name):
+                    yield from self._read_page(rows, entries)
+                continue
+            if not progress.done:  # a new table, which the comparison finds missing
+                progress.done = True
+                progress.ask()
+            reconciliation = Reconciliation(rows, progress, feed)
+            try:
+                yield from (step or Pulled() for step in reconciliation.puts())
+                yield from self._read_beside(reconciliation)
+                yield from (step or Pulled() for step in reconciliation.deletes())
+            finally:
+                reconciliation.close()
+
+    def _read_beside(self, reconciliation: Reconciliation) -> Iterator[Pulled]:
+        """The comparison may not know that a row is the source's to delete, or that a cascade will change it."""
+        rows, is_keyless = reconciliation.rows, reconciliation.rows.mapping.is_keyless
+        for entries in () if is_keyless and reconciliation.may_delete else self._entries.pages(rows.codec.name):
+            try:
+                keys = self._capture.changed_keys(rows.table, entries, _LEAVING if is_keyless else KEYED)
+            except CastFailed:  # they were logged when the key had another type
+                continue
+            for current in rows.current_in_portions(keys):
+                reconciliation.note_logged(current.gone)
+                rows.deletes(current.gone)
+                yield rows.puts([] if is_keyless else current.rows)
+
+    def _read_page(self, rows: _Collector, entries: list[Entry]) -> Iterator[Pulled]:
+        mapping, marks = rows.mapping, set(KEYED)
+        only_grows = mapping.is_keyless and self._only_grows(rows)
+        if (only_grows or not mapping.is_keyless) and mapping.mirror and mapping.mirror.is_alike and _is_plain(rows):
+            new = sum(entry.rows for entry in entries if entry.label.endswith(ADDED))
+            if new >= _WORTH_PIPING and (query := self._capture.key_query(rows.table, entries, [ADDED])):
+                self.new_rows.add(NewRows(query, entries), rows.codec.name)
+                marks.remove(ADDED)
+        yield from self._decode(rows, entries, marks, is_appended=only_grows)
+
+    def decode(self, name: str, new: NewRows) -> Iterator[Pulled]:
+        """For rows that could not pass undecoded after all."""
+        rows = _Collector(self._tables.readable[name], self)
+        return self._decode(rows, new.entries, {ADDED}, is_appended=rows.mapping.is_keyless)
+
+    def _decode(
+        self, rows: _Collector, entries: list[Entry], marks: set[str], *, is_appended: bool
+    ) -> Iterator[Pulled]:
+        if not marks.intersection(entry.label[LABEL_LENGTH:] for entry in entries):
+            return
+        keys = self._capture.changed_keys(rows.table, entries, marks)
+        if is_appended:
+            yield rows.puts(rows.unlinked(keys, 1), are_new=True)
+            return
+        for current in rows.current_in_portions(keys):
+            rows.deletes(current.gone)
+            yield rows.puts(current.rows)
+
+
+def _is_plain(rows: TableRows) -> bool:
+    """Whether a row's own values are all that is needed to write it."""
+    return not (rows.record.is_kept or any(field.join for field in rows.mapping.derived.values()))

@@ -1,0 +1,165 @@
+"""Writes a cut inside one transaction of the target, in an order that its constraints allow.
+
+Rows are written parents first, and then deleted children first. What a constraint refuses is tried again after the
+rest. What is still left, such as a cycle or a swap of unique values, is written together, as the ledger would have it.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from restante.connectors.sql.capture.cut import Cut, NewRows, Refused
+from restante.connectors.sql.capture.table_rows import TableRows
+from restante.connectors.sql.spool import Spool
+from restante.connectors.sql.target import SyncTarget
+from restante.runtime.faults.halving import halves
+from restante.runtime.messages.frames import Key
+from restante.runtime.ports.source import Pulled
+from restante.runtime.ports.target import Change, Fault, KeyClash, Obstacle, Row, WrongParent
+
+MOST_TOGETHER = 100_000  # rows, all of which are in memory
+_MOST_BYTES_TOGETHER = 128 * 2**20
+Pages = Spool[Sequence[Row]]
+
+
+class CutWriter:
+    def __init__(self, cut: Cut, target: SyncTarget) -> None:
+        self._cut = cut
+        self._target = target
+        self._tables = cut.tables
+        self._names = {rows.mapping.table: name for name, rows in self._tables.items()}
+        self._error = ""  # the last that a constraint gave
+        self.written = Counter[str]()  # by class
+
+    def steps(self) -> Iterator[Pulled]:
+        """Raises Refused if no order will do, and the target's own error if a row can never fit."""
+        cut = self._cut
+        yield from self._pass(splits=False)
+        while cut:
+            before = self.written.total()
+            yield from self._pass(splits=False)
+            self._write_together()
+            if self.written.total() == before:
+                yield from self._pass(splits=True)
+            if self.written.total() == before:
+                raise Refused(self._error)
+
+    def _attempt(self, action: Callable[[], object]) -> bool:
+        """Returns False if another row stands in the way."""
+        target = self._target
+        target.savepoint()
+        try:
+            action()
+            target.release()
+        except Exception as error:
+            if target.fault(error) not in (Fault.REFERENCE, Fault.UNIQUE) or not target.is_intact():
+                raise
+            target.undo()
+            self._error = str(error)
+            return False
+        return True
+
+    def _pass(self, *, splits: bool) -> Iterator[Pulled]:
+        """Tries each page once. With `splits` it also tries the parts of one that is refused, down to single rows."""
+        cut, put = self._cut, partial(self._put, splits=splits)
+        for name in reversed(self._tables):
+            yield from self._each_page(cut.removals, name, put)
+        for name in self._tables:
+            yield from self._pipe(name)
+            yield from self._each_page(cut.puts, name, put)
+        for name in reversed(self._tables):
+            yield from self._each_page(cut.deletes, name, self._delete)
+
+    def _each_page(
+        self, pages: Pages, name: str, write: Callable[[TableRows, Sequence[Row]], list[Row]]
+    ) -> Iterator[Pulled]:
+        for page in pages.take(name):
+            if left := write(self._tables[name], page):
+                pages.add(left, name)
+            self.written[name] += len(page) - len(left)
+            yield Pulled()
+
+    def _pipe(self, name: str) -> Iterator[Pulled]:
+        table = self._tables[name].table
+
+        def copy(new: NewRows) -> None:
+            self.written[name] += self._target.copy_undecoded(table, new.key_query)
+
+        for new in self._cut.new_rows.take(name):
+            if self._target.takes_undecoded(table) and self._attempt(partial(copy, new)):
+                yield Pulled()
+            else:
+                yield from self._cut.decode(name, new)
+
+    def _put(self, rows: TableRows, page: Sequence[Row], *, splits: bool) -> list[Row]:
+        """Returns the rows that have to wait."""
+        if self._attempt(lambda: self._target.upsert(rows.mapping, list(page), keep_order=False)):
+            return []
+        if not splits or len(page) == 1:
+            return list(page)
+        return [row for half in halves(page) for row in self._put(rows, half, splits=True)]
+
+    def _delete(self, rows: TableRows, keys: Sequence[Row]) -> list[Row]:
+        """Returns the keys of rows that others still refer to. A cascade would erase those without a word."""
+        target, held = self._target, set[int]()
+
+        def delete() -> None:
+            held.update(at for at, _ in target.referrers(rows.mapping, keys, 1))
+            held.update(target.unmapped_referrers(rows.mapping, keys, to_delete=True))
+            target.delete(rows.mapping, [key for at, key in enumerate(keys) if at not in held])
+
+        if not self._attempt(delete):
+            return list(keys)
+        self._error = f"a row of {rows.mapping.table} is still referred to" if held else self._error
+        return [keys[at] for at in sorted(held)]
+
+    def _write_together(self) -> None:
+        """Rows of tables with no key are left for the next pass, since nothing can refer to them."""
+        cut, keyed = self._cut, [name for name, rows in self._tables.items() if not rows.mapping.is_keyless]
+        if sum(pages.size(name) for pages in (cut.puts, cut.deletes) for name in keyed) > _MOST_BYTES_TOGETHER:
+            return
+        puts = {name: self._distinct(name, cut.puts, self._tables[name].table.key_of) for name in keyed}
+        deletes = {name: self._distinct(name, cut.deletes, list) for name in keyed}
+        sizes = Counter({name: len(puts[name]) + len(deletes[name]) for name in keyed})
+        if 0 < sizes.total() <= MOST_TOGETHER and self._attempt(partial(self._together, puts, deletes)):
+            self.written += sizes
+            for name in keyed:
+                cut.puts.forget(name)
+                cut.deletes.forget(name)
+
+    def _distinct(self, name: str, pages: Pages, key_of: Callable[[Row], Row]) -> dict[Key, Row]:
+        rows = [row for page in pages.pages(name) for row in page]
+        return dict(zip(self._tables[name].keys(list(map(key_of, rows))), rows))
+
+    def _together(self, puts: dict[str, dict[Key, Row]], deletes: dict[str, dict[Key, Row]]) -> None:
+        target, tables = self._target, self._tables
+
+        def changes(rows: dict[str, dict[Key, Row]]) -> list[Change]:
+            return [Change(tables[name].mapping, row) for name, own in rows.items() for row in own.values()]
+
+        def is_among(obstacle: Obstacle, *groups: dict[str, dict[Key, Row]]) -> bool:
+            name = self._names.get(obstacle.mapping.table, "")
+            return any(name in group and tables[name].keys([obstacle.key])[0] in group[name] for group in groups)
+
+        holders = {
+            (holder.mapping.table, repr(holder.key), tuple(holder.columns)): holder
+            for change in changes(puts)
+            for holder in target.holders(*change)
+        }
+        for holder in holders.values():
+            if not is_among(holder, puts, deletes):
+                raise KeyClash(f"a row of {holder.mapping.table} {holder.reason}")
+            target.vacate(holder)
+        target.upsert_together(changes(puts))
+        most = sum(map(len, deletes.values())) + 1
+        for name, rows in tables.items():
+            keys = rows.table.keys_of(list(puts.get(name, {}).values()))
+            if keys and target.bound(rows.mapping).clashing_key and len(target.find(rows.mapping, keys)) < len(keys):
+                raise KeyClash(f"{rows.mapping.table} takes two keys for the same")
+            if gone := list(deletes.get(name, {}).values()):
+                referrers = (obstacle for _, obstacle in target.referrers(rows.mapping, gone, most))
+                if target.unmapped_referrers(rows.mapping, gone, to_delete=True) or not all(
+                    is_among(each, deletes) for each in referrers
+                ):
+                    raise WrongParent(f"a row of {rows.mapping.table} is still referred to")
+        target.delete_together(changes(deletes))
