@@ -163,15 +163,16 @@ class Cut:
     def _read_beside(self, reconciliation: Reconciliation) -> Iterator[Pulled]:
         """The comparison may not know that a row is the source's to delete, or that a cascade will change it."""
         rows, is_keyless = reconciliation.rows, reconciliation.rows.mapping.is_keyless
-        for entries in () if is_keyless and reconciliation.may_delete else self._entries.pages(rows.codec.name):
+        puts_too = not (is_keyless or _is_plain(rows))
+        for entries in () if reconciliation.may_delete and not puts_too else self._entries.pages(rows.codec.name):
             try:
-                keys = self._capture.changed_keys(rows.table, entries, _LEAVING if is_keyless else KEYED)
+                keys = self._capture.changed_keys(rows.table, entries, KEYED if puts_too else _LEAVING)
             except CastFailed:  # they were logged when the key had another type
                 continue
             for current in rows.current_in_portions(keys):
                 reconciliation.note_logged(current.gone)
                 rows.deletes(current.gone)
-                yield rows.puts([] if is_keyless else current.rows)
+                yield rows.puts(current.rows if puts_too else [])
 
     def _read_page(self, rows: _Collector, entries: list[Entry]) -> Iterator[Pulled]:
         mapping, marks = rows.mapping, set(KEYED)
