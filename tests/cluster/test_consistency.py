@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing, contextmanager, suppress
+from unittest import mock
 
 import psycopg
 import pytest
@@ -15,12 +16,14 @@ from restante.syncing.pair import Pair, topology_of
 from restante.testing import Harness
 from restante.topology.databases import parse_database
 from tests import servers
+from tests.cluster.test_exit_0_means_equal import ACCOUNTS
 from tests.cluster.test_follow import (
     BY_VALUE,
     CHANGES,
     CHANGES_BY_VALUE,
     LIVE,
     follow,
+    from_tables,
     numbers,
     random_change,
     wait_until_equal,
@@ -75,8 +78,8 @@ def story(name, kind, seed):
 
 
 @contextmanager
-def driven_sync(source, target):
-    pair = Pair(parse_database(source.url), parse_database(target.url))
+def driven_sync(source, target, **options):
+    pair = Pair(parse_database(source.url), parse_database(target.url), **options)
     with Harness(topology_of(followed_spec(pair, 2, creates=True), pair.folder), raises=False) as exchange:
         exchange.drain()
         yield exchange
@@ -308,3 +311,35 @@ def test_a_long_cut_of_a_file_without_wal_is_read_from_a_private_copy(new_db, mo
             exchange._exchange.step(next(iter(exchange._exchange.heartbeats)))
             assert target.count("customers") == target.count("notes")
         assert target.count("notes") > 0 and copy_of(exchange).consistent
+
+
+def test_a_cut_that_a_kill_makes_come_again_fires_no_trigger_twice(new_db, kind):
+    source, target = new_db(kind, ACCOUNTS + "INSERT INTO account VALUES (1, 0)"), new_db("sqlite", ACCOUNTS)
+    target.script("""CREATE TABLE seen (id int);
+        CREATE TRIGGER a AFTER INSERT ON entry BEGIN INSERT INTO seen VALUES (NEW.id); END;
+        CREATE TRIGGER b AFTER UPDATE ON entry BEGIN INSERT INTO seen VALUES (NEW.id); END""")
+    with driven_sync(source, target, triggers="fire") as exchange:
+        source("INSERT INTO entry VALUES (1, 1, 5)")
+        with mock.patch("restante.runtime.stages.formation.feeds.SETTLED") as counts, pytest.raises(SystemExit):
+            counts.put.side_effect = SystemExit  # after the target's commit, and before the data folder's
+            exchange.drain()
+        assert target.count("seen") == 1
+        exchange._exchange.restart(next(iter(exchange._exchange.heartbeats)))
+        source("INSERT INTO entry VALUES (2, 1, 5)")
+        exchange.drain()
+    assert target.column("SELECT id FROM seen") == [1, 2]
+
+
+def test_a_row_that_is_written_during_the_first_copy_reaches_a_handler_once(harness, new_db, kind):
+    db = new_db(kind, f"{LIVE} {numbers(3000)} INSERT INTO customers (id) SELECT 2 * i FROM n")
+    app, seen = from_tables(db.url, ignore=["agent"])
+    exchange, luck, keys = harness(app), random.Random(0), list(range(0, 6000, 2))
+    for key in luck.sample(range(1, 6000, 2), 30):
+        db("INSERT INTO customers (id) VALUES (?)", key)
+        keys.append(key)
+        exchange._exchange.step(next(iter(exchange._exchange.heartbeats)))
+    exchange.drain()
+    assert sorted(customer.id for customer in seen) == sorted(keys)
+    db("UPDATE customers SET email = email WHERE id = 0")
+    exchange.drain()
+    assert len(seen) == len(keys) + 1

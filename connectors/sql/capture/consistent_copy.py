@@ -102,7 +102,10 @@ class ConsistentCopy:
 
     def _cut(self, cursor: Cursor, follows_on: bool, is_hurried: bool, *, is_long: bool) -> Iterator[Pulled]:
         capture, reader, began = self._capture, self._capture.reader, time.time()
-        with closing(Cut(capture, self._tables, cursor, follows_on=follows_on)) as cut, ExitStack() as snapshot:
+        with (
+            closing(Cut(capture, self._tables, cursor, self._feed, follows_on=follows_on)) as cut,
+            ExitStack() as snapshot,
+        ):
             snapshot.enter_context(reader.snapshot() if is_long else reader.reading(is_patient=False))
             if reader.tables() is not self._tables.seen:
                 raise Altered(f"{reader.database} is being altered.")
@@ -142,7 +145,7 @@ class ConsistentCopy:
             raise _NotDue
         began = time.monotonic()
         try:
-            yield from watched(cut.read_rows(self._feed))
+            yield from watched(cut.read_rows())
         except CastFailed as error:
             raise Refused(str(error)) from None
         if is_reconciling:

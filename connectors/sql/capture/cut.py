@@ -21,7 +21,9 @@ from restante.connectors.sql.capture.reconciliation import FeedContext, Reconcil
 from restante.connectors.sql.capture.source_tables import SourceTables
 from restante.connectors.sql.capture.staleness import StalenessChecks
 from restante.connectors.sql.capture.table_rows import TableRows
+from restante.connectors.sql.comparison import fingerprinters
 from restante.connectors.sql.reader import CastFailed
+from restante.connectors.sql.schema import Table, find_name
 from restante.connectors.sql.spool import Spool
 from restante.runtime.ports.source import Pulled
 from restante.runtime.ports.target import Row
@@ -50,8 +52,8 @@ class _Collector(TableRows):
         self._cut = cut
 
     def puts(self, rows: Sequence[Row], *, are_new: bool = False) -> Pulled:
-        if rows:
-            self._cut.puts.add(self.as_fields(rows, are_new) if self.mapping.is_keyless else rows, self.codec.name)
+        if new := rows and self._cut.unwritten(self, rows):
+            self._cut.puts.add(self.as_fields(new, are_new) if self.mapping.is_keyless else new, self.codec.name)
         return self.record.adding(rows)
 
     def deletes(self, keys: Sequence[Row]) -> Pulled:
@@ -71,13 +73,17 @@ class _Collector(TableRows):
 class Cut:
     """Its spools hold pages by class. Nothing of the cursor changes until the cut has been applied."""
 
-    def __init__(self, capture: Capture, tables: SourceTables, cursor: Cursor, *, follows_on: bool) -> None:
+    def __init__(
+        self, capture: Capture, tables: SourceTables, cursor: Cursor, feed: FeedContext, *, follows_on: bool
+    ) -> None:
         """`follows_on` says that the target has the last cut, and nothing that the log is yet to give."""
         self._capture = capture
         self._tables = tables
         self._cursor = cursor
+        self._feed = feed
         self._follows_on = follows_on
         self._entries = Spool[list[Entry]]()
+        self._twins: dict[str, Table] = {}
         self._pages: dict[str, int] = {}
         self._leaving: set[str] = set()  # the classes with entries for other rows than new ones
         self.progress: dict[str, Progress] = {}  # of the tables that the cut touches
@@ -141,7 +147,7 @@ class Cut:
         name = rows.codec.name
         return self._follows_on and name not in self._leaving and self.progress[name].is_reconciled and _is_plain(rows)
 
-    def read_rows(self, feed: FeedContext) -> Iterator[Pulled]:
+    def read_rows(self) -> Iterator[Pulled]:
         """The second part. What it yields are additions to the record of sent rows, which may be stored at once."""
         for name, own in self.tables.items():
             rows, progress = _Collector(own, self), self.progress[name]
@@ -152,7 +158,7 @@ class Cut:
             if not progress.done:  # a new table, which the comparison finds missing
                 progress.done = True
                 progress.ask()
-            reconciliation = Reconciliation(rows, progress, feed)
+            reconciliation = Reconciliation(rows, progress, self._feed)
             try:
                 yield from (step or Pulled() for step in reconciliation.puts())
                 yield from self._read_beside(reconciliation)
@@ -184,6 +190,20 @@ class Cut:
                 marks.remove(ADDED)
         yield from self._decode(rows, entries, marks, is_appended=only_grows)
 
+    def unwritten(self, own: TableRows, rows: Sequence[Row]) -> Sequence[Row]:
+        """Leaves out rows that a killed worker has written already, if writing them again would fire a trigger."""
+        target, mirror = self._feed.target, own.mapping.mirror
+        if self._follows_on or not (target and mirror) or mirror.skips_triggers or _refers_by_value(own):
+            return rows
+        self._twins = self._twins or target.tables()
+        if not ((twin := find_name(own.mapping.table, self._twins)) and self._twins[twin].triggers):
+            return rows
+        ours, theirs = fingerprinters(own.table, target, self._twins)
+        with target.reading(is_patient=False):
+            found = theirs.table.fetch(own.table.keys_of(rows))
+        written = {(name, state) for name, state, _ in (theirs.fingerprints(found) if found else ())}
+        return [row for row, (name, state, _) in zip(rows, ours.fingerprints(rows)) if (name, state) not in written]
+
     def decode(self, name: str, new: NewRows) -> Iterator[Pulled]:
         """For rows that could not pass undecoded after all."""
         rows = _Collector(self._tables.readable[name], self)
@@ -205,4 +225,9 @@ class Cut:
 
 def _is_plain(rows: TableRows) -> bool:
     """Whether a row's own values are all that is needed to write it."""
-    return not (rows.record.is_kept or any(field.join for field in rows.mapping.derived.values()))
+    return not (rows.record.is_kept or _refers_by_value(rows))
+
+
+def _refers_by_value(rows: TableRows) -> bool:
+    """Such a row may be changed by a cascade, while its parent is written."""
+    return any(field.join for field in rows.mapping.derived.values())
