@@ -78,9 +78,9 @@ def show(context: NodeContext, app: str, *, as_json: bool, check: bool, max_age:
             say("\n" + why_view.causes_text(causes))
     if not check:
         return 0
-    is_late = max_age is not None and any(
-        age > max_age for end in status.receivers.values() for age in end.ages.values()
-    )
+    ages = [age for end in status.receivers.values() for age in end.ages.values()]
+    ages += [copy.lag_seconds or 0 for copy in status.copies.values()]
+    is_late = max_age is not None and any(age > max_age for age in ages)
     return UNSETTLED if status.problems or status.total("failed") or is_late else 0 if status.is_running else FAILURE
 
 

@@ -50,6 +50,13 @@ def observe(meter: "Meter", app: Topology) -> None:
         for name, receiver in status.receivers.items():
             yield from ((receiver.ages.get(kind, 0.0), {"receiver": name, "class": kind}) for kind in receiver.classes)
 
+    def of_copies(field: str) -> Callable[[Status], Readings]:
+        return lambda status: (
+            (value, {"source": name})
+            for name, copy in status.copies.items()
+            if (value := getattr(copy, field)) is not None
+        )
+
     def restarts(status: Status) -> Readings:
         return (
             (max(0, Heartbeat(folder.heartbeat(each)).starts - 1), {"worker": str(each)}) for each in layout.workers
@@ -60,4 +67,6 @@ def observe(meter: "Meter", app: Topology) -> None:
     meter.create_observable_gauge("restante.unsettled", callbacks(by_state(UNSETTLED)), "{message}", "Open, by state")
     meter.create_observable_gauge("restante.stage.depth", callbacks(depths), "{message}", "Waiting for each stage")
     meter.create_observable_gauge("restante.oldest.age", callbacks(ages), "s", "Of the oldest unsettled message")
+    meter.create_observable_gauge("restante.copy.lag", callbacks(of_copies("lag_seconds")), "s", "Behind the tables")
+    meter.create_observable_gauge("restante.copy.retained", callbacks(of_copies("retained_bytes")), "By", "Of the log")
     meter.create_observable_counter("restante.restarts", callbacks(restarts), "{restart}", "In this run")

@@ -263,6 +263,7 @@ def test_a_paused_or_stopped_copy_stands_still_and_shows_its_lag(new_db, start, 
     restante("pause", "sync")
     transact(source, ["INSERT INTO customers (id) VALUES (1)", "INSERT INTO invoices VALUES (1, 0, 1)"])
     wait_until(lambda: copy_status()["lag_seconds"] > 1)
+    restante("status", "sync", "--check", "--max-age", 1, code=3)
     run.stop()
     assert "paused" in restante("sync", source.url, target.url, "--data", "sync", code=3)
     assert copy_status()["consistent"] and not target.count("customers")
