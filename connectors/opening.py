@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -14,6 +14,7 @@ from restante.connectors.sql.capture.table_feed import TableFeed
 from restante.connectors.sql.dialect import Dialect, dialect_of
 from restante.connectors.sql.outbox.feed import OutboxFeed
 from restante.connectors.sql.reader import RequiredRights, SqlReader
+from restante.runtime.faults.logs import log
 from restante.runtime.messages.drafts import Drafter
 from restante.runtime.operations.published_rows import StoredPublishedRows
 from restante.runtime.ports.bus import Bus
@@ -25,6 +26,7 @@ from restante.topology.brokers import RABBITMQ, Broker
 from restante.topology.databases import REGISTRY, Database
 from restante.topology.endpoints import OUTBOX_FEED, TABLES_FEED, Feed, Receiver, Source
 from restante.topology.errors import TopologyError, Unavailable, UsageError
+from restante.topology.tables import CaptureKind
 
 
 def _imported(module: str, needed_by: object, extra: str) -> ModuleType:
@@ -56,12 +58,15 @@ def open_target(receiver: Receiver, context: NodeContext) -> Target:
     return connector(receiver.database).target(receiver, context)
 
 
-def capture_of(reader: SqlReader, topology: str, source: str) -> Capture:
-    return capture_named(reader, log_name(reader_name(topology, source)))
+def capture_of(reader: SqlReader, topology: str, source: str, kind: str = "") -> Capture:
+    return capture_named(reader, log_name(reader_name(topology, source)), kind)
 
 
-def capture_named(reader: SqlReader, log: str) -> Capture:
-    return connector(reader.database).capture(reader, log)
+def capture_named(reader: SqlReader, name: str, kind: str = "") -> Capture:
+    dialect = connector(reader.database)
+    if kind == CaptureKind.LOG and not dialect.has_readable_log:
+        raise UsageError(f"{reader.database} has no log that changes can be captured from; ask for triggers instead.")
+    return dialect.capture(reader, name, kind)
 
 
 def capture_logs(reader: SqlReader) -> list[str]:
@@ -89,7 +94,9 @@ class SourceConnections:
         self._consumers: dict[str, Any] = {}
         if source.database and source.tables:
             reader = self._open(source.database, writable=_is_followed(source))
-            capture = capture_of(reader, context.app.name, source.name) if _is_followed(source) else None
+            capture = (
+                capture_of(reader, context.app.name, source.name, source.capture) if _is_followed(source) else None
+            )
             mirror = next(iter(source.tables.values())).mirror
             target = self._open(mirror.target) if mirror else None
             tables = TableFeed(
@@ -163,22 +170,37 @@ def check_databases(app: Topology) -> list[str]:
     return outages
 
 
-def install_capture(app: Topology, *, of_sync: bool = False) -> None:
-    """Installs the capture triggers of a topology's sources, or with `of_sync` those of a sync.
+def install_capture(app: Topology, *, of_sync: bool = False) -> list[str]:
+    """Installs the capture of a topology's sources, or with `of_sync` that of a sync. Returns its descriptions.
 
-    A sync does this once, and not for each cluster that it starts. The feed mends the triggers after a migration.
+    A sync does this once, and not for each cluster that it starts. The feed mends the capture after a migration.
     """
+    descriptions = []
     for source in app.sources.values():
         if source.database and _is_followed(source) and _is_sync(source) == of_sync:
             with (
                 suppress(Unavailable, TopologyError) if of_sync else suppress(Unavailable),
                 open_reader(source.database, writable=True) as reader,
             ):
-                tables, capture = reader.tables(), capture_of(reader, app.name, source.name)
+                tables, capture = reader.tables(), capture_of(reader, app.name, source.name, source.capture)
                 bounds = [bind(mapping, source.tables, tables, reader) for mapping in source.tables.values()]
                 own = [bound.table for bound in bounds]
                 require_rights(reader, RequiredRights(own, ["SELECT"], own, own_table=POSITIONS))
-                capture.install(bounds)
+                with closing(capture):
+                    capture.install(bounds)
+                    descriptions.append(capture.description())
+                    for text in capture.warnings():
+                        log.warning("%s", text)
+    return descriptions
+
+
+def release_logs(app: Topology) -> None:
+    """For a data folder that is thrown away: removes each capture for which a server would keep its log."""
+    for source in app.sources.values():
+        if source.database and _is_followed(source):
+            with suppress(Unavailable, UsageError), open_reader(source.database, writable=True) as reader:
+                if (capture := capture_of(reader, app.name, source.name)).retained_bytes() is not None:
+                    capture.uninstall()
 
 
 def require_rights(reader: SqlReader, needs: RequiredRights) -> None:
@@ -189,7 +211,7 @@ def require_rights(reader: SqlReader, needs: RequiredRights) -> None:
         )
 
 
-def uninstall_capture(database: Database, topology: str, source: str) -> bool:
-    """Returns whether there was anything to remove."""
+def uninstall_capture(database: Database, topology: str, source: str) -> list[str]:
+    """Returns what it has removed."""
     with open_reader(database, writable=True) as reader:
         return capture_of(reader, topology, source).uninstall()

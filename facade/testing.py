@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from restante.actors.driven import DrivenExchange
+from restante.connectors.opening import release_logs
 from restante.runtime.faults.calling import Abort
 from restante.runtime.faults.text import error_line
 from restante.runtime.ledger.records import Head
@@ -80,6 +81,7 @@ class Harness:
 
     def close(self) -> None:
         self._exchange.close()
+        release_logs(self._context.app)
         self._folder.cleanup()
 
     @property

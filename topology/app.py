@@ -15,6 +15,7 @@ from restante.topology.databases import parse_database
 from restante.topology.endpoints import F, Receiver, Source, checked_function
 from restante.topology.errors import TopologyError, brief, choices
 from restante.topology.policies import Defer, Delivery, Policy, Retry, seconds, whole_number
+from restante.topology.tables import CaptureKind
 
 C = TypeVar("C", bound=type)
 MAX_WORKERS = 64
@@ -143,16 +144,32 @@ class Topology:
 
         return attach
 
-    def source(self, name: str, *, database: str | None = None, workers: int = 1, node: str = DEFAULT_NODE) -> Source:
+    def source(
+        self,
+        name: str,
+        *,
+        database: str | None = None,
+        workers: int = 1,
+        node: str = DEFAULT_NODE,
+        capture: Literal["log", "triggers"] | None = None,
+    ) -> Source:
         """Declares a source. `workers` sizes its formation pool, which runs its formers and feeds.
 
         With a `database`, programs can publish inside their own transactions there, and its tables can be followed.
+        `capture` says how. By default that is from the database's log where it can be, and otherwise with triggers.
         """
         if checked_name("a source", name) in self.sources:
             raise TopologyError(f"The source {name!r} is declared twice; keep the first one's return value.")
         size = whole_number(f"workers= of source {name!r}", workers, 1, MAX_WORKERS)
         origin = None if database is None else parse_database(database)
-        self.sources[name] = Source(name, origin, size, checked_node(f"source {name!r}", node), self.message_class)
+        if capture is not None and capture not in tuple(CaptureKind):
+            raise TopologyError(
+                f"capture= of source {name!r} is {brief(capture)}. {choices(capture, map(str, CaptureKind))}"
+            )
+        if capture and not origin:
+            raise TopologyError(f"The source {name!r} has capture= and no tables to capture; give it database= too.")
+        home = checked_node(f"source {name!r}", node)
+        self.sources[name] = Source(name, origin, size, home, self.message_class, capture=capture or "")
         return self.sources[name]
 
     def receiver(

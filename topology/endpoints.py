@@ -72,6 +72,7 @@ class Source:
     formers: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
     feeds: dict[str, Feed] = field(default_factory=dict)
     tables: dict[str, TableMapping] = field(default_factory=dict)
+    capture: str = ""  # the kind that was asked for, if any
     has_outbox: bool = True
     stops_once_drained: bool = False  # for a run that then exits, which busy writers would otherwise keep going
     problems: Sequence[str] = ()  # of a sync: migrations that the target has yet to get
@@ -95,7 +96,7 @@ class Source:
     def table(
         self, cls: type, name: str, *, columns: Mapping[str, str] | None = None, ignore: Sequence[str] = ()
     ) -> None:
-        """Publishes a table's rows, and then each change to them, which capture triggers register.
+        """Publishes a table's rows, and then each change to them, which change data capture notices.
 
         `columns` maps a field to its column where the names differ. A column with no field must be listed in `ignore`,
         so that a new one is never dropped unnoticed.

@@ -14,6 +14,13 @@ KEYLESS_FIELDS = ("digest", "copies", "is_first")
 copies there are, and whether the target is known to have none yet."""
 
 
+class CaptureKind(enum.StrEnum):
+    """How a source's changes are noticed."""
+
+    LOG = "log"
+    TRIGGERS = "triggers"
+
+
 class Join(NamedTuple):
     columns: tuple[str, ...]
     parent: str

@@ -34,6 +34,7 @@ class Dialect(OutboxDialect):
 
     has_sequences: bool  # a counter is an object of its own, which `sync --create` can make
     has_stable_oids: bool  # a table keeps its `oid` for life, and no later table gets the same one
+    has_readable_log = False  # changes can be captured from the server's own log
 
     @abstractmethod
     def types(self) -> TypeSystem:
@@ -52,8 +53,11 @@ class Dialect(OutboxDialect):
         """For the target of a sync."""
 
     @abstractmethod
-    def capture(self, reader: SqlReader, log: str) -> Capture:
-        """The change data capture that goes by the name `log`, whether or not it is installed."""
+    def capture(self, reader: SqlReader, log: str, kind: str = "") -> Capture:
+        """The change data capture that goes by the name `log`, whether or not it is installed.
+
+        `kind` is the one that the user has asked for, if any. It connects on first use.
+        """
 
     @abstractmethod
     def capture_logs(self, reader: SqlReader) -> list[str]:

@@ -9,6 +9,7 @@ import typer
 from restante.cli.options import App, AsJson, Http, Node, Yes, refuse_options
 from restante.cli.output import say
 from restante.topology.databases import URL_FORMS, parse_database
+from restante.topology.tables import CaptureKind
 
 if TYPE_CHECKING:
     from restante.syncing.pair import Pair
@@ -50,6 +51,7 @@ def _pair(
     *,
     delete: bool = False,
     keep_extra: bool = False,
+    capture: CaptureKind | None = None,
 ) -> "Pair":
     from restante.syncing.pair import Pair
     from restante.topology.tables import Extra
@@ -70,6 +72,7 @@ def _pair(
         data,
         Extra.DELETE if delete else Extra.KEEP if keep_extra else None,
         str(triggers or ""),
+        str(capture or ""),
     )
 
 
@@ -79,9 +82,10 @@ def sync(
     create: Annotated[
         bool, typer.Option("--create", help="Make what the target lacks, also after a migration. Never drops.")
     ] = False,
-    follow: Annotated[
-        bool, typer.Option("--follow", help="Install capture triggers, copy, then follow changes.")
-    ] = False,
+    follow: Annotated[bool, typer.Option("--follow", help="Copy, then follow the source's changes.")] = False,
+    capture: Annotated[
+        CaptureKind | None, typer.Option(help="How --follow notices changes; by default from the log where it can.")
+    ] = None,
     delete: Annotated[bool, typer.Option("--delete", help="Delete the rows that only the target has.")] = False,
     keep_extra: KeepExtra = False,
     target_triggers: TargetTriggers = None,
@@ -99,8 +103,20 @@ def sync(
     from restante.cli.follow_run import FollowRun
     from restante.cli.sync_run import SyncRun
 
+    if not follow:
+        refuse_options("A sync without --follow", {"--capture": capture})
     pair = _pair(
-        source, target, tables, exclude, schema, to_schema, data, target_triggers, delete=delete, keep_extra=keep_extra
+        source,
+        target,
+        tables,
+        exclude,
+        schema,
+        to_schema,
+        data,
+        target_triggers,
+        delete=delete,
+        keep_extra=keep_extra,
+        capture=capture,
     )
     raise typer.Exit((FollowRun if follow else SyncRun)(pair, workers, http).run(create=create))
 
@@ -134,10 +150,10 @@ def uninstall(
     data: Data = None,
     node: Node = None,
     log: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Remove this log and its triggers, whoever made them.")
+        str | None, typer.Option(metavar="NAME", help="Remove the capture of this name, whoever made it.")
     ] = None,
 ) -> None:
-    """Remove the capture triggers of a sync or a topology; for a sync also its receipts and data folder."""
+    """Remove the triggers or replication slot of a sync or a topology; for a sync also its receipts and data folder."""
     from restante.cli import uninstall_run
 
     if log:

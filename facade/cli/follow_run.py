@@ -8,7 +8,6 @@ from restante.actors.launcher import lock_folder
 from restante.cli import foreground
 from restante.cli.output import complain, counted, say, say_list
 from restante.cli.sync_run import SyncRun
-from restante.connectors.opening import install_capture
 from restante.runtime.operations.status import Status, StatusReader
 from restante.syncing import mirror
 from restante.syncing.mirror import Spec
@@ -40,7 +39,7 @@ class FollowRun(SyncRun):
                     plan = self._watch(plan, app, time.sleep, create=create)
                 continue
             if is_first:
-                install_capture(app, of_sync=True)
+                self._install_capture(app)
             try:
                 with foreground.running(app, self._http, self.folder_name) as cluster:
                     self._tell_left_out(plan) if is_first else say_list("Not created:", plan.carried.left_out)

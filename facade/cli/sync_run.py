@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from restante.actors import wiring
 from restante.cli import foreground
-from restante.cli.output import FAILURE, UNSETTLED, counted, duration, say, say_list
+from restante.cli.output import FAILURE, UNSETTLED, complain, counted, duration, say, say_list
 from restante.connectors.opening import install_capture
 from restante.connectors.sql.reader import Altered
 from restante.runtime.operations.review import Review, Selection
@@ -20,6 +20,7 @@ from restante.runtime.operations.status import Status, StatusReader
 from restante.syncing import mirror, sequences
 from restante.syncing.mirror import Spec
 from restante.syncing.pair import Pair, Plan, topology_of
+from restante.syncing.retention import retained_bytes
 from restante.syncing.survey import Survey
 from restante.topology.app import Topology
 from restante.topology.errors import RestanteError
@@ -50,6 +51,8 @@ class SyncRun:
             except foreground.Interrupted:
                 rest = "The same command goes on from here" if follows else "The copy is incomplete; run it again"
                 say(f"Stopped. {rest}.")
+                if follows and retained_bytes(survey.source.database, pair.name, mirror.SOURCE) is not None:
+                    say("Its replication slot keeps the source's log until it runs again, or `restante uninstall`.")
                 return 0 if follow else FAILURE
 
     def _first_plan(self, survey: Survey, *, create: bool) -> Plan:
@@ -86,6 +89,10 @@ class SyncRun:
         spec = pair.switch_to(spec)
         return spec, topology_of(spec, pair.folder)
 
+    def _install_capture(self, app: Topology) -> None:
+        for text in install_capture(app, of_sync=True):
+            complain(text, prefix="")
+
     @staticmethod
     def _retry_failed(app: Topology) -> None:
         """The target may have been altered to take them."""
@@ -102,7 +109,7 @@ class SyncRun:
         reader = StatusReader(app)
         status = before = reader.read()
         if spec.tables:
-            install_capture(app, of_sync=True)
+            self._install_capture(app)
             with (
                 foreground.running(app, self._http, self.folder_name) as cluster,
                 foreground.progress(label, total(), before.total(*foreground.SETTLED)) as show,

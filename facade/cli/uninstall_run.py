@@ -24,13 +24,13 @@ def _logs(database: Database) -> list[str]:
 
 
 def _capture(database: Database, topology: str, source: str) -> list[str]:
-    return [f"the capture triggers and their log from {database}"] * uninstall_capture(database, topology, source)
+    return [f"{removed} from {database}" for removed in uninstall_capture(database, topology, source)]
 
 
 def _refuse_others(database: Database) -> None:
     if logs := _logs(database):
         raise UsageError(
-            f"{database} has no capture triggers under these names, but it has others: {', '.join(logs)}. They are "
+            f"{database} has no capture under these names, but it has others: {', '.join(logs)}. They are "
             "another sync's or topology's, or came with a dump, or the URLs were spelled otherwise. "
             "To remove one, run `restante uninstall SOURCE_URL --log NAME`."
         )
@@ -50,7 +50,7 @@ def of_log(database: Database, name: str) -> list[str]:
     if name not in (logs := _logs(database)):
         raise UsageError(f"{database} has no log {name!r}. {choices(name, logs)}")
     with open_reader(database if database.schema else _everywhere(database), writable=True) as reader:
-        return [f"{name} and its triggers from {database}"] * capture_named(reader, name).uninstall()
+        return [f"{removed} of {name} from {database}" for removed in capture_named(reader, name).uninstall()]
 
 
 def of_app(spec: str, node: str | None) -> list[str]:

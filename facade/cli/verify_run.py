@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from contextlib import closing
 from typing import NamedTuple
 
 import msgspec
@@ -11,7 +12,7 @@ from restante.cli import foreground
 from restante.cli.options import confirmed
 from restante.cli.output import FAILURE, UNSETTLED, columns, complain, counted, say, say_json, say_list
 from restante.cli.sync_run import SyncRun
-from restante.connectors.opening import capture_logs, capture_of
+from restante.connectors.opening import capture_logs
 from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.capture.base import REPAIR, label_of
 from restante.connectors.sql.comparison import DIFFERENT, EXTRA, MISSING
@@ -42,7 +43,7 @@ class VerifyRun:
         self._pair, self._survey, self._spec = pair, survey, survey.spec()
         self._context = context_of(app := topology_of(self._spec, pair.folder))
         self._mappings = app.sources[mirror.SOURCE].tables
-        self._capture = capture_of(survey.source, pair.name, mirror.SOURCE)
+        self._capture = survey.capture
         is_running = bool(survey.earlier) and pair.folder.is_running()
         self._follower = (
             Follower(pair, self._capture, StoredPublishedRows(self._context, mirror.SOURCE)) if is_running else None
@@ -100,7 +101,10 @@ def run(pair: Pair, *, repair: bool, yes: bool, as_json: bool) -> int:
     earlier = pair.followed()
     if repair and earlier and pair.extra and pair.extra is not earlier.extra:
         raise UsageError("This pair is followed without --keep-extra; give that to its sync first.")
-    with pair.surveying(follows=bool(earlier), workers=earlier.workers if earlier else None) as survey:
+    with (
+        pair.surveying(follows=bool(earlier), workers=earlier.workers if earlier else None) as survey,
+        closing(survey.capture),
+    ):
         pair.check(survey, writes=False)
         if repair:
             pair.require_followed_tables(survey)

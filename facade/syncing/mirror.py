@@ -71,6 +71,7 @@ class Spec(msgspec.Struct):
     mended: dict[str, int] = {}  # by table: counts what has been done to it that takes a comparison to make good
     problems: list[str] = []
     behind: dict[str, Baseline] = {}  # the tables that those are about
+    capture: str = ""  # the kind that was asked for, if any
 
     def twin_of(self, name: str) -> Twin:
         """Release 0.1 kept none."""
@@ -110,6 +111,7 @@ def build(plain: Mapping[str, Any], data_dir: str) -> Topology:
         *map(parse_database, (spec.source, spec.target)), all_schemas=spec.all_schemas
     )
     source.has_outbox, source.problems, source.stops_once_drained = False, spec.problems, spec.catches_up
+    source.capture = spec.capture
     for table in spec.tables.values():
         mapping = _Class(spec, table, source.database).declare(app, target.database)
         source.tables[mapping.message_class.name] = target.tables[mapping.message_class.name] = mapping

@@ -66,8 +66,9 @@ class Pair:
     only: Sequence[str] = ()
     without: Sequence[str] = ()
     data_dir: Path | None = None
-    extra: Extra | None = None  # if not given, these two are as the pair has been followed
+    extra: Extra | None = None  # if not given, these three are as the pair has been followed
     triggers: str = ""
+    capture: str = ""
 
     def __post_init__(self) -> None:
         ends = [
@@ -103,6 +104,7 @@ class Pair:
         options.all_schemas = earlier.all_schemas if earlier else is_whole
         options.extra = self.extra or (earlier or options).extra
         options.triggers = self.triggers or (earlier or options).triggers
+        options.capture = self.capture or (earlier or options).capture
         ends = mirror.databases(self.source, self.target, all_schemas=options.all_schemas)
         with open_reader(ends[0], writable=follows) as source, open_reader(ends[1], writable=True) as target:
             yield Survey(source, target, Choice(self.only, self.without), options, earlier)
@@ -118,11 +120,13 @@ class Pair:
             raise UsageError(f"The source and the target are the same database, {self.source}; name another target.")
         if writes and (log := survey.carried_capture()):
             raise UsageError(
-                "A dump has brought this pair's capture triggers to the target; "
+                "A dump has brought this pair's capture to the target; "
                 f"run `restante uninstall TARGET_URL --log {log}`."
             )
         if triggers := [each.text for each in survey.triggers() if writes]:
             raise UsageError("\n".join(triggers))
+        if writes and survey.options.follows:
+            survey.capture.check(list(survey.chosen.values()))
         if not is_strict:
             return
         found = list(survey.mismatches())

@@ -44,7 +44,8 @@ class Survey:
         self.theirs = tables_of(target)
         self.twins = {name: self.theirs[other] for name in self.chosen if (other := find_name(name, self.theirs))}
         self._baselines = earlier.baselines() if earlier else {}
-        self._exclusions = Exclusions(choice, self.ours, earlier, capture_of(source, options.name, SOURCE))
+        self.capture = capture_of(source, options.name, SOURCE, options.capture)
+        self._exclusions = Exclusions(choice, self.ours, earlier, self.capture)
 
     def again(self, earlier: Spec | None) -> "Survey":
         return Survey(self.source, self.target, self.choice, self.options, earlier)

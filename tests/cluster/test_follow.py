@@ -23,6 +23,7 @@ from tests.cluster.test_sync import PAIRS, contents, plainly
 from tests.servers import wait_until
 from tests.support import Customer, Invoice, Run, followed_spec, into_list, restante, shop
 
+FROM_THE_LOG = ("logical", "postgres")
 LIVE = """
     CREATE TABLE customers (id int PRIMARY KEY, email text UNIQUE,
         agent int REFERENCES customers ON DELETE SET NULL ON UPDATE CASCADE);
@@ -79,7 +80,7 @@ def stepped(source, target, seed, folder, changes=CHANGES):
     assert contents(target, plainly) == contents(source, plainly), seed
 
 
-@pytest.mark.parametrize(("kinds", "seeds"), [(PAIRS[0], 40), *((kinds, 4) for kinds in PAIRS[1:])], ids=str)
+@pytest.mark.parametrize(("kinds", "seeds"), [(PAIRS[0], 40), *((kinds, 4) for kinds in [*PAIRS[1:], FROM_THE_LOG])], ids=str)
 def test_any_interleaving_of_changes_and_steps_ends_equal(new_db, tmp_path, kinds, seeds):
     for seed in range(seeds):
         stepped(new_db(kinds[0], LIVE), new_db(kinds[1]), seed, tmp_path / "unused")
@@ -183,7 +184,7 @@ def converges(new_db, start, kinds, seed):
     )
 
 
-@pytest.mark.parametrize("kinds", PAIRS, ids="-".join)
+@pytest.mark.parametrize("kinds", [*PAIRS, FROM_THE_LOG], ids="-".join)
 def test_random_changes_and_kills_always_end_equal(new_db, start, kinds):
     converges(new_db, start, kinds, seed=4)
 
@@ -235,7 +236,7 @@ def test_triggers_are_installed_under_transactions_that_always_overlap(new_db, s
 def test_a_table_that_is_never_free_is_refused_by_name(new_db, start, monkeypatch):
     source, target = new_db("postgres", TWO_PARTITIONS), new_db("sqlite")
     follow(start, source, target).stop()
-    monkeypatch.setattr("restante.connectors.sql.postgres.capture._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("restante.connectors.sql.postgres.locking._PATIENCE_SECONDS", 0)
     with closing(source.connect()) as application:
         application.execute("BEGIN; SELECT FROM z")
         with pytest.raises(RestanteError, match=r"triggers on 'z' could not be changed .* run this command again"):

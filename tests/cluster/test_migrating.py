@@ -198,10 +198,10 @@ def do_as_told(target):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "1"))))
-@pytest.mark.parametrize("kind", ["sqlite", "postgres", "pgbouncer"])
+@pytest.mark.parametrize("kind", ["sqlite", "postgres", "logical", "pgbouncer"])
 def test_no_statement_fails_and_the_copy_ends_equal(request, new_db, start, stack, kind, seed):
     luck, stop = random.Random(f"{kind} {seed}"), threading.Event()
-    source = new_db("sqlite", SCHEMA) if kind == "sqlite" else new_db("postgres", SCHEMA + OF_POSTGRES)
+    source = new_db("postgres" if kind == "pgbouncer" else kind, SCHEMA + OF_POSTGRES * (kind != "sqlite"))
     target = new_db("sqlite" if kind == "sqlite" else "postgres")
     urls = source.url, target.url
     if kind == "pgbouncer":  # the application and Restante share its connections

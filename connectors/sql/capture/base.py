@@ -17,6 +17,7 @@ from restante.connectors.sql.schema import OWN_PREFIX, Table, Version, tag
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.ports.target import Row
 from restante.runtime.publishing.sql_outbox import OUTBOX, POSITIONS
+from restante.topology.tables import CaptureKind
 
 ROWS_A_ROUND = 1024
 ROWS_A_PAGE = 8192  # of `take_all`
@@ -39,12 +40,24 @@ def label_of(bound: BoundTable) -> str:
     return tag(bound.table.name, bound.key)
 
 
+class StreamMark(Struct, frozen=True, array_like=True):
+    """A spot in a server's own log."""
+
+    lsn: int = 0  # all that was committed before it has been read; 0 stands for wherever the stream begins
+    commit: int = 0  # where the last transaction that was read has its commit
+    time: int = 0  # of that commit, which tells it from another in the same spot of a restored server
+    changes: int | None = None  # how many of its changes have been read, unless all
+
+
 class LogPosition(Struct):
     """How far a log has been read."""
 
     serial: int | None = None  # of the last round, in a log whose rows are deleted
     taken: list[Any] = []  # that round's rows
     last: tuple[int, int | None] | None = None  # the id and nonce of the last row read, in a log whose rows stay
+    stream: str = ""  # in a server's own log: names the stream, and changes when that is made anew
+    mark: StreamMark = StreamMark()
+    owed: list[str] = []  # labels of locked tables, whose entries before the mark have yet to be read
 
 
 class Entry(NamedTuple):
@@ -74,9 +87,9 @@ class TriggerStep(NamedTuple):
 
 
 class Capture(ABC):
-    """One reader's triggers and log in a database. Other readers have their own."""
+    """One reader's triggers and log in a database, or its stream of the server's log. Others have their own."""
 
-    kind = "triggers"  # as `--capture` calls it
+    kind: str = CaptureKind.TRIGGERS
     log_class = ChangeLog
     can_skip = False  # it can leave a locked table's entries in the log, and read them later
 
@@ -90,6 +103,25 @@ class Capture(ABC):
     @abstractmethod
     def names(reader: SqlReader) -> list[str]:
         """The name of every log that the database has, or has triggers for."""
+
+    def check(self, tables: Sequence[Table]) -> None:
+        """Raises UsageError if the kind that was asked for cannot be installed. It changes nothing."""
+
+    def follow(self, bounds: Sequence[BoundTable]) -> dict[str, str]:
+        """Says which tables are wanted. Returns why some cannot be captured, by their names."""
+        return {}
+
+    def state(self) -> object:
+        """Something that changes when the capture needs mending although `reader.tables()` stays the same."""
+        return None
+
+    def description(self) -> str:
+        """Once it has been told what to follow: which kind it is, and why."""
+        return "Capturing changes with triggers."
+
+    def warnings(self) -> list[str]:
+        """After `install`: what the server's administrator should know."""
+        return []
 
     @abstractmethod
     def steps(self, bounds: Sequence[BoundTable]) -> list[TriggerStep]:
@@ -221,8 +253,8 @@ class Capture(ABC):
         """SQL for a table that has been without its triggers, which deletes its token. The label % means all."""
         return f"DELETE FROM {self.log.positions} WHERE name LIKE '{self.name}/{label}'"
 
-    def uninstall(self) -> bool:
-        """Returns whether there was anything to remove."""
+    def uninstall(self) -> list[str]:
+        """Returns what it has removed."""
         reader, has_log = self.reader, self.find_log()
         self.apply(steps := self.steps([]))
         drops = [f"DROP TABLE {self.log.table}"] * has_log
@@ -236,4 +268,4 @@ class Capture(ABC):
                 drops.append(f"DROP TABLE {positions}")
         if drops:
             self.write(drops)
-        return bool(has_log or steps)
+        return ["the capture triggers and their log"] * bool(has_log or steps)

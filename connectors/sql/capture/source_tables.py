@@ -8,10 +8,11 @@ from restante.connectors.sql.capture.table_rows import TableRows
 from restante.connectors.sql.reader import SqlReader
 from restante.connectors.sql.schema import Table, Version, find_name
 from restante.connectors.sql.table_reader import TableReader
+from restante.runtime.faults.logs import log
 from restante.runtime.messages.codec import Codecs
 from restante.topology.errors import TopologyError
 from restante.topology.lineage import Lineage
-from restante.topology.tables import Join, TableMapping
+from restante.topology.tables import CaptureKind, Join, TableMapping
 
 
 def bind(
@@ -54,6 +55,7 @@ class SourceTables:
         self.lineage = Lineage(codecs.app)
         self.mappings = {name: mappings[name] for name in sorted(mappings, key=self.lineage.depth)}
         self._tables: dict[str, Table] | None = None
+        self._state: object = None  # of the capture, when it was last mended
         self.readable: dict[str, TableRows] = {}  # by class, parents first
         self.held: dict[str, str] = {}  # by class, why the others cannot be read
         self.versions: dict[str, Version] = {}
@@ -71,8 +73,9 @@ class SourceTables:
                 held[name] = str(error)
         return readable, held
 
-    def _bound_and_not_swapped(self, capture: Capture) -> tuple[dict[str, TableRows], dict[str, str]]:
-        """Also holds a table that has lost its triggers. Where oids are not stable, it may be an excluded one."""
+    def _capturable(self, capture: Capture) -> tuple[dict[str, TableRows], dict[str, str]]:
+        """Also holds a table that the capture refuses, and one that has lost its triggers: where oids are not stable,
+        that may be an excluded one."""
         readable, held = self.bound()
         for name, rows in list(readable.items()):
             mirror, table = rows.mapping.mirror, rows.table.bound.table
@@ -81,6 +84,11 @@ class SourceTables:
                     f"The table {table.name!r} has been replaced, perhaps by an excluded one. "
                     "If this lasts, start the sync again."
                 )
+                del readable[name]
+        refusals = capture.follow([rows.table.bound for rows in readable.values()])
+        for name, rows in list(readable.items()):
+            if refusal := refusals.get(rows.table.bound.table.name):
+                held[name] = refusal
                 del readable[name]
         return readable, held
 
@@ -102,27 +110,33 @@ class SourceTables:
         """Mends the triggers if need be. Returns whether anything may have changed."""
         reader, capture = self._reader, self._capture
         with reader.reading(is_patient=not capture):
-            if reader.tables() is self._tables:
+            if reader.tables() is self._tables and (not capture or capture.state() == self._state):
                 return False
             if not capture:
                 self.readable, self.held = self.bound()
                 return True
+            capture.follow([rows.table.bound for rows in self.bound()[0].values()])
         capture.provide_log()
         with reader.reading(is_patient=False):
-            readable, held = self._bound_and_not_swapped(capture)
+            readable, held = self._capturable(capture)
             steps = capture.steps([rows.table.bound for rows in readable.values()])
         problems = capture.try_to_apply([step for step in steps if step.is_needed or not held])
         with reader.reading(is_patient=False):
-            tables, (readable, held) = reader.tables(), self._bound_and_not_swapped(capture)
+            state = capture.state()
+            tables, (readable, held) = reader.tables(), self._capturable(capture)
             bounds = {name: rows.table.bound for name, rows in readable.items()}
             steps, versions = capture.steps(list(bounds.values())), capture.versions(list(bounds.values()))
         is_settled = not any(step.is_needed or not held for step in steps)
         lacking = {step.table for step in steps if step.is_needed}
         for name, bound in bounds.items():
             if (table := bound.table.name) in lacking:
-                held[name] = f"The table {table!r} waits for its capture triggers. {problems.get(table, '')}".strip()
+                awaited = "its capture triggers" if capture.kind == CaptureKind.TRIGGERS else "its place in the log"
+                held[name] = f"The table {table!r} waits for {awaited}. {problems.get(table, '')}".strip()
                 del readable[name]
         self._tables, self.readable, self.held = tables if is_settled else None, readable, held
+        self._state = state
+        if readable and not (self._followed or any(mapping.mirror for mapping in self.mappings.values())):
+            log.info("%s: %s", reader.database, capture.description())  # a sync says so itself
         self._followed |= readable.keys()
         self.versions = {name: versions[bounds[name].table.name] for name in readable}
         self.labels |= {label_of(bound): name for name, bound in bounds.items()}

@@ -4,10 +4,8 @@ Nothing depends on them, and they on no column, so they stand in no migration's 
 the key and the log, and tries them in a block that writes nothing, and so costs no transaction id.
 """
 
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from itertools import cycle
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -19,7 +17,6 @@ from restante.connectors.sql.capture.base import (
     LABEL_LENGTH,
     ROWS_A_PAGE,
     ROWS_A_ROUND,
-    Capture,
     Entry,
     LogBatch,
     LogPosition,
@@ -28,23 +25,18 @@ from restante.connectors.sql.capture.base import (
 )
 from restante.connectors.sql.outbox.tables import positions_ddl
 from restante.connectors.sql.postgres.connection import SPELLING
+from restante.connectors.sql.postgres.keys import key_casts
+from restante.connectors.sql.postgres.locking import LockingCapture
 from restante.connectors.sql.postgres.publications import publications_of, published
 from restante.connectors.sql.postgres.quoting import literal
-from restante.connectors.sql.reader import Altered, Locked, SqlReader, prefix_of
+from restante.connectors.sql.reader import Altered, SqlReader, prefix_of
 from restante.connectors.sql.schema import LOG, Version, tag
 from restante.connectors.sql.spool import Spool
 from restante.connectors.sql.table_reader import TableReader
-from restante.runtime.faults.logs import log
 from restante.runtime.ports.target import Row
 from restante.runtime.publishing.sql_outbox import POSITIONS
 from restante.topology.databases import quote
-from restante.topology.errors import RestanteError, UsageError
 
-# The table's writers queue behind a request for its lock. The long wait outlasts transactions that always overlap.
-_LOCK_MILLISECONDS = (200, 200, 200, 1000)
-_PAUSE_SECONDS = 0.5  # in which they catch up
-_QUIET_ATTEMPTS = 3
-_PATIENCE_SECONDS = 60
 # Not a sequence: that would change what lastval() gives the application. Rows of one instant differ in their nonce.
 _NEXT_ID = "date_part('epoch', clock_timestamp()) * 1e6"
 _NONCE = "uuid_hash_extended(gen_random_uuid(), 0)"  # random() would repeat after the application's setseed()
@@ -70,12 +62,11 @@ class _Trigger(NamedTuple):
     version: str
 
 
-class PostgresCapture(Capture):
-    can_skip = True
+class TriggerCapture(LockingCapture):
+    subject = "triggers on"
 
     def __init__(self, reader: SqlReader, name: str) -> None:
         super().__init__(reader, name)
-        self._waits: dict[str, Iterator[int]] = defaultdict(lambda: cycle(_LOCK_MILLISECONDS))
         self._taken = Spool[list[tuple[int, int]]]()  # by `take_all`
 
     @staticmethod
@@ -83,6 +74,9 @@ class PostgresCapture(Capture):
         named = "SELECT relname FROM pg_class UNION SELECT proname FROM pg_proc"
         query = f"SELECT DISTINCT substring(relname FROM '^{LOG}') FROM ({named}) AS each WHERE relname ~ '^{LOG}'"
         return sorted(name for (name,) in reader.run(query))
+
+    def is_installed(self) -> bool:
+        return self.find_log() or bool(self._functions())
 
     def provide_log(self) -> None:
         if not (self.find_log() and self.schema in self.reader.homes_of(POSITIONS)):
@@ -206,45 +200,6 @@ class PostgresCapture(Capture):
             for bound in bounds
         }
 
-    def _take(self, step: TriggerStep) -> None:
-        """A transaction that locked several tables would hold up their writers while it waited for the last, and could
-        deadlock with them."""
-        with self.reader.writing():
-            self.reader.run("; ".join([f"SET LOCAL lock_timeout = {next(self._waits[step.table])}", *step.statements]))
-        del self._waits[step.table]
-
-    def apply(self, steps: Sequence[TriggerStep]) -> None:
-        for step in steps:
-            self._take_when_free(step)
-
-    def _take_when_free(self, step: TriggerStep) -> None:
-        deadline, attempts = time.monotonic() + _PATIENCE_SECONDS, 0
-        while True:
-            try:
-                return self._take(step)
-            except Locked:
-                if time.monotonic() > deadline:
-                    raise RestanteError(
-                        f"The triggers on {step.table!r} could not be changed in {_PATIENCE_SECONDS} s without holding "
-                        "up its users: it always had a long transaction open. End that, or choose a quieter time, "
-                        "and run this command again."
-                    ) from None
-                if (attempts := attempts + 1) == _QUIET_ATTEMPTS:
-                    log.warning("Waiting for the open transactions on %r to end, to change its triggers.", step.table)
-                time.sleep(_PAUSE_SECONDS)
-
-    def try_to_apply(self, steps: Sequence[TriggerStep]) -> dict[str, str]:
-        problems: dict[str, str] = {}
-        for step in steps:
-            try:
-                if step.table not in problems and (step.is_needed or not problems):
-                    self._take(step)
-            except (Locked, Altered):
-                problems[step.table] = "It has a long transaction open."
-            except UsageError as error:
-                problems[step.table] = str(error)
-        return problems
-
     def start(self, position: LogPosition) -> None:
         if position.serial is None:
             position.serial, position.taken = self.log.position(), []
@@ -281,15 +236,9 @@ class PostgresCapture(Capture):
 
     def _logged(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> tuple[list[str], str]:
         """SQL for each value of the keys, and for where they come from."""
-        columns = [table.bound.table.columns[name] for name in table.bound.key]
-        # A char(n) loses its padding on the way to text, and would not be the key of its row without it.
-        casts = [
-            f"char({each.modifier - 4})" if each.base == "bpchar" and each.modifier > 0 else each.cast
-            for each in columns
-        ]
         first, last = entries[0], entries[-1]
         labels = ", ".join(f"'{label_of(table.bound)}{mark}'" for mark in marks)
-        return [f"key[{at}]::{cast}" for at, cast in enumerate(casts, 1)], (
+        return [f"key[{at}]::{cast}" for at, cast in enumerate(key_casts(table.bound), 1)], (
             f"FROM {self.log.table} WHERE (id, nonce) >= ({first.id}, {first.nonce}) "
             f"AND (id, nonce) <= ({last.id}, {last.nonce}) AND label IN ({labels}) ORDER BY id"
         )

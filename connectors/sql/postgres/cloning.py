@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from restante.connectors.sql.postgres import definitions, inventory
+from restante.connectors.sql.postgres.published_tables import DEFAULT, FULL, PublishedTables
 from restante.connectors.sql.postgres.reader import PostgresReader
 from restante.connectors.sql.schema import OWN_TABLE, Table
 from restante.connectors.sql.schema_editor import Additions, Script, Statement
@@ -37,6 +38,7 @@ class _Objects:
 
     def __init__(self, reader: PostgresReader) -> None:
         self.reader = reader
+        self._published = PublishedTables(reader)
         self._needs, self._parts = defaultdict[int, set[int]](set), defaultdict[int, set[int]](set)
         self.on_column = defaultdict[tuple[int, int], set[int]](set)
         for oid, other, column, is_part in reader.run(_DEPENDENCIES):
@@ -73,7 +75,15 @@ class _Objects:
 
     def defined(self, oids: Collection[int], queries: Iterable[str]) -> list[_Definition]:
         rows = (row for query in queries for row in self.reader.run(f"{query} ORDER BY 1, 2", [list(oids)]))
-        return [each for each in map(_Definition._make, rows) if each.sql and not _is_own(each.title)]
+        found = map(self._without_capture, map(_Definition._make, rows))
+        return [each for each in found if each.sql and not _is_own(each.title)]
+
+    def _without_capture(self, definition: _Definition) -> _Definition:
+        """Capture from the log sets a replica identity, which is not the table's own."""
+        if definition.oid not in self._published.relations or not definition.title.startswith(definitions.IDENTITY):
+            return definition
+        own, start = self._published.own_identity(definition.oid), definition.sql.removesuffix(FULL)
+        return definition if start == definition.sql else definition._replace(sql="" if own == DEFAULT else start + own)
 
 
 def _is_own(title: str) -> bool:

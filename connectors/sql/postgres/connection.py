@@ -41,8 +41,8 @@ class Settings(NamedTuple):
     session: str  # that were run once; none behind a pooler
 
 
-def connect(database: Database, factory: type[C]) -> C:
-    options: Any = {**_OPTIONS, **conninfo_to_dict(database.location), "client_encoding": "UTF8"}
+def connect(database: Database, factory: type[C], **more: str) -> C:
+    options: Any = {**_OPTIONS, **conninfo_to_dict(database.location), "client_encoding": "UTF8", **more}
     return factory.connect(autocommit=True, **options)
 
 
@@ -59,6 +59,11 @@ def settle_in(
         once = "".join(f"SET {name} = {literal(value)}; " for name, value in {**_IF_DIRECT, **if_direct}.items())
         run(connection, once)
     return Settings(each_time, once)
+
+
+def settle_for_good(connection: psycopg.Connection[Any], database: Database, settings: Mapping[str, str]) -> bool:
+    """For a connection that is used outside transactions. Returns False, and sets nothing, behind a pooler."""
+    return bool(settle_in(connection, database, {}, {**_SETTINGS, **no_timeouts(connection), **settings}).session)
 
 
 def no_timeouts(connection: psycopg.Connection[Any]) -> dict[str, str]:

@@ -175,12 +175,13 @@ SELECT oid, 'the view ' || oid::regclass, concat('CREATE ', CASE relkind WHEN 'm
     CASE relkind WHEN 'm' THEN ' WITH NO DATA' END), NULL
 FROM pg_class WHERE {_own("pg_class")} AND relkind IN ('v', 'm')"""
 
+IDENTITY = "the replica identity of"
 _TABLE_DETAILS = f"""
 SELECT oid, format(title, oid::regclass), format('ALTER TABLE %s %s', oid::regclass, setting), NULL FROM pg_class,
     LATERAL (VALUES
     ('!the row security of %s', CASE WHEN relrowsecurity THEN 'ENABLE ROW LEVEL SECURITY' END),
     ('!the forced row security of %s', CASE WHEN relforcerowsecurity THEN 'FORCE ROW LEVEL SECURITY' END),
-    ('the replica identity of %s', 'REPLICA IDENTITY ' || CASE relreplident WHEN 'f' THEN 'FULL' WHEN 'n' THEN 'NOTHING'
+    ('{IDENTITY} %s', 'REPLICA IDENTITY ' || CASE relreplident WHEN 'f' THEN 'FULL' WHEN 'n' THEN 'NOTHING'
         WHEN 'i' THEN (SELECT 'USING INDEX ' || quote_ident(relname) FROM pg_index
             JOIN pg_class own ON own.oid = indexrelid
             WHERE indrelid = pg_class.oid AND indisreplident) END),

@@ -26,6 +26,7 @@ class PostgresDialect(Dialect):
     has_schemas = True
     has_sequences = True
     has_stable_oids = True
+    has_readable_log = True
 
     def parse_url(self, name: str, rest: str, schema: str | None) -> Database:
         return urls.parse(name, rest, schema)
@@ -50,15 +51,15 @@ class PostgresDialect(Dialect):
 
         return PostgresSchemaEditor(database)
 
-    def capture(self, reader: SqlReader, log: str) -> Capture:
-        from restante.connectors.sql.postgres.capture import PostgresCapture
+    def capture(self, reader: SqlReader, log: str, kind: str = "") -> Capture:
+        from restante.connectors.sql.postgres.choosing import ChosenCapture
 
-        return PostgresCapture(reader, log)
+        return ChosenCapture(reader, log, kind)
 
     def capture_logs(self, reader: SqlReader) -> list[str]:
-        from restante.connectors.sql.postgres.capture import PostgresCapture
+        from restante.connectors.sql.postgres.choosing import ChosenCapture
 
-        return PostgresCapture.names(reader)
+        return ChosenCapture.names(reader)
 
     def outbox_ddl(self, database: Database) -> list[str]:
         from restante.connectors.sql.postgres.outbox_writer import ddl

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from restante.connectors.sql.schema import LOG
 from restante.topology.databases import Database
 from restante.topology.errors import UsageError
 
@@ -10,7 +11,8 @@ def publications_of(table: str) -> str:
     """A query for the publications that include the table, if the database has a subscriber."""
     return (
         f"SELECT pubname FROM pg_publication_tables WHERE tablename = '{table}' AND EXISTS "
-        "(SELECT FROM pg_replication_slots WHERE plugin = 'pgoutput' AND database = current_database())"
+        "(SELECT FROM pg_replication_slots WHERE plugin = 'pgoutput' AND database = current_database() "
+        f"AND slot_name !~ '^{LOG}')"
     )
 
 

@@ -56,7 +56,7 @@ class SqliteDialect(Dialect):
 
         return SqliteSchemaEditor(database)
 
-    def capture(self, reader: SqlReader, log: str) -> Capture:
+    def capture(self, reader: SqlReader, log: str, kind: str = "") -> Capture:
         from restante.connectors.sql.sqlite.capture import SqliteCapture
 
         return SqliteCapture(reader, log)
