@@ -57,6 +57,7 @@ class SourceTables:
         self._tables: dict[str, Table] | None = None
         self._state: object = None  # of the capture, when it was last mended
         self.readable: dict[str, TableRows] = {}  # by class, parents first
+        self.seen: dict[str, Table] | None = None  # the schema for which `versions` hold
         self.held: dict[str, str] = {}  # by class, why the others cannot be read
         self.versions: dict[str, Version] = {}
         self._followed: set[str] = set()  # the classes whose tables have had their triggers in this run
@@ -138,6 +139,7 @@ class SourceTables:
         if readable and not (self._followed or any(mapping.mirror for mapping in self.mappings.values())):
             log.info("%s: %s", reader.database, capture.description())  # a sync says so itself
         self._followed |= readable.keys()
+        self.seen = tables
         self.versions = {name: versions[bounds[name].table.name] for name in readable}
         self.labels |= {label_of(bound): name for name, bound in bounds.items()}
         return True
