@@ -98,6 +98,8 @@ class SourceConnections:
             capture = (
                 capture_of(reader, context.app.name, source.name, source.capture) if _is_followed(source) else None
             )
+            if capture and not context.is_durable:  # in a test, whose clock does not wait for news to arrive
+                capture.poll_exactly()
             mirror = next(iter(source.tables.values())).mirror
             target = self._open(mirror.target) if mirror else None
             recall, writer = (

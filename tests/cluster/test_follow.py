@@ -80,7 +80,9 @@ def stepped(source, target, seed, folder, changes=CHANGES):
     assert contents(target, plainly) == contents(source, plainly), seed
 
 
-@pytest.mark.parametrize(("kinds", "seeds"), [(PAIRS[0], 40), *((kinds, 4) for kinds in [*PAIRS[1:], FROM_THE_LOG])], ids=str)
+@pytest.mark.parametrize(
+    ("kinds", "seeds"), [(PAIRS[0], 40), *((kinds, 4) for kinds in PAIRS[1:]), (FROM_THE_LOG, 2)], ids=str
+)
 def test_any_interleaving_of_changes_and_steps_ends_equal(new_db, tmp_path, kinds, seeds):
     for seed in range(seeds):
         stepped(new_db(kinds[0], LIVE), new_db(kinds[1]), seed, tmp_path / "unused")

@@ -200,8 +200,11 @@ class Capture(ABC):
         """Advances the position over a stretch that has nothing for this reader. Returns whether it has moved."""
         return False
 
+    def poll_exactly(self) -> None:
+        """From now on `has_news` knows of each commit at once, although that costs a query."""
+
     def watched(self) -> list[int]:
-        """Descriptors that become readable when `has_news` is worth asking."""
+        """Descriptors that become readable when `has_news` is worth asking. Stop watching them until it is asked."""
         return []
 
     def retained_bytes(self) -> int | None:

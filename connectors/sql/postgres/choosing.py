@@ -57,8 +57,6 @@ class ChosenCapture(Capture):
         reason = server.lasting_obstacle() if has_log else server.obstacle_to_installing()
         if not (reason or self._wanted) and server.is_strict:
             reason = obstacles.STRICTNESS
-        if not reason and self._chosen is not self._log:
-            reason = obstacles.of_connection(self.reader)
         refused = {} if reason else obstacles.of_tables(self.reader, tables, keys)
         if not (reason or refused or self._wanted) and self._triggers.is_installed():
             reason = "it has them already, and the log has not been asked for"
@@ -198,6 +196,9 @@ class ChosenCapture(Capture):
 
     def is_read_up_to(self, position: LogPosition, id_: int) -> bool:
         return self._active.is_read_up_to(position, id_)
+
+    def poll_exactly(self) -> None:
+        self._log.poll_exactly()
 
     def watched(self) -> list[int]:
         return self._log.watched()

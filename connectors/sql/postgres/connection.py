@@ -61,9 +61,9 @@ def settle_in(
     return Settings(each_time, once)
 
 
-def settle_for_good(connection: psycopg.Connection[Any], database: Database, settings: Mapping[str, str]) -> bool:
-    """For a connection that is used outside transactions. Returns False, and sets nothing, behind a pooler."""
-    return bool(settle_in(connection, database, {}, {**_SETTINGS, **no_timeouts(connection), **settings}).session)
+def settle_for_good(connection: psycopg.Connection[Any], database: Database, settings: Mapping[str, str]) -> None:
+    """For a direct connection that is used outside transactions."""
+    settle_in(connection, database, {}, {**_SETTINGS, **no_timeouts(connection), **settings})
 
 
 def no_timeouts(connection: psycopg.Connection[Any]) -> dict[str, str]:

@@ -44,6 +44,7 @@ class LogCapture(LockingCapture):
         self._bounds: dict[int, BoundTable] = {}  # by the oid of each part
         self._stream = ""  # the one that the versions are of
         self._reading: LogReading | None = None
+        self._is_exact = False
         self._end = 0  # of the log, when it was last looked at
         self._warnings: list[str] = []
 
@@ -157,7 +158,11 @@ class LogCapture(LockingCapture):
         return reading
 
     def has_news(self, position: LogPosition) -> bool:
-        return not self._slot.is_being_made and self._from(position).has_news()
+        reading = self._from(position)
+        return reading.has_news() or (self._is_exact and reading.has_commits())
+
+    def poll_exactly(self) -> None:
+        self._is_exact = True
 
     def take(self, position: LogPosition, skipping: Collection[str]) -> LogBatch:
         return self._from(position).take(skipping)
@@ -211,7 +216,7 @@ class LogCapture(LockingCapture):
         return position.mark.lsn >= id_ and not position.owed
 
     def watched(self) -> list[int]:
-        return self._reading.receiver.watched() if self._reading else []
+        return self._reading.watched() if self._reading and not self._is_exact else []
 
     def retained_bytes(self) -> int | None:
         return self._slot.state().retained_bytes

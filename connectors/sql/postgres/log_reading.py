@@ -30,6 +30,7 @@ _GOAL = "SELECT pg_current_snapshot()::text, pg_current_wal_insert_lsn() - '0/0'
 _TAKE_SECONDS = 0.5
 _QUICK_LOOKS = 3  # at a transaction that is not visible yet
 _LOOK_SECONDS = 0.01  # between the later ones
+_MOST_NOISE, _NOISE_SECONDS = 8, 0.03  # polls in a row that find only keepalives, and the time between two
 _NOTHING = Entry(0, 0, "")  # of no table: it has the position advanced, and the feed come back
 
 
@@ -50,6 +51,7 @@ class LogReading:
         self._keyless: set[str] = set()
         self._goal: Goal | None = None
         self._may_repeat = True
+        self._noise, self._polled_at = 0, 0.0
         self._looks, self._looked_at = 0, 0.0  # in a row that have found only what was not visible
 
     def follow(self, bounds: Mapping[int, BoundTable]) -> None:
@@ -57,14 +59,31 @@ class LogReading:
         self._keyless = {label_of(bound) for bound in bounds.values() if bound.mapping.is_keyless}
 
     def poll(self) -> None:
-        if not self._backlog.pages and (page := self.receiver.poll(ROWS_A_ROUND)):
+        if self._backlog.pages:
+            return
+        before, now = self.receiver.mark, time.monotonic()
+        if page := self.receiver.poll(ROWS_A_ROUND):
             self._backlog.add(page)
+        is_noise = not page and self.receiver.mark != before and now < self._polled_at + _NOISE_SECONDS
+        self._noise, self._polled_at = self._noise + 1 if is_noise else 0, now
 
     def has_news(self) -> bool:
         if self._backlog.pages and self._looks > _QUICK_LOOKS:
             return time.monotonic() > self._looked_at + _LOOK_SECONDS
         self.poll()
         return bool(self._backlog.pages) or not self.receiver.is_drained
+
+    def has_commits(self) -> bool:
+        """Whether any transaction has ended since the last read. The stream tells that only a moment later."""
+        return not self._goal or self._slot.reader.peek(_GOAL)[0][0] != self._goal.snapshot.text
+
+    def watched(self) -> list[int]:
+        """None while news are at hand, which the socket would not show. And none on a server that is busy with other
+        tables, since it sends a keepalive after each of their commits."""
+        if not self.receiver.is_drained:
+            self.poll()
+        is_quiet = self.receiver.is_drained and not self._backlog.pages and self._noise < _MOST_NOISE
+        return self.receiver.descriptors if is_quiet else []
 
     def _look(self) -> Goal:
         ((text, inserted, flushed),) = self._slot.reader.run(_GOAL)

@@ -4,11 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import psycopg
-
-from restante.connectors.sql.postgres.connection import connect, settle_for_good
 from restante.connectors.sql.postgres.published_tables import STRICT_VERSION, PublishedTables
-from restante.connectors.sql.postgres.stream import losing
+from restante.connectors.sql.postgres.reader import PostgresReader
 from restante.connectors.sql.reader import SqlReader
 from restante.connectors.sql.schema import Table
 
@@ -41,10 +38,12 @@ class Server(NamedTuple):
     synchronous_standbys: str
     application: str
     version: int
+    is_pooled: bool
 
     @classmethod
     def of(cls, reader: SqlReader) -> "Server":
-        return cls(*reader.run(_SERVER)[0])
+        assert isinstance(reader, PostgresReader)
+        return cls._make([*reader.run(_SERVER)[0], reader.is_pooled])
 
     @property
     def is_strict(self) -> bool:
@@ -53,6 +52,8 @@ class Server(NamedTuple):
     def lasting_obstacle(self) -> str:
         if self.wal_level != "logical":
             return f"the server's wal_level is {self.wal_level}, and not logical"
+        if self.is_pooled:
+            return "the URL leads to a connection pooler"
         if not self.may_replicate:
             return f"the role may not read the log (ALTER ROLE {self.role} REPLICATION)"
         if not self.may_emit:
@@ -72,11 +73,6 @@ class Server(NamedTuple):
         if not self.has_free_slot:
             return "the server has no free replication slot (raise max_replication_slots)"
         return "" if self.has_free_sender else "the server has no free WAL sender (raise max_wal_senders)"
-
-
-def of_connection(reader: SqlReader) -> str:
-    with losing(reader.database), connect(reader.database, psycopg.Connection) as connection:
-        return "" if settle_for_good(connection, reader.database, {}) else "the URL leads to a connection pooler"
 
 
 def of_tables(reader: SqlReader, tables: Sequence[Table], keys: Mapping[str, Sequence[str]]) -> dict[str, str]:

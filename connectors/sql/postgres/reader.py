@@ -68,6 +68,7 @@ class PostgresReader(SqlReader):
         self._writable = writable
         self._connection: psycopg.Connection[Any] | None = None
         self._settings, self._codec = "", "utf-8"
+        self.is_pooled = False  # known once it has connected
         self._tables: tuple[object, dict[str, Table]] = (None, {})
 
     def _connect(self) -> psycopg.Connection[Any]:
@@ -81,7 +82,8 @@ class PostgresReader(SqlReader):
         encoding, self._codec = raw_text.adopt(connection)
         # With row security off, a policy that would hide rows is an error instead.
         local = {"client_encoding": encoding, "row_security": "off", "jit": "off", **no_timeouts(connection)}
-        self._settings = settle_in(connection, self.database, local, {}).local
+        self._settings, session = settle_in(connection, self.database, local, {})
+        self.is_pooled = not session
         return connection
 
     def _away(self, error: psycopg.Error) -> Unavailable:

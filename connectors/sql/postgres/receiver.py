@@ -10,9 +10,10 @@ from restante.connectors.sql.capture.base import StreamMark, label_of
 from restante.connectors.sql.change_log import forked
 from restante.connectors.sql.postgres.pgoutput import Decoder, Diverged, Followed, Page
 from restante.connectors.sql.postgres.slot import Slot
-from restante.connectors.sql.postgres.stream import Stream, StreamLost, is_readable, losing
+from restante.connectors.sql.postgres.stream import Stream, StreamLost, losing
 from restante.connectors.sql.postgres.visibility import Snapshot
 from restante.connectors.sql.reader import Altered
+from restante.runtime.ports.source import Forked
 
 _FLUSH_SECONDS = 0.002  # in which somebody else's commit may flush the log
 _ASKING_SECONDS = 0.05
@@ -58,7 +59,8 @@ class Receiver:
         slot = self._slot
         self._require_slot()
         with losing(self._database):
-            stream = Stream(self._database, slot.name, slot.publication.name)
+            # The last transaction comes again, unless it has been confirmed, and shows that the log is the same.
+            stream = Stream(self._database, slot.name, slot.publication.name, self.mark.commit)
         try:
             # Asked again, because nobody else can move the slot now.
             confirmed, end = self._require_slot()
@@ -83,7 +85,7 @@ class Receiver:
 
     def read(self, goal: Goal, most: int) -> Page | None:
         """Goes towards the goal for a fraction of a second at most."""
-        deadline = time.monotonic() + _READ_SECONDS
+        deadline, self.is_drained = time.monotonic() + _READ_SECONDS, False
 
         def wait(stream: Stream) -> bytes:
             seconds = _ASKING_SECONDS if goal.is_flushed else _FLUSH_SECONDS
@@ -118,7 +120,7 @@ class Receiver:
             return message
 
         self.is_drained = False
-        with suppress(StreamLost):  # `read` opens it again, and raises what stands in the way
+        with suppress(StreamLost, Forked):  # `read` opens it again, and raises what stands in the way
             return self._read(wait, lambda xid: False, _NO_END, most)
         return None
 
@@ -158,12 +160,9 @@ class Receiver:
         except StreamLost:
             self.close()
 
-    def watched(self) -> list[int]:
-        """A socket with unread bytes is given only once after a `poll`, or its watcher would never rest."""
-        was_drained, self.is_drained = self.is_drained, False
-        if not self._open or (not was_drained and is_readable(self._open[0].descriptor, 0)):
-            return []
-        return [self._open[0].descriptor]
+    @property
+    def descriptors(self) -> list[int]:
+        return [self._open[0].descriptor] if self._open else []
 
     def close(self) -> None:
         if self._open:

@@ -52,9 +52,9 @@ def is_readable(descriptor: int, seconds: float) -> bool:
 
 
 class Stream:
-    """It begins where the slot has been confirmed. Its methods belong inside `losing`."""
+    """It begins at `lsn`, or where the slot has been confirmed if that is later. Its methods belong inside `losing`."""
 
-    def __init__(self, database: Database, slot: str, publication: str) -> None:
+    def __init__(self, database: Database, slot: str, publication: str, lsn: int) -> None:
         self._database = database
         self._connection: psycopg.Connection[Any] = connect(database, psycopg.Connection, replication="database")
         self._pgconn = self._connection.pgconn
@@ -64,14 +64,14 @@ class Stream:
         try:
             encoding, self.codec = raw_text.adopt(self._connection)
             settle_for_good(self._connection, database, {**_SETTINGS, "client_encoding": encoding})
-            self._start(slot, publication)
+            self._start(slot, publication, lsn)
         except BaseException:
             self.close()
             raise
 
-    def _start(self, slot: str, publication: str) -> None:
+    def _start(self, slot: str, publication: str, lsn: int) -> None:
         options = f"proto_version '1', publication_names '{publication}', messages 'true'"
-        command = f"START_REPLICATION SLOT {slot} LOGICAL 0/0 ({options})".encode()
+        command = f"START_REPLICATION SLOT {slot} LOGICAL {lsn >> 32:X}/{lsn % 2**32:X} ({options})".encode()
         deadline = time.monotonic() + _BUSY_SECONDS
         while (result := self._pgconn.exec_(command)).status != ExecStatus.COPY_BOTH:
             if (error := failure(self._database, result)).code != _IN_USE or time.monotonic() > deadline:
