@@ -27,8 +27,9 @@ UNSEEN = """
 """
 
 
-def test_each_change_that_fires_no_trigger_is_made_good(new_db, start):
-    source, target = new_db("postgres", UNSEEN), new_db("postgres")
+@pytest.mark.parametrize("kind", ["postgres", "logical"])
+def test_each_change_that_fires_no_trigger_is_made_good(new_db, start, kind):
+    source, target, tables = new_db(kind, UNSEEN), new_db("postgres"), "pg_tables WHERE tablename !~ '^restante_'"
     follow(start, source, target)
     for migration in [
         "ALTER TABLE t ALTER n TYPE int USING n * 100",
@@ -42,7 +43,7 @@ def test_each_change_that_fires_no_trigger_is_made_good(new_db, start):
         "ALTER TABLE other ADD u int REFERENCES u; INSERT INTO other VALUES (1, 5); CREATE TABLE new AS SELECT 1 AS n",
     ]:
         source.script(migration)
-        wait_until(lambda: target.count("pg_tables") == source.count("pg_tables") - 1)  # its log, beside two others
+        wait_until(lambda: target.count(tables) == source.count(tables))
         wait_until_equal(source, target)
     source("DROP TABLE high")
     wait_until(lambda: not target.count("high"))

@@ -42,15 +42,18 @@ def log_of(db):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["sqlite", "postgres", "logical"])
 def test_migrations_pass_and_writes_go_on_while_the_sync_is_stopped(new_db, start, kind):
     source = new_db(kind, TABLES)
     follow(start, source, new_db(kind)).stop()
     source.script("INSERT INTO a VALUES (0)" + "; PRAGMA legacy_alter_table = ON" * source.is_sqlite)
-    for number, (migration, table) in enumerate(MIGRATIONS + OF_POSTGRES * (kind == "postgres"), 1):
+    for number, (migration, table) in enumerate(MIGRATIONS + OF_POSTGRES * (kind != "sqlite"), 1):
+        if kind == "logical" and "{log}" in migration:
+            continue
         source.script(migration.format(log=log_of(source)))
         column = source.connection.execute(f"SELECT * FROM {table}").description[0][0]
         source.script(f"INSERT INTO {table} ({column}) VALUES ({number}); UPDATE {table} SET {column} = {column} + 100")
-        source.script(f"DELETE FROM {table}" + f"; TRUNCATE {table}" * (kind == "postgres"))
+        source.script(f"DELETE FROM {table}" + f"; TRUNCATE {table}" * (kind != "sqlite"))
 
 
 @pytest.mark.slow
