@@ -12,6 +12,8 @@ from restante.runtime.operations.copies import CopyStatus
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.operations.why import Why
 from restante.runtime.stages.context import NodeContext
+from restante.topology.endpoints import TABLES_FEED
+from restante.topology.tables import CaptureKind
 
 _ALWAYS = ("queued", "waiting", "retrying", "failed", "applied")
 _CAUSES = 3
@@ -66,8 +68,25 @@ def _ago(now: float, then: float | None) -> str:
     return "never" if then is None else f"{duration(max(0.0, now - then))} ago"
 
 
+def _ask_for_retention(context: NodeContext, status: Status) -> None:
+    """What a follower has stored of that is out of date once it stops, which is just when the figure matters."""
+    for name, copy in status.copies.items():
+        database, feed = context.app.sources[name].database, status.sources[name].feeds[TABLES_FEED]
+        if database and copy.capture == CaptureKind.LOG and (feed.failures or not status.is_running):
+            from restante.syncing.retention import retained_bytes
+
+            copy.retained_bytes = retained_bytes(database, context.app.name, name)
+            if copy.retained_bytes is None:
+                status.problems.append(
+                    f"{database} keeps its log for this reader, and could not be asked how much that is by now. "
+                    "If it wants a password, give that in the environment, as for its own client. "
+                    "To have it keep none, run `restante uninstall`."
+                )
+
+
 def show(context: NodeContext, app: str, *, as_json: bool, check: bool, max_age: float | None) -> int:
     status = StatusReader(context.app).inspect()
+    _ask_for_retention(context, status)
     stuck = list(context.app.receivers) if status.total("waiting", "failed") else []
     causes = why_view.readable_causes(context, status, lambda at: Why(context, app).causes(at, _CAUSES), stuck)
     if as_json:

@@ -12,6 +12,7 @@ from restante.testing import Harness
 from restante.topology.databases import parse_database
 from tests.cluster.test_follow import LIVE, follow, from_tables, tables_app, wait_until_equal
 from tests.conformance.test_log_publication import identities, is_clean
+from tests.servers import wait_until
 from tests.support import Customer, Invoice, app_file, restante
 
 ROWS = "INSERT INTO customers (id) VALUES (1), (2), (3);"
@@ -104,3 +105,14 @@ def test_a_harness_hears_the_log_and_the_outbox_and_leaves_no_slot(new_db):
             exchange.publisher().publish(Invoice(7, 1), db=db.connection)
         exchange.drain()
     assert seen[2:] == [Invoice(7, 1)] and is_clean(db)
+
+
+def test_status_shows_what_a_stopped_follower_makes_the_source_keep(new_db, start):
+    source, target = new_db("logical", "CREATE TABLE t (id int PRIMARY KEY, note text)"), new_db("sqlite")
+    run = start("sync", source.url, target.url, "--create", "--follow", "--data", "sync")
+    wait_until(lambda: "Capture: log, which retains" in restante("status", "sync"))
+    run.stop()
+    source("INSERT INTO t SELECT i, repeat('x', 1000) FROM generate_series(1, 20000) AS i")
+    assert "could not be asked" in restante("status", "sync")
+    status = restante("status", "sync", "--json", env={"PGPASSWORD": "hunter2"})
+    assert status["copies"]["source"]["retained_bytes"] > 20_000_000 and not status["problems"]

@@ -51,6 +51,7 @@ def fingerprint(scope: Scope) -> str:
         UNION ALL SELECT xmin FROM pg_index WHERE indrelid = ANY (oids)
         UNION ALL SELECT xmin FROM pg_inherits WHERE inhparent = ANY (oids)
         UNION ALL SELECT xmin FROM pg_enum
+        UNION ALL SELECT xmin FROM pg_publication UNION ALL SELECT xmin FROM pg_publication_rel
         UNION ALL SELECT xmin FROM pg_namespace WHERE oid IN ({USERS_SCHEMAS})
         UNION ALL SELECT xmin FROM pg_proc WHERE proname ~ '^{LOG}'
     ) AS versions (version)"""
