@@ -30,6 +30,7 @@ from restante.runtime.ports.target import Row
 
 _WORTH_PIPING = 256  # rows
 _MOST_SCANS = 4  # of a table with no key, one for each page of its changes; then comparing it is cheaper
+_MOST_REMEMBERED, _LONGEST_REMEMBERED = 100_000, 200  # keys, and the characters of one
 _LEAVING = tuple(mark for mark in KEYED if mark not in ARRIVED)
 
 
@@ -84,6 +85,7 @@ class Cut:
         self._follows_on = follows_on
         self._entries = Spool[list[Entry]]()
         self._twins: dict[str, Table] = {}
+        self._read_of, self._read = "", set[str]()  # a class, and keys of it whose rows are in the cut
         self._pages: dict[str, int] = {}
         self._leaving: set[str] = set()  # the classes with entries for other rows than new ones
         self.progress: dict[str, Progress] = {}  # of the tables that the cut touches
@@ -218,9 +220,17 @@ class Cut:
         if is_appended:
             yield rows.puts(rows.unlinked(keys, 1), are_new=True)
             return
-        for current in rows.current_in_portions(keys):
+        for current in rows.current_in_portions(self._unread(rows.codec.name, keys)):
             rows.deletes(current.gone)
             yield rows.puts(current.rows)
+
+    def _unread(self, name: str, keys: Sequence[Row]) -> list[Row]:
+        """A row that changes often is on many pages of the log. Reading it again would only cost time."""
+        if name != self._read_of or len(self._read) > _MOST_REMEMBERED:
+            self._read_of, self._read = name, set()
+        unread = {text: key for key in keys if (text := repr(key)) not in self._read}
+        self._read.update(text for text in unread if len(text) < _LONGEST_REMEMBERED)
+        return list(unread.values())
 
 
 def _is_plain(rows: TableRows) -> bool:

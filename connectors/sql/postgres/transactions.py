@@ -75,7 +75,9 @@ class PostgresTransactions(SqlTarget):
 
     def _settle_in(self) -> None:
         is_sync, has_handlers = any(each.mirror for each in self.receiver.tables.values()), bool(self.receiver.handlers)
-        local = {"row_security": "off", **no_timeouts(self.db)} if is_sync else {}
+        # A foreign key's check keeps its plan. One that scans a small table would be ruinous once a cut has filled that.
+        planning = {"enable_seqscan": "off", "jit": "off"}
+        local = {"row_security": "off", **planning, **no_timeouts(self.db)} if is_sync else {}
         settings = settle_in(
             self.db, self.database, local, {"default_transaction_read_only": "on"} if has_handlers else {}
         )
