@@ -4,7 +4,6 @@ Two pipes join the launcher to the group. The group reports its start, its stop 
 lifeline: it closes when the launcher's program ends, however that happens, and the group then ends too.
 """
 
-import fcntl
 import os
 import signal
 import subprocess
@@ -18,6 +17,7 @@ import anyio
 from restante.actors import descendants, fork_state
 from restante.actors.control_messages import Launch
 from restante.actors.fork_state import START_SECONDS
+from restante.actors.forks import tie_to_lifeline
 from restante.actors.signals import STOPS, graceful_shutdown
 from restante.runtime.faults.backoff import backoff
 from restante.runtime.faults.logs import log
@@ -139,7 +139,9 @@ class Launcher:
             )
             if self._is_stopping:
                 _kill_group(root)
-        _tie_group(root, their_lifeline)
+        # Thespian's own processes do not watch the lifeline. If only they were left, they would hold the folder's lock
+        # for ever.
+        tie_to_lifeline(-root.pid, their_lifeline)
         _close(their_lifeline, their_status_pipe)
         try:
             assert root.stdin
@@ -189,19 +191,6 @@ class Launcher:
 async def _read(descriptor: int) -> bytes:
     await anyio.wait_readable(descriptor)
     return os.read(descriptor, 65536)
-
-
-def _tie_group(root: subprocess.Popen[bytes], lifeline: int) -> None:
-    """Has the kernel kill the group when the lifeline closes.
-
-    Thespian's own processes do not watch the lifeline. If only they were left, they would hold the folder's lock for
-    ever.
-    """
-    if sys.platform == "linux":
-        with suppress(ProcessLookupError):
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -root.pid)
-            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _kill_group(root: subprocess.Popen[bytes]) -> None:

@@ -13,7 +13,7 @@ from unittest import mock
 
 import confluent_kafka
 
-from bench import calls, copying, exchange, footprint, fsyncs, latency, orders, report, shapes, writers
+from bench import calls, copying, exchange, first_copy, footprint, fsyncs, latency, orders, report, shapes, writers
 from bench.measure import Result
 from bench.orders import Workload
 from bench.peers import jetstream, plain, stream_handlers, task_queues
@@ -76,7 +76,7 @@ def _traced(*arguments: Any) -> Result:
 
 
 class Sections:
-    NAMES = ("peers", "queues", "ways", "sizes", "disk", "postgres", "source", "shapes", "delays", "footprint")
+    NAMES = ("peers", "queues", "ways", "sizes", "disk", "postgres", "first", "source", "shapes", "delays", "footprint")
 
     def __init__(self, size: int, runs: int, writes: bool) -> None:
         self._size = size
@@ -210,6 +210,9 @@ class Sections:
                 rows.append([name, workload.size, float(f"{workload.size / copy(source, url):.3g}")])
                 orders.verify(url, workload)
         return table(["", "Rows", "A second"], rows)
+
+    def first(self) -> str:
+        return first_copy.section(20 * self._size, self._runs)
 
     def source(self) -> str:
         ways = {"Nothing": "bare", "Capture triggers": "triggers", "The outbox": "outbox"}

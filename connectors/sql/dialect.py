@@ -19,6 +19,7 @@ from restante.runtime.ports.outbox import OutboxDialect
 from restante.topology.databases import Database, load_dialect
 
 if TYPE_CHECKING:
+    from restante.connectors.sql.bulk.base import BulkReader, BulkWriter
     from restante.connectors.sql.capture.base import Capture
     from restante.connectors.sql.column_types import TypeSystem
     from restante.connectors.sql.outbox.log import OutboxLog
@@ -46,6 +47,14 @@ class Dialect(OutboxDialect):
     @abstractmethod
     def target(self, receiver: Receiver, context: NodeContext) -> Target:
         """It connects on first use."""
+
+    @abstractmethod
+    def bulk_reader(self, reader: SqlReader) -> BulkReader:
+        """For the first copy of a sync. It takes one of this dialect's readers."""
+
+    @abstractmethod
+    def bulk_writer(self, database: Database) -> BulkWriter:
+        """For the first copy of a sync. It connects on first use."""
 
     @abstractmethod
     def schema_editor(self, database: Database) -> SchemaEditor:

@@ -15,8 +15,9 @@ from restante.topology.databases import quote
 
 OWN_PREFIX = "restante_"  # of what Restante keeps in users' databases
 RECEIPTS = f"{OWN_PREFIX}receipts"
+FIRST_COPY = f"{OWN_PREFIX}first_copy"
 LOG = f"{OWN_PREFIX}changes_[0-9a-f]{{10}}"  # a pattern; a log's name also begins those of its triggers
-OWN_TABLE = re.compile(f"{RECEIPTS}|{OUTBOX}|{POSITIONS}|{LOG}")
+OWN_TABLE = re.compile(f"{RECEIPTS}|{FIRST_COPY}|{OUTBOX}|{POSITIONS}|{LOG}")
 
 
 class Column(Struct, frozen=True):

@@ -1,6 +1,6 @@
 """Selects the fields of a mapping from its table, a page at a time or by key."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from restante.connectors.sql.bound_table import BoundTable
@@ -34,6 +34,7 @@ class TableReader:
         self._key_fields = mapping.stored if mapping.is_keyless else mapping.message_class.key
         self._key_at = [attributes.index(attribute) for attribute in self._key_fields]
         terms = list(map(self._term, attributes))
+        self.stored_terms = ", ".join(terms[: len(bound.columns)])
         self._terms, self._grouping = ", ".join(terms), ""
         self._select = f"SELECT {self._terms} FROM {bound.rows} AS t"
         if mapping.is_keyless:
@@ -75,8 +76,19 @@ class TableReader:
                 page = Page(*reader.stored_page(bound.table, f"{self._terms}, 1", after, self._size))
             else:
                 page = self._page_by_key(after)
-        self._size = _page_size(page.rows, self._size)
+        self._size = page_size(page.rows, self._size)
         return page
+
+    def pages(self) -> Iterator[list[Row]]:
+        """All rows. Outside a transaction, each page has one of its own."""
+        after = None
+        while True:
+            with self.reader.reading():
+                rows, after = self.page(after)
+            if rows:
+                yield rows
+            if after is None:
+                return
 
     def _page_by_key(self, after: Row | None) -> Page:
         bound, key = self.bound, listed(self.bound.key, "t.")
@@ -130,8 +142,13 @@ def _without_misfits(fetch: Callable[[Sequence[Row]], list[Row]], keys: Sequence
     return [row for rows in parts for row in rows]
 
 
-def _page_size(rows: Sequence[Row], size: int) -> int:
+def weight_of(rows: Sequence[Row]) -> int:
+    """About their size in bytes."""
+    return sum(len(value) if isinstance(value, str | bytes) else 8 for row in rows for value in row)
+
+
+def page_size(rows: Sequence[Row], size: int) -> int:
     """The size of the next page, from a sample of this one."""
     sample = rows[:: len(rows) // 16 + 1]
-    weight = sum(len(value) if isinstance(value, str | bytes) else 8 for row in sample for value in row)
+    weight = weight_of(sample)
     return max(1, min(_LONGEST_PAGE, 8 * size, len(sample) * _PAGE_BYTES // max(weight, 1))) if rows else size

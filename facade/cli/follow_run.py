@@ -27,7 +27,7 @@ class FollowRun(SyncRun):
     is_following = True
 
     def _go(self, plan: Plan, *, create: bool) -> int:
-        is_first, told = True, list[str]()
+        is_first, is_filled, told = True, False, list[str]()
         while True:
             spec, app = self._begin(plan.spec)
             plan = plan._replace(spec=spec)
@@ -39,8 +39,12 @@ class FollowRun(SyncRun):
                 with open(lock_folder(self._pair.folder), "rb"):  # as a cluster would
                     plan = self._watch(plan, app, time.sleep, create=create)
                 continue
-            if is_first:
+            if not is_filled:
                 install_capture(app, of_sync=True)
+                is_filled = True
+                if self._copy_first(plan, app).rows:
+                    plan = self._planned_again(plan, create=create)
+                    continue
             try:
                 with foreground.running(app, self._http, self.folder_name) as cluster:
                     self._tell_left_out(plan) if is_first else say_list("Not created:", plan.carried.left_out)
@@ -52,6 +56,14 @@ class FollowRun(SyncRun):
             finally:
                 with suppress(Unavailable, UsageError):
                     self._advance_sequences(plan.survey, plan.spec)
+
+    def _planned_again(self, plan: Plan, *, create: bool) -> Plan:
+        """After the first copy, in which the target's keys may have been made anew, and the source migrated."""
+        with suppress(Unavailable, UsageError):  # `_watch` tries again
+            changed = self._pair.plan(plan.survey.again(self._pair.followed()), creates=create, is_first=False)
+            self._tell_made(changed)
+            return changed._replace(carried=plan.carried.then(changed.carried))
+        return plan
 
     def _watch(self, plan: Plan, app: Topology, wait: Wait, *, create: bool) -> Plan:
         """Returns when either end has changed in a way that takes another topology."""

@@ -42,7 +42,7 @@ def interruptible() -> Iterator[None]:
 def running(app: Topology, http: str | None = None, name: str = "APP") -> Iterator[Cluster]:
     """The first signal ends the block once the calls in flight are done."""
     cluster = Cluster(app)
-    with interruptible(), _serving(app, http, name, cluster), cluster:
+    with interruptible(), serving(app, http, name, lambda: cluster.is_up), cluster:
         try:
             yield cluster
         except Interrupted:
@@ -51,13 +51,13 @@ def running(app: Topology, http: str | None = None, name: str = "APP") -> Iterat
 
 
 @contextmanager
-def _serving(app: Topology, address: str | None, name: str, cluster: Cluster) -> Iterator[None]:
+def serving(app: Topology, address: str | None, name: str, is_up: Callable[[], bool]) -> Iterator[None]:
     if address is None:
         yield
         return
-    from restante.web.server import serving
+    from restante.web import server
 
-    with serving(app, address, name, lambda: cluster.is_up) as link:
+    with server.serving(app, address, name, is_up) as link:
         say(f"Console: {link}")
         yield
 

@@ -3,8 +3,8 @@
 import os
 import shlex
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from string import digits
 
@@ -18,6 +18,7 @@ from restante.connectors.sql.reader import Altered
 from restante.runtime.operations.review import Review, Selection
 from restante.runtime.operations.status import Status, StatusReader
 from restante.syncing import mirror, sequences
+from restante.syncing.first_copy import Copied, FirstCopy, Show
 from restante.syncing.mirror import Spec
 from restante.syncing.pair import Pair, Plan, topology_of
 from restante.syncing.survey import Survey
@@ -32,6 +33,7 @@ class SyncRun:
         self._pair = pair
         self._workers = workers
         self._http = http
+        self._first_copy = FirstCopy(pair, workers)
         self._began = time.monotonic()
         self._left_out: set[str] = set()  # as told so far
         self.folder_name = shlex.quote(os.path.relpath(pair.folder.path))
@@ -42,7 +44,7 @@ class SyncRun:
         if pair.earlier() and pair.folder.is_running():
             raise RestanteError(f"This sync is already running; see `restante status {self.folder_name}`.")
         with pair.surveying(follows=follows, workers=self._workers) as survey:
-            plan = self._first_plan(survey, create=create)
+            plan = self._first_plan(self._first_copy.recover(survey), create=create)
             self._tell_made(plan)
             try:
                 with foreground.interruptible():
@@ -96,13 +98,33 @@ class SyncRun:
     def _advance_sequences(survey: Survey, spec: Spec) -> None:
         sequences.advance(survey.target, sequences.paired(survey.source, survey.target, spec.tables, survey.choice))
 
+    def _copy_first(self, plan: Plan, app: Topology) -> Copied:
+        @contextmanager
+        def showing() -> Iterator[Show]:
+            with (
+                foreground.serving(app, self._http, self.folder_name, lambda: True),
+                foreground.meter("Copying") as show,
+            ):
+                yield show
+
+        made = [table.name for each in plan.carried.done if each.additions for table in each.additions.tables]
+        return self._first_copy.run(plan.survey, plan.spec, app, made, showing)
+
     def drain(self, survey: Survey, spec: Spec, label: str, total: Callable[[], int | None]) -> tuple[Status, int]:
         """Also returns how many messages it applied. A one-off run that leaves none removes its data folder."""
+        spec, app = self._prepare(spec)
+        return self._drain(survey, spec, app, label, total, is_needed=bool(spec.tables))
+
+    def _prepare(self, spec: Spec) -> tuple[Spec, Topology]:
         spec, app = self._begin(replace(spec, catches_up=spec.follows))
-        reader = StatusReader(app)
-        status = before = reader.read()
-        if spec.tables:
-            install_capture(app, of_sync=True)
+        install_capture(app, of_sync=True)
+        return spec, app
+
+    def _drain(
+        self, survey: Survey, spec: Spec, app: Topology, label: str, total: Callable[[], int | None], *, is_needed: bool
+    ) -> tuple[Status, int]:
+        status = before = StatusReader(app).read()
+        if is_needed:
             with (
                 foreground.running(app, self._http, self.folder_name) as cluster,
                 foreground.progress(label, total(), before.total(*foreground.SETTLED)) as show,
@@ -115,13 +137,19 @@ class SyncRun:
         return status, status.total("applied") - before.total("applied")
 
     def _go(self, plan: Plan, *, create: bool) -> int:
-        spec, survey, _ = plan
+        survey, (spec, app) = plan.survey, self._prepare(plan.spec)
         # Counted while the copy begins.
         total = cache(lambda: None if spec.follows else sum(map(survey.source.count, spec.tables.values())))
-        is_new = not spec.follows and all(survey.target.is_empty(twin.own_rows) for twin in survey.twins.values())
-        status, applied = self.drain(survey, spec, "Copying", total)
         # Equal rows of a table with no key are one message.
-        rows = counted(total() or 0 if is_new and not (status.unsettled or all(spec.keys.values())) else applied, "row")
+        is_miscounted = not (spec.follows or all(spec.keys.values())) and all(
+            survey.target.is_empty(twin.own_rows) for twin in survey.twins.values()
+        )
+        first = self._copy_first(plan._replace(spec=spec), app) if spec.tables else Copied(is_complete=True)
+        left = (lambda: None) if first.rows else total
+        status, applied = self._drain(survey, spec, app, "Copying", left, is_needed=not first.is_complete)
+        rows = counted(
+            total() or 0 if is_miscounted and applied and not status.unsettled else first.rows + applied, "row"
+        )
         tables, seconds = counted(len(spec.tables), "table"), time.monotonic() - self._began
         say(f"Copied {rows} of {tables} in {duration(seconds)}, with foreign keys enforced.")
         self._tell_left_out(plan)

@@ -16,7 +16,7 @@ from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.capture.base import REPAIR, label_of
 from restante.connectors.sql.comparison import DIFFERENT, EXTRA, MISSING
 from restante.runtime.operations.published_rows import StoredPublishedRows
-from restante.syncing import mirror, sequences
+from restante.syncing import first_copy, mirror, sequences
 from restante.syncing.pair import Pair, topology_of
 from restante.syncing.survey import Survey
 from restante.syncing.verifying import Follower, Result, Verifier
@@ -101,6 +101,10 @@ def run(pair: Pair, *, repair: bool, yes: bool, as_json: bool) -> int:
     if repair and earlier and pair.extra and pair.extra is not earlier.extra:
         raise UsageError("This pair is followed without --keep-extra; give that to its sync first.")
     with pair.surveying(follows=bool(earlier), workers=earlier.workers if earlier else None) as survey:
+        if first_copy.is_unfinished(survey):
+            text = f"The first copy to {pair.target} is not finished. Wait for its sync, or run that again."
+            say_json({"equal": False, "unfinished": True}) if as_json else say(text)
+            return UNSETTLED
         pair.check(survey, writes=False)
         if repair:
             pair.require_followed_tables(survey)

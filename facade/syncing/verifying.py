@@ -5,7 +5,7 @@ or is seen to be changing at both ends, or has stood still while the sync had no
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -134,7 +134,7 @@ class Verifier:
         keeps_extra = mapping.mirror and mapping.mirror.extra is Extra.KEEP
         with closing(Comparison(is_keyless=mapping.is_keyless)) as comparison:
             for side in (TARGET, SOURCE):
-                for page in self._pages(ends[side]):
+                for page in ends[side].table.pages():
                     comparison.add(side, ends[side].fingerprints(page))
                     self._read += len(page)
                     self.progress(self._read)
@@ -149,17 +149,6 @@ class Verifier:
                 result.add(each, len(mapping.key))
         return result
 
-    @staticmethod
-    def _pages(fingerprinter: Fingerprinter) -> Iterator[list[Row]]:
-        after = None
-        while True:
-            with fingerprinter.table.reader.reading():
-                rows, after = fingerprinter.table.page(after)
-            if rows:
-                yield rows
-            if after is None:
-                return
-
     def _states(self, fingerprinter: Fingerprinter, suspects: dict[str, _Suspect]) -> dict[str, tuple[Any, Row]]:
         table, is_keyless = fingerprinter.table, fingerprinter.table.bound.mapping.is_keyless
 
@@ -168,7 +157,7 @@ class Verifier:
                 return table.fetch(keys)
 
         keys = [each.difference.values for each in suspects.values()]
-        pages = self._pages(fingerprinter) if is_keyless else filter(None, map(fetched, table.portions(keys)))
+        pages = table.pages() if is_keyless else filter(None, map(fetched, table.portions(keys)))
         return merged(
             [each for page in pages for each in fingerprinter.fingerprints(page) if each[0] in suspects],
             is_keyless=is_keyless,

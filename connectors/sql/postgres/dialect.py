@@ -9,6 +9,7 @@ from restante.connectors.sql.postgres import urls
 from restante.topology.databases import Database
 
 if TYPE_CHECKING:
+    from restante.connectors.sql.bulk.base import BulkReader, BulkWriter
     from restante.connectors.sql.capture.base import Capture
     from restante.connectors.sql.column_types import TypeSystem
     from restante.connectors.sql.outbox.log import OutboxLog
@@ -44,6 +45,16 @@ class PostgresDialect(Dialect):
         from restante.connectors.sql.postgres.target import PostgresTarget
 
         return PostgresTarget(receiver)
+
+    def bulk_reader(self, reader: SqlReader) -> BulkReader:
+        from restante.connectors.sql.postgres.bulk_reader import PostgresBulkReader
+
+        return PostgresBulkReader(reader)
+
+    def bulk_writer(self, database: Database) -> BulkWriter:
+        from restante.connectors.sql.postgres.bulk_writer import PostgresBulkWriter
+
+        return PostgresBulkWriter(database)
 
     def schema_editor(self, database: Database) -> SchemaEditor:
         from restante.connectors.sql.postgres.schema_editor import PostgresSchemaEditor

@@ -10,6 +10,10 @@ from psycopg.adapt import Dumper, Loader
 _CODECS = {"SQL_ASCII": "utf-8", **{f"WIN{page}": f"cp{page}" for page in (874, *range(1250, 1259))}}
 
 
+def is_raw(encoding: str) -> bool:
+    return encoding in _CODECS
+
+
 def adopt(connection: psycopg.Connection[Any]) -> tuple[str, str]:
     """Returns the client encoding that transactions have to set, and Python's name for it."""
     encoding = connection.info.parameter_status("server_encoding") or ""

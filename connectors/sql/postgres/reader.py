@@ -68,6 +68,7 @@ class PostgresReader(SqlReader):
         self._writable = writable
         self._connection: psycopg.Connection[Any] | None = None
         self._settings, self._codec = "", "utf-8"
+        self._is_direct = False
         self._tables: tuple[object, dict[str, Table]] = (None, {})
 
     def _connect(self) -> psycopg.Connection[Any]:
@@ -81,7 +82,8 @@ class PostgresReader(SqlReader):
         encoding, self._codec = raw_text.adopt(connection)
         # With row security off, a policy that would hide rows is an error instead.
         local = {"client_encoding": encoding, "row_security": "off", "jit": "off", **no_timeouts(connection)}
-        self._settings = settle_in(connection, self.database, local, {}).local
+        settings = settle_in(connection, self.database, local, {})
+        self._settings, self._is_direct = settings.local, bool(settings.session)
         return connection
 
     def _away(self, error: psycopg.Error) -> Unavailable:
@@ -89,9 +91,23 @@ class PostgresReader(SqlReader):
         return Unavailable(f"{self.database}: {first_line(error)}")
 
     def _send(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        try:
-            connection = self._connection or self._connect()
+        with self.connected() as connection:
             return run(connection, sql.encode(self._codec, "surrogateescape"), parameters)
+
+    def is_direct(self) -> bool:
+        """Whether no pooler stands before the server."""
+        with self.connected():
+            return self._is_direct
+
+    def encoding(self) -> str:
+        with self.connected() as connection:
+            return connection.info.parameter_status("server_encoding") or ""
+
+    @contextmanager
+    def connected(self) -> Iterator[psycopg.Connection[Any]]:
+        """Gives the driver's connection, and turns its errors into those of `run`."""
+        try:
+            yield self._connection or self._connect()
         except psycopg.Error as error:
             if isinstance(error, psycopg.errors.LockNotAvailable | psycopg.errors.DeadlockDetected):
                 raise Locked(f"{self.database}: {first_line(error)}") from None
@@ -166,7 +182,7 @@ class PostgresReader(SqlReader):
             raise
 
     @contextmanager
-    def looking_at(self, table: Table) -> Iterator[None]:
+    def looking_at(self, table: Table, settings: str = "") -> Iterator[None]:
         # A snapshot finds no rows in a table that was rewritten after it. The catalogue is read under the snapshot,
         # and the functions answer for the present.
         is_same = f"""
@@ -178,6 +194,8 @@ class PostgresReader(SqlReader):
         try:
             if self._send(f"SAVEPOINT look; SELECT FROM {table.own_rows} LIMIT 0; {is_same}") != [(True,)]:
                 raise altered
+            if settings:
+                self._send(settings)
             yield
         except Refused as error:
             raise altered if error.code in (*_GONE, "42703") else error from None

@@ -10,6 +10,7 @@ from restante.topology.databases import Database
 from restante.topology.errors import TopologyError
 
 if TYPE_CHECKING:
+    from restante.connectors.sql.bulk.base import BulkReader, BulkWriter
     from restante.connectors.sql.capture.base import Capture
     from restante.connectors.sql.column_types import TypeSystem
     from restante.connectors.sql.outbox.log import OutboxLog
@@ -50,6 +51,16 @@ class SqliteDialect(Dialect):
         from restante.connectors.sql.sqlite.target import SqliteTarget
 
         return SqliteTarget(receiver, context)
+
+    def bulk_reader(self, reader: SqlReader) -> BulkReader:
+        from restante.connectors.sql.sqlite.bulk import SqliteBulkReader
+
+        return SqliteBulkReader(reader)
+
+    def bulk_writer(self, database: Database) -> BulkWriter:
+        from restante.connectors.sql.sqlite.bulk import SqliteBulkWriter
+
+        return SqliteBulkWriter(database)
 
     def schema_editor(self, database: Database) -> SchemaEditor:
         from restante.connectors.sql.sqlite.schema_editor import SqliteSchemaEditor

@@ -1,0 +1,1 @@
+"""The first copy of a sync, which writes straight to empty tables."""

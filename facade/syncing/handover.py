@@ -1,0 +1,70 @@
+"""Tells the feed of a sync's tables, through its stored state, what the first copy has done."""
+
+from collections.abc import Collection, Mapping
+from contextlib import closing
+from typing import NamedTuple
+
+from restante.connectors.opening import capture_of
+from restante.connectors.sql.capture.progress import Cursor
+from restante.connectors.sql.capture.source_tables import SourceTables
+from restante.connectors.sql.capture.staleness import StalenessChecks
+from restante.connectors.sql.reader import SqlReader
+from restante.runtime.messages.packing import pack
+from restante.runtime.operations.published_rows import StoredPublishedRows
+from restante.runtime.stages.context import NodeContext
+from restante.runtime.store.node import FEEDS, CopyState, FeedState
+from restante.syncing.mirror import SOURCE
+from restante.topology.endpoints import TABLES_FEED
+
+
+class Outcome(NamedTuple):
+    """Of one table."""
+
+    is_equal: bool  # to the source's under the snapshot
+    is_owned: bool  # it has no rows but the copy's
+
+
+class Handover:
+    def __init__(self, context: NodeContext, source: SqlReader) -> None:
+        self._context, self._source = context, source
+        self._mappings = context.app.sources[SOURCE].tables
+        self._cursor = Cursor()
+
+    def mark(self, *, is_followed: bool) -> Collection[str]:
+        """Notes where the log is, and each table's version. Returns the tables that the feed can read.
+
+        For a follower this has to come before the snapshot: the feed then finds whatever has happened since.
+        """
+        context, cursor = self._context, Cursor()
+        capture = capture_of(self._source, context.app.name, SOURCE) if is_followed else None
+        tables = SourceTables(self._source, capture, self._mappings, context.codecs)
+        checks = StalenessChecks(None, StoredPublishedRows(context, SOURCE))
+        tables.refresh()
+        for name, rows in tables.readable.items():
+            cursor.copied[name] = checks.first_progress(rows, tables.versions.get(name))
+        if capture:
+            with closing(capture):
+                capture.start(cursor)
+                for name, rows in tables.readable.items():
+                    checks.check_count(capture, rows, cursor.copied[name], cursor)
+        self._cursor = cursor
+        return {self._mappings[name].table for name in cursor.copied}
+
+    def show(self, state: CopyState) -> None:
+        self._store(FeedState(copy=state))
+
+    def store(self, outcomes: Mapping[str, Outcome], rows: int) -> None:
+        """The feed takes a table with no outcome for one that it has not seen yet."""
+        copied = self._cursor.copied
+        for name, progress in list(copied.items()):
+            if outcome := outcomes.get(self._mappings[name].table):
+                progress.done, progress.is_owned = True, outcome.is_owned
+                if not outcome.is_equal:
+                    progress.ask()
+            else:
+                del copied[name]
+        self._store(FeedState(pack(self._cursor.plain()), copy=CopyState(rows_done=rows)))
+
+    def _store(self, state: FeedState) -> None:
+        with self._context.node.write() as txn:
+            FEEDS.put(txn, (SOURCE, TABLES_FEED), state)
