@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import psutil
 
@@ -210,7 +211,21 @@ def cases(rows: int) -> list[Case]:
     ]
 
 
+@contextmanager
+def prepared() -> Iterator[Bench]:
+    """An installed program has its bytecode, so a first run leaves that, whatever the environment says."""
+    with (
+        Postgres() as source,
+        Postgres() as target,
+        tempfile.TemporaryDirectory(prefix="restante-bench-") as folder,
+        mock.patch.dict(os.environ, PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=folder),
+    ):
+        bench = Bench([source, target], Path(folder))
+        bench.row(Case("Warming up", orders(10), source=SQLITE), 1)
+        yield bench
+
+
 def section(rows: int, runs: int) -> str:
-    with Postgres() as source, Postgres() as target, tempfile.TemporaryDirectory(prefix="restante-bench-") as folder:
-        results = [Bench([source, target], Path(folder)).row(case, runs) for case in cases(rows)]
+    with prepared() as bench:
+        results = [bench.row(case, runs) for case in cases(rows)]
     return table(["", "Rows", "A second", "Memory MB", "Peer", "A second", "Ratio"], results)

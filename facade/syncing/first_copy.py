@@ -34,7 +34,7 @@ from restante.topology.app import Topology
 from restante.topology.errors import Unavailable, UsageError
 from restante.topology.tables import Extra
 
-_WORKERS = 4
+_WORKERS = max(2, min(4, os.cpu_count() or 1))  # more than there are cores only queue up to extend the same table
 _PAUSE_SECONDS = 1.0  # before another attempt
 _STATUS_SECONDS = 0.25
 Show = Callable[[int, int], None]  # takes the rows done, and the rows in all
@@ -197,9 +197,11 @@ class _Ticker:
 
     def __call__(self) -> None:
         done, in_all = self._tally.done, self._tally.done + self._tally.left
+        if not in_all:  # the tables are still being measured
+            return
         self._show(done, in_all)
         state = CopyState(rows_done=done, rows_in_all=in_all)
-        if in_all and state != self._stored and (now := time.monotonic()) > self._next_at:
+        if state != self._stored and (now := time.monotonic()) > self._next_at:
             self._handover.show(state)
             self._stored, self._next_at = state, now + _STATUS_SECONDS
 

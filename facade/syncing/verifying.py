@@ -12,6 +12,7 @@ from itertools import chain, islice
 from typing import Any
 
 from restante.connectors.sql.bound_table import BoundTable
+from restante.connectors.sql.bulk.digests import Digests
 from restante.connectors.sql.capture.base import Capture
 from restante.connectors.sql.capture.table_rows import TableRows
 from restante.connectors.sql.comparison import (
@@ -25,6 +26,7 @@ from restante.connectors.sql.comparison import (
     fingerprinters,
     merged,
 )
+from restante.connectors.sql.dialect import dialect_of
 from restante.connectors.sql.reader import Altered, SqlReader
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.messages.codec import Codec
@@ -124,6 +126,10 @@ class Verifier:
                 time.sleep(_PAUSE_SECONDS)
         return self._compare(mapping, codec)
 
+    def _note_read(self, rows: int) -> None:
+        self._read += rows
+        self.progress(self._read)
+
     def _compare(self, mapping: TableMapping, codec: Codec) -> Result:
         if self._follower:
             self._follower.wait_for_reading(codec.name, _PATIENCE_SECONDS)
@@ -131,13 +137,17 @@ class Verifier:
         tables = self._source.tables()
         table = TableReader(self._source, BoundTable(mapping, tables, self._source), tables)
         ends = fingerprinters(table, self._target, self._target.tables())
+        readers = [dialect_of(end.database).bulk_reader(end) for end in (self._source, self._target)]
+        digests, before = Digests(readers, ends), self._read
+        if digests.are_in_servers and (rows := digests.equal_rows(self._note_read)) is not None:
+            return Result(mapping.table, rows)
+        self._read = before
         keeps_extra = mapping.mirror and mapping.mirror.extra is Extra.KEEP
         with closing(Comparison(is_keyless=mapping.is_keyless)) as comparison:
             for side in (TARGET, SOURCE):
                 for page in ends[side].table.pages():
                     comparison.add(side, ends[side].fingerprints(page))
-                    self._read += len(page)
-                    self.progress(self._read)
+                    self._note_read(len(page))
             result = Result(mapping.table, comparison.counts[SOURCE])
             found = (
                 each for page in comparison.differences() for each in page if not (keeps_extra and each.kind == EXTRA)

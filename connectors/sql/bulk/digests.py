@@ -1,6 +1,6 @@
 """Tells whether a table and its copy have the same rows, with no notes on single rows."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.bulk.base import BulkReader
@@ -23,7 +23,7 @@ def _computed_here(fingerprinter: Fingerprinter) -> Iterator[tuple[int, int]]:
 class Digests:
     """`ends` are the source's and the target's."""
 
-    def __init__(self, readers: tuple[BulkReader, BulkReader], ends: tuple[Fingerprinter, Fingerprinter]) -> None:
+    def __init__(self, readers: Sequence[BulkReader], ends: tuple[Fingerprinter, Fingerprinter]) -> None:
         self._readers, self._ends = readers, ends
         self._bounds: list[BoundTable] = [end.table.bound for end in ends]
         ours, theirs = (reader.digest_kind(bound) for reader, bound in zip(readers, self._bounds))

@@ -7,7 +7,7 @@
 """
 
 import secrets
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -79,14 +79,17 @@ class Journal:
                 raise self._taken_over(table.sql)
             self._add(table.sql, _CLAIM, "", pair)
 
-    def hold(self, table: str) -> None:
-        query = f"SELECT run FROM {self.table} WHERE relation = $1 AND kind = '{_CLAIM}' {self.writer.share_lock}"
+    def hold(self, *tables: str) -> None:
+        """Keeps this run's claim on the tables until the commit, or raises TakenOver."""
+        query, values = f"SELECT relation FROM {self.table} WHERE kind = '{_CLAIM}' AND run = $1", [self._run]
+        if len(tables) == 1:
+            query, values = f"{query} AND relation = $2", [*values, *tables]
         try:
-            is_held = self._db.run(query, [table]) == [(self._run,)]
+            held = {table for (table,) in self._db.run(f"{query} {self.writer.share_lock}", values)}
         except UsageError:  # the other has finished, and dropped the journal
-            is_held = False
-        if not is_held:
-            raise self._taken_over(table)
+            held = set()
+        if lost := set(tables) - held:
+            raise self._taken_over(min(lost))
 
     def claims(self) -> dict[str, str]:
         """The tables of this run, each with the name of the pair that has begun to fill it."""
@@ -111,9 +114,9 @@ class Journal:
             return self._db.is_empty(f"{table.own_rows} AS t WHERE NOT {self.is_own_row()}")
         return self._db.count(table) == sum(part.rows for part in self.parts().get(table.sql, ()))
 
-    def postpone(self, definitions: Iterable[Definition]) -> None:
+    def postpone(self, definitions: Sequence[Definition]) -> None:
+        self.hold(*(each.table for each in definitions))
         for each in sorted(definitions, key=lambda each: not each.parent):  # a foreign key needs its parent's index
-            self.hold(each.table)
             self._add(each.table, _DEFINITION, _name_of(each), each)
             self._db.run(each.dropping)
 
@@ -126,13 +129,13 @@ class Journal:
             [definition.table, _name_of(definition)],
         )
 
-    def release(self, tables: Iterable[str]) -> None:
+    def release(self, tables: Collection[str]) -> None:
         """For tables that have all their definitions. The journal goes with the last."""
         self.writer.lock_journals()
+        self.hold(*tables)
         for table in tables:
-            self.hold(table)
             self._db.run(f"DELETE FROM {self.table} WHERE relation = $1", [table])
-        if self.exists() and self._db.is_empty(self.table):
+        if self._db.is_empty(self.table):
             self._db.run(f"DROP TABLE {self.table}")
 
 

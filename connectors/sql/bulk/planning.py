@@ -47,9 +47,10 @@ def postponed(definitions: Sequence[Definition], rows: Mapping[str, int]) -> lis
     keys = [each for each in definitions if each.parent]
     parents: dict[str, set[str]] = {}
     for key in keys:
-        parents.setdefault(key.table, set()).add(key.parent)
+        parents.setdefault(key.table, set()).update({key.parent} - {key.table})
     large = {table for table, count in rows.items() if count >= _WORTH_POSTPONING}
     lines = {table: ancestors(table, parents) for table in rows}
+    # No order suits tables that refer to each other, however small they are.
     roots = large | {table for table, line in lines.items() if table in line}
     loose = {table for table, line in lines.items() if roots & {table, *line}}
     while held := loose & {key.parent for key in keys if not (key.making and key.table in loose)}:

@@ -19,6 +19,9 @@ class Restorer:
     def __init__(self, journal: Journal) -> None:
         self._journal, self._writer, self._db = journal, journal.writer, journal.writer.db
 
+    def _hold(self, definitions: Sequence[Definition]) -> None:
+        self._journal.hold(*(each.table for each in definitions))
+
     def _is_missing(self, definition: Definition) -> bool:
         """Somebody may have dropped its table, or made the definition by hand."""
         return self._writer.has_relation(definition.table) and not self._writer.has(definition)
@@ -63,8 +66,8 @@ class Restorer:
     def add_keys(self, keys: Sequence[Definition]) -> None:
         """This locks the parents too, so it is done for all tables before any is validated."""
         with self._writer.building():
+            self._hold(keys)
             for key in keys:
-                self._journal.hold(key.table)
                 if self._is_missing(key):
                     self._insist(key, key.making)
 
@@ -72,8 +75,8 @@ class Restorer:
         """Returns whether every row has its parent."""
         try:
             with self._writer.building():
+                self._hold(keys)
                 for key in keys:
-                    self._journal.hold(key.table)
                     self._db.run(key.validating)
         except UsageError:
             return False
@@ -83,9 +86,9 @@ class Restorer:
         """Takes all postponed keys. They are off meanwhile, or their actions would change the orphans' children."""
         removed = Removed()
         with self._writer.building():
+            self._hold(keys)
             keys = [key for key in keys if self._writer.has(key)]
             for key in keys:
-                self._journal.hold(key.table)
                 self._db.run(key.dropping)
             suspects, generation = keys, 0
             while suspects:
@@ -102,6 +105,6 @@ class Restorer:
 
     def note_keys(self, keys: Sequence[Definition]) -> None:
         with self._db.writing():
+            self._hold(keys)
             for key in keys:
-                self._journal.hold(key.table)
                 self._journal.note_made(key)

@@ -21,6 +21,7 @@ from restante.topology.errors import UsageError
 
 _BINARY_HEADER, _BINARY_TRAILER = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
 _NOTICING_KILLS = "SET LOCAL client_connection_check_interval = 500"  # or a build would outlive its sync
+_NOT_WAITING = "SET LOCAL synchronous_commit = off"
 
 
 def _sql_name(oid: str) -> str:
@@ -110,10 +111,11 @@ class PostgresBulkWriter(BulkWriter):
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        can_notice_kills = self._can_notice_kills
+        """The commit that ends the copy waits for the disk, and so for all before it. A crash in between breaks every
+        direct connection, and the copy then goes on from what the journal has. A pooler could hide the crash."""
+        settings = [_NOTICING_KILLS] * self._can_notice_kills + [_NOT_WAITING] * self.db.is_direct()
         with self.db.writing():
-            if can_notice_kills:
-                self.db.run(_NOTICING_KILLS)
+            self.db.run("; ".join(settings))
             yield
 
     def loading(self, bound: BoundTable) -> AbstractContextManager[None]:
