@@ -42,7 +42,7 @@ class FollowRun(SyncRun):
             if not is_filled:
                 install_capture(app, of_sync=True)
                 is_filled = True
-                if self._copy_first(plan, app).rows:
+                if self._copy_first(plan, app).tables:
                     plan = self._planned_again(plan, create=create)
                     continue
             try:

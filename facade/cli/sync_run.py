@@ -44,10 +44,10 @@ class SyncRun:
         if pair.earlier() and pair.folder.is_running():
             raise RestanteError(f"This sync is already running; see `restante status {self.folder_name}`.")
         with pair.surveying(follows=follows, workers=self._workers) as survey:
-            plan = self._first_plan(self._first_copy.recover(survey), create=create)
-            self._tell_made(plan)
             try:
                 with foreground.interruptible():
+                    plan = self._first_plan(self._first_copy.recover(survey), create=create)
+                    self._tell_made(plan)
                     return self._go(plan, create=create)
             except foreground.Interrupted:
                 rest = "The same command goes on from here" if follows else "The copy is incomplete; run it again"

@@ -20,7 +20,6 @@ from restante.connectors.sql.bulk.base import BulkWriter
 from restante.connectors.sql.bulk.copier import Copier, Ends
 from restante.connectors.sql.bulk.journal import Journal, journals_about
 from restante.connectors.sql.bulk.restoring import Restorer
-from restante.connectors.sql.reader import Locked
 from restante.runtime.faults.logs import log
 from restante.runtime.operations.drain import PATIENCE
 from restante.runtime.store.node import CopyState
@@ -42,6 +41,7 @@ Show = Callable[[int, int], None]  # takes the rows done, and the rows in all
 
 class Copied(NamedTuple):
     rows: int = 0
+    tables: int = 0  # that it has taken on
     is_complete: bool = False  # the target has all tables as of one instant
 
 
@@ -106,7 +106,7 @@ class FirstCopy:
                 except Unavailable as error:
                     if not told or self._tally.copied > before:
                         failing_since = time.monotonic()
-                    if not spec.follows and (isinstance(error, Locked) or time.monotonic() > failing_since + PATIENCE):
+                    if not spec.follows and time.monotonic() > failing_since + PATIENCE:
                         raise
                     if told != (told := str(error)):
                         log.warning("The first copy will go on: %s", told)
@@ -153,7 +153,7 @@ class FirstCopy:
         if spec.follows or tally.unsure:
             self._hand_over(journal, work, handover, is_followed=spec.follows)
         self._release(journal, [survey.twins[name].sql for name in names])
-        return Copied(tally.copied, not (spec.follows or tally.unsure))
+        return Copied(tally.copied, len(names), not (spec.follows or tally.unsure))
 
     def _begun(self, survey: Survey, journals: list[Journal]) -> set[str]:
         """The tables whose copy can go on. The claims on the others are released."""
@@ -170,7 +170,7 @@ class FirstCopy:
         try:
             with journal.writer.db.writing():
                 journal.claim([survey.twins[name] for name in names], self._pair.name)
-        except UsageError:  # the role may write the tables, and make none
+        except UsageError:  # a table has rows after all, or the role may not make a journal
             return False
         return True
 
@@ -186,7 +186,11 @@ class FirstCopy:
         outcomes = {}
         for name, ends in work.tables.items():
             is_equal = name not in self._tally.unsure
-            outcomes[name] = Outcome(is_equal, is_equal or journal.has_only_own_rows(ends.twin.table))
+            # As for the feed, a table that was found empty stays the sync's own, unless others are known to have
+            # written there. A one-off sync presumes that only within one run.
+            is_presumed = is_followed or name not in work.resumed
+            is_owned = is_equal or journal.has_only_own_rows(ends.twin.table, may_count=is_presumed)
+            outcomes[name] = Outcome(is_equal, is_owned)
         handover.store(outcomes, self._tally.done)
 
 

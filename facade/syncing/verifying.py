@@ -6,7 +6,7 @@ or is seen to be changing at both ends, or has stood still while the sync had no
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
@@ -34,6 +34,7 @@ from restante.runtime.messages.frames import Key
 from restante.runtime.ports.source import PublishedRows
 from restante.runtime.ports.target import Row
 from restante.syncing.pair import Pair
+from restante.topology.errors import UsageError
 from restante.topology.tables import Extra, TableMapping
 
 _EXAMPLES = 5
@@ -139,8 +140,9 @@ class Verifier:
         ends = fingerprinters(table, self._target, self._target.tables())
         readers = [dialect_of(end.database).bulk_reader(end) for end in (self._source, self._target)]
         digests, before = Digests(readers, ends), self._read
-        if digests.are_in_servers and (rows := digests.equal_rows(self._note_read)) is not None:
-            return Result(mapping.table, rows)
+        with suppress(UsageError):  # reading the rows may work, or else says why not
+            if digests.are_in_servers and (rows := digests.equal_rows(self._note_read)) is not None:
+                return Result(mapping.table, rows)
         self._read = before
         keeps_extra = mapping.mirror and mapping.mirror.extra is Extra.KEEP
         with closing(Comparison(is_keyless=mapping.is_keyless)) as comparison:

@@ -55,7 +55,8 @@ class BulkReader(ABC):
         """
 
     @abstractmethod
-    def extent(self, table: Table) -> Extent: ...
+    def extent(self, table: Table) -> Extent:
+        """Raises UsageError if the table cannot be read by position."""
 
     @abstractmethod
     def pages(self, table: TableReader, span: Span) -> Iterator[list[Row]]:

@@ -17,7 +17,7 @@ from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.ports.target import UnfitValue
 from restante.topology.errors import UsageError
 
-_SETBACKS = (UsageError, UnfitValue, UnicodeError, Altered)
+_SETBACKS = (UsageError, UnfitValue, ValueError, ArithmeticError, Altered)
 
 
 class Ends(NamedTuple):
@@ -43,6 +43,7 @@ class Copier(Restorer):
         self._is_followed = is_followed
         self._snapshot = ExitStack()
         self._table_readers: dict[str, TableReader] = {}
+        self._blocked: set[str] = set()  # tables whose every part would wait for the same lock
         # A follower lets the other tables go on without one that a migration keeps locked.
         self._setbacks: tuple[type[Exception], ...] = (*_SETBACKS, Locked) if is_followed else _SETBACKS
 
@@ -70,13 +71,17 @@ class Copier(Restorer):
     def copy(self, part: Part) -> int | None:
         """Returns how many rows the target has taken, which is all of the part's, or None."""
         origin, twin = self._tables[part.table]
+        if part.table in self._blocked:
+            return None
         try:
             with self._writer.loading(twin):
                 self._journal.hold(twin.table.sql)
                 if (rows := self._writer.pipe(self._source, origin, twin, part.span)) is None:
                     rows = self._writer.load(twin, self._source.pages(self._reader_of(part.table), part.span))
                 self._journal.note_part(twin.table.sql, Finished(part.span, rows))
-        except self._setbacks:
+        except self._setbacks as error:
+            if isinstance(error, Locked):
+                self._blocked.add(part.table)
             return None
         return rows
 

@@ -8,7 +8,7 @@
 
 import secrets
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -50,7 +50,13 @@ class Journal:
     def _own(self, kind: str) -> list[tuple[str, str]]:
         claimed = f"SELECT relation FROM {self.table} WHERE kind = '{_CLAIM}' AND run = $1"
         query = f"SELECT relation, body FROM {self.table} WHERE kind = '{kind}' AND relation IN ({claimed})"
-        return self._db.run(f"{query} ORDER BY relation, name", [self._run])
+        return self._select(f"{query} ORDER BY relation, name", [self._run])
+
+    def _select(self, query: str, values: Sequence[str]) -> list[Any]:
+        try:
+            return self._db.run(query, values)
+        except UsageError:  # the other has finished, and dropped the journal
+            raise self._taken_over("the same tables") from None
 
     def runs(self, tables: Collection[str]) -> dict[str, str]:
         """The run that has claimed each of these tables, if any has."""
@@ -75,8 +81,10 @@ class Journal:
         )
         claimed = self.runs({table.sql for table in tables})
         for table in tables:
-            if table.sql in claimed or not self._db.is_empty(table.own_rows):
+            if table.sql in claimed:
                 raise self._taken_over(table.sql)
+            if not self._db.is_empty(table.own_rows):
+                raise UsageError(f"The table {table.sql} of {self._db.database} is not empty.")
             self._add(table.sql, _CLAIM, "", pair)
 
     def hold(self, *tables: str) -> None:
@@ -84,10 +92,7 @@ class Journal:
         query, values = f"SELECT relation FROM {self.table} WHERE kind = '{_CLAIM}' AND run = $1", [self._run]
         if len(tables) == 1:
             query, values = f"{query} AND relation = $2", [*values, *tables]
-        try:
-            held = {table for (table,) in self._db.run(f"{query} {self.writer.share_lock}", values)}
-        except UsageError:  # the other has finished, and dropped the journal
-            held = set()
+        held = {table for (table,) in self._select(f"{query} {self.writer.share_lock}", values)}
         if lost := set(tables) - held:
             raise self._taken_over(min(lost))
 
@@ -108,11 +113,11 @@ class Journal:
         """A condition that the row `t` is as a part has brought it."""
         return self.writer.written_with(f"{self.table} WHERE kind = '{_PART}'") or "false"
 
-    def has_only_own_rows(self, table: Table) -> bool:
-        """Where the database cannot tell who wrote a row, their number has to do."""
+    def has_only_own_rows(self, table: Table, *, may_count: bool) -> bool:
+        """Where the database cannot tell who wrote a row, only their number can."""
         if self.writer.written_with(self.table):
             return self._db.is_empty(f"{table.own_rows} AS t WHERE NOT {self.is_own_row()}")
-        return self._db.count(table) == sum(part.rows for part in self.parts().get(table.sql, ()))
+        return may_count and self._db.count(table) == sum(part.rows for part in self.parts().get(table.sql, ()))
 
     def postpone(self, definitions: Sequence[Definition]) -> None:
         self.hold(*(each.table for each in definitions))

@@ -18,6 +18,7 @@ from restante.connectors.sql.reader import SqlReader
 from restante.connectors.sql.schema import Table, listed
 from restante.connectors.sql.table_reader import TableReader, page_size
 from restante.runtime.ports.target import Row
+from restante.topology.errors import UsageError
 
 T = TypeVar("T")
 _OFFSETS = 2048  # more than the rows of the largest block
@@ -27,9 +28,11 @@ _SLACK = 8  # a piece that turns out so many times larger than planned is given 
 _SAMPLE_BLOCKS = 64
 _BY_BLOCKS = "SET LOCAL enable_seqscan = off; SET LOCAL max_parallel_workers_per_gather = 0"
 _SIZES = """
-SELECT coalesce(max(blocks), 0), coalesce(sum(blocks), 0)::int8, coalesce(sum(pg_table_size(oid)), 0)::int8
-FROM unnest($1::oid[]) AS oid, LATERAL (SELECT pg_relation_size(oid) / current_setting('block_size')::int)
-AS each (blocks)"""
+SELECT coalesce(max(blocks), 0), coalesce(sum(blocks), 0)::int8, coalesce(sum(pg_table_size(c.oid)), 0)::int8,
+    coalesce(bool_and(amname = 'heap'), true)
+FROM pg_class c JOIN pg_am ON pg_am.oid = relam,
+    LATERAL (SELECT pg_relation_size(c.oid) / current_setting('block_size')::int) AS each (blocks)
+WHERE c.oid = ANY ($1::oid[])"""
 
 
 class _Piece(NamedTuple, Generic[T]):
@@ -62,7 +65,9 @@ class PostgresBulkReader(BulkReader):
 
     def extent(self, table: Table) -> Extent:
         with self.reader.reading(), self.reader.looking_at(table):
-            ((longest, blocks, size),) = self.reader.run(_SIZES, [list(table.stores.values())])
+            ((longest, blocks, size, has_blocks),) = self.reader.run(_SIZES, [list(table.stores.values())])
+            if not has_blocks:
+                raise UsageError(f"The table {table.name!r} has an access method of its own, and no blocks of rows.")
             share = min(1, _SAMPLE_BLOCKS / max(1, blocks))
             ((rows,),) = self.reader.run(f"SELECT count(*) FROM {table.own_rows} TABLESAMPLE SYSTEM ({100 * share})")
         return Extent(Span(0, longest * _OFFSETS), int(rows / share), size)
