@@ -106,7 +106,7 @@ class TableReader:
         return self._size
 
     def fit_pages_to(self, rows: Sequence[Row]) -> None:
-        self._size = _page_size(rows, self._size)
+        self._size = page_size(rows, self._size)
 
     def portions(self, keys: Sequence[Row]) -> list[Sequence[Row]]:
         """Each has about a page of rows, going by those that were read last."""

@@ -87,7 +87,7 @@ class Work(NamedTuple):
 
 @dataclass
 class Tally:
-    copied: int = 0  # rows that this command has brought
+    copied: Counter[str] = field(default_factory=Counter)  # by table: the rows that this command has brought
     done: int = 0  # also those that were there
     left: int = 0  # an estimate
     unsure: set[str] = field(default_factory=set)  # the tables that may differ from the snapshot's
@@ -112,7 +112,8 @@ class Filling:
         for part, rows in crew.deal(lanes, Copier.copy, schedule.take):
             schedule.finish(part)
             tally.left -= part.rows
-            tally.copied, tally.done = tally.copied + (rows or 0), tally.done + (rows or 0)
+            tally.copied[part.table] += rows or 0
+            tally.done += rows or 0
             if rows is None:
                 tally.unsure.add(part.table)
         doubtful = [name for name in self._work.resumed if name not in tally.unsure]
@@ -120,8 +121,9 @@ class Filling:
         for lane in lanes:  # the source need not keep old rows while the target builds
             crew.call(lane, Copier.end)
         removed = restore(crew, self._journal)
-        tally.copied = max(0, tally.copied - removed.total())
-        tally.unsure.update(name for name, sql in self._sql.items() if sql in removed)
+        lost = Counter({name: removed[sql] for name, sql in self._sql.items() if sql in removed})
+        tally.copied -= lost
+        tally.unsure.update(lost)
 
     def _postpone(self, extents: Mapping[str, Extent]) -> list[Definition]:
         made, writer = [name for name in self._work.made if name in extents], self._journal.writer

@@ -99,12 +99,12 @@ class FirstCopy:
         lock, failing_since, told = lock_folder(self._pair.folder), time.monotonic(), ""
         try:
             while True:
-                before = self._tally.copied
+                before = self._tally.copied.total()
                 try:
                     with _writer_of(survey) as writer:
                         return self._attempt(survey, spec, app, writer, made, showing)
                 except Unavailable as error:
-                    if not told or self._tally.copied > before:
+                    if not told or self._tally.copied.total() > before:
                         failing_since = time.monotonic()
                     if not spec.follows and time.monotonic() > failing_since + PATIENCE:
                         raise
@@ -134,7 +134,7 @@ class FirstCopy:
         self._release(journal, [survey.twins[name].sql for name in begun if name not in names])
         if not (names and self._claim(journal, survey, [name for name in names if name not in begun])):
             self._release(journal, [survey.twins[name].sql for name in begun if name in names])
-            return Copied(self._tally.copied)
+            return Copied(self._tally.copied.total())
         mappings = {mapping.table: mapping for mapping in app.sources[mirror.SOURCE].tables.values()}
         tables = {
             name: Ends(
@@ -153,7 +153,7 @@ class FirstCopy:
         if spec.follows or tally.unsure:
             self._hand_over(journal, work, handover, is_followed=spec.follows)
         self._release(journal, [survey.twins[name].sql for name in names])
-        return Copied(tally.copied, len(names), not (spec.follows or tally.unsure))
+        return Copied(tally.copied.total(), len(names), not (spec.follows or tally.unsure))
 
     def _begun(self, survey: Survey, journals: list[Journal]) -> set[str]:
         """The tables whose copy can go on. The claims on the others are released."""
@@ -181,7 +181,11 @@ class FirstCopy:
                 journal.release(tables)
 
     def _hand_over(self, journal: Journal, work: Work, handover: Handover, *, is_followed: bool) -> None:
-        if not is_followed:
+        with journal.writer.db.writing():  # the parts have to be on the target's disk before the cursor tells of them
+            journal.hold(*(ends.twin.table.sql for ends in work.tables.values()))
+        if is_followed:
+            handover.count_as_cut()
+        else:
             handover.mark(is_followed=False)
         outcomes = {}
         for name, ends in work.tables.items():
@@ -190,8 +194,8 @@ class FirstCopy:
             # written there. A one-off sync presumes that only within one run.
             is_presumed = is_followed or name not in work.resumed
             is_owned = is_equal or journal.has_only_own_rows(ends.twin.table, may_count=is_presumed)
-            outcomes[name] = Outcome(is_equal, is_owned)
-        handover.store(outcomes, self._tally.done)
+            outcomes[name] = Outcome(is_equal, is_owned, self._tally.copied[name])
+        handover.store(outcomes)
 
 
 class _Ticker:

@@ -1,20 +1,26 @@
 """Tells the feed of a sync's tables, through its stored state, what the first copy has done."""
 
 from collections.abc import Collection, Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import NamedTuple
 
-from restante.connectors.opening import capture_of
+from restante.connectors.opening import capture_of, open_target
+from restante.connectors.sql.capture.consistent_copy import CUTS
 from restante.connectors.sql.capture.progress import Cursor
 from restante.connectors.sql.capture.source_tables import SourceTables
 from restante.connectors.sql.capture.staleness import StalenessChecks
 from restante.connectors.sql.reader import SqlReader
+from restante.runtime.faults.text import error_line
 from restante.runtime.messages.packing import pack
 from restante.runtime.operations.published_rows import StoredPublishedRows
+from restante.runtime.ports.target import Fault
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.store.node import FEEDS, CopyState, FeedState
-from restante.syncing.mirror import SOURCE
+from restante.runtime.store.node import FEEDS, SETTLED, CopyState, FeedState
+from restante.syncing.mirror import SOURCE, TARGET
 from restante.topology.endpoints import TABLES_FEED
+from restante.topology.errors import Unavailable, UsageError
+
+_FEED = SOURCE, TABLES_FEED
 
 
 class Outcome(NamedTuple):
@@ -22,6 +28,7 @@ class Outcome(NamedTuple):
 
     is_equal: bool  # to the source's under the snapshot
     is_owned: bool  # it has no rows but the copy's
+    rows: int  # that this command has brought
 
 
 class Handover:
@@ -51,20 +58,35 @@ class Handover:
         return {self._mappings[name].table for name in cursor.copied}
 
     def show(self, state: CopyState) -> None:
-        self._store(FeedState(copy=state))
+        with self._context.node.write() as txn:
+            FEEDS.put(txn, _FEED, FeedState(copy=state))
 
-    def store(self, outcomes: Mapping[str, Outcome], rows: int) -> None:
+    def count_as_cut(self) -> None:
+        """Gives a follower's copy a receipt, which shows it if the target is ever restored to a time before."""
+        context = self._context
+        receipt = CUTS, context.app.name, 0
+        with closing(open_target(context.app.receivers[TARGET], context)) as target:
+            try:
+                target.begin(nullcontext)
+                self._cursor.cuts = target.lock_receipt(receipt)[0] + 1
+                target.write_receipt(receipt, self._cursor.cuts, b"")
+                target.commit()
+            except Exception as error:
+                kind = UsageError if target.fault(error) in (Fault.REFUSED, Fault.OTHER) else Unavailable
+                raise kind(f"{target.database}: {error_line(error)}") from None
+
+    def store(self, outcomes: Mapping[str, Outcome]) -> None:
         """The feed takes a table with no outcome for one that it has not seen yet."""
-        copied = self._cursor.copied
+        copied, applied = self._cursor.copied, {}
         for name, progress in list(copied.items()):
             if outcome := outcomes.get(self._mappings[name].table):
                 progress.done, progress.is_owned = True, outcome.is_owned
+                applied[SOURCE, name, "applied"] = outcome.rows
                 if not outcome.is_equal:
                     progress.ask()
             else:
                 del copied[name]
-        self._store(FeedState(pack(self._cursor.plain()), copy=CopyState(rows_done=rows)))
-
-    def _store(self, state: FeedState) -> None:
         with self._context.node.write() as txn:
-            FEEDS.put(txn, (SOURCE, TABLES_FEED), state)
+            for key, rows in applied.items():
+                SETTLED.put(txn, key, SETTLED.get(txn, key, 0) + rows)
+            FEEDS.put(txn, _FEED, FeedState(pack(self._cursor.plain())))

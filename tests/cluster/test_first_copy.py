@@ -12,7 +12,6 @@ import pytest
 
 from restante.connectors.opening import connector, open_reader
 from restante.connectors.sql.bulk.planning import PART_BYTES
-from restante.runtime.store.node import CopyState
 from restante.syncing.pair import Pair
 from restante.topology.databases import parse_database
 from tests.cluster.test_exit_0_means_equal import dump
@@ -89,12 +88,14 @@ def writers_of(target, table):
     return dict(target(f"SELECT id, xmin::text FROM {table}"))
 
 
-def applied():
-    return restante("status", "sync", "--json")["receivers"]["target"]["applied"]
+def left_to_the_feed(source, target):
+    """The tables that a follower's feed has copied or compared, or is about to."""
+    pair = Pair(parse_database(source.url), parse_database(target.url), data_dir=Path("sync"))
+    return {name for name, each in pair.feed()[1].copied.items() if each.asked or each.rows_read or not each.done}
 
 
 @pytest.mark.parametrize("kinds", PAIRS, ids="-".join)
-def test_a_follower_sends_no_message_for_the_rows_that_were_there(new_db, start, kinds):
+def test_a_follower_goes_on_from_its_copy_without_reading_it_again(new_db, start, kinds):
     source, target = new_db(kinds[0], SHOP + SHOP_ROWS), new_db(kinds[1])
     start(*command(source, target, "--follow"))
     assert contents(target, plainly) == contents(source, plainly) and foreign_keys(target) == 3
@@ -102,8 +103,8 @@ def test_a_follower_sends_no_message_for_the_rows_that_were_there(new_db, start,
         "sqlite_master WHERE name = 'by_customer'" if target.is_sqlite else "pg_indexes WHERE indexname = 'by_customer'"
     )
     source("INSERT INTO customers VALUES (-1, 'new', 0)")
-    wait_until(applied)
-    assert applied() == 1
+    wait_until(lambda: restante("status", "sync", "--json")["receivers"]["target"]["applied"] == ROWS + 6004)
+    assert not left_to_the_feed(source, target)
 
 
 def test_tables_whose_keys_are_on_are_filled_parents_first(shop, start):
@@ -111,7 +112,7 @@ def test_tables_whose_keys_are_on_are_filled_parents_first(shop, start):
     target.script(GATED)
     keys = target("SELECT oid FROM pg_constraint WHERE conrelid >= 16384")
     start(*command(source, target, "--follow"))
-    assert contents(target) == contents(source) and not applied()
+    assert contents(target) == contents(source) and not left_to_the_feed(source, target)
     assert set(keys) <= set(target("SELECT oid FROM pg_constraint"))
 
 
@@ -167,8 +168,8 @@ def test_a_copy_of_another_kind_goes_on_too(new_db, postgres, start):
         run.kill()
     source("UPDATE customers SET email = 'new' WHERE id = 1")
     start(*command(source, target, "--follow"))
-    wait_until(applied)
-    assert contents(target, plainly) == contents(source, plainly) and applied() == 1
+    wait_until(lambda: target.count("customers WHERE email = 'new'"))
+    assert contents(target, plainly) == contents(source, plainly) and left_to_the_feed(source, target) == {"customers"}
 
 
 def test_a_follower_gets_what_changes_during_its_copy(shop, held):
@@ -182,11 +183,10 @@ def test_a_follower_gets_what_changes_during_its_copy(shop, held):
 
 def test_progress_is_shown_and_a_signal_stops_all_processes(shop, held):
     source, target = shop
-    pair = Pair(parse_database(source.url), parse_database(target.url), data_dir=Path("sync"))
     with held(source, target, "--http", "0") as run:
-        wait_until(lambda: CopyState(*pair.feed()[0].copy).rows_done == sum(map(target.count, contents(target))))
-        state = CopyState(*pair.feed()[0].copy)
-        assert 0 < state.rows_done < state.rows_in_all < 2 * (ROWS + 6000)
+        wait_until(lambda: target.count("notes"))
+        rows = sum(map(target.count, ("customers", "invoices", "notes")))
+        wait_until(lambda: re.search(f"First copy: {rows:,} of about [12].,... rows", restante("status", "sync")))
         assert restante("status", "sync", "--json")["running"] and "already running" in restante(
             *command(source, target), code=1
         )
@@ -288,7 +288,7 @@ def test_only_what_can_be_made_again_exactly_is_postponed(new_db, start):
     source, target = new_db("postgres", ORNATE), new_db("postgres")
     schema, rows = dump(source, "--schema-only"), sorted(dump(source))
     run = start(*command(source, target, "--follow"))
-    assert not applied() and run.stop() == 0
+    assert not left_to_the_feed(source, target) and run.stop() == 0
     assert dump(target, "--schema-only") == schema and sorted(dump(target)) == rows
     later = target.column("""SELECT relname FROM pg_class WHERE relkind = 'i' AND relname !~ '^(pg|restante)_'
         AND oid > (SELECT max(oid) FROM pg_class WHERE relname IN ('noted', 'marked_c_key'))""")
@@ -300,8 +300,8 @@ def test_a_table_with_rows_and_its_children_are_left_to_the_feed(new_db, start):
     rows = "INSERT INTO customers VALUES (1, 'a', NULL), (2, 'b', NULL); INSERT INTO invoices VALUES (1, 2, '');"
     source = new_db("postgres", f"{SHOP} {other} {rows} INSERT INTO other VALUES (1)")
     start(*command(source, target := new_db("postgres", f"{SHOP} INSERT INTO customers VALUES (1, 'a')"), "--follow"))
-    wait_until(lambda: applied() == 2)
-    assert contents(target) == contents(source)
+    wait_until(lambda: contents(target) == contents(source), every=0.1)
+    wait_until(lambda: left_to_the_feed(source, target) == {"customers", "invoices"})
 
 
 def test_a_piece_is_bounded_however_large_its_rows_turn_out(new_db):

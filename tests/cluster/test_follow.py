@@ -280,10 +280,13 @@ def test_key_changes_and_evictions_are_captured(new_db, start, kind):
     wait_until_equal(source, target)
 
 
-def test_a_row_that_is_deleted_while_the_first_copy_is_down_stays_absent(new_db, start, kind):
-    source, target = new_db(kind, LIVE), new_db("sqlite")
-    source(f"{numbers(200_000)} INSERT INTO customers SELECT i, NULL, NULL FROM n")
-    run = follow(start, source, target)
+@pytest.mark.parametrize("options", [[], ["--keep-extra"]], ids=["in parts", "by messages"])
+def test_a_row_that_is_deleted_while_the_first_copy_is_down_stays_absent(new_db, start, kind, options):
+    source, target = (
+        new_db(each, "CREATE TABLE customers (id int PRIMARY KEY, note text)") for each in (kind, "sqlite")
+    )
+    source(f"{numbers(200_000)} INSERT INTO customers SELECT i, '{'n' * 250 * (not options)}' FROM n")
+    run = start("sync", source.url, target.url, "--follow", "--data", "sync", *options, until=())
     wait_until(lambda: target.count("customers"), every=0.002)
     run.kill()
     assert target.count("customers") < 200_000

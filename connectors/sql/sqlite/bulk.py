@@ -24,8 +24,8 @@ WHERE NOT "unique" ORDER BY m.rowid"""
 class SqliteBulkReader(BulkReader):
     @contextmanager
     def snapshot(self, name: str, *, is_followed: bool) -> Iterator[str]:
-        is_free = self.reader.run("PRAGMA journal_mode") == [("wal",)]  # otherwise the whole file is copied first
-        with self.reader.snapshot() if is_free or not is_followed else nullcontext():
+        # Where a reader holds up the writers, a snapshot is a copy of the whole file.
+        with nullcontext() if is_followed and self.reader.holds_up_writers() else self.reader.snapshot():
             yield ""
 
     def _has_rowids(self, table: Table) -> bool:
