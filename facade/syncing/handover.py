@@ -43,17 +43,18 @@ class Handover:
         For a follower this has to come before the snapshot: the feed then finds whatever has happened since.
         """
         context, cursor = self._context, Cursor()
-        capture = capture_of(self._source, context.app.name, SOURCE) if is_followed else None
+        kind = context.app.sources[SOURCE].capture
+        capture = capture_of(self._source, context.app.name, SOURCE, kind) if is_followed else None
         tables = SourceTables(self._source, capture, self._mappings, context.codecs)
         checks = StalenessChecks(None, StoredPublishedRows(context, SOURCE))
-        tables.refresh()
-        for name, rows in tables.readable.items():
-            cursor.copied[name] = checks.first_progress(rows, tables.versions.get(name))
-        if capture:
-            with closing(capture):
+        with closing(capture) if capture else nullcontext():
+            tables.refresh()
+            if capture:
                 capture.start(cursor)
-                for name, rows in tables.readable.items():
-                    checks.check_count(capture, rows, cursor.copied[name], cursor)
+            for name, rows in tables.readable.items():
+                cursor.copied[name] = progress = checks.first_progress(rows, tables.versions.get(name))
+                if capture:
+                    checks.check_count(capture, rows, progress, cursor)
         self._cursor = cursor
         return {self._mappings[name].table for name in cursor.copied}
 
