@@ -152,8 +152,10 @@ def resume(
 
     context = apps.open_context(app, node)
     receivers, review = apps.receivers(context.app, at), Review(context)
-    control.resume(context, review, receivers, only_class and context.app.message_class(only_class).name)
+    name = only_class and context.app.message_class(only_class).name
+    # Resuming wakes a halted feed, which has to find the accepted cursor, or it would store its old one again.
     lost = control.accept(context, review, receivers if at else None) if accept else 0
+    control.resume(context, review, receivers, name)
     done = f"Resumed {only_class or 'all classes'} at {', '.join(receivers or context.app.sources)}."
     if as_json:
         say_json({"resumed": receivers, "class": only_class, "discarded": lost})
