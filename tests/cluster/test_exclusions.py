@@ -93,8 +93,9 @@ def test_nor_does_it_flow_into_a_table_that_the_target_has_too(new_db, start, ki
 @pytest.mark.parametrize("then", ["", "CREATE TABLE secret (id int, v text);"])
 def test_nor_when_vacuum_gives_it_the_oid_of_the_table_that_it_replaces(new_db, start, is_running, then):
     schema = """CREATE TABLE item (id int, v text); CREATE TABLE secret (id int, v text);
-        INSERT INTO item VALUES (1, 'plain'); INSERT INTO secret VALUES (1, 'secret')"""
+        INSERT INTO secret VALUES (1, 'secret')"""
     run = follow_without_secret(start, source := new_db("sqlite", schema), target := new_db("sqlite"))
+    source("INSERT INTO item VALUES (1, 'plain')")  # after the first copy, so that it shows the feed to be running
     wait_until(lambda: target.count("item"))
     if not is_running:
         run.stop()

@@ -91,8 +91,11 @@ class PostgresBulkWriter(BulkWriter):
         super().__init__(PostgresReader(database, writable=True))
 
     def can_take_from(self, source: BulkReader) -> bool:
-        """A part needs a transaction at each end, and a pooler may have just one connection for both."""
-        is_shared = source.reader.database.location == self.db.database.location and not self.db.is_direct()
+        """A part needs a transaction at each end, and a pooler or an embedded server may have one session for both."""
+        session = "SELECT pg_backend_pid()"
+        is_shared = source.reader.database.location == self.db.database.location and (
+            not self.db.is_direct() or source.reader.run(session) == self.db.run(session)
+        )
         return not (is_shared or raw_text.is_raw(self.db.encoding()))
 
     def journal_schemas(self, tables: Sequence[Table]) -> list[str]:
