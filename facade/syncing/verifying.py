@@ -5,13 +5,14 @@ or is seen to be changing at both ends, or has stood still while the sync had no
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
 
 from restante.connectors.sql.bound_table import BoundTable
+from restante.connectors.sql.bulk.digests import Digests
 from restante.connectors.sql.capture.base import Capture
 from restante.connectors.sql.capture.table_rows import TableRows
 from restante.connectors.sql.comparison import (
@@ -25,6 +26,7 @@ from restante.connectors.sql.comparison import (
     fingerprinters,
     merged,
 )
+from restante.connectors.sql.dialect import dialect_of
 from restante.connectors.sql.reader import Altered, SqlReader
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.messages.codec import Codec
@@ -32,6 +34,7 @@ from restante.runtime.messages.frames import Key
 from restante.runtime.ports.source import PublishedRows
 from restante.runtime.ports.target import Row
 from restante.syncing.pair import Pair
+from restante.topology.errors import UsageError
 from restante.topology.tables import Extra, TableMapping
 
 _EXAMPLES = 5
@@ -124,6 +127,10 @@ class Verifier:
                 time.sleep(_PAUSE_SECONDS)
         return self._compare(mapping, codec)
 
+    def _note_read(self, rows: int) -> None:
+        self._read += rows
+        self.progress(self._read)
+
     def _compare(self, mapping: TableMapping, codec: Codec) -> Result:
         if self._follower:
             self._follower.wait_for_reading(codec.name, _PATIENCE_SECONDS)
@@ -131,13 +138,18 @@ class Verifier:
         tables = self._source.tables()
         table = TableReader(self._source, BoundTable(mapping, tables, self._source), tables)
         ends = fingerprinters(table, self._target, self._target.tables())
+        readers = [dialect_of(end.database).bulk_reader(end) for end in (self._source, self._target)]
+        digests, before = Digests(readers, ends), self._read
+        with suppress(UsageError):  # reading the rows may work, or else says why not
+            if digests.are_in_servers and (rows := digests.equal_rows(self._note_read)) is not None:
+                return Result(mapping.table, rows)
+        self._read = before
         keeps_extra = mapping.mirror and mapping.mirror.extra is Extra.KEEP
         with closing(Comparison(is_keyless=mapping.is_keyless)) as comparison:
             for side in (TARGET, SOURCE):
-                for page in self._pages(ends[side]):
+                for page in ends[side].table.pages():
                     comparison.add(side, ends[side].fingerprints(page))
-                    self._read += len(page)
-                    self.progress(self._read)
+                    self._note_read(len(page))
             result = Result(mapping.table, comparison.counts[SOURCE])
             found = (
                 each for page in comparison.differences() for each in page if not (keeps_extra and each.kind == EXTRA)
@@ -149,17 +161,6 @@ class Verifier:
                 result.add(each, len(mapping.key))
         return result
 
-    @staticmethod
-    def _pages(fingerprinter: Fingerprinter) -> Iterator[list[Row]]:
-        after = None
-        while True:
-            with fingerprinter.table.reader.reading():
-                rows, after = fingerprinter.table.page(after)
-            if rows:
-                yield rows
-            if after is None:
-                return
-
     def _states(self, fingerprinter: Fingerprinter, suspects: dict[str, _Suspect]) -> dict[str, tuple[Any, Row]]:
         table, is_keyless = fingerprinter.table, fingerprinter.table.bound.mapping.is_keyless
 
@@ -168,7 +169,7 @@ class Verifier:
                 return table.fetch(keys)
 
         keys = [each.difference.values for each in suspects.values()]
-        pages = self._pages(fingerprinter) if is_keyless else filter(None, map(fetched, table.portions(keys)))
+        pages = table.pages() if is_keyless else filter(None, map(fetched, table.portions(keys)))
         return merged(
             [each for page in pages for each in fingerprinter.fingerprints(page) if each[0] in suspects],
             is_keyless=is_keyless,

@@ -91,9 +91,23 @@ class PostgresReader(SqlReader):
         return Unavailable(f"{self.database}: {first_line(error)}")
 
     def _send(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        try:
-            connection = self._connection or self._connect()
+        with self.connected() as connection:
             return run(connection, sql.encode(self._codec, "surrogateescape"), parameters)
+
+    def is_direct(self) -> bool:
+        """Whether no pooler stands before the server."""
+        with self.connected():
+            return not self.is_pooled
+
+    def encoding(self) -> str:
+        with self.connected() as connection:
+            return connection.info.parameter_status("server_encoding") or ""
+
+    @contextmanager
+    def connected(self) -> Iterator[psycopg.Connection[Any]]:
+        """Gives the driver's connection, and turns its errors into those of `run`."""
+        try:
+            yield self._connection or self._connect()
         except psycopg.Error as error:
             raise self._meaning(error) from None
 
@@ -184,7 +198,7 @@ class PostgresReader(SqlReader):
             raise
 
     @contextmanager
-    def looking_at(self, table: Table) -> Iterator[None]:
+    def looking_at(self, table: Table, settings: str = "") -> Iterator[None]:
         # A snapshot finds no rows in a table that was rewritten after it. The catalogue is read under the snapshot,
         # and the functions answer for the present.
         is_same = f"""
@@ -196,6 +210,8 @@ class PostgresReader(SqlReader):
         try:
             if self._send(f"SAVEPOINT look; SELECT FROM {table.own_rows} LIMIT 0; {is_same}") != [(True,)]:
                 raise altered
+            if settings:
+                self._send(settings)
             yield
         except Refused as error:
             raise altered if error.code in (*_GONE, "42703") else error from None
