@@ -13,13 +13,26 @@ from unittest import mock
 
 import confluent_kafka
 
-from bench import calls, copying, exchange, first_copy, footprint, fsyncs, latency, orders, report, shapes, writers
+from bench import (
+    calls,
+    copying,
+    exchange,
+    first_copy,
+    following,
+    footprint,
+    fsyncs,
+    latency,
+    orders,
+    report,
+    shapes,
+    writers,
+)
 from bench.measure import Result
 from bench.orders import Workload
 from bench.peers import jetstream, plain, stream_handlers, task_queues
 from bench.report import COSTS, costs, rate, table
 from tests.collector import Collector
-from tests.servers import Nats, Postgres, RabbitMq
+from tests.servers import LogicalPostgres, Nats, Postgres, RabbitMq
 
 Contender = Callable[[Workload, str, Path], Result]
 TABLE, SINGLE, BEST, PACKED, PLAIN = (
@@ -76,7 +89,21 @@ def _traced(*arguments: Any) -> Result:
 
 
 class Sections:
-    NAMES = ("peers", "queues", "ways", "sizes", "disk", "postgres", "first", "source", "shapes", "delays", "footprint")
+    NAMES = (
+        "peers",
+        "queues",
+        "ways",
+        "sizes",
+        "disk",
+        "postgres",
+        "first",
+        "following",
+        "pgbench",
+        "source",
+        "shapes",
+        "delays",
+        "footprint",
+    )
 
     def __init__(self, size: int, runs: int, writes: bool) -> None:
         self._size = size
@@ -215,19 +242,33 @@ class Sections:
         return first_copy.section(20 * self._size, self._runs)
 
     def source(self) -> str:
-        ways = {"Nothing": "bare", "Capture triggers": "triggers", "The outbox": "outbox"}
+        ways = {
+            "Nothing": "bare",
+            "Capture from the log": "log",
+            "Capture triggers": "triggers",
+            "The outbox": "outbox",
+        }
         rates: dict[tuple[str, bool], list[float]] = {(name, own): [] for own in (False, True) for name in ways}
         with ExitStack() as stack:
             with fsyncs.counted(writers.FLUSH_MS):  # for the server alone
-                server = stack.enter_context(Postgres())
+                server = stack.enter_context(LogicalPostgres())
             for name, in_python in [*rates] * self._runs:
                 with scratch() as folder:
                     measure = partial(writers.commit_rate, server.database(), folder, ways[name], self._size / 20_000)
                     rates[name, in_python].append(measure(in_python=in_python))
+                server.drop_slots()
         medians = {case: statistics.median(own) for case, own in rates.items()}
         shares = {(name, own): (each, f"{each / medians['Nothing', own]:.2f}") for (name, own), each in medians.items()}
         rows = [[name, *shares[name, False], *shares[name, True]] for name in ways]
         return table(["", "pgbench", "Share", "Python", "Share"], rows)
+
+    def following(self) -> str:
+        with scratch() as folder, following.two_servers(folder) as servers:
+            return following.catching_up_table(servers, 3 * self._size // 10, self._runs)
+
+    def pgbench(self) -> str:
+        with scratch() as folder, following.two_servers(folder) as servers:
+            return following.source_table(servers, max(1, self._size // 10_000), self._runs)
 
     def shapes(self) -> str:
         def shaped(shape: str) -> Result:
@@ -251,14 +292,17 @@ class Sections:
 
     def delays(self) -> str:
         count, rows = self._size // 100, []
-        with Postgres() as server:
+        with Postgres() as server, LogicalPostgres() as logical:
             cases = {
                 "Restante at 100 a second, to the handler": lambda folder: latency.of_restante(folder, count),
                 "JetStream with no fsync, the same": lambda folder: latency.of_jetstream(folder, count),
                 f"An urgent message behind {10 * self._size:,}, to its commit": lambda folder: latency.behind_a_backlog(
                     folder, 10 * self._size
                 ),
-                "A followed change from PostgreSQL": lambda folder: latency.of_following(
+                "A followed change from PostgreSQL's log": lambda folder: latency.of_following(
+                    folder, logical.database(), count // 3
+                ),
+                "The same from its triggers": lambda folder: latency.of_following(
                     folder, server.database(), count // 3
                 ),
                 "A followed change from SQLite": lambda folder: latency.of_following(

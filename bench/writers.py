@@ -116,7 +116,7 @@ def _python(url: str, outbox: tuple[str, str, str] | None, seconds: float) -> fl
 
 
 def commit_rate(url: str, folder: Path, way: str, seconds: float, *, in_python: bool) -> float:
-    """`way` is bare, triggers or outbox."""
+    """`way` is bare, outbox, or a kind of capture."""
     with ExitStack() as stack:
         source, target = (stack.enter_context(closing(Db(each))) for each in (url, f"sqlite:///{folder}/copy.db"))
         source.script(_SCHEMA)
@@ -126,12 +126,13 @@ def commit_rate(url: str, folder: Path, way: str, seconds: float, *, in_python: 
             file, app = app_file(ledger, *outbox, name=str(folder / "app.py"))
             extra = _publishing(source, app)
             stack.enter_context(Run("run", file))
-        elif way == "triggers":
-            stack.enter_context(Run("sync", url, target.url, "--create", "--follow", "--data", folder / "data"))
+        elif way != "bare":
+            options = "--create", "--follow", "--capture", way, "--data", folder / "data"
+            stack.enter_context(Run("sync", url, target.url, *options))
             wait_until(lambda: target.count("accounts") == _ACCOUNTS)
         rate = _python(url, outbox, seconds) if in_python else _pgbench(url, folder, extra, seconds)
         if outbox:
             wait_until(lambda: status_of(app).total("applied", "superseded") == source.count("entries") + 1, every=0.2)
-        elif way == "triggers":
+        elif way != "bare":
             wait_until(lambda: target.count("entries") == source.count("entries"), every=0.2)
     return rate

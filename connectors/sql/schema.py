@@ -41,6 +41,10 @@ class ForeignKey(Struct, frozen=True):
     on_delete: str = "NO ACTION"
     on_update: str = "NO ACTION"
 
+    @property
+    def acts_on_update(self) -> bool:
+        return self.on_update not in ("NO ACTION", "RESTRICT")
+
 
 class Exclusion(Struct, frozen=True):
     """When two rows collide under an index, if that is not simply when some columns are equal."""

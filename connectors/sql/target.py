@@ -45,6 +45,9 @@ class SyncTarget(Target, Protocol):
     database: Database
 
     def bound(self, mapping: TableMapping) -> BoundTable: ...
+    def cascading(self, mapping: TableMapping, rows: Sequence[Row]) -> list[Obstacle]:
+        """Those of the rows whose upsert would set off an ON UPDATE action in a mapped table."""
+
     def takes_undecoded(self, source: TableReader) -> bool:
         """Whether `copy_undecoded` can write the rows of this table."""
 
@@ -228,6 +231,32 @@ class SqlTarget(TargetBase):
             for key in self._clashes(bound, map(bound.key_of, [row])).values()
         ]
 
+    def cascading(self, mapping: TableMapping, rows: Sequence[Row]) -> list[Obstacle]:
+        bound, found = self.bound(mapping), []
+        if mapping.is_keyless or all(set(each) == set(bound.key) for each in bound.table.unique_columns):
+            return []
+        for child in map(self.bound, self.receiver.tables.values()):
+            for key in child.table.foreign_keys:
+                columns = tuple(name for name in key.parent_columns if name not in bound.key)
+                if (
+                    key.parent == bound.table.name
+                    and key.acts_on_update
+                    and columns
+                    and set(columns) <= set(bound.columns)
+                ):
+                    at = list(map(bound.columns.index, names := [*bound.key, *columns]))
+                    same = {
+                        each for each, _ in self.select_by(bound, names, [[row[i] for i in at] for row in rows], "1")
+                    }
+                    changing = [bound.key_of(row) for each, row in enumerate(rows) if each not in same]
+                    refers = Reference(child.rows, key.columns, key.parent_columns).match
+                    is_referred = f"WHERE EXISTS (SELECT 1 FROM {child.rows} AS c WHERE {refers})"
+                    referred = self.select_by(bound, bound.key, changing, self.key_terms(bound, "t."), is_referred)
+                    found += [
+                        Obstacle(mapping, tuple(own), "is referred to", key.parent_columns) for _, *own in referred
+                    ]
+        return found
+
     def _colliding(self, bound: BoundTable, exclusion: Exclusion, row: Row) -> list[Row]:
         if not {*exclusion.columns, *named_in(exclusion.predicate, bound.table.columns)} <= set(bound.columns):
             return []
@@ -246,7 +275,7 @@ class SqlTarget(TargetBase):
             parameters,
         )
 
-    def vacate(self, holder: Obstacle) -> None:
+    def vacate(self, holder: Obstacle) -> bool:
         bound = self.bound(holder.mapping)
         mapped = {self.bound(each).table.name for each in self.receiver.tables.values()}
         keys = ((name, key) for name, table in (self._tables or {}).items() for key in table.foreign_keys)
@@ -273,9 +302,12 @@ class SqlTarget(TargetBase):
             column = bound.table.columns[name]
             passing = name not in referring and self.passing_value(bound, column)
             if column.nullable and not referring_columns[name] and not (passing and name in never_null):
-                return self.set_aside(bound, holder.key, name, "NULL", [])
+                self.set_aside(bound, holder.key, name, "NULL", [])
+                return True
             if passing:
-                return self.set_aside(bound, holder.key, name, passing, referring_columns[name])
+                self.set_aside(bound, holder.key, name, passing, referring_columns[name])
+                return True
+        return False
 
     def is_referred_to_by_value(self, mapping: TableMapping) -> bool:
         parent = self.bound(mapping)

@@ -121,10 +121,10 @@ class Target(Protocol):
     def holders(self, mapping: TableMapping, row: Row) -> list[Obstacle]:
         """Other rows that have one of this row's unique values."""
 
-    def vacate(self, holder: Obstacle) -> None:
+    def vacate(self, holder: Obstacle) -> bool:
         """Gives a row that is about to change or go a passing value instead of its unique one, if that is safe.
 
-        Rows that refer to the value still have it after the `upsert_together` that follows.
+        Rows that refer to the value still have it after the `upsert_together` that follows. Returns whether it was.
         """
 
     def is_referred_to_by_value(self, mapping: TableMapping) -> bool:

@@ -61,6 +61,16 @@ CHANGES_ENTANGLED = [
     "DELETE FROM people WHERE id = {a}",
     "UPDATE people SET team = NULL WHERE team = {a}; DELETE FROM teams WHERE id = {a}",
 ]
+MORE_BY_VALUE = """
+    CREATE TABLE rates (code text NOT NULL REFERENCES countries (code) {0}, year int, PRIMARY KEY (code, year));
+    CREATE TABLE flags (code text REFERENCES countries (code) {0}, n int);
+"""
+MORE_CHANGES_BY_VALUE = [
+    "INSERT INTO rates VALUES ('c{a}', {c})",
+    "INSERT INTO flags VALUES ('c{a}', {c})",
+    "DELETE FROM rates WHERE code = 'c{a}'; UPDATE countries SET code = 'c{b}' WHERE code = 'c{a}'",
+    "UPDATE countries SET id = {b} WHERE id = {a}; INSERT INTO countries VALUES ({a}, 'c{c}', NULL)",
+]
 
 
 def story(name, kind, seed):
@@ -69,7 +79,8 @@ def story(name, kind, seed):
         return LIVE, CHANGES + ["TRUNCATE invoices CASCADE; INSERT INTO notes VALUES (NULL, 't')"] * (kind != "sqlite")
     if name == "by value":
         replacing = ["REPLACE INTO countries VALUES ({a}, 'c{b}', 'n{c}')"] * (kind == "sqlite")
-        return BY_VALUE.format(["ON UPDATE CASCADE ON DELETE CASCADE", ""][seed % 2]), CHANGES_BY_VALUE + replacing
+        action = ["ON UPDATE CASCADE ON DELETE CASCADE", "", "ON UPDATE SET NULL"][seed % 3]
+        return (BY_VALUE + MORE_BY_VALUE).format(action), CHANGES_BY_VALUE + MORE_CHANGES_BY_VALUE + replacing
     if kind == "sqlite":
         return ENTANGLED.format(reference="REFERENCES people"), CHANGES_ENTANGLED
     return ENTANGLED.format(

@@ -23,7 +23,7 @@ from restante.connectors.sql.capture.staleness import StalenessChecks
 from restante.connectors.sql.capture.table_rows import TableRows
 from restante.connectors.sql.comparison import fingerprinters
 from restante.connectors.sql.reader import CastFailed
-from restante.connectors.sql.schema import Table, find_name
+from restante.connectors.sql.schema import find_name
 from restante.connectors.sql.spool import Spool
 from restante.runtime.ports.source import Pulled
 from restante.runtime.ports.target import Row
@@ -84,7 +84,7 @@ class Cut:
         self._feed = feed
         self._follows_on = follows_on
         self._entries = Spool[list[Entry]]()
-        self._twins: dict[str, Table] = {}
+        self._twins = feed.target.tables() if feed.target and not follows_on else None
         self._read_of, self._read = "", set[str]()  # a class, and keys of it whose rows are in the cut
         self._pages: dict[str, int] = {}
         self._leaving: set[str] = set()  # the classes with entries for other rows than new ones
@@ -169,9 +169,9 @@ class Cut:
                 reconciliation.close()
 
     def _read_beside(self, reconciliation: Reconciliation) -> Iterator[Pulled]:
-        """The comparison may not know that a row is the source's to delete, or that a cascade will change it."""
+        """The comparison may not know that a row is the source's, to delete or to record."""
         rows, is_keyless = reconciliation.rows, reconciliation.rows.mapping.is_keyless
-        puts_too = not (is_keyless or _is_plain(rows))
+        puts_too = rows.record.is_kept and not is_keyless
         for entries in () if reconciliation.may_delete and not puts_too else self._entries.pages(rows.codec.name):
             try:
                 keys = self._capture.changed_keys(rows.table, entries, KEYED if puts_too else _LEAVING)
@@ -195,7 +195,7 @@ class Cut:
     def unwritten(self, own: TableRows, rows: Sequence[Row]) -> Sequence[Row]:
         """Leaves out rows that a killed worker has written already, if writing them again would fire a trigger."""
         target, mirror = self._feed.target, own.mapping.mirror
-        if self._follows_on or not (target and mirror) or mirror.skips_triggers or _refers_by_value(own):
+        if self._follows_on or not (target and mirror) or mirror.skips_triggers:
             return rows
         self._twins = self._twins or target.tables()
         if not ((twin := find_name(own.mapping.table, self._twins)) and self._twins[twin].triggers):
@@ -235,9 +235,4 @@ class Cut:
 
 def _is_plain(rows: TableRows) -> bool:
     """Whether a row's own values are all that is needed to write it."""
-    return not (rows.record.is_kept or _refers_by_value(rows))
-
-
-def _refers_by_value(rows: TableRows) -> bool:
-    """Such a row may be changed by a cascade, while its parent is written."""
-    return any(field.join for field in rows.mapping.derived.values())
+    return not (rows.record.is_kept or any(field.join for field in rows.mapping.derived.values()))

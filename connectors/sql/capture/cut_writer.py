@@ -2,10 +2,11 @@
 
 Rows are written parents first, and then deleted children first. What a constraint refuses is tried again after the
 rest. What is still left, such as a cycle or a swap of unique values, is written together, as the ledger would have it.
+No cascade is ever set off, since the cut has all that the source's own have done, and nothing would undo more.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from restante.connectors.sql.capture.cut import Cut, NewRows, Refused
@@ -93,7 +94,13 @@ class CutWriter:
 
     def _put(self, rows: TableRows, page: Sequence[Row], *, splits: bool) -> list[Row]:
         """Returns the rows that have to wait."""
-        if self._attempt(lambda: self._target.upsert(rows.mapping, list(page), keep_order=False)):
+
+        def put() -> None:
+            if self._target.cascading(rows.mapping, page):
+                raise WrongParent(f"a value of {rows.mapping.table} that other rows refer to has changed")
+            self._target.upsert(rows.mapping, list(page), keep_order=False)
+
+        if self._attempt(put):
             return []
         if not splits or len(page) == 1:
             return list(page)
@@ -141,15 +148,18 @@ class CutWriter:
             name = self._names.get(obstacle.mapping.table, "")
             return any(name in group and tables[name].keys([obstacle.key])[0] in group[name] for group in groups)
 
-        holders = {
-            (holder.mapping.table, repr(holder.key), tuple(holder.columns)): holder
-            for change in changes(puts)
-            for holder in target.holders(*change)
-        }
-        for holder in holders.values():
-            if not is_among(holder, puts, deletes):
-                raise KeyClash(f"a row of {holder.mapping.table} {holder.reason}")
-            target.vacate(holder)
+        def distinct(groups: Iterable[list[Obstacle]]) -> dict[object, Obstacle]:
+            return {
+                (each.mapping.table, repr(each.key), frozenset(each.columns)): each for own in groups for each in own
+            }
+
+        holders = distinct(target.holders(*change) for change in changes(puts))
+        cascading = distinct(
+            target.cascading(tables[name].mapping, list(own.values())) for name, own in puts.items() if own
+        )
+        for name, each in (holders | cascading).items():
+            if not is_among(each, puts, deletes) or (not target.vacate(each) and name in cascading):
+                raise KeyClash(f"a row of {each.mapping.table} {each.reason}")
         target.upsert_together(changes(puts))
         most = sum(map(len, deletes.values())) + 1
         for name, rows in tables.items():

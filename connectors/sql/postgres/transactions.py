@@ -75,7 +75,7 @@ class PostgresTransactions(SqlTarget):
 
     def _settle_in(self) -> None:
         is_sync, has_handlers = any(each.mirror for each in self.receiver.tables.values()), bool(self.receiver.handlers)
-        # A foreign key's check keeps its plan. One that scans a small table would be ruinous once a cut has filled that.
+        # A foreign key's check keeps its plan, and would go on scanning a small table that a cut has made large.
         planning = {"enable_seqscan": "off", "jit": "off"}
         local = {"row_security": "off", **planning, **no_timeouts(self.db)} if is_sync else {}
         settings = settle_in(

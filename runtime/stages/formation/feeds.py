@@ -133,6 +133,8 @@ class Feeds:
                 log.warning("%s", text)
         if any(pulled) or changed != state:
             with context.node.write() as txn:
+                if state.is_forked and not self._state(txn, name).is_forked:
+                    return set()  # an operator has just accepted the loss, and given the feed another cursor
                 self._formers.outbox.append(txn, drafts, context.clock())
                 for kind, states in pulled.states:
                     self._formers.record(txn, kind, states, {})
