@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from operator import itemgetter
 from typing import Any, Protocol
@@ -49,10 +50,16 @@ class SyncTarget(Target, Protocol):
         """Those of the rows whose upsert would set off an ON UPDATE action in a mapped table."""
 
     def takes_undecoded(self, source: TableReader) -> bool:
-        """Whether `copy_undecoded` can write the rows of this table."""
+        """Whether the methods below can write the rows of this table."""
 
-    def copy_undecoded(self, source: TableReader, key_query: str) -> int:
-        """Inserts the source's rows that have the query's keys, and counts them. With no key, those are the rows."""
+    def fetched(self, source: TableReader, key_query: str) -> AbstractContextManager[Iterable[bytearray]]:
+        """The source's rows that have the query's keys; with no key, those are the rows. It leaves the target alone."""
+
+    def start_copy(self, source: TableReader, chunks: Iterable[bytearray]) -> None:
+        """Begins to insert them. The target can then do nothing but `finish_copy` or `rollback`."""
+
+    def finish_copy(self) -> int:
+        """Returns how many they were."""
 
 
 class SqlTarget(TargetBase):
@@ -120,7 +127,13 @@ class SqlTarget(TargetBase):
     def takes_undecoded(self, source: TableReader) -> bool:
         return False
 
-    def copy_undecoded(self, source: TableReader, key_query: str) -> int:
+    def fetched(self, source: TableReader, key_query: str) -> AbstractContextManager[Iterable[bytearray]]:
+        raise NotImplementedError
+
+    def start_copy(self, source: TableReader, chunks: Iterable[bytearray]) -> None:
+        raise NotImplementedError
+
+    def finish_copy(self) -> int:
         raise NotImplementedError
 
     def _clashes(self, bound: BoundTable, keys: Iterable[Row]) -> dict[int, Row]:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
+from typing import TypeVar, cast
 
 from restante.connectors.sql.capture.base import Capture
 from restante.connectors.sql.capture.cut import Cut, Refused
@@ -23,6 +24,7 @@ from restante.runtime.ports.source import Applied, Forked, Pulled
 from restante.runtime.ports.target import Fault
 from restante.topology.errors import RestanteError, Unavailable
 
+T = TypeVar("T")
 CUTS = "cuts"  # stands for the ledger in the receipt that counts them; the topology's name stands for the receiver
 _STEP_SECONDS = 0.1  # a longer cut lets the worker do other things in between
 _HOLDING_SECONDS = 0.25  # for which a read may keep the source's writers waiting
@@ -84,9 +86,14 @@ class ConsistentCopy:
         self.gathering_seconds, self.rest_seconds, self.trouble = 0.0, 0.0, ""
         try:
             try:
-                yield from self._cut(cursor, follows_on, is_hurried, is_long=False)
+                applied = yield from _now_and_then(self._cut(cursor, follows_on, is_hurried, is_long=False))
             except _HoldsUpWriters:
-                yield from self._cut(cursor, follows_on, is_hurried, is_long=True)
+                applied = yield from _now_and_then(self._cut(cursor, follows_on, is_hurried, is_long=True))
+            for _ in self._capture.pass_all(cursor):
+                yield Pulled(applied=applied)
+                self._capture.confirm(cursor)
+                applied = None
+            yield Pulled(applied=applied)
         except _NotDue:
             return Ending.POSTPONED
         except (Locked, Altered) as error:
@@ -100,35 +107,33 @@ class ConsistentCopy:
         self.follows_on = True
         return Ending.APPLIED
 
-    def _cut(self, cursor: Cursor, follows_on: bool, is_hurried: bool, *, is_long: bool) -> Iterator[Pulled]:
-        capture, reader, began = self._capture, self._capture.reader, time.time()
-        with (
-            closing(Cut(capture, self._tables, cursor, self._feed, follows_on=follows_on)) as cut,
-            ExitStack() as snapshot,
-        ):
-            snapshot.enter_context(reader.snapshot() if is_long else reader.reading(is_patient=False))
-            if reader.tables() is not self._tables.seen:
-                raise Altered(f"{reader.database} is being altered.")
-            yield from _now_and_then(self._read(cut, is_hurried, is_long))
-            if not cut.new_rows:
-                snapshot.close()
-            applied = None
-            if cut:
-                with self._writing(cursor) as target:
-                    yield from _now_and_then((writer := CutWriter(cut, target)).steps())
+    def _cut(
+        self, cursor: Cursor, follows_on: bool, is_hurried: bool, *, is_long: bool
+    ) -> Generator[Pulled, None, Applied | None]:
+        reader, began = self._capture.reader, time.time()
+        with closing(Cut(self._capture, self._tables, cursor, self._feed, follows_on=follows_on)) as cut:
+            with ExitStack() as writing, ExitStack() as snapshot:
+                snapshot.enter_context(reader.snapshot() if is_long else reader.reading(is_patient=False))
+                if reader.tables() is not self._tables.seen:
+                    raise Altered(f"{reader.database} is being altered.")
+                writer = None
+                for step in self._read(cut, is_hurried, is_long):
+                    if cut.new_rows:
+                        writer = writer or CutWriter(cut, writing.enter_context(self._writing(cursor)))
+                        writer.write_ahead()
+                    yield step
+                if not (writer or cut.new_rows):  # else rows are still to be read under it
                     snapshot.close()
-                applied = Applied(+writer.written, began)
-            elif is_hurried or time.monotonic() > self._audit_at:
-                self._audit(cursor)
+                if writer or cut:
+                    writer = writer or CutWriter(cut, writing.enter_context(self._writing(cursor)))
+                    yield from writer.steps()
+                elif is_hurried or time.monotonic() > self._audit_at:
+                    self._audit(cursor)
             yield from cut.forgotten.pages()
             cursor.copied.update(cut.progress)
-            cursor.is_consistent = not self._tables.held
-            self.gathering_seconds = min(cut.changes * _GATHERING_SECONDS_A_CHANGE, _LONGEST_GATHERING_SECONDS)
-        for _ in capture.pass_all(cursor):
-            yield Pulled(applied=applied)
-            capture.confirm(cursor)
-            applied = None
-        yield Pulled(applied=applied)
+        cursor.is_consistent = not self._tables.held
+        self.gathering_seconds = min(cut.changes * _GATHERING_SECONDS_A_CHANGE, _LONGEST_GATHERING_SECONDS)
+        return Applied(+writer.written, began) if writer else None
 
     def _read(self, cut: Cut, is_hurried: bool, is_long: bool) -> Iterator[Pulled]:
         deadline = time.monotonic() + _HOLDING_SECONDS
@@ -159,7 +164,7 @@ class ConsistentCopy:
         target = self._target = self._target or self._open_target()
         try:
             yield target
-        except (Unavailable, Forked, Refused):
+        except (Unavailable, Forked, Refused, _NotDue):
             raise
         except Exception as error:
             fault, text = target.fault(error), f"{target.database}: {error_line(error)}"
@@ -205,10 +210,15 @@ def _check_receipt(target: SyncTarget, cursor: Cursor, serial: int) -> int:
     return known
 
 
-def _now_and_then(steps: Iterator[Pulled]) -> Iterator[Pulled]:
+def _now_and_then(steps: Generator[Pulled, None, T]) -> Generator[Pulled, None, T]:
     """Passes on the steps that have something to store, and of the others enough to show that the worker lives."""
     due = time.monotonic() + _STEP_SECONDS
-    for step in steps:
-        if any(step) or time.monotonic() > due:
-            yield step
-            due = time.monotonic() + _STEP_SECONDS
+    with closing(steps):
+        while True:
+            try:
+                step = next(steps)
+            except StopIteration as end:
+                return cast(T, end.value)
+            if any(step) or time.monotonic() > due:
+                yield step
+                due = time.monotonic() + _STEP_SECONDS

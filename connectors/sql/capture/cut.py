@@ -45,6 +45,13 @@ class NewRows(NamedTuple):
     entries: list[Entry]
 
 
+class _Logged(NamedTuple):
+    """A table's part of one batch of the log."""
+
+    entries: list[Entry]
+    is_piped: bool  # its new rows are among the cut's `new_rows`
+
+
 class _Collector(TableRows):
     """Puts into a cut what would otherwise become messages."""
 
@@ -83,7 +90,7 @@ class Cut:
         self._cursor = cursor
         self._feed = feed
         self._follows_on = follows_on
-        self._entries = Spool[list[Entry]]()
+        self._entries = Spool[_Logged]()
         self._twins = feed.target.tables() if feed.target and not follows_on else None
         self._read_of, self._read = "", set[str]()  # a class, and keys of it whose rows are in the cut
         self._pages: dict[str, int] = {}
@@ -125,10 +132,13 @@ class Cut:
             self._follows_on &= not batch.may_repeat
             for name in cursor.copied if batch.has_gap else ():
                 self._progress_of(name).ask()
-            for name, entries in by_class(batch.entries, labels).items():
+            logged = by_class(batch.entries, labels)
+            has_many = _new_rows(batch.entries) >= _WORTH_PIPING
+            for name, entries in logged.items():
                 marks = [entry.label[LABEL_LENGTH:] for entry in entries]
                 gains[name] = gains.get(name, 0) + self._progress_of(name).note(marks, is_readable=name in readable)
-                self._entries.add(entries, name)
+                is_piped = has_many and name in readable and not readable[name].mapping.is_keyless
+                self._entries.add(_Logged(entries, is_piped and self._pipe(readable[name], entries)), name)
                 self._pages[name] = self._pages.get(name, 0) + 1
                 self.changes += sum(entry.rows for entry in entries)
                 if set(marks).difference(ARRIVED):
@@ -144,6 +154,14 @@ class Cut:
                 if rows.mapping.is_keyless and self._pages[name] > _MOST_SCANS and not self._only_grows(rows):
                     progress.ask()
 
+    def _pipe(self, rows: TableRows, entries: list[Entry]) -> bool:
+        """Returns whether the new rows among these have been left to pass undecoded."""
+        name, mirror = rows.codec.name, rows.mapping.mirror
+        is_fit = mirror and mirror.is_alike and _is_plain(rows) and self.progress[name].is_reconciled
+        if query := is_fit and _new_rows(entries) and self._capture.key_query(rows.table, entries, [ADDED]):
+            self.new_rows.add(NewRows(query, entries), name)
+        return bool(query)
+
     def _only_grows(self, rows: TableRows) -> bool:
         """Whether the log has all there is to know of a table with no key, so that neither end has to scan it."""
         name = rows.codec.name
@@ -154,8 +172,8 @@ class Cut:
         for name, own in self.tables.items():
             rows, progress = _Collector(own, self), self.progress[name]
             if progress.is_reconciled:
-                for entries in self._entries.pages(name):
-                    yield from self._read_page(rows, entries)
+                for page in self._entries.pages(name):
+                    yield from self._read_page(rows, *page)
                 continue
             if not progress.done:  # a new table, which the comparison finds missing
                 progress.done = True
@@ -172,7 +190,7 @@ class Cut:
         """The comparison may not know that a row is the source's, to delete or to record."""
         rows, is_keyless = reconciliation.rows, reconciliation.rows.mapping.is_keyless
         puts_too = rows.record.is_kept and not is_keyless
-        for entries in () if reconciliation.may_delete and not puts_too else self._entries.pages(rows.codec.name):
+        for entries, _ in () if reconciliation.may_delete and not puts_too else self._entries.pages(rows.codec.name):
             try:
                 keys = self._capture.changed_keys(rows.table, entries, KEYED if puts_too else _LEAVING)
             except CastFailed:  # they were logged when the key had another type
@@ -182,15 +200,10 @@ class Cut:
                 rows.deletes(current.gone)
                 yield rows.puts(current.rows if puts_too else [])
 
-    def _read_page(self, rows: _Collector, entries: list[Entry]) -> Iterator[Pulled]:
-        mapping, marks = rows.mapping, set(KEYED)
-        only_grows = mapping.is_keyless and self._only_grows(rows)
-        if (only_grows or not mapping.is_keyless) and mapping.mirror and mapping.mirror.is_alike and _is_plain(rows):
-            new = sum(entry.rows for entry in entries if entry.label.endswith(ADDED))
-            if new >= _WORTH_PIPING and (query := self._capture.key_query(rows.table, entries, [ADDED])):
-                self.new_rows.add(NewRows(query, entries), rows.codec.name)
-                marks.remove(ADDED)
-        yield from self._decode(rows, entries, marks, is_appended=only_grows)
+    def _read_page(self, rows: _Collector, entries: list[Entry], is_piped: bool) -> Iterator[Pulled]:
+        if only_grows := rows.mapping.is_keyless and self._only_grows(rows):
+            is_piped = _new_rows(entries) >= _WORTH_PIPING and self._pipe(rows, entries)
+        return self._decode(rows, entries, set(KEYED) - {ADDED} if is_piped else set(KEYED), is_appended=only_grows)
 
     def unwritten(self, own: TableRows, rows: Sequence[Row]) -> Sequence[Row]:
         """Leaves out rows that a killed worker has written already, if writing them again would fire a trigger."""
@@ -231,6 +244,10 @@ class Cut:
         unread = {text: key for key in keys if (text := repr(key)) not in self._read}
         self._read.update(text for text in unread if len(text) < _LONGEST_REMEMBERED)
         return list(unread.values())
+
+
+def _new_rows(entries: Sequence[Entry]) -> int:
+    return sum(entry.rows for entry in entries if entry.label.endswith(ADDED))
 
 
 def _is_plain(rows: TableRows) -> bool:

@@ -28,13 +28,25 @@ class CutWriter:
         self._cut = cut
         self._target = target
         self._tables = cut.tables
-        self._names = {rows.mapping.table: name for name, rows in self._tables.items()}
         self._error = ""  # the last that a constraint gave
+        self._copying: tuple[str, NewRows] | None = None  # what the target is busy with
+        self._refused = Spool[NewRows]()
         self.written = Counter[str]()  # by class
+
+    def write_ahead(self) -> None:
+        """Writes the new rows that the cut has so far, so that the target works while the log is still being read."""
+        self._tables = self._cut.tables
+        for name in self._tables:
+            for new in () if self._refused else self._cut.new_rows.take(name):
+                self._copy(name, new)
 
     def steps(self) -> Iterator[Pulled]:
         """Raises Refused if no order will do, and the target's own error if a row can never fit."""
-        cut = self._cut
+        cut, self._tables = self._cut, self._cut.tables
+        self._finish_copy()
+        for name in self._tables:
+            for new in self._refused.take(name):  # their parents may be there by the time they come again
+                cut.new_rows.add(new, name)
         yield from self._pass(splits=False)
         while cut:
             before = self.written.total()
@@ -45,10 +57,11 @@ class CutWriter:
             if self.written.total() == before:
                 raise Refused(self._error)
 
-    def _attempt(self, action: Callable[[], object]) -> bool:
+    def _attempt(self, action: Callable[[], object], *, has_savepoint: bool = False) -> bool:
         """Returns False if another row stands in the way."""
         target = self._target
-        target.savepoint()
+        if not has_savepoint:
+            target.savepoint()
         try:
             action()
             target.release()
@@ -81,16 +94,30 @@ class CutWriter:
             yield Pulled()
 
     def _pipe(self, name: str) -> Iterator[Pulled]:
-        table = self._tables[name].table
-
-        def copy(new: NewRows) -> None:
-            self.written[name] += self._target.copy_undecoded(table, new.key_query)
-
         for new in self._cut.new_rows.take(name):
-            if self._target.takes_undecoded(table) and self._attempt(partial(copy, new)):
-                yield Pulled()
-            else:
-                yield from self._cut.decode(name, new)
+            self._copy(name, new)
+            yield Pulled()
+        self._finish_copy()
+        for new in self._refused.take(name):
+            yield from self._cut.decode(name, new)
+
+    def _copy(self, name: str, new: NewRows) -> None:
+        """These rows are fetched while the target checks the last ones."""
+        target, table = self._target, self._tables[name].table
+        if not target.takes_undecoded(table):
+            self._refused.add(new, name)
+            return
+        with target.fetched(table, new.key_query) as chunks:
+            self._finish_copy()
+            target.savepoint()
+            target.start_copy(table, chunks)
+            self._copying = name, new
+
+    def _finish_copy(self) -> None:
+        if self._copying:
+            (name, new), self._copying = self._copying, None
+            if not self._attempt(lambda: self.written.update({name: self._target.finish_copy()}), has_savepoint=True):
+                self._refused.add(new, name)
 
     def _put(self, rows: TableRows, page: Sequence[Row], *, splits: bool) -> list[Row]:
         """Returns the rows that have to wait."""
@@ -140,12 +167,13 @@ class CutWriter:
 
     def _together(self, puts: dict[str, dict[Key, Row]], deletes: dict[str, dict[Key, Row]]) -> None:
         target, tables = self._target, self._tables
+        names = {rows.mapping.table: name for name, rows in tables.items()}
 
         def changes(rows: dict[str, dict[Key, Row]]) -> list[Change]:
             return [Change(tables[name].mapping, row) for name, own in rows.items() for row in own.values()]
 
         def is_among(obstacle: Obstacle, *groups: dict[str, dict[Key, Row]]) -> bool:
-            name = self._names.get(obstacle.mapping.table, "")
+            name = names.get(obstacle.mapping.table, "")
             return any(name in group and tables[name].keys([obstacle.key])[0] in group[name] for group in groups)
 
         def distinct(groups: Iterable[list[Obstacle]]) -> dict[object, Obstacle]:

@@ -5,6 +5,8 @@ And a session of its own is read-only outside Restante's transactions, so nothin
 """
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import Flag, auto
 from functools import reduce
 from operator import or_
@@ -128,6 +130,15 @@ class GuardedConnection(Guarded, psycopg.Connection[Any]):
         if result.status != ExecStatus.COMMAND_OK:
             self.last_error = error_from_result(result)
             raise self.last_error
+
+    @contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        """For Restante's own calls of libpq."""
+        try:
+            yield
+        except psycopg.Error as error:
+            self.last_error = error
+            raise
 
     def wait(self, *arguments: Any, **options: Any) -> Any:
         try:

@@ -64,3 +64,26 @@ def copied_out(connection: psycopg.Connection[Any], statement: str) -> Iterator[
     if result.status != psycopg.pq.ExecStatus.COMMAND_OK:
         raise psycopg.errors.error_from_result(result)
     yield chunk
+
+
+def start_copy(connection: psycopg.Connection[Any], statement: str, chunks: Iterable[bytearray]) -> None:
+    """Sends a COPY FROM STDIN, and does not wait for its checks. Unless it raises, `finish_copy` has to come next."""
+    pgconn = connection.pgconn
+    if (result := pgconn.exec_(statement.encode())).status != psycopg.pq.ExecStatus.COPY_IN:
+        raise psycopg.errors.error_from_result(result)
+    pgconn.nonblocking = 0
+    try:
+        for chunk in chunks:
+            pgconn.put_copy_data(chunk)
+        pgconn.put_copy_end()
+        pgconn.nonblocking = 1
+    except BaseException:
+        psycopg.Connection.close(connection)
+        raise
+
+
+def finish_copy(connection: psycopg.Connection[Any]) -> int:
+    result, *_ = iter(connection.pgconn.get_result, None)
+    if result.status != psycopg.pq.ExecStatus.COMMAND_OK:
+        raise psycopg.errors.error_from_result(result)
+    return result.command_tuples or 0

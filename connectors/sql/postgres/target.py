@@ -1,8 +1,9 @@
 """Writes and finds the rows of a receiver's tables in PostgreSQL."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import psycopg
@@ -26,6 +27,7 @@ from restante.topology.errors import TopologyError
 from restante.topology.tables import TableMapping
 
 _WORTH_COPYING = 64  # rows
+_CHUNKS_AHEAD = 64
 
 
 class _CopyBackoff(NamedTuple):
@@ -33,11 +35,16 @@ class _CopyBackoff(NamedTuple):
     length: int = 0  # of the whole pause, in batches
 
 
+def _copy_format(source: BoundTable) -> str:
+    return piping.copy_format(source.table.columns[name] for name in source.columns)
+
+
 class PostgresTarget(PostgresTransactions):
     def __init__(self, receiver: Receiver) -> None:
         super().__init__(receiver)
         self._moves: dict[BoundTable, list[Move]] = defaultdict(list)  # in this call
         self._copy_backoffs: dict[str, _CopyBackoff] = defaultdict(_CopyBackoff)  # by table
+        self._is_copying = False
 
     def savepoint(self) -> None:
         super().savepoint()
@@ -162,24 +169,43 @@ class PostgresTarget(PostgresTransactions):
     def takes_undecoded(self, source: TableReader) -> bool:
         bound, reader = self.bound(source.bound.mapping), source.reader
         is_alike = all(bound.is_like_source(bound.table.columns[name]) for name in bound.columns)
-        return is_alike and isinstance(reader, PostgresReader) and reader.gives_utf8
+        return is_alike and not bound.table.triggers and isinstance(reader, PostgresReader) and reader.gives_utf8
 
-    def copy_undecoded(self, source: TableReader, key_query: str) -> int:
-        own, bound, reader = source.bound, self.bound(source.bound.mapping), source.reader
+    @contextmanager
+    def fetched(self, source: TableReader, key_query: str) -> Iterator[Iterable[bytearray]]:
+        own, reader = source.bound, source.reader
         assert isinstance(reader, PostgresReader)
-        options = piping.copy_format(own.table.columns[name] for name in own.columns)
-        query = f"SELECT {listed(own.columns)} FROM {own.rows} WHERE ({listed(own.key)}) IN ({key_query})"
-        cursor = psycopg.RawCursor(self.db)
-        with reader.looking_at(own.table), self._muting([bound]):
-            chunks = reader.copied_out(f"COPY ({key_query if own.mapping.is_keyless else query}) TO STDOUT {options}")
+        query = key_query
+        if not own.mapping.is_keyless:
+            is_simple = len(own.key) == 1 and not own.table.columns[own.key[0]].base.startswith("_")
+            among = f"= ANY (ARRAY({key_query}))" if is_simple else f"IN ({key_query})"  # the first is much quicker
+            query = f"SELECT {listed(own.columns)} FROM {own.rows} WHERE ({listed(own.key)}) {among}"
+        with reader.looking_at(own.table):
+            chunks = reader.copied_out(f"COPY ({query}) TO STDOUT {_copy_format(own)}")
             try:
-                with cursor.copy(f"COPY {bound.table.sql} ({listed(bound.columns)}) FROM STDIN {options}") as copy:
-                    for chunk in chunks:
-                        copy.write(chunk)
+                yield chain(list(islice(chunks, _CHUNKS_AHEAD)), chunks)
             finally:
                 deque(chunks, maxlen=0)
+
+    def start_copy(self, source: TableReader, chunks: Iterable[bytearray]) -> None:
+        bound = self.bound(source.bound.mapping)
+        statement = f"COPY {bound.table.sql} ({listed(bound.columns)}) FROM STDIN {_copy_format(source.bound)}"
+        with self.db.noting_errors():
+            piping.start_copy(self.db, statement, chunks)
+        self._is_copying = True
+
+    def finish_copy(self) -> int:
+        self._is_copying = False
+        with self.db.noting_errors():
+            count = piping.finish_copy(self.db)
         self._run("SET CONSTRAINTS ALL IMMEDIATE")
-        return cursor.rowcount
+        return count
+
+    def rollback(self) -> None:
+        if self._is_copying:
+            with suppress(psycopg.Error):
+                self.finish_copy()
+        super().rollback()
 
     def _try_copy(self, bound: BoundTable, rows: Sequence[Row]) -> bool:
         """COPY is much the fastest, but only for new rows. Each time it meets an old one it pauses twice as long."""
