@@ -1,10 +1,12 @@
 """`restante sync --follow` between two PostgreSQL servers, beside their own logical replication."""
 
+import os
 import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,6 +46,7 @@ class Servers(NamedTuple):
     source: Postgres
     target: Postgres
     folder: Path
+    source_cores: set[int]  # also pgbench's
 
     def admin(self, db: Db) -> AbstractContextManager[object]:
         server = self.source if f":{self.source.port}/" in db.url else self.target
@@ -125,29 +128,44 @@ def _pgbench(*arguments: str) -> str:
     return subprocess.run([program("pgbench"), *arguments], check=True, capture_output=True, text=True).stdout
 
 
-def source_rate(servers: Servers, who: str | None, seconds: int, *, is_paused: bool = False) -> float:
+def source_rate(servers: Servers, who: str | None, seconds: int) -> float:
     """Transactions a second of `pgbench -N` with 8 clients."""
     with _databases(servers) as (source, target):
         _pgbench("-iq", "--scale=5", "--foreign-keys", source.url)
         with _following(who, servers, source, target) if who else nullcontext() as follower:
-            if is_paused:
-                follower.pause()
             for server in (servers.source, servers.target):
                 with server.admin() as admin:
                     admin.execute("CHECKPOINT")
-            output = _pgbench("-n", "-N", "--client=8", f"--time={seconds}", source.url)
+            with _on(servers.source_cores):
+                output = _pgbench("-n", "-N", "--client=8", f"--time={seconds}", source.url)
             if follower:
-                follower.resume()
                 wait_until(lambda: target.count("pgbench_history") == source.count("pgbench_history"), 600, every=0.2)
                 _require_equal(source, target, "pgbench_accounts", "pgbench_history")
     return float(output.partition("tps = ")[2].split()[0])
 
 
 @contextmanager
-def two_servers(folder: Path) -> Iterator[Servers]:
-    # Without that setting, a subscription that is enabled waits up to 5 s for its worker.
-    with LogicalPostgres() as source, Postgres("wal_retrieve_retry_interval=10ms") as target:
-        yield Servers(source, target, folder)
+def _on(cores: set[int]) -> Iterator[None]:
+    """Processes that are started inside keep to these cores."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+@contextmanager
+def two_servers(folder: Path, *, are_apart: bool = False) -> Iterator[Servers]:
+    """With `are_apart` the source has half of the cores to itself, as if the rest were on another machine."""
+    cores = sorted(os.sched_getaffinity(0))
+    own, others = (set(cores[::2]), set(cores[1::2])) if are_apart else (set(cores), set(cores))
+    with ExitStack() as stack:
+        with _on(own):
+            source = stack.enter_context(LogicalPostgres())
+        stack.enter_context(_on(others))
+        # Without that setting, a subscription that is enabled waits up to 5 s for its worker.
+        yield Servers(source, stack.enter_context(Postgres("wal_retrieve_retry_interval=10ms")), folder, own)
 
 
 def _medians(cases: dict[object, Callable[[], float]], runs: int) -> dict[object, float]:
@@ -157,7 +175,7 @@ def _medians(cases: dict[object, Callable[[], float]], runs: int) -> dict[object
 
 def catching_up_table(servers: Servers, count: int, runs: int) -> str:
     cases = {
-        (who, work): lambda who=who, work=work: catching_up(servers, who, work, count)
+        (who, work): partial(catching_up, servers, who, work, count)
         for work in (INSERTS, UPDATES)
         for who in (PEER, LOG, TRIGGERS)
     }
@@ -170,17 +188,15 @@ def catching_up_table(servers: Servers, count: int, runs: int) -> str:
     return table(["", "Inserts", "Beside the peer", f"Updates of {_HOT_ROWS:,} rows", "Beside the peer"], rows)
 
 
-def source_table(servers: Servers, seconds: int, runs: int) -> str:
-    cases = {
-        (who, is_paused): lambda who=who, is_paused=is_paused: source_rate(servers, who, seconds, is_paused=is_paused)
-        for who in (None, LOG, TRIGGERS, PEER)
-        for is_paused in (False, True)[: 1 + bool(who)]
-    }
-    rates = _medians(cases, runs)
-    bare = rates[None, False]
+def source_table(folder: Path, seconds: int, runs: int) -> str:
+    columns = [_source_rates(folder, seconds, runs, are_apart=are_apart) for are_apart in (True, False)]
     rows = [
-        [who, *(cell for paused in (True, False) for cell in (rates[who, paused], f"{rates[who, paused] / bare:.2f}"))]
-        for who in (LOG, TRIGGERS, PEER)
+        [who or "Nothing", *(cell for own in columns for cell in (own[who], f"{own[who] / own[None]:.2f}"))]
+        for who in (None, LOG, TRIGGERS, PEER)
     ]
-    header = ["", "Follower paused", "Share", "Follower on the same cores", "Share"]
-    return table(header, [["Nothing", bare, "1.00", bare, "1.00"], *rows])
+    return table(["Following", "The source has its own core", "Share", "All share both cores", "Share"], rows)
+
+
+def _source_rates(folder: Path, seconds: int, runs: int, *, are_apart: bool) -> dict[object, float]:
+    with two_servers(folder, are_apart=are_apart) as servers:
+        return _medians({who: partial(source_rate, servers, who, seconds) for who in (None, LOG, TRIGGERS, PEER)}, runs)

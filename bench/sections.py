@@ -267,8 +267,8 @@ class Sections:
             return following.catching_up_table(servers, 3 * self._size // 10, self._runs)
 
     def pgbench(self) -> str:
-        with scratch() as folder, following.two_servers(folder) as servers:
-            return following.source_table(servers, max(1, self._size // 10_000), self._runs)
+        with scratch() as folder:
+            return following.source_table(folder, max(1, self._size // 10_000), self._runs)
 
     def shapes(self) -> str:
         def shaped(shape: str) -> Result:

@@ -7,6 +7,7 @@ from typing import Any
 from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.postgres.quoting import literal
 from restante.connectors.sql.postgres.values import INTEGERS
+from restante.connectors.sql.schema import listed
 
 
 def key_casts(bound: BoundTable) -> list[str]:
@@ -37,3 +38,9 @@ def _array(texts: Sequence[bytes | None]) -> bytes:
         b"NULL" if text is None else b'"%b"' % text.replace(b"\\", b"\\\\").replace(b'"', b'\\"') for text in texts
     )
     return b"{%b}" % b",".join(items)
+
+
+def has_key_among(bound: BoundTable, key_query: str) -> str:
+    """A condition on the rows `t`. An array has the index read once, in order, and so is much the quicker."""
+    is_simple = len(bound.key) == 1 and not bound.table.columns[bound.key[0]].base.startswith("_")
+    return f"({listed(bound.key, 't.')}) " + (f"= ANY (ARRAY({key_query}))" if is_simple else f"IN ({key_query})")

@@ -20,6 +20,7 @@ from restante.connectors.sql.postgres.connection import (
     run,
     settle_in,
 )
+from restante.connectors.sql.postgres.keys import has_key_among
 from restante.connectors.sql.postgres.quoting import exactly, folded, literal, whole_row
 from restante.connectors.sql.postgres.reflection import column_versions, reflect
 from restante.connectors.sql.postgres.scope import Scope, fingerprint
@@ -299,7 +300,7 @@ class PostgresReader(SqlReader):
         if bound.mapping.is_keyless:
             yield f"{whole_row(listed(bound.key, 't.'))} IN (SELECT {whole_row(', '.join(terms))} FROM {rows})", given
         else:  # the limit tells the planner how few they are, so that it takes the index
-            yield f"({listed(bound.key, 't.')}) IN (SELECT {', '.join(terms)} FROM {rows} LIMIT {len(keys)})", given
+            yield has_key_among(bound, f"SELECT {', '.join(terms)} FROM {rows} LIMIT {len(keys)}"), given
 
     def estimate(self, table: Table) -> int:
         """The planner's, which also knows something of a table that has never been analysed."""

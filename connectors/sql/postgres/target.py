@@ -11,6 +11,7 @@ import psycopg
 from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.postgres import piping, values
 from restante.connectors.sql.postgres.connection import first_line
+from restante.connectors.sql.postgres.keys import has_key_among
 from restante.connectors.sql.postgres.quoting import folded, literal
 from restante.connectors.sql.postgres.reader import PostgresReader
 from restante.connectors.sql.postgres.reflection import REACTIONS, REFERENCES
@@ -177,9 +178,7 @@ class PostgresTarget(PostgresTransactions):
         assert isinstance(reader, PostgresReader)
         query = key_query
         if not own.mapping.is_keyless:
-            is_simple = len(own.key) == 1 and not own.table.columns[own.key[0]].base.startswith("_")
-            among = f"= ANY (ARRAY({key_query}))" if is_simple else f"IN ({key_query})"  # the first is much quicker
-            query = f"SELECT {listed(own.columns)} FROM {own.rows} WHERE ({listed(own.key)}) {among}"
+            query = f"SELECT {listed(own.columns)} FROM {own.rows} AS t WHERE {has_key_among(own, key_query)}"
         with reader.looking_at(own.table):
             chunks = reader.copied_out(f"COPY ({query}) TO STDOUT {_copy_format(own)}")
             try:
