@@ -355,3 +355,23 @@ def test_a_row_that_is_written_during_the_first_copy_reaches_a_handler_once(harn
     db("UPDATE customers SET email = email WHERE id = 0")
     exchange.drain()
     assert len(seen) == len(keys) + 1
+
+
+@pytest.mark.parametrize("is_followed", [True, False], ids=["beside a failed row", "one-off"])
+def test_a_row_that_a_cascade_gives_another_key_is_still_deleted_when_rows_go_one_by_one(new_db, start, is_followed):
+    schema = (BY_VALUE + MORE_BY_VALUE).format("ON UPDATE CASCADE") + "CREATE TABLE t (n int PRIMARY KEY {});"
+    rows = "INSERT INTO countries VALUES (1, 'a', NULL); INSERT INTO rates VALUES ('a', 1), ('a', 2)"
+    source, target = new_db("sqlite", schema.format("") + rows), new_db("sqlite", schema.format("CHECK (n > 0)"))
+    pair = source.url, target.url, "--data", "sync", "--delete"
+    if is_followed:
+        start("sync", *pair, "--follow")
+        source("INSERT INTO t VALUES (0)")
+        wait_until(lambda: "1 failed" in restante("status", "sync"))
+    else:
+        restante("sync", *pair)
+    transact(source, ["DELETE FROM rates WHERE year = 1", "UPDATE countries SET code = 'b'"])
+    if is_followed:
+        wait_until(lambda: target("SELECT * FROM rates") == [("b", 2)])
+    else:
+        restante("sync", *pair)
+    assert target("SELECT * FROM rates") == [("b", 2)]

@@ -7,12 +7,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
+from unittest import mock
 
 import psycopg
 import pytest
 
 from restante import Cluster, RestanteError
 from restante.cli import uninstall_run
+from restante.connectors.sql.capture.ways import Way
 from restante.runtime.operations.why import Why
 from restante.runtime.processes.loading import from_factory
 from restante.syncing.pair import Pair, topology_of
@@ -60,6 +62,12 @@ def random_change(luck, keys=40, changes=CHANGES):
 
 
 def stepped(source, target, seed, folder, changes=CHANGES):
+    """As while a row is set aside: changes go as messages. Cuts have tests of their own."""
+    with mock.patch("restante.connectors.sql.capture.table_feed.way_beside", return_value=Way.MESSAGES):
+        _stepped(source, target, seed, folder, changes)
+
+
+def _stepped(source, target, seed, folder, changes):
     """The same exchange in one thread, so that the seed alone decides how changes and steps interleave."""
     luck, pair = random.Random(seed), Pair(parse_database(source.url), parse_database(target.url), data_dir=folder)
     keys, odds = luck.choice((4, 8, 20)), luck.choice((0.3, 0.6, 0.9))

@@ -36,6 +36,7 @@ class Progress(Struct, omit_defaults=True):
     rows_read: int = 0  # by the first copy
     is_joining: bool = False  # the log may still name changes that the first copy has sent
     has_early_rows: bool = False  # the log has sent rows that the first copy may yet come to
+    may_have_strays: bool = False  # see `Strays`
 
     @property
     def is_reconciled(self) -> bool:

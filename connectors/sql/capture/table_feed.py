@@ -22,6 +22,7 @@ from restante.connectors.sql.capture.reconciliation import FeedContext, Steps
 from restante.connectors.sql.capture.rounds import Round, Rounds
 from restante.connectors.sql.capture.source_tables import SourceTables
 from restante.connectors.sql.capture.staleness import StalenessChecks
+from restante.connectors.sql.capture.strays import Strays
 from restante.connectors.sql.capture.table_rows import TableRows
 from restante.connectors.sql.capture.ways import Way, way_beside
 from restante.connectors.sql.full_checks import FullChecks
@@ -74,6 +75,8 @@ class TableFeed:
             capture and open_target and ConsistentCopy(capture, self._tables, feed, open_target, codecs.app.name)
         )
         self._freshness = Freshness(capture)
+        self._strays = Strays(self._tables, is_followed=bool(capture))
+        self._owes_stray_check = False
         self._sending_until: Mark | None = None  # a sync sends messages at least so far
         self._joining: tuple[Mark, list[Progress]] | None = None
         self._held_since: float | None = None
@@ -143,7 +146,9 @@ class TableFeed:
         if self._is_stopped:
             self._has_let_drain_go = True
             return True
-        is_blind = self._is_overtaken or bool(self._rounds.locked) or self._is_behind
+        if self._owes_stray_check:
+            self._owed = None
+        is_blind = self._owes_stray_check or self._is_overtaken or bool(self._rounds.locked) or self._is_behind
         if self._full_checks.is_hurried and self._owed is None and not is_blind:
             self._owed = {name: progress.asked for name, progress in self._cursor.copied.items()}
         is_busy = is_blind or self._owed is None or any(map(self._is_owed, [*self._reconciler.running, *self._due()]))
@@ -171,6 +176,9 @@ class TableFeed:
         self._pull = self._follow(self._capture) if self._capture else self._copy()
         try:
             for pulled in self._pull:
+                if pulled.states:
+                    self._strays.note_sent([name for name, _ in pulled.states], self._cursor.copied)
+                    self._owes_stray_check = any(each.may_have_strays for each in self._cursor.copied.values())
                 yield pulled, self._cursor.plain()
         except Exception as error:
             if isinstance(error, Forked):
@@ -209,6 +217,11 @@ class TableFeed:
                 self._freshness.measure(self._tables.readable, self._cursor)
                 yield Pulled()
                 yield from (pulled or Pulled() for pulled in self._reconcile(self._due()))
+                while any(each.may_have_strays for each in copied.values()) and self._strays.check(
+                    self._recall.backlog(), copied
+                ):
+                    yield Pulled()
+                yield from (pulled or Pulled() for pulled in self._reconcile(self._due()))
 
     def _follow(self, capture: Capture) -> Generator[Pulled, None, None]:
         while True:
@@ -234,7 +247,7 @@ class TableFeed:
     def _try_cut(self, capture: Capture, copier: ConsistentCopy, *, has_news: bool) -> Generator[Pulled, None, bool]:
         """Returns whether the changes have to go as messages instead."""
         began, backlog = time.time(), self._recall.backlog()
-        self._is_stopped = backlog.is_stopped
+        self._is_stopped, self._owes_stray_check = backlog.is_stopped, self._strays.check(backlog, self._cursor.copied)
         self._has_let_drain_go &= backlog.is_stopped
         if not backlog.is_stopped and self._has_to_send():
             return True
