@@ -42,6 +42,7 @@ class StoredPublishedRows:
             status.total("waiting"),
             bool(status.total("failed", "retrying")) or any(summary.paused for summary in summaries),
             any(summary.halt or ALL_CLASSES in summary.paused for summary in summaries),
+            any(each.is_moving and not each.summary.halt for each in status.receivers.values()),
         )
 
     def accepts(self) -> int:

@@ -28,6 +28,7 @@ class Backlog(NamedTuple):
     waiting: int = 0
     needs_time: bool = False  # a message is failed or retrying, or its class is paused
     is_stopped: bool = False  # a receiver is paused or halted
+    is_moving: bool = False  # a receiver has work, or a command that it has yet to see
 
 
 class Pulled(NamedTuple):

@@ -63,7 +63,7 @@ def random_change(luck, keys=40, changes=CHANGES):
 
 def stepped(source, target, seed, folder, changes=CHANGES):
     """As while a row is set aside: changes go as messages. Cuts have tests of their own."""
-    with mock.patch("restante.connectors.sql.capture.table_feed.way_beside", return_value=Way.MESSAGES):
+    with mock.patch("restante.connectors.sql.capture.steering.way_beside", return_value=Way.MESSAGES):
         _stepped(source, target, seed, folder, changes)
 
 

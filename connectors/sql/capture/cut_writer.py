@@ -14,6 +14,7 @@ from restante.connectors.sql.capture.table_rows import TableRows
 from restante.connectors.sql.spool import Spool
 from restante.connectors.sql.target import SyncTarget
 from restante.runtime.faults.halving import halves
+from restante.runtime.faults.text import error_line
 from restante.runtime.messages.frames import Key
 from restante.runtime.ports.source import Pulled
 from restante.runtime.ports.target import Change, Fault, KeyClash, Obstacle, Row, WrongParent
@@ -69,7 +70,7 @@ class CutWriter:
             if target.fault(error) not in (Fault.REFERENCE, Fault.UNIQUE) or not target.is_intact():
                 raise
             target.undo()
-            self._error = str(error)
+            self._error = error_line(error)
             return False
         return True
 

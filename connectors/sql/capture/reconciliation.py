@@ -34,6 +34,7 @@ from restante.topology.tables import Extra
 
 T = TypeVar("T")
 Steps = Generator[Pulled | None, None, T]  # None says that there is nothing to do just now
+Mark = Callable[[], bool]  # tests whether the log has been read up to where it ended at some moment
 _KEYS_A_STEP = 1024
 _LOCK_SECONDS = 5.0  # then the table gives way to the next, and begins anew later
 
@@ -45,7 +46,7 @@ class FeedContext:
     target: SqlReader | None  # of a sync
     recall: PublishedRows
     is_one_off: bool  # a copy with no capture, which waits for a locked table and fails on any error
-    is_log_read: Callable[[], Callable[[], bool]]  # gives a test of whether the log has been read to its present end
+    is_log_read: Callable[[], Mark]  # for its present end
     relinked: Callable[[str, Sequence[Row]], Pulled]  # the rows that refer to unique values of these rows
 
 

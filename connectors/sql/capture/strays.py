@@ -17,6 +17,7 @@ class Strays:
         self._is_followed = is_followed
         self._tables = tables
         self._has_asked = False  # since a parent was last sent
+        self.is_owed = False  # a comparison is still to be asked for
 
     def note_sent(self, names: Collection[str], copied: Mapping[str, Progress]) -> None:
         """Messages of these classes are being sent."""
@@ -26,16 +27,16 @@ class Strays:
                 bound = child.table.bound
                 acts = any(key.acts_on_update and key.columns == join.columns for key in bound.table.foreign_keys)
                 if acts and set(join.columns).intersection(bound.key):
-                    copied[child.codec.name].may_have_strays, self._has_asked = True, False
+                    copied[child.codec.name].may_have_strays, self._has_asked, self.is_owed = True, False, True
 
-    def check(self, backlog: Backlog, copied: Mapping[str, Progress]) -> bool:
-        """Asks for the comparisons that are due. Returns whether one is still to be asked for."""
+    def check(self, backlog: Backlog, copied: Mapping[str, Progress]) -> None:
+        """Asks for the comparisons that are due."""
         suspects = [progress for progress in copied.values() if progress.may_have_strays]
         is_empty = not (backlog.queued or backlog.waiting or backlog.needs_time)
+        self.is_owed = bool(suspects and backlog.queued)
         if backlog.queued or (self._has_asked and not is_empty):
-            return bool(suspects and backlog.queued)
+            return
         self._has_asked = True
         for progress in suspects:
             progress.ask()
             progress.may_have_strays = not is_empty
-        return False

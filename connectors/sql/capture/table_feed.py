@@ -13,22 +13,22 @@ from contextlib import suppress
 from typing import Any
 
 from restante.connectors.sql.capture.base import Capture
-from restante.connectors.sql.capture.consistent_copy import ConsistentCopy, Ending
+from restante.connectors.sql.capture.consistent_copy import ConsistentCopy
 from restante.connectors.sql.capture.freshness import Freshness
 from restante.connectors.sql.capture.lookups import RowLookups
 from restante.connectors.sql.capture.progress import Cursor, Progress
 from restante.connectors.sql.capture.reconciler import Reconciler
-from restante.connectors.sql.capture.reconciliation import FeedContext, Steps
+from restante.connectors.sql.capture.reconciliation import FeedContext, Mark, Steps
 from restante.connectors.sql.capture.rounds import Round, Rounds
 from restante.connectors.sql.capture.source_tables import SourceTables
 from restante.connectors.sql.capture.staleness import StalenessChecks
+from restante.connectors.sql.capture.steering import Steering
 from restante.connectors.sql.capture.strays import Strays
 from restante.connectors.sql.capture.table_rows import TableRows
-from restante.connectors.sql.capture.ways import Way, way_beside
+from restante.connectors.sql.capture.ways import Way
 from restante.connectors.sql.full_checks import FullChecks
 from restante.connectors.sql.reader import Altered, Locked, SqlReader
 from restante.connectors.sql.target import SyncTarget
-from restante.runtime.faults.logs import log
 from restante.runtime.messages.codec import Codecs
 from restante.runtime.ports.source import Forked, PublishedRows, Pulled
 from restante.runtime.store.node import CopyState
@@ -36,11 +36,8 @@ from restante.topology.errors import TopologyError, UsageError
 from restante.topology.tables import TableMapping
 
 Pairs = Iterator[tuple[Pulled, Any]]
-Mark = Callable[[], bool]  # tests whether the log has been read up to where it ended at some moment
 _POLL_SECONDS = 0.01
 _LISTENING_SECONDS = 0.5  # between two pulls, if the capture announces its news
-_WAITING_SECONDS = 0.05
-_GRACE_SECONDS = 5.0  # in which a sync usually takes in a migration, and for which the other tables wait
 
 
 class TableFeed:
@@ -71,19 +68,14 @@ class TableFeed:
         self._rounds = Rounds(self._tables, recall, self._errors, lambda *sent: self._reconciler.note_sent(*sent))
         feed = FeedContext(target, recall, not capture, self._log_mark, self._rounds.relinked)
         self._reconciler: Reconciler = Reconciler(feed, self._errors, self._full_checks)
-        self._copier = (
-            capture and open_target and ConsistentCopy(capture, self._tables, feed, open_target, codecs.app.name)
-        )
         self._freshness = Freshness(capture)
         self._strays = Strays(self._tables, is_followed=bool(capture))
-        self._owes_stray_check = False
-        self._sending_until: Mark | None = None  # a sync sends messages at least so far
+        self._steering: Steering | None = None  # of a sync that follows
+        if capture and open_target:
+            copier = ConsistentCopy(capture, self._tables, feed, open_target, codecs.app.name)
+            self._steering = Steering(copier, capture, self._tables, feed, self._strays, self._full_checks)
         self._joining: tuple[Mark, list[Progress]] | None = None
-        self._held_since: float | None = None
-        self._is_behind = False  # the last pull has left changes in the log
-        self._is_stopped = False  # and that is because the receiver is paused or halted
         self._is_listening = False
-        self._has_let_drain_go = False
         self._pause: float | None = None
         self._pull: Generator[Pulled, None, None] | None = None
         self._owed: dict[str, int] | None = None  # during a drain: each class's `asked` when that began
@@ -101,21 +93,11 @@ class TableFeed:
             for name, mapping in self._tables.mappings.items()
             if (progress := self._cursor.copied.get(name)) and progress.unlike
         ]
-        own = self._capture.problems() if self._capture else []
-        if self._copier and self._is_behind and self._copier.trouble:
-            own.append(f"The copy waits for a lock, so as to stay consistent. {self._copier.trouble}")
-        if self._is_stopped and self._has_let_drain_go:
-            own.append("The target is paused or halted, so changes are left at the source. Run `restante resume APP`.")
+        own = [text for each in (self._capture, self._steering) if each for text in each.problems()]
         return [*(self._errors | self._tables.held).values(), *extra, *unlike, *own]
 
     def state(self, stored: Sequence[Any], is_stored_anyway: bool) -> CopyState:
-        inconsistency = None
-        if self._copier:
-            inconsistency = "" if self._cursor.is_consistent else "rows are being sent one by one"
-            if held := [
-                self._tables.mappings[name].table for name in self._tables.held if not self._cursor.is_consistent
-            ]:
-                inconsistency = f"the table {held[0]!r} is not being read"
+        inconsistency = self._steering.inconsistency(self._cursor) if self._steering else None
         return self._freshness.state(CopyState(*stored), self._cursor, inconsistency, is_stored_anyway=is_stored_anyway)
 
     def pause(self) -> float:
@@ -136,19 +118,17 @@ class TableFeed:
     def close(self) -> None:
         if self._pull:
             self._pull.close()
-        for each in (self._capture, self._copier):
+        for each in (self._capture, self._steering and self._steering.copier):
             if each:
                 each.close()
 
     def has_caught_up(self) -> bool:
-        if not self._capture:
+        if not self._capture or (self._steering and self._steering.lets_drain_go()):
             return True
-        if self._is_stopped:
-            self._has_let_drain_go = True
-            return True
-        if self._owes_stray_check:
+        if self._strays.is_owed:
             self._owed = None
-        is_blind = self._owes_stray_check or self._is_overtaken or bool(self._rounds.locked) or self._is_behind
+        is_behind = self._strays.is_owed or bool(self._steering and self._steering.is_behind)
+        is_blind = is_behind or self._is_overtaken or bool(self._rounds.locked)
         if self._full_checks.is_hurried and self._owed is None and not is_blind:
             self._owed = {name: progress.asked for name, progress in self._cursor.copied.items()}
         is_busy = is_blind or self._owed is None or any(map(self._is_owed, [*self._reconciler.running, *self._due()]))
@@ -168,17 +148,15 @@ class TableFeed:
         if is_new:
             self._cursor, self._work, self._owed = Cursor.of(stored), None, None
             self._has_started, self._staleness.writes = False, {}
-            self._sending_until = self._joining = None
+            self._joining = None
             self._full_checks.ask()
             self._reconciler.give_up_all()
-            if self._copier:
-                self._copier.follows_on = False
+            if self._steering:
+                self._steering.start()
         self._pull = self._follow(self._capture) if self._capture else self._copy()
         try:
             for pulled in self._pull:
-                if pulled.states:
-                    self._strays.note_sent([name for name, _ in pulled.states], self._cursor.copied)
-                    self._owes_stray_check = any(each.may_have_strays for each in self._cursor.copied.values())
+                self._strays.note_sent([name for name, _ in pulled.states], self._cursor.copied)
                 yield pulled, self._cursor.plain()
         except Exception as error:
             if isinstance(error, Forked):
@@ -217,13 +195,13 @@ class TableFeed:
                 self._freshness.measure(self._tables.readable, self._cursor)
                 yield Pulled()
                 yield from (pulled or Pulled() for pulled in self._reconcile(self._due()))
-                while any(each.may_have_strays for each in copied.values()) and self._strays.check(
-                    self._recall.backlog(), copied
-                ):
+                while self._strays.is_owed:
+                    self._strays.check(self._recall.backlog(), copied)
                     yield Pulled()
                 yield from (pulled or Pulled() for pulled in self._reconcile(self._due()))
 
     def _follow(self, capture: Capture) -> Generator[Pulled, None, None]:
+        steering = self._steering
         while True:
             if has_checked := self._full_checks.is_due():
                 self._is_overtaken = not self._check_tables(capture)
@@ -234,62 +212,25 @@ class TableFeed:
             if not self._has_started:
                 return
             began = time.time()
-            has_news = self._is_behind or self._has_news(capture)
+            has_news = bool(steering and steering.is_behind) or self._has_news(capture)
             self._freshness.fell_behind() if has_news else self._freshness.reached(began)
             if not (has_news or has_checked or self._work or self._due()):
                 return
-            if self._copier and not (yield from self._try_cut(capture, self._copier, has_news=has_news)):
-                return
-            self._is_behind = False
+            if steering:
+                way = yield from steering.step(
+                    self._cursor, has_news=has_news, is_sending=bool(self._work or self._errors)
+                )
+                if way is Way.CUT:
+                    self._freshness.reached(began)
+                if way is not Way.MESSAGES:
+                    self._pause = steering.pause
+                    return
             if not (yield from self._send(capture, reads_log=has_news or has_checked)):
                 return
-
-    def _try_cut(self, capture: Capture, copier: ConsistentCopy, *, has_news: bool) -> Generator[Pulled, None, bool]:
-        """Returns whether the changes have to go as messages instead."""
-        began, backlog = time.time(), self._recall.backlog()
-        self._is_stopped, self._owes_stray_check = backlog.is_stopped, self._strays.check(backlog, self._cursor.copied)
-        self._has_let_drain_go &= backlog.is_stopped
-        if not backlog.is_stopped and self._has_to_send():
-            return True
-        way, ending = way_beside(backlog), None
-        if way is Way.CUT and not self._waits_for_migration():
-            ending = yield from copier.steps(self._cursor, is_hurried=self._full_checks.is_hurried)
-        if ending is Ending.REFUSED:
-            log.warning("Changes go row by row, since they cannot be applied as one: %s", copier.trouble)
-        if way is Way.MESSAGES or ending is Ending.REFUSED:
-            self._sending_until = self._log_mark()
-            return True
-        if ending is Ending.APPLIED:
-            self._freshness.reached(began)
-            self._is_behind, self._pause = False, copier.gathering_seconds
-            return False
-        if ending is Ending.OVERTAKEN:
-            self._full_checks.ask()
-        self._is_behind, self._pause = has_news or not backlog.is_stopped, max(_WAITING_SECONDS, copier.rest_seconds)
-        if backlog.is_stopped and has_news:
-            capture.close()
-        return False
-
-    def _has_to_send(self) -> bool:
-        """The first copy is not made in one transaction, since it has to resume."""
-        if self._sending_until and self._sending_until():
-            self._sending_until = None
-        copied = self._cursor.copied
-        is_copying = not self._cursor.is_consistent and any(copied[name].is_first for name in self._tables.readable)
-        return bool(is_copying or self._sending_until or self._work or self._errors)
-
-    def _waits_for_migration(self) -> bool:
-        if not (self._tables.held and self._cursor.is_consistent):
-            self._held_since = None
-            return False
-        self._held_since = self._held_since or time.monotonic()
-        return time.monotonic() < self._held_since + _GRACE_SECONDS
 
     def _send(self, capture: Capture, *, reads_log: bool) -> Generator[Pulled, None, bool]:
         """One round of the log, and one step of a reconciliation. Returns whether there may be more to do at once."""
         began, (changes, is_busy) = time.time(), self._round(capture) if reads_log else Round(None, False)
-        if self._copier:
-            self._copier.follows_on = self._cursor.is_consistent = False
         if reads_log and not (is_busy or self._is_overtaken or self._rounds.locked):
             self._freshness.reached(began)
         if changes is not None:
@@ -349,7 +290,9 @@ class TableFeed:
                 self._staleness.check_count(capture, tables.readable[name], copied[name], self._cursor)
                 self._rounds.uncounted.remove(name)
             readable = {name: copied[name] for name in tables.readable}
-            seconds = max(self._reconciler.seconds_for_all, self._copier.reconciling_seconds if self._copier else 0)
+            seconds = max(
+                self._reconciler.seconds_for_all, self._steering.copier.reconciling_seconds if self._steering else 0
+            )
             self._staleness.check_writes(capture, readable, seconds, is_hurried=self._full_checks.is_hurried)
             self._freshness.measure(tables.readable, self._cursor)
             self._check_joining()
@@ -373,8 +316,8 @@ class TableFeed:
             copied[name] = self._staleness.first_progress(rows, version)
         elif self._staleness.check_version(capture, rows, copied[name], version):
             self._reconciler.end_pause(name)
-            if self._copier:
-                self._copier.end_rest()
+            if self._steering:
+                self._steering.copier.end_rest()
             self._rounds.uncounted.add(name)
             self._reconciler.give_up(name)
         elif is_new:
