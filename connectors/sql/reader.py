@@ -1,5 +1,7 @@
 """Reads a database: its schema, its rows, and the logs that Restante keeps in it."""
 
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -11,6 +13,8 @@ from restante.connectors.sql.schema import Column, Counter, Table
 from restante.runtime.ports.target import Row
 from restante.topology.databases import Database, quote
 from restante.topology.errors import Unavailable, UsageError
+
+_RECENT_SECONDS = 0.5
 
 
 class Locked(Unavailable):
@@ -44,6 +48,7 @@ class SqlReader(ABC):
 
     def __init__(self, database: Database) -> None:
         self.database = database
+        self._recent: tuple[float, dict[str, Table]] = (-math.inf, {})
 
     def __enter__(self) -> Self:
         return self
@@ -72,6 +77,13 @@ class SqlReader(ABC):
     @abstractmethod
     def tables(self) -> dict[str, Table]:
         """The same object for as long as the schema stays the same."""
+
+    def recent_tables(self) -> dict[str, Table]:
+        """For a loop over all tables, since `tables` takes time in proportion to them. `looking_at` still checks."""
+        if time.monotonic() > self._recent[0] + _RECENT_SECONDS:
+            tables = self.tables()
+            self._recent = time.monotonic(), tables
+        return self._recent[1]
 
     def reserve_oids(self) -> None:
         """For a sync's target: makes sure that a table which is dropped and made again gets another oid."""

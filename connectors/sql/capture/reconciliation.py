@@ -182,7 +182,7 @@ class Reconciliation:
     def _compare(self) -> Steps[None]:
         comparison, target = self._comparison, self._feed.target
         if target:
-            source, self._target = fingerprinters(self.rows.table, target, target.tables())
+            source, self._target = fingerprinters(self.rows.table, target, target.recent_tables())
             yield from self._load(TARGET, self._target)
             self._source = source if comparison.counts[TARGET] else self._source  # else rows stay as they are spelled
         else:

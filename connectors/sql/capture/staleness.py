@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from restante.connectors.sql.capture.base import Capture, LogPosition, label_of
 from restante.connectors.sql.capture.progress import Cursor, Progress
 from restante.connectors.sql.capture.table_rows import TableRows
-from restante.connectors.sql.reader import SqlReader
+from restante.connectors.sql.reader import Locked, SqlReader
 from restante.connectors.sql.schema import Version, find_name, tag
 from restante.runtime.messages.keys import digest
 from restante.runtime.ports.source import PublishedRows
@@ -33,7 +33,7 @@ class StalenessChecks:
         """Whether nothing of the table is known to have arrived."""
         if not self._target:
             return not next(self._recall.sent(rows.codec.name))
-        tables = self._target.tables()
+        tables = self._target.recent_tables()
         return not (name := find_name(rows.mapping.table, tables)) or self._target.is_empty(tables[name].own_rows)
 
     def first_progress(self, rows: TableRows, version: Version | None = None) -> Progress:
@@ -63,8 +63,16 @@ class StalenessChecks:
 
     def check_target(self, rows: TableRows, progress: Progress) -> None:
         """Runs at a start, since somebody may have emptied the target or deleted its extra rows meanwhile."""
-        if progress.extra or (progress.is_reconciled and rows.mapping.mirror and self._is_empty(rows)):
+        if progress.extra or (progress.is_reconciled and rows.mapping.mirror and self._is_emptied(rows)):
             progress.ask()
+
+    def _is_emptied(self, rows: TableRows) -> bool:
+        reader = rows.table.reader
+        if not self._is_empty(rows):
+            return False
+        with suppress(Locked, UsageError), reader.reading(is_patient=False):
+            return not reader.is_empty(rows.table.bound.rows)
+        return True
 
     @staticmethod
     def check_count(capture: Capture, rows: TableRows, progress: Progress, position: LogPosition) -> None:
