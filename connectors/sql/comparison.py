@@ -58,7 +58,13 @@ class Fingerprinter:
         if twin:
             source, target = (bound, twin) if is_source else (twin, bound)
             self._spellers = [
-                speller(source.table.columns[ours], source.types, target.table.columns[theirs], target.types)
+                speller(
+                    source.table.columns[ours],
+                    source.types,
+                    target.table.columns[theirs],
+                    target.types,
+                    is_keyless=bound.mapping.is_keyless,
+                )
                 for ours, theirs in zip(source.columns, target.columns)
             ]
         self._key_spellers = list(map(dict(zip(bound.columns, self._spellers)).get, bound.key))

@@ -50,7 +50,9 @@ _BY_KIND: dict[Kind, Speller] = {
 }
 
 
-def speller(source: Column, source_types: TypeSystem, target: Column, target_types: TypeSystem) -> Speller | None:
+def speller(
+    source: Column, source_types: TypeSystem, target: Column, target_types: TypeSystem, *, is_keyless: bool = False
+) -> Speller | None:
     """None for columns that store values alike, whose values must then be identical, in type too.
 
     The target's type decides before the source's. A type that is only declared gives way to one that is enforced.
@@ -61,6 +63,9 @@ def speller(source: Column, source_types: TypeSystem, target: Column, target_typ
     deciding = [(column, types) for column, types in ends if types.is_enforced] or ends
     kinds = (types.neutral(column).kind for column, types in deciding)
     spell = next((_BY_KIND[kind] for kind in kinds if kind in _BY_KIND), _text)
+    # Text keeps 1.0 and 1.00 apart, and with no key they are two rows, each of which is deleted by its own spelling.
+    if is_keyless and target_types.neutral(target).kind is Kind.TEXT and spell in (_number, _json):
+        spell = _text if source_types.neutral(source).kind in (Kind.DECIMAL, Kind.JSON) else spell
 
     def tolerant(value: Any) -> Any:
         try:

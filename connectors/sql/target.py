@@ -78,6 +78,9 @@ class SqlTarget(TargetBase):
     def lock_for_delete(self, bound: BoundTable, keys: Sequence[Row]) -> None:
         """Waits for transactions that are adding a reference to these rows, and keeps later ones out."""
 
+    def defer_references(self, bound: BoundTable, column: str) -> None:
+        """Has the foreign keys of a column checked only after `delete_together`, unless `set_aside` does that."""
+
     def limit_waits(self, seconds: float) -> None:
         """This, `is_table_locked` and `locked` are to be overridden for a database that locks single rows."""
 
@@ -311,13 +314,15 @@ class SqlTarget(TargetBase):
             for name in holder.columns
             if name not in fixed
         }
-        for name in sorted(referring_columns, key=lambda name: bool(referring_columns[name])):
+        for name in sorted(referring_columns, key=lambda name: (name in referring, bool(referring_columns[name]))):
             column = bound.table.columns[name]
-            passing = name not in referring and self.passing_value(bound, column)
+            passing = (name not in referring or bound.mapping.mirror) and self.passing_value(bound, column)
             if column.nullable and not referring_columns[name] and not (passing and name in never_null):
                 self.set_aside(bound, holder.key, name, "NULL", [])
                 return True
             if passing:
+                if name in referring:
+                    self.defer_references(bound, name)
                 self.set_aside(bound, holder.key, name, passing, referring_columns[name])
                 return True
         return False

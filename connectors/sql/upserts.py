@@ -13,7 +13,7 @@ def in_key_order(bound: BoundTable, rows: list[Row]) -> list[Row]:
     """Sorting only saves time, so rows whose keys cannot be compared stay in their order."""
     try:
         return sorted(rows, key=itemgetter(*map(bound.columns.index, bound.key)))
-    except TypeError:
+    except (TypeError, ArithmeticError):  # the second is for a decimal NaN
         return rows
 
 

@@ -22,13 +22,14 @@ from tests.cluster.test_follow import (
     CHANGES,
     CHANGES_BY_VALUE,
     LIVE,
+    TWO_PARTITIONS,
     follow,
     from_tables,
     numbers,
     random_change,
     wait_until_equal,
 )
-from tests.cluster.test_sync import contents, plainly
+from tests.cluster.test_sync import contents, foreign_keys, plainly
 from tests.servers import wait_until
 from tests.support import followed_spec, kill, restante, status_of, worker_pids
 
@@ -375,3 +376,46 @@ def test_a_row_that_a_cascade_gives_another_key_is_still_deleted_when_rows_go_on
     else:
         restante("sync", *pair)
     assert target("SELECT * FROM rates") == [("b", 2)]
+
+
+@pytest.mark.parametrize("kinds", [PAIRS[0], PAIRS[2]], ids="-".join)
+def test_two_rows_swap_a_unique_reference_in_one_cut(new_db, caplog, kinds):
+    rows = "INSERT INTO people (id) VALUES (1), (2); INSERT INTO badges VALUES (1, 1), (2, 2)"
+    source, target = new_db(kinds[0], ENTANGLED.format(reference="") + rows), new_db(kinds[1])
+    with driven_sync(source, target) as exchange:
+        moves = [f"UPDATE badges SET person = {person} WHERE id = {key}" for key, person in ((1, 3), (2, 1), (1, 2))]
+        transact(source, ["INSERT INTO people (id) VALUES (3)", *moves, "DELETE FROM people WHERE id = 3"])
+        exchange.drain()
+    assert target("SELECT * FROM badges ORDER BY id") == [(1, 2), (2, 1)] and "row by row" not in caplog.text
+    assert foreign_keys(target) == foreign_keys(source)
+
+
+def test_rows_that_move_into_a_new_partition_wait_for_it(new_db, start):
+    source, target = new_db("logical", TWO_PARTITIONS + "; INSERT INTO whole VALUES (1), (2)"), new_db("postgres")
+    run = follow(start, source, target)
+    wait_until(lambda: copy_status().get("consistent"))
+    source("CREATE TABLE m PARTITION OF whole FOR VALUES FROM (20) TO (30); UPDATE whole SET id = 21 WHERE id = 1")
+    wait_until(lambda: (keys := target.column("SELECT id FROM whole ORDER BY id")) != [1, 2] and keys)
+    assert target.column("SELECT id FROM whole ORDER BY id") == [2, 21] and "row by row" not in run.output
+
+
+def test_numbers_that_are_spelled_differently_or_are_nan_come_and_go(new_db, caplog):
+    tables = "CREATE TABLE t (n numeric); CREATE TABLE u (n numeric PRIMARY KEY);"
+    for kind in ("sqlite", "postgres"):
+        source, target = new_db("postgres", tables + "INSERT INTO t VALUES (1.0), (1.00)"), new_db(kind)
+        with driven_sync(source, target) as exchange:
+            source("TRUNCATE t; INSERT INTO t VALUES (2), (2.0)")
+            source("INSERT INTO u VALUES ('NaN'), (2)" if kind == "postgres" else "SELECT")
+            exchange.drain()
+        assert sorted(map(str, target.column("SELECT n FROM t"))) == ["2", "2.0"]
+        assert target.count("u") == source.count("u") and "row by row" not in caplog.text
+
+
+def test_a_table_that_loses_a_key_which_the_target_still_refers_to_holds_up_no_other(new_db, start):
+    source = new_db("postgres", ACCOUNTS + "CREATE TABLE t (id int PRIMARY KEY); INSERT INTO account VALUES (1, 0)")
+    source("INSERT INTO entry VALUES (1, 1, 0)")
+    follow(start, source, target := new_db("postgres"))
+    source("ALTER TABLE account DROP CONSTRAINT account_pkey CASCADE; UPDATE account SET balance = 1")
+    wait_until(lambda: "1 failed" in restante("status", "sync"))
+    source("INSERT INTO t VALUES (1)")
+    wait_until(lambda: target.count("t"))

@@ -19,7 +19,7 @@ QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 
 
 def link_of(run):
-    return re.search(r"Console: (\S+)", run.output)[1]
+    return re.findall(r"Console: (\S+)", run.output)[-1]  # with port 0, the first copy has had another
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Steers a following sync's changes: as a cut whenever that can be, else as messages, or not yet."""
 
+import math
 import time
 from collections.abc import Generator
 
@@ -37,6 +38,7 @@ class Steering:
         self._backlog = Backlog()
         self._sending_until: Mark | None = None  # messages are sent at least so far
         self._held_since: float | None = None
+        self._schema, self._migrated_at = tables.seen, -math.inf
         self._has_let_drain_go = False
         self.is_behind = False  # the last step has left changes in the log
         self.pause = 0.0  # seconds until the next
@@ -74,6 +76,11 @@ class Steering:
             return self._as_messages(cursor)
         if (way := way_beside(backlog)) is Way.CUT and not self._waits_for_migration(cursor):
             ending = yield from copier.steps(cursor, is_hurried=self._full_checks.is_hurried)
+        if self._tables.seen is not self._schema:
+            is_migrated = self._schema is not None and self._schema != self._tables.seen
+            self._schema, self._migrated_at = self._tables.seen, time.monotonic() if is_migrated else self._migrated_at
+        if ending is Ending.REFUSED and cursor.is_consistent and time.monotonic() < self._migrated_at + _GRACE_SECONDS:
+            ending, copier.trouble = None, ""  # the target may be about to get a partition, or a label, that it needs
         if ending is Ending.REFUSED:
             log.warning("Changes go row by row, since they cannot be applied as one: %s", copier.trouble)
         if way is Way.MESSAGES or ending is Ending.REFUSED:

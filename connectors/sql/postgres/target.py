@@ -29,6 +29,9 @@ from restante.topology.tables import TableMapping
 
 _WORTH_COPYING = 64  # rows
 _CHUNKS_AHEAD = 64
+_REFERENCES_OF = """
+SELECT conname, condeferrable FROM pg_constraint JOIN pg_attribute ON attrelid = conrelid AND attnum = ANY (conkey)
+WHERE contype = 'f' AND conparentid = 0 AND conrelid = $1::oid AND attname = $2::text"""
 
 
 class _CopyBackoff(NamedTuple):
@@ -46,10 +49,12 @@ class PostgresTarget(PostgresTransactions):
         self._moves: dict[BoundTable, list[Move]] = defaultdict(list)  # in this call
         self._copy_backoffs: dict[str, _CopyBackoff] = defaultdict(_CopyBackoff)  # by table
         self._is_copying = False
+        self._after_deferring: list[str] = []  # statements, for the end of this call
 
     def savepoint(self) -> None:
         super().savepoint()
         self._moves.clear()
+        self._after_deferring.clear()
 
     def locked(self, mapping: TableMapping, keys: Sequence[Row], *, to_delete: bool) -> list[int]:
         bound, mode = self.bound(mapping), "UPDATE" if to_delete else "NO KEY UPDATE"
@@ -282,6 +287,15 @@ class PostgresTarget(PostgresTransactions):
             return f"(SELECT max({quote(column.name)}) + {step.get(column.base, 1009)} FROM {bound.rows})"
         return f"'empty'::{column.type}" if column.base.endswith("range") else None
 
+    def defer_references(self, bound: BoundTable, column: str) -> None:
+        """They are as before at the commit, so nobody else finds them deferrable."""
+        for name, is_deferrable in self._run(_REFERENCES_OF, [bound.table.oid, column]):
+            altering = f"ALTER TABLE {bound.table.sql} ALTER CONSTRAINT {quote(name)}"
+            if not is_deferrable:
+                self._run(f"{altering} DEFERRABLE")
+                self._after_deferring.append(f"{altering} NOT DEFERRABLE")
+            self._run(f"SET CONSTRAINTS {quote(bound.table.schema)}.{quote(name)} DEFERRED")
+
     def set_aside(
         self, bound: BoundTable, key: Row, column: str, value: str, referring_columns: Sequence[ReferringColumn]
     ) -> None:
@@ -319,5 +333,7 @@ class PostgresTarget(PostgresTransactions):
             writes.delete(bound, keys)
         if changes:
             self._write(list(by_table), writes, checks_now=False)
+        if self._after_deferring:
+            self._run("; ".join(["SET CONSTRAINTS ALL IMMEDIATE", *self._after_deferring]))
         for bound, keys in by_table.items():
             self._check_gone(bound, keys)

@@ -147,6 +147,6 @@ class TableJob(Job):
             for parent in parents
             if by_value(self._tables[parent.name])
         }
-        if by_value(self._mapping(at)):
+        if not self._mapping(at).is_keyless and by_value(self._mapping(at)):  # a digest finds no row
             obstacles |= mapped_referrers(self, self._target, [at]).get(at, {})
         return blocked_by(obstacles) if obstacles else None
