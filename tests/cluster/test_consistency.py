@@ -12,6 +12,9 @@ import psycopg
 import pytest
 
 from restante.cli import apps
+from restante.connectors.opening import open_reader
+from restante.connectors.sql.change_log import ChangeLog
+from restante.connectors.sql.reader import Altered, Locked
 from restante.syncing.pair import Pair, topology_of
 from restante.testing import Harness
 from restante.topology.databases import parse_database
@@ -419,3 +422,37 @@ def test_a_table_that_loses_a_key_which_the_target_still_refers_to_holds_up_no_o
     wait_until(lambda: "1 failed" in restante("status", "sync"))
     source("INSERT INTO t VALUES (1)")
     wait_until(lambda: target.count("t"))
+
+
+def test_a_row_with_no_key_keeps_its_trailing_spaces(new_db):
+    source, target = new_db("postgres", "CREATE TABLE t (code bpchar)"), new_db("postgres")
+    with driven_sync(source, target) as exchange:
+        for change in ("INSERT INTO t VALUES ('a  '), ('a'), (NULL)", "DELETE FROM t WHERE octet_length(code) = 3"):
+            source(change)
+            exchange.drain()
+            assert contents(target) == contents(source)
+
+
+def test_a_log_that_is_locked_just_after_a_cut_is_not_taken_for_a_restored_one(new_db):
+    source, target, confirm = new_db("postgres", LIVE), new_db("sqlite"), ChangeLog.confirm
+    with driven_sync(source, target) as exchange, mock.patch.object(ChangeLog, "confirm", autospec=True) as patched:
+
+        def locked_once(*arguments):
+            patched.side_effect = confirm
+            raise Locked("by a VACUUM FULL")
+
+        patched.side_effect = locked_once
+        for key in (1, 2):
+            source("INSERT INTO customers (id) VALUES (?)", key)
+            assert not exchange.drain().problems and target.count("customers") == key
+
+
+def test_a_partition_that_leaves_under_a_snapshot_is_noticed(new_db):
+    source = new_db("postgres", TWO_PARTITIONS)
+    with open_reader(parse_database(source.url)) as reader, reader.snapshot():
+        table = reader.tables()["whole"]
+        with reader.looking_at(table):
+            pass
+        source("ALTER TABLE whole DETACH PARTITION a")
+        with pytest.raises(Altered, match="'whole'"), reader.looking_at(table):
+            pass

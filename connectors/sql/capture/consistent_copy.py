@@ -89,11 +89,6 @@ class ConsistentCopy:
                 applied = yield from _now_and_then(self._cut(cursor, follows_on, is_hurried, is_long=False))
             except _HoldsUpWriters:
                 applied = yield from _now_and_then(self._cut(cursor, follows_on, is_hurried, is_long=True))
-            for _ in self._capture.pass_all(cursor):
-                yield Pulled(applied=applied)
-                self._capture.confirm(cursor)
-                applied = None
-            yield Pulled(applied=applied)
         except _NotDue:
             return Ending.POSTPONED
         except (Locked, Altered) as error:
@@ -104,6 +99,12 @@ class ConsistentCopy:
         except (Refused, RestanteError) as error:
             self.trouble = str(error)
             return Ending.REFUSED
+        # An error from here on ends the pull, since only a new one confirms a stored position again.
+        for _ in self._capture.pass_all(cursor):
+            yield Pulled(applied=applied)
+            self._capture.confirm(cursor)
+            applied = None
+        yield Pulled(applied=applied)
         self.follows_on = True
         return Ending.APPLIED
 

@@ -25,7 +25,7 @@ from restante.connectors.sql.capture.base import (
 )
 from restante.connectors.sql.outbox.tables import positions_ddl
 from restante.connectors.sql.postgres.connection import SPELLING
-from restante.connectors.sql.postgres.keys import key_casts
+from restante.connectors.sql.postgres.keys import key_casts, logged_text
 from restante.connectors.sql.postgres.locking import LockingCapture
 from restante.connectors.sql.postgres.publications import publications_of, published
 from restante.connectors.sql.postgres.quoting import literal
@@ -116,7 +116,8 @@ class TriggerCapture(LockingCapture):
 
     def _body(self, bound: BoundTable, log_oid: int, log_version: str) -> str:
         def key(row: str) -> str:
-            return f"ARRAY[{', '.join(f'{row}.{quote(name)}::text' for name in bound.key)}]"
+            texts = (logged_text(f"{row}.{quote(name)}", bound.table.columns[name]) for name in bound.key)
+            return f"ARRAY[{', '.join(texts)}]"
 
         insert, label = f"INSERT INTO {self.log.table} (label, key) VALUES", label_of(bound)
         return f"""

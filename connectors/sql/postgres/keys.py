@@ -7,7 +7,7 @@ from typing import Any
 from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.postgres.quoting import literal
 from restante.connectors.sql.postgres.values import INTEGERS
-from restante.connectors.sql.schema import listed
+from restante.connectors.sql.schema import Column, listed
 
 
 def key_casts(bound: BoundTable) -> list[str]:
@@ -16,6 +16,11 @@ def key_casts(bound: BoundTable) -> list[str]:
     return [
         f"char({each.modifier - 4})" if each.base == "bpchar" and each.modifier > 0 else each.cast for each in columns
     ]
+
+
+def logged_text(sql: str, column: Column) -> str:
+    """A bpchar with no length keeps its own trailing spaces, which no cast could give back."""
+    return f"textin(bpcharout({sql}))" if column.base == "bpchar" and column.modifier < 0 else f"{sql}::text"
 
 
 def given_keys(bound: BoundTable, keys: Sequence[Any], codec: str) -> tuple[list[str], str]:

@@ -202,11 +202,15 @@ class PostgresReader(SqlReader):
     def looking_at(self, table: Table, settings: str = "") -> Iterator[None]:
         # A snapshot finds no rows in a table that was rewritten after it. The catalogue is read under the snapshot,
         # and the functions answer for the present.
+        stores = f"'{{{', '.join(map(str, sorted(table.stores.values())))}}}'::oid[]"
         is_same = f"""
             SELECT to_regclass({literal(table.sql)}) = {table.oid}::oid
             AND coalesce({column_versions(str(table.oid))}, '') = '{table.version.columns}'
-            AND NOT EXISTS (SELECT FROM pg_class WHERE oid = ANY ('{{{", ".join(map(str, table.stores.values()))}}}')
+            AND NOT EXISTS (SELECT FROM pg_class WHERE oid = ANY ({stores})
                 AND relfilenode IS DISTINCT FROM pg_relation_filenode(oid))"""
+        if table.is_partitioned:  # a query reads the partitions that it has now, whatever its snapshot
+            leaves = f"SELECT relid::oid FROM pg_partition_tree({table.oid}) WHERE isleaf ORDER BY 1"
+            is_same += f" AND ARRAY({leaves}) = {stores}"
         altered = Altered(f"The table {table.name!r} of {self.database} is being altered.")
         try:
             if self._send(f"SAVEPOINT look; SELECT FROM {table.own_rows} LIMIT 0; {is_same}") != [(True,)]:
