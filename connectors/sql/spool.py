@@ -29,9 +29,6 @@ class Spool(Generic[T]):
     def __bool__(self) -> bool:
         return bool(self._pages)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._pages
-
     def size(self, name: str) -> int:
         """In bytes, as pickled."""
         return self._sizes[name]

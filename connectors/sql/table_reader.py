@@ -76,7 +76,7 @@ class TableReader:
                 page = Page(*reader.stored_page(bound.table, f"{self._terms}, 1", after, self._size))
             else:
                 page = self._page_by_key(after)
-        self._size = page_size(page.rows, self._size)
+        self.fit_pages_to(page.rows)
         return page
 
     def pages(self) -> Iterator[list[Row]]:

@@ -33,7 +33,6 @@ from restante.connectors.sql.reader import Altered, SqlReader, prefix_of
 from restante.connectors.sql.schema import LOG, Version, tag
 from restante.connectors.sql.spool import Spool
 from restante.connectors.sql.table_reader import TableReader
-from restante.runtime.ports.target import Row
 from restante.runtime.publishing.sql_outbox import POSITIONS
 from restante.topology.databases import quote
 
@@ -235,23 +234,13 @@ class TriggerCapture(LockingCapture):
             yield
         self._taken.clear()
 
-    def _logged(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> tuple[list[str], str]:
-        """SQL for each value of the keys, and for where they come from."""
+    def key_source(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> tuple[list[str], str]:
         first, last = entries[0], entries[-1]
         labels = ", ".join(f"'{label_of(table.bound)}{mark}'" for mark in marks)
         return [f"key[{at}]::{cast}" for at, cast in enumerate(key_casts(table.bound), 1)], (
             f"FROM {self.log.table} WHERE (id, nonce) >= ({first.id}, {first.nonce}) "
             f"AND (id, nonce) <= ({last.id}, {last.nonce}) AND label IN ({labels}) ORDER BY id"
         )
-
-    def key_query(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> str:
-        values, rest = self._logged(table, entries, marks)
-        return f"SELECT {', '.join(values)} {rest}"
-
-    def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:
-        values, rest = self._logged(table, entries, marks)
-        with self.reader.attempting():
-            return self.reader.run(f"SELECT {table.key_terms(values)} {rest}")
 
     def advance(self, position: LogPosition, entries: Sequence[Entry]) -> None:
         position.serial, position.taken = (position.serial or 0) + 1, [(entry.id, entry.nonce) for entry in entries]

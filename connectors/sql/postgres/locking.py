@@ -1,13 +1,16 @@
 """Takes the steps that lock a user's table, without holding up its users for more than a moment."""
 
 import time
+from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import cycle
 
-from restante.connectors.sql.capture.base import Capture, TriggerStep
+from restante.connectors.sql.capture.base import Capture, Entry, TriggerStep
 from restante.connectors.sql.reader import Altered, Locked, SqlReader
+from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.faults.logs import log
+from restante.runtime.ports.target import Row
 from restante.topology.errors import RestanteError, UsageError
 
 # The table's writers queue behind a request for its lock. The long wait outlasts transactions that always overlap.
@@ -63,3 +66,16 @@ class LockingCapture(Capture):
             except UsageError as error:
                 problems[step.table] = str(error)
         return problems
+
+    @abstractmethod
+    def key_source(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> tuple[list[str], str]:
+        """SQL for each value of the keys, and for where they come from."""
+
+    def key_query(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> str:
+        values, rest = self.key_source(table, entries, marks)
+        return f"SELECT {', '.join(values)} {rest}"
+
+    def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:
+        values, rest = self.key_source(table, entries, marks)
+        with self.reader.attempting():
+            return self.reader.run(f"SELECT {table.key_terms(values)} {rest}")

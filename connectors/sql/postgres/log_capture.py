@@ -20,7 +20,6 @@ from restante.connectors.sql.reader import Locked, SqlReader
 from restante.connectors.sql.schema import Version, tag
 from restante.connectors.sql.table_reader import TableReader
 from restante.runtime.faults.logs import log
-from restante.runtime.ports.target import Row
 from restante.topology.tables import CaptureKind
 
 _QUIET_SECONDS = 1.0  # of waiting for a new slot
@@ -185,21 +184,12 @@ class LogCapture(LockingCapture):
         if self._reading and self._reading.stream == position.stream:
             self._reading.receiver.confirm(position.mark.lsn)
 
-    def _given(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> tuple[list[str], str]:
+    def key_source(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> tuple[list[str], str]:
         labels, keys = {label_of(table.bound) + mark for mark in marks}, list[object]()
         for entry in entries:
             if entry.label in labels:
                 keys += entry.keys
         return given_keys(table.bound, keys, self._slot.codec)
-
-    def key_query(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> str:
-        values, rest = self._given(table, entries, marks)
-        return f"SELECT {', '.join(values)} {rest}"
-
-    def changed_keys(self, table: TableReader, entries: Sequence[Entry], marks: Collection[str]) -> list[Row]:
-        values, rest = self._given(table, entries, marks)
-        with self.reader.attempting():
-            return self.reader.run(f"SELECT {table.key_terms(values)} {rest}")
 
     def note(self, label: str) -> None:
         reader, publication = self.reader, self._slot.publication
