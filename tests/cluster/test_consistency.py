@@ -456,3 +456,12 @@ def test_a_partition_that_leaves_under_a_snapshot_is_noticed(new_db):
         source("ALTER TABLE whole DETACH PARTITION a")
         with pytest.raises(Altered, match="'whole'"), reader.looking_at(table):
             pass
+
+
+def test_many_new_rows_pass_between_two_schemas_through_a_poolers_one_connection(new_db, pooler, start):
+    db = new_db("postgres", "CREATE SCHEMA a; CREATE TABLE a.t (id int PRIMARY KEY)")
+    url = pooler(1).url(db.url)
+    start("sync", url, url, "--schema", "a", "--to-schema", "b", "--create", "--follow", "--data", "sync")
+    wait_until(lambda: copy_status().get("consistent"))
+    db("INSERT INTO a.t SELECT generate_series(1, 1000)")
+    wait_until(lambda: db.count("b.t") == 1000)

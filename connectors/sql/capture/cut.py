@@ -157,7 +157,9 @@ class Cut:
     def _pipe(self, rows: TableRows, entries: list[Entry]) -> bool:
         """Returns whether the new rows among these have been left to pass undecoded."""
         name, mirror = rows.codec.name, rows.mapping.mirror
-        is_fit = mirror and mirror.is_alike and _is_plain(rows) and self.progress[name].is_reconciled
+        # It takes a transaction at each end at once, and a pooler may have one connection for both.
+        is_apart = mirror and mirror.target.location != rows.table.reader.database.location
+        is_fit = is_apart and mirror and mirror.is_alike and _is_plain(rows) and self.progress[name].is_reconciled
         if query := is_fit and _new_rows(entries) and self._capture.key_query(rows.table, entries, [ADDED]):
             self.new_rows.add(NewRows(query, entries), name)
         return bool(query)
