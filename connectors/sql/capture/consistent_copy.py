@@ -32,7 +32,7 @@ _AUDIT_SECONDS = 5.0
 _LOCK_SECONDS = 2.0
 _PAUSE_FACTOR = 4  # between two reconciliations lies so many times as long as the first took
 # Each cut costs both servers a few milliseconds, so under heavy writing more changes are left to gather for one.
-_GATHERING_SECONDS_A_CHANGE, _LONGEST_GATHERING_SECONDS = 0.0005, 0.5
+_GATHERING_SECONDS_A_CHANGE, _LONGEST_GATHERING_SECONDS = 0.0005, 1.0
 
 
 class Ending(enum.Enum):

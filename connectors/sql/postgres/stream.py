@@ -1,6 +1,9 @@
 """A replication connection, over which the server streams what a slot has decoded."""
 
+import os
 import select
+import socket
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +25,9 @@ _STATUS_SECONDS = 2.0
 _BUSY_SECONDS = 3.0  # in which the server notices that the slot's last reader was killed
 _IN_USE = "55006"
 _EPOCH = 946_684_800  # the server's, in Unix time
+_WINDOW_BYTES, _NEAR_MICROSECONDS = 65_536, 1000  # which still let 65 MB a second through
 _status = Struct(">cQQQq?").pack
+_shortest_round_trip = Struct("=148xI")  # tcpi_min_rtt
 
 
 class StreamLost(Unavailable):
@@ -51,6 +56,18 @@ def is_readable(descriptor: int, seconds: float) -> bool:
     return bool(poll.poll(1000 * max(seconds, 0)))
 
 
+def _narrow_window(descriptor: int) -> None:
+    """The server sends each row as a packet, which is a quarter of what the stream costs it. Behind a window that is
+    full, rows join into a few large packets. Over a longer way the window would limit the rate, so there it stays."""
+    with socket.socket(fileno=os.dup(descriptor)) as own:
+        if sys.platform == "linux" and own.family != socket.AF_UNIX:
+            (microseconds,) = _shortest_round_trip.unpack(
+                own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _shortest_round_trip.size)
+            )
+            if microseconds < _NEAR_MICROSECONDS:
+                own.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _WINDOW_BYTES)
+
+
 class Stream:
     """It begins at `lsn`, or where the slot has been confirmed if that is later. Its methods belong inside `losing`."""
 
@@ -64,6 +81,7 @@ class Stream:
         try:
             encoding, self.codec = raw_text.adopt(self._connection)
             settle_for_good(self._connection, database, {**_SETTINGS, "client_encoding": encoding})
+            _narrow_window(self.descriptor)
             self._start(slot, publication, lsn)
         except BaseException:
             self.close()
