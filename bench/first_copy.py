@@ -80,6 +80,7 @@ class Case(NamedTuple):
     target: str = POSTGRES
     creates: bool = True
     runs: int = 0  # if not as many as the others
+    verifies: bool = False  # the target has the rows already, and they are compared
 
 
 class Timing(NamedTuple):
@@ -164,6 +165,8 @@ class Bench:
             loading = shlex.join([f"{programs}/psql", "-qX", "-v", "ON_ERROR_STOP=1", target])
             return ["bash", "-o", "pipefail", "-c", f"{dumping} | {loading}"]
 
+        if case.verifies:
+            return {"": lambda source, target: [RESTANTE, "verify", source, target]}
         if case.source == case.target == POSTGRES:
             return {"": sync, f"`pg_dump{' -a' * (not case.creates)} \\| psql`": dump}
         return {"": sync}
@@ -179,6 +182,8 @@ class Bench:
                 with self._database(case.target, 1) as target:
                     with closing(Db(target)) as db:
                         db.script("" if case.creates else case.shape.schema)
+                    if case.verifies:
+                        fill(target, case.shape)
                     for server in self._servers:
                         with server.admin() as admin:
                             admin.execute("CHECKPOINT")
@@ -208,6 +213,7 @@ def cases(rows: int) -> list[Case]:
         Case("SQLite to PostgreSQL", orders(rows), source=SQLITE),
         Case("PostgreSQL to SQLite", orders(rows), target=SQLITE),
         Case("SQLite to SQLite", orders(rows), SQLITE, SQLITE),
+        Case("`verify`, between two servers", orders(rows), runs=1, verifies=True),
     ]
 
 

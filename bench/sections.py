@@ -268,7 +268,7 @@ class Sections:
 
     def pgbench(self) -> str:
         with scratch() as folder:
-            return following.source_table(folder, max(1, self._size // 10_000), self._runs)
+            return following.source_table(folder, max(1, self._size // 10_000), 2 * self._runs - 1)
 
     def shapes(self) -> str:
         def shaped(shape: str) -> Result:

@@ -55,6 +55,7 @@ class Mirror(NamedTuple):
     source_oids: frozenset[int]  # if any, no other table or partition is read: it may be one that is excluded
     has_lookalike: bool  # an excluded table has the same columns
     target_oid: int
+    keeps_types: bool  # each column has the same type at both ends
 
 
 @dataclass(frozen=True)

@@ -189,6 +189,10 @@ class SqlReader(ABC):
         """Whether they wait for as long as `reading` lasts."""
         return False
 
+    def waits_for(self, other: "SqlReader") -> bool:
+        """Whether it cannot have a transaction while the other has one."""
+        return False
+
     def writing(self) -> AbstractContextManager[None]:
         return self._transaction(writes=True)
 

@@ -46,6 +46,7 @@ class SyncTarget(Target, Protocol):
     database: Database
 
     def bound(self, mapping: TableMapping) -> BoundTable: ...
+    def count(self, mapping: TableMapping) -> int: ...
     def cascading(self, mapping: TableMapping, rows: Sequence[Row]) -> list[Obstacle]:
         """Those of the rows whose upsert would set off an ON UPDATE action in a mapped table."""
 
@@ -163,6 +164,9 @@ class SqlTarget(TargetBase):
         bound = self.bound(mapping)
         clashes = self._clashes(bound, keys)
         return [at for at, _ in self.select_by(bound, bound.key, keys, "1") if at not in clashes]
+
+    def count(self, mapping: TableMapping) -> int:
+        return int(self.query(f"SELECT count(*) FROM {self.bound(mapping).rows}")[0][0])
 
     def _declared(self, child: BoundTable, parent: str) -> list[tuple[str, ...]]:
         """The columns in which a table holds keys of a class, by `parents=`."""

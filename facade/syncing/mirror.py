@@ -198,6 +198,7 @@ class _Class:
         is_alike = self._source.dialect == target.dialect
         oids = table.oids if spec.excluded else frozenset()
         has_lookalike = any(each.oid and each.columns == list(table.columns) for each in spec.excluded)
+        keeps = is_alike and twin.types.items() <= types.items()
         skips = spec.triggers == "skip"
         return TableMapping(
             declared,
@@ -208,5 +209,5 @@ class _Class:
             is_keyless=not key,
             is_followed=spec.follows,
             is_copied=table.name not in spec.skipped,
-            mirror=Mirror(target, types, is_alike, spec.extra, skips, stamp, oids, has_lookalike, twin.oid),
+            mirror=Mirror(target, types, is_alike, spec.extra, skips, stamp, oids, has_lookalike, twin.oid, keeps),
         )

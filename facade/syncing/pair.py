@@ -119,6 +119,11 @@ class Pair:
                 raise UsageError(f"There is no file {self.target.location}; check the URL, or add --create to make it.")
         elif survey.target.identity() == survey.source.identity():
             raise UsageError(f"The source and the target are the same database, {self.source}; name another target.")
+        elif writes and survey.target.waits_for(survey.source):
+            raise UsageError(
+                f"The pooler before {self.source} gives no second connection, and a sync within one database needs "
+                "two at once; raise its pool size, or connect to the server directly."
+            )
         if writes and (log := survey.carried_capture()):
             raise UsageError(
                 "A dump has brought this pair's capture to the target; "

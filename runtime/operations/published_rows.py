@@ -37,12 +37,14 @@ class StoredPublishedRows:
     def backlog(self) -> Backlog:
         status = self._status.read()
         summaries = [receiver.summary for receiver in status.receivers.values()]
+        has_pause = any(summary.paused for summary in summaries)
         return Backlog(
             status.total("queued"),
             status.total("waiting"),
-            bool(status.total("failed", "retrying")) or any(summary.paused for summary in summaries),
+            bool(status.total("failed", "retrying")) or has_pause,
             any(summary.halt or ALL_CLASSES in summary.paused for summary in summaries),
             any(each.is_moving and not each.summary.halt for each in status.receivers.values()),
+            has_pause,
         )
 
     def accepts(self) -> int:

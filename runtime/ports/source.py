@@ -29,6 +29,7 @@ class Backlog(NamedTuple):
     needs_time: bool = False  # a message is failed or retrying, or its class is paused
     is_stopped: bool = False  # a receiver is paused or halted
     is_moving: bool = False  # a receiver has work, or a command that it has yet to see
+    has_pause: bool = False  # of a class, or of a whole receiver
 
 
 class Pulled(NamedTuple):

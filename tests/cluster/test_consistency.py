@@ -5,7 +5,7 @@ import random
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from unittest import mock
 
 import psycopg
@@ -15,6 +15,7 @@ from restante.cli import apps
 from restante.connectors.opening import open_reader
 from restante.connectors.sql.change_log import ChangeLog
 from restante.connectors.sql.reader import Altered, Locked
+from restante.runtime.operations.review import Review, Selection
 from restante.syncing.pair import Pair, topology_of
 from restante.testing import Harness
 from restante.topology.databases import parse_database
@@ -25,7 +26,10 @@ from tests.cluster.test_follow import (
     CHANGES,
     CHANGES_BY_VALUE,
     LIVE,
+    MORE_BY_VALUE,
+    MORE_CHANGES_BY_VALUE,
     TWO_PARTITIONS,
+    as_messages,
     follow,
     from_tables,
     numbers,
@@ -64,16 +68,6 @@ CHANGES_ENTANGLED = [
     "DELETE FROM badges WHERE id = {a}",
     "DELETE FROM people WHERE id = {a}",
     "UPDATE people SET team = NULL WHERE team = {a}; DELETE FROM teams WHERE id = {a}",
-]
-MORE_BY_VALUE = """
-    CREATE TABLE rates (code text NOT NULL REFERENCES countries (code) {0}, year int, PRIMARY KEY (code, year));
-    CREATE TABLE flags (code text REFERENCES countries (code) {0}, n int);
-"""
-MORE_CHANGES_BY_VALUE = [
-    "INSERT INTO rates VALUES ('c{a}', {c})",
-    "INSERT INTO flags VALUES ('c{a}', {c})",
-    "DELETE FROM rates WHERE code = 'c{a}'; UPDATE countries SET code = 'c{b}' WHERE code = 'c{a}'",
-    "UPDATE countries SET id = {b} WHERE id = {a}; INSERT INTO countries VALUES ({a}, 'c{c}', NULL)",
 ]
 
 
@@ -458,10 +452,45 @@ def test_a_partition_that_leaves_under_a_snapshot_is_noticed(new_db):
             pass
 
 
-def test_many_new_rows_pass_between_two_schemas_through_a_poolers_one_connection(new_db, pooler, start):
+def test_a_sync_between_two_schemas_needs_two_of_a_poolers_connections(new_db, pooler, start):
     db = new_db("postgres", "CREATE SCHEMA a; CREATE TABLE a.t (id int PRIMARY KEY)")
-    url = pooler(1).url(db.url)
-    start("sync", url, url, "--schema", "a", "--to-schema", "b", "--create", "--follow", "--data", "sync")
+    options = "--schema", "a", "--to-schema", "b", "--create", "--follow", "--data", "sync"
+    assert "raise its pool size" in restante("sync", *[pooler(1).url(db.url)] * 2, *options, code=2)
+    start("sync", *[pooler(2).url(db.url)] * 2, *options)
     wait_until(lambda: copy_status().get("consistent"))
     db("INSERT INTO a.t SELECT generate_series(1, 1000)")
     wait_until(lambda: db.count("b.t") == 1000)
+    db.script("TRUNCATE a.t; INSERT INTO a.t VALUES (2)")
+    wait_until(lambda: db("SELECT id FROM b.t") == [(2,)])
+
+
+@pytest.mark.parametrize("is_cut", [True, False])
+@pytest.mark.parametrize("source_kind", ["postgres", "logical", "sqlite"])
+def test_rows_with_no_key_that_the_target_takes_for_equal_keep_their_number(new_db, source_kind, is_cut):
+    source = new_db(source_kind, f"CREATE TABLE t (n {'text' if source_kind == 'sqlite' else 'numeric'})")
+    target = new_db("postgres", "CREATE TABLE t (n numeric(10, 2))")
+    with driven_sync(source, target) as exchange:
+        for change in (
+            "INSERT INTO t VALUES ('1.0'), ('1.00'), ('1.00'), ('2')",
+            "DELETE FROM t WHERE CAST(n AS text) = '1.0'",
+            "UPDATE t SET n = '1' WHERE CAST(n AS text) = '2'",
+        ):
+            source(change)
+            with nullcontext() if is_cut else as_messages():
+                exchange.drain()
+            exchange.drain()
+            assert target.count("t") == source.count("t"), change
+
+
+def test_a_discarded_row_with_no_key_is_not_sent_again_for_its_tables_count(new_db):
+    source, target = (
+        new_db("postgres", "CREATE TABLE t (n bigint)"),
+        new_db("postgres", "CREATE TABLE t (n int CHECK (n > 0))"),
+    )
+    with driven_sync(source, target) as exchange:
+        source("INSERT INTO t VALUES (-1), (1), (2)")
+        assert exchange.drain().total("failed") == 1
+        Review(exchange._context).discard(Selection(["target"]))
+        source("DELETE FROM t WHERE n = 1")
+        assert not exchange.drain().unsettled
+        assert target("SELECT n FROM t") == [(2,)]

@@ -1,11 +1,12 @@
 """`sync --follow`, and tables as sources in code."""
 
+import math
 import os
 import random
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -61,9 +62,18 @@ def random_change(luck, keys=40, changes=CHANGES):
     return luck.choice(changes).format(a=luck.randrange(keys), b=luck.randrange(keys), c=luck.randrange(3))
 
 
+@contextmanager
+def as_messages():
+    """As while a row is set aside. In one thread, a cut beside messages must not give way while it writes."""
+    with (
+        mock.patch("restante.connectors.sql.capture.steering.way_beside", return_value=Way.MESSAGES),
+        mock.patch("restante.connectors.sql.capture.consistent_copy._STEP_SECONDS", math.inf),
+    ):
+        yield
+
+
 def stepped(source, target, seed, folder, changes=CHANGES):
-    """As while a row is set aside: changes go as messages. Cuts have tests of their own."""
-    with mock.patch("restante.connectors.sql.capture.steering.way_beside", return_value=Way.MESSAGES):
+    with as_messages():
         _stepped(source, target, seed, folder, changes)
 
 
@@ -128,6 +138,16 @@ CHANGES_BY_VALUE = [
     swap("countries", "name"),
     swap("countries", "code"),
 ]
+MORE_BY_VALUE = """
+    CREATE TABLE rates (code text NOT NULL REFERENCES countries (code) {0}, year int, PRIMARY KEY (code, year));
+    CREATE TABLE flags (code text REFERENCES countries (code) {0}, n int);
+"""
+MORE_CHANGES_BY_VALUE = [
+    "INSERT INTO rates VALUES ('c{a}', {c})",
+    "INSERT INTO flags VALUES ('c{a}', {c})",
+    "DELETE FROM rates WHERE code = 'c{a}'; UPDATE countries SET code = 'c{b}' WHERE code = 'c{a}'",
+    "UPDATE countries SET id = {b} WHERE id = {a}; INSERT INTO countries VALUES ({a}, 'c{c}', NULL)",
+]
 
 
 def stepped_by_value(new_db, kind, seed, folder):
@@ -142,6 +162,18 @@ def stepped_by_value(new_db, kind, seed, folder):
 def test_so_does_any_where_rows_refer_to_unique_values_and_some_changes_fire_no_trigger(new_db, tmp_path, kind):
     for seed in range(int(os.environ.get("SEEDS", 20 if kind == "sqlite" else 4))):
         stepped_by_value(new_db, kind, seed, tmp_path / "unused")
+
+
+# These leave messages in each other's way.
+TANGLED_SEEDS = {"sqlite": [20, 23, 30, 65, 111, 131, 154, 210, 280, 580, 604], "postgres": [20, 88, 94, 130]}
+
+
+def test_and_where_cascades_give_children_other_keys(new_db, tmp_path, kind):
+    seeds = range(int(os.environ["SEEDS"])) if "SEEDS" in os.environ else TANGLED_SEEDS[kind]
+    for seed in seeds:
+        action = ["ON UPDATE CASCADE ON DELETE CASCADE", "", "ON UPDATE SET NULL"][seed % 3]
+        source = new_db(kind, (BY_VALUE + MORE_BY_VALUE).format(action))
+        stepped(source, new_db(kind), seed, tmp_path / "unused", CHANGES_BY_VALUE + MORE_CHANGES_BY_VALUE)
 
 
 def keep_changing(db, luck, stop, made):

@@ -72,7 +72,7 @@ def test_the_last_reader_to_leave_gives_back_each_identity(new_db, tapped):
     assert len(capture_logs(first.reader)) == 2
     first.capture.uninstall()
     assert set(identities(db).values()) == {"f"}
-    db("ALTER TABLE indexed RENAME TO renamed")
+    db.script("""ALTER TABLE indexed RENAME TO renamed; ALTER INDEX "o'dd" RENAME TO even""")
     second.capture.uninstall()
     db("ALTER TABLE renamed RENAME TO indexed")
     assert identities(db) == OWN and is_clean(db) and not capture_logs(first.reader)

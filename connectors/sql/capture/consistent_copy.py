@@ -6,8 +6,9 @@ says how rows are and not how they change. So the log is passed only after the c
 
 import enum
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from copy import deepcopy
 from dataclasses import replace
 from typing import TypeVar, cast
 
@@ -16,6 +17,7 @@ from restante.connectors.sql.capture.cut import Cut, Refused
 from restante.connectors.sql.capture.cut_writer import CutWriter
 from restante.connectors.sql.capture.progress import Cursor
 from restante.connectors.sql.capture.reconciliation import FeedContext
+from restante.connectors.sql.capture.row_counts import RowCounts
 from restante.connectors.sql.capture.source_tables import SourceTables
 from restante.connectors.sql.reader import Altered, CastFailed, Locked
 from restante.connectors.sql.target import SyncTarget
@@ -26,6 +28,7 @@ from restante.topology.errors import RestanteError, Unavailable
 
 T = TypeVar("T")
 CUTS = "cuts"  # stands for the ledger in the receipt that counts them; the topology's name stands for the receiver
+_STORE = Pulled()  # a step that has only the cursor to store
 _STEP_SECONDS = 0.1  # a longer cut lets the worker do other things in between
 _HOLDING_SECONDS = 0.25  # for which a read may keep the source's writers waiting
 _AUDIT_SECONDS = 5.0
@@ -61,10 +64,11 @@ class ConsistentCopy:
     ) -> None:
         self._capture = capture
         self._tables = tables
-        self._feed = replace(feed, is_log_read=lambda: lambda: True, relinked=lambda name, keys: Pulled())
+        self._feed = replace(feed, is_log_read=lambda: lambda: True, relinked=lambda name, keys: Pulled(), is_cut=True)
         self._open_target = open_target
         self._target: SyncTarget | None = None
         self._receipt = (CUTS, name, 0)
+        self._counts = RowCounts()
         self._audit_at = self._reconcile_at = 0.0
         self.follows_on = False  # the target has the last cut, and nothing else has been sent since
         self.gathering_seconds = 0.0  # before the next cut
@@ -97,6 +101,9 @@ class ConsistentCopy:
         except (Unavailable, Forked):
             raise
         except (Refused, RestanteError) as error:
+            if self._counts.suspects:  # the comparison may have found a row that an operator has discarded
+                self._counts.suspects = set()
+                return Ending.OVERTAKEN
             self.trouble = str(error)
             return Ending.REFUSED
         # An error from here on ends the pull, since only a new one confirms a stored position again.
@@ -108,6 +115,40 @@ class ConsistentCopy:
         self.follows_on = True
         return Ending.APPLIED
 
+    def level(self, cursor: Cursor, names: Collection[str]) -> Generator[Pulled, None, bool]:
+        """A cut of these tables alone, beside messages that are stuck. Returns whether the target has taken it.
+
+        The log stays where it is. A stuck message may still apply, so the tables are then reconciled once more.
+        """
+        before, is_applied = {name: deepcopy(cursor.copied[name]) for name in names}, True
+        try:
+            yield from _now_and_then(self._level(cursor, names))
+        except (Refused, RestanteError) as error:
+            if isinstance(error, Unavailable | Forked) and not isinstance(error, Locked | Altered):
+                raise
+            cursor.copied.update(before)
+            is_applied = False
+        yield Pulled()
+        return is_applied
+
+    def _level(self, cursor: Cursor, names: Collection[str]) -> Generator[Pulled, None, None]:
+        reader = self._capture.reader
+        with closing(Cut(self._capture, self._tables, cursor, self._feed, follows_on=False)) as cut:
+            with reader.snapshot():
+                self._require_schema()
+                cut.ask(names)
+                yield from cut.read_rows()
+            for name in names:
+                cursor.copied[name].ask()
+            yield _STORE  # before the commit, so that no kill comes between
+            with self._writing(cursor) as target:
+                yield from CutWriter(cut, target).steps()
+            yield from cut.forgotten.pages()
+
+    def _require_schema(self) -> None:
+        if (reader := self._capture.reader).tables() is not self._tables.seen:
+            raise Altered(f"{reader.database} is being altered.")
+
     def _cut(
         self, cursor: Cursor, follows_on: bool, is_hurried: bool, *, is_long: bool
     ) -> Generator[Pulled, None, Applied | None]:
@@ -115,19 +156,21 @@ class ConsistentCopy:
         with closing(Cut(self._capture, self._tables, cursor, self._feed, follows_on=follows_on)) as cut:
             with ExitStack() as writing, ExitStack() as snapshot:
                 snapshot.enter_context(reader.snapshot() if is_long else reader.reading(is_patient=False))
-                if reader.tables() is not self._tables.seen:
-                    raise Altered(f"{reader.database} is being altered.")
+                self._require_schema()
+                cut.ask(self._counts.suspects)
                 writer = None
                 for step in self._read(cut, is_hurried, is_long):
                     if cut.new_rows:
                         writer = writer or CutWriter(cut, writing.enter_context(self._writing(cursor)))
                         writer.write_ahead()
                     yield step
+                is_counted = self._counts.count_source(cut)
                 if not (writer or cut.new_rows):  # else rows are still to be read under it
                     snapshot.close()
-                if writer or cut:
+                if writer or cut or is_counted:
                     writer = writer or CutWriter(cut, writing.enter_context(self._writing(cursor)))
                     yield from writer.steps()
+                    self._counts.check_target(writer.target, cut.compared)
                 elif is_hurried or time.monotonic() > self._audit_at:
                     self._audit(cursor)
             yield from cut.forgotten.pages()
@@ -220,6 +263,6 @@ def _now_and_then(steps: Generator[Pulled, None, T]) -> Generator[Pulled, None, 
                 step = next(steps)
             except StopIteration as end:
                 return cast(T, end.value)
-            if any(step) or time.monotonic() > due:
+            if any(step) or step is _STORE or time.monotonic() > due:
                 yield step
                 due = time.monotonic() + _STEP_SECONDS

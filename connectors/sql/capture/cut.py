@@ -3,7 +3,7 @@
 A target that had the last cut, and takes this one in a single transaction, shows only states that the source had.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from copy import deepcopy
 from typing import NamedTuple
 
@@ -96,6 +96,7 @@ class Cut:
         self._pages: dict[str, int] = {}
         self._leaving: set[str] = set()  # the classes with entries for other rows than new ones
         self.progress: dict[str, Progress] = {}  # of the tables that the cut touches
+        self.compared: list[str] = []
         self.changes = 0
         self.removals = Spool[Sequence[Row]]()  # from tables with no key
         self.new_rows = Spool[NewRows]()
@@ -154,6 +155,11 @@ class Cut:
                 if rows.mapping.is_keyless and self._pages[name] > _MOST_SCANS and not self._only_grows(rows):
                     progress.ask()
 
+    def ask(self, names: Collection[str]) -> None:
+        """Has this cut reconcile the tables. If it is not applied, that is forgotten."""
+        for name in self._tables.readable.keys() & names:
+            self._progress_of(name).ask()
+
     def _pipe(self, rows: TableRows, entries: list[Entry]) -> bool:
         """Returns whether the new rows among these have been left to pass undecoded."""
         name, mirror = rows.codec.name, rows.mapping.mirror
@@ -169,6 +175,12 @@ class Cut:
         name = rows.codec.name
         return self._follows_on and name not in self._leaving and self.progress[name].is_reconciled and _is_plain(rows)
 
+    def replaced_tables(self) -> list[TableRows]:
+        """Those with no key in which rows may be replaced: by this cut, or by whatever came since the last one."""
+        tables = self.tables if self._follows_on else self._tables.readable
+        keyless = {name: rows for name, rows in tables.items() if rows.mapping.is_keyless}
+        return [rows for name, rows in keyless.items() if name in self.compared or not self._only_grows(rows)]
+
     def read_rows(self) -> Iterator[Pulled]:
         """The second part. What it yields are additions to the record of sent rows, which may be stored at once."""
         for name, own in self.tables.items():
@@ -180,6 +192,7 @@ class Cut:
             if not progress.done:  # a new table, which the comparison finds missing
                 progress.done = True
                 progress.ask()
+            self.compared.append(name)
             reconciliation = Reconciliation(rows, progress, self._feed)
             try:
                 yield from (step or Pulled() for step in reconciliation.puts())

@@ -27,7 +27,7 @@ Pages = Spool[Sequence[Row]]
 class CutWriter:
     def __init__(self, cut: Cut, target: SyncTarget) -> None:
         self._cut = cut
-        self._target = target
+        self.target = target
         self._tables = cut.tables
         self._error = ""  # the last that a constraint gave
         self._copying: tuple[str, NewRows] | None = None  # what the target is busy with
@@ -60,7 +60,7 @@ class CutWriter:
 
     def _attempt(self, action: Callable[[], object], *, has_savepoint: bool = False) -> bool:
         """Returns False if another row stands in the way."""
-        target = self._target
+        target = self.target
         if not has_savepoint:
             target.savepoint()
         try:
@@ -104,7 +104,7 @@ class CutWriter:
 
     def _copy(self, name: str, new: NewRows) -> None:
         """These rows are fetched while the target checks the last ones."""
-        target, table = self._target, self._tables[name].table
+        target, table = self.target, self._tables[name].table
         if not target.takes_undecoded(table):
             self._refused.add(new, name)
             return
@@ -117,16 +117,16 @@ class CutWriter:
     def _finish_copy(self) -> None:
         if self._copying:
             (name, new), self._copying = self._copying, None
-            if not self._attempt(lambda: self.written.update({name: self._target.finish_copy()}), has_savepoint=True):
+            if not self._attempt(lambda: self.written.update({name: self.target.finish_copy()}), has_savepoint=True):
                 self._refused.add(new, name)
 
     def _put(self, rows: TableRows, page: Sequence[Row], *, splits: bool) -> list[Row]:
         """Returns the rows that have to wait."""
 
         def put() -> None:
-            if self._target.cascading(rows.mapping, page):
+            if self.target.cascading(rows.mapping, page):
                 raise WrongParent(f"a value of {rows.mapping.table} that other rows refer to has changed")
-            self._target.upsert(rows.mapping, list(page), keep_order=False)
+            self.target.upsert(rows.mapping, list(page), keep_order=False)
 
         if self._attempt(put):
             return []
@@ -136,7 +136,7 @@ class CutWriter:
 
     def _delete(self, rows: TableRows, keys: Sequence[Row]) -> list[Row]:
         """Returns the keys of rows that others still refer to. A cascade would erase those without a word."""
-        target, held = self._target, set[int]()
+        target, held = self.target, set[int]()
 
         def delete() -> None:
             held.update(at for at, _ in target.referrers(rows.mapping, keys, 1))
@@ -167,7 +167,7 @@ class CutWriter:
         return dict(zip(self._tables[name].keys(list(map(key_of, rows))), rows))
 
     def _together(self, puts: dict[str, dict[Key, Row]], deletes: dict[str, dict[Key, Row]]) -> None:
-        target, tables = self._target, self._tables
+        target, tables = self.target, self._tables
         names = {rows.mapping.table: name for name, rows in tables.items()}
 
         def changes(rows: dict[str, dict[Key, Row]]) -> list[Change]:

@@ -48,6 +48,7 @@ class FeedContext:
     is_one_off: bool  # a copy with no capture, which waits for a locked table and fails on any error
     is_log_read: Callable[[], Mark]  # for its present end
     relinked: Callable[[str, Sequence[Row]], Pulled]  # the rows that refer to unique values of these rows
+    is_cut: bool = False  # the differences go straight to the target, and no message moves meanwhile
 
 
 class Reconciliation:
@@ -165,7 +166,7 @@ class Reconciliation:
 
     def _settle_keyless(self) -> Steps[None]:
         """A digest does not say which row to read again. So this waits until no earlier message can apply."""
-        left: dict[Key, bool] = self._feed.recall.unsettled(self._name)
+        left: dict[Key, bool] = {} if self._feed.is_cut else self._feed.recall.unsettled(self._name)
         cancelled: set[Key] = set()
         while left:
             logged = set(map(digest, self._logged.values()))

@@ -10,6 +10,7 @@ from restante.connectors.sql.capture.progress import Cursor
 from restante.connectors.sql.capture.reconciliation import FeedContext, Mark
 from restante.connectors.sql.capture.source_tables import SourceTables
 from restante.connectors.sql.capture.strays import Strays
+from restante.connectors.sql.capture.tangles import Tangles
 from restante.connectors.sql.capture.ways import Way, way_beside
 from restante.connectors.sql.full_checks import FullChecks
 from restante.runtime.faults.logs import log
@@ -35,6 +36,7 @@ class Steering:
         self._feed = feed
         self._strays = strays
         self._full_checks = full_checks
+        self.tangles = Tangles(tables, feed.recall)
         self._backlog = Backlog()
         self._sending_until: Mark | None = None  # messages are sent at least so far
         self._held_since: float | None = None
@@ -63,16 +65,28 @@ class Steering:
         self._has_let_drain_go = self._backlog.is_stopped and not self._backlog.is_moving
         return self._has_let_drain_go
 
-    def step(self, cursor: Cursor, *, has_news: bool, is_sending: bool) -> Generator[Pulled, None, Way]:
+    def step(
+        self, cursor: Cursor, *, has_news: bool, is_sending: bool, has_errors: bool
+    ) -> Generator[Pulled, None, Way]:
         """Returns the way that the changes have taken, or as messages are to take.
 
-        `is_sending` says that the feed is busy with something that only messages can finish.
+        `is_sending` says that the feed is busy with something that only messages can finish, and `has_errors` that it
+        cannot read a table.
         """
         copier, ending = self.copier, None
         self._backlog = backlog = self._feed.recall.backlog()
         self._has_let_drain_go &= backlog.is_stopped
         self._strays.check(backlog, cursor.copied)
-        if not backlog.is_stopped and (self._has_to_send(cursor) or is_sending):
+        is_fresh = has_news and not self.is_behind
+        tangled = set() if has_errors else self.tangles.due(backlog, self._full_checks.is_hurried, has_news=is_fresh)
+        if tangled and not is_sending:
+            if backlog.queued:
+                self.is_behind, self.pause = True, _WAITING_SECONDS
+                return Way.NONE
+            began = time.monotonic()
+            is_applied = yield from copier.level(cursor, tangled)
+            self.tangles.note_try(time.monotonic() - began, is_applied=is_applied)
+        if not backlog.is_stopped and (self._has_to_send(cursor) or is_sending or has_errors):
             return self._as_messages(cursor)
         if (way := way_beside(backlog)) is Way.CUT and not self._waits_for_migration(cursor):
             ending = yield from copier.steps(cursor, is_hurried=self._full_checks.is_hurried)

@@ -125,9 +125,9 @@ class TableFeed:
     def has_caught_up(self) -> bool:
         if not self._capture or (self._steering and self._steering.lets_drain_go()):
             return True
-        if self._strays.is_owed:
+        if is_owed := bool(self._steering and self._steering.tangles.holds_drain()) or self._strays.is_owed:
             self._owed = None
-        is_behind = self._strays.is_owed or bool(self._steering and self._steering.is_behind)
+        is_behind = is_owed or bool(self._steering and self._steering.is_behind)
         is_blind = is_behind or self._is_overtaken or bool(self._rounds.locked)
         if self._full_checks.is_hurried and self._owed is None and not is_blind:
             self._owed = {name: progress.asked for name, progress in self._cursor.copied.items()}
@@ -218,7 +218,7 @@ class TableFeed:
                 return
             if steering:
                 way = yield from steering.step(
-                    self._cursor, has_news=has_news, is_sending=bool(self._work or self._errors)
+                    self._cursor, has_news=has_news, is_sending=bool(self._work), has_errors=bool(self._errors)
                 )
                 if way is Way.CUT:
                     self._freshness.reached(began)

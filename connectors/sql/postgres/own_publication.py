@@ -10,7 +10,6 @@ from restante.connectors.sql.postgres.published_tables import (
     DEFAULT,
     FULL,
     STRICT_VERSION,
-    OwnIdentity,
     PublishedTables,
     Remarks,
     server_version,
@@ -60,7 +59,7 @@ class OwnPublication:
         published = PublishedTables(self._reader, wanted)
         members, remarks = published.members(self.name), published.remarks.get(self.name, Remarks())
         identities = [
-            OwnIdentity(oid, relation.sql, own)
+            relation.remembering(own)
             for oid, relation in sorted(published.relations.items())
             if (oid in wanted or oid in members) and (own := published.own_identity(oid)) != DEFAULT
         ]

@@ -24,6 +24,7 @@ class OwnIdentity(msgspec.Struct):
     oid: int
     table: str  # which finds it in a restored dump
     setting: str
+    index: int = 0  # the oid of the one that it names, which finds it under a new name
 
 
 class Remarks(msgspec.Struct, omit_defaults=True):
@@ -61,7 +62,17 @@ class Relation(NamedTuple):
     is_logged: bool
     identity: str
     possible_identities: list[str]  # that would name a key
+    indexes: list[int]  # the oid for each of those
     generated: list[str]  # the kinds of its generated columns
+
+    @property
+    def by_index(self) -> dict[int, str]:
+        pairs = zip(self.indexes, self.possible_identities)
+        return {index: setting for index, setting in pairs if setting and setting != DEFAULT}
+
+    def remembering(self, setting: str) -> OwnIdentity:
+        index = next((index for index, each in self.by_index.items() if each == setting), 0)
+        return OwnIdentity(self.oid, self.sql, setting, index)
 
 
 _RELATIONS = """
@@ -69,14 +80,16 @@ SELECT c.oid, format('%I.%I', nspname, relname), relpersistence = 'p',
     CASE relreplident WHEN 'd' THEN 'DEFAULT' WHEN 'f' THEN 'FULL' ELSE coalesce((
         SELECT 'USING INDEX ' || quote_ident(own.relname) FROM pg_index JOIN pg_class own ON own.oid = indexrelid
         WHERE indrelid = c.oid AND indisreplident), 'NOTHING') END,
-    ARRAY(SELECT unnest(ARRAY['USING INDEX ' || quote_ident(own.relname), CASE WHEN indisprimary THEN 'DEFAULT' END])
-        FROM pg_index JOIN pg_class own ON own.oid = indexrelid
-        WHERE indrelid = c.oid AND indisunique AND indimmediate AND indisvalid AND indpred IS NULL AND indexprs IS NULL
-        AND NOT EXISTS (SELECT FROM pg_attribute
-            WHERE attrelid = c.oid AND attnum = ANY (indkey[:indnkeyatts - 1]) AND NOT attnotnull)),
+    coalesce(possible.settings, '{}'), coalesce(possible.indexes, '{}'),
     ARRAY(SELECT attgenerated::text FROM pg_attribute
         WHERE attrelid = c.oid AND attgenerated <> '' AND NOT attisdropped)
-FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace, LATERAL (
+    SELECT array_agg(setting), array_agg(indexrelid::bigint) FROM pg_index JOIN pg_class own ON own.oid = indexrelid,
+        unnest(ARRAY['USING INDEX ' || quote_ident(own.relname), CASE WHEN indisprimary THEN 'DEFAULT' END]) AS setting
+    WHERE indrelid = c.oid AND indisunique AND indimmediate AND indisvalid AND indpred IS NULL AND indexprs IS NULL
+    AND NOT EXISTS (SELECT FROM pg_attribute
+        WHERE attrelid = c.oid AND attnum = ANY (indkey[:indnkeyatts - 1]) AND NOT attnotnull)
+) AS possible (settings, indexes)
 WHERE c.oid = ANY ($1::oid[] || ARRAY(
     SELECT prrelid FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid WHERE pubname ~ $2))"""
 
@@ -130,6 +143,8 @@ class PublishedTables:
         found = [each for each in kept if each.oid == oid] or [
             each for each in kept if each.table == relation.sql and each.oid not in self.relations
         ]
+        if found and found[0].oid == oid and found[0].index in relation.by_index:
+            return relation.by_index[found[0].index]
         is_possible = found and found[0].setting in (FULL, NOTHING, *relation.possible_identities)
         return found[0].setting if is_possible else DEFAULT
 

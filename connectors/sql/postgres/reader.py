@@ -1,6 +1,7 @@
 """Reads a PostgreSQL database."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ from restante.topology.databases import Database, quote
 from restante.topology.errors import Unavailable, UsageError
 
 _OLDEST_SERVER = 14
+_POOLER_SECONDS = 5.0
 _GONE = ("42P01", "3F000")  # a table, and a schema
 _OTHER_OUTBOXES = f"""
 SELECT nspname, has_schema_privilege(n.oid, 'USAGE') AND bool_and(has_table_privilege(c.oid, 'SELECT'))
@@ -99,6 +101,12 @@ class PostgresReader(SqlReader):
         """Whether no pooler stands before the server."""
         with self.connected():
             return not self.is_pooled
+
+    def waits_for(self, other: SqlReader) -> bool:
+        if other.database.location != self.database.location or self.is_direct():
+            return False
+        with ThreadPoolExecutor(1) as threads, other.reading():
+            return not wait([threads.submit(self.peek, "SELECT")], _POOLER_SECONDS).done
 
     def encoding(self) -> str:
         with self.connected() as connection:

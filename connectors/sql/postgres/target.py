@@ -47,6 +47,7 @@ class PostgresTarget(PostgresTransactions):
     def __init__(self, receiver: Receiver) -> None:
         super().__init__(receiver)
         self._moves: dict[BoundTable, list[Move]] = defaultdict(list)  # in this call
+        self._moved_keys: dict[BoundTable, set[str]] = defaultdict(set)  # of the rows whose keys those have changed
         self._copy_backoffs: dict[str, _CopyBackoff] = defaultdict(_CopyBackoff)  # by table
         self._is_copying = False
         self._after_deferring: list[str] = []  # statements, for the end of this call
@@ -54,6 +55,7 @@ class PostgresTarget(PostgresTransactions):
     def savepoint(self) -> None:
         super().savepoint()
         self._moves.clear()
+        self._moved_keys.clear()
         self._after_deferring.clear()
 
     def locked(self, mapping: TableMapping, keys: Sequence[Row], *, to_delete: bool) -> list[int]:
@@ -237,10 +239,13 @@ class PostgresTarget(PostgresTransactions):
         except psycopg.DataError as error:
             raise UnfitValue(f"{first_line(error)} ({(error.diag.context or '').splitlines()[-1]}).") from None
 
-    def _replace_copies(self, bound: BoundTable, rows: list[Row]) -> None:
+    def _remove_copies(self, bound: BoundTable, rows: list[Row]) -> None:
         """For a table with no key, whose rows end with the fields `copies` and `is_first`."""
         if known := [row for row in rows if not row[-1]]:
             self._write([bound], Writes().delete(bound, known), checks_now=False)
+
+    def _replace_copies(self, bound: BoundTable, rows: list[Row]) -> None:
+        self._remove_copies(bound, rows)
         if copies := [row for row in rows for _ in range(row[-2])]:
             self._copy(bound, copies)
 
@@ -305,6 +310,10 @@ class PostgresTarget(PostgresTransactions):
             ((_, *texts),) = self.select_by(bound, bound.key, [key], f"({value})::text, t.{quote(column)}::text")
             value, own = map(literal, texts)
             for referring in referring_columns:
+                if referring.column in (child := referring.bound).key:
+                    join = f"JOIN {child.rows} AS c ON {referring.reference.match}"
+                    found = self.select_by(bound, bound.key, [key], self.key_terms(child, "c."), join)
+                    self._moved_keys[child].update(repr(each) for _, *each in found)
                 writes.take_along(bound, key, referring, value)
                 self._moves[referring.bound].append(Move(referring.column, value, own))
         self._write([bound], writes.update(bound, key, f"{quote(column)} = {value}"), checks_now=False)
@@ -316,6 +325,11 @@ class PostgresTarget(PostgresTransactions):
         return rows
 
     def upsert_together(self, changes: Sequence[Change]) -> None:
+        later = self._by_table([each for each in changes if self._is_left_for_later(each)])
+        changes = [each for each in changes if not self._is_left_for_later(each)]
+        for bound, rows in later.items():
+            if bound.mapping.is_keyless:  # their old copies may refer to a value that is about to go
+                self._remove_copies(bound, rows)
         writes, by_table = Writes(), self._by_table(changes)
         for bound, moves in self._moves.items():
             writes.put_back(bound, moves, by_table.get(bound, []))
@@ -326,6 +340,16 @@ class PostgresTarget(PostgresTransactions):
             # A key that is respelled cascades to rows that this statement has just written.
             for _ in range(bool(changes) + any(bound.clashing_key for bound in by_table)):
                 self._write(list(by_table), writes, checks_now=False)
+        for bound, rows in later.items():
+            if bound.mapping.is_keyless:
+                self._replace_copies(bound, rows)
+            else:
+                self._write([bound], Writes().upsert(bound, rows, []), checks_now=False)
+
+    def _is_left_for_later(self, change: Change) -> bool:
+        """An upsert cannot find a row that has no key, or one whose key has a passing value."""
+        bound = self.bound(change.mapping)
+        return bound.mapping.is_keyless or repr(list(bound.key_of(change.row))) in self._moved_keys.get(bound, ())
 
     def delete_together(self, changes: Sequence[Change]) -> None:
         writes, by_table = Writes(), self._by_table(changes)
