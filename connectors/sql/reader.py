@@ -140,8 +140,12 @@ class SqlReader(ABC):
         """Raises if the same URL may have led a publisher to an outbox that nobody reads."""
 
     @abstractmethod
+    def database_identity(self) -> object:
+        """Something that is equal for two URLs which lead to the same database, whatever their schemas."""
+
     def identity(self) -> object:
         """Something that is equal for two URLs which lead to the same tables."""
+        return self.database_identity()
 
     @abstractmethod
     def value(self, sql: str, column: Column, *, is_typed: bool) -> str:

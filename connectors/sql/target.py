@@ -14,7 +14,7 @@ from restante.connectors.sql.schema import Column, Exclusion, find_name, listed
 from restante.connectors.sql.table_reader import TableReader
 from restante.connectors.sql.target_base import TargetBase
 from restante.runtime.faults.halving import halves
-from restante.runtime.ports.target import Fault, KeyClash, Obstacle, Row, Target, UnfitValue, WrongParent
+from restante.runtime.ports.target import Change, Fault, KeyClash, Obstacle, Row, Target, UnfitValue, WrongParent
 from restante.topology.databases import Database
 from restante.topology.tables import Join, TableMapping
 
@@ -44,11 +44,15 @@ class SyncTarget(Target, Protocol):
     """What a sync needs besides, to write a cut."""
 
     database: Database
+    can_write_at_once: bool
 
     def bound(self, mapping: TableMapping) -> BoundTable: ...
     def count(self, mapping: TableMapping) -> int: ...
     def cascading(self, mapping: TableMapping, rows: Sequence[Row]) -> list[Obstacle]:
         """Those of the rows whose upsert would set off an ON UPDATE action in a mapped table."""
+
+    def write_at_once(self, changes: Sequence[Change], deletes: Sequence[Change]) -> None:
+        """In place of `upsert_together`. It also deletes, and foreign keys are checked and act only after all that."""
 
     def takes_undecoded(self, source: TableReader) -> bool:
         """Whether the methods below can write the rows of this table."""
@@ -65,6 +69,8 @@ class SyncTarget(Target, Protocol):
 
 class SqlTarget(TargetBase):
     """With a database's subclass, this implements `SyncTarget`, which says what each public method promises."""
+
+    can_write_at_once = False
 
     @abstractmethod
     def select_by(
@@ -127,6 +133,9 @@ class SqlTarget(TargetBase):
             raise KeyClash(f"{bound.table.name} ignores a difference between two keys.")
         for join in {field.join for field in mapping.derived.values() if field.join}:
             self._check_parents(bound, join, rows)
+
+    def write_at_once(self, changes: Sequence[Change], deletes: Sequence[Change]) -> None:
+        raise NotImplementedError
 
     def takes_undecoded(self, source: TableReader) -> bool:
         return False

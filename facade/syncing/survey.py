@@ -110,7 +110,8 @@ class Survey:
     def carried_capture(self) -> str:
         """The log of this very pair, if a dump of the source has brought it to the target."""
         own = log_name(reader_name(self.options.name, SOURCE))
-        return own if self.theirs and own in capture_logs(self.target) else ""
+        is_there = self.theirs and own in capture_logs(self.target)
+        return own if is_there and self.target.database_identity() != self.source.database_identity() else ""
 
     def needs(self, names: Sequence[str], *, writes: bool) -> Iterator[tuple[SqlReader, RequiredRights]]:
         options, tables = self.options, [self.chosen[name] for name in names]

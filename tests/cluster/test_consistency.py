@@ -13,6 +13,7 @@ import pytest
 
 from restante.cli import apps
 from restante.connectors.opening import open_reader
+from restante.connectors.sql.capture.steering import Steering
 from restante.connectors.sql.change_log import ChangeLog
 from restante.connectors.sql.reader import Altered, Locked
 from restante.runtime.operations.review import Review, Selection
@@ -34,6 +35,7 @@ from tests.cluster.test_follow import (
     from_tables,
     numbers,
     random_change,
+    stepped,
     wait_until_equal,
 )
 from tests.cluster.test_sync import contents, foreign_keys, plainly
@@ -456,10 +458,11 @@ def test_a_sync_between_two_schemas_needs_two_of_a_poolers_connections(new_db, p
     db = new_db("postgres", "CREATE SCHEMA a; CREATE TABLE a.t (id int PRIMARY KEY)")
     options = "--schema", "a", "--to-schema", "b", "--create", "--follow", "--data", "sync"
     assert "raise its pool size" in restante("sync", *[pooler(1).url(db.url)] * 2, *options, code=2)
-    start("sync", *[pooler(2).url(db.url)] * 2, *options)
+    run = start("sync", *[pooler(2).url(db.url)] * 2, *options)
     wait_until(lambda: copy_status().get("consistent"))
     db("INSERT INTO a.t SELECT generate_series(1, 1000)")
     wait_until(lambda: db.count("b.t") == 1000)
+    run.restart()
     db.script("TRUNCATE a.t; INSERT INTO a.t VALUES (2)")
     wait_until(lambda: db("SELECT id FROM b.t") == [(2,)])
 
@@ -494,3 +497,46 @@ def test_a_discarded_row_with_no_key_is_not_sent_again_for_its_tables_count(new_
         source("DELETE FROM t WHERE n = 1")
         assert not exchange.drain().unsettled
         assert target("SELECT n FROM t") == [(2,)]
+
+
+def test_and_their_number_is_mended_beside_a_discarded_row(new_db):
+    source = new_db("postgres", "CREATE TABLE t (n numeric); INSERT INTO t VALUES (7), (7), (7)")
+    target = new_db("postgres", "CREATE TABLE t (n numeric(10, 2) CHECK (n > 0))")
+    with driven_sync(source, target) as exchange:
+        for change in ("INSERT INTO t VALUES (-1)", "INSERT INTO t VALUES (7.0)"):
+            source(change)
+            assert exchange.drain().total("failed") == 1
+        Review(exchange._context).discard(Selection(["target"]))
+        exchange.drain()
+        assert not exchange.drain().unsettled and target.count("t") == 4
+        source("DELETE FROM t WHERE n::text = '7.0'")
+        assert not exchange.drain().unsettled and target.count("t") == 3
+        source.script("BEGIN; INSERT INTO t VALUES (7.00), (-2); DELETE FROM t WHERE n::text = '7'; COMMIT")
+        assert exchange.drain().total("failed") == 1
+
+
+GRANDCHILDREN = """
+    CREATE TABLE visas (id int PRIMARY KEY, code text REFERENCES countries (code));
+    CREATE TABLE fees (id int PRIMARY KEY, code text, year int, FOREIGN KEY (code, year) REFERENCES rates {0});
+"""
+CHANGES_OF_GRANDCHILDREN = [
+    *["INSERT INTO fees SELECT {a}, code, year FROM rates WHERE code = 'c{b}' LIMIT 1"] * 2,
+    "INSERT INTO visas VALUES ({a}, 'c{b}')",
+    "DELETE FROM fees WHERE id = {a}",
+    """BEGIN; UPDATE visas SET code = NULL WHERE code = 'c{a}'; UPDATE countries SET code = 'c{b}' WHERE code = 'c{a}';
+    UPDATE visas SET code = 'c{b}' WHERE code IS NULL; COMMIT""",
+]
+
+
+def test_a_value_changes_under_children_and_grandchildren_whose_keys_have_it(new_db, tmp_path, kind):
+    schema = (BY_VALUE + MORE_BY_VALUE + GRANDCHILDREN).format("ON UPDATE CASCADE")
+    changes = CHANGES_BY_VALUE + MORE_CHANGES_BY_VALUE * 2 + CHANGES_OF_GRANDCHILDREN
+    for seed in range(int(os.environ.get("SEEDS", 6))):
+        stepped(new_db(kind, schema), new_db(kind), seed, tmp_path / "unused", changes)
+    source, target = new_db(kind, schema), new_db(kind)
+    source.script("""INSERT INTO countries VALUES (1, 'c1', 'n'); INSERT INTO rates VALUES ('c1', 1);
+        INSERT INTO fees VALUES (1, 'c1', 1); INSERT INTO visas VALUES (1, 'c1'); INSERT INTO flags VALUES ('c1', 1)""")
+    with driven_sync(source, target) as exchange, mock.patch.object(Steering, "_as_messages", side_effect=Exception):
+        source.script(CHANGES_OF_GRANDCHILDREN[-1].format(a=1, b=2))
+        exchange.drain()
+    assert contents(target, plainly) == contents(source, plainly)

@@ -101,9 +101,6 @@ class ConsistentCopy:
         except (Unavailable, Forked):
             raise
         except (Refused, RestanteError) as error:
-            if self._counts.suspects:  # the comparison may have found a row that an operator has discarded
-                self._counts.suspects = set()
-                return Ending.OVERTAKEN
             self.trouble = str(error)
             return Ending.REFUSED
         # An error from here on ends the pull, since only a new one confirms a stored position again.
@@ -157,7 +154,6 @@ class ConsistentCopy:
             with ExitStack() as writing, ExitStack() as snapshot:
                 snapshot.enter_context(reader.snapshot() if is_long else reader.reading(is_patient=False))
                 self._require_schema()
-                cut.ask(self._counts.suspects)
                 writer = None
                 for step in self._read(cut, is_hurried, is_long):
                     if cut.new_rows:
@@ -189,6 +185,7 @@ class ConsistentCopy:
                 yield step
 
         yield from watched(cut.read_log())
+        cut.recount(self._counts.suspects)
         if (is_reconciling := bool(cut.to_reconcile)) and time.monotonic() < self._reconcile_at and not is_hurried:
             self.rest_seconds = self._reconcile_at - time.monotonic()
             raise _NotDue

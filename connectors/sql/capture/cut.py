@@ -97,6 +97,7 @@ class Cut:
         self._leaving: set[str] = set()  # the classes with entries for other rows than new ones
         self.progress: dict[str, Progress] = {}  # of the tables that the cut touches
         self.compared: list[str] = []
+        self.recounted: dict[str, list[Row]] = {}  # each with the rows that the log names
         self.changes = 0
         self.removals = Spool[Sequence[Row]]()  # from tables with no key
         self.new_rows = Spool[NewRows]()
@@ -159,6 +160,22 @@ class Cut:
         """Has this cut reconcile the tables. If it is not applied, that is forgotten."""
         for name in self._tables.readable.keys() & names:
             self._progress_of(name).ask()
+
+    def recount(self, names: Collection[str]) -> None:
+        """After `read_log`: as `ask`, for tables with no key whose count is wrong."""
+        for name in self._tables.readable.keys() & names:
+            if self._progress_of(name).is_reconciled:
+                table = self._tables.readable[name].table
+                pages = (self._capture.changed_keys(table, entries, KEYED) for entries, _ in self._entries.pages(name))
+                self.recounted[name] = [key for page in pages for key in page]
+        self.ask(names)
+
+    def is_given_up(self, own: TableRows, row: Row) -> bool:
+        """Whether a row that the target refuses has been refused before this cut, and an operator has discarded it."""
+        if (logged := self.recounted.get(own.codec.name)) is None or not (target := self._feed.target):
+            return False
+        names = fingerprinters(own.table, target, target.recent_tables())[0].names
+        return names([own.table.key_of(row)])[0] not in names(logged)
 
     def _pipe(self, rows: TableRows, entries: list[Entry]) -> bool:
         """Returns whether the new rows among these have been left to pass undecoded."""

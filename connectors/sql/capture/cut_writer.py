@@ -22,6 +22,7 @@ from restante.runtime.ports.target import Change, Fault, KeyClash, Obstacle, Row
 MOST_TOGETHER = 100_000  # rows, all of which are in memory
 _MOST_BYTES_TOGETHER = 128 * 2**20
 Pages = Spool[Sequence[Row]]
+Keyed = dict[str, dict[Key, Row]]  # by class
 
 
 class CutWriter:
@@ -58,8 +59,10 @@ class CutWriter:
             if self.written.total() == before:
                 raise Refused(self._error)
 
-    def _attempt(self, action: Callable[[], object], *, has_savepoint: bool = False) -> bool:
-        """Returns False if another row stands in the way."""
+    def _attempt(
+        self, action: Callable[[], object], *, has_savepoint: bool = False, may_be_unfit: bool = False
+    ) -> bool:
+        """Returns False if another row stands in the way, or with `may_be_unfit` if a value does."""
         target = self.target
         if not has_savepoint:
             target.savepoint()
@@ -67,7 +70,10 @@ class CutWriter:
             action()
             target.release()
         except Exception as error:
-            if target.fault(error) not in (Fault.REFERENCE, Fault.UNIQUE) or not target.is_intact():
+            if (
+                target.fault(error) not in (Fault.REFERENCE, Fault.UNIQUE, *[Fault.REFUSED] * may_be_unfit)
+                or not target.is_intact()
+            ):
                 raise
             target.undo()
             self._error = error_line(error)
@@ -128,7 +134,9 @@ class CutWriter:
                 raise WrongParent(f"a value of {rows.mapping.table} that other rows refer to has changed")
             self.target.upsert(rows.mapping, list(page), keep_order=False)
 
-        if self._attempt(put):
+        if self._attempt(put, may_be_unfit=rows.codec.name in self._cut.recounted):
+            return []
+        if splits and len(page) == 1 and self._cut.is_given_up(rows, page[0]):
             return []
         if not splits or len(page) == 1:
             return list(page)
@@ -156,7 +164,9 @@ class CutWriter:
         puts = {name: self._distinct(name, cut.puts, self._tables[name].table.key_of) for name in keyed}
         deletes = {name: self._distinct(name, cut.deletes, list) for name in keyed}
         sizes = Counter({name: len(puts[name]) + len(deletes[name]) for name in keyed})
-        if 0 < sizes.total() <= MOST_TOGETHER and self._attempt(partial(self._together, puts, deletes)):
+        ways = [partial(self._together, puts, deletes, at_once=False)]
+        ways += [partial(self._together, puts, deletes, at_once=True)] * self.target.can_write_at_once
+        if 0 < sizes.total() <= MOST_TOGETHER and any(map(self._attempt, ways)):
             self.written += sizes
             for name in keyed:
                 cut.puts.forget(name)
@@ -166,14 +176,15 @@ class CutWriter:
         rows = [row for page in pages.pages(name) for row in page]
         return dict(zip(self._tables[name].keys(list(map(key_of, rows))), rows))
 
-    def _together(self, puts: dict[str, dict[Key, Row]], deletes: dict[str, dict[Key, Row]]) -> None:
+    def _together(self, puts: Keyed, deletes: Keyed, *, at_once: bool) -> None:
+        """`at_once` is for rows that must go in the very statement that changes their parent and their children."""
         target, tables = self.target, self._tables
         names = {rows.mapping.table: name for name, rows in tables.items()}
 
-        def changes(rows: dict[str, dict[Key, Row]]) -> list[Change]:
+        def changes(rows: Keyed) -> list[Change]:
             return [Change(tables[name].mapping, row) for name, own in rows.items() for row in own.values()]
 
-        def is_among(obstacle: Obstacle, *groups: dict[str, dict[Key, Row]]) -> bool:
+        def is_among(obstacle: Obstacle, *groups: Keyed) -> bool:
             name = names.get(obstacle.mapping.table, "")
             return any(name in group and tables[name].keys([obstacle.key])[0] in group[name] for group in groups)
 
@@ -182,23 +193,32 @@ class CutWriter:
                 (each.mapping.table, repr(each.key), frozenset(each.columns)): each for own in groups for each in own
             }
 
+        def require_unreferred(*leaving: Keyed) -> None:
+            most = sum(len(own) for group in leaving for own in group.values()) + 1
+            for name, gone in ((name, list(own.values())) for name, own in deletes.items() if own):
+                mapping = tables[name].mapping
+                if target.unmapped_referrers(mapping, gone, to_delete=True) or not all(
+                    is_among(each, *leaving) for _, each in target.referrers(mapping, gone, most)
+                ):
+                    raise WrongParent(f"a row of {mapping.table} is still referred to")
+
+        if at_once:
+            require_unreferred(puts, deletes)
         holders = distinct(target.holders(*change) for change in changes(puts))
         cascading = distinct(
             target.cascading(tables[name].mapping, list(own.values())) for name, own in puts.items() if own
         )
-        for name, each in (holders | cascading).items():
+        # At once, a cascade finds only rows with a value that another parent takes.
+        for name, each in (holders if at_once else holders | cascading).items():
             if not is_among(each, puts, deletes) or (not target.vacate(each) and name in cascading):
                 raise KeyClash(f"a row of {each.mapping.table} {each.reason}")
-        target.upsert_together(changes(puts))
-        most = sum(map(len, deletes.values())) + 1
+        if at_once:
+            target.write_at_once(changes(puts), changes(deletes))
+        else:
+            target.upsert_together(changes(puts))
         for name, rows in tables.items():
             keys = rows.table.keys_of(list(puts.get(name, {}).values()))
             if keys and target.bound(rows.mapping).clashing_key and len(target.find(rows.mapping, keys)) < len(keys):
                 raise KeyClash(f"{rows.mapping.table} takes two keys for the same")
-            if gone := list(deletes.get(name, {}).values()):
-                referrers = (obstacle for _, obstacle in target.referrers(rows.mapping, gone, most))
-                if target.unmapped_referrers(rows.mapping, gone, to_delete=True) or not all(
-                    is_among(each, deletes) for each in referrers
-                ):
-                    raise WrongParent(f"a row of {rows.mapping.table} is still referred to")
+        require_unreferred(deletes)
         target.delete_together(changes(deletes))

@@ -23,9 +23,10 @@ class RowCounts:
         return bool(self._counted)
 
     def check_target(self, target: SyncTarget, compared: list[str]) -> None:
-        """Before the commit. A new surplus is taken for true from now on, in case the comparison is refused."""
+        """Before the commit. The surplus that a comparison leaves is taken for true from then on."""
         now = {rows.codec.name: target.count(rows.mapping) - count for rows, count in self._counted}
-        self.suspects = {name for name in now if now[name] != self._surplus.get(name, 0) and name not in compared}
-        self._surplus |= now
-        if self.suspects:
+        if suspects := {name for name in now if now[name] != self._surplus.get(name, 0) and name not in compared}:
+            self.suspects |= suspects
             raise Altered("A table with no key has to be compared.")
+        self.suspects = set()
+        self._surplus |= now

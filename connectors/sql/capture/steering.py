@@ -98,7 +98,7 @@ class Steering:
         if ending is Ending.REFUSED:
             log.warning("Changes go row by row, since they cannot be applied as one: %s", copier.trouble)
         if way is Way.MESSAGES or ending is Ending.REFUSED:
-            self._sending_until = self._feed.is_log_read()
+            self._sending_until, copier.trouble = self._feed.is_log_read(), ""
             return self._as_messages(cursor)
         if ending is Ending.APPLIED:
             self.is_behind, self.pause = False, copier.gathering_seconds

@@ -288,8 +288,11 @@ class PostgresReader(SqlReader):
                     "URL with ?schema=, and move this source's rows there in the order of their ids."
                 )
 
+    def database_identity(self) -> object:
+        return self.run("SELECT current_database(), pg_postmaster_start_time()")
+
     def identity(self) -> object:
-        return self.scope(), *self.run("SELECT current_database(), pg_postmaster_start_time()")
+        return self.scope(), self.database_identity()
 
     def value(self, sql: str, column: Column, *, is_typed: bool) -> str:
         return values.selected(sql, column, is_typed=is_typed)

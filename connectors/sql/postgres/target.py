@@ -44,6 +44,8 @@ def _copy_format(source: BoundTable) -> str:
 
 
 class PostgresTarget(PostgresTransactions):
+    can_write_at_once = True
+
     def __init__(self, receiver: Receiver) -> None:
         super().__init__(receiver)
         self._moves: dict[BoundTable, list[Move]] = defaultdict(list)  # in this call
@@ -325,21 +327,26 @@ class PostgresTarget(PostgresTransactions):
         return rows
 
     def upsert_together(self, changes: Sequence[Change]) -> None:
+        self.write_at_once(changes, [])
+
+    def write_at_once(self, changes: Sequence[Change], deletes: Sequence[Change]) -> None:
         later = self._by_table([each for each in changes if self._is_left_for_later(each)])
         changes = [each for each in changes if not self._is_left_for_later(each)]
         for bound, rows in later.items():
             if bound.mapping.is_keyless:  # their old copies may refer to a value that is about to go
                 self._remove_copies(bound, rows)
-        writes, by_table = Writes(), self._by_table(changes)
+        writes, by_table, going = Writes(), self._by_table(changes), self._by_table(deletes)
         for bound, moves in self._moves.items():
-            writes.put_back(bound, moves, by_table.get(bound, []))
+            writes.put_back(bound, moves, [*map(bound.key_of, by_table.get(bound, [])), *going.get(bound, [])])
+        for bound, keys in going.items():
+            writes.delete(bound, keys, self._moves.get(bound, ()))
         with ExitStack() as stack:
             for bound, rows in by_table.items():
                 stack.enter_context(self._overriding(bound, renumbered := self._renumbered(bound, rows)))
                 writes.upsert(bound, rows, renumbered, takes_over=True)
             # A key that is respelled cascades to rows that this statement has just written.
-            for _ in range(bool(changes) + any(bound.clashing_key for bound in by_table)):
-                self._write(list(by_table), writes, checks_now=False)
+            for _ in range(bool(changes or deletes or self._moves) + any(bound.clashing_key for bound in by_table)):
+                self._write([*by_table, *going], writes, checks_now=False)
         for bound, rows in later.items():
             if bound.mapping.is_keyless:
                 self._replace_copies(bound, rows)

@@ -1,6 +1,5 @@
 """The statements that write a table's rows in PostgreSQL."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -72,8 +71,8 @@ class Writes:
         self._parts.append(f"{insert} FROM {source} WHERE NOT EXISTS (SELECT FROM {bound.rows} AS t WHERE {is_same})")
         return self
 
-    def delete(self, bound: BoundTable, keys: Sequence[Row]) -> "Writes":
-        self._parts.append(f"DELETE FROM {bound.rows} AS t WHERE {self._matching(bound, keys)}")
+    def delete(self, bound: BoundTable, keys: Sequence[Row], moves: Sequence[Move] = ()) -> "Writes":
+        self._parts.append(f"DELETE FROM {bound.rows} AS t WHERE {self._matching(bound, keys, moves)}")
         return self
 
     def update(self, bound: BoundTable, key: Row, assignment: str) -> "Writes":
@@ -88,23 +87,26 @@ class Writes:
         )
 
     def put_back(self, bound: BoundTable, moves: Sequence[Move], spared: Sequence[Row]) -> None:
-        """One statement can write a row only once, so those that it upserts are spared."""
-        cases: dict[str, str] = defaultdict(str)
-        for move in moves:
-            cases[quote(move.column)] += f" WHEN {move.passing} THEN {move.own}"
-        assignments = ", ".join(f"{name} = CASE {name}{whens} ELSE {name} END" for name, whens in cases.items())
+        """One statement can write a row only once, so those that it upserts or deletes are spared, by their keys."""
+        columns = dict.fromkeys(move.column for move in moves)
+        assignments = ", ".join(f"{quote(name)} = {_unmoved(name, moves)}" for name in columns)
         is_moved = " OR ".join(f"{quote(move.column)} = {move.passing}" for move in moves)
-        keys = list(map(bound.key_of, spared))
-        is_spared = f"coalesce({self._matching(bound, keys)}, false)" if keys else "false"
+        is_spared = f"coalesce({self._matching(bound, spared, moves)}, false)" if spared else "false"
         self._parts.append(f"UPDATE {bound.rows} AS t SET {assignments} WHERE ({is_moved}) AND NOT {is_spared}")
 
-    def _matching(self, bound: BoundTable, keys: Sequence[Row]) -> str:
+    def _matching(self, bound: BoundTable, keys: Sequence[Row], moves: Sequence[Move] = ()) -> str:
         source, terms = self.given(bound, bound.key, keys)
-        own, theirs = listed(bound.key, "t."), ", ".join(terms)
+        own, theirs = ", ".join(_unmoved(name, moves) for name in bound.key), ", ".join(terms)
         typed = {name: f"{term}::{bound.table.columns[name].type}" for term, name in zip(terms, bound.key)}
         if bound.mapping.is_keyless:  # as the column has it, so that 1.5 finds 1.50
             own, theirs = whole_row(own), whole_row(", ".join(typed.values()))
         else:
-            own += "".join(f", {exactly(f't.{quote(name)}')}" for name in bound.exact_key)
+            own += "".join(f", {exactly(_unmoved(name, moves))}" for name in bound.exact_key)
             theirs += "".join(f", {exactly(typed[name])}" for name in bound.exact_key)
         return f"({own}) IN (SELECT {theirs} FROM {source})"
+
+
+def _unmoved(name: str, moves: Sequence[Move]) -> str:
+    """SQL for the value that a column of `t` had before it got a passing one."""
+    whens = "".join(f" WHEN {move.passing} THEN {move.own}" for move in moves if move.column == name)
+    return f"CASE t.{quote(name)}{whens} ELSE t.{quote(name)} END" if whens else f"t.{quote(name)}"

@@ -203,7 +203,7 @@ class SqliteReader(SqlReader):
     def homes_of(self, name: str) -> list[str]:
         return [""] * len(self.run("SELECT 1 FROM sqlite_master WHERE type = 'table' AND name = $1", [name]))
 
-    def identity(self) -> object:
+    def database_identity(self) -> object:
         status = os.stat(self.database.location)
         return status.st_dev, status.st_ino
 
