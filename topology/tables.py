@@ -55,7 +55,7 @@ class Mirror(NamedTuple):
     source_oids: frozenset[int]  # if any, no other table or partition is read: it may be one that is excluded
     has_lookalike: bool  # an excluded table has the same columns
     target_oid: int
-    keeps_types: bool  # each column has the same type at both ends
+    may_merge: bool  # it has no key, and the target may store one row for two that the source keeps apart
 
 
 @dataclass(frozen=True)

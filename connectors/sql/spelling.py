@@ -12,6 +12,7 @@ from restante.connectors.sql.schema import Column
 
 Speller = Callable[[Any], Any]
 _EXACT = Context(prec=100_000)
+_CANONICAL = (Kind.BOOLEAN, Kind.BYTES, Kind.DATE, Kind.TIME, Kind.TIMESTAMP, Kind.INSTANT, Kind.UUID)
 
 
 def _number(value: Any) -> Any:
@@ -48,6 +49,15 @@ _BY_KIND: dict[Kind, Speller] = {
     Kind.PADDED_TEXT: lambda value: _text(value).rstrip(" "),
     Kind.BYTES: lambda value: value if isinstance(value, bytes) else _text(value).encode(),
 }
+
+
+def may_merge(source: Column, source_types: TypeSystem, target: Column, target_types: TypeSystem) -> bool:
+    """Whether the target may store one value for two that the source keeps apart, such as 1.0 and 1.00."""
+    if source_types is target_types and source_types.stores_alike(source, target):
+        return False
+    own, other = source_types.neutral(source).kind, target_types.neutral(target).kind
+    is_canonical = own is Kind.INTEGER or (source_types.is_enforced and own in _CANONICAL)
+    return not (is_canonical or other is Kind.TEXT)
 
 
 def speller(

@@ -26,6 +26,7 @@ class Twin(msgspec.Struct):
     constraints: list[str] | None = None  # their meanings; None for a twin that is about to be made
     oid: int = 0
     version: str = ""  # changes with what may have changed its rows
+    may_merge: bool = False  # it has no key, and may store one row for two that the source keeps apart
 
 
 class Baseline(msgspec.Struct):
@@ -198,7 +199,6 @@ class _Class:
         is_alike = self._source.dialect == target.dialect
         oids = table.oids if spec.excluded else frozenset()
         has_lookalike = any(each.oid and each.columns == list(table.columns) for each in spec.excluded)
-        keeps = is_alike and twin.types.items() <= types.items()
         skips = spec.triggers == "skip"
         return TableMapping(
             declared,
@@ -209,5 +209,7 @@ class _Class:
             is_keyless=not key,
             is_followed=spec.follows,
             is_copied=table.name not in spec.skipped,
-            mirror=Mirror(target, types, is_alike, spec.extra, skips, stamp, oids, has_lookalike, twin.oid, keeps),
+            mirror=Mirror(
+                target, types, is_alike, spec.extra, skips, stamp, oids, has_lookalike, twin.oid, twin.may_merge
+            ),
         )

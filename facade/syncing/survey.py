@@ -9,6 +9,7 @@ from restante.connectors.sql.capture.base import log_name
 from restante.connectors.sql.reader import RequiredRights, SqlReader
 from restante.connectors.sql.schema import RECEIPTS, Table, find_name, tag
 from restante.connectors.sql.schema_editor import Mismatch
+from restante.connectors.sql.spelling import may_merge
 from restante.runtime.publishing.sql_outbox import POSITIONS, reader_name
 from restante.syncing import drift, mismatches, sequences
 from restante.syncing.choice import Choice
@@ -177,7 +178,12 @@ class Survey:
                 own for own in key if self._is_alike and table.columns[own].collation and twins[own].collation
             ]
             types = {own: column.type for own, column in twins.items()}
-            spec.twins[name] = Twin(types, [each.meaning for each in twin.constraints], twin.oid, _version_of(twin))
+            merges = not key and any(
+                may_merge(table.columns[own], self.source.types, column, self.target.types)
+                for own, column in twins.items()
+            )
+            meanings = [each.meaning for each in twin.constraints]
+            spec.twins[name] = Twin(types, meanings, twin.oid, _version_of(twin), merges)
         rules = (
             (
                 twin.foreign_keys,

@@ -481,7 +481,6 @@ def test_rows_with_no_key_that_the_target_takes_for_equal_keep_their_number(new_
             source(change)
             with nullcontext() if is_cut else as_messages():
                 exchange.drain()
-            exchange.drain()
             assert target.count("t") == source.count("t"), change
 
 
@@ -506,13 +505,15 @@ def test_and_their_number_is_mended_beside_a_discarded_row(new_db):
         for change in ("INSERT INTO t VALUES (-1)", "INSERT INTO t VALUES (7.0)"):
             source(change)
             assert exchange.drain().total("failed") == 1
+        assert target.count("t") == 4
         Review(exchange._context).discard(Selection(["target"]))
         exchange.drain()
         assert not exchange.drain().unsettled and target.count("t") == 4
         source("DELETE FROM t WHERE n::text = '7.0'")
         assert not exchange.drain().unsettled and target.count("t") == 3
         source.script("BEGIN; INSERT INTO t VALUES (7.00), (-2); DELETE FROM t WHERE n::text = '7'; COMMIT")
-        assert exchange.drain().total("failed") == 1
+        assert exchange.drain().total("failed") == 2  # the table is reconciled, which sends the discarded row again
+        assert target("SELECT n FROM t") == [(7,)]
 
 
 GRANDCHILDREN = """

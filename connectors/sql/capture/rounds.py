@@ -55,6 +55,8 @@ class Rounds:
                 progress.ask()
             if own := entries.get(name):
                 gain = progress.note([entry.label[LABEL_LENGTH:] for entry in own], is_readable=bool(read.get(name)))
+                if (mirror := tables.mappings[name].mirror) and mirror.may_merge:
+                    progress.ask()  # a message replaces the copies of rows that only the target takes for its own
                 progress.has_early_rows |= progress.is_joining and not progress.done
                 if progress.count is not None:
                     progress.count += gain

@@ -18,7 +18,7 @@ class RowCounts:
 
     def count_source(self, cut: Cut) -> bool:
         """Under the cut's snapshot. Returns whether there is anything to check."""
-        tables = (rows for rows in cut.replaced_tables() if rows.mapping.mirror and not rows.mapping.mirror.keeps_types)
+        tables = (rows for rows in cut.replaced_tables() if rows.mapping.mirror and rows.mapping.mirror.may_merge)
         self._counted = [(rows, rows.table.reader.count(rows.table.bound.table)) for rows in tables]
         return bool(self._counted)
 
