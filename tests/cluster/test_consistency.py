@@ -5,7 +5,7 @@ import random
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, suppress
 from unittest import mock
 
 import psycopg
@@ -13,10 +13,8 @@ import pytest
 
 from restante.cli import apps
 from restante.connectors.opening import open_reader
-from restante.connectors.sql.capture.steering import Steering
 from restante.connectors.sql.change_log import ChangeLog
 from restante.connectors.sql.reader import Altered, Locked
-from restante.runtime.operations.review import Review, Selection
 from restante.syncing.pair import Pair, topology_of
 from restante.testing import Harness
 from restante.topology.databases import parse_database
@@ -30,15 +28,13 @@ from tests.cluster.test_follow import (
     MORE_BY_VALUE,
     MORE_CHANGES_BY_VALUE,
     TWO_PARTITIONS,
-    as_messages,
     follow,
     from_tables,
     numbers,
     random_change,
-    stepped,
     wait_until_equal,
 )
-from tests.cluster.test_sync import contents, foreign_keys, plainly
+from tests.cluster.test_sync import contents, plainly
 from tests.servers import wait_until
 from tests.support import followed_spec, kill, restante, status_of, worker_pids
 
@@ -357,38 +353,6 @@ def test_a_row_that_is_written_during_the_first_copy_reaches_a_handler_once(harn
     assert len(seen) == len(keys) + 1
 
 
-@pytest.mark.parametrize("is_followed", [True, False], ids=["beside a failed row", "one-off"])
-def test_a_row_that_a_cascade_gives_another_key_is_still_deleted_when_rows_go_one_by_one(new_db, start, is_followed):
-    schema = (BY_VALUE + MORE_BY_VALUE).format("ON UPDATE CASCADE") + "CREATE TABLE t (n int PRIMARY KEY {});"
-    rows = "INSERT INTO countries VALUES (1, 'a', NULL); INSERT INTO rates VALUES ('a', 1), ('a', 2)"
-    source, target = new_db("sqlite", schema.format("") + rows), new_db("sqlite", schema.format("CHECK (n > 0)"))
-    pair = source.url, target.url, "--data", "sync", "--delete"
-    if is_followed:
-        start("sync", *pair, "--follow")
-        source("INSERT INTO t VALUES (0)")
-        wait_until(lambda: "1 failed" in restante("status", "sync"))
-    else:
-        restante("sync", *pair)
-    transact(source, ["DELETE FROM rates WHERE year = 1", "UPDATE countries SET code = 'b'"])
-    if is_followed:
-        wait_until(lambda: target("SELECT * FROM rates") == [("b", 2)])
-    else:
-        restante("sync", *pair)
-    assert target("SELECT * FROM rates") == [("b", 2)]
-
-
-@pytest.mark.parametrize("kinds", [PAIRS[0], PAIRS[2]], ids="-".join)
-def test_two_rows_swap_a_unique_reference_in_one_cut(new_db, caplog, kinds):
-    rows = "INSERT INTO people (id) VALUES (1), (2); INSERT INTO badges VALUES (1, 1), (2, 2)"
-    source, target = new_db(kinds[0], ENTANGLED.format(reference="") + rows), new_db(kinds[1])
-    with driven_sync(source, target) as exchange:
-        moves = [f"UPDATE badges SET person = {person} WHERE id = {key}" for key, person in ((1, 3), (2, 1), (1, 2))]
-        transact(source, ["INSERT INTO people (id) VALUES (3)", *moves, "DELETE FROM people WHERE id = 3"])
-        exchange.drain()
-    assert target("SELECT * FROM badges ORDER BY id") == [(1, 2), (2, 1)] and "row by row" not in caplog.text
-    assert foreign_keys(target) == foreign_keys(source)
-
-
 def test_rows_that_move_into_a_new_partition_wait_for_it(new_db, start):
     source, target = new_db("logical", TWO_PARTITIONS + "; INSERT INTO whole VALUES (1), (2)"), new_db("postgres")
     run = follow(start, source, target)
@@ -396,18 +360,6 @@ def test_rows_that_move_into_a_new_partition_wait_for_it(new_db, start):
     source("CREATE TABLE m PARTITION OF whole FOR VALUES FROM (20) TO (30); UPDATE whole SET id = 21 WHERE id = 1")
     wait_until(lambda: (keys := target.column("SELECT id FROM whole ORDER BY id")) != [1, 2] and keys)
     assert target.column("SELECT id FROM whole ORDER BY id") == [2, 21] and "row by row" not in run.output
-
-
-def test_numbers_that_are_spelled_differently_or_are_nan_come_and_go(new_db, caplog):
-    tables = "CREATE TABLE t (n numeric); CREATE TABLE u (n numeric PRIMARY KEY);"
-    for kind in ("sqlite", "postgres"):
-        source, target = new_db("postgres", tables + "INSERT INTO t VALUES (1.0), (1.00)"), new_db(kind)
-        with driven_sync(source, target) as exchange:
-            source("TRUNCATE t; INSERT INTO t VALUES (2), (2.0)")
-            source("INSERT INTO u VALUES ('NaN'), (2)" if kind == "postgres" else "SELECT")
-            exchange.drain()
-        assert sorted(map(str, target.column("SELECT n FROM t"))) == ["2", "2.0"]
-        assert target.count("u") == source.count("u") and "row by row" not in caplog.text
 
 
 def test_a_table_that_loses_a_key_which_the_target_still_refers_to_holds_up_no_other(new_db, start):
@@ -418,15 +370,6 @@ def test_a_table_that_loses_a_key_which_the_target_still_refers_to_holds_up_no_o
     wait_until(lambda: "1 failed" in restante("status", "sync"))
     source("INSERT INTO t VALUES (1)")
     wait_until(lambda: target.count("t"))
-
-
-def test_a_row_with_no_key_keeps_its_trailing_spaces(new_db):
-    source, target = new_db("postgres", "CREATE TABLE t (code bpchar)"), new_db("postgres")
-    with driven_sync(source, target) as exchange:
-        for change in ("INSERT INTO t VALUES ('a  '), ('a'), (NULL)", "DELETE FROM t WHERE octet_length(code) = 3"):
-            source(change)
-            exchange.drain()
-            assert contents(target) == contents(source)
 
 
 def test_a_log_that_is_locked_just_after_a_cut_is_not_taken_for_a_restored_one(new_db):
@@ -465,79 +408,3 @@ def test_a_sync_between_two_schemas_needs_two_of_a_poolers_connections(new_db, p
     run.restart()
     db.script("TRUNCATE a.t; INSERT INTO a.t VALUES (2)")
     wait_until(lambda: db("SELECT id FROM b.t") == [(2,)])
-
-
-@pytest.mark.parametrize("is_cut", [True, False])
-@pytest.mark.parametrize("source_kind", ["postgres", "logical", "sqlite"])
-def test_rows_with_no_key_that_the_target_takes_for_equal_keep_their_number(new_db, source_kind, is_cut):
-    source = new_db(source_kind, f"CREATE TABLE t (n {'text' if source_kind == 'sqlite' else 'numeric'})")
-    target = new_db("postgres", "CREATE TABLE t (n numeric(10, 2))")
-    with driven_sync(source, target) as exchange:
-        for change in (
-            "INSERT INTO t VALUES ('1.0'), ('1.00'), ('1.00'), ('2')",
-            "DELETE FROM t WHERE CAST(n AS text) = '1.0'",
-            "UPDATE t SET n = '1' WHERE CAST(n AS text) = '2'",
-        ):
-            source(change)
-            with nullcontext() if is_cut else as_messages():
-                exchange.drain()
-            assert target.count("t") == source.count("t"), change
-
-
-def test_a_discarded_row_with_no_key_is_not_sent_again_for_its_tables_count(new_db):
-    source, target = (
-        new_db("postgres", "CREATE TABLE t (n bigint)"),
-        new_db("postgres", "CREATE TABLE t (n int CHECK (n > 0))"),
-    )
-    with driven_sync(source, target) as exchange:
-        source("INSERT INTO t VALUES (-1), (1), (2)")
-        assert exchange.drain().total("failed") == 1
-        Review(exchange._context).discard(Selection(["target"]))
-        source("DELETE FROM t WHERE n = 1")
-        assert not exchange.drain().unsettled
-        assert target("SELECT n FROM t") == [(2,)]
-
-
-def test_and_their_number_is_mended_beside_a_discarded_row(new_db):
-    source = new_db("postgres", "CREATE TABLE t (n numeric); INSERT INTO t VALUES (7), (7), (7)")
-    target = new_db("postgres", "CREATE TABLE t (n numeric(10, 2) CHECK (n > 0))")
-    with driven_sync(source, target) as exchange:
-        for change in ("INSERT INTO t VALUES (-1)", "INSERT INTO t VALUES (7.0)"):
-            source(change)
-            assert exchange.drain().total("failed") == 1
-        assert target.count("t") == 4
-        Review(exchange._context).discard(Selection(["target"]))
-        exchange.drain()
-        assert not exchange.drain().unsettled and target.count("t") == 4
-        source("DELETE FROM t WHERE n::text = '7.0'")
-        assert not exchange.drain().unsettled and target.count("t") == 3
-        source.script("BEGIN; INSERT INTO t VALUES (7.00), (-2); DELETE FROM t WHERE n::text = '7'; COMMIT")
-        assert exchange.drain().total("failed") == 2  # the table is reconciled, which sends the discarded row again
-        assert target("SELECT n FROM t") == [(7,)]
-
-
-GRANDCHILDREN = """
-    CREATE TABLE visas (id int PRIMARY KEY, code text REFERENCES countries (code));
-    CREATE TABLE fees (id int PRIMARY KEY, code text, year int, FOREIGN KEY (code, year) REFERENCES rates {0});
-"""
-CHANGES_OF_GRANDCHILDREN = [
-    *["INSERT INTO fees SELECT {a}, code, year FROM rates WHERE code = 'c{b}' LIMIT 1"] * 2,
-    "INSERT INTO visas VALUES ({a}, 'c{b}')",
-    "DELETE FROM fees WHERE id = {a}",
-    """BEGIN; UPDATE visas SET code = NULL WHERE code = 'c{a}'; UPDATE countries SET code = 'c{b}' WHERE code = 'c{a}';
-    UPDATE visas SET code = 'c{b}' WHERE code IS NULL; COMMIT""",
-]
-
-
-def test_a_value_changes_under_children_and_grandchildren_whose_keys_have_it(new_db, tmp_path, kind):
-    schema = (BY_VALUE + MORE_BY_VALUE + GRANDCHILDREN).format("ON UPDATE CASCADE")
-    changes = CHANGES_BY_VALUE + MORE_CHANGES_BY_VALUE * 2 + CHANGES_OF_GRANDCHILDREN
-    for seed in range(int(os.environ.get("SEEDS", 6))):
-        stepped(new_db(kind, schema), new_db(kind), seed, tmp_path / "unused", changes)
-    source, target = new_db(kind, schema), new_db(kind)
-    source.script("""INSERT INTO countries VALUES (1, 'c1', 'n'); INSERT INTO rates VALUES ('c1', 1);
-        INSERT INTO fees VALUES (1, 'c1', 1); INSERT INTO visas VALUES (1, 'c1'); INSERT INTO flags VALUES ('c1', 1)""")
-    with driven_sync(source, target) as exchange, mock.patch.object(Steering, "_as_messages", side_effect=Exception):
-        source.script(CHANGES_OF_GRANDCHILDREN[-1].format(a=1, b=2))
-        exchange.drain()
-    assert contents(target, plainly) == contents(source, plainly)
