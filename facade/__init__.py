@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from restante.actors.cluster import Cluster as Cluster
+    from restante.runtime.publishing.async_publisher import AsyncPublisher as AsyncPublisher
     from restante.runtime.publishing.publisher import Publisher as Publisher
     from restante.topology.app import Topology as Topology
     from restante.topology.classes import DELETED as DELETED
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "actors.cluster": "Cluster",
+    "runtime.publishing.async_publisher": "AsyncPublisher",
     "runtime.publishing.publisher": "Publisher",
     "topology.app": "Topology",
     "topology.classes": "DELETED Deletion Ref",

@@ -38,6 +38,10 @@ class StoreFull(StoreError):
     """There is no room for new messages. Those accepted earlier are safe and keep moving."""
 
 
+class WouldOvertake(StoreFull):
+    """A request has to wait until the cluster has taken earlier messages from the source's SQL outbox."""
+
+
 class CommitInDoubt(StoreError):
     """The disk failed during a commit. Readers can see the commit, but it may not survive a power cut."""
 

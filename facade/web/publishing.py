@@ -15,6 +15,7 @@ from restante.runtime.messages.documents import InvalidField, Malformed
 from restante.runtime.messages.drafts import Draft, Drafter
 from restante.runtime.messages.json_messages import JsonReader
 from restante.runtime.messages.keys import MAX_KEY_BYTES
+from restante.runtime.messages.outline import outline_of
 from restante.runtime.messages.splitting import json_batches, line_batches, msgpack_batches
 from restante.runtime.messages.trace_marks import origin_of
 from restante.runtime.operations.key_text import key_to_delete
@@ -25,6 +26,7 @@ from restante.runtime.stages.context import NodeContext
 from restante.topology.adapters import Field
 from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, MessageTooLarge, StoreFull, brief, choices
+from restante.web.remote import accept_calls
 from restante.web.replies import Refusal, answer, body_of, decoded, require
 from restante.web.tokens import Tokens
 
@@ -43,15 +45,17 @@ class Publishing:
             lambda source: Publisher.within(context.app, context.folder, source, context.clock, is_patient=True)
         )
         self._reader = cache(lambda name, kind: JsonReader(context.codecs[name], is_msgpack=kind == MSGPACK))
+        self._outline = cache(lambda name: outline_of(context.codecs[name]))
         self.routes = [
+            Route("/sources/{source}", self._handle, methods=["POST"]),
             Route("/sources/{source}/{name}", self._handle, methods=["POST"]),
             Route("/sources/{source}/{name}/{key:path}", self._handle, methods=["DELETE"]),
         ]
 
     async def _handle(self, request: Request) -> Response:
-        source, name = request.path_params["source"], request.path_params["name"]
+        source, name = request.path_params["source"], request.path_params.get("name")
         require(self._tokens, request, source)
-        if name not in (routed := [kind for own, kind in self._context.layout.routes if own == source]):
+        if name and name not in (routed := [kind for own, kind in self._context.layout.routes if own == source]):
             raise Refusal(404, f"No route carries {brief(name)} from {source!r}. {choices(name, routed)}")
         if self._open >= _MAX_OPEN_REQUESTS:
             raise Refusal(429, f"{_MAX_OPEN_REQUESTS} requests are open already; send more messages in each.")
@@ -66,6 +70,8 @@ class Publishing:
     def _accept(self, request: Request, body: bytes) -> Response:
         """Checks every item before it publishes any, so that a request is taken whole or not at all."""
         out = self._publisher(request.path_params["source"])
+        if "name" not in request.path_params:
+            return accept_calls(out, self._context.app.name, self._outline, request, body)
         codec = out.drafter.codec(request.path_params["name"])
         body = decoded(request, body)
         with Spool(out.scratch_folder) as spool:

@@ -12,10 +12,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from restante.runtime.faults.text import safe
+from restante.runtime.publishing.wire import MAX_BODY_BYTES
 from restante.topology.errors import brief
 from restante.web.tokens import Tokens
 
-MAX_BODY_BYTES = 32 * 2**20
 _PATIENCE = 30.0  # seconds; a client that has lost its network would otherwise stay open for ever
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",

@@ -59,7 +59,7 @@ class Drafter:
     def chunks(self, messages: Iterable[Any], identify: Callable[[Any], Any] | None = None) -> Iterator[list[Draft]]:
         """Drafts of about a frame's size at a time, so that memory does not grow with the stream."""
         done = 0
-        for chunk in _bounded(iter(messages)):
+        for chunk in Chunker().cut(messages):
             try:
                 drafts = self.drafts(chunk, identify and list(map(identify, chunk)))
             except InvalidMessage as error:
@@ -105,29 +105,55 @@ class Drafter:
         return Draft(frame, positions, None if ids is None else [ids[at] for at in positions])
 
 
-def _bounded(stream: Iterator[Any]) -> Iterator[list[Any]]:
-    """Cuts the stream into lists that fill about one frame for each class in them.
+class Chunker:
+    """Cuts one stream into lists that fill about one frame for each class in them.
 
-    The size is only an estimate, from a quick encoding that is thrown away.
+    The size is only an estimate, from a quick encoding that is thrown away. It is made every `step` messages.
     """
-    chunk: list[Any] = []
-    kinds: set[type] = set()
-    size, scratch, most = 0, bytearray(), _FIRST_CHUNK
-    while step := list(islice(stream, _STEP)):
-        chunk += step
-        kinds.add(type(step[-1]))
+
+    def __init__(self, step: int = _STEP) -> None:
+        self._step = step
+        self._chunk: list[Any] = []
+        self._kinds: set[type] = set()
+        self._size, self._scratch, self._most = 0, bytearray(), _FIRST_CHUNK
+
+    def cut(self, messages: Iterable[Any]) -> Iterator[list[Any]]:
+        stream = iter(messages)
+        while step := list(islice(stream, self._step)):
+            self._chunk += step
+            if self._is_full_after(step):
+                yield self.rest()
+        if self._chunk:
+            yield self.rest()
+
+    def add(self, message: Any) -> list[Any] | None:
+        """For a stream that is not an iterable. Returns the chunk that this message completes, if any."""
+        self._chunk.append(message)
+        is_full = not len(self._chunk) % self._step and self._is_full_after(self._chunk[-self._step :])
+        return self.rest() if is_full else None
+
+    def rest(self) -> list[Any]:
+        chunk = self._chunk
+        self._chunk, self._kinds, self._size, self._most = [], set(), 0, min(8 * self._most, MAX_MESSAGES)
+        return chunk
+
+    def is_small(self, messages: Sequence[Any]) -> bool:
+        """Whether these are few and fit one frame."""
+        sizes = accumulate(self._estimate([message]) for message in messages)
+        return len(messages) <= _FIRST_CHUNK and all(size < FULL_BYTES for size in sizes)
+
+    def _is_full_after(self, step: list[Any]) -> bool:
+        self._kinds.add(type(step[-1]))
+        self._size += self._estimate(step)
+        frames = min(_FRAMES_A_CHUNK, len(self._kinds))
+        return self._size >= frames * FULL_BYTES or len(self._chunk) >= frames * self._most
+
+    def _estimate(self, messages: list[Any]) -> int:
         try:
-            pack_for_sizing(step, scratch)
-            size += len(scratch)
+            pack_for_sizing(messages, self._scratch)
         except Exception:  # the codec decides later whether they are valid, so assume that they are large
-            size += FULL_BYTES // _STEP
-        if size >= FULL_BYTES or len(chunk) >= most:
-            frames = min(_FRAMES_A_CHUNK, len(kinds))
-            if size >= frames * FULL_BYTES or len(chunk) >= frames * most:
-                yield chunk
-                chunk, kinds, size, most = [], set(), 0, min(8 * most, MAX_MESSAGES)
-    if chunk:
-        yield chunk
+            return FULL_BYTES // _STEP
+        return len(self._scratch)
 
 
 def _weights(frame: Frame) -> Iterable[int]:

@@ -4,6 +4,7 @@ Every encoder is configured here. `documents.py` reads the msgpack that other pr
 """
 
 import datetime
+import io
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from decimal import Decimal
@@ -91,7 +92,7 @@ def _local_time(kind: Any, text: str) -> Any:
     return fixed
 
 
-def _restorer(*, is_plain: bool, depth: int = 0) -> Callable[[int, bytes], Any]:
+def _restorer(*, is_plain: bool, depth: int = 0, unpackb: Any = msgpack.unpackb) -> Callable[[int, bytes], Any]:
     def restore(code: int, data: bytes) -> Any:
         if code in _READERS:
             return _READERS[code](data.decode())
@@ -101,7 +102,8 @@ def _restorer(*, is_plain: bool, depth: int = 0) -> Callable[[int, bytes], Any]:
         if depth >= MAX_NESTING:  # each level takes 40 KB of the C stack
             raise ValueError("collections are nested too deeply")
         kind = _COLLECTIONS[code]
-        items = msgpack.unpackb(data, strict_map_key=False, ext_hook=_restorer(is_plain=is_plain, depth=depth + 1))
+        inner = _restorer(is_plain=is_plain, depth=depth + 1, unpackb=unpackb)
+        items = unpackb(data, strict_map_key=False, ext_hook=inner)
         return items if is_plain else kind(items)
 
     return restore
@@ -141,6 +143,24 @@ def unpack(data: Buffer) -> Any:
 def unpack_values(data: Buffer) -> Any:
     """Arrays come back as lists, as users expect."""
     return msgpack.unpackb(data, strict_map_key=False, ext_hook=_restore)
+
+
+def unpack_foreign(data: bytes, most: int) -> Any:
+    """As `unpack_values`, for bytes that anyone may have written. Raises OverflowError past `most` values."""
+    room = most
+
+    def counted(items: Any) -> Any:
+        nonlocal room
+        if (room := room - len(items)) < 0:
+            raise OverflowError(f"it has more than {most:,} values")
+        return items
+
+    def unpackb(data: bytes, **options: Any) -> Any:
+        # Skipping proves each length true before memory is reserved for it.
+        msgpack.Unpacker(io.BytesIO(data), max_buffer_size=0).skip()
+        return msgpack.unpackb(data, list_hook=counted, object_hook=counted, **options)
+
+    return unpackb(data, strict_map_key=False, ext_hook=_restorer(is_plain=False, unpackb=unpackb))
 
 
 def unpack_rows(payloads: Iterable[Buffer], count: int, *, is_plain: bool = False) -> list[Any]:

@@ -37,6 +37,9 @@ class OutboxWriter(Protocol):
         """Adds a row in the transaction of a user's `db=`. Raises UsageError for anything that is not a connection
         to this very database."""
 
+    async def write_async(self, db: object, nonce: int, body: bytes) -> None:
+        """The same for an async connection. It never blocks the event loop."""
+
     def transaction(self) -> AbstractContextManager[OutboxTransaction]:
         """On a connection of its own, and on disk when the block ends. Raises Unreachable or CommitInDoubt."""
 

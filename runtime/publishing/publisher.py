@@ -6,26 +6,30 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 from uuid import UUID
 
 from restante.runtime.messages.codec import Codecs
-from restante.runtime.messages.drafts import Draft, Drafter
+from restante.runtime.messages.drafts import Chunker, Draft, Drafter
 from restante.runtime.messages.keys import MAX_KEY_BYTES
 from restante.runtime.messages.trace_marks import current_origin
 from restante.runtime.ports.outbox import OutboxWriter, open_outbox
 from restante.runtime.processes import loading
 from restante.runtime.publishing import sql_outbox
+from restante.runtime.publishing.calls import Call, Progress, Registration
 from restante.runtime.publishing.sql_detour import Detour
 from restante.runtime.scheduling.layout import Layout
-from restante.runtime.scheduling.pool import KeyLane
+from restante.runtime.scheduling.pool import KeyLane, Worker
+from restante.runtime.store import ids, opening, registered_keys
 from restante.runtime.store import node as node_store
-from restante.runtime.store import opening, registered_keys
 from restante.runtime.store.folder import Folder
 from restante.topology.app import Topology
 from restante.topology.classes import Deletion
-from restante.topology.errors import CommitInDoubt, InvalidMessage, StoreError, StoreFull, UsageError, brief, choices
+from restante.topology.errors import InvalidMessage, UsageError, WouldOvertake, brief, choices
 from restante.topology.validation import validate
+
+if TYPE_CHECKING:
+    from restante.runtime.publishing.remote import Remote
 
 
 class Publisher:
@@ -33,15 +37,24 @@ class Publisher:
 
     It is safe to share between threads, and to use after a fork. A call raises `InvalidMessage` for a message that does
     not fit its class, and `StoreFull` when there is no room for it.
+
+    With `url` and `token` it needs no data folder, and sends each call to a cluster's HTTP API. It retries for
+    `timeout` seconds, and no retry publishes twice.
     """
 
-    def __init__(self, app: Topology, source: str) -> None:
+    def __init__(
+        self, app: Topology, source: str, *, url: str | None = None, token: str | None = None, timeout: float = 30
+    ) -> None:
         loading.refuse_while_importing("Publisher")
-        validate(app)
-        source = getattr(source, "name", source)
-        if app.bus and source in app.whole.sources:
-            app = app.at(app.whole.sources[source].node)
-        self._open(app, Folder(app.data_dir), source, time.time)
+        self._set_up(app, source, url, token, timeout)
+        self._open_store()
+
+    @classmethod
+    def unopened(cls, app: Topology, source: str, url: str | None, token: str | None, timeout: float) -> Self:
+        """For `AsyncPublisher`: it touches neither the data folder nor the network until its first commit."""
+        publisher = cls.__new__(cls)
+        publisher._set_up(app, source, url, token, timeout)
+        return publisher
 
     @classmethod
     def within(
@@ -52,12 +65,13 @@ class Publisher:
         `is_patient` says that the cluster runs beside the caller, who may thus wait for it.
         """
         publisher = cls.__new__(cls)
-        publisher._open(app, folder, source, clock)
+        publisher._bind(app, folder, source, clock)
+        publisher._open_store()
         if detour := publisher._detour:
             detour.is_folder_read, detour.is_patient = True, is_patient
         return publisher
 
-    def _open(self, app: Topology, folder: Folder, source: str, clock: Callable[[], float]) -> None:
+    def _bind(self, app: Topology, folder: Folder, source: str, clock: Callable[[], float]) -> None:
         if source not in app.sources:
             raise UsageError(f"{brief(source)} is not a source of {app.name!r}. {choices(source, app.sources)}")
         self._app = app
@@ -68,12 +82,26 @@ class Publisher:
         self._outbox: node_store.Outbox | None = None
         self._writer: OutboxWriter | None = None
         self._detour: Detour | None = None
+        self._remote: Remote | None = None
         self._is_closed = False
         self.drafter = Drafter(Codecs(app), source)
-        if self._source.database:  # such a program may run where there is no data folder
+        if self._source.database:
             self._writer = open_outbox(self._source.database, sql_outbox.reader_name(app.name, source))
             self._detour = Detour(app, source, folder, self._writer) if self._source.has_outbox else None
-        else:
+
+    def _set_up(self, app: Topology, source: str, url: str | None, token: str | None, timeout: float) -> None:
+        validate(app)
+        source = getattr(source, "name", source)
+        if app.bus and source in app.whole.sources:
+            app = app.at(app.whole.sources[source].node)
+        self._bind(app, Folder(app.data_dir), source, time.time)
+        if url is not None or token is not None:
+            from restante.runtime.publishing.remote import Remote  # only then is the HTTP client loaded
+
+            self._remote = Remote(app.name, source, self.drafter, url, token, timeout)
+
+    def _open_store(self) -> None:
+        if not (self._source.database or self._remote):  # such a program may run where there is no data folder
             self._opened()
 
     def __enter__(self) -> Self:
@@ -84,6 +112,8 @@ class Publisher:
 
     def close(self) -> None:
         self._outbox, self._detour, self._is_closed = None, None, True
+        if self._remote:
+            self._remote.close()
 
     def publish(self, message: Any, *, id: str | int | UUID | None = None, db: Any = None) -> bool:
         """Returns False, and publishes nothing, if the source has accepted this `id` (or `once` key) before.
@@ -93,73 +123,85 @@ class Publisher:
         message goes through its database as well until a cluster has read the data folder here, and while earlier ones
         wait there.
         """
-        return not self._deliver(self.drafter.drafts([message], _checked_ids(id)), db)
+        return not self._deliver(self.call_for(message, id), db)
 
     def publish_many(self, messages: Iterable[Any], *, db: Any = None) -> int:
         """Publishes any iterable, a few thousand messages to a commit, and returns how many were new.
 
         If it raises, the messages before some point are published and the rest are not. The error says how many.
         """
-        given = new = 0
-        try:
-            for drafts in self.drafter.chunks(messages):
-                count = sum(len(draft.frame) for draft in drafts)
-                new += count - len(self._deliver(drafts, db))
-                given += count
-        except (InvalidMessage, StoreError) as error:
-            where = f"Message {error.position + 1:,}: " if isinstance(error, InvalidMessage) else ""
-            published = (
-                f"The first {given:,} messages were" if given or isinstance(error, CommitInDoubt) else "Nothing was"
-            )
-            error.args = (f"{where}{error} {published} published.",)
-            raise
-        return new
+        with Progress() as progress:
+            for chunk in self.chunker().cut(messages):
+                progress.add(len(chunk), len(self._deliver(Call(self.drafter.drafts(chunk)), db)))
+        return progress.new
 
     def delete(self, cls: type | str, key: Any, *, id: str | int | UUID | None = None, db: Any = None) -> bool:
         """Publishes the delete of an object. A composite key is a tuple."""
-        return not self._deliver(self.drafter.drafts([Deletion(cls, key)], _checked_ids(id)), db)
+        return self.publish(Deletion(cls, key), id=id, db=db)
 
     def register(self, cls: type | str, *keys: Any, db: Any = None) -> None:
         """Notes that objects changed. The source's former builds their messages, from their state at that time."""
+        self._deliver(self.call_for_keys(cls, keys), db)
+
+    def chunker(self) -> Chunker:
+        """A request has a limit on its size, so for that every message is measured."""
+        return Chunker(step=1) if self._remote else Chunker()
+
+    def call_for(self, message: Any, id_: Any) -> Call:
+        return Call(self.drafter.drafts([message], _checked_ids(id_)))
+
+    def call_for_keys(self, cls: type | str, keys: Sequence[Any]) -> Call:
         codec, source = self.drafter.codec(cls), self._source.name
         if codec.name not in self._source.formed:
             raise InvalidMessage(
                 f"Source {source!r} has no former for {codec.name}; declare one with @source.former({codec.name})."
             )
-        checked = codec.keys(keys)
-        if db is not None:
-            self._write(db, sql_outbox.encode([], [(codec.name, checked)]))
-            return
-        if detour := self._needed_detour():
-            detour.register(codec.name, checked)
-            return
-        outbox = self._opened()
-        with outbox.node.write() as txn:
-            outbox.require_room(txn, 64 * len(checked))
-            lane = KeyLane(source, codec.name)
-            lanes = registered_keys.register(txn, lane, checked, self._clock(), origin=current_origin())
-        for worker in set(map(self._layout.former, lanes)):
-            self._folder.ring(worker)
+        return Call((), [Registration(codec.name, codec.keys(keys), current_origin())])
 
-    def accept(self, chunks: Iterable[Sequence[Draft]], request: tuple[str, bytes] | None = None) -> list[int]:
+    def commit(self, call: Call) -> list[int]:
+        """Returns the positions of the duplicates."""
+        if self._remote:
+            self._check_open()
+            return self._remote.commit(call)
+        return self.accept([call.drafts] if call.drafts else [], None, call.registrations)
+
+    async def write_async(self, db: Any, call: Call) -> None:
+        await self._required_writer().write_async(db, sql_outbox.new_nonce(), _row_of(call))
+
+    def accept(
+        self,
+        chunks: Iterable[Sequence[Draft]],
+        request: tuple[str | bytes, bytes] | None = None,
+        registrations: Sequence[Registration] = (),
+    ) -> list[int]:
         """Commits drafts, all or none, and returns the positions of the duplicates. For Restante's own front ends.
 
-        `request` is a key and a digest. If that key was accepted before, all the drafts are duplicates.
+        `request` is a key and a digest. If that key was accepted before, all the drafts are duplicates; or, if it is a
+        remote publisher's, which is bytes, those that were the first time.
         """
         if detour := self._needed_detour():
             if request:  # only the folder knows its key
-                raise StoreFull("Earlier messages of the source wait in its SQL outbox; try again.")
-            return detour.accept(chunks)
+                raise WouldOvertake("Earlier messages of the source wait in its SQL outbox; try again.")
+            return detour.accept(chunks, [(each.name, each.keys) for each in registrations])
         outbox, duplicates, done = self._opened(), [], 0
-        names: set[str] = set()
+        key, digest = request or (None, b"")
+        workers: set[Worker] = set()
         with outbox.node.write() as txn:
-            if request and not outbox.remember_request(txn, *request, self._clock()):
+            if isinstance(key, str) and not outbox.remember_request(txn, key, digest, self._clock()):
                 return list(range(sum(len(draft.frame) for drafts in chunks for draft in drafts)))
+            if isinstance(key, bytes) and (earlier := ids.earlier_answer(txn, outbox.source, key, digest)) is not None:
+                return earlier
             for drafts in chunks:
                 duplicates += [done + at for at in outbox.append(txn, drafts, self._clock())]
                 done += sum(len(draft.frame) for draft in drafts)
-                names.update(draft.frame.label.name for draft in drafts)
-        for worker in {self._layout.sending.worker_for((outbox.source, name)) for name in names}:
+                workers.update(self._layout.sending.worker_for((outbox.source, d.frame.label.name)) for d in drafts)
+            for name, keys, origin in registrations:
+                outbox.require_room(txn, 64 * len(keys))
+                lanes = registered_keys.register(txn, KeyLane(outbox.source, name), keys, self._clock(), origin=origin)
+                workers.update(map(self._layout.former, lanes))
+            if isinstance(key, bytes):
+                ids.keep_answer(txn, outbox.source, key, digest, duplicates, self._clock())
+        for worker in workers:
             self._folder.ring(worker)
         return duplicates
 
@@ -176,18 +218,18 @@ class Publisher:
         if self._is_closed:
             raise UsageError("This Publisher is closed; make a new one.")
 
-    def _deliver(self, drafts: Sequence[Draft], db: Any) -> list[int]:
+    def _deliver(self, call: Call, db: Any) -> list[int]:
         if db is None:
-            return self.accept([drafts])
-        self._write(db, sql_outbox.encode(drafts, []))
+            return self.commit(call)
+        self._required_writer().write(db, sql_outbox.new_nonce(), _row_of(call))
         return []
 
-    def _write(self, db: Any, body: bytes) -> None:
+    def _required_writer(self) -> OutboxWriter:
         if self._writer is None:
             raise UsageError(
                 f"db= needs a source with a database; write app.source({self._source.name!r}, database=URL)."
             )
-        self._writer.write(db, sql_outbox.new_nonce(), body)
+        return self._writer
 
     def _opened(self) -> node_store.Outbox:
         self._check_open()
@@ -196,6 +238,10 @@ class Publisher:
             node = opening.open_node(self._folder.prepare(), app.max_bytes)
             self._outbox = node_store.Outbox(node, app, self._source.name)
         return self._outbox
+
+
+def _row_of(call: Call) -> bytes:
+    return sql_outbox.encode(call.drafts, [(each.name, each.keys) for each in call.registrations])
 
 
 def _checked_ids(id_: Any) -> list[Any] | None:

@@ -64,7 +64,7 @@ class Detour:
             time.sleep(pause)
         return True
 
-    def accept(self, chunks: Iterable[Sequence[Draft]]) -> list[int]:
+    def accept(self, chunks: Iterable[Sequence[Draft]], registered: Sequence[tuple[str, Sequence[Key]]]) -> list[int]:
         """Commits all or none. The duplicates, whose positions it returns, go along for the cluster to count."""
         duplicates: list[int] = []
         done = 0
@@ -73,11 +73,9 @@ class Detour:
                 nonce = self._write(db, sql_outbox.encode(drafts, []))
                 duplicates += [done + at for at in self._duplicates(db, drafts, nonce)]
                 done += sum(len(draft.frame) for draft in drafts)
+            if registered:
+                self._write(db, sql_outbox.encode([], registered))
         return duplicates
-
-    def register(self, name: str, keys: Sequence[Key]) -> None:
-        with self._transaction() as db:
-            self._write(db, sql_outbox.encode([], [(name, keys)]))
 
     def _store(self) -> LmdbFile | None:
         """None if the folder has no store, or belongs to another user."""

@@ -11,6 +11,8 @@ from restante.topology.errors import InvalidMessage, brief
 IDS = Records("ids")  # by source and id: the second of acceptance
 OWN_IDS = Records("own_ids")  # the same for the ids that the SQL outbox makes, which are bytes
 REQUESTS = Records("requests")  # by source and Idempotency-Key: Request
+ANSWERS = Records("answers")  # by source and the key of a remote publisher's request: Answered
+ANSWER_SECONDS = 3600.0  # whatever the retention is, since such a key serves only the retries of one call
 _OWN_ID_SECONDS = 7 * 86400.0  # these ids only recognise rows that come back when a database is restored
 _IDS_A_SWEEP = 8192
 
@@ -20,6 +22,12 @@ class Request(NamedTuple):
     digest: bytes  # tells a repeat of the request from another request with the same key
 
 
+class Answered(NamedTuple):
+    accepted_at: int
+    digest: bytes
+    duplicates: Sequence[int]  # the positions that the first answer gave
+
+
 def own_id_seconds(retention: float | None) -> float:
     return _OWN_ID_SECONDS if retention is None else min(retention, _OWN_ID_SECONDS)
 
@@ -27,7 +35,7 @@ def own_id_seconds(retention: float | None) -> float:
 def lifetimes(retention: float | None) -> dict[Records, float]:
     """The seconds for which each table keeps an id."""
     given = math.inf if retention is None else retention
-    return {IDS: given, REQUESTS: given, OWN_IDS: own_id_seconds(retention)}
+    return {IDS: given, REQUESTS: given, OWN_IDS: own_id_seconds(retention), ANSWERS: ANSWER_SECONDS}
 
 
 def table_of(id_: Any) -> Records:
@@ -68,6 +76,19 @@ class Ids:
         return False
 
 
+def earlier_answer(txn: Txn, source: str, key: bytes, digest: bytes) -> list[int] | None:
+    """The duplicates of a remote publisher's request, if it has been accepted."""
+    if (stored := ANSWERS.get(txn, (source, key))) is None:
+        return None
+    if (known := Answered(*stored)).digest != digest:
+        raise InvalidMessage(f"The Idempotency-Key {key.hex()} was used for another request; make a new one.")
+    return list(known.duplicates)
+
+
+def keep_answer(txn: Txn, source: str, key: bytes, digest: bytes, duplicates: Sequence[int], now: float) -> None:
+    ANSWERS.put(txn, (source, key), Answered(math.ceil(now), digest, duplicates))
+
+
 def keep(txn: Txn, source: str, ids: Iterable[Any], now: float) -> None:
     entries: dict[Records, list[tuple[Any, int]]] = {}
     second = math.ceil(now)
@@ -82,5 +103,7 @@ def sweep(txn: Txn, table: Records, start: bytes, before: float) -> bytes | None
     entries, following = table.page(txn, start, _IDS_A_SWEEP)
     if table is REQUESTS:
         entries = [(key, Request(*value).accepted_at) for key, value in entries]
+    elif table is ANSWERS:
+        entries = [(key, Answered(*value).accepted_at) for key, value in entries]
     table.put_all(txn, [(key, None) for key, accepted_at in entries if accepted_at <= before])
     return following

@@ -22,7 +22,7 @@ from restante.runtime.messages.frames import Frame, FrameView, Key
 from restante.runtime.scheduling.precedence import Precedence
 from restante.runtime.scheduling.streams import Stream
 from restante.runtime.store import high_water, latest, writer_tags
-from restante.runtime.store.ids import IDS, OWN_IDS, REQUESTS, Ids
+from restante.runtime.store.ids import ANSWERS, IDS, OWN_IDS, REQUESTS, Ids
 from restante.runtime.store.lmdb_file import LmdbFile, Txn
 from restante.runtime.store.records import Blobs, Entry, Lanes, Records, table_names
 from restante.topology.app import Route, Topology
@@ -48,6 +48,7 @@ ACTIONS = Lanes("actions")  # what operators did
 TABLES = table_names(
     *(META, high_water.HIGH_WATER, DUPLICATES, IDS, OWN_IDS, REQUESTS, FRAMES, OUTBOX, BUS, QUEUES, ROUTED, REFERENCES),
     *(REGISTERED, RESENDS, TOUCHED, UNFORMED, SETTLED, latest.WATCHED, latest.LATEST, FEEDS, SENT, PEERS, ACTIONS),
+    ANSWERS,
 )
 
 PeerBacklog = Mapping[tuple[str, str], int]  # how many messages, by receiver and class

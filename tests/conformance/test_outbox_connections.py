@@ -53,7 +53,7 @@ def test_what_is_no_connection_is_refused_on_every_call(source, new_db, kind):
     assert arrived() == [1, 2, 3]
 
 
-def test_an_async_connection_is_refused_and_the_way_out_works(source, new_db):
+def test_an_async_connection_is_refused_and_the_sync_one_inside_it_works(source, new_db):
     out, arrived = source((db := new_db("postgres")).url)
     out.publish(Customer(1), db=db.connection)
     out.publish(Customer(2), db=db.connection)
@@ -63,7 +63,7 @@ def test_an_async_connection_is_refused_and_the_way_out_works(source, new_db):
             with pytest.raises(RestanteError, match=r"psycopg\.AsyncConnection"):
                 out.publish(Customer(0), db=connection)
         async with AsyncSession(engine := create_async_engine(alchemy_url(db))) as session, session.begin():
-            with pytest.raises(RestanteError, match="run_sync"):
+            with pytest.raises(RestanteError, match=r"AsyncSession, which is async; .*AsyncPublisher"):
                 out.publish(Customer(0), db=session)
             await session.run_sync(lambda db: out.publish(Customer(3), db=db))
         await engine.dispose()

@@ -35,7 +35,7 @@ INTERNAL = {  # members that have no underscore because Restante's other modules
     "app": "at endpoints message_class nodes endpoint_names routes_of",
     "source": "feed_names formed",
     "receiver": "calls_at_once handled is_concurrent keeps_receipts policy_for workers",
-    "publisher": "accept scratch_folder within",
+    "publisher": "accept call_for call_for_keys chunker commit scratch_folder unopened within write_async",
     "Delivery": "may_lose",
 }
 COMMANDS = typer.main.get_command(cli).commands
@@ -101,6 +101,7 @@ INTERFACE = {**PUBLIC, **dict(members())}
 def parameters_of(value):
     """Empty for what users do not call, and for an exception that takes only its text."""
     has_arguments = inspect.isfunction(value) or value in (
+        restante.AsyncPublisher,
         restante.Cluster,
         restante.Defer,
         restante.Deletion,
@@ -119,6 +120,7 @@ def parameters_of(value):
 
 def test_the_public_names_are_these():
     assert restante.__all__ == [
+        "AsyncPublisher",
         "Cluster",
         "Context",
         "DELETED",

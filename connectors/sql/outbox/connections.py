@@ -1,4 +1,4 @@
-"""The connections that `db=` takes. Any other is refused: an async one would accept a statement and never run it."""
+"""The connections that a `Publisher` takes as `db=`. An async one would accept a statement and never run it."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
@@ -14,7 +14,22 @@ _DJANGO = {"django.ConnectionProxy", "django.BaseDatabaseWrapper"}
 _SQLALCHEMY_ASYNC = {"sqlalchemy.AsyncSession", "sqlalchemy.AsyncConnection", "sqlalchemy.async_scoped_session"}
 
 
-class Connection:
+class Placeholders:
+    """How a driver marks the parameters of a statement."""
+
+    paramstyle: str
+
+    def placeholders(self, count: int) -> list[str]:
+        if self.paramstyle == "numeric_dollar":
+            return [f"${number}" for number in range(1, count + 1)]
+        return ["?" if self.paramstyle == "qmark" else "%s"] * count
+
+    def escaped(self, sql: str) -> str:
+        """Keeps a `%` in a part of a statement from being taken for a placeholder."""
+        return sql.replace("%", "%%") if self.paramstyle in ("format", "pyformat") else sql
+
+
+class Connection(Placeholders):
     """Runs statements on a DB-API connection. Nothing here ends its transaction.
 
     `new_cursor(db)` makes a cursor that gives plain rows, whatever factories the connection's owner has set.
@@ -22,17 +37,8 @@ class Connection:
 
     def __init__(self, db: Any, paramstyle: str, new_cursor: Callable[[Any], Any]) -> None:
         self._db = db
-        self._paramstyle = paramstyle
+        self.paramstyle = paramstyle
         self._new_cursor = new_cursor
-
-    def placeholders(self, count: int) -> list[str]:
-        if self._paramstyle == "numeric_dollar":
-            return [f"${number}" for number in range(1, count + 1)]
-        return ["?" if self._paramstyle == "qmark" else "%s"] * count
-
-    def escaped(self, sql: str) -> str:
-        """Keeps a `%` in a part of a statement from being taken for a placeholder."""
-        return sql.replace("%", "%%") if self._paramstyle in ("format", "pyformat") else sql
 
     def run(self, sql: str, parameters: Sequence[object] = ()) -> None:
         with closing(self._new_cursor(self._db)) as cursor:
@@ -55,7 +61,7 @@ class _SqlAlchemyConnection(Connection):
     """Statements go through SQLAlchemy, which otherwise would not know that there is something to commit."""
 
     def __init__(self, db: Any) -> None:
-        self._db, self._paramstyle = db, db.dialect.paramstyle
+        self._db, self.paramstyle = db, db.dialect.paramstyle
 
     def run(self, sql: str, parameters: Sequence[object] = ()) -> None:
         self._result(sql, parameters).close()
@@ -73,16 +79,16 @@ class Drivers(NamedTuple):
     names: str  # for the error that refuses any other
     sqlalchemy_dialects: Collection[str]
     adapt: Callable[[object], Connection | None]  # None for anything but a connection of one of them
+    async_classes: Collection[str] = ()  # of the connections of its async drivers
 
 
 def connection_of(db: object, database: Database, drivers: Drivers) -> Connection:
     if connection := _unwrapped(db, drivers):
         return connection
-    given = f"db= is {db.__class__.__module__}.{db.__class__.__qualname__}"
-    if ancestry(db) & _SQLALCHEMY_ASYNC:
-        raise UsageError(f"{given}, which is async; write `await db.run_sync(lambda db: out.publish(message, db=db))`.")
+    if ancestry(db) & {*_SQLALCHEMY_ASYNC, *drivers.async_classes}:
+        raise UsageError(f"{named(db)}, which is async; give it to an AsyncPublisher, and await the call.")
     raise UsageError(
-        f"{given}; give a connection to {database} that is not async: "
+        f"{named(db)}; give a connection to {database} that is not async: "
         f"one of {drivers.names}, Django or SQLAlchemy, or a SQLAlchemy session."
     )
 
@@ -101,6 +107,10 @@ def _unwrapped(db: Any, drivers: Drivers) -> Connection | None:
         db.ensure_connection()
         return _unwrapped(db.connection, drivers)
     return None
+
+
+def named(db: object) -> str:
+    return f"db= is {db.__class__.__module__}.{db.__class__.__qualname__}"
 
 
 def ancestry(db: object) -> frozenset[str]:

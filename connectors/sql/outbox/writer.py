@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import NamedTuple, Protocol, TypeVar
 
+from restante.connectors.sql.outbox.awaited import AwaitedConnection, Immediate, async_connection_of, finish
 from restante.connectors.sql.outbox.connections import Connection, Drivers, connection_of
 from restante.runtime.ports.outbox import OutboxTransaction, RowId, Taken, Unreachable
 from restante.runtime.publishing.sql_outbox import OUTBOX, POSITIONS, ROWS_A_ROUND
@@ -58,7 +59,7 @@ class SqlOutboxWriter(ABC):
         """What qualifies the names of the outbox's tables, with its dot."""
 
     @abstractmethod
-    def insert(self, db: Connection, row: OutboxRow) -> bool:
+    async def insert(self, db: AwaitedConnection, row: OutboxRow) -> bool:
         """Returns False, and writes nothing, if `db` is connected to another database.
 
         It creates the tables if they are missing. A rollback may take them away again, so it never counts on them.
@@ -76,6 +77,10 @@ class SqlOutboxWriter(ABC):
     def driver_errors(self) -> DriverErrors:
         """Those of the driver that `connect` uses. Raises UsageError if it is not installed."""
 
+    def adapt_async(self, db: object) -> AwaitedConnection | None:
+        """None for anything but a connection of one of the database's async drivers."""
+        return None
+
     def untaken(self, taken: Callable[[], Taken]) -> str:
         """SQL that leaves out the rows of earlier rounds, for a database in which those are not deleted at once."""
         return "true"
@@ -92,9 +97,14 @@ class SqlOutboxWriter(ABC):
         return [name for (name,) in db.rows(insert, names)]
 
     def write(self, db: object, nonce: int, body: bytes) -> None:
-        connection = self._adapted(db)
+        finish(self._write(Immediate(self._adapted(db)), nonce, body))
+
+    async def write_async(self, db: object, nonce: int, body: bytes) -> None:
+        await self._write(await async_connection_of(db, self.database, self.drivers, self.adapt_async), nonce, body)
+
+    async def _write(self, db: AwaitedConnection, nonce: int, body: bytes) -> None:
         self.is_used = True
-        if not self.insert(connection, OutboxRow(nonce, self.reader, body)):
+        if not await self.insert(db, OutboxRow(nonce, self.reader, body)):
             raise UsageError(
                 f"db= is connected to another database than {self.database}, where nobody would read the message; "
                 "give a connection to that one, on the same server."

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from restante.connectors.sql.outbox.awaited import AwaitedConnection
 from restante.connectors.sql.outbox.connections import Connection, Drivers, ancestry
 from restante.connectors.sql.outbox.tables import outbox_ddl
 from restante.connectors.sql.outbox.writer import (
@@ -15,6 +16,7 @@ from restante.connectors.sql.outbox.writer import (
     OwnConnection,
     SqlOutboxWriter,
 )
+from restante.connectors.sql.postgres import async_connections
 from restante.connectors.sql.postgres.publications import publications_of, published
 from restante.connectors.sql.postgres.quoting import literal
 from restante.connectors.sql.postgres.urls import PATH_ORIGIN, depends_on_environment
@@ -64,7 +66,7 @@ _tables: dict[Location, int] = {}  # the oid of the outbox, by which it is found
 
 
 class PostgresOutboxWriter(SqlOutboxWriter):
-    drivers = Drivers("psycopg, psycopg2, pg8000", {"postgresql"}, _adapt)
+    drivers = Drivers("psycopg, psycopg2, pg8000", {"postgresql"}, _adapt, async_connections.ADAPTERS)
     begin = (
         "BEGIN ISOLATION LEVEL READ COMMITTED",
         "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'",
@@ -97,39 +99,49 @@ class PostgresOutboxWriter(SqlOutboxWriter):
             ) from None
         return DriverErrors(psycopg.Error, psycopg.OperationalError)
 
-    def insert(self, db: Connection, row: OutboxRow) -> bool:
-        if self._insert(db, row, known := self._location()):
+    def adapt_async(self, db: object) -> AwaitedConnection | None:
+        return async_connections.adapt_async(db)
+
+    async def insert(self, db: AwaitedConnection, row: OutboxRow) -> bool:
+        known = _locations.get(self.database) or await db.blocking(self._location)
+        if await self._insert(db, row, known):
             return True
-        _locations[self.database] = fresh = _locate(self.database, known)  # the server may have been restarted
-        return fresh != known and self._insert(db, row, fresh)
+        fresh = await self._relocate(db, known)  # the server may have been restarted
+        return fresh != known and await self._insert(db, row, fresh)
+
+    async def _relocate(self, db: AwaitedConnection, known: Location) -> Location:
+        _locations[self.database] = fresh = await db.blocking(lambda: _locate(self.database, known))
+        return fresh
 
     def _location(self) -> Location:
         if self.database not in _locations:
             _locations[self.database] = _locate(self.database, None)
         return _locations[self.database]
 
-    def _insert(self, db: Connection, row: OutboxRow, location: Location) -> bool:
+    async def _insert(self, db: AwaitedConnection, row: OutboxRow, location: Location) -> bool:
         """The table is looked up first, since an insert that failed would take the caller's transaction with it."""
         table = f"{quote(location.schema)}.{OUTBOX}"
-        if not (found := db.rows(_lookup(table, location))):
+        if not (found := await db.rows(_lookup(table, location))):
             return False
         if oid := found[0][0]:
             _tables[location] = oid
-        elif moved := db.rows(f"{_NAME} AND oid = {_tables.get(location, 0)}"):
+        elif moved := await db.rows(f"{_NAME} AND oid = {_tables.get(location, 0)}"):
             ((table,),) = moved
         else:
-            _locations[self.database] = fresh = _locate(self.database, location)  # it may have moved with its schema
+            fresh = await self._relocate(db, location)  # it may have moved with its schema
             if fresh != location:
-                return self._insert(db, row, fresh)
-            db.run(f"SELECT pg_advisory_xact_lock(hashtext('{OUTBOX}'))")
-            if db.rows(_lookup(table, location))[0][0]:  # another publisher has made it meanwhile
-                return self._insert(db, row, location)
+                return await self._insert(db, row, fresh)
+            await db.run(f"SELECT pg_advisory_xact_lock(hashtext('{OUTBOX}'))")
+            if (await db.rows(_lookup(table, location)))[0][0]:  # another publisher has made it meanwhile
+                return await self._insert(db, row, location)
             for statement in (statements := ddl(self._location().schema)):
-                db.run(statement)
-            for (publication,) in db.rows(publications_of(OUTBOX)):
-                db.run(f"DROP TABLE {table}")
+                await db.run(statement)
+            for (publication,) in await db.rows(publications_of(OUTBOX)):
+                await db.run(f"DROP TABLE {table}")
                 raise published(self.database, publication, statements)
-        db.run(f"INSERT INTO {db.escaped(table)} (nonce, reader, body) VALUES ({', '.join(db.placeholders(3))})", row)
+        await db.run(
+            f"INSERT INTO {db.escaped(table)} (nonce, reader, body) VALUES ({', '.join(db.placeholders(3))})", row
+        )
         return True
 
 

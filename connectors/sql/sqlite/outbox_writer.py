@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Callable
 from pathlib import Path
 
+from restante.connectors.sql.outbox.awaited import AwaitedConnection
 from restante.connectors.sql.outbox.connections import Connection, Drivers
 from restante.connectors.sql.outbox.tables import outbox_ddl
 from restante.connectors.sql.outbox.writer import DriverErrors, OutboxRow, SqlOutboxWriter
@@ -51,20 +52,20 @@ class SqliteOutboxWriter(SqlOutboxWriter):
     def prefix(self) -> str:
         return "main."
 
-    def insert(self, db: Connection, row: OutboxRow) -> bool:
+    async def insert(self, db: AwaitedConnection, row: OutboxRow) -> bool:
         # Nothing is read before the insert: a transaction that has read cannot wait for the lock to write.
-        _, _, file = db.rows("PRAGMA database_list")[0]
+        _, _, file = (await db.rows("PRAGMA database_list"))[0]
         if not _is_same_file(file, self.database.location):
             return False
         insert = f"INSERT INTO {self.prefix()}{OUTBOX} (nonce, reader, body) VALUES (?, ?, ?)"
         try:
-            db.run(insert, row)
+            await db.run(insert, row)
         except Exception as error:
             if _result_code(error) != sqlite3.SQLITE_ERROR:
                 raise
             for statement in ddl(self.prefix()):
-                db.run(statement)
-            db.run(insert, row)
+                await db.run(statement)
+            await db.run(insert, row)
         return True
 
     def has_table(self, db: Connection) -> bool:
