@@ -15,6 +15,7 @@ import confluent_kafka
 
 from bench import (
     calls,
+    concurrent_calls,
     copying,
     exchange,
     first_copy,
@@ -95,6 +96,7 @@ class Sections:
         "ways",
         "sizes",
         "disk",
+        "publishers",
         "postgres",
         "first",
         "following",
@@ -222,6 +224,20 @@ class Sections:
             one_by_one = partial(once, partial(exchange.run, enters="publish"), Workload(self._size // 100))
             results |= self._medians({("Restante, `publish` one at a time", False): one_by_one}, 1)
         return self._side_by_side(results, BEST)
+
+    def publishers(self) -> str:
+        sizes = {1: max(20, self._size // 100), 100: self._size // 5}
+        runs: dict[int, list[tuple[float, float]]] = {callers: [] for callers in sizes}
+        with fsyncs.counted(added_ms=2):
+            for callers, size in [*sizes.items()] * self._runs:
+                with scratch() as folder:
+                    runs[callers].append(concurrent_calls.rate_and_fsyncs(folder, callers, size))
+        medians = {callers: statistics.median_low(own) for callers, own in runs.items()}
+        rows = [
+            [callers, float(f"{speed:.3g}"), f"{speed / medians[1][0]:.1f}", f"{synced:.2g}"]
+            for callers, (speed, synced) in medians.items()
+        ]
+        return table(["Callers", "Calls a second", "Beside one caller", "fsyncs"], rows)
 
     def postgres(self) -> str:
         workload, sizes = Workload(10 * self._size), [self._size, self._size // 5, self._size // 5]

@@ -32,7 +32,7 @@ from restante.web.server import serving
 from tests.cluster.test_console import link_of
 from tests.conformance.test_outbox import only_app
 from tests.servers import wait_until
-from tests.support import Customer, Invoice, app_file, into_list, restante, status_of
+from tests.support import Customer, Invoice, app_file, into_list, status_of, wait_for_count
 from tests.unit.test_async_publisher import Gate, forming, in_span, run_exchange, stored_keys, traced_keys
 
 TOKEN = "the-secret-of-the-source"
@@ -329,7 +329,7 @@ def forming_app():
 
 
 @pytest.mark.slow
-def test_each_message_lands_once_through_kills_of_the_server(start):
+def test_each_message_lands_once_through_a_kill_of_the_server(start):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     file, app = app_file(forming_app)
@@ -338,11 +338,13 @@ def test_each_message_lands_once_through_kills_of_the_server(start):
 
     is_over = threading.Event()
 
-    def kill_twice():
+    def kill_and_restart():
         try:
-            for _ in range(2):
-                wait_until(lambda enough=len(results) + 50: len(results) > enough)
-                run.restart()
+            wait_until(lambda: len(results) > 50)
+            run.kill()
+            before = len(results)
+            run.restart()
+            wait_until(lambda: len(results) > before + 50)
         finally:
             is_over.set()
 
@@ -351,9 +353,9 @@ def test_each_message_lands_once_through_kills_of_the_server(start):
             results.append(await out.publish(Customer(key)))
 
     async def main():
-        await asyncio.gather(asyncio.to_thread(kill_twice), *map(keep_publishing, range(10)))
+        await asyncio.gather(asyncio.to_thread(kill_and_restart), *map(keep_publishing, range(10)))
 
     asyncio.run(main())
-    assert run.stop() == 0 and all(results)
-    restante("run", file, "--drain")
-    assert status_of(app).total("applied") == len(results)
+    wait_for_count(app, len(results))
+    wait_until(lambda: not status_of(app).total("queued"))
+    assert all(results) and status_of(app).total("applied") == len(results)

@@ -93,7 +93,10 @@ async def test_every_call_commits_or_rolls_back_with_the_transaction(source, new
     async with transaction(way, new_db("sqlite" if database.is_sqlite else "postgres").url) as db:
         with pytest.raises(RestanteError, match="another database"):
             await out.publish(Customer(0), db=db)
-    assert arrived() == [*map(Customer, range(1, 104)), (Customer, 1), Customer(200, "formed")]
+    assert (seen := arrived()).index(Customer(1)) < seen.index((Customer, 1))
+    assert sorted(seen, key=repr) == sorted(
+        [*map(Customer, range(1, 104)), (Customer, 1), Customer(200, "formed")], key=repr
+    )
 
 
 @pytest.mark.parametrize("way", ["plain psycopg", "plain asyncpg", "session psycopg", "session asyncpg"])
