@@ -83,6 +83,7 @@ class Topology:
         key: Names,
         parents: Parents | None = None,
         priority: int = 5,
+        version: str | None = None,
         latest_wins: bool = False,
         once: bool = False,
         scope: Literal["source", "shared"] | None = None,
@@ -96,6 +97,9 @@ class Topology:
         `once`, a key that was published before is a duplicate. `scope` says whether keys from several sources are
         kept apart ("source") or not ("shared"). `name` is what stored messages call the class. Raise `revision` when
         stored messages need an `upgrade` to fit it.
+
+        `version` names a field that holds a number, a datetime or a date. A message that is older by it than the
+        object's last is superseded, whichever source sent it. Its scope is "shared" unless another is given.
         """
 
         def declare(cls: C) -> C:
@@ -105,6 +109,10 @@ class Topology:
                 raise TopologyError(f"The message class {label} is declared twice; remove one or give it name=.")
             if scope not in (None, "source", "shared"):
                 raise TopologyError(f"scope= of {label} is {brief(scope)}; give 'source' or 'shared'.")
+            if not isinstance(version, str | None):
+                raise TopologyError(f"version= of {label} is {brief(version)}; give the name of one field.")
+            if version and once:
+                raise TopologyError(f"{label} has version=, but once=True lets no second version in; remove one.")
             links: tuple[Link, ...] = ()
             if isinstance(parents, Mapping):
                 links = tuple(Link(field_names(f"A parent field of {label}", own), to) for own, to in parents.items())
@@ -121,9 +129,10 @@ class Topology:
                 whole_number(f"priority= of {label}", priority, 1, 10),
                 latest_wins,
                 once,
-                scope,
+                scope or ("shared" if version else None),
                 whole_number(f"revision= of {label}", revision, 1),
                 {},
+                version=version,
             )
             return cls
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from restante.topology.adapters import Field, message_adapter
 from restante.topology.errors import TopologyError, brief, choices
+from restante.topology.versioning import Scale, scale_of
 
 Names = str | tuple[str, ...]
 MAX_NAME_BYTES = 150  # three names share one LMDB key of 511 bytes
@@ -25,6 +26,7 @@ class Deletion(NamedTuple):
 
     cls: type | str
     key: Any
+    version: Any = None  # for a class with `version=`, which needs it
 
 
 class _Deleted(enum.Enum):
@@ -61,6 +63,7 @@ class MessageClass:
     revision: int
     upgrades: dict[int, Callable[[dict[str, Any]], dict[str, Any]]]  # by the revision that each one reads
     is_row: bool = False  # generated for a database's table, so the columns have the types and the fields do not
+    version: str | None = None  # the field that orders an object's messages
 
     @cached_property
     def fields(self) -> dict[str, Field]:
@@ -69,6 +72,12 @@ class MessageClass:
             return {field.attribute: field for field in message_adapter(self.cls).read_fields(self.cls)}
         except NameError as error:
             raise TopologyError(f"An annotation of {self.name} cannot be resolved: {error}. Import it.") from None
+
+    @cached_property
+    def scale(self) -> Scale | None:
+        if self.version is None:
+            return None
+        return scale_of(self.name, self.field(self.version, f"version= of {self.name}"))
 
     def field(self, attribute: str, role: str) -> Field:
         if attribute not in self.fields:

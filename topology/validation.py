@@ -62,6 +62,8 @@ def _class_faults(app: Topology, each: MessageClass) -> Iterator[str]:
     for attribute in each.key:
         if not _can_be_key(field := each.field(attribute, f"key= of {each.name}")):
             yield f"The key field {each.name}.{attribute} is a {_shown(field.kinds)}; use a number, text, UUID or date."
+    if each.scale and each.version in each.key:
+        yield f"{each.name}.{each.version} is in both key= and version=, so no object has two versions; remove one."
     for link in each.links:
         parent = app.message_class(link.parent)
         own = [each.field(attribute, f"parents= of {each.name}") for attribute in link.fields]
@@ -150,6 +152,11 @@ def _source_faults(app: Topology, source: Source) -> Iterator[str]:
         yield f"{owner} has both a table and a former for {name}; keep one."
     for mapping in source.tables.values():
         yield from _mapping_faults(mapping)
+        if mapping.message_class.version:
+            yield (
+                f"{owner} follows a table for {mapping.message_class.name}, which has version=, but a deleted row has "
+                "no version. Remove version=, since a table's changes come in order; or use a former."
+            )
     for name in [*source.formed, *(listener.name for listener in source.listeners.values())]:
         if not app.routes_of(source.name, name):
             yield f"{owner} takes in {name}, but no route carries it; add a route or a handler."

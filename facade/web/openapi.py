@@ -75,8 +75,11 @@ def document(context: NodeContext, sources: list[str]) -> dict[str, Any]:
         }
         key = _parameter("key", "path", f"The key: {','.join(context.app.classes[name].key)}.")
         paths[path] = {"post": {**publish, "responses": responses}}
+        deleting = [key, once]
+        if field := context.app.classes[name].version:
+            deleting.append({**_parameter("version", "query", f"The {field} of the delete."), "required": True})
         paths[f"{path}/{{key}}"] = {
-            "delete": {"summary": f"Delete {name}", "parameters": [key, once], "responses": responses}
+            "delete": {"summary": f"Delete {name}", "parameters": deleting, "responses": responses}
         }
     return {
         "openapi": "3.1.0",

@@ -84,7 +84,7 @@ class Publishing:
     def _drafts(self, drafter: Drafter, codec: Codec, request: Request, body: bytes) -> Iterator[list[Draft]]:
         if request.method == "DELETE":
             key = key_to_delete(codec, request.path_params["key"])
-            yield drafter.drafts([Deletion(codec.name, key)])
+            yield drafter.drafts([Deletion(codec.name, key, _version(codec, request.query_params.get("version")))])
             return
         content_type = request.headers.get("Content-Type", "")
         if (kind := _KINDS.get(content_type.partition(";")[0].strip().lower())) is None:
@@ -106,6 +106,15 @@ def _batches(kind: str, body: bytes) -> Iterator[Sequence[Any]]:
         yield from _BATCHES[kind](body)
     except Malformed as error:
         raise Refusal(400, f"The body is no array of messages. {error} Nothing was published.") from None
+
+
+def _version(codec: Codec, text: str | None) -> Any:
+    if text is None or not codec.declared.version:
+        return text
+    try:
+        return codec.fields[codec.declared.version].from_key([text])[0]
+    except InvalidMessage as error:
+        raise Refusal(400, f"?version= is wrong. {error} In a URL, write + as %2B.") from None
 
 
 def _id_field(codec: Codec, name: str | None) -> Field | None:
@@ -132,6 +141,7 @@ def _request_of(request: Request, body: bytes) -> tuple[str, bytes] | None:
     if not 0 < len(key) <= MAX_KEY_BYTES:
         raise Refusal(400, "Idempotency-Key needs 1 byte to 4 KiB.")
     digest = hashlib.sha256(repr((request.method, request.path_params)).encode())
+    digest.update(request.query_params.get("version", "").encode())
     digest.update(body)
     return key, digest.digest()
 

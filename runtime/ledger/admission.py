@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 
-from restante.runtime.ledger import deletes, possible_children, queueing
+from restante.runtime.ledger import deletes, lateness, possible_children, queueing, waiters
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.readiness import classify, classify_heads
 from restante.runtime.ledger.records import (
@@ -17,7 +17,7 @@ from restante.runtime.ledger.records import (
     QueuedVersion,
 )
 from restante.runtime.ledger.transitions import READY
-from restante.runtime.messages.frames import DELETE, FILTERED, PUT, FrameView, ParentColumn
+from restante.runtime.messages.frames import DELETE, FILTERED, PUT, FrameView, ParentColumn, Version
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.structs import Opaque, reader, replace
 from restante.runtime.scheduling.plan import Plan
@@ -72,17 +72,33 @@ def admit(ledger: Ledger, frame_id: int, frame: FrameView) -> None:
     if possible_children.may_exist(ledger, name):
         possible_children.admit(ledger, name, object_ids, message_ids, ops)
 
+    versions: Sequence[Version | None] = ()
+    if plan.scale and frame.versions:
+        summary.scales[name], versions = frame.versions
+
     # Usually a frame has only puts, each the only message of its object. Those go in without a call for each.
     heads = {}
     if not (summary.counted or plan.holds_parents) and ops.count(PUT) == frame.count:
         heads = dict(zip(object_ids, map(Head, message_ids, ops, all_parents, repeat(READY))))
-    if is_usual := len(heads) == frame.count and not any(map(ledger.heads.get, object_ids)):
+    is_usual = len(heads) == frame.count and not any(map(ledger.heads.get, object_ids))
+    if versions and (None in versions or any(map(lateness.is_late, repeat(ledger), object_ids, versions))):
+        is_usual = False
+    superseded = set()
+    if is_usual:
         ledger.add_heads(name, heads)
+        ledger.versions.put_all(dict(zip(message_ids, versions)))
+    elif versions:
+        for object_id, message_id, op, own, version in zip(object_ids, message_ids, ops, all_parents, versions):
+            if not _admit_version(
+                ledger, object_id, Head(message_id, op, () if op == FILTERED else own, READY), version
+            ):
+                superseded.add(object_id)
     else:
         for object_id, message_id, op, own in zip(object_ids, message_ids, ops, all_parents):
             _admit_one(ledger, object_id, message_id, op, () if op == FILTERED else own)
     if frame.label.only:
-        _doubt_presence(ledger, name, [object_id for object_id, op in zip(object_ids, ops) if op == PUT])
+        resent = [each for each, op in zip(object_ids, ops) if op == PUT and each not in superseded]
+        _doubt_presence(ledger, name, resent)
     if is_usual:
         classify_heads(ledger, name, object_ids, heads.values())
     classify(ledger)
@@ -100,6 +116,33 @@ def _doubt_presence(ledger: Ledger, name: str, resent: list[ObjectId]) -> None:
             if presence is not None and presence is not FOUND and (head := ledger.heads.get(object_id)):
                 note = replace(head.note, had_row=True, possible_parents=presence + head.note.possible_parents)
                 ledger.set_note(object_id, head.message_id, note)
+
+
+def _admit_version(ledger: Ledger, object_id: ObjectId, message: Head, version: Version | None) -> bool:
+    """Returns False if the message has come too late."""
+    if version is None or not lateness.is_late(ledger, object_id, version):
+        version = lateness.to_keep(ledger, object_id, message.op, version)
+        _admit_one(ledger, object_id, message.message_id, message.op, message.parents)
+    elif message.op == PUT and lateness.may_go_first(ledger, object_id, version, message.parents):
+        _admit_first(ledger, object_id, message)
+    else:
+        ledger.supersede_late(object_id, message)
+        return False
+    ledger.versions.put(message.message_id, version)
+    return True
+
+
+def _admit_first(ledger: Ledger, object_id: ObjectId, first: Head) -> None:
+    """The head gives up its wait, and begins it anew when its turn comes again."""
+    head = ledger.heads.require(object_id)
+    waiters.leave(ledger, object_id, waiters.awaitable(head))
+    note = replace(head.note, due=None, waits=0, possible_child=None, watching=(), postponed=0, error="", kind="")
+    ledger.put_ahead(object_id, head, note, first)
+    deletes.count_referrer(ledger, first.message_id, first.parents, NO_NOTE)
+    if ledger.plan.classes[object_id.name].holds_parents:
+        former = [*note.former_parents, *(parent for parent in first.parents if parent not in head.parents)]
+        deletes.set_former_parents(ledger, object_id, head.message_id, former, note.early_deletes)
+    ledger.to_classify.append(object_id)
 
 
 def _admit_one(ledger: Ledger, object_id: ObjectId, message_id: int, op: int, parents: Objects) -> None:

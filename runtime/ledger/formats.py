@@ -6,6 +6,7 @@ from restante.runtime.ledger.records import (
     AdmittedFrame,
     ChildrenPage,
     Head,
+    LastVersion,
     MessageRef,
     PendingDelete,
     Presence,
@@ -13,6 +14,7 @@ from restante.runtime.ledger.records import (
     Waiters,
 )
 from restante.runtime.ledger.tables import Format
+from restante.runtime.messages.frames import Version
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.structs import Opaque, reader
 
@@ -48,5 +50,7 @@ PENDING_DELETES = Format[ObjectId, tuple[PendingDelete, ...]](
 POSSIBLE_CHILDREN = Format[ChildrenPage, tuple[MessageRef, ...]](
     reader(list[ChildrenPage]), reader(list[tuple[MessageRef, ...] | None])
 )
+VERSIONS = Format[int, Version](_numbers, reader(list[Version | None]))
+LAST_VERSIONS = Format[ObjectId, LastVersion](_object_ids, reader(list[LastVersion | None]))
 FRAMES = Format[int, AdmittedFrame](_numbers, reader(list[AdmittedFrame | None]))
 PAGES = Format[object, object](list, list)  # a page gets its type from the queue that reads it

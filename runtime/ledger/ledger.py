@@ -1,7 +1,7 @@
 """The state of one receiver: what is unsettled, what is present in the target, and who waits for whom.
 
 Invariants:
-- An object with unsettled messages has a head, the oldest of them. Only a head is ever ready, waiting or failed; the
+- An object with unsettled messages has a head, the first of them. Only a head is ever ready, waiting or failed; the
   others are queued behind it. That gives order per object.
 - Heads are the truth. Ready queues, waiter lists and timers hold hints, and each use checks the head.
 - A head that is not running is in a ready queue, or on the waiter list of the object it waits for, or has a timer, or
@@ -33,7 +33,16 @@ from restante.runtime.ledger.records import (
 )
 from restante.runtime.ledger.summary import Summary
 from restante.runtime.ledger.tables import Format, Journaled, K, ReadOnlyTable, Stored, Table, V
-from restante.runtime.ledger.transitions import APPLIED, BEHIND, DISCARDED, NEEDS_OPERATOR, NEW, READY, State
+from restante.runtime.ledger.transitions import (
+    APPLIED,
+    BEHIND,
+    DISCARDED,
+    NEEDS_OPERATOR,
+    NEW,
+    READY,
+    SUPERSEDED,
+    State,
+)
 from restante.runtime.messages.frames import FrameView
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.structs import reader, replace
@@ -74,6 +83,8 @@ class Ledger:
         self.pending_deletes = table("doomed", formats.PENDING_DELETES)
         self.late_referrers = table("late", formats.NUMBERS_BY_MESSAGE)
         self.possible_children = table("strangers", formats.POSSIBLE_CHILDREN)
+        self.versions = table("versions", formats.VERSIONS)  # these two are explained in lateness.py
+        self.last_versions = table("last_versions", formats.LAST_VERSIONS)
         self.frames = table("frames", formats.FRAMES)  # by frame number
         self.pages = table("pages", formats.PAGES)  # of the queues, and of long waiter lists
 
@@ -159,6 +170,15 @@ class Ledger:
             queue = VersionQueue(before.first_id, message_id, before.length + 1)
         self._heads.put(object_id, replace(head, queue=queue))
 
+    def put_ahead(self, object_id: ObjectId, head: Head, note: Note, first: Head) -> None:
+        """Queues a head, with this note, behind a new one. That is READY until it is classified."""
+        self._count(object_id.name, head.state, BEHIND)
+        self._count(object_id.name, NEW, READY)
+        self.failed.put(head.message_id, None)
+        rest = head.queue or VersionQueue(0, head.message_id, 0)
+        self._queued.put(head.message_id, QueuedVersion(head.op, head.parents, note or None, rest.first_id))
+        self._heads.put(object_id, replace(first, queue=VersionQueue(head.message_id, rest.last_id, rest.length + 1)))
+
     def move(self, object_id: ObjectId, head: Head, state: State, note: Note) -> None:
         """Changes the state and the note of a head that stays unsettled."""
         self._count(object_id.name, head.state, state)
@@ -199,6 +219,13 @@ class Ledger:
 
     def discard_unadmitted(self, name: str, messages: int) -> None:
         self._count(name, NEW, DISCARDED, messages)
+
+    def supersede_late(self, object_id: ObjectId, message: Head) -> None:
+        """For a message that is being admitted, and never becomes a head."""
+        if self.observer:
+            self.observer.settled([object_id], [message], SUPERSEDED)
+        self._count(object_id.name, NEW, SUPERSEDED)
+        self.release_frames([message])
 
     # Changes that leave the state as it is.
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain
 
-from restante.runtime.ledger import deletes, delivered, possible_children, queueing, versions, waiters, waking
+from restante.runtime.ledger import deletes, delivered, lateness, possible_children, queueing, versions, waiters, waking
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.parents import is_met, unmet
 from restante.runtime.ledger.queues import ReadyLane, Timer, TimerKind
@@ -149,12 +149,14 @@ def _hold_deletes(ledger: Ledger, name: str, held: Mapping[ObjectId, ObjectId | 
 
 
 def _supersede(ledger: Ledger, object_id: ObjectId) -> None:
-    """Under latest_wins, lets an object's later messages supersede its head."""
+    """Lets an object's later messages supersede its head: under latest_wins, or if they are its only way on."""
     plan, head = ledger.plan.classes.get(object_id.name), ledger.heads.get(object_id)
-    if not (plan and plan.latest_wins and head and head.queue) or object_id in ledger.running:
+    if not (plan and head and head.queue) or object_id in ledger.running:
+        return
+    if not (plan.latest_wins or (plan.scale and lateness.must_give_way(ledger, object_id, head))):
         return
     choice = versions.choose(ledger, object_id, head)
-    while (head := ledger.heads.get(object_id)) and head.message_id < choice.message_id:
+    while (head := ledger.heads.get(object_id)) and choice.message_id not in (0, head.message_id):
         settle(ledger, [object_id], SUPERSEDED)
     if head and choice.lacking and head.state in (WAITING, RETRYING, FAILED, ORPHANED):
         waking.watch(ledger, object_id, head, choice.lacking)

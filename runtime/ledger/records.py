@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Final, Literal, NamedTuple, Self
 from msgspec import field
 
 from restante.runtime.ledger.transitions import State
+from restante.runtime.messages.frames import Version
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.structs import Record, replace
 
@@ -147,6 +148,14 @@ class QueuedVersion(Record, frozen=True):
 
 
 Message = Head | QueuedVersion
+
+
+class LastVersion(Record, frozen=True):
+    """What is kept of an object's last settled message, if its class has `version=`."""
+
+    version: Version
+    op: int
+    state: State
 
 
 class PendingDelete(Record, frozen=True):

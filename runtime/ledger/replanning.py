@@ -24,6 +24,7 @@ def _shape(plan: ClassPlan) -> ClassShape:
         has_found_parents=plan.has_found_parents,
         is_table=plan.is_table,
         latest_wins=plan.latest_wins,
+        scale=plan.scale,
     )
 
 
@@ -33,9 +34,24 @@ def rescoped(plan: Plan, summary: Summary) -> Iterator[str]:
     for name, per_source in scopes.items():
         if (own := plan.classes.get(name)) and own.per_source != per_source:
             if summary.count(name, *UNSETTLED) or (
-                summary.count(name, APPLIED) and (own.has_children or summary.has_memos)
+                summary.count(name, APPLIED) and (own.has_children or summary.has_memos or name in summary.scales)
             ):
                 yield name
+
+
+def rescaled(plan: Plan, summary: Summary) -> Iterator[str]:
+    """The classes whose `version=` cannot be compared with the versions that the ledger holds."""
+    return (
+        name for name, own in plan.classes.items() if own.scale and summary.scales.get(name, own.scale) != own.scale
+    )
+
+
+def unversioned(plan: Plan, summary: Summary) -> Iterator[str]:
+    """The classes that have gained `version=` while the ledger has unsettled messages, whose versions it lacks."""
+    for name, own in plan.classes.items():
+        shape = summary.shapes.get(name)
+        if own.scale and not (shape and shape.scale) and summary.count(name, *UNSETTLED):
+            yield name
 
 
 def replan(ledger: Ledger) -> None:

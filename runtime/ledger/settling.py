@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from restante.runtime.ledger import deletes, delivered, filtered_parents, possible_children, waiters, waking
+from restante.runtime.ledger import deletes, delivered, filtered_parents, lateness, possible_children, waiters, waking
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.records import Head
 from restante.runtime.ledger.transitions import APPLIED, PARKED, SUPERSEDED, State
@@ -19,6 +19,8 @@ def settle(ledger: Ledger, object_ids: Sequence[ObjectId], state: State) -> None
     ledger.end_heads(name, object_ids, heads, state)
     if state is APPLIED:
         delivered.record(ledger, name, object_ids, heads)
+    if name in ledger.summary.scales:
+        lateness.record(ledger, object_ids, heads, state)
     ledger.release_frames(heads)
     # Most messages are puts that were applied at once, and those need nothing more.
     are_all_unusual = state is not APPLIED or bool(ledger.summary.counted)

@@ -6,6 +6,7 @@ from restante.runtime.ledger.queues import Chore, Ends, ReadyLane, TimerQueue
 from restante.runtime.ledger.transitions import State
 from restante.runtime.messages.structs import Opaque, Record
 from restante.runtime.scheduling.pauses import Pause
+from restante.topology.versioning import Scale
 
 Classes = dict[str, bool]  # a set of names, as msgpack can hold one
 ALL_CLASSES = ""
@@ -22,6 +23,7 @@ class ClassShape(Record, frozen=True):
     is_table: bool
     latest_wins: Opaque  # as the topology has it, where any value counts as true or false
     is_routed: bool = True
+    scale: Scale | None = None
 
 
 class Summary(Struct):
@@ -39,6 +41,7 @@ class Summary(Struct):
     unlinked: Classes = {}  # with objects whose parents `present` lacks
     shapes: dict[str, ClassShape] = {}  # by class, as `replanning` last saw the plan
     scopes: dict[str, bool] = {}  # by class: `per_source`, as an upgrade found it where there was no shape
+    scales: dict[str, Scale] = {}  # by class: that of the versions which the ledger holds
     lacking: tuple[str, ...] = ()  # classes that have to arrive before others can go on
     filtered_parents: int = field(default=0, name="left_out")  # entries in the queue by which that table is trimmed
     demand: dict[str, int] = {}  # by class: the priority of a child that waits for one of its frames

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from restante.runtime.faults.backoff import backoff
-from restante.runtime.ledger import deletes, filtered_parents, possible_children, queueing, waiters, waking
+from restante.runtime.ledger import deletes, filtered_parents, lateness, possible_children, queueing, waiters, waking
 from restante.runtime.ledger.batches import FiredTimers, LookupBatch, Report
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.parents import unmet
@@ -207,7 +207,7 @@ def _is_unanswered(ledger: Ledger, head: Head) -> bool:
 
 
 def _give_up(ledger: Ledger, object_id: ObjectId, head: Head, absent: ObjectId, attempts: int) -> None:
-    cause = "has not arrived"
+    cause = "has been deleted" if lateness.is_gone(ledger, absent) else "has not arrived"
     if ledger.filtered_parents.get(absent):
         cause = "is left out by the route's filter"
     elif filtered_parents.may_be_forgotten(ledger, absent):

@@ -63,14 +63,16 @@ class Transition(NamedTuple):
 # A message that is chained into a batch runs while it is still WAITING or BEHIND, so any result can follow those too.
 TRANSITIONS = {
     READY: Transition("nothing is in its way", (NEW, WAITING, BEHIND, RETRYING, FAILED, ORPHANED), (GROUPED,)),
-    BEHIND: Transition("its object has an earlier message", (NEW,)),
+    BEHIND: Transition("its object has an earlier message", (NEW,), (READY, WAITING, ORPHANED)),
     WAITING: Transition("another object must go first", (READY, BEHIND), (GROUPED, RETRYING, ORPHANED)),
     GROUPED: Transition("it is a row in a cycle", (WAITING,), (ORPHANED,)),
     RETRYING: Transition("its call raised, or met a lock", (READY,), (GROUPED, WAITING, BEHIND, FAILED, ORPHANED)),
     FAILED: Transition("it has no attempts left", (READY,), (GROUPED, WAITING, BEHIND)),
     ORPHANED: Transition("it waited too long, or in a cycle", (WAITING,), (READY, GROUPED, BEHIND)),
     APPLIED: Transition("its batch committed", (READY, GROUPED), (WAITING, BEHIND)),
-    SUPERSEDED: Transition("a later version wins", (READY, WAITING), (GROUPED, BEHIND, RETRYING, FAILED, ORPHANED)),
+    SUPERSEDED: Transition(
+        "a later version wins", (READY, WAITING), (NEW, GROUPED, BEHIND, RETRYING, FAILED, ORPHANED)
+    ),
     DISCARDED: Transition(
         "an operator gave it up", (FAILED, ORPHANED), (NEW, READY, GROUPED, WAITING, BEHIND, RETRYING)
     ),

@@ -13,9 +13,10 @@ from typing import Any
 from zlib import crc32
 
 from restante.runtime.messages.documents import InvalidField, refusal
-from restante.runtime.messages.frames import DELETE, PUT, Frame, Key, Label, ParentColumn
+from restante.runtime.messages.frames import DELETE, PUT, Frame, Key, Label, ParentColumn, VersionColumn
 from restante.runtime.messages.keys import MAX_KEY_BYTES, check_spelling, keys_of, normal_values
 from restante.runtime.messages.packing import Buffer, pack_plain_rows, packer, unpack_rows
+from restante.runtime.messages.scales import versions_of
 from restante.runtime.messages.shapes.base import Misfit, each
 from restante.runtime.messages.shapes.shaping import message_shape
 from restante.runtime.messages.values import FieldCodec
@@ -56,7 +57,8 @@ class Codec:
         }
         self.field_names = tuple(field.name for field in declared.fields.values())
         links = [(link.fields, codecs.app.message_class(link.parent).name) for link in declared.links]
-        links_checksum = f"{crc32(repr((declared.key, links, bool(declared.find_parents))).encode()):x}"
+        indexed = (declared.key, links, bool(declared.find_parents), *(declared.scale or ()))
+        links_checksum = f"{crc32(repr(indexed).encode()):x}"
         # The outbox fills in the source and its epoch.
         self.label = Label("", 0, self.name, declared.revision, self.field_names, links_checksum)
         keyed = {*declared.key, *(attribute for link in declared.links for attribute in link.fields)}
@@ -110,12 +112,31 @@ class Codec:
             if (most := max(counts, default=0)) > MAX_PARENTS:
                 text = f"A {self.name} has {most:,} parents, and the limit is {MAX_PARENTS:,}; split the message."
                 raise InvalidMessage(text, counts.index(most))
-        return Frame(self.label, bytes([PUT]) * len(keys), keys, parents, payloads, list(map(crc32, payloads)))
+        frame = Frame(self.label, bytes([PUT]) * len(keys), keys, parents, payloads, list(map(crc32, payloads)))
+        if (version := self.declared.version) and (scale := self.declared.scale):
+            frame.versions = VersionColumn(scale, versions_of(self.fields[version], columns[version]))
+        return frame
 
-    def deletes(self, given: Sequence[Any]) -> Frame:
+    def deletes(self, given: Sequence[Any], versions: Sequence[Any] = ()) -> Frame:
         """A frame that deletes the objects with these keys."""
         count = len(given)
-        return Frame(self.label, bytes([DELETE]) * count, self.keys(given), [], [b""] * count, [0] * count)
+        frame = Frame(self.label, bytes([DELETE]) * count, self.keys(given), [], [b""] * count, [0] * count)
+        frame.versions = self._versions_of_deletes(list(versions) or [None] * count)
+        return frame
+
+    def _versions_of_deletes(self, given: list[Any]) -> VersionColumn | None:
+        """A delete with no version could neither be told from an old one, nor keep an old put from undoing it."""
+        version, scale = self.declared.version, self.declared.scale
+        for position, value in enumerate(given):
+            if version and value is None:
+                text = f"{self.name} has version={version!r}, so its delete needs a version too; give it version=."
+                raise InvalidMessage(text, position)
+            if not version and value is not None:
+                text = f"A delete has the version {brief(value)}, but {self.name} has no version=; declare that."
+                raise InvalidMessage(text, position)
+        if not (version and scale):
+            return None
+        return VersionColumn(scale, versions_of(field := self.fields[version], field.to_wire(given)))
 
     def _check_spelling(self, attribute: str, column: list[Any]) -> None:
         if attribute in self.declared.key and not self.declared.is_row:

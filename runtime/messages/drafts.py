@@ -91,7 +91,8 @@ class Drafter:
         group = messages if len(positions) == len(messages) else list(map(messages.__getitem__, positions))
         try:
             if type(group[0]) is Deletion:
-                frame = self.codec(group[0].cls).deletes([deletion.key for deletion in group])
+                keys, versions = [each.key for each in group], [each.version for each in group]
+                frame = self.codec(group[0].cls).deletes(keys, versions)
             elif isinstance(group[0], dict | list | tuple | str | type | None):
                 raise InvalidMessage(f"{brief(group[0])} is not a message; give an instance of a message class.")
             else:

@@ -2,7 +2,7 @@
 
     version (1 byte) | envelope size (4) | sealed envelope | numbers | ops | ends | checks | writers | index | payloads
 
-The envelope and the index (keys and parents) are msgpack, and the other columns are little-endian arrays. The
+The envelope and the index (keys, parents and any versions) are msgpack, and the rest are little-endian arrays. The
 envelope has one checksum, the columns share one, and each payload has its own. So one payload can be read and checked
 without the rest, and damage to it stays with its message.
 
@@ -23,6 +23,7 @@ from zlib import crc32
 from restante.runtime.messages.format_1 import from_format_1
 from restante.runtime.messages.packing import Buffer, pack, pack_plain, seal, unpack_as, unseal
 from restante.topology.errors import DamagedRecord
+from restante.topology.versioning import Scale
 
 FORMAT = 2
 MAX_MESSAGES = 4096
@@ -32,6 +33,7 @@ PUT, DELETE, FILTERED, UNDECIDED = range(4)
 """What a message asks for. FILTERED is a marker with no payload. UNDECIDED is a PUT whose filter gave no answer."""
 
 Key = Any  # int, float, str or bytes, or a tuple of them
+Version = int | str  # a value of a `version=` field: a whole number, or the text of a decimal one
 
 _HEADER_BYTES = 21  # of each message in the columns: number (8), op (1), end (4), checksum (4) and writer (4)
 _PREFIX = struct.Struct("<BI")
@@ -42,6 +44,11 @@ class ParentColumn(NamedTuple):
 
     parent: str | None  # the parent class, or None if a message may have any number of parents
     refs: Sequence[object]  # for each message its key of that class; with no class, its (class, key) pairs
+
+
+class VersionColumn(NamedTuple):
+    scale: Scale
+    versions: Sequence[Version | None]  # None only in a frame from before its class had this scale
 
 
 class FrameIndex(NamedTuple):
@@ -88,7 +95,10 @@ class _Envelope(NamedTuple):
     traces: dict[int, Any]
 
 
-_StoredIndex = tuple[tuple[Any, ...], tuple[tuple[str | None, tuple[Any, ...]], ...]]
+class _StoredIndex(NamedTuple):
+    keys: tuple[Any, ...]
+    parents: tuple[tuple[str | None, tuple[Any, ...]], ...]
+    versions: tuple[Scale, tuple[Any, ...]] | None = None
 
 
 @dataclass
@@ -104,13 +114,14 @@ class Frame:
     numbers: Sequence[int] = ()
     traces: dict[int, Any] = field(default_factory=dict)  # by position, for the few messages that are traced
     writers: Sequence[int] = ()  # none until the outbox has accepted the messages
+    versions: VersionColumn | None = None
 
     def __len__(self) -> int:
         return len(self.ops)
 
     def encode(self) -> bytes:
         ends = array("I", accumulate(map(len, self.payloads)))
-        index = pack_plain((self.keys, self.parents))
+        index = pack_plain((self.keys, self.parents, self.versions) if self.versions else (self.keys, self.parents))
         writers = array("I", self.writers) or bytes(4 * len(self))
         columns = b"".join([array("Q", self.numbers), self.ops, ends, array("I", self.checks), writers, index])
         envelope = seal(pack(_Envelope(self.label, len(self), len(columns), crc32(columns, FORMAT), self.traces)))
@@ -130,6 +141,7 @@ class Frame:
             pick(self.numbers),
             {new: self.traces[old] for new, old in enumerate(positions) if old in self.traces},
             pick(self.writers),
+            self.versions and VersionColumn(self.versions.scale, pick(self.versions.versions)),
         )
 
     def with_ops(self, ops: bytes) -> "Frame":
@@ -144,7 +156,7 @@ class Frame:
     @property
     def shape(self) -> tuple[Any, ...]:
         """Equal for frames that can be joined."""
-        return self.label, [column.parent for column in self.parents]
+        return self.label, [column.parent for column in self.parents], self.versions and self.versions.scale
 
 
 def join(frames: Sequence[Frame]) -> Frame:
@@ -154,6 +166,7 @@ def join(frames: Sequence[Frame]) -> Frame:
         return list(chain.from_iterable(columns))
 
     starts = accumulate(map(len, frames), initial=0)
+    versioned = [frame.versions for frame in frames if frame.versions]
     return Frame(
         frames[0].label,
         b"".join(frame.ops for frame in frames),
@@ -167,6 +180,7 @@ def join(frames: Sequence[Frame]) -> Frame:
         flat(frame.numbers for frame in frames),
         {start + at: trace for start, frame in zip(starts, frames) for at, trace in frame.traces.items()},
         flat(frame.writers or [0] * len(frame) for frame in frames),
+        VersionColumn(versioned[0].scale, flat(each.versions for each in versioned)) if versioned else None,
     )
 
 
@@ -207,13 +221,22 @@ class FrameView:
         return self
 
     @cached_property
-    def index(self) -> FrameIndex:
-        keys, parents = unpack_as(
+    def _stored_index(self) -> _StoredIndex:
+        stored: _StoredIndex = unpack_as(
             _StoredIndex, self.verified()._columns[_HEADER_BYTES * self.count :], "A frame's index"
         )
-        if any(len(column) != self.count for column in (keys, *(column for _, column in parents))):
+        named = [*stored.parents, stored.versions] if stored.versions else stored.parents
+        if any(len(column) != self.count for column in (stored.keys, *(column for _, column in named))):
             raise self._damaged()
-        return FrameIndex(keys, tuple(starmap(ParentColumn, parents)))
+        return stored
+
+    @cached_property
+    def index(self) -> FrameIndex:
+        return FrameIndex(self._stored_index.keys, tuple(starmap(ParentColumn, self._stored_index.parents)))
+
+    @property
+    def versions(self) -> VersionColumn | None:
+        return VersionColumn(*stored) if (stored := self._stored_index.versions) else None
 
     @property
     def packed_index(self) -> bytes:
@@ -228,4 +251,6 @@ class FrameView:
         keys, parents = self.index
         payloads = self.payloads(range(self.count))
         ops, traces = bytes(self.ops), dict(self.traces)
-        return Frame(self.label, ops, keys, parents, payloads, self.checks, self.numbers, traces, self.writers)
+        return Frame(
+            self.label, ops, keys, parents, payloads, self.checks, self.numbers, traces, self.writers, self.versions
+        )

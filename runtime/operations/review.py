@@ -20,9 +20,10 @@ from restante.runtime.ledger import admission, commands
 from restante.runtime.ledger.commands import Command
 from restante.runtime.ledger.records import FailureRecord, Head, MessageRef, frame_number_of
 from restante.runtime.ledger.transitions import RUNNABLE
-from restante.runtime.messages.frames import DELETE, FILTERED, Key
+from restante.runtime.messages.frames import DELETE, FILTERED, Key, Version
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.packing import pack
+from restante.runtime.messages.scales import is_older
 from restante.runtime.operations.at_source import DONE, AtSource, Shown
 from restante.runtime.operations.key_text import key_text, parse_key
 from restante.runtime.operations.ledger_view import LedgerView, view
@@ -242,6 +243,10 @@ class Review:
                 frame.label = frame.label._replace(source=seen.frame_of(failure.number)[0].label.source)
             except DamagedRecord:
                 raise UsageError(f"{failure.title} has been settled meanwhile.") from None
+            if frame.versions and not _has_version(seen, failure.number, frame.versions.versions[0]):
+                raise UsageError(
+                    f"An edit cannot change the version of {failure.title}; discard it and publish a new message."
+                )
             frame.numbers = [0]
             (parents,) = admission.parents(seen.ledger.plan, frame.parents, frame.label.source, 1)
         self._record_on(commands.EDIT, [failure], before=failure.payload)
@@ -289,6 +294,12 @@ class Review:
         with self._context.node.read() as txn:
             skipped = max(0, node.ACTIONS.totals(txn).get("", 0) - most)
             return [entry.value for entry in islice(node.ACTIONS.entries(txn, ""), skipped, None)]
+
+
+def _has_version(seen: LedgerView, message_id: int, version: Version | None) -> bool:
+    """A message has its place among those of its object by the version that it came with."""
+    own = seen.ledger.versions.get(message_id)
+    return own is not None and version is not None and not is_older(own, version) and not is_older(version, own)
 
 
 def _retries(messages: Sequence[MessageRef], rate: float | None) -> Iterator[Command]:

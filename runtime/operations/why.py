@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from itertools import islice, starmap
 from typing import Any, NamedTuple
 
-from restante.runtime.ledger import filtered_parents, waiters
+from restante.runtime.ledger import filtered_parents, lateness, waiters
 from restante.runtime.ledger.causes import Tracer
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.records import FOUND, Head, Kind
-from restante.runtime.ledger.transitions import NEEDS_OPERATOR, ORPHANED, RUNNABLE
+from restante.runtime.ledger.transitions import APPLIED, FILTERED_OUT, NEEDS_OPERATOR, ORPHANED, RUNNABLE
 from restante.runtime.messages.frames import DELETE, FILTERED, PUT, Key
 from restante.runtime.messages.object_ids import ObjectId
+from restante.runtime.messages.scales import version_text
 from restante.runtime.operations.key_text import key_text
 from restante.runtime.operations.ledger_view import LedgerView, view
 from restante.runtime.stages.context import NodeContext
@@ -64,6 +65,26 @@ def _blocked_by(ledger: Ledger, row: ObjectId) -> str:
         if (head := ledger.heads.get(object_id)) and head.note.kind == Kind.BLOCKED:
             return f"{'' if head.op == PUT else 'the delete of '}{object_id.title}"
     return ""
+
+
+def _describe_version(ledger: Ledger, object_id: ObjectId, finding: Finding) -> None:
+    """For a class with `version=`, the ledger knows how an object's last message has ended."""
+    plan, version = ledger.plan.classes.get(object_id.name), lateness.newest(ledger, object_id)
+    if not (plan and plan.scale):
+        return
+    last = None if ledger.heads.get(object_id) else ledger.last_versions.get(object_id)
+    if last and finding.state in ("missing", "unknown"):
+        if last.op == DELETE and last.state is APPLIED:
+            finding.text = "has been deleted"
+        elif last.op == FILTERED and last.state in (APPLIED, FILTERED_OUT):
+            finding.text = "is left out by the route's filter"
+        elif last.state is APPLIED and not plan.remembered:
+            finding.state, finding.text = "applied", "is applied"
+    if finding.state == "missing" and finding.text.startswith("has never"):
+        finding.text += ", or was discarded"
+    if version is not None:
+        least = version_text(plan.scale, version)
+        finding.text = f"{finding.text.rstrip('.')} (a message whose {plan.scale.field} is before {least} is too late)"
 
 
 class Why:
@@ -142,12 +163,15 @@ class Why:
             if head.queue and search:
                 behind = f"{head.queue.length:,} later of its messages wait behind it"
                 finding.text = f"{finding.text.rstrip('.')}; {behind}"
+            if head.state in NEEDS_OPERATOR:
+                _describe_version(seen.ledger, object_id, finding)
             return finding
         sources = seen.queued_sources(object_id.name, object_id.key) if search else []
         if any(object_id.source in (None, source) for source in sources):
             finding.state, finding.text = "queued", "is queued" + self._standstill(seen, finding)
         else:
             self._describe_settled(seen, object_id, finding)
+            _describe_version(seen.ledger, object_id, finding)
         return finding
 
     def _describe_settled(self, seen: LedgerView, object_id: ObjectId, finding: Finding) -> None:

@@ -115,9 +115,11 @@ class Publisher:
             raise
         return new
 
-    def delete(self, cls: type | str, key: Any, *, id: str | int | UUID | None = None, db: Any = None) -> bool:
-        """Publishes the delete of an object. A composite key is a tuple."""
-        return not self._deliver(self.drafter.drafts([Deletion(cls, key)], _checked_ids(id)), db)
+    def delete(
+        self, cls: type | str, key: Any, *, version: Any = None, id: str | int | UUID | None = None, db: Any = None
+    ) -> bool:
+        """Publishes the delete of an object. A composite key is a tuple. A class with `version=` needs `version`."""
+        return not self._deliver(self.drafter.drafts([Deletion(cls, key, version)], _checked_ids(id)), db)
 
     def register(self, cls: type | str, *keys: Any, db: Any = None) -> None:
         """Notes that objects changed. The source's former builds their messages, from their state at that time."""

@@ -221,6 +221,7 @@ class Layout:
             batch_seconds=seconds,
             put=put,
             delete=delete,
+            scale=declared.scale,
         )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from restante.runtime.messages.frames import DELETE
+from restante.topology.versioning import Scale
 
 
 class WaitBudget(NamedTuple):
@@ -51,6 +52,7 @@ class ClassPlan(NamedTuple):
     batch_seconds: float
     put: CallPlan
     delete: CallPlan
+    scale: Scale | None = None  # of its `version=`
 
     def calls(self, op: int) -> CallPlan:
         return self.delete if op == DELETE else self.put

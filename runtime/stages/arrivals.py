@@ -6,6 +6,7 @@ from itertools import islice
 
 from restante.runtime.ledger.arrivals import Accepted, Arrival
 from restante.runtime.messages.frames import FrameView, NodeStream
+from restante.runtime.messages.reading import with_versions
 from restante.runtime.scheduling.streams import Cursor, Stream
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.receiving import damaged_frame
@@ -55,7 +56,7 @@ class PoolArrivals:
             return None
         self.taken.setdefault(stream, []).append(entry)
         self._advance(stream)
-        return frame
+        return with_versions(self._context.codecs[name], frame) if self._context.app.classes[name].version else frame
 
     def lacks(self, stream: Stream, epoch: int, number: int, frame_id: int | None = None) -> bool:
         if (key := (stream, epoch, number)) not in self._upstream_holds:

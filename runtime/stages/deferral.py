@@ -173,10 +173,24 @@ class Deferral(Stage):
 
 
 def check_scopes(context: NodeContext, receiver: str) -> None:
-    """Under another scope an object would be a second one, with no order between the two."""
+    """Under another scope an object would be a second one, with no order between the two.
+
+    Nor is there one between versions of two scales.
+    """
     with context.pool(receiver).read() as txn:
         summary = local_pool.read_summary(txn)
-    for name in replanning.rescoped(context.layout.plan(context.app.receivers[receiver]), summary):
+    plan = context.layout.plan(context.app.receivers[receiver])
+    for name in replanning.rescaled(plan, summary):
+        raise TopologyError(
+            f"version= of {name} is {plan.classes[name].scale}, and receiver {receiver!r} knows its objects by "
+            f"{summary.scales[name]}. Put it back; or let the backlog drain, give the class a new name=, and resend it."
+        )
+    for name in replanning.unversioned(plan, summary):
+        raise TopologyError(
+            f"{name} has gained version=, and receiver {receiver!r} has begun on messages without it. "
+            "Take it out, drain, retry or discard those that have failed, and then add it again."
+        )
+    for name in replanning.rescoped(plan, summary):
         raise TopologyError(
             f"{name} has gained or lost scope='source', and receiver {receiver!r} knows its objects the other way. "
             "Put it back; or let the backlog drain, give the class a new name=, and resend it."

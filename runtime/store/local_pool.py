@@ -35,6 +35,7 @@ FOLLOW_UPS = Lanes("follow_ups")  # stored drafts, until formation has moved the
 TRACED = Records("traced")  # by message: the trace of one that is unsettled, and its present wait
 JOURNAL = Records("journal")
 _LEDGER_TABLES = "heads later present left_out failed waiters wanted referrers doomed late strangers frames pages"
+_LEDGER_TABLES += " versions last_versions"
 LEDGER = {name: Records(f"ledger.{name}", is_plain=True) for name in _LEDGER_TABLES.split()}
 
 REPORTS = Records("reports", is_plain=True)  # by batch id

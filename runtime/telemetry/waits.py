@@ -68,7 +68,8 @@ class Waits:
         for object_id in self._touched:
             head = self._ledger.heads.get(object_id)
             for message_id in list(self._message_ids[object_id]):
-                watched, is_settled = self._watched[message_id], head is None or head.message_id > message_id
+                watched = self._watched[message_id]
+                is_settled = head is None or not (head.message_id == message_id or self._ledger.queued.get(message_id))
                 if (
                     awaited := self._awaited(object_id, message_id, head) if head and not is_settled else None
                 ) != watched.awaited:

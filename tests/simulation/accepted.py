@@ -1,6 +1,6 @@
 """The oracle's record of what the sources accepted, and what can be expected of it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import groupby
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from tests.simulation.model import Obj, Row, children_in, parents_of
 class Entry(NamedTuple):
     """A message, as the receiver should take it."""
 
-    position: int  # in the order of acceptance
+    position: int  # in the order of acceptance; for shuffled events, in that of their versions
     burst: int  # the messages of one burst were accepted before the receiver could act on any of them
     obj: Obj
     row: Row | None  # what it writes
@@ -38,9 +38,14 @@ class Accepted:
         self.entries = []
         self.of_object = defaultdict(list)
         self.of_version = {}
+        self.sent = Counter()  # by class, with the old events that came again and must have no effect
         self.is_filtering = "filter" in config and "late_filter" not in config
 
     def add_burst(self, changes):
+        self.sent.update(obj.name for obj, _ in changes)
+        self.expect(changes)
+
+    def expect(self, changes):
         burst = len(self.entries)
         for obj, row in changes:
             is_left_out = bool(row and not row.is_shown and self.is_filtering)

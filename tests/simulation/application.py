@@ -4,7 +4,7 @@ from collections import deque
 from itertools import count, groupby
 
 from restante import DELETED, Deletion
-from tests.simulation.model import CLASSES, Change
+from tests.simulation.model import CLASSES, Change, Event
 
 
 class Application:
@@ -14,10 +14,27 @@ class Application:
         self._versions = count(1)
         self.rows = dict(history.old_rows)
         self.unpublished = deque(history.bursts)
+        self._events = []  # that were published directly
+        if "shuffled" in self._config:
+            self._shuffle()
+
+    def _shuffle(self):
+        """All changes happen at the start. The oracle hears of them in order, and the receiver does not."""
+        events = [self._event(*change) for burst in self.unpublished for change in burst]
+        for event in events:
+            self._world.accepted.expect([event.change])
+        self.rows.update(change for burst in self.unpublished for change in burst)
+        random, reach = self._world.random, self._world.random.choice((3, 10, 100))
+        self.unpublished = deque(
+            [each] for each in sorted(events, key=lambda each: each.version + reach * random.random())
+        )
 
     def publish(self, bursts):
         """Publishes so many bursts, in as few calls as their sources allow."""
         taken = [self.unpublished.popleft() for _ in range(min(bursts, len(self.unpublished)))]
+        if "shuffled" in self._config:
+            self._send([event for (event,) in taken])
+            return
         changes = [(self._source_of(change.obj), change) for burst in taken for change in burst]
         calls = [
             (source, is_formed, [change for _, change in run])
@@ -28,6 +45,23 @@ class Application:
         # Across the link, what a later call accepts may still be on its way when the receiver acts.
         for burst in published if "link" in self._config else [[change for call in published for change in call]]:
             self._world.accepted.add_burst(burst)
+        if "versions" in self._config:
+            # At a handler, what the filter leaves out supersedes nothing.
+            tables = self._config.tables
+            newest = {
+                obj: version for (obj, row), version in self._events if not row or row.is_shown or obj.name in tables
+            }
+            old = [event for event in self._events if event.version < newest.get(event.change.obj, 0)]
+            self._send(self._world.random.sample(old, min(len(old), 2)))
+
+    def _send(self, events):
+        """For events whose place in their objects' histories the oracle knows already."""
+        world = self._world
+        for source, run in groupby(events, lambda event: self._source_of(event.change.obj)):
+            world.note("{} publishes {}, out of order", source, run := list(run))
+            with world.cluster.undisturbed():
+                world.cluster.publisher(source).publish_many(map(self._message, run))
+            world.accepted.sent.update(event.change.obj.name for event in run)
 
     def _source_of(self, obj):
         config = self._config
@@ -45,26 +79,29 @@ class Application:
                 world.note("{} registers {}", source, obj)
                 publisher.register(CLASSES[obj.name], self._config.key_of(obj.id))
             return []
-        changes = [self._versioned(*change) for change in changes]
-        world.note("{} publishes {}", source, changes)
-        publisher.publish_many([self._message(*change) for change in changes])
-        return changes
+        events = [self._event(*change) for change in changes]
+        world.note("{} publishes {}", source, events)
+        publisher.publish_many(map(self._message, events))
+        self._events += events
+        return [event.change for event in events]
 
-    def _versioned(self, obj, row):
-        return Change(obj, row and row._replace(version=next(self._versions)))
+    def _event(self, obj, row):
+        version = next(self._versions) if row or "versions" in self._config else None
+        return Event(Change(obj, row and row._replace(version=version)), version)
 
-    def _message(self, obj, row):
-        return self._config.message_of(obj, row) if row else Deletion(CLASSES[obj.name], self._config.key_of(obj.id))
+    def _message(self, event):
+        (obj, row), config = event.change, self._config
+        return config.message_of(obj, row) if row else Deletion(CLASSES[obj.name], config.key_of(obj.id), event.version)
 
     def former(self, name, source):
         world = self._world
 
         def form(key):
             obj = self._config.obj_of(name, key, source)
-            change = self._versioned(obj, self.rows.get(obj))
-            world.cluster.at_next_commit(self._accept_formed, change)
+            event = self._event(obj, self.rows.get(obj))
+            world.cluster.at_next_commit(self._accept_formed, event.change)
             world.cluster.instant()
-            return self._message(*change) if change.row else DELETED
+            return self._message(event) if event.version else DELETED
 
         return form
 

@@ -51,20 +51,23 @@ FEATURES = {
         "at the end, urgent messages meet a backlog",
         excludes=("tables", "async", "batches", "formers", "restore"),
     ),
+    "versions": Feature(0.3, "classes have version=, and old events come again", excludes=("restore", "rush")),
+    "shuffled": Feature(0.5, "events come in any order", needs=("versions",), excludes=("formers", "late_filter")),
 }
+APART = ("versions", "shuffled")  # drawn by luck of their own, so that a seed without them keeps its story
 SOURCES = ("north", "south")
 _ACTIONS = ("CASCADE", "CASCADE", "RESTRICT", "SET NULL", "NO ACTION")
 _WEAK = (Delivery.AT_LEAST_ONCE, Delivery.AT_LEAST_ONCE, Delivery.AT_MOST_ONCE, Delivery.UNACKNOWLEDGED)
 
 
-def _features(random, wanted, unwanted):
+def _features(seed, random, wanted, unwanted):
     wanted = set(wanted)
     for name in reversed(FEATURES):
         wanted.update(FEATURES[name].needs if name in wanted else ())
     unwanted = {*unwanted, *(other for name in wanted for other in FEATURES[name].excludes)}
     chosen = []
     for name, feature in FEATURES.items():
-        is_drawn = random.random() < feature.odds or name in wanted
+        is_drawn = (Random(f"{name} {seed}") if name in APART else random).random() < feature.odds or name in wanted
         fits = set(feature.needs) <= set(chosen) and not set(feature.excludes) & set(chosen)
         if is_drawn and fits and name not in unwanted:
             chosen.append(name)
@@ -76,7 +79,7 @@ class Config:
 
     def __init__(self, seed, wanted=(), unwanted=()):
         random = Random(f"config {seed}")
-        self.features = _features(random, wanted, unwanted)
+        self.features = _features(seed, random, wanted, unwanted)
 
         def some_classes(feature, among=CLASSES):
             drawn = random.sample(list(CLASSES), random.choice((1, 1, 2, 3)))

@@ -70,6 +70,16 @@ class Change(NamedTuple):
         return f"{self.obj} {self.row}" if self.row else f"delete {self.obj}"
 
 
+class Event(NamedTuple):
+    """A change as it is published."""
+
+    change: Change
+    version: int | None  # of a delete too, if classes have version=
+
+    def __repr__(self):
+        return f"{self.change}" if self.change.row or not self.version else f"{self.change} v{self.version}"
+
+
 def parents_of(obj, row):
     """An object is not counted as its own parent."""
     if row is None:

@@ -12,7 +12,7 @@ def nothing_is_lost(world, *, is_at_rest):
     """`status` shows each accepted message in one state. One that is being handed on may show on both sides."""
     if world.promises.is_restored:
         return
-    sent, statuses = Counter(entry.obj.name for entry in world.accepted.entries), world.operator.statuses()
+    sent, statuses = world.accepted.sent, world.operator.statuses()
     for name in CLASSES:
         counts = Counter()
         for status in (status for status in statuses if MAIN in status.receivers):

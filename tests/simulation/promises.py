@@ -71,6 +71,8 @@ class Promises:
         for child in children:
             is_guarded = obj.name in tables or child.name in tables
             require(not is_guarded, 2, "{} was deleted while {} {} refers to it", obj, child, rows[child])
+        if "shuffled" in self._config:  # the receiver may not have heard of the children's messages
+            return
         removals = [entry for entry in self._to_come(obj) if entry.removes]
         if not removals or any(entry.is_leaving for entry in removals) or not self._is_exact(obj.family):
             return
@@ -137,7 +139,7 @@ class Promises:
 
     def _reach(self, entry):
         obj, config = entry.obj, self._config
-        if not (config.may_skip(obj.name) or config.may_lose(obj.name)):
+        if not (config.may_skip(obj.name) or config.may_lose(obj.name) or "shuffled" in config):
             for earlier in self._to_come(obj):
                 is_idle = earlier.removes and not self._rows.get(obj)
                 is_skipped = self.first_new <= earlier.position < entry.position

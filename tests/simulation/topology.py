@@ -21,9 +21,8 @@ def declare(world):
     scope = "shared" if "shared_scope" in config else "source" if "source_scope" in config else None
     for name, cls in CLASSES.items():
         parents, latest_wins = config.references(name), name in config.latest_wins
-        app.message(key="id", parents=parents, priority=config.priority[name], latest_wins=latest_wins, scope=scope)(
-            cls
-        )
+        options = {"priority": config.priority[name], "latest_wins": latest_wins, "scope": scope}
+        app.message(key="id", parents=parents, version="version" if "versions" in config else None, **options)(cls)
     main = _main_receiver(app, world)
     dead = _dead_receiver(app) if "dead_receiver" in config else None
     for source in (app.source(name, node=NEAR, workers=random.choice((1, 2))) for name in config.sources):

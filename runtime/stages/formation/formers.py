@@ -1,7 +1,8 @@
 """Builds the messages of registered keys. A key has one worker, and is formed again if it is registered meanwhile.
 
 A resend also races with programs that publish directly. While it lasts the outbox notes their keys, and a state that
-was read before such a message came is dropped: the message goes to every receiver, and is at least as new.
+was read before such a message came is dropped: the message goes to every receiver, and is at least as new. With
+`version=` it may be older, so there the key is formed again.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -112,17 +113,16 @@ class Formers:
         drafts = self.draft(name, states)
         _continue_traces(drafts, taken)
         with self._context.node.write() as txn:
-            self.outbox.append(txn, self._for_resend(txn, drafts, task, read_after) if only else drafts, now)
+            if only:
+                touched = {
+                    key for entry in TOUCHED.entries(txn, (self._source, name), read_after) for key in entry.value
+                }
+                drafts = _for_resend(drafts, only, touched)
+                if self._context.app.classes[name].version:
+                    states = {key: state for key, state in states.items() if key not in touched}
+            self.outbox.append(txn, drafts, now)
             self._unregister(txn, name, taken, states)
         return formed | {name}
-
-    def _for_resend(self, txn: Txn, drafts: list[Draft], task: Task, read_after: int) -> list[Draft]:
-        """Addresses drafts to the resend's receiver, without the keys that were published after `read_after`."""
-        touched = {key for entry in TOUCHED.entries(txn, (self._source, task.name), read_after) for key in entry.value}
-        frames = [frame.select([at for at, key in enumerate(frame.keys) if key not in touched]) for frame, *_ in drafts]
-        for frame in frames:
-            frame.label = frame.label._replace(only=task.only)
-        return [Draft(frame, range(len(frame)), None) for frame in frames]
 
     def _call(self, name: str, taken: Sequence[_Page]) -> States:
         """Calls the former for each key, until the step's time is up or the source is unavailable."""
@@ -141,7 +141,10 @@ class Formers:
                 self._heartbeat.enter(entry.number, at, at, TIMEOUT)
                 try:
                     made = calling.call(former, typed := typed_keys[at] if typed_keys else codec.typed_keys([key])[0])
-                    if made is not DELETED and type(made) is not codec.declared.cls:
+                    if made is DELETED and codec.declared.version:
+                        raise InvalidMessage(f"DELETED has no version; return Deletion({name}, key, version=...).")
+                    is_deletion = type(made) is Deletion and made.cls in (name, codec.declared.cls)
+                    if not (made is DELETED or is_deletion or type(made) is codec.declared.cls):
                         raise InvalidMessage(f"The former returned {brief(made)}; return a {name} or DELETED.")
                     states[key] = Deletion(name, typed) if made is DELETED else made
                 except BaseException as raised:
@@ -234,6 +237,14 @@ class Formers:
                     page = _Page.of(lane, entry)
                     states = {page.registered.keys[call.first]: ChildProcessError(call.cause)}
                     self._unregister(txn, lane.name, [page], states)
+
+
+def _for_resend(drafts: list[Draft], receiver: str, touched: set[Key]) -> list[Draft]:
+    """Addresses drafts to the resend's receiver, without the keys that were published since they were read."""
+    frames = [frame.select([at for at, key in enumerate(frame.keys) if key not in touched]) for frame, *_ in drafts]
+    for frame in frames:
+        frame.label = frame.label._replace(only=receiver)
+    return [Draft(frame, range(len(frame)), None) for frame in frames]
 
 
 def _pause_of(entry: Entry) -> Pause:

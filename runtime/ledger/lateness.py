@@ -1,0 +1,98 @@
+"""For a class with `version=`, decides which messages have come too late.
+
+Invariants:
+- An object's unsettled messages stand in the order of their versions, and none is older than its last settled one. So
+  order per object is all that waits, retries and restarts have to keep.
+- `ledger.versions` has the version of each unsettled message. When the message settles, its version moves to
+  `ledger.last_versions`, which outlasts a delete. That of a discarded message is dropped, and so holds back no other.
+- A message that was stored before its class had `version=` may have none, and takes that of the message before it. So
+  does a marker at a handler: it changes nothing there, and in order the handler would have had the older message.
+"""
+
+from collections.abc import Sequence
+
+from restante.runtime.ledger import deletes, queueing
+from restante.runtime.ledger.ledger import Ledger
+from restante.runtime.ledger.parents import unmet
+from restante.runtime.ledger.queues import TimerKind
+from restante.runtime.ledger.records import Head, Kind, LastVersion, Objects
+from restante.runtime.ledger.transitions import DISCARDED, ORPHANED, READY, WAITING, State
+from restante.runtime.messages.frames import DELETE, FILTERED, Version
+from restante.runtime.messages.object_ids import ObjectId
+from restante.runtime.messages.scales import is_older
+
+_SECOND_LOOK = 1.0  # seconds
+
+
+def newest(ledger: Ledger, object_id: ObjectId) -> Version | None:
+    """The version that the object's next message must have at least."""
+    if head := ledger.heads.get(object_id):
+        return ledger.versions.get(head.queue.last_id if head.queue else head.message_id)
+    last = ledger.last_versions.get(object_id)
+    return last.version if last else None
+
+
+def is_late(ledger: Ledger, object_id: ObjectId, version: Version | None) -> bool:
+    return version is not None and (least := newest(ledger, object_id)) is not None and is_older(version, least)
+
+
+def _counts(ledger: Ledger, name: str, op: int) -> bool:
+    return op != FILTERED or bool((plan := ledger.plan.classes.get(name)) and plan.is_table)
+
+
+def to_keep(ledger: Ledger, object_id: ObjectId, op: int, version: Version | None) -> Version | None:
+    """The version under which a message that is not late joins its object's others."""
+    return version if version is not None and _counts(ledger, object_id.name, op) else newest(ledger, object_id)
+
+
+def may_go_first(ledger: Ledger, object_id: ObjectId, version: Version, parents: Objects) -> bool:
+    """For a late put. Whether it has to create its object, because the newer head may be waiting for the children.
+
+    A delete waits for the children that came before it, and an update may refer to one of them. Without this put they
+    would wait for each other. The head must not have had a call, so that nothing goes back to an older version.
+    """
+    plan, head = ledger.plan.classes[object_id.name], ledger.heads.get(object_id)
+    if not head or not plan.has_children or object_id in ledger.running or ledger.present.get(object_id) is not None:
+        return False
+    note, own, last = head.note, ledger.versions.get(head.message_id), ledger.last_versions.get(object_id)
+    if head.state not in (READY, WAITING, ORPHANED) or note.redelivered or note.needs or note.edited or note.had_row:
+        return False
+    if own is None or not is_older(version, own) or (last and not is_older(last.version, version)):
+        return False
+    if any(ledger.pending_deletes.get(parent) or is_gone(ledger, parent) for parent in parents):
+        return False
+    if head.op == DELETE:
+        return deletes.must_wait(ledger, object_id, head)
+    return plan.cyclic and not plan.skips_freely and bool(unmet(ledger, head))
+
+
+def is_gone(ledger: Ledger, object_id: ObjectId) -> bool:
+    """Whether the object's newest message removes it, so that none of its earlier versions can come after."""
+    if object_id.name not in ledger.summary.scales:
+        return False
+    head = ledger.heads.get(object_id)
+    last = ledger.queued.get(head.queue.last_id) if head and head.queue else head or ledger.last_versions.get(object_id)
+    return last is not None and last.op in (DELETE, FILTERED) and _counts(ledger, object_id.name, last.op)
+
+
+def must_give_way(ledger: Ledger, object_id: ObjectId, head: Head) -> bool:
+    """Whether a head may be waiting for an event that came too late, so that only its own later versions can help."""
+    gone = [parent for parent in unmet(ledger, head) if is_gone(ledger, parent)]
+    if head.state is ORPHANED:
+        return bool(gone) or head.note.kind in (Kind.CYCLE, Kind.BLOCKED)
+    if gone and all(parent.name in ledger.coming for parent in gone):  # what is coming may make them again
+        queueing.start_timer_after(ledger, object_id.name, _SECOND_LOOK, TimerKind.SUPERSEDE, [object_id])
+        return False
+    return bool(gone)
+
+
+def record(ledger: Ledger, object_ids: Sequence[ObjectId], heads: Sequence[Head], state: State) -> None:
+    """For heads that have settled."""
+    ended, lasts = [], {}
+    for object_id, head in zip(object_ids, heads):
+        if (version := ledger.versions.get(head.message_id)) is not None:
+            ended.append(head.message_id)
+            if state is not DISCARDED and _counts(ledger, object_id.name, head.op):
+                lasts[object_id] = LastVersion(version, head.op, state)
+    ledger.versions.remove_all(ended)
+    ledger.last_versions.put_all(lasts)
