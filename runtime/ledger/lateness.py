@@ -67,12 +67,16 @@ def may_go_first(ledger: Ledger, object_id: ObjectId, version: Version, parents:
 
 
 def is_gone(ledger: Ledger, object_id: ObjectId) -> bool:
-    """Whether the object's newest message removes it, so that none of its earlier versions can come after."""
+    """Whether the object's newest message removes it, and no put of it is left to be applied."""
     if object_id.name not in ledger.summary.scales:
         return False
-    head = ledger.heads.get(object_id)
-    last = ledger.queued.get(head.queue.last_id) if head and head.queue else head or ledger.last_versions.get(object_id)
-    return last is not None and last.op in (DELETE, FILTERED) and _counts(ledger, object_id.name, last.op)
+    if head := ledger.heads.get(object_id):
+        plan = ledger.plan.classes.get(object_id.name)
+        if plan and plan.findable and ledger.present.get(object_id) is None:  # the target may have it from before
+            return False
+        ops = (message.op for _, message in ledger.messages(head))
+        return _counts(ledger, object_id.name, head.op) and all(op in (DELETE, FILTERED) for op in ops)
+    return (last := ledger.last_versions.get(object_id)) is not None and last.op in (DELETE, FILTERED)
 
 
 def must_give_way(ledger: Ledger, object_id: ObjectId, head: Head) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -189,3 +190,45 @@ def test_a_body_that_stands_still_is_given_up(monkeypatch):
     request = Request({"type": "http", "headers": []}, anyio.sleep_forever)
     with pytest.raises(Refusal, match="stood still"):
         asyncio.run(body_of(request))
+
+
+@dataclass
+class Charge:
+    id: int
+    at: datetime
+
+
+def charging():
+    app = Topology("pay", data_dir=Path("data").absolute())
+    app.message(key="id", version="at")(Charge)
+    app.source("erp")
+    into_list(app, classes=[Charge])
+    return app
+
+
+def test_the_version_of_a_delete_outlives_a_kill(start, stack):
+    file, app = app_file(charging)
+    run = start("run", file, "--http", 0)
+    headers = {"Authorization": f"Bearer {restante('token', file, 'erp').strip()}", "Idempotency-Key": "one"}
+    client = stack.enter_context(
+        httpx.Client(base_url=link_of(run).partition("/#")[0], headers=headers, trust_env=False)
+    )
+    for query, status, words in [
+        ("", 422, "needs a version"),
+        ("?version=soon", 400, "soon"),
+        ("?version=2026-03-04T10:00:00", 422, "time zone"),
+        ("?version=2026-03-04T12:00:00+02:00", 400, "%2B"),
+        ("?version=2026-03-04T12:00:00%2B02:00", 200, "accepted"),
+        ("?version=2026-03-04T11:00:00Z", 422, "Idempotency-Key"),
+    ]:
+        answer = client.delete(f"/sources/erp/Charge/7{query}")
+        assert (answer.status_code, words in answer.text) == (status, True), answer.text
+    described = client.get("/openapi.json").json()["paths"]["/sources/erp/Charge/{key}"]["delete"]
+    assert [each["name"] for each in described["parameters"] if each["required"]] == ["key", "version"]
+    wait_for_count(app, 1)
+    run.restart()
+    restante("publish", file, "erp", "Charge", "-", input='{"id": 7, "at": "2026-03-04T09:59:59.999999Z"}')
+    wait_for_count(app, 1, "superseded")
+    assert "has been deleted (a message whose at is before 2026-03-04T10:00:00+00:00" in restante(
+        "why", file, "Charge", 7
+    )

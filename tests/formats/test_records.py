@@ -18,6 +18,7 @@ from restante.runtime.ledger.queues import Timer, TimerKind, TimerQueue
 from restante.runtime.ledger.records import (
     AdmittedFrame,
     Head,
+    LastVersion,
     MessageRef,
     Note,
     PendingDelete,
@@ -26,7 +27,7 @@ from restante.runtime.ledger.records import (
     Waiters,
 )
 from restante.runtime.ledger.summary import Summary
-from restante.runtime.ledger.transitions import WAITING
+from restante.runtime.ledger.transitions import APPLIED, WAITING
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.packing import pack, pack_plain, unpack
 from restante.runtime.messages.structs import reader
@@ -69,6 +70,8 @@ def stored_batch(kind, *rest):
         (formats.QUEUED, QueuedVersion(0, (B,), None, 11), (0, (B,), None, 11)),
         (formats.WAITERS, Waiters(70, 5, (A, B)), (70, 5, A, B)),
         (formats.PENDING_DELETES, (PendingDelete(8, 2),), ((8, 2),)),
+        (formats.VERSIONS, 2**70, 2**70),
+        (formats.LAST_VERSIONS, LastVersion("1.5", 1, APPLIED), ("1.5", 1, 7)),
         (formats.FRAMES, AdmittedFrame(4, 2, "erp", "Order"), (4, 2, "erp", "Order")),
     ],
 )

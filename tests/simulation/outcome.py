@@ -50,6 +50,8 @@ def the_target_is_right(world, stuck):
     if promises.is_restored or config.delivery.may_lose:
         return
     healthy = [family for family in ((0,) if world.is_poisoned else (0, 1)) if world.accepted.can_be_applied(family)]
+    if "shuffled" in config:  # a parent's delete may come before its children's, and then it cascades
+        healthy = [family for family in healthy if family not in promises.spoiled]
     if any("nothing says which may refer" in finding.sentence for finding in stuck.values()):
         is_open = "old_rows" in config and ("tree" in config or "loop" in config) and not config.deleted_last
         require(is_open, 5, "deletes whose order is known were refused: {}", stuck)

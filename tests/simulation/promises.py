@@ -85,7 +85,7 @@ class Promises:
             require(not release, 2, "{} was deleted before {}, while {} refers to it", obj, release, child)
         for entry in self._accepted.entries[: delete.position]:
             if obj in parents_of(entry.obj, entry.row) and entry.position > self.reached.get(entry.obj, -1):
-                may_be_skipped = self._config.may_skip(entry.obj.name)
+                may_be_skipped = self._may_skip(entry.obj)
                 is_superseded = may_be_skipped and entry != self._to_come(entry.obj)[-1]
                 require(is_superseded, 2, "{} was deleted before the earlier {}", obj, entry)
 
@@ -137,9 +137,16 @@ class Promises:
             require(removal, 4, "{} was deleted, and no message asks for that", obj)
             self._reach(removal)
 
+    def _may_skip(self, obj):
+        """With version=, also a message that is late, or that waits for a parent which is gone."""
+        config = self._config
+        if config.may_skip(obj.name) or "shuffled" in config:
+            return True
+        return "versions" in config and not self._accepted.can_be_applied(obj.family)
+
     def _reach(self, entry):
         obj, config = entry.obj, self._config
-        if not (config.may_skip(obj.name) or config.may_lose(obj.name) or "shuffled" in config):
+        if not (self._may_skip(obj) or config.may_lose(obj.name)):
             for earlier in self._to_come(obj):
                 is_idle = earlier.removes and not self._rows.get(obj)
                 is_skipped = self.first_new <= earlier.position < entry.position

@@ -2,11 +2,11 @@
 
 import pytest
 
-from restante.runtime.ledger import admission, deletes, queueing, versions
+from restante.runtime.ledger import admission, deletes, lateness, queueing, versions
 from restante.runtime.scheduling import mailbox
 from restante.runtime.stages import receiving
 from restante.runtime.stages.processing.receipts import Receipts
-from tests.simulation.config import FEATURES
+from tests.simulation.config import APART, FEATURES
 from tests.simulation.world import Failure, simulate
 
 
@@ -28,32 +28,32 @@ def test_every_promise_holds(first):
     ],
 )
 def test_every_promise_holds_in_a_rare_run(seed):
-    simulate(seed)
+    simulate(seed, unwanted=APART)
 
 
 @pytest.mark.parametrize("seed", [293, 1012], ids=["a move under a delete", "shared keys across a restore"])
 def test_every_promise_holds_in_a_rare_run_with_rows_from_before(seed):
-    simulate(seed, wanted=["old_rows", "deletes"])
+    simulate(seed, wanted=["old_rows", "deletes"], unwanted=APART)
 
 
 @pytest.mark.parametrize("seed", [442, 465, 809])
 def test_a_fair_turn_leaves_the_other_workers_to_urgent_messages(seed):
-    simulate(seed, wanted=["rush", "priorities"])
+    simulate(seed, wanted=["rush", "priorities"], unwanted=APART)
 
 
 def test_accepting_a_gap_repeats_no_batch_whose_worker_was_killed_after_its_commit():
-    simulate(33, wanted=["restore", "link", "clock_steps"])
+    simulate(33, wanted=["restore", "link", "clock_steps"], unwanted=APART)
 
 
 @pytest.mark.parametrize("seed", [149, 921])
 def test_deletes_whose_order_is_unknown_are_failed_and_never_guessed(seed, caplog):
-    simulate(seed, wanted=["old_rows", "deletes", "tree", "parent_first"])
+    simulate(seed, wanted=["old_rows", "deletes", "tree", "parent_first"], unwanted=APART)
     assert "nothing says which may refer to the other" in caplog.text
 
 
 @pytest.mark.parametrize("seed", [104, 121, 143, 223, 447, 535, 769, 862, 513])
 def test_shared_keys_keep_their_order_when_another_node_is_restored_and_its_clock_is_wrong(seed):
-    simulate(seed, wanted=["restore", "link", "clock_steps", "shared_scope", "deletes"])
+    simulate(seed, wanted=["restore", "link", "clock_steps", "shared_scope", "deletes"], unwanted=APART)
 
 
 @pytest.mark.parametrize("feature", FEATURES)
@@ -81,6 +81,9 @@ BROKEN = {
         ["latest_wins", "loop", "errors"],
         "promise 5",
     ),
+    "nothing is late": (lateness, "is_late", lambda *_: False, ["shuffled"], "promise 3"),
+    "no tombstones": (lateness, "record", lambda *_: None, ["shuffled", "deletes"], "promise [134]"),
+    "stranded children": (lateness, "must_give_way", lambda *_: False, ["shuffled", "deletes"], "promise 5"),
     "repeats kept": (receiving, "repeated", lambda *_: 0, ["link"], "promise of liveness: .*never settle"),
     "receipts ignored": (Receipts, "lock", _forgetful(), ["database", "kills"], "promise of liveness: .*halted"),
     "no inheritance": (queueing, "inherit_priority", lambda *_: None, ["rush"], "promise 6"),
@@ -93,4 +96,4 @@ def test_a_broken_rule_is_caught(monkeypatch, owner, name, broken, features, pro
     monkeypatch.setattr(owner, name, broken)
     with pytest.raises(Failure, match=rf"seed \d+: {promise}"):
         for seed in range(200):
-            simulate(seed, wanted=features)
+            simulate(seed, wanted=features, unwanted=() if "shuffled" in features else APART)

@@ -3,9 +3,9 @@
 A transcript is a series of blocks: commands, a line `----`, what they print, and an empty line. `#` starts a comment.
 `python -m tests.transcripts` rewrites the output in every file, for review as a diff.
 
-    class NAME handler|table [latest_wins] [-> PARENT ...]   declares a class; these come first
-    publish CLASS KEY [-> PARENT KEY ...]                    and moves it as far as the receiver's local pool
-    delete CLASS KEY
+    class NAME handler|table [latest_wins] [version] [-> PARENT ...]   declares a class; these come first
+    publish CLASS KEY [vN] [-> PARENT KEY ...]                         and moves it as far as the receiver's local pool
+    delete CLASS KEY [vN]
     step [and die]              the deferral actor works until it is idle; or is killed just before its first commit
     restart                     kills the deferral actor between two steps
     report BATCH [KEY=OUTCOME ...]     the worker's report; all others of the batch were applied
@@ -62,12 +62,12 @@ def _topology(declarations, database):
     with closing(sqlite3.connect(database)) as db:
         for name, how, *rest in declarations:
             parents = {parent.lower(): parent for parent in rest if parent[0].isupper()}
-            cls = make_dataclass(
-                name, [("id", int), *((column, int | None, field(default=None)) for column in parents)]
-            )
-            app.message(key="id", parents=parents, latest_wins="latest_wins" in rest)(cls)
+            version = "version" if "version" in rest else None
+            names = [*parents, version] if version else list(parents)
+            cls = make_dataclass(name, [("id", int), *((column, int | None, field(default=None)) for column in names)])
+            app.message(key="id", parents=parents, version=version, latest_wins="latest_wins" in rest)(cls)
             if how == "table":
-                columns = ", ".join(["id int PRIMARY KEY", *(f'"{column}" int' for column in parents)])
+                columns = ", ".join(["id int PRIMARY KEY", *(f'"{column}" int' for column in names)])
                 db.execute(f'CREATE TABLE "{name}" ({columns})')
                 target.table(cls, name)
             else:
@@ -77,8 +77,8 @@ def _topology(declarations, database):
     return app
 
 
-def _named(object_id, op):
-    return f"{'delete ' if op == DELETE else ''}{object_id.title}"
+def _version_in(words):
+    return next(({"version": int(word[1:])} for word in words if word.startswith("v")), {})
 
 
 class Session:
@@ -91,29 +91,38 @@ class Session:
         self._batches = {}  # by id, in the order in which they were opened
         self._states = {}  # as last printed, by message id
         self._settled = []
+        self._versions = {}  # by message id
 
     def close(self):
         self._exchange.close()
 
     def admitted(self, first_id, object_ids, frame):
-        pass
+        self._versions.update(enumerate(frame.versions.versions if frame.versions else (), first_id))
+
+    def _named(self, object_id, message_id, op):
+        version = f" v{self._versions[message_id]}" if message_id in self._versions else ""
+        return f"{'delete ' if op == DELETE else ''}{object_id.title}{version}"
 
     def looked_at(self, object_ids):
         pass
 
     def settled(self, object_ids, heads, state):
-        self._settled += [f"{_named(object_id, head.op)}: {state.name}" for object_id, head in zip(object_ids, heads)]
+        for object_id, head in zip(object_ids, heads):
+            self._settled.append(f"{self._named(object_id, head.message_id, head.op)}: {state.name}")
 
     def do_class(self, *words):
         pass
 
-    def do_publish(self, name, key, arrow="->", *parents):
+    def do_publish(self, name, key, *words):
+        parents = [word for word in words if word[0] not in "v-"]
         references = {parent.lower(): int(own) for parent, own in zip(parents[::2], parents[1::2])}
-        self._exchange.publishers["source"].publish(self._app.classes[name].cls(int(key), **references))
+        self._exchange.publishers["source"].publish(
+            self._app.classes[name].cls(int(key), **references, **_version_in(words))
+        )
         self._deliver()
 
-    def do_delete(self, name, key):
-        self._exchange.publishers["source"].delete(self._app.classes[name].cls, int(key))
+    def do_delete(self, name, key, *words):
+        self._exchange.publishers["source"].delete(self._app.classes[name].cls, int(key), **_version_in(words))
         self._deliver()
 
     def _deliver(self):
@@ -174,7 +183,7 @@ class Session:
                 for message_id, message in ledger.messages(head):
                     ops[message_id] = message.op
                     state = self._state(tracer, object_id, head) if message is head else BEHIND.name
-                    states[message_id] = f"{_named(object_id, message.op)}: {state}"
+                    states[message_id] = f"{self._named(object_id, message_id, message.op)}: {state}"
             news += [states[each] for each in sorted(states) if states[each] != self._states.get(each)]
             self._states = states
             for batch in sorted(ledger.batches.values(), key=lambda batch: batch.id):
@@ -189,12 +198,11 @@ class Session:
             return f"WAITING for {blocker.title}"
         return f"{head.state.name}. {head.note.error}" if head.state in NEEDS_OPERATOR else head.state.name
 
-    @staticmethod
-    def _contents(batch, ops):
+    def _contents(self, batch, ops):
         if isinstance(batch, LookupBatch):
             return f"look up {', '.join(object_id.title for object_id in batch.object_ids)}"
         messages = (
-            _named(object_id, ops[message_id]) + " (redelivered)" * (message_id in batch.redelivered)
+            self._named(object_id, message_id, ops[message_id]) + " (redelivered)" * (message_id in batch.redelivered)
             for object_id, message_id in zip(batch.object_ids, batch.message_ids)
         )
         return ", ".join(messages) + ", in one transaction" * isinstance(batch, CycleBatch)
