@@ -135,9 +135,11 @@ class Publisher:
                 progress.add(len(chunk), len(self._deliver(Call(self.drafter.drafts(chunk)), db)))
         return progress.new
 
-    def delete(self, cls: type | str, key: Any, *, id: str | int | UUID | None = None, db: Any = None) -> bool:
-        """Publishes the delete of an object. A composite key is a tuple."""
-        return self.publish(Deletion(cls, key), id=id, db=db)
+    def delete(
+        self, cls: type | str, key: Any, *, version: Any = None, id: str | int | UUID | None = None, db: Any = None
+    ) -> bool:
+        """Publishes the delete of an object. A composite key is a tuple. A class with `version=` needs `version`."""
+        return self.publish(Deletion(cls, key, version), id=id, db=db)
 
     def register(self, cls: type | str, *keys: Any, db: Any = None) -> None:
         """Notes that objects changed. The source's former builds their messages, from their state at that time."""
