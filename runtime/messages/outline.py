@@ -19,7 +19,7 @@ def outline_of(codec: Codec) -> frozenset[str]:
             *outliner.lines,
             f"{name} in revision {declared.revision}",
             f"{name} with its fields in the order {', '.join(codec.field_names)}",
-            f"{name} with a key= and parents= whose checksum is {codec.label.links}",
+            f"{name} with a key=, parents= and version= whose checksum is {codec.label.links}",
         }
     )
 

@@ -50,6 +50,18 @@ def versions_of(field: FieldCodec, column: Sequence[Any]) -> list[Version]:
     return versions
 
 
+def value_of(field: FieldCodec, scale: Scale, version: Version) -> Any:
+    """A value of the field that has this version."""
+    value: Any = version
+    if scale.measure == Measure.DAY:
+        value = datetime.date.fromordinal(int(version))
+    elif scale.measure == Measure.INSTANT:
+        value = _EPOCH + int(version) * _MICROSECOND
+    elif isinstance(version, str):
+        value = Decimal(version) if Decimal in field.shape.forms else float(version)
+    return field.from_wire([value])[0]
+
+
 def version_text(scale: Scale, version: Version) -> str:
     """As users write it."""
     if scale.measure == Measure.DAY:

@@ -68,9 +68,11 @@ class AsyncPublisher:
         """As `Publisher.publish`. `db` is an async connection or session."""
         return not await self._deliver(self._opened().publisher.call_for(message, id), db)
 
-    async def delete(self, cls: type | str, key: Any, *, id: str | int | UUID | None = None, db: Any = None) -> bool:
+    async def delete(
+        self, cls: type | str, key: Any, *, version: Any = None, id: str | int | UUID | None = None, db: Any = None
+    ) -> bool:
         """As `Publisher.delete`."""
-        return await self.publish(Deletion(cls, key), id=id, db=db)
+        return await self.publish(Deletion(cls, key, version), id=id, db=db)
 
     async def register(self, cls: type | str, *keys: Any, db: Any = None) -> None:
         """As `Publisher.register`."""

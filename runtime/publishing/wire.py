@@ -18,6 +18,7 @@ from restante.runtime.messages.drafts import Draft, Drafter, runs
 from restante.runtime.messages.frames import DELETE, FULL_BYTES, MAX_MESSAGES
 from restante.runtime.messages.keys import MAX_KEY_BYTES
 from restante.runtime.messages.packing import pack, unpack_foreign
+from restante.runtime.messages.scales import value_of
 from restante.runtime.messages.trace_marks import Mark
 from restante.runtime.publishing.calls import Call, Registration
 from restante.topology.classes import Deletion
@@ -42,6 +43,7 @@ class _Part(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     items: Annotated[list[bytes], _FRAME]  # for a put the payloads, and otherwise the packed keys
     ids: Annotated[list[Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_KEY_BYTES)]], _FRAME] | None = None
     traces: Annotated[list[_Trace], _FRAME] = []
+    versions: Annotated[list[bytes], _FRAME] = []  # of deletes, packed; a put's is in its payload
 
 
 class _Version(msgspec.Struct):
@@ -85,7 +87,8 @@ def _part_of(draft: Draft) -> _Part:
     ids = list(draft.ids) if draft.ids and isinstance(draft.ids[0], str) else None  # the server makes those of `once`
     traces = [_Trace(at, mark.trace, mark.parent) for at, mark in frame.traces.items()]
     if frame.ops[0] == DELETE:
-        return _Part("delete", frame.label.name, list(map(pack, frame.keys)), ids, traces)
+        versions = list(map(pack, frame.versions.versions)) if frame.versions else []
+        return _Part("delete", frame.label.name, list(map(pack, frame.keys)), ids, traces, versions)
     return _Part("put", frame.label.name, list(map(bytes, frame.payloads)), ids, traces)
 
 
@@ -117,7 +120,9 @@ class Reader:
             for run in runs(list(accumulate(map(len, part.items), initial=0)), FULL_BYTES):
                 try:
                     codec = self._codec(part.name)
-                    values = _restored(codec, part.op, part.items[run.start : run.stop])
+                    values = _restored(
+                        codec, part.op, part.items[run.start : run.stop], part.versions[run.start : run.stop]
+                    )
                     if part.op == "register":
                         yield self._registering(register(codec.name, values), marks.get(0))
                         continue
@@ -159,7 +164,7 @@ def _decoded(data: bytes | msgspec.Raw, kind: Any) -> Any:
         raise UsageError(f"The body is not one that a Publisher of this release sends: {error}.") from None
 
 
-def _restored(codec: Codec, op: str, items: list[bytes]) -> list[Any]:
+def _restored(codec: Codec, op: str, items: list[bytes], versions: list[bytes]) -> list[Any]:
     """Messages, deletions or keys."""
     values: list[Any] = []
     width = len(codec.field_names if op == "put" else codec.declared.key)
@@ -174,10 +179,20 @@ def _restored(codec: Codec, op: str, items: list[bytes]) -> list[Any]:
         keys = codec.typed_keys(values)
         if list(map(pack, codec.keys(keys))) != items:
             raise ValueError("its key is not as frames hold it")
+        if op == "register":
+            return keys
+        given = [_version(codec, packed) for packed in versions] or [None] * len(keys)
+        return [Deletion(codec.name, key, version) for key, version in zip(keys, given, strict=True)]
     except InvalidMessage:
         raise
     except OverflowError as error:
         raise MessageTooLarge(f"A {codec.name} is too large: {error}; split it.", len(values) % len(items)) from None
     except Exception as error:  # neither msgpack nor the readers of its extensions have one class for foreign bytes
         raise InvalidMessage(f"A {codec.name} cannot be read: {error!r:.100}.", len(values) % len(items)) from None
-    return keys if op == "register" else [Deletion(codec.name, key) for key in keys]
+
+
+def _version(codec: Codec, packed: bytes) -> Any:
+    declared, version = codec.declared, unpack_foreign(packed, 0)
+    if not (declared.version and declared.scale and type(version) in (int, str)):
+        raise ValueError("its version is not as frames hold it")
+    return value_of(codec.fields[declared.version], declared.scale, version)

@@ -171,6 +171,28 @@ def test_a_delete_names_the_very_object(serve, annotation, keys):
     assert repr([each for each in seen if type(each) is tuple]) == repr([(cls, key) for key in keys])
 
 
+@pytest.mark.parametrize(
+    "versions",
+    [
+        [2**70, 2**70 + 1],
+        [0.1, 0.1 + 2**-56],
+        [Decimal("1.000000000000000000000000000001"), Decimal("1.000000000000000000000000000002")],
+        [dt.date(2026, 1, 1), dt.date(2026, 1, 2)],
+        [dt.datetime(2026, 1, 1, microsecond=n, tzinfo=ZoneInfo("Asia/Tokyo")) for n in (1, 2)],
+    ],
+)
+def test_a_delete_keeps_its_version(serve, versions):
+    older, newer = versions
+    app, seen = one_class(cls := make_dataclass("Thing", [("id", int), ("at", type(older))]), version="at")
+    out = remote(one_class(cls, version="at")[0], serve(app), AsyncPublisher)
+    asyncio.run(out.publish_many([cls(1, newer), cls(2, newer)]))
+    run_exchange(app)
+    asyncio.run(out.delete(cls, 1, version=older))
+    asyncio.run(out.delete(cls, 2, version=newer))
+    run_exchange(app)
+    assert seen == [cls(1, newer), cls(2, newer), (cls, 2)]
+
+
 def test_the_keys_of_a_once_class_are_its_ids(serve):
     out = remote(one_class(Customer, once=True)[0], serve(one_class(Customer, once=True)[0]))
     assert out.publish_many(map(Customer, (1, 2, 1))) == 2 and not out.publish(Customer(2), id="new")
@@ -188,7 +210,7 @@ def thing(*fields, nested=(("sku", str),), key="id", **options):
         (lambda: thing(("id", int), ("n", float | None), ("items", list)), r"sender has: .*Thing.n: NoneType \| float"),
         (lambda: thing(nested=[("sku", str), ("size", int, 0)]), r"sender has: Item.size: int\. Run"),
         (lambda: thing(nested=[]), r"server's\. Only the server has: Item.sku: str"),
-        (lambda: thing(key="n"), "key= and parents="),
+        (lambda: thing(key="n"), "key=, parents= and version="),
         (lambda: thing(revision=2), "sender has: Thing in revision 2"),
     ],
 )
