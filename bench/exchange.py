@@ -2,13 +2,14 @@
 
 import re
 from contextlib import ExitStack, closing
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from bench import orders, senders
-from bench.app import Way, build, in_pages
+from bench.app import Way, build, classes_of, in_pages
 from bench.measure import Go, Result, measure
 from bench.orders import Workload
 from restante import Cluster, Publisher
@@ -18,6 +19,9 @@ from tests.support import Run, app_file, restante
 
 def _publish(go: Go, arguments: Any, way: Way, workload: Workload) -> None:
     objects, folder = workload.prepared(), arguments[0]
+    if way.as_models:
+        classes = classes_of(way)
+        objects = [classes[type(one)](**asdict(one)) for one in objects]
     with Publisher(build(*arguments), "shop") as out:
         go()
         if way.enters == "publish_many":

@@ -93,6 +93,7 @@ class Sections:
         "peers",
         "queues",
         "ways",
+        "classes",
         "sizes",
         "disk",
         "postgres",
@@ -185,6 +186,21 @@ class Sections:
             ["", "Objects", "A second", *COSTS],
             ([name, each.messages, rate(each), *costs(each)] for name, each in results.items()),
         )
+
+    def classes(self) -> str:
+        cases = {
+            (handling, as_models): partial(
+                once, partial(exchange.run, handling=handling, as_models=as_models), Workload(self._size)
+            )
+            for handling in ("table", "single")
+            for as_models in (False, True)
+        }
+        results = self._medians(cases)
+        rows = (
+            [name, rate(plain := results[way, False]), rate(own := results[way, True]), f"{own.rate / plain.rate:.2f}"]
+            for name, way in {"`table()`": "table", "A handler call each": "single"}.items()
+        )
+        return table(["", "Dataclasses", "Pydantic models", "Beside dataclasses"], rows)
 
     def sizes(self) -> str:
         size, rows = self._size, []

@@ -5,13 +5,16 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import make_dataclass
 from decimal import Decimal
-from typing import Annotated, Any, Generic, Literal, NamedTuple, NewType, Optional, TypedDict, TypeVar
+from typing import Annotated, Any, Generic, Literal, NamedTuple, NewType, Optional, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+import attrs
 import msgspec
+import pydantic
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
+from typing_extensions import TypedDict
 
 from restante import Topology
 from restante.runtime.messages.codec import Codecs
@@ -39,6 +42,25 @@ def read_back(codec, frame, as_objects=True):
 
 def holder(annotation):
     return make_dataclass("Holder", [("id", int), ("value", annotation)])
+
+
+def model(name, fields, **config):
+    """A Pydantic model that takes each value as it is given, as `model_construct` does."""
+    loose = {own: Annotated[annotation, pydantic.SkipValidation] for own, annotation in fields}
+    return pydantic.create_model(name, __config__={"arbitrary_types_allowed": True, **config}, **loose)
+
+
+def attrs_class(name, fields, **options):
+    return attrs.make_class(name, {own: attrs.field(type=annotation) for own, annotation in fields}, **options)
+
+
+HOLDERS = st.sampled_from(
+    [
+        holder,
+        lambda annotation: model("Holder", [("id", int), ("value", annotation)]),
+        lambda annotation: attrs_class("Holder", [("id", int), ("value", annotation)], slots=True),
+    ]
+)
 
 
 class Colour(enum.Enum):
@@ -136,13 +158,19 @@ IN_PYTHON = [
 
 
 @st.composite
-def _records(draw, inner):
+def _records(draw, inner, has_models):
     parts = draw(st.lists(inner, min_size=1, max_size=3))
     fields = [(f"field_{at}", part.annotation) for at, part in enumerate(parts)]
     flag = draw(st.booleans())
+    models = [
+        lambda: model("Part", fields, frozen=flag, extra="allow" if flag else "forbid"),
+        lambda: model("Part", fields, alias_generator=str.upper, populate_by_name=True),
+    ]
     cls = draw(
         st.sampled_from(
             [
+                *models * has_models,
+                lambda: attrs_class("Part", fields, frozen=flag, slots=flag),
                 lambda: make_dataclass("Part", fields, frozen=flag, slots=flag),
                 lambda: make_dataclass("Part", fields, kw_only=flag, namespace={"__post_init__": lambda self: None}),
                 lambda: msgspec.defstruct("Part", fields, rename="camel", array_like=flag, tag=True),
@@ -161,7 +189,7 @@ def _boxed(item):
     return Typed(cls, st.builds(cls, item.values))
 
 
-def _around(inner):
+def _around(inner, has_models):
     def several(typed):
         return st.lists(typed.values, max_size=3)
 
@@ -182,7 +210,7 @@ def _around(inner):
             keys,
             inner,
         ),
-        _records(inner),
+        _records(inner, has_models),
     )
 
 
@@ -190,4 +218,79 @@ _SETS = [set, frozenset]
 
 
 def annotations(leaves):
-    return st.recursive(st.sampled_from(leaves), _around, max_leaves=4)
+    """With Pydantic's models only among IN_PYTHON, since the tests write their JSON with msgspec."""
+    return st.recursive(st.sampled_from(leaves), lambda inner: _around(inner, leaves is IN_PYTHON), max_leaves=4)
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int = pydantic.Field(9, alias="Lives")
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog", "hound"]
+    born: dt.date | None = None
+
+
+class Fish(pydantic.BaseModel):
+    fins: int
+
+
+_AWARE = st.datetimes(dt.datetime(1970, 1, 2), dt.datetime(2100, 1, 1), timezones=OFFSETS)
+_CATS = st.builds(Cat) | st.builds(Cat, kind=st.just("cat"), Lives=WHOLE)
+_DOGS = st.builds(Dog, kind=st.sampled_from(["dog", "hound"]), born=st.none() | st.dates())
+_OF_PYDANTIC = [
+    *KEYS,
+    Typed(float, FLOATS),
+    Typed(Decimal, DECIMALS),
+    Typed(dt.datetime, INSTANTS),
+    Typed(bytes, TEXTS.map(str.encode)),
+    Typed(Any, JSON_DATA),
+    Typed(pydantic.JsonValue, JSON_DATA),
+    Typed(pydantic.AwareDatetime, _AWARE),
+    Typed(pydantic.conint(ge=0), st.integers(0, 9)),
+    Typed(pydantic.StrictInt, WHOLE),
+    Typed(pydantic.EmailStr, st.just("ada@example.com")),
+    Typed(pydantic.AnyUrl, st.sampled_from(["https://example.com", "ftp://ada:secret@example.com/é?a=1"])),
+    Typed(pydantic.IPvAnyAddress, st.ip_addresses().map(str)),
+    Typed(pydantic.RootModel[list[int]], st.lists(WHOLE, max_size=2)),
+    Typed(Literal[Size.SMALL], st.just(Size.SMALL)),
+    Typed(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")], _CATS | _DOGS),
+    Typed(Dog | Fish | None, _DOGS | st.builds(Fish, fins=WHOLE) | st.none()),
+]
+
+
+@st.composite
+def _validating(draw, inner):
+    """A Pydantic class that validates, with its input as values. Some fields have defaults, and are left out."""
+    parts = draw(st.lists(inner, min_size=1, max_size=3))
+    required = {f"field_{at}": part for at, part in enumerate(parts)}
+    config = draw(
+        st.fixed_dictionaries(
+            {}, optional={"frozen": st.booleans(), "alias_generator": st.just(str.upper), "extra": st.just("forbid")}
+        )
+    )
+    fields, spelled = [(name, part.annotation) for name, part in required.items()], config.get("alias_generator", str)
+    optional = {spelled("note"): st.none() | TEXTS}
+    if draw(st.booleans()):
+        cls = pydantic.dataclasses.dataclass(
+            type("Part", (), {"__annotations__": {**dict(fields), "note": str | None}, "note": None}), config=config
+        )
+    else:
+        if draw(st.booleans()):
+            config["extra"], optional["more"] = "allow", JSON_DATA
+        cls = pydantic.create_model("Part", __config__=config, **dict(fields), note=(str | None, None))
+    given = st.fixed_dictionaries({spelled(name): part.values for name, part in required.items()}, optional=optional)
+    return Typed(cls, given)
+
+
+def _inside_pydantic(inner):
+    return st.one_of(
+        inner.map(lambda one: Typed(Optional[one.annotation], st.none() | one.values)),  # noqa: UP045
+        inner.map(lambda one: Typed(list[one.annotation], st.lists(one.values, max_size=2))),
+        inner.map(lambda one: Typed(dict[int, one.annotation], st.dictionaries(WHOLE, one.values, max_size=2))),
+        _validating(inner),
+    )
+
+
+PYDANTIC_ANNOTATIONS = st.recursive(st.sampled_from(_OF_PYDANTIC), _inside_pydantic, max_leaves=4)

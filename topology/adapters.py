@@ -1,4 +1,4 @@
-"""One adapter for each kind of class with declared fields: dataclasses, msgspec Structs and attrs classes.
+"""One adapter for each kind of class with declared fields: dataclasses, Structs, Pydantic and attrs classes.
 
 No other module asks which of these a class is. To support another kind, subclass `Adapter` and list it in `_ADAPTERS`.
 
@@ -15,15 +15,18 @@ import sys
 import types
 import typing
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from itertools import starmap
-from typing import Any, ClassVar
+from itertools import repeat, starmap
+from operator import attrgetter, itemgetter
+from typing import Any
 
 import msgspec
 
-from restante.topology.annotations import alternatives, hints_of
+from restante.topology import models
+from restante.topology.annotations import alternatives, hints_of, resolved
 from restante.topology.errors import TopologyError, brief
 
 ABSENT: Any = msgspec.UNSET
@@ -41,6 +44,8 @@ class Field:
     annotation: Any
     default: Callable[[], Any] | None  # makes the default value, if there is one
     parameter: str | None  # its name in the class's __init__, or None if that does not take it
+    aliases: tuple[str, ...] = ()  # what new input may call it, where the class says so
+    fills_itself: bool = False  # it may be left out of new input, and the class then gives it its default
 
     @cached_property
     def kinds(self) -> tuple[Any, ...]:
@@ -72,7 +77,7 @@ class Nesting:
 class Adapter(ABC):
     """Makes the instances of one class from rows. A row has the values of the class's fields, in their order."""
 
-    can_be_message: ClassVar[bool] = True  # otherwise the class can only be the type of a field
+    validation: models.Validation | None = None  # if the class reads its own input
 
     def __init__(self, cls: Any, fields: Sequence[Field]) -> None:
         self.cls = cls
@@ -80,7 +85,7 @@ class Adapter(ABC):
         self._attributes = attributes = [field.attribute for field in fields]
         parameters = inspect.signature(cls).parameters.values()
         positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
-        self._is_positional = positional == [field.parameter for field in fields]
+        self._is_positional = positional == [None if field.fills_itself else field.parameter for field in fields]
         members = {name: inspect.getattr_static(cls, name, None) for name in dir(cls) if not name.startswith("__")}
         slots = {name for name, member in members.items() if isinstance(member, types.MemberDescriptorType)}
         self._other_slots = slots.difference(attributes)
@@ -113,10 +118,18 @@ class Adapter(ABC):
     def nesting(self) -> Nesting:
         return Nesting()
 
+    def column(self, attribute: str, instances: Sequence[Any]) -> list[Any]:
+        """One field's value in each instance. Raises AttributeError or KeyError if one lacks it."""
+        return list(map(attrgetter(attribute), instances))
+
+    def may_lose(self, instances: Sequence[Any]) -> bool:
+        """False if it is plain that none of them has a `lost_attribute`."""
+        return self.has_code
+
     def make(self, row: Sequence[Any]) -> Any:
-        """A new instance, for which the class's own code runs. A field that __init__ does not take may be ABSENT."""
+        """A new instance, for which the class's own code runs. A field that the class can fill may be ABSENT."""
         pairs = list(zip(self.fields, row))
-        made = self.cls(**{field.parameter: value for field, value in pairs if field.parameter})
+        made = self.cls(**{field.parameter: value for field, value in pairs if field.parameter and value is not ABSENT})
         for field, value in pairs:
             if not field.parameter and value is not ABSENT:
                 object.__setattr__(made, field.attribute, value)
@@ -217,8 +230,18 @@ def _struct_allocator() -> Callable[[type, int], Any]:
     return signature(("PyType_GenericAlloc", ctypes.pythonapi))
 
 
+_CACHED_HASH = "_attrs_cached_hash"
+
+
 class AttrsAdapter(Adapter):
-    can_be_message = False
+    def __init__(self, cls: Any, fields: Sequence[Field]) -> None:
+        super().__init__(cls, fields)
+        self._caches_hash = _CACHED_HASH in getattr(getattr(cls.__hash__, "__code__", None), "co_names", ())
+        self._restorable.add(_CACHED_HASH)
+        # With slots, attrs keeps a cached property in a slot that its __getattr__ fills.
+        kept = (getattr(vars(base).get("__getattr__"), "__defaults__", None) or () for base in cls.__mro__)
+        cached = [name for defaults in kept for each in defaults if isinstance(each, dict) for name in each]
+        self._other_slots.difference_update(cached, [_CACHED_HASH])
 
     @staticmethod
     def recognises(cls: type) -> bool:
@@ -230,13 +253,133 @@ class AttrsAdapter(Adapter):
         for field in cls.__attrs_attrs__:
             default = getattr(field.default, "factory", None) or _default(field.default, absent, absent)
             parameter = field.alias if field.init else None
-            yield Field(field.name, field.name, hints.get(field.name, Any), default, parameter)
+            takes_self = getattr(field.default, "takes_self", False)
+            yield Field(
+                field.name,
+                field.name,
+                hints.get(field.name, field.type or Any),
+                None if takes_self else default,
+                parameter,
+                aliases=(field.alias,) if field.alias != field.name else (),
+                fills_itself=takes_self,
+            )
 
     def _runs_own_code(self) -> bool:
         return True  # its __init__ may call converters and validators
 
+    def restore(self, row: Sequence[Any]) -> Any:
+        made = super().restore(row)
+        if self._caches_hash:
+            object.__setattr__(made, _CACHED_HASH, None)
+        return made
 
-_ADAPTERS: tuple[type[Adapter], ...] = (StructAdapter, DataclassAdapter, AttrsAdapter)
+
+class PydanticDataclassAdapter(Adapter):
+    validation: models.Validation
+
+    def __init__(self, cls: Any, fields: Sequence[Field]) -> None:
+        super().__init__(cls, fields)
+        self.validation = models.Validation(cls)
+        self._is_positional = False
+
+    @staticmethod
+    def recognises(cls: type) -> bool:
+        return models.is_pydantic_dataclass(cls)
+
+    @classmethod
+    def read_fields(cls, annotation: Any) -> list[Field]:
+        # Pydantic has resolved the annotations, but not the arguments of a generic dataclass.
+        origin = typing.get_origin(annotation)
+        return list(cls._declared_fields(origin or annotation, hints_of(annotation) if origin else {}))
+
+    @staticmethod
+    def _declared_fields(cls: Any, hints: Mapping[str, Any]) -> Iterator[Field]:
+        paths = models.Validation(cls).paths
+        for name, info in models.field_infos(cls).items():
+            if not info.init_var:
+                yield Field(
+                    name,
+                    name,
+                    hints.get(name) or models.annotation_of(info),
+                    models.default_of(info),
+                    None if info.init is False else name,
+                    aliases=tuple(path[0] for path in paths[name] if len(path) == 1 and path[0] != name),
+                    fills_itself=not info.is_required(),
+                )
+
+    def _runs_own_code(self) -> bool:
+        return True
+
+    def make(self, row: Sequence[Any]) -> Any:
+        """Raises Refused, which names the field."""
+        given = {name: value for name, value in zip(self._attributes, row) if value is not ABSENT}
+        return self.validation.validated(self.validation.by_alias(given))
+
+
+class ModelAdapter(PydanticDataclassAdapter):
+    """A BaseModel. `restore` gives one whose fields are all set, with no extra ones and default private attributes."""
+
+    def __init__(self, cls: Any, fields: Sequence[Field]) -> None:
+        super().__init__(cls, fields)
+        self._has_setters = False  # its values go straight into __dict__
+        slots = vars(sys.modules["pydantic.main"].BaseModel)
+        names = ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
+        self._setters = [slots[name].__set__ for name in names]
+        self._all_set = set(self._attributes)
+
+    @staticmethod
+    def recognises(cls: type) -> bool:
+        return models.is_model(cls)
+
+    def hint(self, attribute: str) -> Any:
+        """The annotation of what is no field, such as a private attribute. Any if there is none to be had."""
+        for base in self.cls.__mro__:
+            if attribute in (own := inspect.get_annotations(base)):
+                return resolved(own[attribute], getattr(sys.modules.get(base.__module__), "__dict__", {}))
+        return Any
+
+    def column(self, attribute: str, instances: Sequence[Any]) -> list[Any]:
+        return list(map(itemgetter(attribute), map(_dict_of, instances)))  # reading a deprecated field would warn
+
+    def may_lose(self, instances: Sequence[Any]) -> bool:
+        return bool(self._other_slots) or set(map(len, map(_dict_of, instances))) != {len(self.fields)}
+
+    def has_only_fields(self, instances: Sequence[Any]) -> bool:
+        """Whether `restore` alone brings each of them back."""
+        return (
+            all(map(self._all_set.__eq__, map(attrgetter("__pydantic_fields_set__"), instances)))
+            and not any(map(attrgetter("__pydantic_extra__"), instances))
+            and not any(map(attrgetter("__pydantic_private__"), instances))
+        )
+
+    def restore(self, row: Sequence[Any]) -> Any:
+        made = object.__new__(self.cls)
+        set_values, set_names, set_extra, set_private = self._setters
+        set_values(made, dict(zip(self._attributes, row)))
+        set_names(made, self._all_set.copy())
+        set_extra(made, {} if self.validation.extra == "allow" else None)
+        set_private(made, models.private_defaults(self.cls) if self.cls.__private_attributes__ else None)
+        return made
+
+    def restore_all(self, rows: Iterable[Sequence[Any]]) -> list[Any]:
+        if self.validation.extra == "allow" or self.cls.__private_attributes__:
+            return list(map(self.restore, rows))
+        values = list(map(dict, map(zip, repeat(self._attributes), rows)))
+        made = list(map(object.__new__, repeat(self.cls, len(values))))
+        parts = (values, map(set.copy, repeat(self._all_set)), repeat(None), repeat(None))
+        for assign, part in zip(self._setters, parts):
+            deque(map(assign, made, part), maxlen=0)  # a loop that runs no Python code
+        return made
+
+
+_dict_of = attrgetter("__dict__")
+_ADAPTERS: tuple[type[Adapter], ...] = (
+    StructAdapter,
+    ModelAdapter,
+    PydanticDataclassAdapter,
+    DataclassAdapter,
+    AttrsAdapter,
+)
 
 
 def find_adapter(cls: type) -> type[Adapter] | None:
@@ -247,8 +390,11 @@ def find_adapter(cls: type) -> type[Adapter] | None:
 def message_adapter(cls: object) -> type[Adapter]:
     """The adapter for a message class. Raises TopologyError for anything that cannot be one."""
     adapter = find_adapter(cls) if isinstance(cls, type) else None
-    if adapter is None or not adapter.can_be_message:
+    if adapter is None:
         raise TopologyError(
-            f"{brief(cls)} is neither a dataclass nor a msgspec Struct; put @dataclass below @app.message."
+            f"{brief(cls)} is no dataclass, msgspec Struct, Pydantic 2 model or attrs class; "
+            "put @dataclass below @app.message."
         )
+    if isinstance(cls, type) and models.is_root_model(cls):
+        raise TopologyError(f"{cls.__name__} is a RootModel, so no field holds its key; make it a field of a message.")
     return adapter

@@ -1,11 +1,12 @@
 """Reads annotations as type checkers do: aliases are followed, and a generic base gets its subclass's arguments."""
 
 import datetime
+import enum
 import functools
 import operator
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
@@ -13,12 +14,51 @@ DERIVABLE = (str, int, float, bytes, Decimal, datetime.datetime)  # a field may 
 UNIONS = (typing.Union, types.UnionType)
 _QUALIFIERS = (typing.Final, typing.Required, typing.NotRequired)
 Bindings = Mapping[Any, Any]  # by type variable
+# Pydantic's names for types that only it checks. The values that it makes have the plain type.
+_STAND_INS: dict[str, Any] = {
+    "EmailStr": str,
+    **dict.fromkeys(("AwareDatetime", "NaiveDatetime", "PastDatetime", "FutureDatetime"), datetime.datetime),
+    **dict.fromkeys(("PastDate", "FutureDate"), datetime.date),
+    **dict.fromkeys(("Json", "JsonValue"), Any),
+}
+_TEXTUAL = {"_BaseUrl", "_BaseMultiHostUrl", "Url", "MultiHostUrl", "IPvAnyAddress", "IPvAnyInterface", "IPvAnyNetwork"}
+
+
+def _pydantic_name(kind: Any) -> str:
+    is_named = isinstance(kind, type) or type(kind).__name__ == "TypeAliasType"
+    return kind.__name__ if is_named and kind.__module__.startswith(("pydantic.", "pydantic_core")) else ""
+
+
+def is_secret(annotation: Any) -> bool:
+    cls = get_origin(annotation) or annotation
+    return isinstance(cls, type) and "_SecretBase" in map(_pydantic_name, cls.__mro__)
+
+
+def secret_type(annotation: Any) -> Any:
+    """The type of what one of Pydantic's secrets holds."""
+    held = [kind for bindings in _bindings_by_class(annotation).values() for kind in bindings.values()]
+    return held[0] if held else Any
+
+
+def text_parser(cls: Any) -> Callable[[str], Any] | None:
+    """For a URL, an address or a path: the function that makes one from its `str`."""
+    if not isinstance(cls, type):
+        return None
+    if _pydantic_name(cls) == "NameEmail":
+        from pydantic import TypeAdapter
+
+        return TypeAdapter(cls).validate_python
+    is_standard = cls.__module__.partition(".")[0] in ("ipaddress", "pathlib")
+    is_listed = _TEXTUAL.intersection(map(_pydantic_name, cls.__mro__)) or _pydantic_name(cls) == "PaymentCardNumber"
+    return cls if is_standard or is_listed else None
 
 
 def unwrapped(annotation: Any) -> Any:
     """The type that an alias, a NewType, a qualifier or a free type variable stands for."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     alias = origin or annotation
+    if (name := _pydantic_name(alias)) in _STAND_INS:
+        return _STAND_INS[name]
     if type(alias).__name__ == "TypeAliasType":  # typing_extensions has one of its own
         return unwrapped(_bound(alias.__value__, dict(zip(alias.__type_params__, arguments))))
     if isinstance(annotation, typing.NewType):
@@ -49,6 +89,14 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
     return tuple(kind for kind in kinds if kind is not types.NoneType)
 
 
+def literal_values(annotation: Any) -> list[Any]:
+    """The values of a Literal, with a member of an enum as its value. Empty for any other annotation."""
+    while get_origin(annotation := unwrapped(annotation)) is Annotated:
+        annotation = get_args(annotation)[0]
+    listed = get_args(annotation) if get_origin(annotation) is typing.Literal else ()
+    return [value.value if isinstance(value, enum.Enum) else value for value in listed]
+
+
 def _bound(annotation: Any, bindings: Bindings) -> Any:
     """The annotation with its type variables replaced."""
     if isinstance(annotation, TypeVar):
@@ -70,6 +118,15 @@ def _bindings_by_class(annotation: Any) -> dict[type, Bindings]:
             for ancestor, bindings in _bindings_by_class(_bound(base, own)).items():
                 found[ancestor] = found.get(ancestor) or bindings
     return found
+
+
+def resolved(annotation: Any, names: dict[str, Any]) -> Any:
+    """One annotation, with the names in its strings looked up. Any if that fails, as for a name that only mypy sees."""
+    holder = types.SimpleNamespace(__annotations__={"it": annotation})
+    try:
+        return typing.get_type_hints(holder, names, include_extras=True)["it"]
+    except (NameError, AttributeError, SyntaxError, TypeError):
+        return Any
 
 
 def hints_of(annotation: Any) -> dict[str, Any]:

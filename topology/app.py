@@ -89,7 +89,7 @@ class Topology:
         name: str | None = None,
         revision: int = 1,
     ) -> Callable[[C], C]:
-        """Declares a dataclass or msgspec Struct as a message class.
+        """Declares a dataclass, msgspec Struct, Pydantic model or attrs class as a message class.
 
         `parents` maps a field, or a tuple of fields, to the class whose key it holds; or it is a function from a
         message to `Ref`s. `priority` runs from 1 (lowest) to 10. `latest_wins` lets versions be skipped. With

@@ -1,11 +1,18 @@
 """What a handler is given beside its message."""
 
-from typing import Any, Protocol
+from typing import Any
+
+from typing_extensions import Protocol, TypeVar  # the standard TypeVar has no default before Python 3.13
+
+Db = TypeVar("Db", covariant=True, default=Any)
+Resource = TypeVar("Resource", covariant=True, default=Any)
 
 
-class Context(Protocol):
+class Context(Protocol[Db, Resource]):
+    """`Context[Db, Resource]` gives `db` and `resource` their types. One that is left out is Any."""
+
     @property
-    def db(self) -> Any:
+    def db(self) -> Db:
         """The driver's connection, inside the transaction that records the message as applied.
 
         It refuses to end that transaction. Only a receiver with `database=` has one.
@@ -32,7 +39,7 @@ class Context(Protocol):
         """A SQLAlchemy session on the transaction of `db`. It is flushed when the handler returns."""
 
     @property
-    def resource(self) -> Any:
+    def resource(self) -> Resource:
         """What the receiver's `lifespan` yielded in this worker."""
 
     def remember(self, value: Any, message: Any = None) -> None:

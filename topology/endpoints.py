@@ -3,16 +3,18 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from restante.topology.brokers import KAFKA, NATS, RABBITMQ, Listener, parse_broker
 from restante.topology.classes import MessageClass, checked_name
 from restante.topology.databases import Database
 from restante.topology.errors import TopologyError, brief
 from restante.topology.policies import Defer, Delivery, Policy, Retry, seconds
+from restante.topology.signatures import Takes
 from restante.topology.tables import TableMapping
 
 F = TypeVar("F", bound=Callable[..., Any])
+M = TypeVar("M")
 TABLES_FEED, OUTBOX_FEED = "restante.tables", "restante.outbox"
 DEFAULT_CONCURRENCY = 16
 Resolve = Callable[[type | str], MessageClass]
@@ -176,6 +178,16 @@ class Source:
         return attach
 
 
+class _Policies(TypedDict, total=False):
+    """The options of `Receiver.handler` that do not change what a handler is given."""
+
+    children_first: bool
+    delivery: Delivery | None
+    retry: Retry | Sequence[Retry] | None
+    defer: Defer | None
+    timeout: float | None
+
+
 @dataclass(frozen=True)
 class Handler:
     function: Callable[[Any, Any], Any]
@@ -243,6 +255,26 @@ class Receiver:
         if self.database and is_async(function):
             raise TopologyError(f"{role} is `async def`, which cannot share database='s transaction; make it a `def`.")
 
+    @overload
+    def handler(
+        self, cls: type[M], *, on: Literal["put"] = ..., batch: Literal[False] = ..., **policies: Unpack[_Policies]
+    ) -> Takes[M]: ...
+
+    @overload
+    def handler(
+        self, cls: type[M], *, on: Literal["put"] = ..., batch: Literal[True], **policies: Unpack[_Policies]
+    ) -> Takes[list[M]]: ...
+
+    @overload
+    def handler(
+        self, cls: type, *, on: Literal["delete"], batch: Literal[True], **policies: Unpack[_Policies]
+    ) -> Takes[list[Any]]: ...
+
+    @overload
+    def handler(
+        self, cls: type, *, on: Literal["put", "delete"] = ..., batch: bool = ..., **policies: Unpack[_Policies]
+    ) -> Takes[Any]: ...
+
     def handler(
         self,
         cls: type,
@@ -254,7 +286,7 @@ class Receiver:
         retry: Retry | Sequence[Retry] | None = None,
         defer: Defer | None = None,
         timeout: float | None = None,
-    ) -> Callable[[F], F]:
+    ) -> Takes[Any]:
         """Declares `handle(message, ctx)`. With `on="delete"` it gets the key, and with `batch=True` a list.
 
         It may be `async def` if the receiver has no database. Policies that are left out are the receiver's.

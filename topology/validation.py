@@ -15,6 +15,8 @@ from restante.topology.app import Topology
 from restante.topology.classes import MessageClass
 from restante.topology.endpoints import Receiver, Source
 from restante.topology.errors import TopologyError
+from restante.topology.field_types import is_beyond_msgspec, is_pydantic
+from restante.topology.signatures import annotation_faults
 from restante.topology.tables import TableMapping
 
 _KEY_KINDS = (int, str, bytes, float, Decimal, UUID, datetime.date, datetime.time, enum.Enum)
@@ -44,6 +46,13 @@ def _is_derived(kind: Any) -> bool:
     return isinstance(kind, type) and issubclass(kind, DERIVABLE)
 
 
+def _is_custom(annotation: Any) -> bool:
+    """Raises TypeError for a type that could not be read back."""
+    if annotation is object or _is_derived(annotation) or is_beyond_msgspec(annotation):
+        return False
+    return isinstance(msgspec.inspect.type_info(annotation), msgspec.inspect.CustomType)
+
+
 def _can_be_key(field: Field) -> bool:
     return all(kind is Any or (isinstance(kind, type) and issubclass(kind, _KEY_KINDS)) for kind in field.kinds)
 
@@ -51,11 +60,12 @@ def _can_be_key(field: Field) -> bool:
 def _class_faults(app: Topology, each: MessageClass) -> Iterator[str]:
     for field in each.fields.values():
         try:
-            custom = isinstance(msgspec.inspect.type_info(field.annotation), msgspec.inspect.CustomType)
+            is_ours = is_pydantic(each.cls) or is_beyond_msgspec(field.annotation)
+            custom = any(map(_is_custom, field.kinds if is_ours else [field.annotation]))
         except (TypeError, NameError) as error:
             yield f"{each.name}.{field.attribute} has a type that cannot be read back: {error}."
         else:
-            if custom and not all(kind is object or _is_derived(kind) for kind in field.kinds):
+            if custom and (is_ours or not all(kind is object or _is_derived(kind) for kind in field.kinds)):
                 yield f"{each.name}.{field.attribute} is a {_shown(field.kinds)}; use a plain type or a dataclass."
     if each.upgrades and (gaps := set(range(min(each.upgrades), each.revision)) - each.upgrades.keys()):
         yield f"{each.name} has no upgrade from revision {min(gaps)}; add @app.upgrade({each.name}, {min(gaps)})."
@@ -94,7 +104,14 @@ def _receiver_faults(app: Topology, receiver: Receiver) -> Iterator[str]:
         yield f"{owner} has more workers than concurrency=; raise that, or leave workers= out."
     if receiver.rate and receiver.tables:
         yield f"{owner} has rate=, which counts handlers' calls, and a table; give the table a receiver of its own."
-    for (name, _), handler in receiver.handlers.items():
+    for name, finder in receiver.finders.items():
+        role = f"exists({name}) at receiver {receiver.name!r}"
+        yield from annotation_faults(role, finder, app.classes[name], is_key=True, batch=False)
+    for (name, on), handler in receiver.handlers.items():
+        role = f"The {'delete ' * (on == 'delete')}handler of {name} at receiver {receiver.name!r}"
+        yield from annotation_faults(
+            role, handler.function, app.classes[name], is_key=on == "delete", batch=handler.batch
+        )
         if handler.policy.delivery is None:
             yield (
                 f"{owner} has no database, so it must name its promise: delivery=Delivery.AT_LEAST_ONCE (a crash may "

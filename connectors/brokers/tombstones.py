@@ -30,6 +30,8 @@ def _key(codec: Codec, text: str, names: list[str]) -> Any:
         return key_to_delete(codec, text)
     parts: Any = json.loads(text, parse_float=Decimal)
     if isinstance(parts, dict):
+        own = {alias: field.name for field in codec.declared.fields.values() for alias in field.aliases}
+        parts = {name if name in names else own.get(name, name): part for name, part in parts.items()}
         parts = [parts.get(name) for name in names] if len(parts) == len(names) else []
     elif isinstance(parts, str):
         parts = [parts]

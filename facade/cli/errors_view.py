@@ -111,8 +111,10 @@ class Errors:
         reader = JsonReader(self._context.codecs[failure.name])
         if file:  # stored fields have been through __post_init__ already
             message = reader.message(files.read_text(file), is_new=failure.body is not None)
+        elif failure.body is not None:
+            message = reader.assembled(self._changed(failure, changes))
         else:
-            message = reader.edited(failure.payload or {}, self._changed(failure, changes))
+            message = reader.edited(failure.stored or {}, self._changed(failure, changes))
         outcomes = self._review.edit(failure, message, force=force)
         then = "but a later message of its object supersedes it" if outcomes[SUPERSEDED] else "and retrying it"
         self._report("edit", outcomes, f"Edited {failure.title}, {then}.")

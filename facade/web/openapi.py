@@ -6,10 +6,9 @@ from urllib.parse import quote
 
 import msgspec
 
-from restante.runtime.messages.json_messages import JsonReader
 from restante.runtime.stages.context import NodeContext
-from restante.topology.annotations import DERIVABLE
 from restante.web.publishing import JSON, LINES, MSGPACK
+from restante.web.schemas import Schemas
 
 _REFUSALS = {
     "400": "The request is malformed.",
@@ -46,19 +45,12 @@ def _parameter(name: str, location: str, description: str) -> dict[str, Any]:
     }
 
 
-def _schema_of_base(cls: type) -> dict[str, Any]:
-    """For a class that msgspec does not know, such as a subclass of str."""
-    base = next((kind for kind in DERIVABLE if issubclass(cls, kind)), None)
-    return msgspec.json.schema(base) if base else {"title": cls.__name__}
-
-
 def document(context: NodeContext, sources: list[str]) -> dict[str, Any]:
     lanes = [(source, name) for source, name in context.layout.routes if source in sources]
     names = list(dict.fromkeys(name for _, name in lanes))
-    shapes = [Accepted, Refused, *(JsonReader(context.codecs[name]).shape for name in names)]
-    (accepted, refused, *own), schemas = msgspec.json.schema_components(
-        shapes, ref_template="#/components/schemas/{name}", schema_hook=_schema_of_base
-    )
+    described = Schemas()
+    own = [described.message(context.codecs[name]) for name in names]
+    accepted, refused, schemas = described.of(Accepted), described.of(Refused), described.components
     responses = {
         "200": {"description": "The messages are on disk.", "content": {JSON: {"schema": accepted}}},
         **{code: {"description": text, "content": {JSON: {"schema": refused}}} for code, text in _REFUSALS.items()},

@@ -109,7 +109,7 @@ def _batches(kind: str, body: bytes) -> Iterator[Sequence[Any]]:
 
 
 def _id_field(codec: Codec, name: str | None) -> Field | None:
-    fields = {field.name: field for field in codec.declared.fields.values()}
+    fields = {name: field for field in codec.declared.fields.values() for name in (*field.aliases, field.name)}
     if name is not None and name not in fields:
         raise Refusal(400, f"?id= names the field {brief(name)}, which {codec.name} lacks. {choices(name, fields)}")
     return None if name is None else fields[name]

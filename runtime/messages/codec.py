@@ -7,7 +7,6 @@ types in a column usually shows that all of it fits, so that no Python code runs
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from operator import attrgetter
 from types import NoneType
 from typing import Any
 from zlib import crc32
@@ -15,10 +14,11 @@ from zlib import crc32
 from restante.runtime.messages.documents import InvalidField, refusal
 from restante.runtime.messages.frames import DELETE, PUT, Frame, Key, Label, ParentColumn
 from restante.runtime.messages.keys import MAX_KEY_BYTES, check_spelling, keys_of, normal_values
-from restante.runtime.messages.packing import Buffer, pack_plain_rows, packer, unpack_rows
-from restante.runtime.messages.shapes.base import Misfit, each
+from restante.runtime.messages.packing import Buffer, Noted, Notes, named_row, pack_plain_rows, packer, unpack_rows
+from restante.runtime.messages.shapes.base import STORED, Misfit, each
+from restante.runtime.messages.shapes.models import Model
 from restante.runtime.messages.shapes.shaping import message_shape
-from restante.runtime.messages.values import FieldCodec
+from restante.runtime.messages.values import FieldCodec, pack_stored
 from restante.topology.app import Topology
 from restante.topology.classes import Link, MessageClass, Ref
 from restante.topology.errors import InvalidMessage, MessageTooLarge, TopologyError, brief
@@ -50,13 +50,22 @@ class Codec:
         self.name = declared.name
         self._codecs = codecs
         self.record = message_shape(declared)
+        self._model = self.record if isinstance(self.record, Model) else None
         self.fields = {
-            attribute: FieldCodec(self.name, field, self.record.shapes[field.name], is_row=declared.is_row)
+            attribute: FieldCodec(
+                self.name,
+                field,
+                self.record.shapes[field.name],
+                is_row=declared.is_row,
+                validation=None if attribute in declared.key else self.record.adapter.validation,
+            )
             for attribute, field in declared.fields.items()
         }
         self.field_names = tuple(field.name for field in declared.fields.values())
         links = [(link.fields, codecs.app.message_class(link.parent).name) for link in declared.links]
         links_checksum = f"{crc32(repr((declared.key, links, bool(declared.find_parents))).encode()):x}"
+        if self._model:  # its rows may end with notes, which a class of another kind must not take for current
+            links_checksum += "n"
         # The outbox fills in the source and its epoch.
         self.label = Label("", 0, self.name, declared.revision, self.field_names, links_checksum)
         keyed = {*declared.key, *(attribute for link in declared.links for attribute in link.fields)}
@@ -75,13 +84,15 @@ class Codec:
                 column = normal_values(codec.title, column)
                 self._check_spelling(attribute, column)
             columns[attribute] = column
-        if self.record.adapter.has_code:
+        if self.record.adapter.may_lose(messages):
             try:
                 each(self.record.check_attributes, messages, 0)
             except Misfit as misfit:
                 raise refusal(self.name, misfit) from None
         is_plain = all(kinds[name] <= codec.shape.as_is & _PLAIN for name, codec in self.fields.items())
         payloads = self._payloads(columns, is_plain=is_plain)
+        if self._model and not self._model.adapter.has_only_fields(messages):
+            payloads = self._with_notes(self._model, messages, payloads)
         if (size := max(map(len, payloads))) > MAX_MESSAGE_BYTES:
             text = f"A {self.name} has {size:,} bytes, and the limit is 16 MiB; send a link to large content instead."
             raise MessageTooLarge(text, list(map(len, payloads)).index(size))
@@ -124,8 +135,8 @@ class Codec:
     def _column(self, codec: FieldCodec, messages: Sequence[Any]) -> list[Any]:
         attribute = codec.field.attribute
         try:
-            return list(map(attrgetter(attribute), messages))
-        except AttributeError:
+            return self.record.adapter.column(attribute, messages)
+        except (AttributeError, KeyError):
             position = next(at for at, message in enumerate(messages) if not hasattr(message, attribute))
             raise InvalidField(f"{codec.title} has no value; set it.", position, codec.field.name) from None
 
@@ -139,6 +150,17 @@ class Codec:
             for attribute, column in columns.items():
                 self.fields[attribute].check_packing(column)
             raise
+
+    def _with_notes(self, model: Model, messages: Sequence[Any], payloads: list[bytes]) -> list[bytes]:
+        """Makes each row one value longer whose message has notes."""
+        width, pack = len(self.fields), packer()
+        start, longer = len(pack([0] * width)) - width, pack([0] * (width + 1))[: -width - 1]
+        try:
+            notes = each(model.notes, messages, 0)
+            packed = each(lambda own, _: any(own) and pack_stored(own, 0, pack), notes, 0)
+        except Misfit as misfit:
+            raise refusal(self.name, misfit) from None
+        return [longer + payload[start:] + own if own else payload for payload, own in zip(payloads, packed)]
 
     def _listed_parents(self, link: Link, column: list[Any]) -> list[list[tuple[str, Key]]]:
         """The parents of each message, for a field that holds a list of their keys."""
@@ -203,9 +225,30 @@ class Codec:
     def rows(self, label: Label, payloads: Sequence[Buffer], *, is_plain: bool) -> list[Any]:
         """Unpacks rows and upgrades them to the current class. A new field takes its default; none is dropped."""
         if not self.is_current(label):
-            stored = (dict(zip(label.fields, row)) for row in unpack_rows(payloads, len(payloads)))
-            payloads = list(map(packer(), (self._current_row(self._upgraded(label.revision, row)) for row in stored)))
-        return unpack_rows(payloads, len(payloads), is_plain=is_plain)
+            stored = (named_row(label.fields, row) for row in unpack_rows(payloads, len(payloads)))
+            payloads = list(map(packer(), (self._upgraded_row(label.revision, row) for row in stored)))
+        rows = unpack_rows(payloads, len(payloads), is_plain=is_plain)
+        if self._model and is_plain and max(map(len, rows), default=0) > (width := len(self.fields)):
+            for row in rows:
+                if len(row) > width and (extra := Notes(*row.pop()).extra):
+                    raise InvalidMessage(
+                        f"The {self.name} has the extra field {brief(min(extra))}, which no column takes. "
+                        "Declare the field, or use a handler."
+                    )
+        return rows
+
+    def _upgraded_row(self, revision: int, stored: dict[str, Any]) -> list[Any]:
+        notes, fields = stored.notes if isinstance(stored, Noted) else Notes(), self._upgraded(revision, stored)
+        if not (model := self._model):
+            return self._current_row(fields)
+        row = self._current_row(
+            {name: fields[name] for name in fields if name in model.shapes or not model.allows_extra}
+        )
+        try:
+            notes = model.notes(model.read(Noted(fields, notes), STORED), 0)
+        except Misfit as misfit:
+            raise refusal(self.name, misfit) from None
+        return [*row, notes] if any(notes) else row
 
     def _upgraded(self, stored: int, fields: dict[str, Any]) -> dict[str, Any]:
         name, declared = self.name, self.declared
@@ -243,7 +286,12 @@ class Codec:
     def objects(self, rows: list[Any]) -> list[Any]:
         """Messages as they were published. Their classes' code does not run again."""
         values = zip(*(codec.from_wire(list(column)) for codec, column in zip(self.fields.values(), zip(*rows))))
-        return self.record.adapter.restore_all(values)
+        if not self._model:
+            return self.record.adapter.restore_all(values)
+        try:
+            return self._model.restore_all(values, rows)
+        except Misfit as misfit:
+            raise InvalidMessage(f"The stored {self.name} no longer fits its class. {misfit.text(self.name)}") from None
 
     def build(self, rows: Iterable[Sequence[Any]]) -> list[Any]:
         """New messages, as their class makes them, from values that have their fields' types."""

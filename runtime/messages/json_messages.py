@@ -9,7 +9,6 @@ import datetime
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
-from functools import cached_property
 from operator import attrgetter, itemgetter
 from typing import Any
 from uuid import UUID
@@ -25,7 +24,9 @@ from restante.runtime.messages.documents import (
     refusal,
     rewritten_msgpack,
 )
-from restante.runtime.messages.shapes.base import Misfit, Numeral, ReadOptions, Shape, shown
+from restante.runtime.messages.packing import MAX_NESTING, Noted, Notes
+from restante.runtime.messages.shapes.base import STORED, Misfit, Numeral, ReadOptions, Shape, each, shown
+from restante.runtime.messages.shapes.models import Model, Validated
 from restante.runtime.messages.shapes.scalars import Scalar
 from restante.runtime.messages.shapes.unions import Nullable
 from restante.topology.adapters import ABSENT, Field
@@ -34,6 +35,11 @@ from restante.topology.errors import InvalidMessage
 _READ_ALIKE = (bool, int, str, bytes, Decimal, UUID, datetime.date)  # msgspec reads these just as their shapes do
 _encode_json = msgspec.json.Encoder(enc_hook=str).encode
 _decode_json = msgspec.json.Decoder(float_hook=len).decode
+_decode_object = msgspec.json.Decoder(dict[str, Any], float_hook=Numeral).decode
+
+
+def _may_be_too_large(whole: bytes, texts: Sequence[Any]) -> bool:
+    return len(whole) > MAX_VALUES and max(len(memoryview(text)) for text in texts) > MAX_VALUES
 
 
 def _decoded_as(shape: Shape) -> Any:
@@ -55,6 +61,8 @@ class JsonReader:
         types = list(map(_decoded_as, record.shapes.values()))
         self._is_decoded = [kind not in (Any, int | float, int | float | None) for kind in types]
         self._is_small_and_flat = len(types) < 16 and Any not in types
+        # msgspec knows neither aliases nor a Pydantic class's rules.
+        self._has_fast_path = not (isinstance(record, Validated) or any(field.aliases for field in record.fields))
         loose = self._struct(
             [(field.attribute, kind, *[ABSENT] * self._is_optional(field)) for field, kind in zip(record.fields, types)]
         )
@@ -63,29 +71,33 @@ class JsonReader:
         )
 
     def _is_optional(self, field: Field) -> bool:
-        return bool(field.default or (not field.parameter and self._record.adapter.has_code))
+        return bool(field.default or field.fills_itself or (not field.parameter and self._record.adapter.has_code))
 
     def _struct(self, fields: list[Any]) -> Any:
         names = {field.attribute: field.name for field in self._record.fields}
         is_strict = not self._how.ignores_unknown
         return msgspec.defstruct(self._codec.name, fields, kw_only=True, rename=names, forbid_unknown_fields=is_strict)
 
-    @cached_property
-    def shape(self) -> Any:
-        """A Struct whose JSON schema is that of a message."""
+    def shape(self, described: Callable[[Any], Any]) -> Any:
+        """A Struct whose JSON schema is that of a message. `described` gives the type to show for an annotation."""
         return self._struct(
             [
-                (field.attribute, field.annotation, msgspec.field(default_factory=field.default or object))
+                (field.attribute, described(field.annotation), msgspec.field(default_factory=field.default or object))
                 if self._is_optional(field)
-                else (field.attribute, field.annotation)
+                else (field.attribute, described(field.annotation))
                 for field in self._record.fields
             ]
         )
 
     def messages(self, texts: Sequence[Any]) -> list[Any]:
         """Raises InvalidMessage with the position of the first text that is no message."""
+        if isinstance(self._record, Validated) and (parsed := self._parsed_quickly(texts)) is not None:
+            try:
+                return each(self._record.read, parsed, self._how)
+            except Misfit as misfit:
+                raise refusal(self._codec.name, misfit) from None
         with suppress(Exception):  # the slow path says what is wrong, and where
-            if (made := self._quickly(texts)) is not None:
+            if self._has_fast_path and (made := self._quickly(texts)) is not None:
                 return made
         made = []
         try:
@@ -96,10 +108,21 @@ class JsonReader:
             raise
         return made
 
+    def _parsed_quickly(self, texts: Sequence[Any]) -> list[dict[str, Any]] | None:
+        """What `parse_json` would give for each text, or None if only that can tell."""
+        if self._is_msgpack or _may_be_too_large(whole := b"".join(texts), texts):
+            return None
+        with suppress(ValueError, ArithmeticError, RecursionError, msgspec.DecodeError):
+            parsed = list(map(_decode_object, texts))
+            is_shallow = all(bytes(text).count(b"[") + bytes(text).count(b"{") <= MAX_NESTING for text in texts)
+            if is_shallow and not self._may_repeat(whole, texts, parsed, sum(map(len, parsed))):
+                return parsed
+        return None
+
     def _quickly(self, texts: Sequence[Any]) -> list[Any] | None:
         """The messages, or None if only the slow path can tell that the texts are right."""
         whole, record = b"".join(texts), self._record
-        if len(whole) > MAX_VALUES and max(len(memoryview(text)) for text in texts) > MAX_VALUES:
+        if _may_be_too_large(whole, texts):
             return None
         decoded = list(map(self._decode, texts))
         columns = [list(map(attrgetter(field.attribute), decoded)) for field in record.fields]
@@ -143,6 +166,8 @@ class JsonReader:
         if not isinstance(given := (parse_msgpack if self._is_msgpack else parse_json)(data, name), dict):
             raise InvalidMessage(f"{shown(given)} is not a message; write each {name} as an object with named fields.")
         try:
+            if isinstance(record, Validated):
+                return record.read(given, how)
             row = record.row(given, how)
         except Misfit as misfit:
             misfit.position = 0
@@ -164,4 +189,22 @@ class JsonReader:
                     row += codec.from_wire([stored[name]]) if name in stored else [record.filler(codec.field, how)()]
             except Misfit as misfit:
                 raise refusal(codec.title if name in changes else self._codec.name, misfit) from None
-        return record.adapter.restore(row)
+        if not isinstance(record, Model):
+            return record.adapter.restore(row)
+        notes = stored.notes if isinstance(stored, Noted) else Notes()
+        unset = [name for name in record.shapes if name not in changes and (name in notes.unset or name not in stored)]
+        extra = {name: value for name, value in stored.items() if name not in record.shapes and record.allows_extra}
+        try:
+            record.apply(made := record.adapter.restore(row), notes._replace(unset=unset, extra=extra), STORED)
+        except Misfit as misfit:
+            raise refusal(self._codec.name, misfit) from None
+        return made
+
+    def assembled(self, values: Mapping[str, bytes]) -> Any:
+        """A new message from the JSON of each field, which is given by the field's own name."""
+        fields = {codec.field.name: codec for codec in self._codec.fields.values()}
+        given = {name: parse_json(text, fields[name].title) for name, text in values.items()}
+        try:
+            return self._record.read(given, self._how._replace(by_name=True))
+        except Misfit as misfit:
+            raise refusal(self._codec.name, misfit) from None

@@ -4,10 +4,10 @@ Every encoder is configured here. `documents.py` reads the msgpack that other pr
 """
 
 import datetime
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 from zlib import crc32
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -28,8 +28,64 @@ def _as_plain_text(value: object) -> str:
     raise TypeError(f"a {type(value).__name__} cannot be stored")
 
 
+def _for_sizing(value: object) -> object:
+    """A Pydantic model's `str` takes ten times as long as packing its fields."""
+    extra = getattr(value, "__pydantic_extra__", False)
+    return str(value) if extra is False else (value.__dict__, extra)
+
+
+class Notes(NamedTuple):
+    """What is stored of a Pydantic model beside its fields. For a message they follow its row, if there are any."""
+
+    unset: Sequence[str] = ()  # the fields that took their default
+    extra: dict[str, Any] | None = None
+    private: dict[str, Any] | None = None
+    variant: str = ""  # its class's name, in a union that has no tag
+
+
+class Noted(dict[Any, Any]):
+    """The stored fields of a Pydantic model that has notes."""
+
+    def __init__(self, fields: Any, notes: Notes) -> None:
+        super().__init__(fields)
+        self.notes = notes
+
+
+def named_row(names: Sequence[str], row: Sequence[Any]) -> dict[str, Any]:
+    """The fields of a stored message by name, the extra ones included."""
+    fields = dict(zip(names, row))
+    if len(row) <= len(names):
+        return fields
+    notes = Notes(*row[len(names)])
+    return Noted(fields | (notes.extra or {}), notes._replace(extra=None))
+
+
+class Concealed:
+    """A stored secret. Only its field's shape and a table get at the value."""
+
+    MASK = "**********"
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def get_secret_value(self) -> Any:
+        return self._value
+
+    def __repr__(self) -> str:
+        return self.MASK
+
+
+def masked(stored: Any) -> Any:
+    """Stored values as they may be shown."""
+    if isinstance(stored, dict):
+        return {masked(key): masked(value) for key, value in stored.items()}
+    if isinstance(stored, list | tuple | set | frozenset):
+        return type(stored)(map(masked, stored))
+    return Concealed.MASK if isinstance(stored, Concealed) else stored
+
+
 _encode = msgspec.msgpack.Encoder(enc_hook=_as_plain_text).encode
-pack_for_sizing = msgspec.msgpack.Encoder(enc_hook=str).encode_into
+pack_for_sizing = msgspec.msgpack.Encoder(enc_hook=_for_sizing).encode_into
 """Packs almost anything into a buffer, only to estimate its size. These bytes are never stored."""
 MAX_NESTING = 100
 
@@ -49,6 +105,7 @@ _EXTENSIONS: list[tuple[type, Callable[[Any], str], Callable[[str], Any]]] = [
 ]
 _LOCAL_TIMES: dict[int, Any] = {7: datetime.datetime, 8: datetime.time}  # with a fold, or a zone that has a name
 _COLLECTIONS: dict[int, Any] = {9: tuple, 10: set, 11: frozenset}
+_NOTED, _CONCEALED = 12, 13
 
 EXTENDED_TYPES = tuple(kind for kind, _, _ in _EXTENSIONS if kind is not int)
 _WRITERS = {kind: (code, write) for code, (kind, write, _) in enumerate(_EXTENSIONS)}
@@ -60,6 +117,8 @@ def _extend(value: Any) -> Any:
     try:
         code, write = _WRITERS[kind := type(value)]
     except KeyError:
+        if isinstance(value, Concealed):
+            return msgpack.ExtType(_CONCEALED, pack([value.get_secret_value()]))
         if isinstance(value, Record):
             return _as_builtins(value)
         if not (bases := [base for base in kind.__mro__ if base in _WRITERS]):
@@ -81,6 +140,11 @@ def collection(kind: type, items: list[Any]) -> Any:
     return msgpack.ExtType(_CODES[kind], pack(items))
 
 
+def noted(fields: dict[Any, Any], notes: Notes) -> Any:
+    """What to pack for a model inside a message. It is unpacked as Noted, or for a table as its fields alone."""
+    return tuple.__new__(msgpack.ExtType, (_NOTED, pack([fields, notes])))
+
+
 def _local_time(kind: Any, text: str) -> Any:
     stamp, fold, zone = text.split(" ", 2)
     fixed = kind.fromisoformat(stamp).replace(fold=int(fold))
@@ -100,8 +164,12 @@ def _restorer(*, is_plain: bool, depth: int = 0) -> Callable[[int, bytes], Any]:
             return kind.fromisoformat(text.partition(" ")[0]) if is_plain else _local_time(kind, text)
         if depth >= MAX_NESTING:  # each level takes 40 KB of the C stack
             raise ValueError("collections are nested too deeply")
-        kind = _COLLECTIONS[code]
         items = msgpack.unpackb(data, strict_map_key=False, ext_hook=_restorer(is_plain=is_plain, depth=depth + 1))
+        if code == _NOTED:
+            return items[0] if is_plain else Noted(items[0], Notes(*items[1]))
+        if code == _CONCEALED:
+            return items[0] if is_plain else Concealed(items[0])
+        kind = _COLLECTIONS[code]
         return items if is_plain else kind(items)
 
     return restore

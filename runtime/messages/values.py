@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from types import NoneType
 from typing import Any
 
 import msgspec
@@ -12,8 +13,9 @@ from restante.runtime.messages.shapes.base import STORED, Inexact, Misfit, ReadO
 from restante.runtime.messages.shapes.shaping import ANYTHING
 from restante.topology.adapters import Field
 from restante.topology.errors import InvalidMessage
+from restante.topology.models import Validation
 
-_FROM_DATABASE = ReadOptions(has_text=True, has_base64=True, is_new=True)
+_FROM_DATABASE = ReadOptions(has_text=True, has_base64=True, is_new=True, by_name=True)
 
 
 def pack_value(title: str, value: Any) -> bytes:
@@ -24,7 +26,7 @@ def pack_value(title: str, value: Any) -> bytes:
         raise refusal(title, misfit) from None
 
 
-def pack_stored(stored: Any, depth: int) -> bytes:
+def pack_stored(stored: Any, depth: int, pack: Callable[[Any], bytes] = pack) -> bytes:
     try:
         return pack(stored)
     except (TypeError, ValueError) as error:
@@ -34,7 +36,11 @@ def pack_stored(stored: Any, depth: int) -> bytes:
 class FieldCodec:
     """Each method raises InvalidMessage, with the position, for the first value that does not fit."""
 
-    def __init__(self, owner: str, field: Field, shape: Shape, *, is_row: bool = False) -> None:
+    def __init__(
+        self, owner: str, field: Field, shape: Shape, *, is_row: bool = False, validation: Validation | None = None
+    ) -> None:
+        """With `validation`, `from_key` gives input for that Pydantic class, which does the rest of the reading."""
+        self._validation = validation
         self.field = field
         self.shape = shape
         self.title = f"{owner}.{field.name if is_row else field.attribute}"
@@ -61,6 +67,27 @@ class FieldCodec:
 
     def from_key(self, parts: list[Any]) -> list[Any]:
         """Converts values from a key or a database, which may hold dates, decimals and lists as text."""
+        if self._validation and not self.shape.as_is.issuperset(map(type, parts)):
+            return [self._offered(self._validation, part, position) for position, part in enumerate(parts)]
+        return self._read_all(parts)
+
+    def _offered(self, validation: Validation, part: Any, position: int) -> Any:
+        if part is None or self.field.name in validation.free_form:
+            return part
+        how = _FROM_DATABASE._replace(owner=validation, is_strict=self.field.name in validation.strict)
+        try:
+            if self.shape.forms & {list, dict}:
+                if isinstance(part, str | bytes) and type(part) not in self.shape.as_is:
+                    with suppress(InvalidMessage):
+                        part = parse_json(part.encode(errors="surrogatepass") if isinstance(part, str) else part)
+            elif self.shape.as_is - {NoneType}:  # no code of the user's makes these
+                with suppress(InvalidMessage):
+                    return self._read_all([part])[0]
+            return self.shape.offer(part, how)
+        except Misfit as misfit:
+            raise InvalidField(misfit.text(self.title), position, self.field.name) from None
+
+    def _read_all(self, parts: list[Any]) -> list[Any]:
         with suppress(Misfit):
             return self.shape.read_all(parts, _FROM_DATABASE)
         if self.field.kinds == (bool,):  # SQLite and keys hold a bool as 0 or 1

@@ -7,7 +7,7 @@ from typing import Any
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.records import Head, frame_number_of
 from restante.runtime.messages.frames import FrameView, Key
-from restante.runtime.messages.packing import pack
+from restante.runtime.messages.packing import named_row, pack
 from restante.runtime.messages.reading import read_messages
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import local_pool, node
@@ -41,7 +41,7 @@ class LedgerView:
         except DamagedRecord:
             return None
         (row,) = read_messages(None, frame, [at], as_objects=False)
-        return None if isinstance(row, Exception) else dict(zip(frame.label.fields, row))
+        return None if isinstance(row, Exception) else named_row(frame.label.fields, row)
 
     def queued_sources(self, name: str, key: Key) -> list[str]:
         """The source of each of an object's messages that the ledger has not admitted yet."""

@@ -22,7 +22,7 @@ from restante.runtime.ledger.records import FailureRecord, Head, MessageRef, fra
 from restante.runtime.ledger.transitions import RUNNABLE
 from restante.runtime.messages.frames import DELETE, FILTERED, Key
 from restante.runtime.messages.object_ids import ObjectId
-from restante.runtime.messages.packing import pack
+from restante.runtime.messages.packing import masked, pack
 from restante.runtime.operations.at_source import DONE, AtSource, Shown
 from restante.runtime.operations.key_text import key_text, parse_key
 from restante.runtime.operations.ledger_view import LedgerView, view
@@ -103,12 +103,13 @@ class Failure:
     history: list[tuple[float, str]]
     traceback: str
     is_delete: bool = False
-    payload: dict[str, Any] | None = None
+    payload: dict[str, Any] | None = None  # with secrets masked
     source: str | None = None  # if the key alone does not name the object
     body: str | None = None  # what could not be decoded; bytes that are not UTF-8 are spelled \xNN
     object_id: ObjectId = field(default=ObjectId(), repr=False)
     number: int = 0  # in the receiver's ledger, or at the source
     is_at_source: bool = False
+    stored: dict[str, Any] | None = field(default=None, repr=False)  # what `payload` shows
 
     @property
     def shown(self) -> Shown:
@@ -119,7 +120,9 @@ class Failure:
 
     def as_json(self) -> dict[str, Any]:
         return {
-            name: value for name, value in vars(self).items() if name not in ("object_id", "number", "is_at_source")
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("object_id", "number", "is_at_source", "stored")
         }
 
 
@@ -156,7 +159,8 @@ class Review:
                     for object_id, head in self._stuck(seen, selection):
                         failure = _failure(receiver, object_id, head.message_id, head.note, head.state.word)
                         failure.is_delete = head.op in (DELETE, FILTERED)
-                        failure.payload = seen.payload(object_id.name, head) if payloads else None
+                        failure.stored = seen.payload(object_id.name, head) if payloads else None
+                        failure.payload = masked(failure.stored)
                         yield failure
 
     def _at_sources(self, selection: Selection) -> Iterator[Failure]:

@@ -6,11 +6,12 @@ import json
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import anyio
 import httpx
 import msgpack
+import pydantic
 import pytest
 from starlette.requests import Request
 
@@ -41,8 +42,8 @@ def paying(max_bytes=2**30):
 
 @pytest.fixture
 def serve(start, stack):
-    def served(*arguments):
-        file, app = app_file(paying, *arguments)
+    def served(*arguments, factory=paying):
+        file, app = app_file(factory, *arguments)
         run = start("run", file, "--http", 0)
         headers = {"Authorization": f"Bearer {restante('token', file, 'erp').strip()}"}
         return (
@@ -189,3 +190,28 @@ def test_a_body_that_stands_still_is_given_up(monkeypatch):
     request = Request({"type": "http", "headers": []}, anyio.sleep_forever)
     with pytest.raises(Refusal, match="stood still"):
         asyncio.run(body_of(request))
+
+
+class Refund(pydantic.BaseModel):
+    id: int = pydantic.Field(alias="refundId")
+    cents: Annotated[int, pydantic.Field(gt=0), pydantic.AfterValidator(lambda euros: euros * 100)]
+
+
+def refunding():
+    app = Topology("pay", data_dir=Path("data").absolute())
+    app.message(key="id")(Refund)
+    app.source("erp")
+    into_list(app, classes=[Refund], before=lambda refund: print(repr(refund), flush=True))
+    return app
+
+
+def test_a_pydantic_model_is_described_and_validated_once(serve):
+    app, run, client = serve(factory=refunding)
+    schema = client.get("/openapi.json").json()["components"]["schemas"]["Refund"]
+    assert schema["required"] == ["refundId", "cents"] and schema["properties"]["cents"]["exclusiveMinimum"] == 0
+    refused = client.post("/sources/erp/Refund", json=[{"refundId": 1, "cents": 1}, {"refundId": 2, "cents": 0}])
+    assert (refused.status_code, refused.json()["item"], refused.json()["field"]) == (422, 1, "cents")
+    taken = client.post("/sources/erp/Refund?id=refundId", json=[{"refundId": 1, "cents": 2}] * 2)
+    assert taken.json() == {"accepted": 1, "duplicates": [1]}
+    wait_for_count(app, 1)
+    wait_until(lambda: "Refund(id=1, cents=200)" in run.output)

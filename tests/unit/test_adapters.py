@@ -45,5 +45,5 @@ def test_the_code_of_a_class_runs_when_an_instance_is_made_and_not_when_it_is_re
 @pytest.mark.parametrize("given", [AsTuple, dict, AsDataclass(1), "AsStruct"], ids=repr)
 def test_what_cannot_be_a_message_class_is_refused(given):
     for declare in (message_adapter, Topology("shop").message(key="cents")):
-        with pytest.raises(TopologyError, match="neither a dataclass nor a msgspec Struct"):
+        with pytest.raises(TopologyError, match="is no dataclass, msgspec Struct, Pydantic 2 model or attrs class"):
             declare(given)

@@ -11,6 +11,7 @@ from zlib import crc32
 
 import msgpack
 import msgspec
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -29,8 +30,9 @@ from tests.generated import annotations, codec_of, holder, read_back, seeded
 
 def messages_of(data, leaves):
     annotation, values = data.draw(annotations(leaves))
-    cls = holder(annotation)
-    return codec_of(cls), [cls(*row) for row in enumerate(data.draw(st.lists(values, min_size=1, max_size=3)))]
+    cls = (data.draw(some.HOLDERS) if leaves is some.IN_PYTHON else holder)(annotation)
+    drawn = data.draw(st.lists(values, min_size=1, max_size=3))
+    return codec_of(cls), [cls(id=at, value=value) for at, value in enumerate(drawn)]
 
 
 @pytest.mark.slow
@@ -45,14 +47,29 @@ def test_a_value_that_fits_arrives_equal(data):
 @seeded(150)
 @given(st.data())
 def test_any_value_arrives_equal_or_is_refused_by_its_field(data):
-    cls = holder(data.draw(WIDE_OR_NOT))
-    codec, message = codec_of(cls), cls(1, data.draw(data.draw(annotations(some.IN_PYTHON)).values))
+    cls = data.draw(some.HOLDERS)(data.draw(WIDE_OR_NOT))
+    codec, message = codec_of(cls), cls(id=1, value=data.draw(data.draw(annotations(some.IN_PYTHON)).values))
     try:
         frame = codec.frame([message])
     except InvalidMessage as error:
         assert "Holder.value" in str(error)
     else:
         assert read_back(codec, frame) == [message]
+
+
+@pytest.mark.slow
+@seeded(120)
+@given(st.data())
+def test_a_pydantic_message_arrives_equal_and_its_own_json_gives_it_again(data):
+    annotation, values = data.draw(some.PYDANTIC_ANNOTATIONS)
+    cls = pydantic.create_model("Holder", id=int, value=annotation, tags=(list[str], []))
+    codec, message = codec_of(cls), cls(id=1, value=data.draw(values))
+    (arrived,) = read_back(codec, codec.frame([message]))
+    assert arrived == message and arrived.model_dump(exclude_unset=True) == message.model_dump(exclude_unset=True)
+    reader, text = JsonReader(codec), message.model_dump_json(by_alias=True).encode()
+    assert reader.messages([text]) == [reader.message(text)] == [message]
+    (row,) = read_back(codec, codec.frame([message]), as_objects=False)
+    assert len(row) == 3 and msgspec.json.encode(row)  # a table gets plain data
 
 
 WIDE_OR_NOT = annotations(some.IN_PYTHON).map(lambda typed: typed.annotation) | st.sampled_from(

@@ -12,8 +12,11 @@ from uuid import UUID
 
 from restante.runtime.messages.packing import EXTENDED_TYPES, MAX_NESTING
 from restante.topology.errors import brief
+from restante.topology.models import Validation, is_model
 
 SCALARS = frozenset({NoneType, bool, int, float, str, bytes, *EXTENDED_TYPES})
+
+_MAX_EXPONENT = 4300  # Pydantic may turn a number into an int, whose size is that of the exponent
 
 
 class Numeral(Decimal):
@@ -29,9 +32,28 @@ class ReadOptions(NamedTuple):
     has_base64: bool = False  # bytes are written as base64
     is_new: bool = False  # instances are made here, so their classes' code runs
     ignores_unknown: bool = False  # a field that the class lacks is dropped, not refused
+    by_name: bool = False  # a Pydantic field may be given by its own name, even if the class asks for an alias
+    owner: Validation | None = None  # in `offer`: of the nearest Pydantic class around the value
+    is_strict: bool = False  # in `offer`: Pydantic will not convert the value, so it must have its type already
 
 
 STORED = ReadOptions()
+
+
+def untyped_number(value: Numeral) -> float | Decimal:
+    """A float, unless that would lose digits."""
+    return float(value) if Decimal(repr(float(value))) == value else Decimal(value)
+
+
+def plain(value: Any) -> Any:
+    """Parsed data with no Numeral in it, for Pydantic."""
+    if isinstance(value, Numeral):
+        if abs(value.adjusted()) > _MAX_EXPONENT:
+            raise Inexact(value, "its exponent is too large. Correct the value")
+        return untyped_number(value)
+    if type(value) is dict:
+        return {key: plain(member) for key, member in value.items()}
+    return list(map(plain, value)) if type(value) is list else value
 
 
 def shown(value: Any) -> str:
@@ -82,6 +104,13 @@ class TooDeep(Misfit):
 
     def text(self, owner: str) -> str:
         return f"{self.location(owner)} {self}."
+
+
+class Invalid(Misfit):
+    """A Pydantic class has refused the value. The reason is the rest of a sentence that begins with its location."""
+
+    def text(self, owner: str) -> str:
+        return f"{self.location(owner)} {self}"
 
 
 class WrongField(Misfit):
@@ -140,6 +169,28 @@ class Shape:
     def read(self, value: Any, how: ReadOptions) -> Any:
         """The value for what was unpacked or parsed."""
         raise NotImplementedError
+
+    def offer(self, value: Any, how: ReadOptions) -> Any:
+        """What to give Pydantic for a part of new input. No instance is made here, since Pydantic makes them.
+
+        Raises Misfit only for what Pydantic would lose in silence: an unknown field, or digits.
+        """
+        if type(value) in self.as_is:
+            return value
+        try:
+            # A subclass's constructor is the user's code, which Pydantic will run.
+            read = self.read(value, how._replace(is_new=False, has_base64=False))
+        except Inexact:
+            raise
+        except Misfit:
+            if isinstance(value, Numeral) and int in self.forms:  # Pydantic would take the nearest float's digits
+                raise
+            if how.is_strict and type(value) is str and bytes in self.forms:
+                return value.encode()  # as Pydantic reads JSON
+            return plain(value)
+        if how.is_strict and not is_model(type(read)):
+            return read
+        return read if isinstance(value, Numeral) and type(read) in SCALARS else plain(value)
 
     def store_all(self, values: list[Any], depth: int) -> list[Any]:
         return values if self.as_is.issuperset(map(type, values)) else each(self.store, values, depth)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -17,7 +16,9 @@ from restante.runtime.messages.shapes.base import (
     base_value,
     deeper,
     each,
+    plain,
     shown,
+    untyped_number,
 )
 
 _ARRAYS = (list, tuple, set, frozenset)
@@ -61,6 +62,17 @@ class CollectionShape(Shape):
         except TypeError:
             raise Misfit(value, "a set cannot hold such items. Declare their type, or use a list") from None
 
+    def offer(self, value: Any, how: ReadOptions) -> Any:
+        if type(value) is not list:
+            return plain(value)
+        try:
+            items = each(self._item.offer, value, how)
+        except Misfit as misfit:
+            raise misfit.inside(misfit.position) from None
+        with suppress(TypeError):
+            return self._kinds[0](items) if how.is_strict else items
+        return items
+
 
 class TupleShape(Shape):
     """A tuple with a type for each position, or a NamedTuple."""
@@ -84,6 +96,12 @@ class TupleShape(Shape):
         if 0 < (lacking := len(self.item_shapes) - len(value)) <= len(self._defaults):
             value = [*value, *self._defaults[-lacking:]]
         return tuple.__new__(self._cls, self._each("read", value, how))
+
+    def offer(self, value: Any, how: ReadOptions) -> Any:
+        if type(value) is not list or len(value) != len(self.item_shapes):
+            return plain(value)
+        items = self._each("offer", value, how)
+        return tuple(items) if how.is_strict else items
 
     def _each(self, method: str, values: Sequence[Any], argument: Any) -> list[Any]:
         if len(values) != len(self.item_shapes):
@@ -133,6 +151,18 @@ class DictShape(Shape):
             return self._paired(value, keys, self._value.read_all(list(value.values()), how))
         except Misfit as misfit:
             raise misfit.inside(list(value)[misfit.position]) from None
+
+    def offer(self, value: Any, how: ReadOptions) -> Any:
+        if not isinstance(value, dict):
+            return plain(value)
+        keys = typed = list(value)
+        with suppress(Misfit):
+            typed = each(self._read_key, keys, how._replace(is_new=False, has_base64=False))
+        try:
+            paired = self._paired(value, typed, each(self._value.offer, value.values(), how))
+        except Misfit as misfit:
+            raise misfit.inside(keys[misfit.position]) from None
+        return paired if how.is_strict else dict(zip(keys, paired.values()))
 
     def _read_key(self, key: Any, how: ReadOptions) -> Any:
         if isinstance(key, _ARRAYS):
@@ -185,6 +215,9 @@ class AnyShape(Shape):
     def read(self, value: Any, how: ReadOptions) -> Any:
         if not how.has_text or type(value) in SCALARS:
             return value
-        if isinstance(value, Numeral):  # a float, unless that would lose digits
-            return float(value) if Decimal(repr(float(value))) == value else Decimal(value)
+        if isinstance(value, Numeral):
+            return untyped_number(value)
         return (self._pairs if isinstance(value, dict) else self._items).read(value, how)
+
+    def offer(self, value: Any, how: ReadOptions) -> Any:
+        return plain(value)

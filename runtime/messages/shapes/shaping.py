@@ -11,6 +11,7 @@ import msgspec
 
 from restante.runtime.messages.shapes.base import SCALARS, Shape
 from restante.runtime.messages.shapes.containers import AnyShape, CollectionShape, DictShape, TupleShape
+from restante.runtime.messages.shapes.models import Model, Root, Validated
 from restante.runtime.messages.shapes.records import NamedFields, Record, TypedDictShape
 from restante.runtime.messages.shapes.scalars import (
     SCALAR_SHAPES,
@@ -21,9 +22,20 @@ from restante.runtime.messages.shapes.scalars import (
     Unsupported,
 )
 from restante.runtime.messages.shapes.unions import Nullable, UnionShape
-from restante.topology.adapters import find_adapter, message_adapter
-from restante.topology.annotations import DERIVABLE, hints_of, options
+from restante.runtime.messages.shapes.variants import Variants
+from restante.runtime.messages.shapes.wrapped import EnumValue, MemberLiteral, SecretShape, Textual
+from restante.topology.adapters import Adapter, ModelAdapter, find_adapter, message_adapter
+from restante.topology.annotations import (
+    DERIVABLE,
+    hints_of,
+    is_secret,
+    literal_values,
+    options,
+    secret_type,
+    text_parser,
+)
 from restante.topology.classes import MessageClass
+from restante.topology.models import is_root_model
 
 ANYTHING = AnyShape()
 _LIMITS = ("gt", "ge", "lt", "le", "multiple_of", "pattern", "min_length", "max_length", "tz")
@@ -42,9 +54,14 @@ _ARRAY_KINDS: dict[Any, tuple[type, ...]] = {
 
 def message_shape(declared: MessageClass) -> Record:
     adapter = message_adapter(declared.cls)(declared.cls, list(declared.fields.values()))
-    record, shaper = Record(adapter, is_message=True), _Shaper()
-    record.shapes = {field.name: shaper.shape(field.annotation) for field in record.fields}
+    record = _record(adapter, is_message=True)
+    _Shaper().complete(record)
     return record
+
+
+def _record(adapter: Adapter, *, is_message: bool = False) -> Record:
+    kind = Model if isinstance(adapter, ModelAdapter) else Validated if adapter.validation else Record
+    return kind(adapter, is_message=is_message)
 
 
 class _Recursive(Shape):
@@ -60,6 +77,9 @@ class _Recursive(Shape):
     def read(self, value: Any, how: Any) -> Any:
         return self.shape.read(value, how)
 
+    def offer(self, value: Any, how: Any) -> Any:
+        return self.shape.offer(value, how)
+
 
 class _Shaper:
     """Remembers the shapes that it has begun, so that recursive annotations end."""
@@ -67,8 +87,24 @@ class _Shaper:
     def __init__(self) -> None:
         self._classes: dict[Any, Shape] = {}
         self._open: list[tuple[Any, _Recursive]] = []  # those being worked on; not all can be hashed
+        self._uses_enum_values = False  # as the Pydantic class does whose fields are being worked on
+
+    def complete(self, record: Record) -> None:
+        """Gives a record the shapes of its fields."""
+        outer = self._uses_enum_values
+        if validation := record.adapter.validation:
+            self._uses_enum_values = validation.uses_enum_values
+        record.shapes = {field.name: self.shape(field.annotation) for field in record.fields}
+        if isinstance(record, Model):
+            self._uses_enum_values = False
+            record.private = {name: self.shape(record.adapter.hint(name)) for name in record.cls.__private_attributes__}
+            declared = get_args(record.adapter.hint("__pydantic_extra__"))
+            record.extra = self.shape(declared[1] if declared[:1] == (str,) else Any)
+        self._uses_enum_values = outer
 
     def shape(self, annotation: Any) -> Shape:
+        if isinstance(annotation, type) and annotation in self._classes:
+            return self._classes[annotation]
         for outer, recursive in self._open:
             if outer == annotation:
                 return recursive
@@ -92,8 +128,22 @@ class _Shaper:
             return ANYTHING
         if cls is typing.Literal and SCALARS.issuperset(map(type, arguments)):
             return LiteralShape(arguments)
+        if cls is typing.Literal and all(isinstance(each, enum.Enum) for each in arguments):
+            values = literal_values(annotation)
+            if {str, int}.issuperset(map(type, values)) and len(set(values)) == len(values):
+                return (
+                    LiteralShape(values)
+                    if self._uses_enum_values and values == [*arguments]
+                    else MemberLiteral(arguments)
+                )
         if not isinstance(cls, type):
             return Unsupported(str(annotation))
+        if is_secret(cls):
+            return SecretShape(cls, self.shape(secret_type(annotation)))
+        if parse := text_parser(cls):
+            return Textual(cls.__name__, parse)
+        if self._uses_enum_values and isinstance(cls, enum.EnumType) and isinstance(_single(cls), EnumShape):
+            return EnumValue(typing.cast(Any, cls))
         if cls is tuple and hasattr(annotation, "__args__") and ... not in arguments:
             row = TupleShape(tuple)
             row.item_shapes = list(map(self.shape, arguments))
@@ -109,9 +159,14 @@ class _Shaper:
         if annotation in self._classes:
             return self._classes[annotation]
         shape: TupleShape | NamedFields
-        if (adapter := find_adapter(cls)) and not issubclass(cls, enum.Enum):
-            shape = self._classes[annotation] = Record(adapter(cls, fields := adapter.read_fields(annotation)))
-            shape.shapes = {field.name: self.shape(field.annotation) for field in fields}
+        if is_root_model(cls):
+            record = _record(ModelAdapter(cls, ModelAdapter.read_fields(cls)))
+            root = self._classes[annotation] = Root(record.adapter)
+            self.complete(record)
+            root.inner, root.forms = record.shapes["root"], record.shapes["root"].forms
+        elif (adapter := find_adapter(cls)) and not issubclass(cls, enum.Enum):
+            record = self._classes[annotation] = _record(adapter(cls, adapter.read_fields(annotation)))
+            self.complete(record)
         elif issubclass(cls, dict) and hasattr(cls, "__required_keys__"):
             hints = hints_of(annotation)
             shape = self._classes[annotation] = TypedDictShape(cls.__name__, _required(cls, hints))
@@ -149,6 +204,13 @@ def _union(shapes: Sequence[Shape]) -> Shape:
             return bool(one.tag == other.tag)
         return bool(one.forms & other.forms) and not one.is_plain
 
-    shapes = list(dict.fromkeys(shapes))
+    shapes = list(
+        dict.fromkeys(each for one in shapes for each in (one.records if isinstance(one, Variants) else [one]))
+    )
+    untagged = [one for one in shapes if isinstance(one, Record) and one.tag is None and dict in one.forms]
+    if len(untagged) > 1 and (variants := Variants.of(untagged)):
+        if not (shapes := [one for one in shapes if one not in untagged]):
+            return variants
+        shapes.append(variants)
     unusable = [one for one in shapes if any(clashes(one, other) for other in shapes if other is not one)]
     return UnionShape([shape for shape in shapes if shape not in unusable], unusable)

@@ -8,12 +8,14 @@ from typing import Any
 from restante.runtime.messages.shapes.base import (
     SCALARS,
     Inexact,
+    Invalid,
     Misfit,
     Numeral,
     ReadOptions,
     Shape,
     TooDeep,
     WrongField,
+    plain,
 )
 from restante.runtime.messages.shapes.records import Record
 
@@ -25,7 +27,14 @@ class Nullable(Shape):
         self.as_is, self.forms = inner.as_is | {NoneType}, inner.forms | {NoneType}
 
     def store(self, value: Any, depth: int) -> Any:
-        return None if value is None else self.inner.store(value, depth)
+        if value is None:
+            return None
+        if (stored := self.inner.store(value, depth)) is None:
+            raise Misfit(value, "it would arrive as None. Give None, or take None out of one of the annotations")
+        return stored
+
+    def offer(self, value: Any, how: ReadOptions) -> Any:
+        return None if value is None else self.inner.offer(value, how)
 
     def read(self, value: Any, how: ReadOptions) -> Any:
         return None if value is None else self.inner.read(value, how)
@@ -75,6 +84,12 @@ class UnionShape(Shape):
         kinds = {float, Decimal} if isinstance(value, Numeral) else {type(value)}
         return self._first("read", sorted(untagged, key=lambda option: kinds.isdisjoint(option.forms)), value, how)
 
+    def offer(self, value: Any, how: ReadOptions) -> Any:
+        if type(value) not in (dict, list):
+            return super().offer(value, how)
+        fitting = [option for option in self._options if type(value) in option.forms]
+        return fitting[0].offer(value, how) if len(fitting) == 1 else plain(value)
+
     def _first(self, method: str, options: Sequence[Shape], value: Any, argument: Any) -> Any:
         """The result of the first option that takes the value. If none does, raises the most specific error."""
         most_specific = None
@@ -82,11 +97,11 @@ class UnionShape(Shape):
             try:
                 return getattr(option, method)(value, argument)
             except Misfit as misfit:
-                if misfit.path or isinstance(misfit, Inexact | TooDeep | WrongField):
+                if misfit.path or isinstance(misfit, Inexact | Invalid | TooDeep | WrongField):
                     raise
                 if type(value) in option.forms:
                     most_specific = most_specific or misfit
         if self._unusable and not most_specific:
             names = " | ".join(option.name for option in self._unusable)
-            raise Misfit(value, f"once stored, `{names}` cannot be told from the rest of its union. Use tagged Structs")
+            raise Misfit(value, f"once stored, `{names}` cannot be told from the rest of its union. Tag its classes")
         raise most_specific or self.expected(value)
