@@ -47,7 +47,8 @@ class Cluster:
     def start(self) -> None:
         """Returns when every worker is up."""
         context = self._context
-        launcher = Launcher(context.folder.prepare(), self._recipe, context.app.node, context.layout.workers)
+        databases = list(map(str, context.app.framework_databases()))
+        launcher = Launcher(context.folder.prepare(), self._recipe, context.app.node, context.layout.workers, databases)
         try:
             wiring.prepare(context)
         except BaseException:

@@ -15,6 +15,7 @@ class Launch(NamedTuple):
     data_dir: str
     path: list[str]  # the program's sys.path and sys.argv, so that the topology's file is imported as it was there
     argv: list[str]
+    databases: list[str]  # as a framework's settings describe them in the program, which may have changed those
 
 
 @dataclass

@@ -15,6 +15,7 @@ from restante.runtime.scheduling.pool import Worker
 from restante.runtime.stages.base import Stage, StepResult
 from restante.topology.app import Topology
 from restante.topology.databases import parse_database
+from restante.topology.errors import UsageError
 
 _START = 1_800_000_000.0
 
@@ -94,7 +95,14 @@ def _as_one_node(app: Topology, databases: Mapping[str, str]) -> Topology:
     moved.receivers = {name: copy.copy(receiver) for name, receiver in app.receivers.items()}
     for name, url in databases.items():
         for end in moved.endpoints(name):
+            if end.database and end.database.framework:
+                raise UsageError(
+                    f"databases= cannot replace {end.database.framework}; change the framework's settings."
+                )
             end.database = end.database and parse_database(url)
+    for name in moved.endpoint_names():
+        for end in moved.endpoints(name):
+            end.database = end.database and end.database.current()
     moved.routes = [
         replace(route, source=moved.sources[route.source.name], receiver=moved.receivers[route.receiver.name])
         for route in app.routes

@@ -59,9 +59,10 @@ def lock_folder(folder: Folder) -> int:
 class Launcher:
     """Runs in a thread of the program that owns the cluster."""
 
-    def __init__(self, folder: Folder, recipe: Recipe, node: str, workers: list[Worker]) -> None:
+    def __init__(self, folder: Folder, recipe: Recipe, node: str, workers: list[Worker], databases: list[str]) -> None:
         self._folder = folder
         self._recipe = recipe
+        self._databases = databases
         self._node = node
         self._workers = workers
         self._lock = lock_folder(folder)
@@ -146,7 +147,8 @@ class Launcher:
         try:
             assert root.stdin
             with suppress(BrokenPipeError), root.stdin:
-                launch = Launch(self._recipe, self._node, str(self._folder.path), list(map(str, sys.path)), sys.argv)
+                path = list(map(str, sys.path))
+                launch = Launch(self._recipe, self._node, str(self._folder.path), path, sys.argv, self._databases)
                 root.stdin.write(pack(launch))
             await self._watch(root, status_pipe)
             return self.is_up

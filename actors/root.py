@@ -18,7 +18,8 @@ from restante.runtime.faults.logs import log_to_terminal
 from restante.runtime.messages.packing import unpack_values
 from restante.runtime.processes import loading
 from restante.runtime.store.folder import Folder
-from restante.topology.errors import RestanteError
+from restante.topology.app import Topology
+from restante.topology.errors import RestanteError, UsageError
 
 
 def main() -> None:
@@ -34,6 +35,7 @@ def main() -> None:
         sys.stdout.reconfigure(line_buffering=True)
     try:
         app = loading.follow(loading.Recipe(*launch.recipe)).at(launch.node or None)
+        _prepare_frameworks(app, launch)
         telemetry.preload()
     except RestanteError as error:
         os.write(status_pipe, " ".join(str(error).split()).encode()[:2000] + b"\n")
@@ -43,6 +45,17 @@ def main() -> None:
     fork_state.current = fork_state.ForkState(app, lifeline, status_pipe)
     log_to_terminal()
     _run_actor_system(app.data_dir / "run" / "thespian.log", lifeline)
+
+
+def _prepare_frameworks(app: Topology, launch: Launch) -> None:
+    for database, wanted in zip(app.framework_databases(), launch.databases):
+        assert database.framework
+        if str(database) != wanted:
+            raise UsageError(
+                f"{database.framework} is {wanted} in this program, as under a test runner, and a cluster would use "
+                f"{database}. In a test, use restante.testing.Harness."
+            )
+        database.framework.disconnect()  # the import may have run a query, and the workers are forks
 
 
 def _start_cleanup_process(folder: Folder, lifeline: int) -> None:

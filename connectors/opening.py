@@ -55,7 +55,8 @@ def open_reader(database: Database, *, writable: bool = False) -> SqlReader:
 def open_target(receiver: Receiver, context: NodeContext) -> SyncTarget:
     """It connects on first use."""
     assert receiver.database
-    return connector(receiver.database).target(receiver, context)
+    dialect = connector(receiver.database)
+    return (dialect.django_target if receiver.database.framework else dialect.target)(receiver, context)
 
 
 def capture_of(reader: SqlReader, topology: str, source: str, kind: str = "") -> Capture:
@@ -173,6 +174,8 @@ def check_databases(app: Topology) -> list[str]:
     outages = []
     ends: list[Source | Receiver] = [*app.sources.values(), *app.receivers.values()]
     for end in ends:
+        if end.database and end.database.framework:
+            end.database.framework.check(end.database)
         if end.database and not _is_sync(end):
             try:
                 with open_reader(end.database) as reader:

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 from restante.topology.adapters import message_adapter
 from restante.topology.brokers import DEFAULT_NODE, NATS, checked_node, parse_broker
 from restante.topology.classes import Link, MessageClass, Names, Parents, checked_name, field_names
-from restante.topology.databases import parse_database
+from restante.topology.databases import Database, Framework, parse_database
 from restante.topology.endpoints import F, Receiver, Source, checked_function
 from restante.topology.errors import TopologyError, brief, choices
 from restante.topology.policies import Defer, Delivery, Policy, Retry, seconds, whole_number
@@ -148,7 +148,7 @@ class Topology:
         self,
         name: str,
         *,
-        database: str | None = None,
+        database: str | Framework | None = None,
         workers: int = 1,
         node: str = DEFAULT_NODE,
         capture: Literal["log", "triggers"] | None = None,
@@ -176,7 +176,7 @@ class Topology:
         self,
         name: str,
         *,
-        database: str | None = None,
+        database: str | Framework | None = None,
         workers: int | None = None,
         delivery: Delivery | None = None,
         retry: Retry | Sequence[Retry] | None = None,
@@ -188,7 +188,7 @@ class Topology:
     ) -> Receiver:
         """Declares a receiver. With a `database` the promise defaults to effectively once; without, it must be named.
 
-        `workers` sizes its processing pool: by default 1 for SQLite and for async handlers, and otherwise 4.
+        `workers` sizes its processing pool: by default 1 for SQLite and for concurrent calls, and otherwise 4.
         A call that takes more than `timeout` seconds (300) counts as a crash; an async one is cancelled and retried.
         `concurrency` (16) bounds the async calls in flight, and `rate` the calls a second, over all workers.
         """
@@ -266,6 +266,11 @@ class Topology:
             known = dict.fromkeys([*self.receivers, *self.sources])
             raise TopologyError(f"{brief(name)} is no receiver or source of {self.name!r}. {choices(name, known)}")
         return found
+
+    def framework_databases(self) -> list[Database]:
+        """Those of the sources and receivers that a framework's settings describe."""
+        ends: list[Source | Receiver] = [*self.sources.values(), *self.receivers.values()]
+        return [end.database for end in ends if end.database and end.database.framework]
 
     def endpoint_names(self, name: str | None = None) -> list[str]:
         """The names of all sources and receivers, or this one if it is among them."""

@@ -7,6 +7,7 @@ Only the registry and a database's own folder name that database. All other code
 import importlib
 import os
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
@@ -41,6 +42,7 @@ class BaseDialect(ABC):
     is_file: bool  # a database is the file at its `location`, which `sync --create` may make
     has_one_writer: bool  # a transaction that writes keeps all other writers waiting
     has_schemas: bool  # a database holds several namespaces of tables
+    has_async_driver = False  # an `async def` handler can await its statements
 
     @abstractmethod
     def parse_url(self, name: str, rest: str, schema: str | None) -> "Database":
@@ -54,6 +56,30 @@ def load_dialect(name: str) -> BaseDialect:
     return dialect
 
 
+class Framework(ABC):
+    """What `database=` takes in place of a URL: a database to which an application's framework has connections."""
+
+    @abstractmethod
+    def database(self) -> "Database":
+        """As the framework's settings are now. Its test runner changes them."""
+
+    @abstractmethod
+    def check(self, declared: "Database") -> None:
+        """Raises UsageError if an exchange that started now would not work on the data that this program sees."""
+
+    @abstractmethod
+    def transaction(self) -> AbstractContextManager[object]:
+        """Gives a connection for `db=`, inside this thread's transaction, or inside a new one if there is none."""
+
+    @abstractmethod
+    def recover(self) -> None:
+        """Between calls of users' code: closes this thread's connections that may be broken, so they open again."""
+
+    @abstractmethod
+    def disconnect(self) -> None:
+        """Closes this thread's connections, before a fork."""
+
+
 @dataclass(frozen=True)
 class Database:
     dialect: str  # its name in the registry
@@ -62,6 +88,7 @@ class Database:
     shown: str  # a URL of the same database, without the password
     schema: str = ""
     all_schemas: bool = False  # for a sync; a table outside the default schema is then called schema.table
+    framework: Framework | None = field(default=None, compare=False)  # whose settings describe it
 
     def __str__(self) -> str:
         return self.shown
@@ -78,6 +105,13 @@ class Database:
     def is_file(self) -> bool:
         return load_dialect(self.dialect).is_file
 
+    @property
+    def has_async_driver(self) -> bool:
+        return load_dialect(self.dialect).has_async_driver
+
+    def current(self) -> "Database":
+        return self.framework.database() if self.framework else self
+
     def is_missing_file(self) -> bool:
         return self.is_file and not os.path.exists(self.location)
 
@@ -89,6 +123,8 @@ def quote(name: str) -> str:
 
 def parse_database(url: object, schema: str | None = None) -> Database:
     """A scheme may name a driver after a `+`, as SQLAlchemy's do. That part is ignored."""
+    if isinstance(url, Framework):
+        return url.database()
     text = url if isinstance(url, str) else ""
     scheme, separator, rest = text.partition("://")
     for name, registration in REGISTRY.items():

@@ -182,10 +182,11 @@ class Handler:
     batch: bool
     policy: Policy
     children_first: bool = False
+    has_transaction: bool = False  # that of its receiver's database, which takes one call at a time
 
     @property
     def is_concurrent(self) -> bool:
-        return is_async(self.function) and not self.batch
+        return is_async(self.function) and not (self.batch or self.has_transaction)
 
 
 @dataclass(eq=False)
@@ -240,8 +241,11 @@ class Receiver:
         checked_function(role, function, first, "ctx", may_be_async=True)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TopologyError(f"{role} has a `yield`, so a call would do nothing; remove it.")
-        if self.database and is_async(function):
-            raise TopologyError(f"{role} is `async def`, which cannot share database='s transaction; make it a `def`.")
+        if (database := self.database) and is_async(function) and (database.framework or not database.has_async_driver):
+            raise TopologyError(
+                f"{role} is `async def`, which cannot share the transaction of {database.framework or database}; "
+                "make it a `def`, in which anyio.run() can call async code."
+            )
 
     def handler(
         self,
@@ -257,7 +261,7 @@ class Receiver:
     ) -> Callable[[F], F]:
         """Declares `handle(message, ctx)`. With `on="delete"` it gets the key, and with `batch=True` a list.
 
-        It may be `async def` if the receiver has no database. Policies that are left out are the receiver's.
+        It may be `async def`, except on SQLite and Django. Policies that are left out are the receiver's.
         `children_first=True` says of a delete that the source names it only after those of its object's children.
         """
         name = self.resolve(cls).name
@@ -270,7 +274,9 @@ class Receiver:
 
         def attach(function: F) -> F:
             self._check_call(role, function, "messages" if batch else "key" if on == "delete" else "message")
-            _attach(self.handlers, (name, on), Handler(function, batch, policy, children_first), role)
+            _attach(
+                self.handlers, (name, on), Handler(function, batch, policy, children_first, bool(self.database)), role
+            )
             return function
 
         return attach
@@ -283,6 +289,8 @@ class Receiver:
         message_class = self.resolve(cls)
         role = f"The table of {message_class.name} at receiver {self.name!r}"
         _check_table(role, name, self.database)
+        if self.database and (framework := self.database.framework):
+            raise TopologyError(f"{role} would store values otherwise than the ORM of {framework} does; use a handler.")
         _attach(self.tables, message_class.name, TableMapping(message_class, name, dict(columns or {})), role)
 
     def exists(self, cls: type) -> Callable[[F], F]:

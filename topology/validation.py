@@ -88,7 +88,9 @@ def _receiver_faults(app: Topology, receiver: Receiver) -> Iterator[str]:
         yield f"{owner} has no route; add app.route(source, receiver)."
     if not receiver.handled:
         yield f"{owner} has no handler and no table; declare one."
-    if receiver.concurrency and not receiver.is_concurrent:
+    if receiver.concurrency and receiver.database:
+        yield f"{owner} has concurrency=, but a transaction takes one call at a time; use workers= instead."
+    elif receiver.concurrency and not receiver.is_concurrent:
         yield f"{owner} has concurrency= but no `async def` handler for single messages; use workers= instead."
     if receiver.concurrency and receiver.concurrency < receiver.workers:
         yield f"{owner} has more workers than concurrency=; raise that, or leave workers= out."

@@ -13,7 +13,7 @@ to make its connection understand both. On a user's connection, `outbox.connecti
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from restante.runtime.ports.outbox import OutboxDialect
 from restante.topology.databases import Database, load_dialect
@@ -48,6 +48,14 @@ class Dialect(OutboxDialect):
     @abstractmethod
     def target(self, receiver: Receiver, context: NodeContext) -> SyncTarget:
         """It connects on first use."""
+
+    @abstractmethod
+    def django_database(self, connection: Any) -> Database:
+        """The database that one of Django's connections leads to. One that is in memory has no `location`."""
+
+    @abstractmethod
+    def django_target(self, receiver: Receiver, context: NodeContext) -> SyncTarget:
+        """A target whose handlers use Django's ORM."""
 
     @abstractmethod
     def bulk_reader(self, reader: SqlReader) -> BulkReader:

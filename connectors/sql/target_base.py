@@ -1,14 +1,15 @@
 """What every part of a SQL target stands on: its connection, its bound tables, and the meaning of its errors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
 
 from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.column_types import TypeSystem
 from restante.connectors.sql.schema import Table
 from restante.runtime.faults.calling import leaves
-from restante.runtime.ports.target import Fault, KeyClash, UnfitValue, WrongParent
+from restante.runtime.ports.target import Callback, Fault, KeyClash, UnfitValue, WrongParent
 from restante.topology.endpoints import Receiver
 from restante.topology.errors import Reject, TopologyError
 from restante.topology.tables import TableMapping
@@ -71,6 +72,15 @@ class TargetBase(ABC):
             self._bound[name] = BoundTable(mapping, tables, self).for_writing()
             self._tables = tables
         return self._bound[name]
+
+    def wrapped(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        return function
+
+    def async_db(self) -> AbstractAsyncContextManager[Any]:
+        raise NotImplementedError
+
+    def take_callbacks(self) -> Sequence[Callback]:
+        return ()
 
     def session(self) -> Any:
         try:

@@ -2,12 +2,13 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from restante.topology.tables import TableMapping
 
 Row = Sequence[Any]
+Callback = Callable[[], object]
 ReceiptKey = tuple[str, str, int]  # the ledger, the receiver and the worker's index
 
 
@@ -132,5 +133,14 @@ class Target(Protocol):
 
     def session(self) -> Any:
         """A SQLAlchemy session on the open transaction."""
+
+    def wrapped(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        """A plain handler or `exists`, with what has to surround each of its calls here."""
+
+    def async_db(self) -> AbstractAsyncContextManager[Any]:
+        """`db` for one call of an `async def` function, if the database has an async driver."""
+
+    def take_callbacks(self) -> Sequence[Callback]:
+        """After a commit: what its calls have asked to have run then."""
 
     def close(self) -> None: ...

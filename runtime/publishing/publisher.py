@@ -3,7 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -24,6 +24,7 @@ from restante.runtime.store import opening, registered_keys
 from restante.runtime.store.folder import Folder
 from restante.topology.app import Topology
 from restante.topology.classes import Deletion
+from restante.topology.databases import Framework
 from restante.topology.errors import CommitInDoubt, InvalidMessage, StoreError, StoreFull, UsageError, brief, choices
 from restante.topology.validation import validate
 
@@ -35,6 +36,8 @@ class Publisher:
     not fit its class, and `StoreFull` when there is no room for it.
     """
 
+    _framework: Framework | None = None  # whose transaction stands in for `db`
+
     def __init__(self, app: Topology, source: str) -> None:
         loading.refuse_while_importing("Publisher")
         validate(app)
@@ -42,6 +45,7 @@ class Publisher:
         if app.bus and source in app.whole.sources:
             app = app.at(app.whole.sources[source].node)
         self._open(app, Folder(app.data_dir), source, time.time)
+        self._framework = self._source.database.framework if self._source.database else None
 
     @classmethod
     def within(
@@ -91,7 +95,7 @@ class Publisher:
         With `db`, a connection or session on the source's database, the message commits or rolls back with that
         transaction. Duplicates are then recognised later, and the result is always True. Without `db`, such a source's
         message goes through its database as well until a cluster has read the data folder here, and while earlier ones
-        wait there.
+        wait there. On a Django source, `db` is by default Django's connection.
         """
         return not self._deliver(self.drafter.drafts([message], _checked_ids(id)), db)
 
@@ -127,7 +131,7 @@ class Publisher:
                 f"Source {source!r} has no former for {codec.name}; declare one with @source.former({codec.name})."
             )
         checked = codec.keys(keys)
-        if db is not None:
+        if db is not None or self._framework:
             self._write(db, sql_outbox.encode([], [(codec.name, checked)]))
             return
         if detour := self._needed_detour():
@@ -177,7 +181,7 @@ class Publisher:
             raise UsageError("This Publisher is closed; make a new one.")
 
     def _deliver(self, drafts: Sequence[Draft], db: Any) -> list[int]:
-        if db is None:
+        if db is None and not self._framework:
             return self.accept([drafts])
         self._write(db, sql_outbox.encode(drafts, []))
         return []
@@ -187,7 +191,10 @@ class Publisher:
             raise UsageError(
                 f"db= needs a source with a database; write app.source({self._source.name!r}, database=URL)."
             )
-        self._writer.write(db, sql_outbox.new_nonce(), body)
+        if self._framework and (database := self._framework.database()) != self._writer.database:
+            self._writer = open_outbox(database, sql_outbox.reader_name(self._app.name, self._source.name))  # a test's
+        with self._framework.transaction() if self._framework and db is None else nullcontext(db) as connection:
+            self._writer.write(connection, sql_outbox.new_nonce(), body)
 
     def _opened(self) -> node_store.Outbox:
         self._check_open()

@@ -31,6 +31,7 @@ def example(tmp_path, monkeypatch):
     [
         ("shop", "shop.py", "12,000 picks"),
         ("orm", "demo.py", "has its one shipment"),
+        ("django_shop", "demo.py", "orders has its one shipment"),
         ("crm", "demo.py", "200 payments were charged once and booked"),
         ("branches", "demo.py", "41 branches have their region's catalogue, and 8,100 sales"),
     ],
@@ -70,6 +71,18 @@ def test_the_warehouse_ends_right_under_kills(example):
     with under_kills(12):
         demo.trade(1000)
     assert "its one shipment" in demo.check()
+
+
+def test_the_django_warehouse_ends_right_under_kills(example):
+    example("django_shop")
+
+    def demo(code):  # Django can be set up only once in a process
+        return subprocess.check_output([sys.executable, "-c", f"import demo; {code}"], text=True, timeout=150)
+
+    demo("demo.set_up()")
+    with under_kills(12):
+        demo("demo.trade(1000)")
+    assert "its one shipment" in demo("print(demo.check())")
 
 
 def test_the_crm_ends_right_under_kills(example):

@@ -29,7 +29,7 @@ _IF_DIRECT = {
     "tcp_keepalives_interval": "5",
     "tcp_keepalives_count": "3",
 }
-_OPTIONS = {"connect_timeout": 5, "application_name": "restante", "keepalives_idle": 10, "tcp_user_timeout": 20_000}
+OPTIONS = {"connect_timeout": 5, "application_name": "restante", "keepalives_idle": 10, "tcp_user_timeout": 20_000}
 # A lost connection, a lack of resources, a shutdown, the server's own files, a standby, and a lock.
 _OUTAGES = ("08", "53", "57P", "58", "25006", "55P03")
 
@@ -42,7 +42,7 @@ class Settings(NamedTuple):
 
 
 def connect(database: Database, factory: type[C], **more: str) -> C:
-    options: Any = {**_OPTIONS, **conninfo_to_dict(database.location), "client_encoding": "UTF8", **more}
+    options: Any = {**OPTIONS, **conninfo_to_dict(database.location), "client_encoding": "UTF8", **more}
     return factory.connect(autocommit=True, **options)
 
 

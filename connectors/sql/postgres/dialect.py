@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from restante.connectors.sql.dialect import Dialect
 from restante.connectors.sql.postgres import urls
@@ -28,6 +28,7 @@ class PostgresDialect(Dialect):
     has_sequences = True
     has_stable_oids = True
     has_readable_log = True
+    has_async_driver = True
 
     def parse_url(self, name: str, rest: str, schema: str | None) -> Database:
         return urls.parse(name, rest, schema)
@@ -46,6 +47,15 @@ class PostgresDialect(Dialect):
         from restante.connectors.sql.postgres.target import PostgresTarget
 
         return PostgresTarget(receiver)
+
+    def django_database(self, connection: Any) -> Database:
+        role = connection.settings_dict["OPTIONS"].get("assume_role")
+        return urls.from_parameters(connection.vendor, connection.get_connection_params(), role)
+
+    def django_target(self, receiver: Receiver, context: NodeContext) -> SyncTarget:
+        from restante.connectors.sql.postgres.django_target import PostgresDjangoTarget
+
+        return PostgresDjangoTarget(receiver)
 
     def bulk_reader(self, reader: SqlReader) -> BulkReader:
         from restante.connectors.sql.postgres.bulk_reader import PostgresBulkReader

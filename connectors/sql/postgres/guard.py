@@ -6,7 +6,7 @@ And a session of its own is read-only outside Restante's transactions, so nothin
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Flag, auto
 from functools import reduce
 from operator import or_
@@ -23,10 +23,10 @@ from restante.connectors.sql.schema import OWN_PREFIX
 
 SAVEPOINT = "restante_call"
 _GUARD = "DECLARE restante_guard CURSOR WITH HOLD FOR SELECT 1 / (random() * 0)::int"
-BEGIN = f"BEGIN READ WRITE; {_GUARD}; "
 RESET = "RESET SESSION AUTHORIZATION; RESET ROLE; RESET ALL; "
 CLOSE_CURSORS = f"CLOSE ALL; {_GUARD}; "
 COMMIT = "CLOSE restante_guard; COMMIT"
+_CANCEL_SECONDS = 0.5
 _ENDING = re.compile(r"\s*(commit|end|abort|begin|start\s+transaction|rollback(?!\s+to\b))\b", re.IGNORECASE)
 # In lower case. A false match costs only time.
 _CONSTRAINTS = re.compile(r"\bset\b[^;]{0,80}\bconstraints\b")
@@ -38,6 +38,11 @@ _CATALOGUE = f"""
 SELECT count(*), sum(xmin::text::bigint), EXISTS (SELECT FROM pg_trigger WHERE tginitdeferred AND NOT tgisinternal)
 {_USERS_FUNCTIONS}"""
 _BODIES = f"SELECT lower(pg_get_functiondef(oid)) {_USERS_FUNCTIONS} AND prokind <> 'a' AND proname !~ '^{OWN_PREFIX}'"
+
+
+def begin(isolation: psycopg.IsolationLevel | None) -> str:
+    level = f" ISOLATION LEVEL {isolation.name.replace('_', ' ')}" if isolation else ""
+    return f"BEGIN{level} READ WRITE; {_GUARD}; "
 
 
 class Traces(Flag):
@@ -52,7 +57,7 @@ class Traces(Flag):
 _NO_TRACES = Traces(0)
 
 
-def _traces_of(statement: str) -> Traces:
+def traces_of(statement: str) -> Traces:
     found = _NO_TRACES
     if "constraints" in statement and _CONSTRAINTS.search(statement):
         found |= Traces.CONSTRAINTS
@@ -69,13 +74,7 @@ class GuardedCursor(psycopg.Cursor[Any]):
     def _checked(self, query: Any) -> Any:
         connection = self.connection
         assert isinstance(connection, GuardedConnection)
-        text = query if isinstance(query, str) else _spelled(query, connection)
-        if _ENDING.match(text):
-            refuse(text.strip()[:40])
-        if connection.pgconn.transaction_status == TransactionStatus.IDLE:
-            raise TransactionGone
-        connection.notice(_traces_of(text.lower()))
-        return query
+        return connection.checked(query)
 
     def execute(self, query: Any, params: Any = None, **options: Any) -> Any:
         return super().execute(self._checked(query), params, **options)
@@ -100,16 +99,45 @@ class GuardedConnection(Guarded, psycopg.Connection[Any]):
     _has_deferred_triggers = False
     _catalogue: object = None
     function_traces = _NO_TRACES
+    guarded_cursor: type[GuardedCursor] = GuardedCursor
+    projects_settings = ""  # statements with which a framework has set the connection up, to follow each RESET
 
     def keep_as_is(self) -> None:
-        self.cursor_factory = GuardedCursor
+        self.cursor_factory = self.guarded_cursor
         super().keep_as_is()
+
+    def checked(self, query: Any) -> Any:
+        """For each statement of a call."""
+        text = query if isinstance(query, str) else _spelled(query, self)
+        if _ENDING.match(text):
+            refuse(text.strip()[:40])
+        if self.pgconn.transaction_status == TransactionStatus.IDLE:
+            raise TransactionGone
+        self.notice(traces_of(text.lower()))
+        return query
+
+    def cancel_statement(self) -> bool:
+        """Ends the statement that is running, or else closes the connection. Returns whether there was one."""
+        if self.closed or not (
+            self.pgconn.pipeline_status or self.pgconn.transaction_status == TransactionStatus.ACTIVE
+        ):
+            return False
+        with suppress(psycopg.Error):
+            self.cancel_safe(timeout=_CANCEL_SECONDS)
+            while not self.pgconn.pipeline_status and (result := self.pgconn.get_result()):
+                if result.status in (ExecStatus.COPY_IN, ExecStatus.COPY_OUT):
+                    break
+                if result.status == ExecStatus.FATAL_ERROR:
+                    self.last_error = error_from_result(result)
+        if self.pgconn.pipeline_status or self.pgconn.transaction_status == TransactionStatus.ACTIVE:
+            psycopg.Connection.close(self)
+        return True
 
     def look_at_functions(self) -> None:
         """A call may run any stored function, if only through a trigger, so it counts as all of them."""
         ((*catalogue, self._has_deferred_triggers),) = run(self, _CATALOGUE)
         if catalogue != self._catalogue:
-            self.function_traces = reduce(or_, (_traces_of(body) for (body,) in run(self, _BODIES)), _NO_TRACES)
+            self.function_traces = reduce(or_, (traces_of(body) for (body,) in run(self, _BODIES)), _NO_TRACES)
             self._catalogue = catalogue
 
     def notice(self, traces: Traces) -> None:

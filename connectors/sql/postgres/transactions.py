@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any
 
 import psycopg
@@ -49,6 +49,7 @@ class PostgresTransactions(SqlTarget):
         super().__init__(receiver)
         self._schema = ""
         self._settings = self._resetting = ""  # statements: after BEGIN, and after a call
+        self._local: dict[str, str] = {}  # settings that a framework needs in each transaction
         self._has_receipts = False
         self._savepoints = 0
         # These two go with the next statement of Restante's own, to save round trips.
@@ -62,7 +63,7 @@ class PostgresTransactions(SqlTarget):
         try:
             if self.db is None or self.db.closed:
                 self._disconnect()
-                self.db = connect(self.database, GuardedConnection)
+                self.db = self._open()
                 self._settle_in()
             if for_writing and not self._has_receipts:
                 self._create_receipts()
@@ -73,11 +74,14 @@ class PostgresTransactions(SqlTarget):
         self._savepoints, self._after_call, self._wait_limit = 0, "", ""
         self.db.is_spent, self.db.closing_statements = False, frozenset()
 
+    def _open(self) -> GuardedConnection:
+        return connect(self.database, GuardedConnection)
+
     def _settle_in(self) -> None:
         is_sync, has_handlers = any(each.mirror for each in self.receiver.tables.values()), bool(self.receiver.handlers)
         # A foreign key's check keeps its plan, and would go on scanning a small table that a cut has made large.
         planning = {"enable_seqscan": "off", "jit": "off"}
-        local = {"row_security": "off", **planning, **no_timeouts(self.db)} if is_sync else {}
+        local = {"row_security": "off", **planning, **no_timeouts(self.db)} if is_sync else self._local
         settings = settle_in(
             self.db, self.database, local, {"default_transaction_read_only": "on"} if has_handlers else {}
         )
@@ -85,7 +89,8 @@ class PostgresTransactions(SqlTarget):
             self.db.prepare_threshold = None  # a prepared statement would stay with the pooler's connection
         # Any function or trigger may change a setting, so all are reset after every call, whatever its text.
         self._settings = settings.local
-        self._resetting = guard.RESET + settings.session + settings.local if has_handlers or settings.session else ""
+        resetting = guard.RESET + settings.session + self.db.projects_settings + settings.local
+        self._resetting = resetting if has_handlers or settings.session else ""
         self._schema = self.database.schema or self._run("SELECT current_schema()")[0][0] or "public"
         self.db.keep_as_is()
 
@@ -117,7 +122,7 @@ class PostgresTransactions(SqlTarget):
 
     def begin(self, waiting: Callable[[], AbstractContextManager[Any]]) -> None:
         self._connect(for_writing=True)
-        self._run(guard.BEGIN + self._settings)
+        self._run(guard.begin(self.db.isolation_level) + self._settings)
         if self.receiver.handlers:
             self.db.look_at_functions()
 
@@ -167,6 +172,11 @@ class PostgresTransactions(SqlTarget):
         self.db.wipe_traces()
         self._run(f"ROLLBACK TO {SAVEPOINT}")
         self.db.is_spent, self.db.closing_statements = False, frozenset()
+
+    def async_db(self) -> AbstractAsyncContextManager[Any]:
+        from restante.connectors.sql.postgres.async_guard import async_connection
+
+        return async_connection(self.db)
 
     def is_intact(self) -> bool:
         open_states = (TransactionStatus.INTRANS, TransactionStatus.INERROR)

@@ -1,6 +1,7 @@
 """PostgreSQL's URLs. They are libpq's, and may also name a schema with `?schema=`."""
 
 import re
+from collections.abc import Mapping
 from urllib.parse import parse_qs, parse_qsl, urlencode, urlsplit
 from urllib.parse import quote as escape
 
@@ -13,6 +14,8 @@ SELECT source, current_schema() = current_user OR EXISTS (
     SELECT FROM pg_namespace WHERE NOT has_schema_privilege(oid, 'USAGE')
     AND quote_ident(nspname) = ANY (regexp_split_to_array(setting, '\s*,\s*')))
 FROM pg_settings WHERE name = 'search_path'"""
+# What psycopg's `connect` takes for itself, and does not hand to libpq.
+_DRIVERS_OWN = {"autocommit", "context", "cursor_factory", "prepare_threshold", "row_factory"}
 
 
 def parse(dialect: str, rest: str, schema: str | None) -> Database:
@@ -33,6 +36,16 @@ def parse(dialect: str, rest: str, schema: str | None) -> Database:
     named = {"schema": schema} if schema else {}
     shown = spelled(credentials.partition(":")[0], public | named)
     return Database(dialect, spelled(credentials, options), spelled(credentials, options | named), shown, schema)
+
+
+def from_parameters(dialect: str, parameters: Mapping[str, object], role: str | None) -> Database:
+    """The database that psycopg connects to with these keyword arguments, in a role that it then takes on."""
+    given = {name: str(value) for name, value in parameters.items() if name not in _DRIVERS_OWN and value is not None}
+    if role:
+        word = re.sub(r"[\s\\]", r"\\\g<0>", role)
+        given["options"] = f"{given.get('options', '')} -c role={word}".lstrip()
+    name = escape(given.pop("dbname", ""), safe="")
+    return parse(dialect, f"/{name}?{urlencode(given, quote_via=escape)}", None)
 
 
 def depends_on_environment(database: Database, path_source: str, depends_on_role: bool) -> bool:

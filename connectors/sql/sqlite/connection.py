@@ -17,7 +17,13 @@ RECEIPTS_DDL = (
     f"CREATE TABLE IF NOT EXISTS {RECEIPTS} (ledger TEXT NOT NULL, receiver TEXT NOT NULL, slot INT NOT NULL,"
     " serial INT NOT NULL, reports BLOB NOT NULL, PRIMARY KEY (ledger, receiver, slot)) WITHOUT ROWID"
 )
+# A rollback journal commits by being deleted, and only EXTRA syncs that. Under WAL it is the same as FULL.
+DURABLE = ("synchronous = EXTRA",)
 C = TypeVar("C", bound=sqlite3.Connection)
+
+
+def uri_of(database: Database, mode: str) -> str:
+    return f"{Path(database.location).as_uri()}?mode={mode}"
 
 
 def connect(
@@ -28,7 +34,7 @@ def connect(
     patience: float = BUSY_SECONDS,
 ) -> C:
     connection = sqlite3.connect(
-        f"{Path(database.location).as_uri()}?mode={mode}",
+        uri_of(database, mode),
         uri=True,
         timeout=patience,
         isolation_level=None,
@@ -36,8 +42,7 @@ def connect(
         factory=factory,
     )
     try:
-        # A rollback journal commits by being deleted, and only EXTRA syncs that. Under WAL it is the same as FULL.
-        for setting in ("foreign_keys = ON", "synchronous = EXTRA", "cache_size = -24000", *settings):
+        for setting in ("foreign_keys = ON", *DURABLE, "cache_size = -24000", *settings):
             sqlite3.Cursor(connection).execute(f"PRAGMA {setting}")
     except BaseException as error:
         sqlite3.Connection.close(connection)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote, urlsplit
 
 from restante.connectors.sql.dialect import Dialect
 from restante.topology.databases import Database
@@ -51,6 +52,18 @@ class SqliteDialect(Dialect):
         from restante.connectors.sql.sqlite.target import SqliteTarget
 
         return SqliteTarget(receiver, context)
+
+    def django_database(self, connection: Any) -> Database:
+        name = os.fspath(connection.get_connection_params()["database"])
+        if connection.is_in_memory_db():
+            return Database(connection.vendor, "", name, name)
+        path = unquote(urlsplit(name).path) if name.startswith("file:") else name
+        return self.parse_url(connection.vendor, f"/{os.path.abspath(path)}", None)
+
+    def django_target(self, receiver: Receiver, context: NodeContext) -> SyncTarget:
+        from restante.connectors.sql.sqlite.django_target import SqliteDjangoTarget
+
+        return SqliteDjangoTarget(receiver, context)
 
     def bulk_reader(self, reader: SqlReader) -> BulkReader:
         from restante.connectors.sql.sqlite.bulk import SqliteBulkReader

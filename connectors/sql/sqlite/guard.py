@@ -22,7 +22,7 @@ def _watched(method: Any) -> Any:
     def call(self: "GuardedCursor", sql: str, parameters: Any = (), /) -> Any:
         connection = self.connection
         # INSERT OR ROLLBACK ends a transaction behind the authorizer's back, and later writes would autocommit.
-        if not connection.in_transaction:
+        if not connection.in_transaction and connection.is_set_up:
             raise TransactionGone
         try:
             return method(self, sql, parameters)
@@ -47,6 +47,7 @@ class GuardedCursor(sqlite3.Cursor):
 class GuardedConnection(Guarded, sqlite3.Connection):
     adjustable = frozenset({"row_factory", "text_factory", "isolation_level"})
     has_temporary_objects = False
+    is_set_up = False
     _trusted = False
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -58,6 +59,7 @@ class GuardedConnection(Guarded, sqlite3.Connection):
         for name in (*_SETTINGS, "journal_mode"):
             (self._settings[name],) = self._own.execute(f"PRAGMA {name}").fetchone() or [0]  # one cannot be read
         self.set_authorizer(self._authorize)
+        self.is_set_up = True
         super().keep_as_is()
 
     def _authorize(self, action: int, name: str | None, value: str | None, *_: object) -> int:

@@ -41,7 +41,8 @@ def _result_code(error: Exception) -> int | None:
 
 
 def _is_same_file(one: str, other: str) -> bool:
-    return os.path.exists(one) and os.path.exists(other) and os.path.samefile(one, other)
+    """A database that is in memory, as Django's is in a test, has the empty name."""
+    return one == other or (os.path.exists(one) and os.path.exists(other) and os.path.samefile(one, other))
 
 
 class SqliteOutboxWriter(SqlOutboxWriter):

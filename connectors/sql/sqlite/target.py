@@ -63,7 +63,7 @@ class SqliteTarget(SqlTarget):
             inode = os.stat(self.database.location).st_ino
             if self.db is None or inode != self._inode:  # a file that was replaced would take writes and lose them
                 self._disconnect()
-                self.db, self._inode = connect(self.database, "rw", GuardedConnection, *self._settings), inode
+                self.db, self._inode = self._open(), inode
                 self.db.keep_as_is()
         except (OSError, sqlite3.Error) as error:
             self._disconnect()
@@ -72,6 +72,9 @@ class SqliteTarget(SqlTarget):
         db: GuardedConnection = self.db
         db.is_spent = False
         return db
+
+    def _open(self) -> GuardedConnection:
+        return connect(self.database, "rw", GuardedConnection, *self._settings)
 
     def _disconnect(self) -> None:
         if self.db is not None:

@@ -37,6 +37,7 @@ class Formation(LaneStage):
     def __init__(self, context: NodeContext, worker: Worker, heartbeat: Heartbeat) -> None:
         super().__init__(context, worker, heartbeat)
         source = context.app.sources[worker.owner]
+        self._framework = source.database.framework if source.database else None
         self._driver = driver = context.open_source(source, context)
         self._formers = Formers(context, worker, heartbeat, {**source.formers, **driver.formers})
         self._feeds = Feeds(context, worker, heartbeat, {**source.feeds, **driver.feeds}, self._formers)
@@ -67,6 +68,8 @@ class Formation(LaneStage):
         return lanes
 
     def work(self, lane: _Job) -> Iterable[Worker]:
+        if self._framework:
+            self._framework.recover()
         formed = lane.producer.run(lane.task)
         return {self.context.layout.sending.worker_for((self.worker.owner, name)) for name in formed}
 

@@ -21,7 +21,7 @@ from restante.runtime.ledger.outcomes import LOST_IN_CALL, MAY_HAVE_RUN
 from restante.runtime.scheduling.mailbox import Mailbox
 from restante.runtime.stages.processing.handlers import HandlerJob
 from restante.runtime.stages.processing.progress import BatchProgress
-from restante.runtime.stages.processing.worker_context import WorkerContext
+from restante.runtime.stages.processing.worker_context import WorkerContext, timed_out
 from restante.topology.errors import StoreError, Unavailable
 from restante.topology.policies import Policy
 
@@ -148,7 +148,7 @@ class AsyncCalls:
                     running.job.call_concurrently(at), running.batch.id, running.batch.message_ids[at], timeout
                 )
             if scope.cancelled_caught:
-                raise TimeoutError(f"The call took more than {timeout:g} s, and was cancelled.")
+                raise timed_out(timeout)
 
     @types.coroutine
     def _watched(

@@ -1,9 +1,10 @@
 """What handlers and `exists` functions get as `ctx`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+from restante.runtime.faults import calling
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.packing import unpack_values
 from restante.runtime.messages.values import pack_value
@@ -23,6 +24,7 @@ class LookupContext:
     memos: Mapping[int, bytes] = MappingProxyType({})  # by position
     follow_ups: Sequence[object] = ()
     open_session: Any = None
+    _async_db: Any = None
 
     def __init__(self, worker_context: WorkerContext, object_id: ObjectId) -> None:
         self._worker_context = worker_context
@@ -35,12 +37,21 @@ class LookupContext:
             )
         return self._worker_context.target
 
+    async def call_async(self, function: Callable[[Any, Any], Awaitable[Any]], given: Any) -> Any:
+        """Calls an `async def` function with this context."""
+        if self._worker_context.target is None:
+            return await function(given, self)
+        async with self._worker_context.target.async_db() as self._async_db:
+            return await calling.call_async(function, given, self)
+
     @property
     def db(self) -> Any:
-        return (self._worker_context.target or self._target()).db
+        return self._async_db or (self._worker_context.target or self._target()).db
 
     @property
     def session(self) -> Any:
+        if self._async_db:
+            raise Reject("ctx.session is not async; await ctx.db's statements, or make the function a `def`.")
         if self.open_session is None:
             self.open_session = self._target().session()
         return self.open_session

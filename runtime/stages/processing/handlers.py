@@ -34,6 +34,8 @@ class HandlerJob(Job):
         handler = handler_of(worker_context.receiver, batch)
         self._function, self._timeout = handler.function, handler.policy.timeout
         self._is_async = is_async(handler.function)
+        if worker_context.target and not self._is_async:
+            self._function = worker_context.target.wrapped(self._function)
         self.doing = f"handle {getattr(handler.function, '__name__', batch.name)}"
         self._may_be_blocked = batch.op == DELETE and bool(worker_context.receiver.tables)
         self._blocked: dict[int, Outcome] | None = None  # deletes that rows refer to, in this transaction
@@ -54,7 +56,7 @@ class HandlerJob(Job):
         given = list(map(values.__getitem__, span)) if self.in_bulk else values[span[0]]
         try:
             if self._is_async:
-                self.worker_context.wait_for(self._function, given, ctx, timeout=self._timeout)
+                self.worker_context.wait_for(ctx.call_async, self._function, given, timeout=self._timeout)
             else:
                 calling.call_within(variables, self._function, (given, ctx))
             if ctx.open_session is not None:

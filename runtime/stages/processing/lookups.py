@@ -76,9 +76,10 @@ def _exists(worker_context: WorkerContext, batch: LookupBatch, at: int, memos: d
             worker_context.target.savepoint()
         try:
             if is_async(finder):
-                is_there = bool(worker_context.wait_for(finder, typed, ctx, timeout=receiver.policy.timeout))
+                is_there = bool(worker_context.wait_for(ctx.call_async, finder, typed, timeout=receiver.policy.timeout))
             else:
-                is_there = bool(calling.call(finder, typed, ctx))
+                target = worker_context.target
+                is_there = bool(calling.call(target.wrapped(finder) if target else finder, typed, ctx))
         finally:
             if ctx.open_session is not None:
                 ctx.open_session.close()

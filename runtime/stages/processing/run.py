@@ -90,6 +90,7 @@ class Run(BatchProgress):
             if self._receipts and target.fault(error) is Fault.OUTAGE:
                 raise InDoubt from error
             raise _Undone(self.todo[: self.started]) from error
+        self.worker_context.run_callbacks(self.policy.timeout)
         return replace(report, seconds=time.perf_counter() - self.began)
 
     def _begin(self) -> None:

@@ -24,6 +24,10 @@ if TYPE_CHECKING:
     from anyio.from_thread import BlockingPortal
 
 
+def timed_out(timeout: float) -> TimeoutError:
+    return TimeoutError(f"The call took more than {timeout:g} s, and was cancelled.")
+
+
 class WorkerContext:
     def __init__(self, context: NodeContext, receiver: Receiver, heartbeat: Heartbeat) -> None:
         self.context = context
@@ -62,8 +66,9 @@ class WorkerContext:
 
         async def call() -> tuple[Any, BaseException | None]:
             try:
-                with anyio.fail_after(timeout):
+                with anyio.move_on_after(timeout):
                     return await calling.call_async(function, *arguments), None
+                raise timed_out(timeout)
             except BaseException as error:  # any but an Exception would end the portal, and every later call with it
                 return None, error
 
@@ -72,6 +77,20 @@ class WorkerContext:
         if error is not None:
             raise error
         return result
+
+    def run_callbacks(self, timeout: float) -> None:
+        """After a commit. Its messages are applied, so a callback that raises is only logged."""
+        for callback in self.target.take_callbacks() if self.target else ():
+            self.heartbeat.beat(timeout)
+            try:
+                calling.call(callback)
+            except BaseException as raised:
+                self.context.on_error(error := calling.failure(raised))
+                log.error(
+                    "A callback at %r raised after the commit:\n%s", self.receiver.name, error_trace(error).rstrip()
+                )
+            finally:
+                self.heartbeat.beat()
 
     def open_resource(self) -> None:
         """Runs the lifespan up to its `yield`. One that raises is an outage: no message is to blame."""
