@@ -73,7 +73,7 @@ class Framework(ABC):
 
     @abstractmethod
     def recover(self) -> None:
-        """Between calls of users' code: closes this thread's connections that may be broken, so they open again."""
+        """Between calls of users' code: closes this thread's connections that are broken, so they open again."""
 
     @abstractmethod
     def disconnect(self) -> None:

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import NoReturn
 
-from sqlalchemy import StaticPool, create_engine
+from sqlalchemy import Dialect, StaticPool, create_engine
 from sqlalchemy.orm import Session
 
 from restante.connectors.sql.guard import refuse
 
 
-class _GuardedSession(Session):
+class GuardedSession(Session):
     def commit(self) -> NoReturn:
         refuse("session.commit()")
 
@@ -17,13 +17,17 @@ class _GuardedSession(Session):
         refuse("session.rollback()")
 
 
+def leave_transactions_open(dialect: Dialect) -> None:
+    """The pool and the session end transactions of their own accord. The call's savepoint does that for them."""
+    for ending in ("do_commit", "do_rollback", "do_close", "do_terminate"):
+        setattr(dialect, ending, lambda connection: None)
+
+
 class Sessions:
     def __init__(self, url: str, options: Mapping[str, object], connection: object) -> None:
         self.connection = connection
         self._engine = create_engine(url, creator=lambda: connection, poolclass=StaticPool, **options)
-        # The pool and the session end transactions of their own accord. The call's savepoint does that for them.
-        for ending in ("do_commit", "do_rollback", "do_close", "do_terminate"):
-            setattr(self._engine.dialect, ending, lambda connection: None)
+        leave_transactions_open(self._engine.dialect)
 
     def open(self) -> Session:
-        return _GuardedSession(self._engine)
+        return GuardedSession(self._engine)

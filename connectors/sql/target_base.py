@@ -36,6 +36,7 @@ class TargetBase(ABC):
         self._tables: dict[str, Table] | None = None
         self._bound: dict[str, BoundTable] = {}
         self._sessions: Any = None
+        self._async_sessions: Any = None
         self._connect_error: BaseException | None = None
         self.db: Any = None
 
@@ -81,6 +82,14 @@ class TargetBase(ABC):
 
     def take_callbacks(self) -> Sequence[Callback]:
         return ()
+
+    def async_session(self, db: Any) -> Any:
+        try:
+            from restante.connectors.sql.async_sessions import AsyncSessions
+        except ImportError:
+            raise Reject("An async ctx.session needs sqlalchemy[asyncio]; install it, and retry.") from None
+        self._async_sessions = self._async_sessions or AsyncSessions(self.engine.url, self.engine.options)
+        return self._async_sessions.open(db)
 
     def session(self) -> Any:
         try:

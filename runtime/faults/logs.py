@@ -49,6 +49,7 @@ class _LastResort(logging.StreamHandler[TextIO]):
 
 def log_to_terminal() -> None:
     """For the cluster's processes. A topology that configures logging itself keeps its configuration."""
+    log.disabled = False  # dictConfig disables older loggers by default, and a framework may have called it
     handler = _LastResort()
     handler.setFormatter(_SafeFormatter("%(asctime)s %(levelname)s %(name)s: %(message)s", "%H:%M:%S"))
     logging.basicConfig(level=logging.INFO, handlers=[handler])

@@ -140,6 +140,9 @@ class Target(Protocol):
     def async_db(self) -> AbstractAsyncContextManager[Any]:
         """`db` for one call of an `async def` function, if the database has an async driver."""
 
+    def async_session(self, db: Any) -> Any:
+        """An async SQLAlchemy session on what `async_db` gave."""
+
     def take_callbacks(self) -> Sequence[Callback]:
         """After a commit: what its calls have asked to have run then."""
 

@@ -3,7 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -16,6 +16,7 @@ from restante.runtime.messages.trace_marks import current_origin
 from restante.runtime.ports.outbox import OutboxWriter, open_outbox
 from restante.runtime.processes import loading
 from restante.runtime.publishing import sql_outbox
+from restante.runtime.publishing.framework_outbox import FrameworkOutbox
 from restante.runtime.publishing.sql_detour import Detour
 from restante.runtime.scheduling.layout import Layout
 from restante.runtime.scheduling.pool import KeyLane
@@ -24,7 +25,6 @@ from restante.runtime.store import opening, registered_keys
 from restante.runtime.store.folder import Folder
 from restante.topology.app import Topology
 from restante.topology.classes import Deletion
-from restante.topology.databases import Framework
 from restante.topology.errors import CommitInDoubt, InvalidMessage, StoreError, StoreFull, UsageError, brief, choices
 from restante.topology.validation import validate
 
@@ -36,7 +36,7 @@ class Publisher:
     not fit its class, and `StoreFull` when there is no room for it.
     """
 
-    _framework: Framework | None = None  # whose transaction stands in for `db`
+    _framework: FrameworkOutbox | None = None
 
     def __init__(self, app: Topology, source: str) -> None:
         loading.refuse_while_importing("Publisher")
@@ -45,7 +45,7 @@ class Publisher:
         if app.bus and source in app.whole.sources:
             app = app.at(app.whole.sources[source].node)
         self._open(app, Folder(app.data_dir), source, time.time)
-        self._framework = self._source.database.framework if self._source.database else None
+        self._framework = FrameworkOutbox.of(app.name, self._source)
 
     @classmethod
     def within(
@@ -187,14 +187,15 @@ class Publisher:
         return []
 
     def _write(self, db: Any, body: bytes) -> None:
+        if self._framework:
+            self._check_open()
+            self._framework.write(db, body)
+            return
         if self._writer is None:
             raise UsageError(
                 f"db= needs a source with a database; write app.source({self._source.name!r}, database=URL)."
             )
-        if self._framework and (database := self._framework.database()) != self._writer.database:
-            self._writer = open_outbox(database, sql_outbox.reader_name(self._app.name, self._source.name))  # a test's
-        with self._framework.transaction() if self._framework and db is None else nullcontext(db) as connection:
-            self._writer.write(connection, sql_outbox.new_nonce(), body)
+        self._writer.write(db, sql_outbox.new_nonce(), body)
 
     def _opened(self) -> node_store.Outbox:
         self._check_open()

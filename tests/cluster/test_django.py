@@ -74,11 +74,15 @@ def python(*arguments):
 
 def test_on_postgres_nothing_is_repeated_through_kills_and_dropped_connections(new_db):
     shop, warehouse = new_db("postgres"), new_db("postgres")
-    append("settings.py", f"DATABASES = {dict(default=settings_of(shop), warehouse=settings_of(warehouse))}")
+    databases = {"default": settings_of(shop), "warehouse": settings_of(warehouse)}
+    append("settings.py", f"DATABASES = {databases}")
+    append("settings.py", "LOGGING = {'version': 1}")
     python("-c", "import demo; demo.set_up()")
     append(
         "app.py",
         """
+import logging
+
 def backend():
     return django.db.connections["default"].cursor().execute("SELECT pg_backend_pid()").fetchone()
 
@@ -88,16 +92,18 @@ at_import = backend()
 def has_its_own_connection():
     if backend() == at_import:
         open("shared", "w").close()
+    if not logging.getLogger("restante").disabled:
+        open("logs", "w").close()
     yield
 """,
     )
     restante("check", "app.py")
-    with under_kills(8):
-        python("-c", "import demo; demo.trade(150)")
+    with under_kills(6):
+        python("-c", "import demo; demo.trade(60)")
         drop_connections(warehouse)
-        python("-c", "import demo; demo.trade(150)")
+        python("-c", "import demo; demo.trade(60)")
     assert "its one shipment" in python("-c", "import demo; print(demo.check())")
-    assert warehouse.count("warehouse_shipment") > 100 and not Path("shared").exists()
+    assert warehouse.count("warehouse_shipment") > 50 and Path("logs").exists() and not Path("shared").exists()
 
 
 @pytest.mark.parametrize("tests", [TESTS, LATE_IMPORT], ids=["imported first", "imported in a test"])

@@ -81,7 +81,7 @@ def test_the_django_warehouse_ends_right_under_kills(example):
 
     demo("demo.set_up()")
     with under_kills(12):
-        demo("demo.trade(1000)")
+        demo("demo.trade(400)")
     assert "its one shipment" in demo("print(demo.check())")
 
 

@@ -5,6 +5,8 @@ import asyncio
 import anyio
 import psycopg
 import pytest
+from sqlalchemy import select, text
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from restante import Defer, Retry, TopologyError
 from restante.topology.validation import validate
@@ -150,6 +152,33 @@ def test_exists_and_batch_handlers_may_be_async(db, harness):
     test.publish(Invoice(1, 7), Invoice(2, 404))
     test.advance(60)
     assert db.column("SELECT id FROM seen") == [1]
+
+
+@pytest.mark.slow
+def test_the_session_is_async_and_is_flushed_in_the_transaction(db, harness):
+    class Base(DeclarativeBase):
+        pass
+
+    class Once(Base):
+        __tablename__ = "once"
+        id: Mapped[int] = mapped_column(primary_key=True, autoincrement=False)
+
+    sessions = []
+
+    async def then(id_, ctx):
+        sessions.append(ctx.session)
+        assert await ctx.session.scalar(select(Once).filter_by(id=id_)) is None
+        ctx.session.add(Once(id=0 if id_ == 1 else id_))
+        if id_ == 2:
+            await ctx.session.commit()
+        elif id_ == 3:
+            await ctx.session.execute(text("SELECT pg_sleep(600)"))
+        elif id_ == 4:
+            await sessions[0].execute(text("SELECT 1"))
+
+    errors = errors_of(harness(exchange(db, then, timeout=1)), db, 6)
+    assert sorted(errors) == [1, 2, 3, 4] and db.column("SELECT id FROM once ORDER BY id") == [0, 5]
+    assert "duplicate key" in errors[1] and "refuses session.commit()" in errors[2] and "more than 1 s" in errors[3]
 
 
 def test_concurrency_is_refused_with_the_way_out(db):

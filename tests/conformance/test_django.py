@@ -13,7 +13,7 @@ import django
 import psycopg
 import pytest
 from django.conf import settings
-from django.db import IntegrityError, close_old_connections, connection, connections, transaction
+from django.db import IntegrityError, OperationalError, close_old_connections, connection, connections, transaction
 from django.db.backends.signals import connection_created
 from django.db.models.functions import ExtractHour
 
@@ -181,7 +181,8 @@ def test_a_deferred_foreign_key_fails_its_own_message_and_names_the_value(projec
 
 
 @pytest.mark.parametrize("zone", [None, "Asia/Kolkata"])
-def test_values_and_functions_are_as_in_any_django_code(project, harness, zone):
+def test_values_and_functions_are_as_in_any_django_code(project, harness, monkeypatch, zone):
+    monkeypatch.setattr(settings, "DEBUG", bool(zone))
     project.use(project.db, TIME_ZONE=zone)
     values = {
         "at": datetime.datetime(2026, 7, 1, 12, 30, 0, 5, datetime.UTC),
@@ -363,6 +364,17 @@ def test_publish_commits_and_rolls_back_with_atomic(project, harness):
     assert seen == [3, 5] and not app.data_dir.exists()
 
 
+@on_postgres
+def test_a_publisher_goes_on_after_its_connection_was_dropped(project):
+    out = Publisher(exchange(lambda customer, ctx: None, source=Django()), "erp")
+    out.publish(Customer(1))
+    drop_connections(project.db)
+    with pytest.raises(OperationalError):
+        out.publish(Customer(2))
+    out.publish(Customer(3))
+    assert project.db.count("restante_outbox") == 2
+
+
 def test_what_a_handler_publishes_to_its_own_alias_commits_with_the_call(project, harness):
     def handle(customer, ctx):
         project.Entry.objects.create(number=customer.id)
@@ -372,7 +384,8 @@ def test_what_a_handler_publishes_to_its_own_alias_commits_with_the_call(project
             raise ValueError("no")
 
     out = Publisher(app := exchange(handle, source=Django()), "erp")
-    assert list(delivered(test := harness(app), 1, 2)) == [2]
+    test = harness(app)
+    assert list(delivered(test, 1, 2)) == [2]
     test.drain()
     assert project.numbers() == [1, 11]
 

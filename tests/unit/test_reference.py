@@ -14,13 +14,13 @@ import pytest
 import typer
 
 import restante
-from restante import testing
+from restante import django, testing
 from restante.cli.main import cli
 from restante.cli.operating import Verb
 from restante.topology.endpoints import Receiver, Source
 from tests.support import ROOT
 
-PUBLIC = {name: getattr(module, name) for module in (restante, testing) for name in module.__all__}
+PUBLIC = {name: getattr(module, name) for module in (restante, testing, django) for name in module.__all__}
 OWNERS = {  # by what the reference calls an instance
     "app": restante.Topology,
     "source": Source,
@@ -111,6 +111,7 @@ def parameters_of(value):
         restante.Topology,
         restante.Unavailable,
         testing.Harness,
+        django.Django,
     )
     if not has_arguments or value is Receiver.lifespan:  # that decorator takes only the function below it
         return {}

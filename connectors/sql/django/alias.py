@@ -71,6 +71,7 @@ class Django(Framework):
     def transaction(self) -> Iterator[object]:
         own = connections[self.alias]
         if not own.in_atomic_block:
+            self.recover()  # a program that serves no requests has nothing else that would
             for other in connections.all(initialized_only=True):
                 if other.in_atomic_block:
                     raise UsageError(
@@ -85,7 +86,9 @@ class Django(Framework):
     def recover(self) -> None:
         for connection in connections.all(initialized_only=True):
             if connection.errors_occurred and not connection.in_atomic_block:
-                connection.close()
+                connection.errors_occurred = False
+                if not connection.is_usable():
+                    connection.close()
 
     def disconnect(self) -> None:
         for connection in connections.all(initialized_only=True):

@@ -24,9 +24,10 @@ from restante.runtime.ports.target import Callback
 from restante.topology.endpoints import Receiver
 from restante.topology.errors import Reject, Unavailable
 
-_HARMLESS = re.compile(r"[\s(]*(select|values|show|set|pragma|begin|savepoint|release|rollback)\b", re.IGNORECASE)
-_COMMON_TABLES = re.compile(r"\s*(with|explain)\b", re.IGNORECASE)
-_WRITING = re.compile(r"\b(insert|(?<!for )update|delete|merge)\s", re.IGNORECASE)
+_QUERY = re.compile(r"[\s(]*select\b", re.IGNORECASE)
+_WRITING = re.compile(
+    r"\b(insert|(?<!for )update|delete|merge|replace|truncate|copy|create|alter|drop|call|do)\s", re.IGNORECASE
+)
 _calling: ContextVar["DjangoTarget | None"] = ContextVar("calling", default=None)
 _inherited: list[object] = []  # in a forked child, which must neither use nor close its parent's connections
 
@@ -136,7 +137,7 @@ def _refuse_uncovered(execute: Callable[..., Any], sql: Any, parameters: Any, ma
     target, connection = _calling.get(), context["connection"]
     if target and connection is not target.django and connection.alias not in target.framework.uncovered:
         text = str(sql)
-        if not (_HARMLESS.match(text) or (_COMMON_TABLES.match(text) and not _WRITING.search(text))):
+        if not _QUERY.match(text) and _WRITING.search(text):
             raise Reject(_uncovered_write(target.framework, connection.alias))
     return execute(sql, parameters, many, context)
 

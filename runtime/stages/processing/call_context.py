@@ -25,6 +25,7 @@ class LookupContext:
     follow_ups: Sequence[object] = ()
     open_session: Any = None
     _async_db: Any = None
+    _async_session: Any = None
 
     def __init__(self, worker_context: WorkerContext, object_id: ObjectId) -> None:
         self._worker_context = worker_context
@@ -42,7 +43,14 @@ class LookupContext:
         if self._worker_context.target is None:
             return await function(given, self)
         async with self._worker_context.target.async_db() as self._async_db:
-            return await calling.call_async(function, given, self)
+            try:
+                result = await calling.call_async(function, given, self)
+                if self._async_session is not None:
+                    await self._async_session.flush()
+                return result
+            finally:
+                if self._async_session is not None:
+                    await self._async_session.close()
 
     @property
     def db(self) -> Any:
@@ -51,7 +59,9 @@ class LookupContext:
     @property
     def session(self) -> Any:
         if self._async_db:
-            raise Reject("ctx.session is not async; await ctx.db's statements, or make the function a `def`.")
+            if self._async_session is None:
+                self._async_session = self._target().async_session(self._async_db)
+            return self._async_session
         if self.open_session is None:
             self.open_session = self._target().session()
         return self.open_session
