@@ -4,16 +4,17 @@ A line names no module and follows no order that Python leaves open, so that it 
 """
 
 import enum
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from restante.runtime.messages.codec import Codec
-from restante.topology.adapters import find_adapter
+from restante.topology.adapters import Field, find_adapter
 from restante.topology.annotations import hints_of, options
 
 
 def outline_of(codec: Codec) -> frozenset[str]:
     name, declared, outliner = codec.name, codec.declared, _Outliner()
-    outliner.add_fields(name, {field.name: field.annotation for field in declared.fields.values()})
+    outliner.add_class(name, declared.cls, declared.fields.values())
     return frozenset(
         {
             *outliner.lines,
@@ -28,6 +29,10 @@ class _Outliner:
     def __init__(self) -> None:
         self.lines: set[str] = set()
         self._begun: list[Any] = []  # classes, whose fields are listed once
+
+    def add_class(self, name: str, cls: type, fields: Iterable[Field]) -> None:
+        self.add_fields(name, {field.name: field.annotation for field in fields})
+        self.lines.update(f"{name}.{private}" for private in getattr(cls, "__private_attributes__", ()))
 
     def add_fields(self, owner: str, annotations: dict[str, Any]) -> None:
         for name, annotation in annotations.items():
@@ -48,7 +53,7 @@ class _Outliner:
         if isinstance(cls, type) and not issubclass(cls, enum.Enum) and annotation not in self._begun:
             self._begun.append(annotation)
             if adapter := find_adapter(cls):
-                self.add_fields(name, {field.name: field.annotation for field in adapter.read_fields(annotation)})
+                self.add_class(name, cls, adapter.read_fields(annotation))
             elif hasattr(cls, "__required_keys__"):
                 self.add_fields(name, hints_of(annotation))
             elif fields := getattr(cls, "_fields", None):

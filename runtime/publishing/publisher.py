@@ -17,6 +17,7 @@ from restante.runtime.ports.outbox import OutboxWriter, open_outbox
 from restante.runtime.processes import loading
 from restante.runtime.publishing import sql_outbox
 from restante.runtime.publishing.calls import Call, Progress, Registration
+from restante.runtime.publishing.framework_outbox import FrameworkOutbox
 from restante.runtime.publishing.sql_detour import Detour
 from restante.runtime.scheduling.layout import Layout
 from restante.runtime.scheduling.pool import KeyLane, Worker
@@ -42,11 +43,14 @@ class Publisher:
     `timeout` seconds, and no retry publishes twice.
     """
 
+    _framework: FrameworkOutbox | None = None
+
     def __init__(
         self, app: Topology, source: str, *, url: str | None = None, token: str | None = None, timeout: float = 30
     ) -> None:
         loading.refuse_while_importing("Publisher")
         self._set_up(app, source, url, token, timeout)
+        self._framework = FrameworkOutbox.of(app.name, self._source)
         self._open_store()
 
     @classmethod
@@ -54,6 +58,7 @@ class Publisher:
         """For `AsyncPublisher`: it touches neither the data folder nor the network until its first commit."""
         publisher = cls.__new__(cls)
         publisher._set_up(app, source, url, token, timeout)
+        publisher._refuse_framework("An AsyncPublisher", "call a Publisher through sync_to_async")
         return publisher
 
     @classmethod
@@ -96,9 +101,14 @@ class Publisher:
             app = app.at(app.whole.sources[source].node)
         self._bind(app, Folder(app.data_dir), source, time.time)
         if url is not None or token is not None:
+            self._refuse_framework("A call to url=", "leave url= out, since the database is all that it needs")
             from restante.runtime.publishing.remote import Remote  # only then is the HTTP client loaded
 
             self._remote = Remote(app.name, source, self.drafter, url, token, timeout)
+
+    def _refuse_framework(self, what: str, way_out: str) -> None:
+        if self._source.database and self._source.database.framework:
+            raise UsageError(f"{what} could not join the atomic() of source {self._source.name!r}; {way_out}.")
 
     def _open_store(self) -> None:
         if not (self._source.database or self._remote):  # such a program may run where there is no data folder
@@ -121,7 +131,7 @@ class Publisher:
         With `db`, a connection or session on the source's database, the message commits or rolls back with that
         transaction. Duplicates are then recognised later, and the result is always True. Without `db`, such a source's
         message goes through its database as well until a cluster has read the data folder here, and while earlier ones
-        wait there.
+        wait there. On a Django source, `db` is by default Django's connection.
         """
         return not self._deliver(self.call_for(message, id), db)
 
@@ -221,9 +231,13 @@ class Publisher:
             raise UsageError("This Publisher is closed; make a new one.")
 
     def _deliver(self, call: Call, db: Any) -> list[int]:
-        if db is None:
+        if self._framework:
+            self._check_open()
+            self._framework.write(db, _row_of(call))
+        elif db is None:
             return self.commit(call)
-        self._required_writer().write(db, sql_outbox.new_nonce(), _row_of(call))
+        else:
+            self._required_writer().write(db, sql_outbox.new_nonce(), _row_of(call))
         return []
 
     def _required_writer(self) -> OutboxWriter:

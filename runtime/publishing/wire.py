@@ -19,6 +19,7 @@ from restante.runtime.messages.frames import DELETE, FULL_BYTES, MAX_MESSAGES
 from restante.runtime.messages.keys import MAX_KEY_BYTES
 from restante.runtime.messages.packing import pack, unpack_foreign
 from restante.runtime.messages.scales import value_of
+from restante.runtime.messages.shapes.models import Model
 from restante.runtime.messages.trace_marks import Mark
 from restante.runtime.publishing.calls import Call, Registration
 from restante.topology.classes import Deletion
@@ -168,10 +169,11 @@ def _restored(codec: Codec, op: str, items: list[bytes], versions: list[bytes]) 
     """Messages, deletions or keys."""
     values: list[Any] = []
     width = len(codec.field_names if op == "put" else codec.declared.key)
+    lengths = (width, width + 1) if op == "put" and isinstance(codec.record, Model) else (width,)  # with its notes
     try:
         for item in items:
             value = unpack_foreign(item, MAX_VALUES)
-            if (op == "put" or width > 1) and not (type(value) is list and len(value) == width):
+            if (op == "put" or width > 1) and not (type(value) is list and len(value) in lengths):
                 raise ValueError(f"it is no array of {width} values")
             values.append(value)
         if op == "put":

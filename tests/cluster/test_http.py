@@ -233,6 +233,8 @@ def test_the_version_of_a_delete_outlives_a_kill(start, stack):
     assert "has been deleted (a message whose at is before 2026-03-04T10:00:00+00:00" in restante(
         "why", file, "Charge", 7
     )
+
+
 class Refund(pydantic.BaseModel):
     id: int = pydantic.Field(alias="refundId")
     cents: Annotated[int, pydantic.Field(gt=0), pydantic.AfterValidator(lambda euros: euros * 100)]

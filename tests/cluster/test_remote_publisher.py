@@ -12,12 +12,13 @@ from dataclasses import dataclass, field, make_dataclass
 from decimal import Decimal
 from itertools import count, takewhile
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Optional
+from typing import Annotated, Any, Literal, NamedTuple, Optional
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import httpx
 import msgpack
+import pydantic
 import pytest
 
 from restante import AsyncPublisher, Deletion, InvalidMessage, Publisher, RestanteError, StoreFull, Topology
@@ -191,6 +192,33 @@ def test_a_delete_keeps_its_version(serve, versions):
     asyncio.run(out.delete(cls, 2, version=newer))
     run_exchange(app)
     assert seen == [cls(1, newer), cls(2, newer), (cls, 2)]
+
+
+class Card(pydantic.BaseModel):
+    kind: Literal["card"] = "card"
+    number: pydantic.SecretStr
+
+
+class Cash(pydantic.BaseModel):
+    kind: Literal["cash"] = "cash"
+
+
+class Paid(pydantic.BaseModel, extra="allow"):
+    id: int = pydantic.Field(alias="ID")
+    cents: Annotated[int, pydantic.AfterValidator(lambda whole: whole * 100)]
+    ways: list[Annotated[Card | Cash, pydantic.Field(discriminator="kind")]]
+    counts: pydantic.RootModel[dict[str, int]]
+    note: str = ""
+    _seen: int = 0
+
+
+def test_a_model_arrives_equal_and_is_validated_once(serve):
+    app, seen = one_class(Paid)
+    sent = Paid(ID=1, cents=2, ways=[Card(number="4"), Cash()], counts={"a": 1}, more=Decimal("1.10"))
+    sent._seen = 3
+    remote(one_class(Paid)[0], serve(app)).publish(sent)
+    run_exchange(app)
+    assert seen == [sent] and seen[0].cents == 200 and seen[0].model_fields_set == sent.model_fields_set
 
 
 def test_the_keys_of_a_once_class_are_its_ids(serve):
