@@ -15,6 +15,7 @@ import confluent_kafka
 
 from bench import (
     calls,
+    concurrent_calls,
     copying,
     exchange,
     first_copy,
@@ -93,8 +94,10 @@ class Sections:
         "peers",
         "queues",
         "ways",
+        "classes",
         "sizes",
         "disk",
+        "publishers",
         "postgres",
         "first",
         "following",
@@ -186,6 +189,21 @@ class Sections:
             ([name, each.messages, rate(each), *costs(each)] for name, each in results.items()),
         )
 
+    def classes(self) -> str:
+        cases = {
+            (handling, as_models): partial(
+                once, partial(exchange.run, handling=handling, as_models=as_models), Workload(self._size)
+            )
+            for handling in ("table", "single")
+            for as_models in (False, True)
+        }
+        results = self._medians(cases)
+        rows = (
+            [name, rate(plain := results[way, False]), rate(own := results[way, True]), f"{own.rate / plain.rate:.2f}"]
+            for name, way in {"`table()`": "table", "A handler call each": "single"}.items()
+        )
+        return table(["", "Dataclasses", "Pydantic models", "Beside dataclasses"], rows)
+
     def sizes(self) -> str:
         size, rows = self._size, []
         workloads = [
@@ -222,6 +240,20 @@ class Sections:
             one_by_one = partial(once, partial(exchange.run, enters="publish"), Workload(self._size // 100))
             results |= self._medians({("Restante, `publish` one at a time", False): one_by_one}, 1)
         return self._side_by_side(results, BEST)
+
+    def publishers(self) -> str:
+        sizes = {1: max(20, self._size // 100), 100: self._size // 5}
+        runs: dict[int, list[tuple[float, float]]] = {callers: [] for callers in sizes}
+        with fsyncs.counted(added_ms=2):
+            for callers, size in [*sizes.items()] * self._runs:
+                with scratch() as folder:
+                    runs[callers].append(concurrent_calls.rate_and_fsyncs(folder, callers, size))
+        medians = {callers: statistics.median_low(own) for callers, own in runs.items()}
+        rows = [
+            [callers, float(f"{speed:.3g}"), f"{speed / medians[1][0]:.1f}", f"{synced:.2g}"]
+            for callers, (speed, synced) in medians.items()
+        ]
+        return table(["Callers", "Calls a second", "Beside one caller", "fsyncs"], rows)
 
     def postgres(self) -> str:
         workload, sizes = Workload(10 * self._size), [self._size, self._size // 5, self._size // 5]

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 from restante.topology.adapters import message_adapter
 from restante.topology.brokers import DEFAULT_NODE, NATS, checked_node, parse_broker
 from restante.topology.classes import Link, MessageClass, Names, Parents, checked_name, field_names
-from restante.topology.databases import parse_database
+from restante.topology.databases import Database, Framework, parse_database
 from restante.topology.endpoints import F, Receiver, Source, checked_function
 from restante.topology.errors import TopologyError, brief, choices
 from restante.topology.policies import Defer, Delivery, Policy, Retry, seconds, whole_number
@@ -83,19 +83,23 @@ class Topology:
         key: Names,
         parents: Parents | None = None,
         priority: int = 5,
+        version: str | None = None,
         latest_wins: bool = False,
         once: bool = False,
         scope: Literal["source", "shared"] | None = None,
         name: str | None = None,
         revision: int = 1,
     ) -> Callable[[C], C]:
-        """Declares a dataclass or msgspec Struct as a message class.
+        """Declares a dataclass, msgspec Struct, Pydantic model or attrs class as a message class.
 
         `parents` maps a field, or a tuple of fields, to the class whose key it holds; or it is a function from a
         message to `Ref`s. `priority` runs from 1 (lowest) to 10. `latest_wins` lets versions be skipped. With
         `once`, a key that was published before is a duplicate. `scope` says whether keys from several sources are
         kept apart ("source") or not ("shared"). `name` is what stored messages call the class. Raise `revision` when
         stored messages need an `upgrade` to fit it.
+
+        `version` names a field that holds a number, a datetime or a date. A message that is older by it than the
+        object's last is superseded, whichever source sent it. Its scope is "shared" unless another is given.
         """
 
         def declare(cls: C) -> C:
@@ -105,6 +109,10 @@ class Topology:
                 raise TopologyError(f"The message class {label} is declared twice; remove one or give it name=.")
             if scope not in (None, "source", "shared"):
                 raise TopologyError(f"scope= of {label} is {brief(scope)}; give 'source' or 'shared'.")
+            if not isinstance(version, str | None):
+                raise TopologyError(f"version= of {label} is {brief(version)}; give the name of one field.")
+            if version and once:
+                raise TopologyError(f"{label} has version=, but once=True lets no second version in; remove one.")
             links: tuple[Link, ...] = ()
             if isinstance(parents, Mapping):
                 links = tuple(Link(field_names(f"A parent field of {label}", own), to) for own, to in parents.items())
@@ -121,9 +129,10 @@ class Topology:
                 whole_number(f"priority= of {label}", priority, 1, 10),
                 latest_wins,
                 once,
-                scope,
+                scope or ("shared" if version else None),
                 whole_number(f"revision= of {label}", revision, 1),
                 {},
+                version=version,
             )
             return cls
 
@@ -148,7 +157,7 @@ class Topology:
         self,
         name: str,
         *,
-        database: str | None = None,
+        database: str | Framework | None = None,
         workers: int = 1,
         node: str = DEFAULT_NODE,
         capture: Literal["log", "triggers"] | None = None,
@@ -176,7 +185,7 @@ class Topology:
         self,
         name: str,
         *,
-        database: str | None = None,
+        database: str | Framework | None = None,
         workers: int | None = None,
         delivery: Delivery | None = None,
         retry: Retry | Sequence[Retry] | None = None,
@@ -188,7 +197,7 @@ class Topology:
     ) -> Receiver:
         """Declares a receiver. With a `database` the promise defaults to effectively once; without, it must be named.
 
-        `workers` sizes its processing pool: by default 1 for SQLite and for async handlers, and otherwise 4.
+        `workers` sizes its processing pool: by default 1 for SQLite and for concurrent calls, and otherwise 4.
         A call that takes more than `timeout` seconds (300) counts as a crash; an async one is cancelled and retried.
         `concurrency` (16) bounds the async calls in flight, and `rate` the calls a second, over all workers.
         """
@@ -266,6 +275,11 @@ class Topology:
             known = dict.fromkeys([*self.receivers, *self.sources])
             raise TopologyError(f"{brief(name)} is no receiver or source of {self.name!r}. {choices(name, known)}")
         return found
+
+    def framework_databases(self) -> list[Database]:
+        """Those of the sources and receivers that a framework's settings describe."""
+        ends: list[Source | Receiver] = [*self.sources.values(), *self.receivers.values()]
+        return [end.database for end in ends if end.database and end.database.framework]
 
     def endpoint_names(self, name: str | None = None) -> list[str]:
         """The names of all sources and receivers, or this one if it is among them."""

@@ -20,9 +20,10 @@ from restante.runtime.ledger import admission, commands
 from restante.runtime.ledger.commands import Command
 from restante.runtime.ledger.records import FailureRecord, Head, MessageRef, frame_number_of
 from restante.runtime.ledger.transitions import RUNNABLE
-from restante.runtime.messages.frames import DELETE, FILTERED, Key
+from restante.runtime.messages.frames import DELETE, FILTERED, Key, Version
 from restante.runtime.messages.object_ids import ObjectId
-from restante.runtime.messages.packing import pack
+from restante.runtime.messages.packing import masked, pack
+from restante.runtime.messages.scales import is_older
 from restante.runtime.operations.at_source import DONE, AtSource, Shown
 from restante.runtime.operations.key_text import key_text, parse_key
 from restante.runtime.operations.ledger_view import LedgerView, view
@@ -103,12 +104,13 @@ class Failure:
     history: list[tuple[float, str]]
     traceback: str
     is_delete: bool = False
-    payload: dict[str, Any] | None = None
+    payload: dict[str, Any] | None = None  # with secrets masked
     source: str | None = None  # if the key alone does not name the object
     body: str | None = None  # what could not be decoded; bytes that are not UTF-8 are spelled \xNN
     object_id: ObjectId = field(default=ObjectId(), repr=False)
     number: int = 0  # in the receiver's ledger, or at the source
     is_at_source: bool = False
+    stored: dict[str, Any] | None = field(default=None, repr=False)  # what `payload` shows
 
     @property
     def shown(self) -> Shown:
@@ -119,7 +121,9 @@ class Failure:
 
     def as_json(self) -> dict[str, Any]:
         return {
-            name: value for name, value in vars(self).items() if name not in ("object_id", "number", "is_at_source")
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("object_id", "number", "is_at_source", "stored")
         }
 
 
@@ -156,7 +160,8 @@ class Review:
                     for object_id, head in self._stuck(seen, selection):
                         failure = _failure(receiver, object_id, head.message_id, head.note, head.state.word)
                         failure.is_delete = head.op in (DELETE, FILTERED)
-                        failure.payload = seen.payload(object_id.name, head) if payloads else None
+                        failure.stored = seen.payload(object_id.name, head) if payloads else None
+                        failure.payload = masked(failure.stored)
                         yield failure
 
     def _at_sources(self, selection: Selection) -> Iterator[Failure]:
@@ -242,6 +247,10 @@ class Review:
                 frame.label = frame.label._replace(source=seen.frame_of(failure.number)[0].label.source)
             except DamagedRecord:
                 raise UsageError(f"{failure.title} has been settled meanwhile.") from None
+            if frame.versions and not _has_version(seen, failure.number, frame.versions.versions[0]):
+                raise UsageError(
+                    f"An edit cannot change the version of {failure.title}; discard it and publish a new message."
+                )
             frame.numbers = [0]
             (parents,) = admission.parents(seen.ledger.plan, frame.parents, frame.label.source, 1)
         self._record_on(commands.EDIT, [failure], before=failure.payload)
@@ -289,6 +298,12 @@ class Review:
         with self._context.node.read() as txn:
             skipped = max(0, node.ACTIONS.totals(txn).get("", 0) - most)
             return [entry.value for entry in islice(node.ACTIONS.entries(txn, ""), skipped, None)]
+
+
+def _has_version(seen: LedgerView, message_id: int, version: Version | None) -> bool:
+    """A message has its place among those of its object by the version that it came with."""
+    own = seen.ledger.versions.get(message_id)
+    return own is not None and version is not None and not is_older(own, version) and not is_older(version, own)
 
 
 def _retries(messages: Sequence[MessageRef], rate: float | None) -> Iterator[Command]:

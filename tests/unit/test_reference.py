@@ -14,13 +14,13 @@ import pytest
 import typer
 
 import restante
-from restante import testing
+from restante import django, testing
 from restante.cli.main import cli
 from restante.cli.operating import Verb
 from restante.topology.endpoints import Receiver, Source
 from tests.support import ROOT
 
-PUBLIC = {name: getattr(module, name) for module in (restante, testing) for name in module.__all__}
+PUBLIC = {name: getattr(module, name) for module in (restante, testing, django) for name in module.__all__}
 OWNERS = {  # by what the reference calls an instance
     "app": restante.Topology,
     "source": Source,
@@ -32,10 +32,10 @@ OWNERS = {  # by what the reference calls an instance
     "Delivery": restante.Delivery,
 }
 INTERNAL = {  # members that have no underscore because Restante's other modules use them
-    "app": "at endpoints message_class nodes endpoint_names routes_of",
+    "app": "at endpoints framework_databases message_class nodes endpoint_names routes_of",
     "source": "feed_names formed",
     "receiver": "calls_at_once handled is_concurrent keeps_receipts policy_for workers",
-    "publisher": "accept scratch_folder within",
+    "publisher": "accept call_for call_for_keys chunker commit scratch_folder unopened within write_async",
     "Delivery": "may_lose",
 }
 COMMANDS = typer.main.get_command(cli).commands
@@ -101,6 +101,7 @@ INTERFACE = {**PUBLIC, **dict(members())}
 def parameters_of(value):
     """Empty for what users do not call, and for an exception that takes only its text."""
     has_arguments = inspect.isfunction(value) or value in (
+        restante.AsyncPublisher,
         restante.Cluster,
         restante.Defer,
         restante.Deletion,
@@ -111,6 +112,7 @@ def parameters_of(value):
         restante.Topology,
         restante.Unavailable,
         testing.Harness,
+        django.Django,
     )
     if not has_arguments or value is Receiver.lifespan:  # that decorator takes only the function below it
         return {}
@@ -119,6 +121,7 @@ def parameters_of(value):
 
 def test_the_public_names_are_these():
     assert restante.__all__ == [
+        "AsyncPublisher",
         "Cluster",
         "Context",
         "DELETED",
