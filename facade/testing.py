@@ -1,6 +1,7 @@
 """Runs a topology inside a test: one process, no waiting, and the product's own rules, encoding and stores."""
 
 import tempfile
+import uuid
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -17,11 +18,14 @@ from restante.runtime.operations.drain import Drain
 from restante.runtime.operations.review import Failure, Review, Selection
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.operations.why import Why
+from restante.runtime.publishing import webhooks
+from restante.runtime.publishing.decoding import fields_of
 from restante.runtime.publishing.publisher import Publisher
 from restante.runtime.scheduling.pool import PROCESSING, RECEIVING, SENDING, Worker
 from restante.runtime.stages import receiving
 from restante.runtime.stages.base import StepResult
 from restante.runtime.store import node
+from restante.runtime.store.unformed import Received
 from restante.topology.app import Topology
 from restante.topology.errors import UsageError, choices
 
@@ -100,6 +104,48 @@ class Harness:
             )
         for message in messages:
             self.publisher(source).publish(message, id=id)
+
+    def deliver(
+        self,
+        to: str,
+        body: bytes | str | None,
+        headers: Mapping[str, str] | None = None,
+        *,
+        id: str | None = None,
+        key: bytes | None = None,
+        subject: str | None = None,
+        source: str | None = None,
+    ) -> bool:
+        """Gives a body to the decoder of a webhook's path or a listener's queue. False if `verify=` refuses it.
+
+        `id`, `key` and `subject` are what a broker would say. With no `id`, each call stands for a new message.
+        """
+        sources = [each for each in self._context.app.sources.values() if source in (None, each.name)]
+        known = [(each.name, name, decoder) for each in sources for name, decoder in each.decoders.items()]
+        if len(found := [each for each in known if to in (each[1], each[2].origin)]) != 1:
+            hint = choices(to, [name for _, name, _ in found or known])
+            raise UsageError(f"{to!r} names {len(found)} webhooks or listeners; name one, with source= too. {hint}")
+        ((source, name, decoder),) = found
+        data, pairs = body.encode() if isinstance(body, str) else body or b"", (headers or {}).items()
+        if decoder.verify:
+            if (id, key, subject) != (None, None, None):
+                raise UsageError("id=, key= and subject= are for a listener; a webhook has only a body and headers.")
+            if not (received := webhooks.verified(name, decoder, data, pairs)):
+                return False
+        else:
+            received = Received(
+                name,
+                data,
+                None,
+                headers=fields_of(pairs),
+                key=key,
+                subject=subject or decoder.origin,
+                is_tombstone=body is None,
+                sender_id=id or uuid.uuid4().hex,
+            )
+        if (error := self.publisher(source).accept_received(received)) is not None:
+            self._errors.append(error)
+        return True
 
     def drain(self) -> Status:
         """Like `Cluster.drain`. The clock moves as far as pending retries need."""

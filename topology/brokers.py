@@ -29,11 +29,11 @@ class Broker:
 
 @dataclass(frozen=True)
 class Listener:
-    """A queue or topic from which a source consumes the messages of one class."""
+    """A queue or topic from which a source consumes."""
 
     broker: Broker
     queue: str
-    name: str  # of the message class
+    name: str  # of the message class; empty if a decoder makes the messages
     id_field: str | None
     at_least_once: bool
     ignore_unknown: bool

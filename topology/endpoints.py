@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
-from restante.topology.brokers import KAFKA, NATS, RABBITMQ, Listener, parse_broker
+from restante.topology.brokers import KAFKA, NATS, RABBITMQ, Broker, Listener, parse_broker
 from restante.topology.classes import MessageClass, checked_name
 from restante.topology.databases import Database
+from restante.topology.decoders import Decoder, Headers, OfDelivery, checked_path
 from restante.topology.errors import TopologyError, brief
 from restante.topology.policies import Defer, Delivery, Policy, Retry, seconds
 from restante.topology.tables import TableMapping
@@ -48,6 +49,21 @@ def _check_table(role: str, name: object, database: Database | None) -> None:
         raise TopologyError(f"{role} is {brief(name)}; give the table's name.")
 
 
+def _listener_name(role: str, broker: Broker, queue: object) -> str:
+    if not isinstance(queue, str) or not queue:
+        raise TopologyError(f"{role} has the queue {brief(queue)}; give the name of a queue, topic or subject.")
+    return f"{broker.kind} {queue}"
+
+
+def _decoder(role: str, origin: str, function: Any, identify: Any, at_least_once: bool, timeout: float) -> Decoder:
+    checked_function(role, function, "body", "headers")
+    if identify is not None:
+        checked_function(f"{role}: id=", identify, "body", "headers")
+    if not seconds(f"{role}: timeout=", timeout):
+        raise TopologyError(f"{role} has timeout=0; give the seconds that a call may take.")
+    return Decoder(origin, function, identify, at_least_once, timeout)
+
+
 @dataclass(frozen=True)
 class Feed:
     pull: Callable[[Any], Any]
@@ -80,6 +96,11 @@ class Source:
     stops_once_drained: bool = False  # for a run that then exits, which busy writers would otherwise keep going
     problems: Sequence[str] = ()  # of a sync: migrations that the target has yet to get
     has_follow_ups: bool = False  # those of the receiver of the same name
+    decoders: dict[str, Decoder] = field(default_factory=dict)  # under a listener's name, or "webhook PATH"
+
+    @property
+    def webhooks(self) -> dict[str, Decoder]:
+        return {name: decoder for name, decoder in self.decoders.items() if decoder.verify}
 
     @property
     def formed(self) -> list[str]:
@@ -154,10 +175,53 @@ class Source:
         name = self.resolve(cls).name
         role = f"The listener for {name} at source {self.name!r}"
         broker = parse_broker(f"The URL of listen() for {name}", url, RABBITMQ, KAFKA, NATS)
-        if not isinstance(queue, str) or not queue:
-            raise TopologyError(f"{role} has the queue {brief(queue)}; give the name of a queue, topic or subject.")
         listener = Listener(broker, queue, name, id, at_least_once, ignore_unknown)
-        _attach(self.listeners, f"{broker.kind} {queue}", listener, f"{role}, on {queue!r},")
+        _attach(self.listeners, _listener_name(role, broker, queue), listener, f"{role}, on {queue!r},")
+
+    def listener(
+        self, url: str, queue: str, *, id: OfDelivery | None = None, at_least_once: bool = False, timeout: float = 30
+    ) -> Callable[[F], F]:
+        """Declares `decode(body, headers)`, which yields the messages and Deletions in each delivery of a broker.
+
+        They are accepted together or not at all. A delivery is kept as failed if the function raises, crashes, or runs
+        for `timeout` seconds. A repeat is recognised by the broker's id, or by what `id(body, headers)` returns.
+        """
+        role = f"The listener on {brief(queue)} at source {self.name!r}"
+        broker = parse_broker(f"The URL of listener() on {brief(queue)}", url, RABBITMQ, KAFKA, NATS)
+        name = _listener_name(role, broker, queue)
+
+        def attach(function: F) -> F:
+            decoder = _decoder(role, queue, function, id, at_least_once, timeout)
+            _attach(self.listeners, name, Listener(broker, queue, "", None, at_least_once, False), role)
+            self.decoders[name] = decoder
+            return function
+
+        return attach
+
+    def webhook(
+        self,
+        path: str,
+        *,
+        verify: Callable[[bytes, Headers], bool],
+        id: OfDelivery | None = None,
+        at_least_once: bool = False,
+        timeout: float = 10,
+    ) -> Callable[[F], F]:
+        """Declares `decode(body, headers)`, as `listener` does, for the requests that are posted to `path`.
+
+        A request is refused unless `verify(body, headers)` returns True. A repeat is recognised by what
+        `id(body, headers)` returns, or else by the header Webhook-Id or Idempotency-Key.
+        """
+        role = f"The webhook {brief(path)} of source {self.name!r}"
+        checked_path(role, path)
+        checked_function(f"{role}: verify=", verify, "body", "headers")
+
+        def attach(function: F) -> F:
+            decoder = replace(_decoder(role, path, function, id, at_least_once, timeout), verify=verify)
+            _attach(self.decoders, f"webhook {path}", decoder, role)
+            return function
+
+        return attach
 
     def feed(self, *, every: float = 5, name: str | None = None) -> Callable[[F], F]:
         """Declares `pull(cursor)`, which yields `(messages, cursor)` pairs. Each pair is stored as one.

@@ -150,9 +150,12 @@ def _source_faults(app: Topology, source: Source) -> Iterator[str]:
         yield f"{owner} has both a table and a former for {name}; keep one."
     for mapping in source.tables.values():
         yield from _mapping_faults(mapping)
-    for name in [*source.formed, *(listener.name for listener in source.listeners.values())]:
+    for name in [*source.formed, *(listener.name for listener in source.listeners.values() if listener.name)]:
         if not app.routes_of(source.name, name):
             yield f"{owner} takes in {name}, but no route carries it; add a route or a handler."
+    for name in source.webhooks:
+        if len(owners := [each.name for each in app.sources.values() if name in each.decoders]) > 1:
+            yield f"The {name} is declared at both {owners[0]!r} and {owners[1]!r}; give each a path of its own."
     for name in source.snapshots:
         if name not in source.formed:
             yield f"{owner} has a snapshot of {name}, which lists keys, but no former to build them; declare one."

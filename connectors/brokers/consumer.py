@@ -7,7 +7,7 @@ A message is in hand from its delivery until it is on disk, even if its connecti
 is made only when nothing is in hand. So it starts at the stored position, and no message overtakes another.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import anyio
@@ -25,6 +25,14 @@ It is empty if the broker itself keeps track."""
 ReceiptT = TypeVar("ReceiptT")
 
 
+class Envelope(NamedTuple):
+    """What a broker says of a message beside its body, as its client gave it."""
+
+    headers: Iterable[tuple[Any, Any]] | None  # None if they cannot be read
+    subject: str
+    key: bytes | None = None
+
+
 class Received(NamedTuple, Generic[ReceiptT]):
     body: bytes
     id: str | bytes | None  # the broker's id of the message, which a redelivery has too
@@ -32,6 +40,7 @@ class Received(NamedTuple, Generic[ReceiptT]):
     receipt: ReceiptT  # what acknowledges it, and moves the position past it
     is_tombstone: bool = False  # then the body is the key of an object to delete
     comes_once: bool = False  # the position alone keeps it from being read again, so it needs no id
+    envelope: Envelope | None = None  # only for a decoder
 
 
 class Cursor(NamedTuple):
@@ -55,6 +64,7 @@ class Consumer(Background[Received[ReceiptT] | Cursor], Generic[ReceiptT]):
         super().__init__(listener.broker)
         self.queue = listener.queue
         self.group = group
+        self.has_decoder = not listener.name
         self.cursor: Cursor | None = None  # as it is on disk
         self.is_stalled = False  # the store has refused what is in hand
         # Each count has one thread that writes it.

@@ -21,7 +21,16 @@ from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
 from restante.connectors.brokers import consumer
 from restante.connectors.brokers.background import CALL_SECONDS
-from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Loss, MadeAnew, Position, Received
+from restante.connectors.brokers.consumer import (
+    PREFETCH,
+    ROOM_BYTES,
+    Cursor,
+    Envelope,
+    Loss,
+    MadeAnew,
+    Position,
+    Received,
+)
 from restante.runtime.faults.logs import log
 from restante.topology.brokers import Listener
 
@@ -244,9 +253,10 @@ class Consumer(consumer.Consumer[Receipt]):
             self._read.next[partition], self._read.last[partition] = offset + 1, (offset, timestamp)
             # A topic that is made anew uses its offsets again, but not with the same timestamps.
             id_, body = f"{partition}/{offset}/{timestamp}", (record.key() or b"") if value is None else value
-            self.hand_over(
-                Received(body, id_, _traceparent(record), Receipt(partition, offset, timestamp), value is None)
-            )
+            headers, receipt = _headers(record), Receipt(partition, offset, timestamp)
+            envelope = Envelope(headers, self.queue, record.key()) if self.has_decoder else None
+            traceparent = dict(headers).get("traceparent") if headers else None
+            self.hand_over(Received(body, id_, traceparent, receipt, value is None, envelope=envelope))
         elif error.code() == KafkaError._PARTITION_EOF:
             behind.discard(partition)
             if offset > self._read.next[partition]:  # past a transaction's marker, whose expiry is then no loss
@@ -284,8 +294,8 @@ def _next_offsets(received: Sequence[Received[Receipt]]) -> dict[int, int]:
     return {each.partition: each.offset + 1 for each in _last_receipts(received)}
 
 
-def _traceparent(record: Any) -> object:
+def _headers(record: Any) -> Sequence[tuple[str, bytes | None]] | None:
     try:
-        return dict(record.headers() or ()).get("traceparent")
+        return record.headers() or ()
     except (UnicodeDecodeError, SystemError):  # the client's two ways to say that a header's name is not UTF-8
         return None

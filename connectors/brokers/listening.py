@@ -1,7 +1,8 @@
 """Turns other people's JSON into messages. A broker is acknowledged only for what is on disk here."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Generic, NamedTuple
 
 from restante.connectors.brokers.consumer import PREFETCH, Consumer, Cursor, ReceiptT, Received
@@ -13,9 +14,13 @@ from restante.runtime.messages.json_messages import JsonReader
 from restante.runtime.messages.packing import pack
 from restante.runtime.messages.trace_marks import origin_of
 from restante.runtime.ports.source import Forked, Pulled, States, Undecodable, id_of
+from restante.runtime.publishing.decoding import fields_of, text_of
+from restante.runtime.store import unformed
 from restante.topology.brokers import Listener
 from restante.topology.errors import InvalidMessage, Unavailable
 
+_DECODED_A_COMMIT = 200  # few enough that a slow decoder's work is stored now and then
+_NO_HEADERS = "A header's name is not UTF-8, so the decoder would get none of the headers."
 _NO_ID = (
     "The message has no message_id, so a redelivery could not be recognised. "
     "Give listen() id='FIELD' or at_least_once=True, and retry."
@@ -56,11 +61,10 @@ class Listening(Generic[ReceiptT]):
 
     def __init__(self, consumer: Consumer[ReceiptT], name: str, listener: Listener, drafter: Drafter) -> None:
         self._consumer = consumer
-        self._name = name
-        self._listener = listener
-        self._drafter = drafter
-        self._codec = drafter.codec(listener.name)
-        self._reader = JsonReader(self._codec, ignore_unknown=listener.ignore_unknown)
+        # Gives what to store in each commit, with the number of deliveries that it covers.
+        self._commits: Callable[[Sequence[Received[ReceiptT]]], Iterator[tuple[int, Pulled]]] = (
+            _OfOneClass(name, listener, drafter).commits if listener.name else partial(_for_decoder, name)
+        )
         self._held: list[Received[ReceiptT]] = []  # taken from the inbox, and kept until a commit succeeds
         self._offered: _Offer | None = None  # yielded, and not known to be stored
 
@@ -91,9 +95,9 @@ class Listening(Generic[ReceiptT]):
             if isinstance(mark := consumer.inbox[0], Cursor):
                 yield _Offer(Pulled(), mark, 0)
             return
-        for size, drafts, failed in _joined(self._decode(self._held)):
+        for size, pulled in self._commits(self._held):
             position = consumer.advance(consumer.cursor.position if consumer.cursor else (), self._held[:size])
-            yield _Offer(Pulled([(self._listener.name, failed)] if failed else (), drafts), Cursor(position), size)
+            yield _Offer(pulled, Cursor(position), size)
 
     def _confirm(self, offer: _Offer) -> None:
         if not offer.size:
@@ -110,6 +114,21 @@ class Listening(Generic[ReceiptT]):
             taken.append(first)
             room -= len(first.body)
         return taken
+
+
+class _OfOneClass:
+    """Reads each delivery as the JSON of one message."""
+
+    def __init__(self, name: str, listener: Listener, drafter: Drafter) -> None:
+        self._name = name
+        self._listener = listener
+        self._drafter = drafter
+        self._codec = drafter.codec(listener.name)
+        self._reader = JsonReader(self._codec, ignore_unknown=listener.ignore_unknown)
+
+    def commits(self, received: Sequence[Received[ReceiptT]]) -> Iterator[tuple[int, Pulled]]:
+        for size, drafts, failed in _joined(self._decode(received)):
+            yield size, Pulled([(self._listener.name, failed)] if failed else (), drafts)
 
     def _decode(self, received: Sequence[Received[ReceiptT]]) -> Iterator[_Decoded]:
         """A delivery that cannot be decoded fails alone, and the others go on."""
@@ -144,6 +163,30 @@ class Listening(Generic[ReceiptT]):
         if not (received.id or received.comes_once or listener.at_least_once or self._codec.declared.once):
             raise InvalidMessage(_NO_ID)
         return (self._name, received.id) if received.id else None
+
+
+def _for_decoder(name: str, received: Sequence[Received[ReceiptT]]) -> Iterator[tuple[int, Pulled]]:
+    """The formation worker calls the decoder, since it can tell which delivery a crash is due to."""
+    for start in range(0, len(received), _DECODED_A_COMMIT):
+        some = received[start : start + _DECODED_A_COMMIT]
+        yield len(some), Pulled(undecoded=[_undecoded(name, one) for one in some])
+
+
+def _undecoded(name: str, received: Received[ReceiptT]) -> unformed.Received:
+    assert received.envelope
+    headers, subject, key = received.envelope
+    return unformed.Received(
+        name,
+        b"" if received.is_tombstone else received.body,
+        None,
+        doubt=_NO_HEADERS if headers is None else "",
+        headers=fields_of(headers or ()),
+        key=key,
+        subject=text_of(subject),
+        is_tombstone=received.is_tombstone,
+        sender_id=received.id,
+        comes_once=received.comes_once,
+    )
 
 
 def _packed(cursor: Cursor | None) -> bytes:

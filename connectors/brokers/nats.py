@@ -14,7 +14,7 @@ from nats.js.errors import APIError, NotFoundError
 
 from restante.connectors.brokers import consumer
 from restante.connectors.brokers.background import CALL_SECONDS
-from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Loss, Position, Received
+from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Envelope, Loss, Position, Received
 from restante.connectors.brokers.nats_connection import Connection, acknowledge_all, token
 from restante.connectors.brokers.nats_gaps import Stream, StreamPosition
 from restante.topology.brokers import Listener
@@ -244,7 +244,9 @@ class _Session:
             if not (id_ := headers.get(api.Header.MSG_ID)) or "\ufffd" in id_:
                 id_ = f"{sequence}/{published:.6f}"  # a new stream uses the numbers again, but not the timestamps
             receipt = Receipt(message.reply, sequence, published)
-            self._owner.hand_over(received := Received(message.data, id_, headers.get("traceparent"), receipt))
+            envelope = Envelope(headers.items(), message.subject) if self._owner.has_decoder else None
+            received = Received(message.data, id_, headers.get("traceparent"), receipt, envelope=envelope)
+            self._owner.hand_over(received)
         self._move_past(received)
 
     def _move_past(self, received: Received[Receipt] | None) -> None:

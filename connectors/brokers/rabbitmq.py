@@ -17,10 +17,18 @@ from restante.connectors.brokers import consumer
 from restante.connectors.brokers.amqp_connection import opened
 from restante.connectors.brokers.amqp_streams import BEFORE_ALL, Anchor, StreamReading
 from restante.connectors.brokers.background import CALL_SECONDS
-from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Loss, Position, Received
+from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Envelope, Loss, Position, Received
 from restante.topology.brokers import Listener
 
 _OFFSET = "x-stream-offset"
+_PROPERTIES = {
+    "type": "message_type",
+    "content-type": "content_type",
+    "content-encoding": "content_encoding",
+    "message-id": "message_id",
+    "correlation-id": "correlation_id",
+    "app-id": "app_id",
+}
 _QUIET_SECONDS = 0.5  # without a delivery; a stream has no other way to say that it has been read to its end
 _MISFIT = 4  # by this factor the prefetch may be off before the consumer is made again
 
@@ -148,7 +156,8 @@ class Consumer(consumer.Consumer[Receipt]):
                 return
         receipt = Receipt(message.channel, self._delivered, offset)
         id_ = _exact(properties.message_id)
-        self.hand_over(Received(body, id_, headers.get("traceparent"), receipt, comes_once=offset is not None))
+        envelope, traceparent = _envelope(message) if self.has_decoder else None, headers.get("traceparent")
+        self.hand_over(Received(body, id_, traceparent, receipt, comes_once=offset is not None, envelope=envelope))
 
     def _is_new_in_stream(self, stream: StreamReading, offset: Any, body: bytes) -> bool:
         if not isinstance(offset, int):  # a broker that is not RabbitMQ may ignore the argument
@@ -195,6 +204,15 @@ class Consumer(consumer.Consumer[Receipt]):
     def stored(self, cursor: Cursor, received: Sequence[Received[Receipt]]) -> None:
         self._heard_at = time.monotonic()  # an acknowledgement lets a stream send more
         super().stored(cursor, received)
+
+
+def _envelope(message: Any) -> Envelope:
+    """The properties that describe a message count as headers, unless it has a header of that name."""
+    properties = message.header.properties
+    headers = properties.headers or {}
+    taken = {name.lower() for name in headers}
+    described = [(name, getattr(properties, attribute)) for name, attribute in _PROPERTIES.items() if name not in taken]
+    return Envelope([*headers.items(), *(pair for pair in described if pair[1])], message.delivery.routing_key)
 
 
 def _exact(id_: str | None) -> str | bytes | None:

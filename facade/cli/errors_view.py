@@ -2,9 +2,11 @@
 
 import datetime
 import json
+import sys
 from collections import Counter
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -24,6 +26,15 @@ def _when(seconds: float) -> str:
 
 def _key(failure: Failure) -> str:
     return failure.key if failure.source in (None, failure.place) else f"{failure.key} of {failure.source}"
+
+
+def _new_body(file: Path | None) -> bytes:
+    if not file:
+        raise UsageError("What a decoder has rejected has no fields to set; give the whole new body, with --file.")
+    try:
+        return sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
+    except OSError as error:
+        raise UsageError(f"{file} cannot be read: {error.strerror}.") from None
 
 
 class Errors:
@@ -60,6 +71,8 @@ class Errors:
         for failure in found:
             subject = "The delete of " * failure.is_delete + failure.title
             say(f"{subject} at {failure.place}: {failure.state}. {failure.error}\nId: {failure.id}")
+            if failure.headers:
+                say("\n".join(["Headers:", *(f"  {name}: {value}" for name, value in failure.headers.items())]))
             if failure.body is not None:
                 say(f"Received:\n{failure.body}")
             if failure.payload is not None:
@@ -108,14 +121,16 @@ class Errors:
         (failure,) = found
         if failure.name == OUTBOX:
             raise UsageError(f"A row of {OUTBOX} cannot be edited; retry it, or discard it and publish again.")
-        reader = JsonReader(self._context.codecs[failure.name])
-        if file:  # stored fields have been through __post_init__ already
-            message = reader.message(files.read_text(file), is_new=failure.body is not None)
-        else:
-            message = reader.edited(failure.payload or {}, self._changed(failure, changes))
-        outcomes = self._review.edit(failure, message, force=force)
+        edited = self._edited(failure, changes, file) if failure.headers is None else _new_body(file)
+        outcomes = self._review.edit(failure, edited, force=force)
         then = "but a later message of its object supersedes it" if outcomes[SUPERSEDED] else "and retrying it"
         self._report("edit", outcomes, f"Edited {failure.title}, {then}.")
+
+    def _edited(self, failure: Failure, changes: list[str], file: Path | None) -> Any:
+        reader = JsonReader(self._context.codecs[failure.name])
+        if file:  # stored fields have been through __post_init__ already
+            return reader.message(files.read_text(file), is_new=failure.body is not None)
+        return reader.edited(failure.payload or {}, self._changed(failure, changes))
 
     def _changed(self, failure: Failure, changes: list[str]) -> dict[str, bytes]:
         """The new values, as JSON."""

@@ -53,6 +53,12 @@ def running(app: Topology, http: str | None = None, name: str = "APP") -> Iterat
 @contextmanager
 def serving(app: Topology, address: str | None, name: str, is_up: Callable[[], bool]) -> Iterator[None]:
     if address is None:
+        if paths := [webhook.origin for source in app.sources.values() for webhook in source.webhooks.values()]:
+            complain(
+                f"This run serves no webhook ({', '.join(paths)}). Add --http PORT, unless a service of yours "
+                "mounts restante.Webhooks.",
+                prefix="",
+            )
         yield
         return
     from restante.web import server

@@ -39,7 +39,7 @@ class Console:
         self._context = context
         self._tokens = tokens
         self._why = Why(context, app_name)
-        self._review = Review(context, "the console")
+        self._review = Review(context, "the console", is_in_cluster=True)
         looks = (self.overview, self.causes, self.why, self.errors, self.failed)
         actions = (self.retry, self.discard, self.pause, self.resume)
         self.routes = [self._route(each, "GET") for each in looks] + [self._route(each, "POST") for each in actions]

@@ -1,9 +1,10 @@
-"""Serves the console and the publishing API from a thread of the launcher."""
+"""Serves the console, the publishing API and webhooks from a thread of the launcher."""
 
 import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
@@ -15,10 +16,11 @@ from starlette.routing import Route
 
 from restante.actors.wiring import prepared_context
 from restante.runtime.operations.status import StatusReader
+from restante.runtime.publishing.publisher import Publisher
 from restante.runtime.stages.context import NodeContext
 from restante.topology.app import Topology
 from restante.topology.errors import RestanteError, UsageError, brief
-from restante.web import openapi
+from restante.web import openapi, webhooks
 from restante.web.console import Console
 from restante.web.publishing import Publishing
 from restante.web.replies import HEADERS, Refusal, answer, require
@@ -55,6 +57,10 @@ def application(context: NodeContext, tokens: Tokens, app_name: str, is_up: Call
         sources = [name for name in context.app.sources if tokens.admits(None, given) or tokens.admits(name, given)]
         return answer(openapi.document(context, sources))
 
+    def publisher(source: str) -> Publisher:
+        return Publisher.within(context.app, context.folder, source, context.clock, is_patient=True)
+
+    sources = context.app.sources.items()
     routes = [
         *Publishing(context, tokens).routes,
         *Console(context, tokens, app_name).routes,
@@ -62,6 +68,7 @@ def application(context: NodeContext, tokens: Tokens, app_name: str, is_up: Call
         Route("/health", lambda request: answer({"alive": True})),
         Route("/ready", ready),
         *(Route(path, _page(*page)) for path, page in _PAGES.items()),
+        *(route for name, source in sources for route in webhooks.routes_of(source, partial(publisher, name))),
     ]
     handlers: Any = dict.fromkeys((Refusal, RestanteError, ClientDisconnect), _refused)
     return Starlette(routes=routes, exception_handlers=handlers)

@@ -8,21 +8,25 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from restante.runtime.faults.text import error_line, error_trace
 from restante.runtime.messages.drafts import Drafter
 from restante.runtime.messages.json_messages import JsonReader
 from restante.runtime.messages.structs import replace
 from restante.runtime.ports.source import id_of
 from restante.runtime.publishing import sql_outbox
+from restante.runtime.publishing.decoding import DecoderDied, Decoding
 from restante.runtime.publishing.sql_outbox import OUTBOX, Contents
 from restante.runtime.scheduling.pool import KeyLane
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import node, registered_keys, unformed
+from restante.runtime.store.deliveries import Decoded
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.unformed import Address, Received, SourceFailure
+from restante.runtime.store.unformed import DELIVERY, Address, Received, SourceFailure
 from restante.topology.errors import InvalidMessage, UsageError
 
-DONE, SUPERSEDED, FAILED, DISCARDED = "done", "superseded", "failed", "discarded"
+DONE, SUPERSEDED, FAILED, DISCARDED = "done", unformed.SUPERSEDED, "failed", "discarded"
 _A_COMMIT = 256
+_Retried = Contents | Decoded | UsageError | None
 _UNNUMBERED = "An earlier release stored it, and did not note whether newer versions of its object came after it."
 
 
@@ -34,10 +38,11 @@ class Shown(NamedTuple):
 
 
 class AtSource:
-    def __init__(self, context: NodeContext, *, force: bool = False) -> None:
+    def __init__(self, context: NodeContext, *, force: bool = False, is_in_cluster: bool = False) -> None:
         """`force` also lets in a message that may be a repeat, or older than its object's present version."""
         self._context = context
         self._force = force
+        self._is_in_cluster = is_in_cluster  # which a decoder's crash would end
         self._outboxes: dict[str, node.Outbox] = {}
         self._readers: dict[tuple[str, bool], JsonReader] = {}
 
@@ -68,12 +73,27 @@ class AtSource:
         self._refuse_doubtful(failure, failure.received)
         return self._commit({shown: self._contents(shown.address, failure.received, message)})
 
+    def edit_body(self, shown: Shown, body: bytes) -> Counter[str]:
+        """Gives the decoder another body. If it rejects that too, the failure stays as it is."""
+        with self._context.node.read() as txn:
+            if not (failure := _standing(txn, [shown]).get(shown)):
+                return Counter()
+        assert failure.received
+        self._refuse_doubtful(failure, failure.received)
+        decoded = self._decode(shown.address.source, replace(failure.received, body=body, is_tombstone=False))
+        if decoded.error is not None:
+            raise InvalidMessage(f"The decoder rejects that body, so nothing was changed. {error_line(decoded.error)}")
+        return self._commit({shown: decoded})
+
+    def _decode(self, source: str, received: Received) -> Decoded:
+        return Decoding(self._context.app, source, Drafter(self._context.codecs, source)).decode(received)
+
     def _refuse_doubtful(self, failure: SourceFailure, received: Received) -> None:
         doubt = _UNNUMBERED if failure.number is None else received.doubt
         if doubt and not self._force:
             raise InvalidMessage(f"{doubt} Discard it, or add --force to `restante errors` to apply it all the same.")
 
-    def _decoded(self, address: Address, failure: SourceFailure) -> Contents | UsageError | None:
+    def _decoded(self, address: Address, failure: SourceFailure) -> _Retried:
         """What today's code makes of the bytes, or None for a key that has to be formed again."""
         if not (received := failure.received):
             return None
@@ -81,7 +101,12 @@ class AtSource:
         try:
             self._refuse_doubtful(failure, received)
             if name == OUTBOX:
-                return sql_outbox.decode(received.body, app.classes)
+                contents = sql_outbox.decode(received.body, app.classes)
+                return self._decode(source, contents.undecoded) if contents.undecoded else contents
+            if name == DELIVERY and self._is_in_cluster and failure.kind == DecoderDied.__name__:
+                return UsageError(failure.error)
+            if name == DELIVERY:
+                return self._decode(source, received)
             listener = app.sources[source].listeners.get(received.listener)
             ignore_unknown = bool(listener and listener.ignore_unknown)
             if (kind := (name, ignore_unknown)) not in self._readers:
@@ -98,7 +123,7 @@ class AtSource:
             id_ = id_of(name, getattr(message, listener.id_field))
         return Contents(Drafter(self._context.codecs, source).drafts([message], [id_]), [])
 
-    def _commit(self, decoded: dict[Shown, Contents | UsageError | None]) -> Counter[str]:
+    def _commit(self, decoded: dict[Shown, _Retried]) -> Counter[str]:
         context, sources = self._context, {each.address.source for each in decoded}
         for source in sources - self._outboxes.keys():
             self._outboxes[source] = node.Outbox(context.node, context.app, source)
@@ -110,11 +135,22 @@ class AtSource:
                 context.folder.ring(worker)
         return outcomes
 
-    def _settle(self, txn: Txn, shown: Shown, failure: SourceFailure, contents: Contents | UsageError | None) -> str:
+    def _settle(self, txn: Txn, shown: Shown, failure: SourceFailure, contents: _Retried) -> str:
         (source, name, key), now, outcome = shown.address, self._context.clock(), DONE
         if isinstance(contents, UsageError):
             node.UNFORMED.put(txn, shown.address, replace(failure, error=str(contents), attempts=failure.attempts + 1))
             return FAILED
+        if isinstance(contents, Decoded):
+            if (error := contents.error) is not None:
+                self._context.on_error(error)
+                again = replace(
+                    failure, error=error_line(error), kind=type(error).__name__, traceback=error_trace(error)
+                )
+                node.UNFORMED.put(txn, shown.address, replace(again, attempts=failure.attempts + 1))
+                return FAILED
+            outbox, id_ = self._outboxes[source], contents.received.id
+            contents = Contents(() if outbox.is_repeat(txn, id_, contents.drafts, now) else contents.drafts, [])
+            outbox.remember(txn, id_, now)
         if contents is None:
             registered_keys.register(txn, KeyLane(source, name, failure.only), [key], now)
         else:

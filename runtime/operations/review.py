@@ -27,12 +27,12 @@ from restante.runtime.operations.at_source import DONE, AtSource, Shown
 from restante.runtime.operations.key_text import key_text, parse_key
 from restante.runtime.operations.ledger_view import LedgerView, view
 from restante.runtime.processes.heartbeat import Heartbeat
-from restante.runtime.publishing.sql_outbox import OUTBOX
+from restante.runtime.publishing.decoding import text_of
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.deferral import Deferral, check_scopes
 from restante.runtime.store import local_pool, node, unformed
 from restante.runtime.store.records import Entry
-from restante.runtime.store.unformed import Address
+from restante.runtime.store.unformed import CLASSLESS, Address, Received
 from restante.topology.errors import DamagedRecord, RestanteError, UsageError, brief, choices
 
 _A_COMMAND = 128
@@ -74,11 +74,13 @@ def selection_of(
     if source is not None and source not in (sources := context.app.whole.sources):
         raise UsageError(f"{brief(source)} is not a source of {context.app.name!r}. {choices(source, sources)}")
     keys = None
-    if name and name != OUTBOX:
+    if name and name not in CLASSLESS:
         name = context.app.message_class(name).name
     if name and key is not None:
         with context.node.read() as txn:  # what could not be decoded stands under a name that need not be a key
-            is_name = name == OUTBOX or any(unformed.get(txn, Address(each, name, key)) for each in context.app.sources)
+            is_name = name in CLASSLESS or any(
+                unformed.get(txn, Address(each, name, key)) for each in context.app.sources
+            )
         keys = [key] if is_name else parse_key(context.codecs[name], key)
     return Selection(context.app.endpoint_names(at), name, keys, error, source, None if ids is None else set(ids))
 
@@ -106,6 +108,7 @@ class Failure:
     payload: dict[str, Any] | None = None
     source: str | None = None  # if the key alone does not name the object
     body: str | None = None  # what could not be decoded; bytes that are not UTF-8 are spelled \xNN
+    headers: dict[str, str] | None = None  # that a decoder was given, with the subject and a Kafka record's key
     object_id: ObjectId = field(default=ObjectId(), repr=False)
     number: int = 0  # in the receiver's ledger, or at the source
     is_at_source: bool = False
@@ -142,8 +145,18 @@ def _failure(endpoint: str, object_id: ObjectId, number: int, record: FailureRec
     )
 
 
+def _headers(received: Received) -> dict[str, str] | None:
+    if received.headers is None:
+        return None
+    shown = {"(subject)": received.subject}
+    if received.key is not None:
+        shown["(key of a tombstone)" if received.is_tombstone else "(key)"] = text_of(received.key)
+    return shown | {name: "***" if value is None else value for name, value in received.headers.items()}
+
+
 class Review:
-    def __init__(self, context: NodeContext, by: str = "") -> None:
+    def __init__(self, context: NodeContext, by: str = "", *, is_in_cluster: bool = False) -> None:
+        self._is_in_cluster = is_in_cluster
         self._context = context
         self._by = by or _user()
 
@@ -169,6 +182,7 @@ class Review:
                     failure = _failure(source, address.object_id, record.position, record)
                     failure.source = source if address.name in per_source or received else None
                     failure.body = received.body.decode(errors="backslashreplace") if received else None
+                    failure.headers = _headers(received) if received else None
                     failure.is_at_source = True
                     yield failure
 
@@ -212,7 +226,8 @@ class Review:
                 named[failure.place].append(MessageRef(failure.object_id, failure.number))
         if failures:
             self._record_on(verb, failures)
-        at_source, shown = AtSource(self._context, force=force), [each.shown for each in failures if each.is_at_source]
+        at_source = AtSource(self._context, force=force, is_in_cluster=self._is_in_cluster)
+        shown = [each.shown for each in failures if each.is_at_source]
         outcomes = at_source.retry(shown) if verb == commands.RETRY else at_source.discard(shown)
         for receiver, own in named.items():
             self.order(receiver, list(_retries(own, rate) if verb == commands.RETRY else _discards(own)))
@@ -225,10 +240,15 @@ class Review:
         self.record(verb, endpoints, count=len(failures), objects=titles, ids=ids, **details)
 
     def edit(self, failure: Failure, message: Any, *, force: bool = False) -> Counter[str]:
-        """Puts another message of the same object in a failed one's stead, and retries it."""
+        """Puts another message of the same object in a failed one's stead, and retries it.
+
+        For what a decoder has rejected, `message` is the new body.
+        """
         context, receiver = self._context, failure.place
         if failure.body is not None:
-            if not (outcomes := AtSource(context, force=force).edit(failure.shown, message)):
+            at_source = AtSource(context, force=force)
+            edit = at_source.edit if failure.headers is None else at_source.edit_body
+            if not (outcomes := edit(failure.shown, message)):
                 raise UsageError(f"{failure.title} has been settled meanwhile.")
             self._record_on(commands.EDIT, [failure], before=failure.body)
             return outcomes

@@ -40,6 +40,7 @@ class Pulled(NamedTuple):
     registered: Sequence[tuple[str, Sequence[Key]]] = ()  # by class: keys for its former to build messages of
     sent: Sequence[tuple[str, Mapping[str, Any]]] = ()  # by class and row: a digest to remember, or None to forget it
     applied: Applied | None = None
+    undecoded: Sequence[Received] = ()  # deliveries for the source's decoders; they are ordered last
 
 
 class PublishedRows(Protocol):

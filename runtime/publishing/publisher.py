@@ -15,13 +15,15 @@ from restante.runtime.messages.keys import MAX_KEY_BYTES
 from restante.runtime.messages.trace_marks import current_origin
 from restante.runtime.ports.outbox import OutboxWriter, open_outbox
 from restante.runtime.processes import loading
-from restante.runtime.publishing import sql_outbox
+from restante.runtime.publishing import sql_outbox, webhooks
+from restante.runtime.publishing.decoding import Decoding
 from restante.runtime.publishing.sql_detour import Detour
 from restante.runtime.scheduling.layout import Layout
 from restante.runtime.scheduling.pool import KeyLane
+from restante.runtime.store import deliveries, opening, registered_keys
 from restante.runtime.store import node as node_store
-from restante.runtime.store import opening, registered_keys
 from restante.runtime.store.folder import Folder
+from restante.runtime.store.unformed import Received
 from restante.topology.app import Topology
 from restante.topology.classes import Deletion
 from restante.topology.errors import CommitInDoubt, InvalidMessage, StoreError, StoreFull, UsageError, brief, choices
@@ -162,6 +164,19 @@ class Publisher:
         for worker in {self._layout.sending.worker_for((outbox.source, name)) for name in names}:
             self._folder.ring(worker)
         return duplicates
+
+    def accept_received(self, received: Received) -> BaseException | None:
+        """Commits a delivery's messages, or else its bytes as failed, and returns why. For Restante's own use."""
+        if detour := self._needed_detour():
+            detour.accept_received(received)
+            return None
+        outbox = self._opened()
+        decoded = webhooks.decode_here(Decoding(self._app, outbox.source, self.drafter), received, self._folder.run)
+        with outbox.node.write() as txn:
+            deliveries.accept(txn, outbox, [decoded], self._clock())
+        for name in {draft.frame.label.name for draft in decoded.drafts}:
+            self._folder.ring(self._layout.sending.worker_for((outbox.source, name)))
+        return decoded.error
 
     def scratch_folder(self) -> Path:
         """A folder for a front end's temporary files. It is on the store's disk if the messages will go there."""

@@ -24,6 +24,7 @@ from restante.runtime.store import node, opening
 from restante.runtime.store.folder import Folder
 from restante.runtime.store.ids import Ids
 from restante.runtime.store.lmdb_file import LmdbFile
+from restante.runtime.store.unformed import Received
 from restante.topology.app import Topology
 from restante.topology.endpoints import OUTBOX_FEED
 from restante.topology.errors import StoreError, UsageError
@@ -78,6 +79,11 @@ class Detour:
     def register(self, name: str, keys: Sequence[Key]) -> None:
         with self._transaction() as db:
             self._write(db, sql_outbox.encode([], [(name, keys)]))
+
+    def accept_received(self, received: Received) -> None:
+        """The cluster decodes it when it takes the row, which keeps its order."""
+        with self._transaction() as db:
+            self._write(db, sql_outbox.encode_received(received))
 
     def _store(self) -> LmdbFile | None:
         """None if the folder has no store, or belongs to another user."""

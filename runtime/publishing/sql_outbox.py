@@ -14,14 +14,16 @@ from typing import Any, NamedTuple
 from restante.runtime.messages.drafts import Draft
 from restante.runtime.messages.frames import Key
 from restante.runtime.messages.packing import pack, unpack
+from restante.runtime.messages.structs import reader
 from restante.runtime.ports.outbox import Taken
 from restante.runtime.store.folder import Folder
-from restante.runtime.store.unformed import OUTBOX_ROW
+from restante.runtime.store.unformed import OUTBOX_ROW, Received
 from restante.topology.errors import InvalidMessage, RestanteError, brief
 
 OUTBOX, POSITIONS = OUTBOX_ROW, "restante_positions"
 FORMAT = 1
 ROWS_A_ROUND = 1024
+_read_received = reader(Received)
 
 
 class Cursor(NamedTuple):
@@ -43,6 +45,7 @@ class Contents(NamedTuple):
 
     drafts: Sequence[Draft]
     registered: Sequence[tuple[str, Sequence[Key]]]
+    undecoded: Received | None = None  # a webhook's request, which has a row to itself
 
     def written_before(self, instant: float) -> bool:
         """Only the ids that `encode` makes tell the time."""
@@ -77,6 +80,10 @@ def encode(drafts: Sequence[Draft], registered: Sequence[tuple[str, Sequence[Key
     return pack((FORMAT, parts, registered))
 
 
+def encode_received(received: Received) -> bytes:
+    return pack((FORMAT, (), (), received))
+
+
 def decode(body: bytes, classes: Container[str]) -> Contents:
     """Any program can write to the table, so a row that could trip a later stage is refused here."""
     try:
@@ -98,7 +105,12 @@ def decode(body: bytes, classes: Container[str]) -> Contents:
     return contents
 
 
-def _contents(parts: Any, registered: Any) -> Contents:
+def _contents(parts: Any, registered: Any, undecoded: Any = None) -> Contents:
+    if undecoded is not None:
+        received = _read_received(undecoded)
+        if parts or registered or received.id is not None or not isinstance(received.sender_id, str | None):
+            raise ValueError("The row holds only a request, as it came.")
+        return Contents((), (), received)
     contents = Contents([Draft.restored(*part) for part in parts], [(name, tuple(keys)) for name, keys in registered])
     hash((parts, registered))  # ids and keys have to be hashable
     if any(len(draft.ids or ()) != len(draft.frame) for draft in contents.drafts):

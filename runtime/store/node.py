@@ -268,11 +268,26 @@ class Outbox:
         """Returns whether the HTTP request with this Idempotency-Key is new."""
         return self._ids.remember_request(txn, key, digest, now)
 
+    def is_repeat(self, txn: Txn, id_: Any, drafts: Iterable[Draft], now: float) -> bool:
+        """Whether a delivery with this id was accepted before. If so, its messages are counted as duplicates."""
+        if id_ is None or not self._ids.is_known(txn, id_, now):
+            return False
+        for draft in drafts:
+            self._count_duplicates(txn, draft.frame, len(draft.frame))
+        return True
+
+    def remember(self, txn: Txn, id_: Any, now: float) -> None:
+        """Stores the id of a whole delivery."""
+        self._ids.remember(txn, [id_], now)
+
+    def _count_duplicates(self, txn: Txn, frame: Frame, count: int) -> None:
+        lane = (self.source, frame.label.name)
+        DUPLICATES.put(txn, lane, DUPLICATES.get(txn, lane, 0) + count)
+
     def _remember(self, txn: Txn, frame: Frame, ids: Sequence[Any], now: float) -> list[int]:
         new = self._ids.remember(txn, ids, now)
         if len(new) < len(ids):
-            lane = (self.source, frame.label.name)
-            DUPLICATES.put(txn, lane, DUPLICATES.get(txn, lane, 0) + len(ids) - len(new))
+            self._count_duplicates(txn, frame, len(ids) - len(new))
         return new
 
     def _store(self, txn: Txn, frame: Frame, now: float, came_at: int | None = None) -> None:

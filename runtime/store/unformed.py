@@ -13,6 +13,9 @@ from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import SETTLED, UNFORMED, next_numbers
 
 OUTBOX_ROW = "restante_outbox"  # stands for the class of a row in that table whose own class cannot be read
+DELIVERY = "restante_delivery"  # and for that of a delivery which a decoder has rejected
+CLASSLESS = (OUTBOX_ROW, DELIVERY)
+SUPERSEDED = "superseded"
 
 
 class Address(NamedTuple):
@@ -26,12 +29,19 @@ class Address(NamedTuple):
 
 
 class Received(Record, array_like=False, frozen=True):
-    """The bytes that a listener or the SQL outbox gave."""
+    """The bytes that a listener, a webhook or the SQL outbox gave."""
 
     listener: str
     body: bytes
     id: Opaque  # by which a repeat is recognised
     doubt: str = ""  # why it may be unsafe to apply; then a retry has to be forced
+    # The rest is only for a decoder.
+    headers: dict[str, str | None] | None = None  # a value is None if it may be a secret
+    key: bytes | None = None  # of a Kafka record
+    subject: str = ""
+    is_tombstone: bool = False
+    sender_id: Opaque = None  # the broker's or the request's own id, as text or bytes
+    comes_once: bool = False  # its position in a stream keeps it from being read again, so it needs no id
 
 
 class SourceFailure(FailureRecord, kw_only=True, frozen=True):
@@ -82,4 +92,4 @@ def count(txn: Txn, source: str, name: str, state: str, messages: int) -> None:
 
 
 def _watch(txn: Txn, address: Address, change: int) -> None:
-    latest.watch(txn, (address.source, latest.ANY_CLASS if address.name == OUTBOX_ROW else address.name), change)
+    latest.watch(txn, (address.source, latest.ANY_CLASS if address.name in CLASSLESS else address.name), change)

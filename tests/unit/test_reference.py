@@ -33,9 +33,9 @@ OWNERS = {  # by what the reference calls an instance
 }
 INTERNAL = {  # members that have no underscore because Restante's other modules use them
     "app": "at endpoints message_class nodes endpoint_names routes_of",
-    "source": "feed_names formed",
+    "source": "feed_names formed webhooks",
     "receiver": "calls_at_once handled is_concurrent keeps_receipts policy_for workers",
-    "publisher": "accept scratch_folder within",
+    "publisher": "accept accept_received scratch_folder within",
     "Delivery": "may_lose",
 }
 COMMANDS = typer.main.get_command(cli).commands
@@ -110,6 +110,7 @@ def parameters_of(value):
         restante.Retry,
         restante.Topology,
         restante.Unavailable,
+        restante.Webhooks,
         testing.Harness,
     )
     if not has_arguments or value is Receiver.lifespan:  # that decorator takes only the function below it
@@ -125,6 +126,7 @@ def test_the_public_names_are_these():
         "Defer",
         "Deletion",
         "Delivery",
+        "Headers",
         "InvalidMessage",
         "MissingParent",
         "Publisher",
@@ -136,6 +138,9 @@ def test_the_public_names_are_these():
         "Topology",
         "TopologyError",
         "Unavailable",
+        "Webhooks",
+        "from_json",
+        "parse_json",
     ]
     assert testing.__all__ == ["Harness"]
 

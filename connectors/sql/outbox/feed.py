@@ -125,12 +125,16 @@ class OutboxFeed:
         """Decodes the first rows, and says how many.
 
         Failed rows get their numbers after good ones, so it stops at a good row that follows a failed one.
+        Webhooks' requests get theirs last of all, so they share a round with no other row.
         """
         good: list[Contents] = []
         failed: States = {}
         for id_, nonce, stored in rows:
             body = stored if isinstance(stored, bytes) else str(stored).encode(errors="surrogateescape")
-            if isinstance(contents := self._contents(body, is_restored), Undecodable):
+            contents = self._contents(body, is_restored)
+            if (good or failed) and _is_request(contents) != bool(good and _is_request(good[0])):
+                break
+            if isinstance(contents, Undecodable):
                 failed[f"{id_}/{nonce}"] = contents
             elif failed:
                 break
@@ -138,7 +142,9 @@ class OutboxFeed:
                 good.append(contents)
         drafts = regrouped([draft for contents in good for draft in contents.drafts])
         registered = [pair for contents in good for pair in contents.registered]
-        return Pulled([(OUTBOX, failed)] if failed else (), drafts, registered), len(good) + len(failed)
+        undecoded = [contents.undecoded for contents in good if contents.undecoded]
+        states = [(OUTBOX, failed)] if failed else ()
+        return Pulled(states, drafts, registered, undecoded=undecoded), len(good) + len(failed)
 
     def _contents(self, body: bytes, is_restored: bool) -> Contents | Undecodable:
         try:
@@ -159,3 +165,7 @@ class OutboxFeed:
             last = min(bisect(list(accumulate(size for _, size in sizes)), FULL_BYTES), len(sizes) - 1)
             rows = reader.run(f"SELECT id, nonce, body {own} AND id <= $2 ORDER BY id", [self._name, sizes[last][0]])
         return rows, len(rows) < len(sizes) or len(sizes) == ROWS_A_ROUND
+
+
+def _is_request(contents: Contents | Undecodable) -> bool:
+    return isinstance(contents, Contents) and contents.undecoded is not None

@@ -141,14 +141,14 @@ function findings(list, otherwise) {
   });
 }
 
-function failure({ id, place, title, error, payload, body, history, traceback }) {
+function failure({ id, place, title, error, payload, headers, body, history, traceback }) {
   const events = history.map(([at, event]) => `${new Date(1000 * at).toLocaleString()}  ${event}`).join("\n");
   return make("details", {},
     make("summary", {},
       button("Discard", "discard", { place, ids: [id] }, `Discard ${title} for good?`),
       button("Retry", "retry", { place, ids: [id] }),
       make("b", {}, title), ` at ${place}: `, make("span", { class: "failed" }, error)),
-    [traceback, payload, body, events].filter(Boolean).map((text) => make("pre", {}, text)));
+    [traceback, payload, headers && JSON.stringify(headers, null, 2), body, events].filter(Boolean).map((text) => make("pre", {}, text)));
 }
 
 async function showStuck() {

@@ -23,6 +23,7 @@ from restante.runtime.processes.heartbeat import Call, Heartbeat
 from restante.runtime.scheduling.pauses import Pause
 from restante.runtime.scheduling.pool import KeyLane, Worker
 from restante.runtime.stages.context import NodeContext
+from restante.runtime.stages.formation.decoders import Decoders
 from restante.runtime.stages.formation.formers import RETRY, TIMEOUT, Formers
 from restante.runtime.store import registered_keys, sent_rows
 from restante.runtime.store.lmdb_file import Txn
@@ -53,6 +54,7 @@ class Feeds:
         self._heartbeat = heartbeat
         self._feeds = feeds
         self._formers = formers
+        self._decoders = Decoders(context, heartbeat, formers.drafter, formers.outbox)
         pool, names = context.layout.formation(worker.owner), context.app.sources[worker.owner].feed_names
         self._names = [name for at, name in enumerate(names) if pool.worker_for(at) == worker]
         self._stops_once_drained = context.app.sources[worker.owner].stops_once_drained
@@ -114,6 +116,8 @@ class Feeds:
             return set()
         finally:
             self._heartbeat.beat()
+        decoded = self._decoders.decode(pulled.undecoded)
+        has_news = bool(drafts or decoded)
         if cursor is None:
             every = feed.pause() if feed.pause else feed.every
             self.pauses[name] = Pause.of(
@@ -121,10 +125,10 @@ class Feeds:
             )
             changed = FeedState(state.cursor, state.drained if pull.advanced else pull.drain)
         else:
-            pull.advanced |= bool(drafts) and cursor != state.cursor
-            is_still_halted = state.is_forked and not drafts  # a cursor alone does not show that the loss is over
+            pull.advanced |= has_news and cursor != state.cursor
+            is_still_halted = state.is_forked and not has_news  # a cursor alone does not show that the loss is over
             changed = state._replace(cursor=cursor) if is_still_halted else FeedState(cursor, state.drained)
-        if cursor is None or drafts:
+        if cursor is None or has_news:
             self._failures[name] = 0
         copy = tuple(feed.state(state.copy, any(pulled) or changed.cursor != state.cursor))
         changed = changed._replace(problems=tuple(map(safe, feed.problems())), copy=copy)
@@ -138,6 +142,7 @@ class Feeds:
                 self._formers.outbox.append(txn, drafts, context.clock())
                 for kind, states in pulled.states:
                     self._formers.record(txn, kind, states, {})
+                self._decoders.accept(txn, decoded)
                 for kind, keys in pulled.registered:
                     registered_keys.register(txn, KeyLane(self._source, kind), keys, context.clock())
                 for kind, rows in pulled.sent:
@@ -154,7 +159,7 @@ class Feeds:
                     context.folder.ring(worker)
         if cursor is not None:
             self._pulls[name] = pull
-        return {draft.frame.label.name for draft in drafts}
+        return {draft.frame.label.name for own in (drafts, *(each.drafts for each in decoded)) for draft in own}
 
     def _has_caught_up(self, name: str, drain: int) -> bool:
         """A feed may take several calls to say yes. A yes that it began for an earlier drain does not count."""
@@ -192,6 +197,7 @@ class Feeds:
 
     def blame(self, call: Call) -> None:
         """Counts the last worker's death against the feed that it was pulling, if any."""
+        self._decoders.blame(call)
         if call.batch == _IN_A_FEED and call.first < len(self._names):
             self._failed(self._names[call.first], RestanteError(f"{call.cause}."))
 
