@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from restante.runtime.faults.logs import log
-from restante.runtime.faults.text import error_line, error_trace
+from restante.runtime.faults.text import error_line, error_trace, safe
 from restante.runtime.messages.drafts import Draft, regrouped
 from restante.runtime.store import unformed
 from restante.runtime.store.lmdb_file import Txn
@@ -77,4 +77,4 @@ def _keep_as_failed(txn: Txn, outbox: Outbox, received: Received, error: BaseExc
     )
     outbox.require_room(txn, len(received.body))
     unformed.put(txn, address := _address(outbox.source, received), failure.with_event(now, "failed"), now)
-    log.error("%s could not be decoded at %r: %s", address.key, outbox.source, failure.error)
+    log.error("%s could not be decoded at %r: %s", safe(str(address.key)), outbox.source, failure.error)

@@ -26,7 +26,7 @@ def customer(body, headers):
 
 
 class Queue:
-    """A source with the listener "q", whose decoder can be replaced. `queued` reaches it as a broker's deliveries do."""
+    """A source with the listener "q", whose decoder can be replaced. `queued` reaches it as from a broker."""
 
     def __init__(self, harness, decode=customer, **options):
         self.decode, self.queued, self.seen = decode, [], into_list(app := shop())
