@@ -66,21 +66,15 @@ class AtSource:
         return outcomes
 
     def edit(self, shown: Shown, message: Any) -> Counter[str]:
+        """For a decoder, `message` is another body. If it rejects that too, the failure stays as it is."""
         with self._context.node.read() as txn:
             if not (failure := _standing(txn, [shown]).get(shown)):
                 return Counter()
         assert failure.received
         self._refuse_doubtful(failure, failure.received)
-        return self._commit({shown: self._contents(shown.address, failure.received, message)})
-
-    def edit_body(self, shown: Shown, body: bytes) -> Counter[str]:
-        """Gives the decoder another body. If it rejects that too, the failure stays as it is."""
-        with self._context.node.read() as txn:
-            if not (failure := _standing(txn, [shown]).get(shown)):
-                return Counter()
-        assert failure.received
-        self._refuse_doubtful(failure, failure.received)
-        decoded = self._decode(shown.address.source, replace(failure.received, body=body, is_tombstone=False))
+        if shown.address.name != DELIVERY:
+            return self._commit({shown: self._contents(shown.address, failure.received, message)})
+        decoded = self._decode(shown.address.source, replace(failure.received, body=message, is_tombstone=False))
         if decoded.error is not None:
             raise InvalidMessage(f"The decoder rejects that body, so nothing was changed. {error_line(decoded.error)}")
         return self._commit({shown: decoded})

@@ -246,9 +246,7 @@ class Review:
         """
         context, receiver = self._context, failure.place
         if failure.body is not None:
-            at_source = AtSource(context, force=force)
-            edit = at_source.edit if failure.headers is None else at_source.edit_body
-            if not (outcomes := edit(failure.shown, message)):
+            if not (outcomes := AtSource(context, force=force).edit(failure.shown, message)):
                 raise UsageError(f"{failure.title} has been settled meanwhile.")
             self._record_on(commands.EDIT, [failure], before=failure.body)
             return outcomes
