@@ -33,9 +33,9 @@ OWNERS = {  # by what the reference calls an instance
 }
 INTERNAL = {  # members that have no underscore because Restante's other modules use them
     "app": "at endpoints framework_databases message_class nodes endpoint_names routes_of",
-    "source": "feed_names formed",
+    "source": "feed_names formed webhooks",
     "receiver": "calls_at_once handled is_concurrent keeps_receipts policy_for workers",
-    "publisher": "accept call_for call_for_keys chunker commit scratch_folder unopened within write_async",
+    "publisher": "accept accept_received call_for call_for_keys chunker commit scratch_folder unopened within write_async",
     "Delivery": "may_lose",
 }
 COMMANDS = typer.main.get_command(cli).commands
@@ -111,6 +111,7 @@ def parameters_of(value):
         restante.Retry,
         restante.Topology,
         restante.Unavailable,
+        restante.Webhooks,
         testing.Harness,
         django.Django,
     )
@@ -128,6 +129,7 @@ def test_the_public_names_are_these():
         "Defer",
         "Deletion",
         "Delivery",
+        "Headers",
         "InvalidMessage",
         "MissingParent",
         "Publisher",
@@ -139,6 +141,9 @@ def test_the_public_names_are_these():
         "Topology",
         "TopologyError",
         "Unavailable",
+        "Webhooks",
+        "from_json",
+        "parse_json",
     ]
     assert testing.__all__ == ["Harness"]
 
