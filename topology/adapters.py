@@ -317,7 +317,7 @@ class PydanticDataclassAdapter(Adapter):
 
 
 class ModelAdapter(PydanticDataclassAdapter):
-    """A BaseModel. `restore` gives one whose fields are all set, with no extra ones and default private attributes."""
+    """A BaseModel. `restore` gives one whose fields are all set, with no extra ones and no private attributes."""
 
     def __init__(self, cls: Any, fields: Sequence[Field]) -> None:
         super().__init__(cls, fields)
@@ -358,7 +358,7 @@ class ModelAdapter(PydanticDataclassAdapter):
         set_values(made, dict(zip(self._attributes, row)))
         set_names(made, self._all_set.copy())
         set_extra(made, {} if self.validation.extra == "allow" else None)
-        set_private(made, models.private_defaults(self.cls) if self.cls.__private_attributes__ else None)
+        set_private(made, {} if self.cls.__private_attributes__ else None)
         return made
 
     def restore_all(self, rows: Iterable[Sequence[Any]]) -> list[Any]:

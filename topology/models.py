@@ -53,10 +53,18 @@ def default_of(info: Any) -> Callable[[], Any] | None:
     return info.default_factory or partial(copy.deepcopy, info.default)
 
 
-def private_defaults(cls: Any) -> dict[str, Any]:
-    """The private attributes that have a fixed default. A factory is code of the class, so it does not run."""
-    absent, declared = sys.modules["pydantic_core"].PydanticUndefined, cls.__private_attributes__
-    return {name: copy.deepcopy(each.default) for name, each in declared.items() if each.default is not absent}
+def add_private_defaults(model: Any) -> None:
+    """For the attributes that the class has gained since the instance was stored."""
+    absent, own = sys.modules["pydantic_core"].PydanticUndefined, model.__pydantic_private__
+    for name, declared in model.__private_attributes__.items():
+        if name in own:
+            continue
+        if declared.default is not absent:
+            own[name] = copy.deepcopy(declared.default)
+        elif getattr(declared, "default_factory_takes_validated_data", False):
+            own[name] = declared.default_factory({**vars(model), **own})
+        elif declared.default_factory:
+            own[name] = declared.default_factory()
 
 
 class Refused(InvalidMessage):
@@ -96,6 +104,9 @@ class Validation:
             for name, info in infos.items()
             if any({name, "*"}.intersection(check.fields) for check in checks)
             or any(type(part).__name__ in _INPUT_NOTES for part in _parts(annotation_of(info), []))
+        )
+        self.json_texts = frozenset(
+            name for name, info in infos.items() if any(map(_is_json_note, _parts(annotation_of(info), [])))
         )
         wholes = [*decorators.model_validators.values(), *decorators.root_validators.values()]
         self.is_free_form = getattr(cls, "__pydantic_custom_init__", False) or any(
@@ -159,6 +170,10 @@ def put(given: dict[Any, Any], path: AliasPath, value: Any) -> None:
     for step in path[:-1]:
         given = given.setdefault(step, {})
     given[path[-1]] = value
+
+
+def _is_json_note(part: Any) -> bool:
+    return type(part).__name__ == "Json"
 
 
 def _parts(annotation: Any, seen: list[Any]) -> Iterator[Any]:

@@ -27,7 +27,7 @@ class Takes(Protocol[Given]):
 
 def annotation_faults(role: str, function: Any, declared: MessageClass, *, is_key: bool, batch: bool) -> Iterator[str]:
     """An annotation that cannot be resolved, or that names no class, is left to the type checker."""
-    name, annotation = _first_parameter(function)
+    name, annotation = _first_parameter(function, declared.cls)
     kinds = (declared.cls,) if not is_key else declared.field(declared.key[0], f"key= of {declared.name}").kinds
     if is_key and len(declared.key) > 1:
         kinds = (tuple,)
@@ -41,13 +41,15 @@ def annotation_faults(role: str, function: Any, declared: MessageClass, *, is_ke
         )
 
 
-def _first_parameter(function: Any) -> tuple[str, Any]:
+def _first_parameter(function: Any, cls: type) -> tuple[str, Any]:
     # A decorator may convert the message, and it copies the annotations of the function that gets the result.
     if hasattr(function, "__wrapped__"):
         return "", Any
     first = next(iter(inspect.signature(function).parameters.values()))
     module = sys.modules.get(getattr(function, "__module__", ""))
     names = getattr(function, "__globals__", None) or getattr(module, "__dict__", {})
+    if "<locals>" in cls.__qualname__:  # it hides a global of its name from the functions beside it
+        names = {**names, cls.__name__: cls}
     return first.name, Any if first.annotation is first.empty else resolved(first.annotation, names)
 
 

@@ -110,7 +110,7 @@ class Errors:
             raise UsageError(f"A row of {OUTBOX} cannot be edited; retry it, or discard it and publish again.")
         reader = JsonReader(self._context.codecs[failure.name])
         if file:  # stored fields have been through __post_init__ already
-            message = reader.message(files.read_text(file), is_new=failure.body is not None)
+            message = reader.message(files.read_text(file), is_new=failure.body is not None, stored=failure.stored)
         elif failure.body is not None:
             message = reader.assembled(self._changed(failure, changes))
         else:

@@ -51,6 +51,7 @@ class Codec:
         self._codecs = codecs
         self.record = message_shape(declared)
         self._model = self.record if isinstance(self.record, Model) else None
+        self.may_have_notes = bool(self._model)  # a row may then be one value longer than `field_names`
         self.fields = {
             attribute: FieldCodec(
                 self.name,
@@ -64,7 +65,7 @@ class Codec:
         self.field_names = tuple(field.name for field in declared.fields.values())
         links = [(link.fields, codecs.app.message_class(link.parent).name) for link in declared.links]
         links_checksum = f"{crc32(repr((declared.key, links, bool(declared.find_parents))).encode()):x}"
-        if self._model:  # its rows may end with notes, which a class of another kind must not take for current
+        if self.may_have_notes:  # so that a class of another kind does not take such rows for its own
             links_checksum += "n"
         # The outbox fills in the source and its epoch.
         self.label = Label("", 0, self.name, declared.revision, self.field_names, links_checksum)

@@ -159,12 +159,17 @@ class JsonReader:
         kept = list(map(_decode_json, texts)) if self._how.ignores_unknown else decoded
         return colons != _encode_json(kept).count(b":")
 
-    def message(self, text: str | bytes, *, is_new: bool = True) -> Any:
-        """Reads one text. Pass `is_new=False` for a message that was made before, so that no __post_init__ runs."""
+    def message(self, text: str | bytes, *, is_new: bool = True, stored: Mapping[str, Any] | None = None) -> Any:
+        """Reads one text. Pass `is_new=False` for a message that was made before, so that no __post_init__ runs.
+
+        A model then keeps the private attributes of the `stored` one that it replaces, since no JSON has those.
+        """
         data = text.encode(errors="surrogatepass") if isinstance(text, str) else bytes(text)
         name, record, how = self._codec.name, self._record, self._how._replace(is_new=is_new)
         if not isinstance(given := (parse_msgpack if self._is_msgpack else parse_json)(data, name), dict):
             raise InvalidMessage(f"{shown(given)} is not a message; write each {name} as an object with named fields.")
+        if isinstance(stored, Noted):
+            given = Noted(given, Notes(private=stored.notes.private))
         try:
             if isinstance(record, Validated):
                 return record.read(given, how)

@@ -9,7 +9,17 @@ import msgspec
 
 from restante.runtime.messages.documents import InvalidField, parse_json, refusal
 from restante.runtime.messages.packing import pack
-from restante.runtime.messages.shapes.base import STORED, Inexact, Misfit, ReadOptions, Shape, each, list_of, shown
+from restante.runtime.messages.shapes.base import (
+    STORED,
+    Inexact,
+    Misfit,
+    ReadOptions,
+    Shape,
+    each,
+    list_of,
+    plain,
+    shown,
+)
 from restante.runtime.messages.shapes.shaping import ANYTHING
 from restante.topology.adapters import Field
 from restante.topology.errors import InvalidMessage
@@ -72,18 +82,20 @@ class FieldCodec:
         return self._read_all(parts)
 
     def _offered(self, validation: Validation, part: Any, position: int) -> Any:
-        if part is None or self.field.name in validation.free_form:
+        if part is None or self.field.name in validation.json_texts:
             return part
+        is_free_form = self.field.name in validation.free_form
         how = _FROM_DATABASE._replace(owner=validation, is_strict=self.field.name in validation.strict)
         try:
             if self.shape.forms & {list, dict}:
                 if isinstance(part, str | bytes) and type(part) not in self.shape.as_is:
                     with suppress(InvalidMessage):
-                        part = parse_json(part.encode(errors="surrogatepass") if isinstance(part, str) else part)
-            elif self.shape.as_is - {NoneType}:  # no code of the user's makes these
+                        parsed = parse_json(part.encode(errors="surrogatepass") if isinstance(part, str) else part)
+                        part = parsed if isinstance(parsed, list | dict) or not is_free_form else part
+            elif self.shape.as_is - {NoneType} and not is_free_form:  # no code of the user's makes these
                 with suppress(InvalidMessage):
                     return self._read_all([part])[0]
-            return self.shape.offer(part, how)
+            return plain(part) if is_free_form else self.shape.offer(part, how)
         except Misfit as misfit:
             raise InvalidField(misfit.text(self.title), position, self.field.name) from None
 

@@ -287,7 +287,7 @@ def test_a_value_arrives_with_its_type(annotation, value, expected):
         (dt.date, dt.datetime(2027, 1, 1), "Expected `date`"),
         (dt.datetime, Nanos(2027, 1, 1), "cannot hold all of it"),
         (Options, {"size": 1, "sise": 2}, "no field 'sise'"),
-        (Payment | Card, Card(5, "4242"), "tagged classes"),
+        (Payment | Card, Card(5, "4242"), "Tag its classes"),
         (Any, ("\ud83d",), "surrogates"),
         (str, 10**5000, "very long number"),
         (Tree, circle(), "contains itself"),

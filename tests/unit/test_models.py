@@ -23,6 +23,7 @@ from pydantic.alias_generators import to_camel
 
 from restante import Delivery, InvalidMessage, Topology, TopologyError
 from restante.runtime.messages.json_messages import JsonReader
+from restante.runtime.messages.packing import named_row
 from restante.topology.validation import validate
 from restante.web.schemas import Schemas
 from tests.generated import Cat, Colour, Dog, Fish, codec_of, holder, read_back
@@ -351,6 +352,41 @@ def test_a_changed_model_reads_its_backlog():
         assert "'promoted'" in str(*read_back(codec_of(cls), frame))
     plain = codec_of(holder(int))
     assert read_back(codec_of(cls := with_value(int)), plain.frame([plain.declared.cls(1, 2)])) == [cls(id=1, value=2)]
+
+
+def test_a_private_attribute_that_is_new_takes_its_default_and_an_edit_keeps_the_others():
+    class Later(with_value(int)):
+        _seen: list[int] = PrivateAttr(default_factory=list)
+
+    old = codec_of(with_value(int))
+    assert read_back(codec_of(Later), old.frame([old.declared.cls(id=1, value=2)])) == [Later(id=1, value=2)]
+    codec = codec_of(Order, "order_id")
+    (row,) = read_back(None, codec.frame([Order(orderId=1, total=1)]), as_objects=False)
+    stored = named_row(codec.field_names, row)
+    edited = JsonReader(codec).message('{"order_id": 1, "total": 3}', is_new=False, stored=stored)
+    assert (edited.total, edited._trail) == (3, ("made",))
+
+
+def test_fields_that_an_operator_gives_for_an_undecodable_message_are_validated():
+    assert JsonReader(codec_of(Order, "order_id")).assembled({"order_id": b"1", "total": b"2"}).total == 4
+
+
+@pytest.mark.parametrize(
+    ("annotation", "cell", "value"),
+    [
+        (Annotated[list[int], pydantic.BeforeValidator(lambda given: given or [])], "[1]", [1]),
+        (Annotated[list[int], pydantic.BeforeValidator(str.split)], "1", [1]),
+        (Annotated[dt.date, pydantic.BeforeValidator(lambda text: text[:10])], "2027-01-31!", dt.date(2027, 1, 31)),
+        (pydantic.Json[list[int]], "[1]", [1]),
+        (pydantic.StrictBool, 1, True),
+        (Colour | None, "red", Colour.RED),
+        (pydantic.HttpUrl, "https://example.com/", pydantic.HttpUrl("https://example.com/")),
+        (Annotated[Cat | Dog, Field(discriminator="kind")], '{"kind": "cat", "lives": 2}', Cat(Lives=2)),
+    ],
+)
+def test_a_column_becomes_a_models_field(annotation, cell, value):
+    codec = codec_of(with_value(annotation))
+    assert codec.build([(1, *codec.fields["value"].from_key([cell]))])[0].value == value
 
 
 ORDERS = "CREATE TABLE orders (order_id bigint PRIMARY KEY, total numeric, items json, token text)"

@@ -20,7 +20,7 @@ from restante.runtime.messages.shapes.base import (
 )
 from restante.runtime.messages.shapes.records import Record
 from restante.topology.adapters import Adapter, ModelAdapter
-from restante.topology.models import Validation
+from restante.topology.models import Validation, add_private_defaults
 
 
 class Validated(Record):
@@ -112,7 +112,7 @@ class Model(Validated):
                 notes = notes._replace(extra={name: each for name, each in value.items() if name not in own})
             notes = notes._replace(unset=[*notes.unset, *(self.shapes.keys() - own.keys())])
         made = self.adapter.restore(self.row(own, how))
-        if any(notes):
+        if self.private or any(notes):
             self.apply(made, notes, how)
         return made
 
@@ -127,14 +127,17 @@ class Model(Validated):
         if self.private:
             kept = {name: value for name, value in (notes.private or {}).items() if name in self.private}
             made.__pydantic_private__.update(self._each("read", kept, how, self.private) or {})
+            add_private_defaults(made)
 
     def restore_all(self, values: Iterable[Sequence[Any]], rows: Sequence[Sequence[Any]]) -> list[Any]:
         """Messages from their values. A stored row that is longer than those ends with its notes."""
         made, width = self.adapter.restore_all(values), len(self.fields)
-        if max(map(len, rows), default=0) > width:
+        if self.private or max(map(len, rows), default=0) > width:
             for message, row in zip(made, rows):
                 if len(row) > width:
                     self.apply(message, Notes(*row[width]), STORED)
+                elif self.private:
+                    add_private_defaults(message)
         return made
 
 
