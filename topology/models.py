@@ -109,9 +109,7 @@ class Validation:
             name for name, info in infos.items() if any(map(_is_json_note, _parts(annotation_of(info), [])))
         )
         wholes = [*decorators.model_validators.values(), *decorators.root_validators.values()]
-        self.is_free_form = getattr(cls, "__pydantic_custom_init__", False) or any(
-            each.info.mode in _SEES_INPUT for each in wholes
-        )
+        self.is_free_form = any(each.info.mode in _SEES_INPUT for each in wholes)
 
     def _paths(self, name: str, alias: Any) -> tuple[AliasPath, ...]:
         """Where Pydantic looks for a field, in its order."""

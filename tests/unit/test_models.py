@@ -143,6 +143,11 @@ class Wide(BaseModel):
     scales: int
 
 
+class Initialised(Fish):
+    def __init__(self, **fields):
+        super().__init__(**fields)
+
+
 class Enveloped(BaseModel):
     fins: int
 
@@ -163,6 +168,7 @@ class Enveloped(BaseModel):
         (int, "1.2345678901234567e18", "Expected `int`"),
         (Enveloped, '{"fins": 1e999999999}', "exponent is too large"),
         (Enveloped, '{"data": {"fins": 1, "tail": 1}}', "Holder.value.tail"),
+        (Initialised, '{"fins": 1, "tail": 1}', "has no field 'tail'"),
         (Enveloped, "7", "AttributeError"),
         (Fish | Wide, '{"fins": 1, "scales": "many"}', "scales"),
         (Fish, '{"fins": 1, "fins": 2}', "given twice"),

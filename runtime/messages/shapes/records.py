@@ -62,10 +62,11 @@ class NamedFields(Shape):
         if len(offered) < len(given):
             known = dict.fromkeys(path[0] for places in paths.values() for path in places)
             for name in given:
-                if name in known or how.owner.extra == "allow":
-                    offered[name] = offered[name] if name in offered else plain(given[name])
                 # A field under a name that Pydantic does not look for would take its default.
-                elif name in paths or not (how.ignores_unknown or how.owner.extra == "ignore"):
+                is_misnamed = name in paths and name not in known
+                if name in known or (how.owner.extra in ("allow", "ignore") and not is_misnamed):
+                    offered[name] = offered[name] if name in offered else plain(given[name])
+                elif is_misnamed or not how.ignores_unknown:
                     raise WrongField(name, "{} has no field {field}. " + choices(name, known))
         return offered
 
