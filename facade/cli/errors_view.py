@@ -129,7 +129,7 @@ class Errors:
     def _edited(self, failure: Failure, changes: list[str], file: Path | None) -> Any:
         reader = JsonReader(self._context.codecs[failure.name])
         if file:  # stored fields have been through __post_init__ already
-            return reader.message(files.read_text(file), is_new=failure.body is not None)
+            return reader.message(files.read_text(file), is_new=failure.body is not None, stored=failure.stored)
         if failure.body is not None:
             return reader.assembled(self._changed(failure, changes))
         return reader.edited(failure.stored or {}, self._changed(failure, changes))
