@@ -26,6 +26,7 @@ from restante.topology.brokers import RABBITMQ, Broker
 from restante.topology.databases import REGISTRY, Database
 from restante.topology.endpoints import OUTBOX_FEED, TABLES_FEED, Feed, Receiver, Source
 from restante.topology.errors import TopologyError, Unavailable, UsageError
+from restante.topology.files import files_feed
 from restante.topology.tables import CaptureKind
 
 
@@ -118,6 +119,13 @@ class SourceConnections:
             )
             self.formers = {name: partial(tables.lookups.form, name) for name in source.tables}
             self.snapshots = {name: partial(tables.lookups.keys, name) for name in source.tables}
+        for name in source.drops:
+            from restante.connectors.folders.feed import DroppedFiles
+
+            files = DroppedFiles(context, source, name)
+            self.feeds[files_feed(name)] = Feed(
+                files.pull, 1, files.has_caught_up, problems=files.problems, pause=files.pause
+            )
         if source.database and source.has_outbox:
             reader = self._open(source.database, writable=True)
             outbox = OutboxFeed(reader, connector(source.database).outbox_log, context.app, source.name)

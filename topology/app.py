@@ -74,7 +74,7 @@ class Topology:
         self.routes: list[Route] = []
         self._by_type: dict[type, MessageClass] = {}
         self.home = sys._getframe(1).f_globals  # where the cluster's processes look for this topology
-        beside = Path(self.home.get("__file__") or "topology.py").absolute().parent
+        self._beside = beside = Path(self.home.get("__file__") or "topology.py").absolute().parent
         self.data_dir = Path(data_dir or os.environ.get("RESTANTE_DATA") or beside / ".restante" / name).absolute()
 
     def message(
@@ -170,6 +170,7 @@ class Topology:
             raise TopologyError(f"The source {name!r} has capture= and no tables to capture; give it database= too.")
         home = checked_node(f"source {name!r}", node)
         self.sources[name] = Source(name, origin, size, home, self.message_class, capture=capture or "")
+        self.sources[name].home = self._beside
         return self.sources[name]
 
     def receiver(

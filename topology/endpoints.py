@@ -3,12 +3,14 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from restante.topology.brokers import KAFKA, NATS, RABBITMQ, Listener, parse_broker
 from restante.topology.classes import MessageClass, checked_name
 from restante.topology.databases import Database
 from restante.topology.errors import TopologyError, brief
+from restante.topology.files import Drop, FileOptions, files_feed
 from restante.topology.policies import Defer, Delivery, Policy, Retry, seconds
 from restante.topology.tables import TableMapping
 
@@ -80,6 +82,8 @@ class Source:
     stops_once_drained: bool = False  # for a run that then exits, which busy writers would otherwise keep going
     problems: Sequence[str] = ()  # of a sync: migrations that the target has yet to get
     has_follow_ups: bool = False  # those of the receiver of the same name
+    drops: dict[str, list[Drop]] = field(default_factory=dict)  # by class
+    home: Path = field(default_factory=Path)  # the folder of the file that makes the topology
 
     @property
     def formed(self) -> list[str]:
@@ -94,6 +98,7 @@ class Source:
             own.append(TABLES_FEED)
         if self.database and self.has_outbox:
             own.append(OUTBOX_FEED)
+        own += map(files_feed, self.drops)
         return [*own, *self.listeners, *self.feeds]
 
     def table(
@@ -109,6 +114,49 @@ class Source:
         _check_table(role, name, self.database)
         ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
         _attach(self.tables, message_class.name, TableMapping(message_class, name, dict(columns or {}), ignored), role)
+
+    def files(
+        self,
+        pattern: str | Path,
+        cls: type,
+        *,
+        encoding: str = "utf-8",
+        delimiter: str | None = None,
+        decimal: Literal[".", ","] | None = None,
+        dates: str | None = None,
+        sheet: str | None = None,
+        columns: Mapping[str, str] | None = None,
+        ignore_unknown: bool = False,
+        settle: float = 5,
+        marker: str | None = None,
+        repeats: Literal["read", "skip"] | None = None,
+    ) -> None:
+        """Publishes the rows of each CSV, TSV, JSON, JSON Lines or xlsx file that matches a glob pattern, once.
+
+        A relative pattern starts beside the file that makes the topology. A file is read when it has not changed for
+        `settle` seconds, or with `marker=".done"` when NAME.done is there. A bad row is kept as failed, and a file that
+        cannot be read shows in `status`. Files are never changed or removed.
+        """
+        declared = self.resolve(cls)
+        role = f"files() for {declared.name} at source {self.name!r}"
+        if not isinstance(pattern, str | Path) or not Path(pattern).name or (self.home / pattern).is_dir():
+            raise TopologyError(f"{role} has the pattern {brief(pattern)}; give one for files, such as 'drop/*.csv'.")
+        if marker is not None and (not isinstance(marker, str) or not marker or "/" in marker):
+            raise TopologyError(f"{role} has marker={brief(marker)}; give the end of a name, such as '.done'.")
+        if repeats not in (None, "read", "skip"):
+            raise TopologyError(f"{role} has repeats={brief(repeats)}; give 'read' or 'skip'.")
+        options = FileOptions(encoding, delimiter, decimal, dates, sheet, dict(columns or {}), ignore_unknown)
+        options.check(declared)
+        drop = Drop(str(pattern), self.home, options, seconds("files(settle=)", settle), marker, repeats)
+        if any(other.pattern == drop.pattern for other in self.drops.get(declared.name, ())):
+            raise TopologyError(f"{role}, with {drop.pattern!r}, is declared twice; keep one.")
+        self.drops.setdefault(declared.name, []).append(drop)
+
+    def file_options(self, name: str, pattern: str) -> FileOptions:
+        """Today's options for a file that once matched `pattern`. If that is gone, those of the class's only one."""
+        drops = self.drops.get(name, [])
+        own = [drop for drop in drops if drop.pattern == pattern or len(drops) == 1]
+        return own[0].options if own else FileOptions()
 
     def former(self, cls: type) -> Callable[[F], F]:
         """Declares `form(key)`, which returns the object's current message, or `DELETED`, for a registered key."""

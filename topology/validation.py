@@ -153,6 +153,9 @@ def _source_faults(app: Topology, source: Source) -> Iterator[str]:
     for name in [*source.formed, *(listener.name for listener in source.listeners.values())]:
         if not app.routes_of(source.name, name):
             yield f"{owner} takes in {name}, but no route carries it; add a route or a handler."
+    for name in source.drops:
+        if not app.routes_of(source.name, name):
+            yield f"{owner} reads files of {name}, but no route carries it; add a route or a handler."
     for name in source.snapshots:
         if name not in source.formed:
             yield f"{owner} has a snapshot of {name}, which lists keys, but no former to build them; declare one."

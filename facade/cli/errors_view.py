@@ -11,6 +11,7 @@ import msgspec
 from restante.cli import files
 from restante.cli.output import UNSETTLED, columns, counted, say, say_json
 from restante.runtime.messages.json_messages import JsonReader
+from restante.runtime.operations import failed_rows
 from restante.runtime.operations.at_source import DONE, FAILED, SUPERSEDED
 from restante.runtime.operations.review import Failure, Review, Selection, listed
 from restante.runtime.publishing.sql_outbox import OUTBOX
@@ -111,6 +112,11 @@ class Errors:
         reader = JsonReader(self._context.codecs[failure.name])
         if file:  # stored fields have been through __post_init__ already
             message = reader.message(files.read_text(file), is_new=failure.body is not None)
+        elif failure.is_at_source and (row := failed_rows.table_row(self._context, address := failure.shown.address)):
+            if not all("=" in change for change in changes):
+                raise UsageError("--set must be FIELD=VALUE.")
+            cells = {name: text for name, _, text in (change.partition("=") for change in changes)}
+            message = failed_rows.message_of(self._context, address, row, cells)
         else:
             message = reader.edited(failure.payload or {}, self._changed(failure, changes))
         outcomes = self._review.edit(failure, message, force=force)

@@ -1,46 +1,52 @@
 """Reads the files that users give to commands."""
 
-import io
+import os
+import shutil
+import stat
 import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
+from restante.runtime.files.content import Opener, opener_of
+from restante.runtime.files.reading import located, open_reader
 from restante.runtime.messages.documents import Malformed, not_utf8
-from restante.runtime.messages.json_messages import JsonReader
-from restante.runtime.messages.splitting import JsonStream
 from restante.runtime.publishing.publisher import Publisher
 from restante.runtime.publishing.spool import Spool
 from restante.topology.app import Topology
 from restante.topology.errors import InvalidMessage, UsageError
-
-
-class _Lines:
-    """The bytes of a file, with each kind of line end as a line feed."""
-
-    def __init__(self, text: io.TextIOBase) -> None:
-        self._text = text
-
-    def read(self, size: int) -> bytes:
-        return self._text.read(size).encode("latin-1")
+from restante.topology.files import FileOptions
 
 
 @contextmanager
-def _opened(file: Path) -> Iterator[_Lines]:
+def _opened(file: Path) -> Iterator[IO[bytes]]:
     is_input = str(file) == "-"
     try:
-        # Latin-1 passes each byte on as it is, so that the parser can say where one is not UTF-8.
-        with open(sys.stdin.fileno() if is_input else file, encoding="latin-1", closefd=not is_input) as text:
-            yield _Lines(text)
+        with open(sys.stdin.fileno() if is_input else file, "rb", closefd=not is_input) as stream:
+            yield stream
     except OSError as error:
         raise UsageError(f"{file} cannot be read: {error.strerror}.") from None
+
+
+@contextmanager
+def _rereadable(file: Path, scratch: Callable[[], Path]) -> Iterator[Opener]:
+    """A pipe is copied to a temporary file."""
+    with _opened(file) as stream:
+        if stat.S_ISREG(os.fstat(stream.fileno()).st_mode) and not stream.tell():
+            yield opener_of(stream)
+            return
+        with tempfile.TemporaryFile(dir=scratch()) as copy:
+            shutil.copyfileobj(stream, copy)
+            copy.flush()
+            yield opener_of(copy)
 
 
 def read_text(file: Path) -> str:
     try:
         with _opened(file) as stream:
-            return stream.read(-1).decode("utf-8-sig")
+            return stream.read().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         fault = not_utf8(error)
         raise UsageError(f"{file}, line {fault.line}: {fault}") from None
@@ -51,23 +57,25 @@ class Published(NamedTuple):
     duplicates: int  # those of them that had been published before
 
 
-def publish_file(app: Topology, source: str, name: str, file: Path) -> Published:
-    """Publishes all the messages of a JSON or JSON Lines file, or none."""
-
-    def refusal(line: int, error: InvalidMessage) -> UsageError:
-        return UsageError(f"{file}, line {line}: {error} Nothing was published.")
-
+def publish_file(app: Topology, source: str, name: str, file: Path, options: FileOptions | None = None) -> Published:
+    """Publishes all the messages of a file, or none."""
+    options = options or FileOptions(is_command=True)
+    options.check(app.message_class(name))
     # Everything is read and checked before the store is locked, and then committed at once.
     with Publisher(app, source) as out, Spool(out.scratch_folder) as spool:
-        reader = JsonReader(out.drafter.codec(name))
+        codec = out.drafter.codec(name)
         try:
-            with _opened(file) as stream:
-                for lines, texts in JsonStream(stream).numbered():
+            with _rereadable(file, out.scratch_folder) as opener:
+                reader = open_reader(file.name, opener, codec, options)
+                for lines, rows in reader.batches():
                     try:
-                        spool.add(out.drafter.drafts(reader.messages(texts)))
+                        spool.add(out.drafter.drafts(reader.messages(rows)))
                     except InvalidMessage as error:
-                        further = error.line - 1 if isinstance(error, Malformed) else 0
-                        raise refusal(lines[error.position] + further, error) from None
+                        raise _refusal(located(str(file), lines[error.position], error, reader)) from None
         except Malformed as error:
-            raise refusal(error.line, error) from None
+            raise _refusal(located(str(file), 1, error)) from None
         return Published(spool.count, len(out.accept(spool)))
+
+
+def _refusal(text: str) -> UsageError:
+    return UsageError(f"{text} Nothing was published.")

@@ -62,14 +62,27 @@ def publish(
     source: Annotated[str, typer.Argument(metavar="SOURCE")],
     message_class: Annotated[str, typer.Argument(metavar="CLASS")],
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="UTF-8 JSON or JSON Lines; - reads standard input.", allow_dash=True)
+        Path,
+        typer.Argument(
+            metavar="FILE", help="CSV, TSV, JSON, JSON Lines or xlsx; - is standard input.", allow_dash=True
+        ),
     ],
+    encoding: Annotated[str, typer.Option(metavar="NAME", help="The text's encoding, such as cp1252.")] = "utf-8",
+    delimiter: Annotated[str | None, typer.Option(metavar="CHARACTER", help="What stands between cells.")] = None,
+    decimal: Annotated[str | None, typer.Option(metavar="MARK", help="The decimal mark: . or ,")] = None,
+    dates: Annotated[str | None, typer.Option(metavar="ORDER", help="dmy, mdy, or a strptime format.")] = None,
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="The sheet of a workbook.")] = None,
+    column: Annotated[list[str] | None, typer.Option(metavar="FIELD=HEADER", help="A field's column.")] = None,
+    ignore_unknown: Annotated[bool, typer.Option("--ignore-unknown", help="Drop what the class lacks.")] = False,
 ) -> None:
     """Publish the messages of a file: all of them, or none."""
     from restante.cli import apps, files
+    from restante.topology.files import FileOptions
 
+    headers = {name: header for name, _, header in (each.partition("=") for each in column or ())}
+    options = FileOptions(encoding, delimiter, decimal, dates, sheet, headers, ignore_unknown, is_command=True)
     topology = apps.load_whole(app)
-    given, duplicates = files.publish_file(topology, source, topology.message_class(message_class).name, file)
+    given, duplicates = files.publish_file(topology, source, topology.message_class(message_class).name, file, options)
     repeated = f" {counted(duplicates, 'other')} had been published before." if duplicates else ""
     say(f"Published {counted(given - duplicates, f'{message_class} message')}.{repeated}")
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from restante.runtime.messages.drafts import Drafter
 from restante.runtime.messages.json_messages import JsonReader
 from restante.runtime.messages.structs import replace
+from restante.runtime.operations import failed_rows
 from restante.runtime.ports.source import id_of
 from restante.runtime.publishing import sql_outbox
 from restante.runtime.publishing.sql_outbox import OUTBOX, Contents
@@ -80,6 +81,8 @@ class AtSource:
         (source, name, _), app = address, self._context.app
         try:
             self._refuse_doubtful(failure, received)
+            if failed_rows.is_row(address, received):
+                return self._contents(address, received, failed_rows.message_of(self._context, address, received))
             if name == OUTBOX:
                 return sql_outbox.decode(received.body, app.classes)
             listener = app.sources[source].listeners.get(received.listener)

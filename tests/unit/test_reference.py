@@ -33,7 +33,7 @@ OWNERS = {  # by what the reference calls an instance
 }
 INTERNAL = {  # members that have no underscore because Restante's other modules use them
     "app": "at endpoints message_class nodes endpoint_names routes_of",
-    "source": "feed_names formed",
+    "source": "feed_names file_options formed",
     "receiver": "calls_at_once handled is_concurrent keeps_receipts policy_for workers",
     "publisher": "accept scratch_folder within",
     "Delivery": "may_lose",

@@ -1,0 +1,1 @@
+"""Folders into which other systems drop files."""

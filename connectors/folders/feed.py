@@ -1,0 +1,279 @@
+"""The feed of one class's dropped files.
+
+Invariants:
+
+1. One file is read at a time, from a copy that is on disk before the cursor names it.
+2. The cursor counts that file's rows, and commits with their messages and failures.
+3. No row is published before the whole file has been found readable.
+4. What is known of finished files is stored by name and by digest, outside the cursor.
+"""
+
+import hashlib
+import os
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from restante.connectors.folders import copies, watching
+from restante.connectors.folders.versions import Content, Hold, Read, Skip, Version, decide
+from restante.connectors.folders.watching import Found, Stamp
+from restante.runtime.faults.halving import isolating
+from restante.runtime.faults.logs import log
+from restante.runtime.faults.text import safe
+from restante.runtime.files.content import Batch, opener_of
+from restante.runtime.files.reading import FileReader, located, open_reader
+from restante.runtime.files.tables import FlawedCell
+from restante.runtime.messages.documents import Malformed
+from restante.runtime.messages.drafts import Draft, Drafter
+from restante.runtime.messages.structs import Record, reader, replace
+from restante.runtime.operations.published_rows import StoredPublishedRows
+from restante.runtime.ports.source import Forked, Pulled, States, Undecodable
+from restante.runtime.stages.context import NodeContext
+from restante.topology.endpoints import Source
+from restante.topology.errors import InvalidMessage
+from restante.topology.files import files_feed
+
+_PATIENCE = 60.0  # seconds for which an unfinished file may stand still before `status` shows it
+_FILES_A_SECOND = 1000  # a folder with more is listed less often
+_WAS_CUT = (
+    "The file grew after it had been read, in the middle of this row, so a part of the row was taken for the whole. "
+    "Check the target for that, and retry to publish the whole row. Give files() marker= or a longer settle=."
+)
+
+
+class Reading(Record, frozen=True):
+    """The file whose copy is being read."""
+
+    name: str
+    pattern: str
+    version: Version
+    done: int  # rows
+    is_next_cut: bool
+
+
+class Cursor(Record, frozen=True):
+    serial: int = 0  # of commits, which tells whether one that was in doubt went through
+    newest: str = ""  # the digest of the last file that had rows
+    reading: Reading | None = None
+
+
+class _Part(NamedTuple):
+    """Consecutive rows: first some that are messages, and then some that are not."""
+
+    size: int
+    drafts: list[Draft]
+    failed: States
+
+
+class _Sighting(NamedTuple):
+    stamp: Stamp
+    since: float
+    quiet_seconds: float
+    next_look: float = 0
+    problem: str = ""  # why it cannot be read, as long as it stays as it is
+
+
+_cursor, _version = reader(Cursor), reader(Version)
+
+
+class DroppedFiles:
+    def __init__(self, context: NodeContext, source: Source, name: str) -> None:
+        self._name = name
+        self._feed = files_feed(name)
+        self._source = source
+        self._clock = context.clock
+        self._known = StoredPublishedRows(context, source.name)
+        self._drafter = Drafter(context.codecs, source.name)
+        self._copy = context.app.data_dir / "files" / _key(f"{source.name} {name}")
+        self._cursor = Cursor()
+        self._run: Iterator[Pulled] | None = None
+        self._offered: Pulled | None = None  # yielded, and not known to be stored
+        self._sightings: dict[str, _Sighting] = {}  # of the files that have yet to be read
+        self._folder_problems: list[str] = []
+        self._listed = 0
+
+    def problems(self) -> list[str]:
+        own = [*self._folder_problems, *(each.problem for each in self._sightings.values() if each.problem)]
+        return own if len(own) <= 20 else [*own[:19], f"{len(own) - 19:,} more {self._feed} are not read."]
+
+    def has_caught_up(self) -> bool:
+        return all(each.problem for each in self._sightings.values())
+
+    def pause(self) -> float:
+        shortest = min(drop.settle for drop in self._source.drops[self._name])
+        return max(min(1.0, shortest), 0.1, self._listed / _FILES_A_SECOND)
+
+    def pull(self, stored: Any) -> Iterator[tuple[Pulled, Cursor]]:
+        """A run outlasts a commit that fails, so that a full store does not have a long file parsed over and over."""
+        cursor = Cursor() if stored is None else _cursor(stored)
+        if self._offered and cursor.serial == self._cursor.serial - 1:
+            yield self._offered, self._cursor
+        elif cursor != self._cursor or self._run is None:
+            self._cursor, self._run = cursor, self._steps()
+        try:
+            for pulled in self._run or ():
+                if any(pulled) or self._cursor != cursor:
+                    self._cursor = cursor = replace(self._cursor, serial=self._cursor.serial + 1)
+                    self._offered = pulled
+                else:
+                    self._offered = None
+                yield pulled, self._cursor
+        except Exception:
+            self._run = self._offered = None
+            raise
+        self._run = self._offered = None
+
+    def _steps(self) -> Iterator[Pulled]:
+        """Each step changes `_cursor` before it yields what is to be stored with that."""
+        if reading := self._cursor.reading:
+            self._check_copy(reading)
+            yield from self._read(reading)
+        for file in self._unread():
+            sighting, now = self._sightings[file.name], self._clock()
+            if now < sighting.since + sighting.quiet_seconds:
+                break  # newer files must not overtake it
+            if now >= sighting.next_look and self._is_finished(file):
+                yield from self._take(file)
+        self._copy.unlink(missing_ok=True)
+
+    def _unread(self) -> list[Found]:
+        files, self._folder_problems = watching.listing(self._source.drops[self._name])
+        self._listed, now = len(files), self._clock()
+        versions = self._known.look_up(self._feed, [_key(file.name) for file in files])
+        files = [file for file, last in zip(files, versions) if not last or _version(last).stamp != file.stamp]
+        before, self._sightings = self._sightings, {}
+        for file in files:
+            seen = before.get(file.name)
+            if not seen or seen.stamp != file.stamp or seen.since > now:  # the clock may have been set back
+                seen = _Sighting(file.stamp, now, watching.quiet_seconds(file))
+            self._sightings[file.name] = seen
+        return files
+
+    def _is_finished(self, file: Found) -> bool:
+        if obstacle := watching.unfinished(file):
+            is_overdue = self._clock() > self._sightings[file.name].since + _PATIENCE
+            self._put_off(file, f"{file.name} is not read, since {obstacle}." if is_overdue else "", self.pause())
+        return not obstacle
+
+    def _put_off(self, file: Found, problem: str, seconds: float = float("inf")) -> None:
+        seen = self._sightings[file.name]
+        self._sightings[file.name] = seen._replace(problem=problem, next_look=self._clock() + seconds)
+
+    def _take(self, file: Found) -> Iterator[Pulled]:
+        (stored,) = self._known.look_up(self._feed, [_key(file.name)])
+        last = stored and _version(stored)
+        try:
+            if not (content := copies.take(file, self._copy, last)):
+                return
+            (twin,) = self._known.look_up(self._feed, [content.digest])
+            verdict = decide(safe(file.name), content, last, twin, self._cursor.newest, file.drop.repeats)
+            if isinstance(verdict, Hold):
+                text = (
+                    f"{file.name} is not read: it equals {verdict.same_as}, and other files were read after that one."
+                )
+                self._put_off(file, f"{text} Remove it, or give files() repeats='read' or repeats='skip'.")
+                return
+            is_unchanged = last and last.digest == content.digest
+            rows = last.rows if is_unchanged else (yield from self._count(file))
+        except Malformed as error:
+            self._put_off(file, f"{located(file.name, 1, error)} Nothing of it was read.")
+            return
+        except OSError as error:
+            self._put_off(file, f"{file.name} cannot be read, or copied to the data folder: {error}.", 5)
+            return
+        del self._sightings[file.name]
+        yield from self._begin(file, content, rows, verdict)
+
+    def _count(self, file: Found) -> Generator[Pulled, None, int]:
+        rows = 0
+        for _, batch in self._batches(file.name, file.drop.pattern):
+            rows += len(batch.rows)
+            yield Pulled()  # lets the worker's other feeds take a turn
+        return rows
+
+    def _begin(self, file: Found, content: Content, rows: int, verdict: Read | Skip) -> Iterator[Pulled]:
+        version, name = Version(tuple(file.stamp), content.size, content.digest, rows), safe(file.name)
+        known: dict[str, Any] = {_key(file.name): version}
+        if isinstance(verdict, Skip):
+            if verdict.same_as != name:
+                log.warning("%s is skipped: it equals %s, which has been read.", name, verdict.same_as)
+        elif rows:
+            known[content.digest] = name
+            reading = Reading(name, file.drop.pattern, version, verdict.start, verdict.is_first_cut)
+            self._cursor = replace(self._cursor, newest=content.digest, reading=reading)
+        yield Pulled(sent=[(self._feed, known)])
+        if self._cursor.reading:
+            yield from self._read(self._cursor.reading)
+
+    def _check_copy(self, reading: Reading) -> None:
+        """A store that was restored from a backup comes without the copy."""
+        if copies.digest_of(self._copy) != reading.version.digest:
+            files, _ = watching.listing(self._source.drops[self._name])
+            taken = (copies.take(file, self._copy, None) for file in files if safe(file.name) == reading.name)
+            if not any(content and content.digest == reading.version.digest for content in taken):
+                raise self._halt(reading, "neither the file nor its copy in the data folder is as it was")
+
+    def _halt(self, reading: Reading, cause: str) -> Forked:
+        error = Forked(
+            f"{reading.done:,} of the {reading.version.rows:,} rows of {reading.name} were read, and now {cause}. "
+            "Put that right, or run `restante resume APP --accept` to go on without the rest."
+        )
+        error.cursor = replace(self._cursor, reading=None)
+        return error
+
+    def _batches(self, name: str, pattern: str) -> Iterator[tuple[FileReader, Batch]]:
+        codec, options = self._drafter.codec(self._name), self._source.file_options(self._name, pattern)
+        with self._copy.open("rb") as copy:
+            file = open_reader(name, opener_of(copy), codec, options, isolates=True)
+            yield from ((file, batch) for batch in file.batches())
+
+    def _read(self, reading: Reading) -> Iterator[Pulled]:
+        passed = 0
+        try:
+            for file, batch in self._batches(reading.name, reading.pattern):
+                rest = range(max(0, reading.done - passed), len(batch.rows))
+                passed += len(batch.rows)
+                if not rest:
+                    yield Pulled()
+                    continue
+                for size, drafts, failed in _joined(self._parts(reading, file, batch, rest)):
+                    reading = replace(reading, done=reading.done + size, is_next_cut=False)
+                    self._cursor = replace(self._cursor, reading=reading)
+                    yield Pulled([(self._name, failed)] if failed else (), drafts)
+        except Malformed as error:  # the class or the options have changed since the file was checked
+            raise self._halt(reading, f"it cannot be read ({error})") from None
+        self._cursor = replace(self._cursor, reading=None)
+        yield Pulled()
+
+    def _parts(self, reading: Reading, file: FileReader, batch: Batch, rest: range) -> Iterator[_Part]:
+        def attempt(some: Sequence[int]) -> _Part:
+            return _Part(len(some), self._drafter.drafts(file.messages(batch.rows[some[0] : some[-1] + 1])), {})
+
+        def blame(at: int, error: InvalidMessage) -> _Part:
+            text, body = located(reading.name, batch.lines[at], error, file), file.excerpt(batch.rows[at])
+            doubt = "The spreadsheet had no value in a cell of this row." if isinstance(error, FlawedCell) else ""
+            failure = Undecodable(text, f"{self._feed} {reading.pattern}", body, None, doubt=doubt)
+            return _Part(1, [], {f"{reading.name}:{batch.lines[at]}": failure})
+
+        if reading.is_next_cut:
+            yield blame(rest[0], InvalidMessage(_WAS_CUT))
+            rest = rest[1:]
+        if rest:
+            yield from isolating(rest, attempt, InvalidMessage, blame)
+
+
+def _key(name: str) -> str:
+    """Short, and never equal to the digest of a file's content."""
+    return hashlib.blake2b(os.fsencode(name), digest_size=16).hexdigest()
+
+
+def _joined(parts: Iterator[_Part]) -> Iterator[_Part]:
+    """A commit numbers its failures after its messages, so a message that follows a failure starts a new one."""
+    run = _Part(0, [], {})
+    for part in parts:
+        if run.failed and (part.drafts or not run.failed.keys().isdisjoint(part.failed)):
+            yield run
+            run = _Part(0, [], {})
+        run.drafts.extend(part.drafts)
+        run.failed.update(part.failed)
+        run = run._replace(size=run.size + part.size)
+    yield run

@@ -1,0 +1,156 @@
+"""Converts a column of cells to the values of one field. The field's type decides, never the look of a cell."""
+
+import datetime
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from functools import partial
+from types import NoneType
+from typing import Any
+
+from restante.runtime.files.notation import TWO_WAYS, Notation, clock_time, date_signs, number_signs
+from restante.runtime.messages.documents import parse_json
+from restante.runtime.messages.shapes.base import Misfit, ReadOptions, each
+from restante.runtime.messages.shapes.records import Record
+from restante.topology.adapters import Field
+from restante.topology.errors import InvalidMessage
+
+_TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0"], False)
+
+
+def _column_of(cell: str) -> re.Pattern[str]:
+    return re.compile(rf"{cell}(?:\n{cell})*+", re.ASCII)
+
+
+_WHOLE = _column_of(r"-?\d{1,30}+")
+_FRACTIONS = {mark: _column_of(rf"-?\d{{1,30}}+(?:[{mark}]\d{{1,30}}+)?+") for mark in ".,"}
+_ISO = {
+    datetime.date: _column_of(r"\d{4}-\d\d-\d\d"),
+    datetime.datetime: _column_of(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d++)?+(?:Z|[-+]\d\d:\d\d)?+"),
+}
+
+
+def _kind(field: Field, forms: frozenset[type]) -> type:
+    """What a cell is read as. `list` stands for JSON, and `object` for text that only the field's shape understands."""
+    classes = [kind for kind in field.kinds if isinstance(kind, type)]
+    if Any in field.kinds or str in classes or object in classes:
+        return str
+    if forms & {list, dict}:
+        return list
+    kinds = (Decimal, float, int, datetime.datetime, datetime.date, datetime.time, bool)
+    return object if str in forms else next((kind for kind in kinds if kind in forms), object)
+
+
+class Column:
+    def __init__(self, record: Record, field: Field, notation: Notation, how: ReadOptions, *, is_key: bool) -> None:
+        self._record = record
+        self._field = field
+        self._shape = record.shapes[field.name]
+        self._notation = notation
+        self._how = how
+        self._is_key = is_key
+        self._kind = kind = _kind(field, self._shape.forms)
+        self._is_number = kind in (int, float, Decimal)
+        parsers: dict[type, Callable[[str], Any]] = {
+            **dict.fromkeys((int, float, Decimal), partial(notation.number, is_whole=kind is int)),
+            bool: _truth,
+            datetime.date: notation.day,
+            datetime.datetime: notation.instant,
+            datetime.time: clock_time,
+            list: _json,
+        }
+        self._parse = parsers.get(kind, str)
+
+    def signs(self, cells: Sequence[Any]) -> set[str]:
+        """What these cells show of the file's notation."""
+        if not self._is_number and self._kind not in _ISO:
+            return set()
+        texts = {cell.strip() for cell in cells if isinstance(cell, str)}
+        return number_signs(text for text in texts if not text.isdigit()) if self._is_number else date_signs(texts)
+
+    def text(self, cell: Any) -> str:
+        """A spreadsheet's typed cell, as a text that has one reading."""
+        if isinstance(cell, float):
+            text = repr(cell) if self._kind is float else f"{cell:.15g}"  # further digits are binary noise
+            is_unclear = TWO_WAYS.match(text) or self._notation.options.decimal == ","
+            return f"{text}E0" if self._is_number and is_unclear and "." in text and "e" not in text else text
+        if isinstance(cell, datetime.datetime):
+            return cell.isoformat().removesuffix("T00:00:00")
+        if isinstance(cell, datetime.timedelta):
+            return f"{'-' * (cell.days < 0)}PT{abs(cell).total_seconds():f}S"
+        return str(cell).upper() if isinstance(cell, bool) else str(cell)
+
+    def read(self, cells: Sequence[str]) -> list[Any]:
+        """Raises Misfit, with the position of the cell."""
+        texts = list(cells if self._kind is str else map(str.strip, cells))
+        if "" not in texts:
+            return self._values(texts)
+        present = [at for at, text in enumerate(texts) if text]
+        try:
+            fill = self._filler()
+        except Misfit as misfit:
+            misfit.position = texts.index("")
+            raise
+        if fill is None:
+            return self._values(texts)
+        try:
+            values = iter(self._values([texts[at] for at in present]))
+        except Misfit as misfit:
+            misfit.position = present[misfit.position]
+            raise
+        return [next(values) if text else fill() for text in texts]
+
+    def _filler(self) -> Callable[[], Any] | None:
+        """What gives the value of an empty cell, or None if that is the empty text."""
+        if not self._is_key:
+            if NoneType in self._shape.forms:
+                return NoneType
+            if self._kind is str:
+                return None
+        with suppress(Misfit):
+            return self._record.filler(self._field, self._how)
+        raise Misfit("", "the cell is empty, and the field needs a value. Fill it in")
+
+    def _values(self, texts: list[str]) -> list[Any]:
+        values: list[Any] | None = texts if self._parse is str else self._at_once(texts)
+        if values is None:
+            known: dict[str, Any] = {}
+            values = each(self._once if self._kind is not list else lambda text, _: _json(text), texts, known)
+        return self._shape.read_all(values, self._how)
+
+    def _once(self, text: str, known: dict[str, Any]) -> Any:
+        if text not in known:
+            known[text] = self._parse(text)
+        return known[text]
+
+    def _at_once(self, texts: list[str]) -> list[Any] | None:
+        """The values of a column that is written plainly throughout, with no Python code for each cell."""
+        kind, joined, notation = self._kind, "\n".join(texts), self._notation
+        if joined.count("\n") != len(texts) - 1:
+            return None
+        if kind in _ISO:
+            return texts if _ISO[kind].fullmatch(joined) else None
+        if kind is int:
+            return list(map(int, texts)) if _WHOLE.fullmatch(joined) else None
+        mark = notation.options.decimal or ("," if "," in joined else ".")
+        if not self._is_number or not _FRACTIONS[mark].fullmatch(joined):
+            return None
+        if TWO_WAYS.search(joined) and notation.decimal_mark(mark) != mark:
+            return None
+        if kind is float and max(map(len, texts)) > 15:  # it may be a whole number that no float equals
+            return None
+        return list(map(kind, texts if mark == "." else joined.replace(",", ".").split("\n")))
+
+
+def _truth(text: str) -> bool:
+    if (truth := _TRUTHS.get(text.casefold())) is None:
+        raise Misfit(text, "Expected `bool`. Write true or false, yes or no, or 1 or 0")
+    return truth
+
+
+def _json(text: str) -> Any:
+    try:
+        return parse_json(text.encode())
+    except InvalidMessage:
+        raise Misfit(text, 'a list or a nested value must be valid JSON, such as ["a", "b"]. Correct it') from None
