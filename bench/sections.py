@@ -17,6 +17,7 @@ from bench import (
     calls,
     copying,
     exchange,
+    files,
     first_copy,
     following,
     footprint,
@@ -93,6 +94,7 @@ class Sections:
         "peers",
         "queues",
         "ways",
+        "files",
         "sizes",
         "disk",
         "postgres",
@@ -184,6 +186,24 @@ class Sections:
         return table(
             ["", "Objects", "A second", *COSTS],
             ([name, each.messages, rate(each), *costs(each)] for name, each in results.items()),
+        )
+
+    def files(self) -> str:
+        size, dropped = 10 * self._size, partial(files.run, is_dropped=True)
+        ways = {
+            "`publish_many`": (exchange.run, size),
+            "CSV by `restante publish`": (partial(files.run, is_dropped=False), size),
+            "CSV in a drop folder": (dropped, size),
+            "The same, a tenth of the size": (dropped, size // 10),
+        }
+        results = self._medians({name: partial(once, way, Workload(count)) for name, (way, count) in ways.items()})
+        base = results["`publish_many`"].rate
+        return table(
+            ["", "Rows", "A second", "Of `publish_many`", *COSTS],
+            (
+                [name, each.messages, rate(each), f"{each.rate / base:.2f}", *costs(each)]
+                for name, each in results.items()
+            ),
         )
 
     def sizes(self) -> str:

@@ -1,8 +1,10 @@
 """What users say about files: how to read them, and where they are dropped."""
 
 import io
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 
 from restante.topology.classes import MessageClass
@@ -54,7 +56,11 @@ class FileOptions:
 
 def _names_a_day(layout: object) -> bool:
     """strptime would silently fill in a part that the format lacks."""
-    return isinstance(layout, str) and all(any(f"%{code}" in layout for code in part) for part in ("d", "mbB", "yY"))
+    day = datetime(2027, 11, 23, tzinfo=UTC)
+    try:
+        return isinstance(layout, str) and datetime.strptime(day.strftime(layout), layout).date() == day.date()
+    except (ValueError, re.error):
+        return False
 
 
 @dataclass(frozen=True)

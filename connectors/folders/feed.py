@@ -10,7 +10,8 @@ Invariants:
 
 import hashlib
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from restante.connectors.folders import copies, watching
@@ -127,11 +128,12 @@ class DroppedFiles:
         if reading := self._cursor.reading:
             self._check_copy(reading)
             yield from self._read(reading)
+        writers = cache(watching.open_for_writing)  # once is enough: a write after the listing shows in the stamp
         for file in self._unread():
             sighting, now = self._sightings[file.name], self._clock()
             if now < sighting.since + sighting.quiet_seconds:
                 break  # newer files must not overtake it
-            if now >= sighting.next_look and self._is_finished(file):
+            if now >= sighting.next_look and self._is_finished(file, writers):
                 yield from self._take(file)
         self._copy.unlink(missing_ok=True)
 
@@ -148,8 +150,8 @@ class DroppedFiles:
             self._sightings[file.name] = seen
         return files
 
-    def _is_finished(self, file: Found) -> bool:
-        if obstacle := watching.unfinished(file):
+    def _is_finished(self, file: Found, writers: Callable[[], Mapping[str, str]]) -> bool:
+        if obstacle := watching.unfinished(file, writers):
             is_overdue = self._clock() > self._sightings[file.name].since + _PATIENCE
             self._put_off(file, f"{file.name} is not read, since {obstacle}." if is_overdue else "", self.pause())
         return not obstacle

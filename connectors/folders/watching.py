@@ -3,7 +3,7 @@
 import glob
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
@@ -84,16 +84,22 @@ def quiet_seconds(file: Found) -> float:
     return file.drop.settle
 
 
-def unfinished(file: Found) -> str | None:
+def unfinished(file: Found, writers: Callable[[], Mapping[str, str]]) -> str | None:
     """What shows that the file's writer has not finished, if anything does."""
     if marker := file.drop.marker:
         with suppress(OSError):
             if os.stat(f"{file.path}{marker}").st_mtime_ns >= file.stamp.modified_ns:
                 return None
         return f"{file.name}{marker} is missing, or older than it"
-    target = os.path.realpath(file.path)
-    for link in glob.iglob("/proc/[0-9]*/fd/*"):  # Linux shows the processes of this user
+    writer = writers().get(os.path.realpath(file.path))
+    return writer and f"process {writer} has it open for writing"
+
+
+def open_for_writing() -> dict[str, str]:
+    """The id of a process that is writing, by path. Only Linux shows these, and only for this user's processes."""
+    writers = {}
+    for link in glob.iglob("/proc/[0-9]*/fd/*"):
         with suppress(OSError):
-            if os.readlink(link) == target and os.lstat(link).st_mode & stat.S_IWUSR:
-                return f"process {link.split('/')[2]} has it open for writing"
-    return None
+            if (path := os.readlink(link)).startswith("/") and os.lstat(link).st_mode & stat.S_IWUSR:
+                writers[path] = link.split("/")[2]
+    return writers

@@ -13,7 +13,7 @@ from restante.runtime.files.notation import TWO_WAYS, Notation, clock_time, date
 from restante.runtime.messages.documents import parse_json
 from restante.runtime.messages.shapes.base import Misfit, ReadOptions, each
 from restante.runtime.messages.shapes.records import Record
-from restante.topology.adapters import Field
+from restante.topology.adapters import ABSENT, Field
 from restante.topology.errors import InvalidMessage
 
 _TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0"], False)
@@ -44,12 +44,14 @@ def _kind(field: Field, forms: frozenset[type]) -> type:
 
 class Column:
     def __init__(self, record: Record, field: Field, notation: Notation, how: ReadOptions, *, is_key: bool) -> None:
-        self._record = record
         self._field = field
         self._shape = record.shapes[field.name]
         self._notation = notation
         self._how = how
         self._is_key = is_key
+        self._default: Callable[[], Any] | None = None
+        with suppress(Misfit):
+            self._default = record.filler(field, how)
         self._kind = kind = _kind(field, self._shape.forms)
         self._is_number = kind in (int, float, Decimal)
         parsers: dict[type, Callable[[str], Any]] = {
@@ -58,7 +60,6 @@ class Column:
             datetime.date: notation.day,
             datetime.datetime: notation.instant,
             datetime.time: clock_time,
-            list: _json,
         }
         self._parse = parsers.get(kind, str)
 
@@ -81,43 +82,42 @@ class Column:
             return f"{'-' * (cell.days < 0)}PT{abs(cell).total_seconds():f}S"
         return str(cell).upper() if isinstance(cell, bool) else str(cell)
 
-    def read(self, cells: Sequence[str]) -> list[Any]:
-        """Raises Misfit, with the position of the cell."""
+    def values(self, cells: Sequence[str]) -> list[Any]:
+        """The field's values. Raises Misfit, with the position of the cell."""
+        return self._converted(
+            cells, lambda texts: self._shape.read_all(self._parsed(texts), self._how), self._default or NoneType
+        )
+
+    def parsed(self, cells: Sequence[str]) -> list[Any]:
+        """What the field's shape has yet to check. ABSENT stands for an empty cell that leaves the default."""
+        return self._converted(cells, self._parsed, lambda: ABSENT)
+
+    def _converted(
+        self, cells: Sequence[str], convert: Callable[[list[str]], list[Any]], default: Callable[[], Any]
+    ) -> list[Any]:
         texts = list(cells if self._kind is str else map(str.strip, cells))
-        if "" not in texts:
-            return self._values(texts)
-        present = [at for at, text in enumerate(texts) if text]
+        is_nullable = NoneType in self._shape.forms and not self._is_key
+        keeps_empty = self._kind is str and not is_nullable and not self._is_key
+        present: Sequence[int] = range(len(texts))
         try:
-            fill = self._filler()
-        except Misfit as misfit:
-            misfit.position = texts.index("")
-            raise
-        if fill is None:
-            return self._values(texts)
-        try:
-            values = iter(self._values([texts[at] for at in present]))
+            if keeps_empty or "" not in texts:
+                return convert(texts)
+            if not is_nullable and (self._is_key or not self._default):
+                misfit = Misfit("", "the cell is empty, and the field needs a value. Fill it in")
+                misfit.position = texts.index("")
+                raise misfit
+            present = [at for at, text in enumerate(texts) if text]
+            values = iter(convert([texts[at] for at in present]))
         except Misfit as misfit:
             misfit.position = present[misfit.position]
-            raise
-        return [next(values) if text else fill() for text in texts]
+            raise misfit.inside(self._field.name) from None
+        return [next(values) if text else None if is_nullable else default() for text in texts]
 
-    def _filler(self) -> Callable[[], Any] | None:
-        """What gives the value of an empty cell, or None if that is the empty text."""
-        if not self._is_key:
-            if NoneType in self._shape.forms:
-                return NoneType
-            if self._kind is str:
-                return None
-        with suppress(Misfit):
-            return self._record.filler(self._field, self._how)
-        raise Misfit("", "the cell is empty, and the field needs a value. Fill it in")
-
-    def _values(self, texts: list[str]) -> list[Any]:
-        values: list[Any] | None = texts if self._parse is str else self._at_once(texts)
-        if values is None:
-            known: dict[str, Any] = {}
-            values = each(self._once if self._kind is not list else lambda text, _: _json(text), texts, known)
-        return self._shape.read_all(values, self._how)
+    def _parsed(self, texts: list[str]) -> list[Any]:
+        if self._kind is list:  # no two messages may share a list
+            return each(lambda text, _: _json(text), texts, None)
+        values = texts if self._parse is str else self._at_once(texts)
+        return each(self._once, texts, {}) if values is None else values
 
     def _once(self, text: str, known: dict[str, Any]) -> Any:
         if text not in known:

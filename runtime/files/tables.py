@@ -3,7 +3,6 @@
 import csv
 import io
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from restante.runtime.files.columns import Column
@@ -14,7 +13,8 @@ from restante.runtime.files.notation import Notation
 from restante.runtime.messages.codec import Codec
 from restante.runtime.messages.documents import InvalidField, Malformed, refusal
 from restante.runtime.messages.frames import FULL_BYTES, MAX_MESSAGES
-from restante.runtime.messages.shapes.base import Misfit, ReadOptions
+from restante.runtime.messages.shapes.base import Misfit, ReadOptions, each
+from restante.topology.adapters import ABSENT
 from restante.topology.errors import InvalidMessage, brief
 from restante.topology.files import FileOptions
 
@@ -35,7 +35,7 @@ class Table:
         self._header = header = max(grid.head, key=lambda row: headers.score(row.cells))
         self._positions = headers.positions(header.cells, header.line)
         self._names = [str(cell) for cell in header.cells]
-        below = [row.cells for row in grid.head if row.line > header.line]
+        below = [row.cells for row in grid.head if row.line > header.line and not is_excerpt]
         if len(below) > 1 and all(len(cells) == len(self._names) + 1 and not cells[-1] for cells in below):
             self._names.append("")  # each row ends with a delimiter
         elif below and not self._names[-1] and all(len(cells) == len(self._names) - 1 for cells in below):
@@ -90,26 +90,26 @@ class Table:
                 position = next(position for position, text in enumerate(texts[at]) if text.strip())
                 text = f"Column {at + 1} has the value {brief(texts[at][position])} and no header"
                 raise InvalidMessage(f"{text}; add one, or give {self._options.spelled('ignore_unknown')}.", position)
-        values = []
+        try:
+            return self._one_by_one(texts) if record.adapter.has_code else self._by_column(texts)
+        except Misfit as misfit:
+            raise refusal(self._codec.name, misfit) from None
+
+    def _by_column(self, texts: Sequence[Sequence[str]]) -> list[Any]:
+        record, values = self._codec.record, []
         for field in record.fields:
-            try:
-                if (own := self._positions.get(field.name)) is None:
-                    fill = record.filler(field, self._how)
-                    values.append([fill() for _ in rows])
-                else:
-                    values.append(self._columns[own].read(texts[own]))
-            except Misfit as misfit:
-                raise refusal(self._codec.name, misfit.inside(field.name)) from None
-        with suppress(Exception):  # one by one shows which
-            return record.adapter.make_all(zip(*values))
-        made = []
-        for row in zip(*values):
-            try:
-                made.append(record.adapter.make(row))
-            except Exception as error:
-                text = f"{self._codec.name} refuses these values: {str(error).rstrip('.')}."
-                raise InvalidMessage(text, len(made)) from None
-        return made
+            if (at := self._positions.get(field.name)) is None:
+                fill = record.filler(field, self._how)
+                values.append([fill() for _ in texts[0]])
+            else:
+                values.append(self._columns[at].values(texts[at]))
+        return record.adapter.make_all(zip(*values))
+
+    def _one_by_one(self, texts: Sequence[Sequence[str]]) -> list[Any]:
+        """A class with code of its own gets each row as it would a JSON object, so it fills in and checks by itself."""
+        rows = zip(*(self._columns[at].parsed(texts[at]) for at in self._positions.values()))
+        given = ({name: value for name, value in zip(self._positions, row) if value is not ABSENT} for row in rows)
+        return each(self._codec.record.read, given, self._how)
 
     def _checked(self, rows: Sequence[Cells]) -> Sequence[Sequence[str]]:
         """The rows as text, each as wide as the header."""

@@ -1,0 +1,262 @@
+"""`source.files()`: each row once, only from complete files, and a bad row or file alone."""
+
+import os
+import random
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from restante import RestanteError
+from restante.runtime.files import tables
+from restante.runtime.operations.status import StatusReader
+from restante.runtime.store import node
+from restante.topology.errors import StoreFull
+from tests.support import Customer, app_file, into_list, restante, shop
+
+
+def watching(**options):
+    app = shop()
+    seen = into_list(app, classes=[Customer])
+    app.sources["erp"].files(Path("drop").absolute() / "*", Customer, **{"settle": 0.1, **options})
+    return app, seen
+
+
+@pytest.fixture
+def watch(harness):
+    """Returns a harness, and the messages that it has applied."""
+    Path("drop").mkdir()
+
+    def start(**options):
+        app, seen = watching(**options)
+        return harness(app), seen
+
+    return start
+
+
+def drop(name, *ids, text=None):
+    Path("drop", name).write_text("id,email\n" + "".join(f"{id},a{id}\n" for id in ids) if text is None else text)
+
+
+def append(name, text):
+    with Path("drop", name).open("a") as file:
+        file.write(text)
+
+
+def ids(seen):
+    return [message.id for message in seen]
+
+
+def problems(run):
+    return " ".join(StatusReader(run._context.app).read().problems)
+
+
+def restart(run):
+    (worker,) = run._context.layout.formation("erp").workers
+    run._exchange.restart(worker)
+    return worker
+
+
+def test_files_are_read_once_and_oldest_first(watch):
+    run, seen = watch()
+    drop("a.csv", 3), drop("b.jsonl", text='{"id": 1}\n{"id": 2}\n'), drop("empty.csv", text="")
+    os.utime("drop/b.jsonl", (1, 1))
+    run.drain()
+    os.utime("drop/a.csv")
+    restart(run)
+    run.drain()
+    assert ids(seen) == [1, 2, 3] and not list(run._context.app.data_dir.glob("files/*"))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_row_comes_once_through_kills_and_failed_commits(watch, monkeypatch, seed):
+    luck, (run, seen) = random.Random(seed), watch(settle=0)
+    monkeypatch.setattr(tables, "MAX_MESSAGES", 4)
+    store = node.Outbox.append
+
+    def append_or_fail(*arguments):
+        if luck.random() < 0.2:
+            raise StoreFull("The store is full.")
+        return store(*arguments)
+
+    monkeypatch.setattr(node.Outbox, "append", append_or_fail)
+    for first in (0, 20, 40):
+        drop(f"{first:02}.csv", *("x" if id % 9 == 0 else id for id in range(first, first + 20)))
+    worker = restart(run)
+    for _ in range(150):
+        run._exchange.now += 1
+        run._exchange.step(worker)
+        if luck.random() < 0.1:
+            restart(run)
+    run.drain()
+    assert ids(seen) == [id for id in range(60) if id % 9] and len(run.failures()) == 7
+
+
+def begin_a_long_file(run):
+    drop("a.csv", *range(5000))
+    worker = restart(run)
+    while not StatusReader(run._context.app).read().total("queued"):
+        run._exchange.step(worker)
+
+
+def test_a_file_that_is_replaced_while_it_is_read_is_finished_first(watch):
+    run, seen = watch(settle=0)
+    begin_a_long_file(run)
+    drop("a.csv", -1)
+    restart(run)
+    run.drain()
+    assert ids(seen) == [*range(5000), -1]
+
+
+@pytest.mark.parametrize("is_file_gone", [False, True])
+def test_a_restored_store_needs_the_file_again(watch, is_file_gone):
+    run, seen = watch(settle=0)
+    begin_a_long_file(run)
+    shutil.rmtree(run._context.app.data_dir / "files")
+    restart(run)
+    if is_file_gone:
+        os.remove("drop/a.csv")
+        with pytest.raises(RestanteError, match=r"4,096 of the 5,000 rows of .*a.csv were read.*--accept"):
+            run.drain()
+    else:
+        run.drain()
+        assert ids(seen) == list(range(5000))
+
+
+def test_a_file_is_left_alone_while_it_grows_or_has_a_temporary_name(watch):
+    run, seen = watch(settle=5)
+    for name in ("a.csv", "b.csv.part", ".c.csv", "~$d.csv"):
+        drop(name, len(name))
+    for id in (6, 7):
+        run.advance(4)
+        append("a.csv", f"{id},\n")
+    append("a.csv", "8,half")
+    run.advance(25)
+    assert not seen
+    append("a.csv", "@example.com\n")
+    run.advance(10)
+    assert ids(seen) == [5, 6, 7, 8] and seen[-1].email == "half@example.com"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows who has a file open")
+def test_a_file_that_is_open_for_writing_waits_and_holds_up_no_other(watch):
+    run, seen = watch(settle=1)
+    drop("a.csv", 1), drop("b.csv", 2)
+    with Path("drop/a.csv").open("a"):
+        run.advance(65)
+        assert ids(seen) == [2] and f"process {os.getpid()} has it open" in problems(run)
+    run.advance(2)
+    assert ids(seen) == [2, 1] and not problems(run)
+
+
+def test_a_marker_says_when_a_file_is_complete(watch):
+    run, seen = watch(marker=".done", settle=1)
+    drop("a.csv", 1), drop("a.csv.done", text="ok")
+    os.utime("drop/a.csv.done", (1, 1))
+    run.advance(65)
+    assert not seen and "a.csv.done is missing, or older" in problems(run)
+    os.utime("drop/a.csv.done")
+    run.advance(2)
+    assert ids(seen) == [1] and not problems(run)
+
+
+def test_an_append_gives_the_new_rows_and_a_replacement_all(watch):
+    run, seen = watch()
+    drop("a.csv", text="id,email\n1,a")
+    for change in (lambda: append("a.csv", "\n2,b\n"), lambda: append("a.csv", "3,c\n"), lambda: drop("a.csv", 1, 4)):
+        run.drain()
+        change()
+    run.drain()
+    assert ids(seen) == [1, 2, 3, 1, 4] and not run.failures()
+
+
+def test_a_row_that_was_read_before_its_end_came_is_reported(watch):
+    run, seen = watch()
+    drop("a.csv", text="id,email\n1,half")
+    run.drain()
+    append("a.csv", "@example.com\n2,b\n")
+    run.drain()
+    assert "line 2: The file grew" in run.failures()[0].error
+    run.retry()
+    run.drain()
+    assert [each.email for each in seen] == ["half", "b", "half@example.com"]
+
+
+@pytest.mark.parametrize(("repeats", "applied"), [(None, [1, 2]), ("skip", [1, 2]), ("read", [1, 1, 2, 1])])
+def test_the_same_content_under_another_name(watch, repeats, applied):
+    run, seen = watch(repeats=repeats)
+    for name, id in (("a.csv", 1), ("b.csv", 1), ("c.csv", 2), ("d.csv", 1)):
+        drop(name, id)
+        run.advance(2)
+    assert ids(seen) == applied
+    assert ("d.csv is not read: it equals" in problems(run)) == (repeats is None)
+
+
+def test_a_bad_row_fails_alone_and_never_overwrites_a_later_one(watch):
+    run, seen = watch()
+    drop("a.csv", text='ID;Email\n1;a\n2,000;old\n2;new\n3;"x" y\n4,000;d\n')
+    drop("b.jsonl", text='{"id": 5}\n{"id": 6\n{"id": 7}\n')
+    run.drain()
+    failures = sorted(run.failures(), key=lambda failure: failure.key)
+    assert ids(seen) == [1, 2, 5, 7] and len(failures) == 4
+    assert "a.csv, line 3, column 'ID': Customer.id is '2,000': it is ambiguous" in failures[0].error
+    assert [each.body for each in failures[:2]] == ["ID;Email\n2,000;old\n", 'ID;Email\n3;"x" y']
+    assert "b.jsonl, line 2: The message is not JSON" in failures[3].error
+    run._context.app.sources["erp"].drops.update(watching(decimal=",")[0].sources["erp"].drops)
+    run.retry()
+    run.drain()
+    assert seen[4:] == [Customer(4, "d")] and len(run.failures()) == 2
+
+
+@pytest.mark.parametrize(
+    ("data", "says"),
+    [
+        (b"id,email\n" + b"1,a\n" * 5000 + b"2,\xc5\n", "line 5002: The byte 0xc5 is not UTF-8"),
+        (b'[{"id": 1},\n', "closing ]"),
+        (b"id,mail\n1,a\n", "Did you mean 'email'"),
+    ],
+    ids=["encoding", "cut short", "header"],
+)
+def test_a_file_that_cannot_be_read_shows_and_holds_up_no_other(watch, data, says):
+    run, seen = watch()
+    Path("drop/a").write_bytes(data)
+    drop("b.csv", 9)
+    with pytest.raises(RestanteError, match=says):
+        run.drain()
+    assert ids(seen) == [9] and says in problems(run)
+    drop("a", 1)
+    run.drain()
+    assert ids(seen) == [9, 1]
+
+
+def test_a_missing_folder_shows(watch):
+    run, _ = watch()
+    os.rmdir("drop")
+    with pytest.raises(RestanteError, match="drop cannot be read: No such file"):
+        run.drain()
+
+
+def test_the_cursor_does_not_grow_with_the_files(watch):
+    run, seen = watch()
+    for id in range(50):
+        drop(f"{id}.csv", id)
+    (feed,) = run.drain().sources["erp"].feeds.values()
+    assert len(seen) == 50 and len(feed.cursor) < 100
+
+
+def watching_app():
+    return watching()[0]
+
+
+@pytest.mark.slow
+def test_an_operator_edits_and_discards_rows():
+    Path("drop").mkdir()
+    drop("a.csv", 1, "x", "y")
+    file, _ = app_file(watching_app)
+    restante("run", file, "--drain", code=3)
+    assert "Edited" in restante("errors", file, "edit", "Customer", f"{Path.cwd()}/drop/a.csv:3", "--set", "id=2")
+    assert "id,email\ny,ay" in restante("errors", file, "show", "Customer")
+    restante("errors", file, "discard", "--all")
+    assert "Applied 1 message" in restante("run", file, "--drain")
