@@ -6,9 +6,11 @@ import sys
 
 import pytest
 
+from restante.runtime.operations.status import StatusReader
+from restante.runtime.scheduling.layout import Layout
 from tests.cluster.test_examples import example, under_kills  # noqa: F401
 from tests.servers import wait_until
-from tests.support import restante
+from tests.support import Run, kill, worker_pids
 
 
 @pytest.fixture
@@ -27,10 +29,21 @@ def test_the_example_runs_and_runs_again(warehouse):
 def test_each_row_is_read_once_under_kills(warehouse):
     (demo := importlib.import_module("demo")).set_up()
     demo.SHIPMENTS = 500  # so that a file takes several commits
-    with under_kills(12):
-        for day in range(4):
+    app = importlib.import_module("app").app
+    status, (reader,) = StatusReader(app), Layout(app).formation("supplier").workers
+
+    def taken():
+        return status.read().total("queued", "waiting", "applied")
+
+    with Run("run", "app.py"):  # random kills seldom meet the worker that reads, so it gets some of its own
+        for day in range(2):
+            before = taken()
             demo.send(day)
-        wait_until(lambda: warehouse.count("lines") >= 30_000, 150)
+            for more in (1, 5000):
+                wait_until(lambda goal=before + more: taken() >= goal, 60)
+                kill(worker_pids(app)[str(reader)])
+    with under_kills(12):
+        for day in range(2, 4):
+            demo.send(day)
     assert "all 40,000 lines" in demo.check(4)
-    counts = restante("status", "app.py", "--json")["receivers"]["warehouse"]["classes"]["Line"]
-    assert (counts["applied"], counts.get("superseded", 0)) == (40_000, 0)
+    assert status.read().total("applied", "superseded", "failed") == 40_000 + 4 * (demo.SHIPMENTS + demo.PRODUCTS)

@@ -2,7 +2,9 @@
 
 import enum
 import io
+import random
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass, field, make_dataclass
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
@@ -243,6 +245,18 @@ def test_a_refusal_names_the_place_and_the_cause(says):
 def test_a_wrong_option_is_refused(option):
     with pytest.raises(UsageError, match=f"{next(iter(option))}=.* is not understood"):
         items().sources["erp"].files("drop/*.csv", Item, **option)
+
+
+def test_a_damaged_file_is_read_or_refused_and_never_crashes():
+    luck = random.Random(1)
+    for _ in range(600):
+        data = SAVED[luck.choice(list(SAVED))]
+        data = bytearray(data.encode() if isinstance(data, str) else data)
+        for _ in range(luck.randint(1, 4)):
+            at = luck.randrange(len(data))
+            data[at : at + luck.randrange(3)] = luck.choice(b'" , ; \n \0 \xff - . e 99999 / : {'.split(b" "))
+        with suppress(InvalidMessage):
+            assert all(type(item) is Item for item in read(bytes(data)))
 
 
 @pytest.mark.slow
