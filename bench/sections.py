@@ -18,6 +18,7 @@ from bench import (
     concurrent_calls,
     copying,
     exchange,
+    files,
     first_copy,
     following,
     footprint,
@@ -95,6 +96,7 @@ class Sections:
         "queues",
         "ways",
         "classes",
+        "files",
         "sizes",
         "disk",
         "publishers",
@@ -203,6 +205,24 @@ class Sections:
             for name, way in {"`table()`": "table", "A handler call each": "single"}.items()
         )
         return table(["", "Dataclasses", "Pydantic models", "Beside dataclasses"], rows)
+
+    def files(self) -> str:
+        size, dropped = 10 * self._size, partial(files.run, is_dropped=True)
+        ways = {
+            "`publish_many`": (exchange.run, size),
+            "CSV by `restante publish`": (partial(files.run, is_dropped=False), size),
+            "CSV in a drop folder": (dropped, size),
+            "The same, a tenth of the size": (dropped, size // 10),
+        }
+        results = self._medians({name: partial(once, way, Workload(count)) for name, (way, count) in ways.items()})
+        base = results["`publish_many`"].rate
+        return table(
+            ["", "Rows", "A second", "Of `publish_many`", *COSTS],
+            (
+                [name, each.messages, rate(each), f"{each.rate / base:.2f}", *costs(each)]
+                for name, each in results.items()
+            ),
+        )
 
     def sizes(self) -> str:
         size, rows = self._size, []

@@ -182,6 +182,9 @@ def _source_faults(app: Topology, source: Source) -> Iterator[str]:
     for name in source.webhooks:
         if len(owners := [each.name for each in app.sources.values() if name in each.decoders]) > 1:
             yield f"The {name} is declared at both {owners[0]!r} and {owners[1]!r}; give each a path of its own."
+    for name in source.drops:
+        if not app.routes_of(source.name, name):
+            yield f"{owner} reads files of {name}, but no route carries it; add a route or a handler."
     for name in source.snapshots:
         if name not in source.formed:
             yield f"{owner} has a snapshot of {name}, which lists keys, but no former to build them; declare one."

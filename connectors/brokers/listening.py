@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple
 
 from restante.connectors.brokers.consumer import PREFETCH, Consumer, Cursor, ReceiptT, Received
 from restante.connectors.brokers.tombstones import deletion_of
+from restante.connectors.commits import Part, joined
 from restante.runtime.faults.halving import isolating
 from restante.runtime.messages.drafts import Draft, Drafter
 from restante.runtime.messages.frames import FULL_BYTES
@@ -38,14 +39,6 @@ class Halted(Forked):
             "run `restante resume APP --accept`; then have the sender publish what is missing again."
         )
         self.cursor = Cursor(stopped_at=cursor.stopped_at) if cursor.stopped_at else None
-
-
-class _Decoded(NamedTuple):
-    """Consecutive deliveries: first some that decode, and then some that do not."""
-
-    size: int  # how many deliveries
-    drafts: list[Draft]
-    failed: States
 
 
 class _Offer(NamedTuple):
@@ -127,16 +120,16 @@ class _OfOneClass:
         self._reader = JsonReader(self._codec, ignore_unknown=listener.ignore_unknown)
 
     def commits(self, received: Sequence[Received[ReceiptT]]) -> Iterator[tuple[int, Pulled]]:
-        for size, drafts, failed in _joined(self._decode(received)):
+        for size, drafts, failed in joined(self._decode(received)):
             yield size, Pulled([(self._listener.name, failed)] if failed else (), drafts)
 
-    def _decode(self, received: Sequence[Received[ReceiptT]]) -> Iterator[_Decoded]:
+    def _decode(self, received: Sequence[Received[ReceiptT]]) -> Iterator[Part]:
         """A delivery that cannot be decoded fails alone, and the others go on."""
         return isolating(
             received,
-            lambda some: _Decoded(len(some), self._drafts(some), {}),
+            lambda some: Part(len(some), self._drafts(some), {}),
             InvalidMessage,
-            lambda one, error: _Decoded(1, [], self._failure(one, error)),
+            lambda one, error: Part(1, [], self._failure(one, error)),
         )
 
     def _drafts(self, received: Sequence[Received[ReceiptT]]) -> list[Draft]:
@@ -192,19 +185,3 @@ def _undecoded(name: str, received: Received[ReceiptT]) -> unformed.Received:
 def _packed(cursor: Cursor | None) -> bytes:
     """Positions are compared as they are stored, since their tuples come back from the store as lists."""
     return pack(cursor.position if cursor else ())
-
-
-def _joined(parts: Iterator[_Decoded]) -> Iterator[_Decoded]:
-    """Joins parts into as few commits as keep their order.
-
-    Within a commit, failures are numbered after messages. So a message that follows a failure starts a new commit.
-    """
-    run = _Decoded(0, [], {})
-    for part in parts:
-        if run.failed and (part.drafts or not run.failed.keys().isdisjoint(part.failed)):
-            yield run
-            run = _Decoded(0, [], {})
-        run.drafts.extend(part.drafts)
-        run.failed.update(part.failed)
-        run = run._replace(size=run.size + part.size)
-    yield run

@@ -13,6 +13,7 @@ import msgspec
 from restante.cli import files
 from restante.cli.output import UNSETTLED, columns, counted, say, say_json
 from restante.runtime.messages.json_messages import JsonReader
+from restante.runtime.operations import failed_rows
 from restante.runtime.operations.at_source import DONE, FAILED, SUPERSEDED
 from restante.runtime.operations.review import Failure, Review, Selection, listed
 from restante.runtime.publishing.sql_outbox import OUTBOX
@@ -130,6 +131,11 @@ class Errors:
         reader = JsonReader(self._context.codecs[failure.name])
         if file:  # stored fields have been through __post_init__ already
             return reader.message(files.read_text(file), is_new=failure.body is not None, stored=failure.stored)
+        if failure.is_at_source and (row := failed_rows.table_row(self._context, address := failure.shown.address)):
+            if not all("=" in change for change in changes):
+                raise UsageError("--set must be FIELD=VALUE.")
+            cells = {name: text for name, _, text in (change.partition("=") for change in changes)}
+            return failed_rows.message_of(self._context, address, row, cells)
         if failure.body is not None:
             return reader.assembled(self._changed(failure, changes))
         return reader.edited(failure.stored or {}, self._changed(failure, changes))

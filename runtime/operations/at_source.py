@@ -12,6 +12,7 @@ from restante.runtime.faults.text import error_line, error_trace
 from restante.runtime.messages.drafts import Drafter
 from restante.runtime.messages.json_messages import JsonReader
 from restante.runtime.messages.structs import replace
+from restante.runtime.operations import failed_rows
 from restante.runtime.ports.source import id_of
 from restante.runtime.publishing import sql_outbox
 from restante.runtime.publishing.decoding import DecoderDied, Decoding
@@ -94,6 +95,8 @@ class AtSource:
         (source, name, _), app = address, self._context.app
         try:
             self._refuse_doubtful(failure, received)
+            if failed_rows.is_row(address, received):
+                return self._contents(address, received, failed_rows.message_of(self._context, address, received))
             if name == OUTBOX:
                 contents = sql_outbox.decode(received.body, app.classes)
                 return self._decode(source, contents.undecoded) if contents.undecoded else contents
