@@ -3,8 +3,8 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 from pathlib import Path
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from restante.topology.brokers import KAFKA, NATS, RABBITMQ, Broker, Listener, parse_broker
 from restante.topology.classes import MessageClass, checked_name

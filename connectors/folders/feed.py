@@ -14,10 +14,10 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+from restante.connectors.commits import Part, joined
 from restante.connectors.folders import copies, watching
 from restante.connectors.folders.versions import Content, Hold, Read, Skip, Version, decide
 from restante.connectors.folders.watching import Found, Stamp
-from restante.connectors.commits import Part, joined
 from restante.runtime.faults.halving import isolating
 from restante.runtime.faults.logs import log
 from restante.runtime.faults.text import safe
@@ -25,10 +25,10 @@ from restante.runtime.files.content import Batch, opener_of
 from restante.runtime.files.reading import FileReader, located, open_reader
 from restante.runtime.files.tables import FlawedCell
 from restante.runtime.messages.documents import Malformed
-from restante.runtime.messages.drafts import Draft, Drafter
+from restante.runtime.messages.drafts import Drafter
 from restante.runtime.messages.structs import Record, reader, replace
 from restante.runtime.operations.published_rows import StoredPublishedRows
-from restante.runtime.ports.source import Forked, Pulled, States, Undecodable
+from restante.runtime.ports.source import Forked, Pulled, Undecodable
 from restante.runtime.stages.context import NodeContext
 from restante.topology.endpoints import Source
 from restante.topology.errors import InvalidMessage

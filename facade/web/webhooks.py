@@ -16,10 +16,11 @@ from restante.runtime.faults.text import error_line
 from restante.runtime.messages.structs import replace
 from restante.runtime.publishing import webhooks
 from restante.runtime.publishing.publisher import Publisher
+from restante.runtime.publishing.wire import MAX_BODY_BYTES
 from restante.topology.app import Topology
 from restante.topology.endpoints import Source
 from restante.topology.errors import RestanteError, StoreFull, Unavailable, UsageError, brief, choices
-from restante.web.replies import MAX_BODY_BYTES, Refusal, answer, body_of, decoded
+from restante.web.replies import Refusal, answer, body_of, decoded
 
 _THREADS = 32
 # Anybody can open a request, so a limit on their number would let a few idle ones shut the real sender out.

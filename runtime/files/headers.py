@@ -31,7 +31,7 @@ class Headers:
             for name in (
                 [options.columns[field.attribute]]
                 if field.attribute in options.columns
-                else [field.name, field.attribute]
+                else [field.name, field.attribute, *field.aliases]
             )
         ]
         self._exact = dict(names)

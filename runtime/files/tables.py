@@ -31,7 +31,9 @@ class Table:
         self._grid = grid
         self._codec = codec
         self._options = options
-        self._how = ReadOptions(has_text=True, has_base64=True, is_new=True, ignores_unknown=options.ignore_unknown)
+        self._how = ReadOptions(
+            has_text=True, has_base64=True, is_new=True, ignores_unknown=options.ignore_unknown, by_name=True
+        )
         self._header = header = max(grid.head, key=lambda row: headers.score(row.cells))
         self._positions = headers.positions(header.cells, header.line)
         self._names = [str(cell) for cell in header.cells]

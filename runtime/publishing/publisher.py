@@ -17,12 +17,12 @@ from restante.runtime.ports.outbox import OutboxWriter, open_outbox
 from restante.runtime.processes import loading
 from restante.runtime.publishing import sql_outbox, webhooks
 from restante.runtime.publishing.calls import Call, Progress, Registration
+from restante.runtime.publishing.decoding import Decoding
 from restante.runtime.publishing.framework_outbox import FrameworkOutbox
 from restante.runtime.publishing.sql_detour import Detour
 from restante.runtime.scheduling.layout import Layout
 from restante.runtime.scheduling.pool import KeyLane, Worker
 from restante.runtime.store import deliveries, ids, opening, registered_keys
-from restante.runtime.publishing.decoding import Decoding
 from restante.runtime.store import node as node_store
 from restante.runtime.store.folder import Folder
 from restante.runtime.store.unformed import Received
