@@ -1,5 +1,6 @@
 """Each example as its reader runs it, and again under random kills."""
 
+import asyncio
 import importlib
 import random
 import shutil
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from restante.runtime.operations.status import StatusReader
 from tests.support import ROOT, Db, Run, restante
 
 
@@ -21,8 +23,9 @@ def example(tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(folder)
 
     monkeypatch.setenv("CRM_URL", "")
+    monkeypatch.setenv("PROVIDER_SECRET", "of the test")
     yield copy
-    for module in ("app", "demo", "server"):
+    for module in ("app", "demo", "server", "service"):
         sys.modules.pop(module, None)
 
 
@@ -30,7 +33,7 @@ def example(tmp_path, monkeypatch):
     ("name", "script", "says"),
     [
         ("shop", "shop.py", "12,000 picks"),
-        ("orm", "demo.py", "has its one shipment"),
+        ("fastapi_shop", "demo.py", "90 orders is booked with its payment's last state"),
         ("django_shop", "demo.py", "orders has its one shipment"),
         ("crm", "demo.py", "200 payments were charged once and booked"),
         ("branches", "demo.py", "41 branches have their region's catalogue, and 8,100 sales"),
@@ -65,12 +68,15 @@ def under_kills(kills):
     restante("run", "app.py", "--drain")
 
 
-def test_the_warehouse_ends_right_under_kills(example):
-    example("orm")
+def test_the_books_end_right_under_kills(example):
+    example("fastapi_shop")
     (demo := importlib.import_module("demo")).set_up()
     with under_kills(12):
-        demo.trade(1000)
-    assert "its one shipment" in demo.check()
+        asyncio.run(demo.trade(200))
+    assert "Each of 180 orders" in demo.check(200)
+    events, status = sum(len(demo.history(order)) for order in range(200)), StatusReader(demo.app).read()
+    assert status.total("applied", "superseded") == 180 + events and status.total("superseded")
+    assert status.total("duplicate") == events and not status.total("failed", "waiting", "queued")
 
 
 def test_the_django_warehouse_ends_right_under_kills(example):
