@@ -255,14 +255,16 @@ class Outbox:
         """Appends messages that could not be decoded when they came, at `number`, and that are retried now.
 
         One whose object has had a newer message since is left out. Returns how many were, and the keys for which the
-        newer message was a resend, which reached one receiver only.
+        newer message was a resend, which reached one receiver only. Where their versions differ, the receivers decide.
         """
         frame, stream = draft.frame, (self.source, draft.frame.label.name)
         new = range(len(frame)) if draft.ids is None else self._remember(txn, frame, draft.ids, now)
-        versions = {at: latest.version_of(txn, stream, frame.keys[at]) for at in new}
-        if current := [at for at in new if versions[at].number <= number]:
+        versions = frame.versions.versions if frame.versions else [None] * len(frame)
+        lasts = {at: latest.of(txn, stream, frame.keys[at]) for at in new}
+        overtaken = {at: last for at, last in lasts.items() if last.supersedes(number, versions[at])}
+        if current := [at for at in new if at not in overtaken]:
             self._store(txn, frame.select(current), now, number)
-        resent = [frame.keys[at] for at in new if versions[at].number > number and versions[at].is_resent]
+        resent = [frame.keys[at] for at, last in overtaken.items() if last.is_resent]
         return len(new) - len(current), resent
 
     def remember_request(self, txn: Txn, key: str, digest: bytes, now: float) -> bool:

@@ -67,6 +67,53 @@ def test_what_a_decoder_may_return(harness, result, seen):
     assert queue.seen == seen and not queue.exchange.failures()
 
 
+@dataclass
+class Event:
+    id: int
+    sequence: int
+    state: str
+
+
+@pytest.mark.parametrize("is_repeated", [False, True])
+@pytest.mark.parametrize(
+    ("later", "seen"),
+    [
+        ([1], ["1", "retried"]),
+        ([3], ["3"]),
+        ([2], ["2"]),
+        ([2, 1], ["2"]),
+        ([1, 2], ["1", "2"]),
+    ],
+)
+def test_a_retried_delivery_is_superseded_by_version_and_then_by_position(harness, later, seen, is_repeated):
+    app = shop()
+    app.message(key="id", version="sequence")(Event)
+    applied, unknown = into_list(app, classes=[Event]), {"retried"}
+
+    @app.sources["erp"].listener(URL, "q", id=lambda body, headers: body.decode())
+    def decode(body, headers):
+        if (event := from_json(app, Event, body)).state in unknown:
+            raise ValueError("unknown state")
+        return event
+
+    exchange = harness(app)
+    bodies = [
+        json.dumps({"id": 7, "sequence": n, "state": state})
+        for n, state in [(2, "retried"), *zip(later, map(str, later))]
+    ]
+    for body in bodies:
+        exchange.deliver("q", body)
+        exchange.drain()
+    assert len(exchange.failures()) == 1
+    unknown.clear()
+    if is_repeated:
+        exchange.deliver("q", bodies[0])
+    else:
+        (review := Review(exchange._context)).decide("retry", review.chosen(Selection(["erp"])))
+    exchange.drain()
+    assert [event.state for event in applied] == seen and not exchange.failures()
+
+
 class Falsy(Exception):
     def __len__(self):
         return 0
