@@ -16,8 +16,9 @@ from django.conf import settings
 from django.db import IntegrityError, OperationalError, close_old_connections, connection, connections, transaction
 from django.db.backends.signals import connection_created
 from django.db.models.functions import ExtractHour
+from starlette.testclient import TestClient
 
-from restante import AsyncPublisher, Defer, Publisher, Retry, Topology, TopologyError
+from restante import AsyncPublisher, Defer, Publisher, Retry, Topology, TopologyError, Webhooks
 from restante.django import Django
 from restante.testing import Harness
 from restante.topology.errors import UsageError
@@ -439,3 +440,18 @@ def test_publishers_that_could_not_join_a_transaction_are_refused(project):
         AsyncPublisher(app, "erp")
     with pytest.raises(UsageError, match="leave url= out"):
         Publisher(app, "erp", url="http://127.0.0.1", token="unused")
+
+
+def test_webhooks_of_a_django_source_go_through_its_outbox_in_order(project, harness):
+    seen = []
+    app = exchange(lambda customer, ctx: seen.append(customer), source=Django())
+    webhook = app.sources["erp"].webhook(
+        "/in", verify=lambda body, headers: True, id=lambda body, headers: body.decode()
+    )
+    webhook(lambda body, headers: Customer(1, body.decode()))
+    client, out = TestClient(Webhooks(app, "erp")), Publisher(app, "erp")
+    assert client.post("/in", content="first").status_code == 200
+    out.publish(Customer(1, "second"))
+    assert [client.post("/in", content=body).status_code for body in ("third", "first")] == [200, 200]
+    harness(app).drain()
+    assert seen == [Customer(1, "first"), Customer(1, "second"), Customer(1, "third")]

@@ -54,6 +54,14 @@ def half_typed(orders: list[Order], ctx: Context[sqlite3.Connection]) -> None:
 async def both(message: Customer | Order, ctx: Context) -> None:
     assert_type(ctx.db, Any)
 
+class AsyncConnection:
+    async def execute(self, sql: str) -> None: ...
+
+@mail.handler(Order, on="delete")
+async def awaited(key: int, ctx: Context[AsyncConnection]) -> None:
+    await ctx.session.flush()
+    await ctx.db.execute("")
+
 @crm.handler(Order, on="delete")
 def delete(key: int, ctx: Context) -> None: ...
 
