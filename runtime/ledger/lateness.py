@@ -16,8 +16,8 @@ from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.parents import unmet
 from restante.runtime.ledger.queues import TimerKind
 from restante.runtime.ledger.records import Head, Kind, LastVersion, Objects
-from restante.runtime.ledger.transitions import DISCARDED, ORPHANED, READY, WAITING, State
-from restante.runtime.messages.frames import DELETE, FILTERED, Version
+from restante.runtime.ledger.transitions import DISCARDED, FAILED, ORPHANED, READY, WAITING, State
+from restante.runtime.messages.frames import DELETE, FILTERED, PUT, Version
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.scales import is_older
 
@@ -72,18 +72,27 @@ def is_gone(ledger: Ledger, object_id: ObjectId) -> bool:
         return False
     if head := ledger.heads.get(object_id):
         plan = ledger.plan.classes.get(object_id.name)
-        if plan and plan.findable and ledger.present.get(object_id) is None:  # the target may have it from before
-            return False
+        if plan and plan.findable and head.state is not ORPHANED and ledger.present.get(object_id) is None:
+            return False  # a lookup may yet find it in the target
         ops = (message.op for _, message in ledger.messages(head))
         return _counts(ledger, object_id.name, head.op) and all(op in (DELETE, FILTERED) for op in ops)
     return (last := ledger.last_versions.get(object_id)) is not None and last.op in (DELETE, FILTERED)
 
 
+def is_outdated_delete(ledger: Ledger, head: Head) -> bool:
+    """The target may refuse a delete for the children of a later version, which have come before it."""
+    return head.op == DELETE and head.state is FAILED and any(each.op == PUT for _, each in ledger.behind(head))
+
+
+def is_stranded(ledger: Ledger, head: Head) -> bool:
+    return head.state is ORPHANED and any(is_gone(ledger, parent) for parent in unmet(ledger, head))
+
+
 def must_give_way(ledger: Ledger, object_id: ObjectId, head: Head) -> bool:
     """Whether a head may be waiting for an event that came too late, so that only its own later versions can help."""
-    gone = [parent for parent in unmet(ledger, head) if is_gone(ledger, parent)]
     if head.state is ORPHANED:
-        return bool(gone) or head.note.kind in (Kind.CYCLE, Kind.BLOCKED)
+        return is_stranded(ledger, head) or head.note.kind in (Kind.CYCLE, Kind.BLOCKED)
+    gone = [parent for parent in unmet(ledger, head) if is_gone(ledger, parent)]
     if gone and all(parent.name in ledger.coming for parent in gone):  # what is coming may make them again
         queueing.start_timer_after(ledger, object_id.name, _SECOND_LOOK, TimerKind.SUPERSEDE, [object_id])
         return False

@@ -153,6 +153,9 @@ def _supersede(ledger: Ledger, object_id: ObjectId) -> None:
     plan, head = ledger.plan.classes.get(object_id.name), ledger.heads.get(object_id)
     if not (plan and head and head.queue) or object_id in ledger.running:
         return
+    if plan.scale and lateness.is_outdated_delete(ledger, head):
+        settle(ledger, [object_id], SUPERSEDED)
+        return
     if not (plan.latest_wins or (plan.scale and lateness.must_give_way(ledger, object_id, head))):
         return
     choice = versions.choose(ledger, object_id, head)

@@ -50,8 +50,10 @@ def the_target_is_right(world, stuck):
     if promises.is_restored or config.delivery.may_lose:
         return
     healthy = [family for family in ((0,) if world.is_poisoned else (0, 1)) if world.accepted.can_be_applied(family)]
-    if "shuffled" in config:  # a parent's delete may come before its children's, and then it cascades
-        healthy = [family for family in healthy if family not in promises.spoiled]
+    if "shuffled" in config:
+        # A parent's delete may come before its children's, and cascade. Or the update that opens a cycle is late.
+        knotted = {obj.family for obj in stuck if _is_in_a_cycle(rows, obj) and not world.application.rows.get(obj)}
+        healthy = [family for family in healthy if family not in promises.spoiled | knotted]
     if any("nothing says which may refer" in finding.sentence for finding in stuck.values()):
         is_open = "old_rows" in config and ("tree" in config or "loop" in config) and not config.deleted_last
         require(is_open, 5, "deletes whose order is known were refused: {}", stuck)
@@ -66,6 +68,13 @@ def the_target_is_right(world, stuck):
                 world.accepted.final_rows(family),
             )
             require(own == wanted, 9, "the target has {}, and the source {}", own, wanted)
+
+
+def _is_in_a_cycle(rows, obj):
+    above = set(parents_of(obj, rows.get(obj)))
+    for _ in rows:
+        above |= {parent for each in above for parent in parents_of(each, rows.get(each))}
+    return obj in above
 
 
 def _is_not_stuck_in_vain(world, last, finding):

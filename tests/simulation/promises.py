@@ -148,7 +148,8 @@ class Promises:
         obj, config = entry.obj, self._config
         if not (self._may_skip(obj) or config.may_lose(obj.name)):
             for earlier in self._to_come(obj):
-                is_idle = earlier.removes and not self._rows.get(obj)
+                may_have_failed = "versions" in config and entry.row  # a failed delete gives way to a later put
+                is_idle = earlier.removes and (may_have_failed or not self._rows.get(obj))
                 is_skipped = self.first_new <= earlier.position < entry.position
                 require(is_idle or not is_skipped, 3, "{} took effect before {}", entry, earlier)
         self.reached[obj] = max(entry.position, self.reached.get(obj, -1))

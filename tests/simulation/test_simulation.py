@@ -56,6 +56,11 @@ def test_shared_keys_keep_their_order_when_another_node_is_restored_and_its_cloc
     simulate(seed, wanted=["restore", "link", "clock_steps", "shared_scope", "deletes"], unwanted=APART)
 
 
+@pytest.mark.parametrize("seed", [540, 616], ids=["a child of a stranded parent", "a delete under newer children"])
+def test_shuffled_events_strand_nothing(seed):
+    simulate(seed, wanted=["shuffled", "deletes", "loop", "tree"])
+
+
 @pytest.mark.parametrize("feature", FEATURES)
 def test_every_promise_holds_with_each_feature(feature):
     for seed in range(1000, 1003):
