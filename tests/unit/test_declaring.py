@@ -19,8 +19,8 @@ from tests.support import Customer, Line, into_list, shop, shop_schema, status_o
 
 def test_the_public_names():
     assert " ".join(package.__all__) == (
-        "Cluster Context DELETED Defer Deletion Delivery Headers InvalidMessage MissingParent Publisher Ref Reject "
-        "RestanteError Retry StoreFull Topology TopologyError Unavailable Webhooks from_json parse_json"
+        "AsyncPublisher Cluster Context DELETED Defer Deletion Delivery Headers InvalidMessage MissingParent Publisher "
+        "Ref Reject RestanteError Retry StoreFull Topology TopologyError Unavailable Webhooks from_json parse_json"
     )
     assert all(getattr(package, name) for name in package.__all__)
 
