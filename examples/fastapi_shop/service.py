@@ -1,4 +1,4 @@
-"""The shop's web service: `uvicorn service:api`. It needs no running cluster."""
+"""The shop's web service, which needs no running cluster. Once demo.py has made the tables: `uvicorn service:api`."""
 
 from decimal import Decimal
 

@@ -76,7 +76,8 @@ def test_the_books_end_right_under_kills(example):
     assert "Each of 180 orders" in demo.check(200)
     events, status = sum(len(demo.history(order)) for order in range(200)), StatusReader(demo.app).read()
     assert status.total("applied", "superseded") == 180 + events and status.total("superseded")
-    assert status.total("duplicate") == events and not status.total("failed", "waiting", "queued")
+    assert status.sources["provider"].classes["Payment"]["duplicate"] == events
+    assert not status.total("failed", "waiting", "queued")
 
 
 def test_the_django_warehouse_ends_right_under_kills(example):

@@ -208,5 +208,6 @@ def test_run_serves_webhooks_beside_a_console_that_stays_shut_and_a_crash_does_n
         actions = ["/sources/erp/Customer", *(f"/api/{name}" for name in ("retry", "discard", "pause", "resume"))]
         assert {client.get(path).status_code for path in looks} == {401}
         assert {post(client, {"id": 2}, path=path) for path in actions} == {401}
-    assert "3 times" in failures(app)[0].error and status_of(app).total("duplicate") == 2
+    repeats = status_of(app).sources["erp"].classes["Customer"]["duplicate"]  # a crash may add some at the receiver
+    assert "3 times" in failures(app)[0].error and repeats == 2
     assert "serves no webhook" not in run.output

@@ -57,7 +57,7 @@ async def both(message: Customer | Order, ctx: Context) -> None:
 class AsyncConnection:
     async def execute(self, sql: str) -> None: ...
 
-@mail.handler(Order, on="delete")
+@mail.handler(Customer, on="delete")
 async def awaited(key: int, ctx: Context[AsyncConnection]) -> None:
     await ctx.session.flush()
     await ctx.db.execute("")
