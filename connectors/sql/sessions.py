@@ -16,6 +16,17 @@ class GuardedSession(Session):
     def rollback(self) -> NoReturn:
         refuse("session.rollback()")
 
+    def close(self) -> None:
+        """SQLAlchemy would drop what has not been flushed, and the handler has no commit to write it with."""
+        self.flush()
+        super().close()
+
+    def abandon(self) -> None:
+        super().close()
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        self.abandon() if error else self.close()
+
 
 def leave_transactions_open(dialect: Dialect) -> None:
     """The pool and the session end transactions of their own accord. The call's savepoint does that for them."""

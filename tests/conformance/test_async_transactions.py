@@ -175,9 +175,15 @@ def test_the_session_is_async_and_is_flushed_in_the_transaction(db, harness):
             await ctx.session.execute(text("SELECT pg_sleep(600)"))
         elif id_ == 4:
             await sessions[0].execute(text("SELECT 1"))
+        elif id_ == 6:
+            ctx.session.execute(text("SELECT 1"))
+        elif id_ == 7:
+            async with ctx.session as session:
+                session.add(Once(id=70))
 
-    errors = errors_of(harness(exchange(db, then, timeout=1)), db, 6)
-    assert sorted(errors) == [1, 2, 3, 4] and db.column("SELECT id FROM once ORDER BY id") == [0, 5]
+    errors = errors_of(harness(exchange(db, then, timeout=1)), db, 8)
+    assert sorted(errors) == [1, 2, 3, 4, 6] and db.column("SELECT id FROM once ORDER BY id") == [0, 5, 7, 70]
+    assert "add the missing `await`" in errors[6]
     assert "duplicate key" in errors[1] and "refuses session.commit()" in errors[2] and "more than 1 s" in errors[3]
 
 

@@ -259,6 +259,22 @@ def test_the_last_flush_of_a_session_sees_the_calls_context_variables(play, new_
     assert seen == [0, 1, 2, 3]
 
 
+def test_a_session_that_the_handler_closes_has_written_all(play, new_db):
+    class Base(DeclarativeBase):
+        pass
+
+    class Note(Base):
+        __tablename__ = "notes"
+        id: Mapped[int] = mapped_column(primary_key=True)
+
+    def handle(customer, ctx):
+        with ctx.session as session:
+            session.add(Note(id=customer.id))
+
+    play(handled_by(handle, db := new_db("sqlite", DEFERRED)))
+    assert db.column("SELECT id FROM notes ORDER BY id") == [0, 1, 2, 3]
+
+
 UNFINISHED = {
     "coroutine": lambda: asyncio.sleep(0),
     "generator": lambda: (n for n in range(3)),

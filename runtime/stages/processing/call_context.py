@@ -46,11 +46,11 @@ class LookupContext:
             try:
                 result = await calling.call_async(function, given, self)
                 if self._async_session is not None:
-                    await self._async_session.flush()
+                    await self._async_session.finish()
                 return result
             finally:
                 if self._async_session is not None:
-                    await self._async_session.close()
+                    await self._async_session.abandon()
 
     @property
     def db(self) -> Any:

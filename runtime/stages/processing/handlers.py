@@ -63,7 +63,7 @@ class HandlerJob(Job):
                 calling.call_within(variables, ctx.open_session.flush, ())  # its listeners belong to the call
         finally:
             if ctx.open_session is not None:
-                ctx.open_session.close()
+                ctx.open_session.abandon()
         if ctx.memos or ctx.follow_ups:
             self._keep(span, ctx)
         return blocked

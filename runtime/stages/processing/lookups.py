@@ -82,7 +82,7 @@ def _exists(worker_context: WorkerContext, batch: LookupBatch, at: int, memos: d
                 is_there = bool(calling.call(target.wrapped(finder) if target else finder, typed, ctx))
         finally:
             if ctx.open_session is not None:
-                ctx.open_session.close()
+                ctx.open_session.abandon()
         if worker_context.target:
             worker_context.target.undo()  # whatever it has set
     except BaseException as error:
