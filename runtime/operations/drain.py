@@ -11,11 +11,13 @@ from restante.runtime.scheduling.pauses import Pause
 from restante.runtime.scheduling.pool import Worker
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import local_pool, node
+from restante.topology.app import Topology
 from restante.topology.errors import RestanteError
 from restante.topology.policies import Retry
 
 PATIENCE = 30.0  # seconds without a target, or with a store that fails
 _REST_SECONDS = 1.0
+_MOST_ECHOES = 10  # or beside an application that keeps writing a drain would never end
 
 
 class _Progress(NamedTuple):
@@ -26,6 +28,12 @@ class _Progress(NamedTuple):
 def _has_any_to_look_at(status: Status, receiver: str) -> bool:
     timers = status.receivers[receiver].summary.timers
     return bool(status.counts(receiver)["waiting"]) or any(queue.kind is TimerKind.POLL for queue in timers)
+
+
+def _has_echo(app: Topology) -> bool:
+    """Whether a handler writes to a source's database, and so may publish after that source's feeds have caught up."""
+    read = {source.database.location for source in app.sources.values() if source.database}
+    return any(each.handlers and each.database and each.database.location in read for each in app.receivers.values())
 
 
 class Audits:
@@ -72,9 +80,11 @@ class Drain:
         self.status = self._reader.read()
         self.has_just_asked = False  # for a last look
         self._has_feeds = any(source.feed_names for source in context.app.sources.values())
+        self._echoes_left = _MOST_ECHOES * _has_echo(context.app)
         self._ask_to_catch_up()
 
     def _ask_to_catch_up(self) -> None:
+        self._applied_when_asked = self.status.total("applied")
         context, self._token = self._context, secrets.randbits(62) + 1
         self._may_rest_at, self._has_rested = None, False
         if context.layout.other_nodes or self._has_feeds:
@@ -97,6 +107,10 @@ class Drain:
     def is_done(self) -> bool:
         """Looks once. Raises RestanteError if waiting longer is useless."""
         if not self._looks_done():
+            return False
+        if self._echoes_left and self.status.total("applied") != self._applied_when_asked:
+            self._echoes_left, self.has_just_asked = self._echoes_left - 1, True
+            self._ask_to_catch_up()
             return False
         # A follow-up moves against the order of reading, so one look may miss it.
         has_follow_ups = any(source.has_follow_ups for source in self._context.app.sources.values())

@@ -379,7 +379,7 @@ def test_a_publisher_goes_on_after_its_connection_was_dropped(project):
 def test_what_a_handler_publishes_to_its_own_alias_commits_with_the_call(project, harness):
     def handle(customer, ctx):
         project.Entry.objects.create(number=customer.id)
-        if customer.id < 10:
+        if customer.id < 50:
             out.publish(Customer(customer.id + 10))
         if customer.id == 2:
             raise ValueError("no")
@@ -387,8 +387,7 @@ def test_what_a_handler_publishes_to_its_own_alias_commits_with_the_call(project
     out = Publisher(app := exchange(handle, source=Django()), "erp")
     test = harness(app)
     assert list(delivered(test, 1, 2)) == [2]
-    test.drain()
-    assert project.numbers() == [1, 11]
+    assert project.numbers() == [1, 11, 21, 31, 41, 51]
 
 
 def test_a_test_database_takes_the_place_of_the_declared_one(project, harness, new_db, kind):
