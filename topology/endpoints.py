@@ -153,6 +153,7 @@ class Source:
         settle: float = 5,
         marker: str | None = None,
         repeats: Literal["read", "skip"] | None = None,
+        late: Literal["hold", "read"] = "hold",
     ) -> None:
         """Publishes the rows of each CSV, TSV, JSON, JSON Lines or xlsx file that matches a glob pattern, once.
 
@@ -166,11 +167,13 @@ class Source:
             raise TopologyError(f"{role} has the pattern {brief(pattern)}; give one for files, such as 'drop/*.csv'.")
         if marker is not None and (not isinstance(marker, str) or not marker or "/" in marker):
             raise TopologyError(f"{role} has marker={brief(marker)}; give the end of a name, such as '.done'.")
+        if late not in ("hold", "read"):
+            raise TopologyError(f"{role} has late={brief(late)}; give 'hold' or 'read'.")
         if repeats not in (None, "read", "skip"):
             raise TopologyError(f"{role} has repeats={brief(repeats)}; give 'read' or 'skip'.")
         options = FileOptions(encoding, delimiter, decimal, dates, sheet, dict(columns or {}), ignore_unknown)
         options.check(declared)
-        drop = Drop(str(pattern), self.home, options, seconds("files(settle=)", settle), marker, repeats)
+        drop = Drop(str(pattern), self.home, options, seconds("files(settle=)", settle), marker, repeats, late)
         if any(other.pattern == drop.pattern for other in self.drops.get(declared.name, ())):
             raise TopologyError(f"{role}, with {drop.pattern!r}, is declared twice; keep one.")
         self.drops.setdefault(declared.name, []).append(drop)

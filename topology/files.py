@@ -73,6 +73,7 @@ class Drop:
     settle: float
     marker: str | None
     repeats: str | None
+    late: str
 
 
 def files_feed(name: str) -> str:

@@ -6,6 +6,7 @@ Invariants:
 2. The cursor counts that file's rows, and commits with their messages and failures.
 3. No row is published before the whole file has been found readable.
 4. What is known of finished files is stored by name and by digest, outside the cursor.
+5. That a file was refused or held is stored before any later file is read.
 """
 
 import hashlib
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 
 from restante.connectors.commits import Part, joined
 from restante.connectors.folders import copies, watching
+from restante.connectors.folders.lateness import PassedOver, Turn, is_late
 from restante.connectors.folders.versions import Content, Hold, Read, Skip, Version, decide
 from restante.connectors.folders.watching import Found, Stamp
 from restante.runtime.faults.halving import isolating
@@ -40,6 +42,11 @@ _WAS_CUT = (
     "The file grew after it had been read, in the middle of this row, so a part of the row was taken for the whole. "
     "Check the target for that, and retry to publish the whole row. Give files() marker= or a longer settle=."
 )
+_LATE = (
+    "{name} is not read: its turn came before that of {latest}, which has been read, so it could overwrite newer "
+    "values. Remove it, or take out the rows that are out of date. Once it shows here as it should be, touch it to "
+    "have it read as the newest. If the order of files does not matter, give files() late='read'."
+)
 
 
 class Reading(Record, frozen=True):
@@ -56,6 +63,7 @@ class Cursor(Record, frozen=True):
     serial: int = 0  # of commits, which tells whether one that was in doubt went through
     newest: str = ""  # the digest of the last file that had rows
     reading: Reading | None = None
+    latest: Turn | None = None  # of the last file that had rows and was not late
 
 
 class _Sighting(NamedTuple):
@@ -66,7 +74,7 @@ class _Sighting(NamedTuple):
     problem: str = ""  # why it cannot be read, as long as it stays as it is
 
 
-_cursor, _version = reader(Cursor), reader(Version)
+_cursor, _version, _passed_over = reader(Cursor), reader(Version), reader(PassedOver)
 
 
 class DroppedFiles:
@@ -154,29 +162,47 @@ class DroppedFiles:
         self._sightings[file.name] = seen._replace(problem=problem, next_look=self._clock() + seconds)
 
     def _take(self, file: Found) -> Iterator[Pulled]:
-        (stored,) = self._known.look_up(self._feed, [_key(file.name)])
-        last = stored and _version(stored)
+        stored, noted = self._known.look_up(self._feed, [_key(file.name), _passed_key(file)])
+        last, passed = stored and _version(stored), noted and _passed_over(noted)
         try:
             if not (content := copies.take(file, self._copy, last)):
                 return
             (twin,) = self._known.look_up(self._feed, [content.digest])
             verdict = decide(safe(file.name), content, last, twin, self._cursor.newest, file.drop.repeats)
             if isinstance(verdict, Hold):
-                text = (
-                    f"{file.name} is not read: it equals {verdict.same_as}, and other files were read after that one."
-                )
-                self._put_off(file, f"{text} Remove it, or give files() repeats='read' or repeats='skip'.")
+                self._put_off(file, _repeated(file, verdict))
                 return
             is_unchanged = last and last.digest == content.digest
             rows = last.rows if is_unchanged else (yield from self._count(file))
         except Malformed as error:
             self._put_off(file, f"{located(file.name, 1, error)} Nothing of it was read.")
+            yield from self._pass_over(file, passed)
             return
         except OSError as error:
             self._put_off(file, f"{file.name} cannot be read, or copied to the data folder: {error}.", 5)
+            if not isinstance(error, FileNotFoundError):
+                yield from self._pass_over(file, passed)
             return
+        if isinstance(verdict, Read) and rows > verdict.start:
+            is_touched = passed and passed.is_touched(content.digest, file.stamp.modified_ns)
+            turn, latest = passed.turn if passed and not is_touched else _turn(file), self._cursor.latest
+            if not is_late(turn, latest, has_waited=bool(passed or file.drop.marker) and not is_touched):
+                self._cursor = replace(self._cursor, latest=_turn(file))
+            elif latest and self._holds_late(file):
+                self._put_off(file, _LATE.format(name=file.name, latest=latest.name))
+                held = PassedOver(turn, content.digest, file.stamp.modified_ns)
+                yield Pulled(sent=[(self._feed, {_passed_key(file): held})])
+                return
         del self._sightings[file.name]
-        yield from self._begin(file, content, rows, verdict)
+        yield from self._begin(file, content, rows, verdict, was_passed_over=bool(passed))
+
+    def _pass_over(self, file: Found, passed: PassedOver | None) -> Iterator[Pulled]:
+        if not passed:
+            yield Pulled(sent=[(self._feed, {_passed_key(file): PassedOver(_turn(file))})])
+
+    def _holds_late(self, file: Found) -> bool:
+        """Under `version=`, the receivers leave out the rows that are old."""
+        return file.drop.late == "hold" and not self._drafter.codec(self._name).declared.version
 
     def _count(self, file: Found) -> Generator[Pulled, None, int]:
         rows = 0
@@ -185,9 +211,13 @@ class DroppedFiles:
             yield Pulled()  # lets the worker's other feeds take a turn
         return rows
 
-    def _begin(self, file: Found, content: Content, rows: int, verdict: Read | Skip) -> Iterator[Pulled]:
+    def _begin(
+        self, file: Found, content: Content, rows: int, verdict: Read | Skip, *, was_passed_over: bool
+    ) -> Iterator[Pulled]:
         version, name = Version(tuple(file.stamp), content.size, content.digest, rows), safe(file.name)
         known: dict[str, Any] = {_key(file.name): version}
+        if was_passed_over:
+            known[_passed_key(file)] = None
         if isinstance(verdict, Skip):
             if verdict.same_as != name:
                 log.warning("%s is skipped: it equals %s, which has been read.", name, verdict.same_as)
@@ -254,6 +284,22 @@ class DroppedFiles:
             rest = rest[1:]
         if rest:
             yield from isolating(rest, attempt, InvalidMessage, blame)
+
+
+def _repeated(file: Found, hold: Hold) -> str:
+    if hold.same_as == safe(file.name):
+        cause = "it has gone back to content that it had earlier, and other content was read in between"
+    else:
+        cause = f"it equals {hold.same_as}, and other files were read after that one"
+    return f"{file.name} is not read: {cause}. Remove it, or give files() repeats='read' or repeats='skip'."
+
+
+def _turn(file: Found) -> Turn:
+    return Turn(safe(file.name), file.stamp.modified_ns, file.stamp.changed_ns)
+
+
+def _passed_key(file: Found) -> str:
+    return _key(f"{file.name}\0passed over")  # no file has such a name
 
 
 def _key(name: str) -> str:

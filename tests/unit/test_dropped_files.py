@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,11 @@ def drop(name, *ids, text=None):
 def append(name, text):
     with Path("drop", name).open("a") as file:
         file.write(text)
+
+
+def touch(name, seconds=1):
+    later = time.time() + seconds
+    os.utime(Path("drop", name), (later, later))
 
 
 def ids(seen):
@@ -148,6 +154,9 @@ def test_a_file_that_is_open_for_writing_waits_and_holds_up_no_other(watch):
         run.advance(65)
         assert ids(seen) == [2] and f"process {os.getpid()} has it open" in problems(run)
     run.advance(2)
+    assert ids(seen) == [2] and "its turn came before" in problems(run)
+    touch("a.csv")
+    run.advance(3)
     assert ids(seen) == [2, 1] and not problems(run)
 
 
@@ -220,7 +229,7 @@ def test_a_bad_row_fails_alone_and_never_overwrites_a_later_one(watch):
     ids=["encoding", "cut short", "header"],
 )
 def test_a_file_that_cannot_be_read_shows_and_holds_up_no_other(watch, data, says):
-    run, seen = watch()
+    run, seen = watch(late="read")
     Path("drop/a").write_bytes(data)
     drop("b.csv", 9)
     with pytest.raises(RestanteError, match=says):
@@ -229,6 +238,58 @@ def test_a_file_that_cannot_be_read_shows_and_holds_up_no_other(watch, data, say
     drop("a", 1)
     run.drain()
     assert ids(seen) == [9, 1]
+
+
+@pytest.mark.parametrize("cause", ["option", "corrected", "marker", "old date"])
+def test_a_late_file_is_held_until_it_is_touched(watch, cause):
+    run, seen = watch(marker=".done" if cause == "marker" else None)
+    if cause != "old date":
+        drop("mon.csv", text="id,email\n1,old\n" if cause == "marker" else "id,email,colour\n1,old,red\n")
+        touch("mon.csv", -100)
+    drop("tue.csv", text="id,email\n1,new\n")
+    if cause == "marker":
+        drop("tue.csv.done")
+    run.advance(2)
+    if cause == "option":
+        run._context.app.sources["erp"].drops.update(watching(ignore_unknown=True)[0].sources["erp"].drops)
+    elif cause == "marker":
+        drop("mon.csv.done")
+    else:
+        drop("mon.csv", text="id,email\n1,old\n")
+        touch("mon.csv", -100 if cause == "old date" else 1)
+    for _ in range(2):
+        restart(run)
+        with pytest.raises(RestanteError, match=r"mon.csv is not read: its turn came before that of .*tue.csv"):
+            run.drain()
+    assert seen == [Customer(1, "new")]
+    touch("mon.csv", 2)
+    if cause == "marker":
+        touch("mon.csv.done", 60)
+    run.drain()
+    drop("mon.csv", 2), touch("mon.csv", 3)
+    run.advance(2)
+    assert seen[1:] == [Customer(1, "old"), Customer(2, "a2")] and not problems(run)
+
+
+def test_a_refused_file_that_none_has_overtaken_is_read_when_corrected(watch):
+    run, seen = watch()
+    drop("b.csv", 1), touch("b.csv", 3600)
+    run.drain()
+    drop("a.csv", text="id,mail\n2,a\n")
+    time.sleep(0.02)  # file times are coarse
+    touch("a.csv")
+    run.advance(2)
+    drop("a.csv", 2)
+    run.drain()
+    assert ids(seen) == [1, 2]
+
+
+def test_a_file_that_returns_to_its_earlier_content_says_so(watch):
+    run, _ = watch()
+    for id in (1, 22, 1):
+        drop("a.csv", id)
+        run.advance(2)
+    assert "a.csv is not read: it has gone back to content that it had earlier" in problems(run)
 
 
 def test_a_missing_folder_shows(watch):
@@ -243,7 +304,7 @@ def test_the_cursor_does_not_grow_with_the_files(watch):
     for id in range(50):
         drop(f"{id}.csv", id)
     (feed,) = run.drain().sources["erp"].feeds.values()
-    assert len(seen) == 50 and len(feed.cursor) < 100
+    assert len(seen) == 50 and len(feed.cursor) < 100 + len(str(Path("drop/49.csv").absolute()))
 
 
 def watching_app():
