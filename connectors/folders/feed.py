@@ -162,7 +162,7 @@ class DroppedFiles:
         self._sightings[file.name] = seen._replace(problem=problem, next_look=self._clock() + seconds)
 
     def _take(self, file: Found) -> Iterator[Pulled]:
-        stored, noted = self._known.look_up(self._feed, [_key(file.name), _passed_key(file)])
+        stored, noted = self._known.look_up(self._feed, [_key(file.name), _passed_key(safe(file.name))])
         last, passed = stored and _version(stored), noted and _passed_over(noted)
         try:
             if not (content := copies.take(file, self._copy, last)):
@@ -185,20 +185,24 @@ class DroppedFiles:
             return
         if isinstance(verdict, Read) and rows > verdict.start:
             is_touched = passed and passed.is_touched(content.digest, file.stamp.modified_ns)
-            turn, latest = passed.turn if passed and not is_touched else _turn(file), self._cursor.latest
-            if not is_late(turn, latest, has_waited=bool(passed or file.drop.marker) and not is_touched):
+            is_new = is_touched or (passed and passed.was_read and verdict.start > 0)  # appended rows are new
+            turn, latest = passed.turn if passed and not is_new else _turn(file), self._cursor.latest
+            if not is_late(turn, latest, has_waited=bool(passed or file.drop.marker) and not is_new):
                 self._cursor = replace(self._cursor, latest=_turn(file))
             elif latest and self._holds_late(file):
                 self._put_off(file, _LATE.format(name=file.name, latest=latest.name))
                 held = PassedOver(turn, content.digest, file.stamp.modified_ns)
-                yield Pulled(sent=[(self._feed, {_passed_key(file): held})])
+                yield Pulled(sent=[(self._feed, {_passed_key(safe(file.name)): held})])
                 return
         del self._sightings[file.name]
-        yield from self._begin(file, content, rows, verdict, was_passed_over=bool(passed))
+        is_settled = passed and (isinstance(verdict, Read) or not passed.was_read)
+        yield from self._begin(file, content, rows, verdict, was_passed_over=bool(is_settled))
 
     def _pass_over(self, file: Found, passed: PassedOver | None) -> Iterator[Pulled]:
-        if not passed:
-            yield Pulled(sent=[(self._feed, {_passed_key(file): PassedOver(_turn(file))})])
+        if not passed or passed.was_read:
+            yield Pulled(
+                sent=[(self._feed, {_passed_key(safe(file.name)): PassedOver(passed.turn if passed else _turn(file))})]
+            )
 
     def _holds_late(self, file: Found) -> bool:
         """Under `version=`, the receivers leave out the rows that are old."""
@@ -217,7 +221,7 @@ class DroppedFiles:
         version, name = Version(tuple(file.stamp), content.size, content.digest, rows), safe(file.name)
         known: dict[str, Any] = {_key(file.name): version}
         if was_passed_over:
-            known[_passed_key(file)] = None
+            known[_passed_key(safe(file.name))] = None
         if isinstance(verdict, Skip):
             if verdict.same_as != name:
                 log.warning("%s is skipped: it equals %s, which has been read.", name, verdict.same_as)
@@ -252,7 +256,9 @@ class DroppedFiles:
             yield from ((file, batch) for batch in file.batches())
 
     def _read(self, reading: Reading) -> Iterator[Pulled]:
-        passed = 0
+        passed, stamp = 0, Stamp(*reading.version.stamp)
+        turn = Turn(reading.name, stamp.modified_ns, stamp.changed_ns)
+        flawed = {_passed_key(reading.name): PassedOver(turn, was_read=True)}
         try:
             for file, batch in self._batches(reading.name, reading.pattern):
                 rest = range(max(0, reading.done - passed), len(batch.rows))
@@ -263,7 +269,10 @@ class DroppedFiles:
                 for size, drafts, failed in joined(self._parts(reading, file, batch, rest)):
                     reading = replace(reading, done=reading.done + size, is_next_cut=False)
                     self._cursor = replace(self._cursor, reading=reading)
-                    yield Pulled([(self._name, failed)] if failed else (), drafts)
+                    if failed:
+                        yield Pulled([(self._name, failed)], drafts, sent=[(self._feed, flawed)])
+                    else:
+                        yield Pulled((), drafts)
         except Malformed as error:  # the class or the options have changed since the file was checked
             raise self._halt(reading, f"it cannot be read ({error})") from None
         self._cursor = replace(self._cursor, reading=None)
@@ -298,8 +307,8 @@ def _turn(file: Found) -> Turn:
     return Turn(safe(file.name), file.stamp.modified_ns, file.stamp.changed_ns)
 
 
-def _passed_key(file: Found) -> str:
-    return _key(f"{file.name}\0passed over")  # no file has such a name
+def _passed_key(name: str) -> str:
+    return _key(f"{name}\0passed over")  # no file has such a name
 
 
 def _key(name: str) -> str:

@@ -12,11 +12,12 @@ class Turn(Record, frozen=True):
 
 
 class PassedOver(Record, frozen=True):
-    """A file that was refused or held. It keeps its first turn, since a correction does not make its rows newer."""
+    """A file that was refused or held, or had bad rows. It keeps its turn: a correction does not make rows newer."""
 
     turn: Turn
     held_digest: str = ""  # these two are as they were when it was last held for being late
     held_ns: int = 0
+    was_read: bool = False  # only its bad rows were passed over
 
     def is_touched(self, digest: str, modified_ns: int) -> bool:
         return digest == self.held_digest and modified_ns != self.held_ns

@@ -271,6 +271,20 @@ def test_a_late_file_is_held_until_it_is_touched(watch, cause):
     assert seen[1:] == [Customer(1, "old"), Customer(2, "a2")] and not problems(run)
 
 
+@pytest.mark.parametrize(
+    ("rows", "applied"), [((1, 2), [1, 3]), ((1, "x", 2), [1, 3, 2])], ids=["corrected", "appended"]
+)
+def test_a_file_with_bad_rows_keeps_its_turn_unless_it_only_grows(watch, rows, applied):
+    run, seen = watch()
+    drop("a.csv", 1, "x"), touch("a.csv", -100), drop("b.csv", 3)
+    run.drain()
+    touch("a.csv")
+    run.drain()
+    drop("a.csv", *rows), touch("a.csv", 2)
+    run.advance(2)
+    assert ids(seen) == applied and ("its turn came before" in problems(run)) == (2 not in applied)
+
+
 def test_a_refused_file_that_none_has_overtaken_is_read_when_corrected(watch):
     run, seen = watch()
     drop("b.csv", 1), touch("b.csv", 3600)
