@@ -9,14 +9,17 @@ from functools import partial
 from types import NoneType
 from typing import Any
 
+from restante.runtime.files.grids import Flawed
 from restante.runtime.files.notation import TWO_WAYS, Notation, clock_time, date_signs, number_signs
+from restante.runtime.files.number_formats import Formatted
 from restante.runtime.messages.documents import parse_json
 from restante.runtime.messages.shapes.base import Misfit, ReadOptions, each
 from restante.runtime.messages.shapes.records import Record
 from restante.topology.adapters import ABSENT, Field
-from restante.topology.errors import InvalidMessage
+from restante.topology.errors import InvalidMessage, brief
 
 _TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0"], False)
+_TIMES = (datetime.date, datetime.datetime, datetime.time, datetime.timedelta)
 
 
 def _column_of(cell: str) -> re.Pattern[str]:
@@ -54,6 +57,11 @@ class Column:
             self._default = record.filler(field, how)
         self._kind = kind = _kind(field, self._shape.forms)
         self._is_number = kind in (int, float, Decimal)
+        self._is_text = kind is str or (kind is object and str in self._shape.forms)
+        # Pydantic would take a number for Unix time, or for seconds. A field's own validator may know better.
+        validation = record.adapter.validation
+        is_left_to_pydantic = validation is not None and field.name not in validation.free_form
+        self._checks_times = is_left_to_pydantic and kind is not list and not self._shape.forms.isdisjoint(_TIMES)
         parsers: dict[type, Callable[[str], Any]] = {
             **dict.fromkeys((int, float, Decimal), partial(notation.number, is_whole=kind is int)),
             bool: _truth,
@@ -71,7 +79,14 @@ class Column:
         return number_signs(text for text in texts if not text.isdigit()) if self._is_number else date_signs(texts)
 
     def text(self, cell: Any) -> str:
-        """A spreadsheet's typed cell, as a text that has one reading."""
+        """A spreadsheet's typed cell, as a text that has one reading. It is Flawed if there is none."""
+        if isinstance(cell, Formatted):
+            if not self._is_text:
+                return self.text(cell.plain())
+            reason = f"the text that its format {brief(cell.format)} shows is not certain. Enter it as text"
+            return cell.shown() or Flawed.of(str(cell.value), reason)
+        if isinstance(cell, Flawed):
+            return cell
         if isinstance(cell, float):
             text = repr(cell) if self._kind is float else f"{cell:.15g}"  # further digits are binary noise
             is_unclear = TWO_WAYS.match(text) or self._notation.options.decimal == ","
@@ -90,7 +105,11 @@ class Column:
 
     def parsed(self, cells: Sequence[str]) -> list[Any]:
         """What the field's shape has yet to check. ABSENT stands for an empty cell that leaves the default."""
-        return self._converted(cells, self._parsed, lambda: ABSENT)
+        return self._converted(cells, self._checked_times if self._checks_times else self._parsed, lambda: ABSENT)
+
+    def _checked_times(self, texts: list[str]) -> list[Any]:
+        self._shape.read_all(values := self._parsed(texts), self._how._replace(is_new=False))
+        return values
 
     def _converted(
         self, cells: Sequence[str], convert: Callable[[list[str]], list[Any]], default: Callable[[], Any]

@@ -42,6 +42,7 @@ class Grid(NamedTuple):
     rows: Callable[[], Iterator[Row]]  # from the start, without the empty ones
     delimiter: str | None  # None for a spreadsheet, whose cells have types
     head: list[Row]  # the first rows, among which is the header
+    is_padded: bool = False  # spaces stand around the delimiters
 
 
 def _rows(opener: Opener, options: FileOptions, delimiter: str, *, is_padded: bool = False) -> Iterator[Row]:
@@ -50,6 +51,8 @@ def _rows(opener: Opener, options: FileOptions, delimiter: str, *, is_padded: bo
     def lines() -> Iterator[str]:
         nonlocal size, last
         while last := text.readline(MAX_MESSAGE_BYTES + 1):
+            if not size:  # files that were joined each bring their byte order mark
+                last = last.lstrip("\ufeff")
             if (size := size + len(last)) > MAX_MESSAGE_BYTES:
                 raise Malformed("The row does not end within 16 MiB; close its quotes, or split it.", line)
             yield last
@@ -89,6 +92,25 @@ def delimited(opener: Opener, options: FileOptions, headers: Headers) -> Grid:
     rows = partial(_rows, opener, options, delimiter)
     names = head[scores.index(best)].cells if best else ()
     # Spaces belong to a text, unless the header shows that the file pads its cells.
-    if len(names) > 1 and all(name != name.strip() for name in names[1:-1] or names[1:]):
-        rows = partial(rows, is_padded=True)
-    return Grid(rows, delimiter, list(islice(rows(), len(head) or 1)))
+    is_padded = len(names) > 1 and all(name != name.strip() for name in names[1:-1] or names[1:])
+    rows = partial(rows, is_padded=is_padded)
+    return Grid(rows, delimiter, list(islice(rows(), len(head) or 1)), is_padded)
+
+
+def refuse_merged(grid: Grid, line: int, cells: Sequence[str], width: int) -> None:
+    """Raises Malformed for a cell whose lines would be whole rows if its two quotes were text."""
+    delimiter = grid.delimiter or ""
+    is_punctuation = delimiter in ",;" and not grid.is_padded  # as in "Springfield, IL"
+    for at, cell in enumerate(cells):
+        if "\n" in cell:
+            first, *inner, last = cell.replace(f"{delimiter} ", " " if is_punctuation else delimiter).split("\n")
+            whole = [text.count(delimiter) + 1 == width for text in inner if text.strip()]
+            ends = (at + 1 + first.count(delimiter), last.count(delimiter) + len(cells) - at)
+            if ends == (width, width) and 2 * (sum(whole) + 1) > len(whole):
+                raise Malformed(
+                    f'A quote (") in this row is closed on line {line + len(inner) + 1}, and the lines up to there '
+                    'look like rows. If it is text, put its cell in quotes and write it as "". If the lines are one '
+                    "cell, save the file as xlsx or with another delimiter.",
+                    line,
+                )
+            line += cell.count("\n")

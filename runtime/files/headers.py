@@ -1,7 +1,9 @@
 """Finds the header of a table, and the column of each field."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 from restante.runtime.messages.codec import Codec
@@ -16,7 +18,10 @@ SEARCHED_ROWS = 100  # that are not empty
 
 def _loose(name: str) -> str:
     """Makes `Order ID`, `orderId` and `order_id` equal. Signs such as % stay, since they tell columns apart."""
-    return "".join(each for each in unicodedata.normalize("NFKC", name).casefold() if each not in " \t\n_-.\ufeff")
+    name = unicodedata.normalize("NFKC", name).casefold()
+    for sign in " \t\n_-.\ufeff":
+        name = name.replace(sign, "")
+    return name
 
 
 class Headers:
@@ -38,6 +43,16 @@ class Headers:
         self._loose: dict[str, Field | None] = {}  # None where two fields are spelled alike
         for name, field in names:
             self._loose[_loose(name)] = field if self._loose.get(_loose(name), field) is field else None
+        self._any_name = re.compile(f"\0(?:{'|'.join(map(re.escape, self._loose))})\0")
+
+    def may_be_in(self, cells: str) -> bool:
+        """Whether one of these cells, which are joined by zero bytes, may name a field. It is quick for many rows."""
+        return bool(self._any_name.search(_loose(f"\0{cells}\0")))
+
+    def is_repeat(self, row: Sequence[Any], header: Sequence[Any]) -> bool:
+        """Whether the row has the header's columns in the header's order, however it spells them."""
+        own, other = ([self._field(cell) or _loose(str(cell)) for cell in cells] for cells in (row, header))
+        return all(one == two for one, two in zip_longest(own, other, fillvalue=""))
 
     def _field(self, cell: Any) -> Field | None:
         name = str(cell).strip()

@@ -3,11 +3,13 @@
 import csv
 import io
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 from restante.runtime.files.columns import Column
 from restante.runtime.files.content import Batch
-from restante.runtime.files.grids import Flawed, Grid, Row, Unsplit
+from restante.runtime.files.grids import Flawed, Grid, Row, Unsplit, refuse_merged
 from restante.runtime.files.headers import Headers
 from restante.runtime.files.notation import Notation
 from restante.runtime.messages.codec import Codec
@@ -25,10 +27,17 @@ class FlawedCell(InvalidField):
     """The cell's text is not its value, so reading that text again proves nothing."""
 
 
+def _two_headers(first: int, second: int) -> Malformed:
+    text = f"The row is a header, with other columns or another order than that on line {first}"
+    return Malformed(f"{text}; give each table a file of its own.", second)
+
+
 class Table:
     def __init__(self, grid: Grid, headers: Headers, codec: Codec, options: FileOptions, *, is_excerpt: bool) -> None:
         """Raises Malformed if the grid has no header that fits. An excerpt is a row without the rest of its file."""
         self._grid = grid
+        self._headers = headers
+        self._is_excerpt = is_excerpt
         self._codec = codec
         self._options = options
         self._how = ReadOptions(
@@ -48,8 +57,15 @@ class Table:
             for field in codec.record.fields
             if (at := self._positions.get(field.name)) is not None
         }
-        for row in grid.head[: grid.head.index(header)]:
+        above = grid.head[: grid.head.index(header)]
+        for row in above[:-1]:  # the rows below such a one would be skipped as titles
+            if self._is_header(row.cells):
+                raise _two_headers(row.line, header.line)
+        for row in above:
             self._refuse_data(row)
+
+    def _is_header(self, cells: Cells) -> bool:
+        return self._headers.score(cells) > max(1, len(self._columns) // 2)
 
     def _refuse_data(self, above: Row) -> None:
         """What stands above the header is skipped as a title, which a row of data must not be."""
@@ -62,6 +78,26 @@ class Table:
             raise Malformed(f"{text}; move it below, or remove it.", above.line)
 
     def batches(self) -> Iterator[Batch]:
+        """Raises Malformed for another header, or for rows that stray quotes have merged."""
+        for batch in self._below_header():
+            cells = chain.from_iterable(batch.rows)
+            text = "\0".join(cells if self._grid.delimiter else map(str, cells))
+            if self._grid.delimiter and "\n" in text and not self._is_excerpt:
+                for line, row in zip(*batch):
+                    refuse_merged(self._grid, line, row, len(self._names))
+            if not self._headers.may_be_in(text):
+                yield batch
+            elif kept := [(line, row) for line, row in zip(*batch) if self._is_data(line, row)]:
+                yield Batch(*zip(*kept))
+
+    def _is_data(self, line: int, cells: Cells) -> bool:
+        if not self._headers.may_be_in("\0".join(map(str, cells))) or not self._is_header(cells):
+            return True
+        if not self._headers.is_repeat(cells, self._header.cells):
+            raise _two_headers(self._header.line, line)
+        return False
+
+    def _below_header(self) -> Iterator[Batch]:
         lines: list[int] = []
         rows: list[Cells] = []
         room, (start, _, header) = FULL_BYTES, self._header
@@ -77,11 +113,12 @@ class Table:
 
     def _survey(self) -> set[str]:
         signs: set[str] = set()
-        for _, rows in self.batches():
-            if self._grid.delimiter:  # the cells of a row that is too long or short may be in the wrong columns
-                rows = [cells for cells in rows if len(cells) == len(self._names)]
-            for at, column in self._columns.items():
-                signs |= column.signs([cells[at] for cells in rows if at < len(cells)])
+        with suppress(Malformed):  # it comes again when its row is read, and is no fault of the row that asks
+            for _, rows in self.batches():
+                if self._grid.delimiter:  # the cells of a row that is too long or short may be in the wrong columns
+                    rows = [cells for cells in rows if len(cells) == len(self._names)]
+                for at, column in self._columns.items():
+                    signs |= column.signs([cells[at] for cells in rows if at < len(cells)])
         return signs
 
     def messages(self, rows: Sequence[Cells]) -> list[Any]:
@@ -117,13 +154,13 @@ class Table:
         """The rows as text, each as wide as the header."""
         width = len(self._names)
         if self._grid.delimiter is None:
+            rows = list(map(self._as_text, rows))
             for position, cells in enumerate(rows):
                 for name, at in self._positions.items():
-                    if at < len(cells) and isinstance(cell := cells[at], Flawed):
+                    if isinstance(cell := cells[at], Flawed):
                         raise FlawedCell(
                             f"{self._codec.name}.{name} is {brief(str(cell))}: {cell.reason}.", position, name
                         )
-            rows = list(map(self._as_text, rows))
         if set(map(len, rows)) != {width} or Unsplit in set(map(type, rows)):
             for position, cells in enumerate(rows):
                 if isinstance(cells, Unsplit):

@@ -12,6 +12,7 @@ from typing import Any
 from restante.runtime.files.content import Opener
 from restante.runtime.files.grids import Flawed, Grid, Row
 from restante.runtime.files.headers import SEARCHED_ROWS, Headers
+from restante.runtime.files.number_formats import Formatted
 from restante.runtime.messages.documents import Malformed
 from restante.topology.errors import brief, choices
 from restante.topology.files import FileOptions
@@ -56,8 +57,8 @@ def _value(cell: Any) -> Any:
         return _ESCAPED.sub(lambda code: chr(int(code[0][2:6], 16)), value).replace("\r\n", "\n")
     if type(value) in (int, float) and abs(value) >= 1e15 and float(f"{value:.15g}") == float(value):
         return Flawed.of(str(value), "a spreadsheet keeps 15 digits, so it may be rounded. Enter it as text")
-    if type(value) is int and not cell.number_format.strip("0"):  # 7 that is shown as 007
-        return str(value).zfill(len(cell.number_format))
+    if type(value) in (int, float) and cell.number_format.lower() not in ("general", "@", ""):
+        return Formatted(value, cell.number_format)
     return "" if value is None else value
 
 
