@@ -15,8 +15,10 @@ import confluent_kafka
 
 from bench import (
     calls,
+    concurrent_calls,
     copying,
     exchange,
+    files,
     first_copy,
     following,
     footprint,
@@ -93,8 +95,11 @@ class Sections:
         "peers",
         "queues",
         "ways",
+        "classes",
+        "files",
         "sizes",
         "disk",
+        "publishers",
         "postgres",
         "first",
         "following",
@@ -186,6 +191,39 @@ class Sections:
             ([name, each.messages, rate(each), *costs(each)] for name, each in results.items()),
         )
 
+    def classes(self) -> str:
+        cases = {
+            (handling, as_models): partial(
+                once, partial(exchange.run, handling=handling, as_models=as_models), Workload(self._size)
+            )
+            for handling in ("table", "single")
+            for as_models in (False, True)
+        }
+        results = self._medians(cases)
+        rows = (
+            [name, rate(plain := results[way, False]), rate(own := results[way, True]), f"{own.rate / plain.rate:.2f}"]
+            for name, way in {"`table()`": "table", "A handler call each": "single"}.items()
+        )
+        return table(["", "Dataclasses", "Pydantic models", "Beside dataclasses"], rows)
+
+    def files(self) -> str:
+        size, dropped = 10 * self._size, partial(files.run, is_dropped=True)
+        ways = {
+            "`publish_many`": (exchange.run, size),
+            "CSV by `restante publish`": (partial(files.run, is_dropped=False), size),
+            "CSV in a drop folder": (dropped, size),
+            "The same, a tenth of the size": (dropped, size // 10),
+        }
+        results = self._medians({name: partial(once, way, Workload(count)) for name, (way, count) in ways.items()})
+        base = results["`publish_many`"].rate
+        return table(
+            ["", "Rows", "A second", "Of `publish_many`", *COSTS],
+            (
+                [name, each.messages, rate(each), f"{each.rate / base:.2f}", *costs(each)]
+                for name, each in results.items()
+            ),
+        )
+
     def sizes(self) -> str:
         size, rows = self._size, []
         workloads = [
@@ -222,6 +260,20 @@ class Sections:
             one_by_one = partial(once, partial(exchange.run, enters="publish"), Workload(self._size // 100))
             results |= self._medians({("Restante, `publish` one at a time", False): one_by_one}, 1)
         return self._side_by_side(results, BEST)
+
+    def publishers(self) -> str:
+        sizes = {1: max(20, self._size // 100), 100: self._size // 5}
+        runs: dict[int, list[tuple[float, float]]] = {callers: [] for callers in sizes}
+        with fsyncs.counted(added_ms=2):
+            for callers, size in [*sizes.items()] * self._runs:
+                with scratch() as folder:
+                    runs[callers].append(concurrent_calls.rate_and_fsyncs(folder, callers, size))
+        medians = {callers: statistics.median_low(own) for callers, own in runs.items()}
+        rows = [
+            [callers, float(f"{speed:.3g}"), f"{speed / medians[1][0]:.1f}", f"{synced:.2g}"]
+            for callers, (speed, synced) in medians.items()
+        ]
+        return table(["Callers", "Calls a second", "Beside one caller", "fsyncs"], rows)
 
     def postgres(self) -> str:
         workload, sizes = Workload(10 * self._size), [self._size, self._size // 5, self._size // 5]

@@ -26,6 +26,7 @@ from restante.topology.brokers import RABBITMQ, Broker
 from restante.topology.databases import REGISTRY, Database
 from restante.topology.endpoints import OUTBOX_FEED, TABLES_FEED, Feed, Receiver, Source
 from restante.topology.errors import TopologyError, Unavailable, UsageError
+from restante.topology.files import files_feed
 from restante.topology.tables import CaptureKind
 
 
@@ -55,7 +56,8 @@ def open_reader(database: Database, *, writable: bool = False) -> SqlReader:
 def open_target(receiver: Receiver, context: NodeContext) -> SyncTarget:
     """It connects on first use."""
     assert receiver.database
-    return connector(receiver.database).target(receiver, context)
+    dialect = connector(receiver.database)
+    return (dialect.django_target if receiver.database.framework else dialect.target)(receiver, context)
 
 
 def capture_of(reader: SqlReader, topology: str, source: str, kind: str = "") -> Capture:
@@ -118,6 +120,13 @@ class SourceConnections:
             )
             self.formers = {name: partial(tables.lookups.form, name) for name in source.tables}
             self.snapshots = {name: partial(tables.lookups.keys, name) for name in source.tables}
+        for name in source.drops:
+            from restante.connectors.folders.feed import DroppedFiles
+
+            files = DroppedFiles(context, source, name)
+            self.feeds[files_feed(name)] = Feed(
+                files.pull, 1, files.has_caught_up, problems=files.problems, pause=files.pause
+            )
         if source.database and source.has_outbox:
             reader = self._open(source.database, writable=True)
             outbox = OutboxFeed(reader, connector(source.database).outbox_log, context.app, source.name)
@@ -173,6 +182,8 @@ def check_databases(app: Topology) -> list[str]:
     outages = []
     ends: list[Source | Receiver] = [*app.sources.values(), *app.receivers.values()]
     for end in ends:
+        if end.database and end.database.framework:
+            end.database.framework.check(end.database)
         if end.database and not _is_sync(end):
             try:
                 with open_reader(end.database) as reader:

@@ -1,11 +1,13 @@
 """Turns other people's JSON into messages. A broker is acknowledged only for what is on disk here."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Generic, NamedTuple
 
 from restante.connectors.brokers.consumer import PREFETCH, Consumer, Cursor, ReceiptT, Received
 from restante.connectors.brokers.tombstones import deletion_of
+from restante.connectors.commits import Part, joined
 from restante.runtime.faults.halving import isolating
 from restante.runtime.messages.drafts import Draft, Drafter
 from restante.runtime.messages.frames import FULL_BYTES
@@ -13,9 +15,13 @@ from restante.runtime.messages.json_messages import JsonReader
 from restante.runtime.messages.packing import pack
 from restante.runtime.messages.trace_marks import origin_of
 from restante.runtime.ports.source import Forked, Pulled, States, Undecodable, id_of
+from restante.runtime.publishing.decoding import fields_of, text_of
+from restante.runtime.store import unformed
 from restante.topology.brokers import Listener
 from restante.topology.errors import InvalidMessage, Unavailable
 
+_DECODED_A_COMMIT = 200  # few enough that a slow decoder's work is stored now and then
+_NO_HEADERS = "A header's name is not UTF-8, so the decoder would get none of the headers."
 _NO_ID = (
     "The message has no message_id, so a redelivery could not be recognised. "
     "Give listen() id='FIELD' or at_least_once=True, and retry."
@@ -35,14 +41,6 @@ class Halted(Forked):
         self.cursor = Cursor(stopped_at=cursor.stopped_at) if cursor.stopped_at else None
 
 
-class _Decoded(NamedTuple):
-    """Consecutive deliveries: first some that decode, and then some that do not."""
-
-    size: int  # how many deliveries
-    drafts: list[Draft]
-    failed: States
-
-
 class _Offer(NamedTuple):
     """What is yielded for one commit."""
 
@@ -56,11 +54,10 @@ class Listening(Generic[ReceiptT]):
 
     def __init__(self, consumer: Consumer[ReceiptT], name: str, listener: Listener, drafter: Drafter) -> None:
         self._consumer = consumer
-        self._name = name
-        self._listener = listener
-        self._drafter = drafter
-        self._codec = drafter.codec(listener.name)
-        self._reader = JsonReader(self._codec, ignore_unknown=listener.ignore_unknown)
+        # Gives what to store in each commit, with the number of deliveries that it covers.
+        self._commits: Callable[[Sequence[Received[ReceiptT]]], Iterator[tuple[int, Pulled]]] = (
+            _OfOneClass(name, listener, drafter).commits if listener.name else partial(_for_decoder, name)
+        )
         self._held: list[Received[ReceiptT]] = []  # taken from the inbox, and kept until a commit succeeds
         self._offered: _Offer | None = None  # yielded, and not known to be stored
 
@@ -91,9 +88,9 @@ class Listening(Generic[ReceiptT]):
             if isinstance(mark := consumer.inbox[0], Cursor):
                 yield _Offer(Pulled(), mark, 0)
             return
-        for size, drafts, failed in _joined(self._decode(self._held)):
+        for size, pulled in self._commits(self._held):
             position = consumer.advance(consumer.cursor.position if consumer.cursor else (), self._held[:size])
-            yield _Offer(Pulled([(self._listener.name, failed)] if failed else (), drafts), Cursor(position), size)
+            yield _Offer(pulled, Cursor(position), size)
 
     def _confirm(self, offer: _Offer) -> None:
         if not offer.size:
@@ -111,13 +108,28 @@ class Listening(Generic[ReceiptT]):
             room -= len(first.body)
         return taken
 
-    def _decode(self, received: Sequence[Received[ReceiptT]]) -> Iterator[_Decoded]:
+
+class _OfOneClass:
+    """Reads each delivery as the JSON of one message."""
+
+    def __init__(self, name: str, listener: Listener, drafter: Drafter) -> None:
+        self._name = name
+        self._listener = listener
+        self._drafter = drafter
+        self._codec = drafter.codec(listener.name)
+        self._reader = JsonReader(self._codec, ignore_unknown=listener.ignore_unknown)
+
+    def commits(self, received: Sequence[Received[ReceiptT]]) -> Iterator[tuple[int, Pulled]]:
+        for size, drafts, failed in joined(self._decode(received)):
+            yield size, Pulled([(self._listener.name, failed)] if failed else (), drafts)
+
+    def _decode(self, received: Sequence[Received[ReceiptT]]) -> Iterator[Part]:
         """A delivery that cannot be decoded fails alone, and the others go on."""
         return isolating(
             received,
-            lambda some: _Decoded(len(some), self._drafts(some), {}),
+            lambda some: Part(len(some), self._drafts(some), {}),
             InvalidMessage,
-            lambda one, error: _Decoded(1, [], self._failure(one, error)),
+            lambda one, error: Part(1, [], self._failure(one, error)),
         )
 
     def _drafts(self, received: Sequence[Received[ReceiptT]]) -> list[Draft]:
@@ -146,22 +158,30 @@ class Listening(Generic[ReceiptT]):
         return (self._name, received.id) if received.id else None
 
 
+def _for_decoder(name: str, received: Sequence[Received[ReceiptT]]) -> Iterator[tuple[int, Pulled]]:
+    """The formation worker calls the decoder, since it can tell which delivery a crash is due to."""
+    for start in range(0, len(received), _DECODED_A_COMMIT):
+        some = received[start : start + _DECODED_A_COMMIT]
+        yield len(some), Pulled(undecoded=[_undecoded(name, one) for one in some])
+
+
+def _undecoded(name: str, received: Received[ReceiptT]) -> unformed.Received:
+    assert received.envelope
+    headers, subject, key = received.envelope
+    return unformed.Received(
+        name,
+        b"" if received.is_tombstone else received.body,
+        None,
+        doubt=_NO_HEADERS if headers is None else "",
+        headers=fields_of(headers or ()),
+        key=key,
+        subject=text_of(subject),
+        is_tombstone=received.is_tombstone,
+        sender_id=received.id,
+        comes_once=received.comes_once,
+    )
+
+
 def _packed(cursor: Cursor | None) -> bytes:
     """Positions are compared as they are stored, since their tuples come back from the store as lists."""
     return pack(cursor.position if cursor else ())
-
-
-def _joined(parts: Iterator[_Decoded]) -> Iterator[_Decoded]:
-    """Joins parts into as few commits as keep their order.
-
-    Within a commit, failures are numbered after messages. So a message that follows a failure starts a new commit.
-    """
-    run = _Decoded(0, [], {})
-    for part in parts:
-        if run.failed and (part.drafts or not run.failed.keys().isdisjoint(part.failed)):
-            yield run
-            run = _Decoded(0, [], {})
-        run.drafts.extend(part.drafts)
-        run.failed.update(part.failed)
-        run = run._replace(size=run.size + part.size)
-    yield run

@@ -1,14 +1,15 @@
 """What every part of a SQL target stands on: its connection, its bound tables, and the meaning of its errors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple
 
 from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.column_types import TypeSystem
 from restante.connectors.sql.schema import Table
 from restante.runtime.faults.calling import leaves
-from restante.runtime.ports.target import Fault, KeyClash, UnfitValue, WrongParent
+from restante.runtime.ports.target import Callback, Fault, KeyClash, UnfitValue, WrongParent
 from restante.topology.endpoints import Receiver
 from restante.topology.errors import Reject, TopologyError
 from restante.topology.tables import TableMapping
@@ -35,6 +36,7 @@ class TargetBase(ABC):
         self._tables: dict[str, Table] | None = None
         self._bound: dict[str, BoundTable] = {}
         self._sessions: Any = None
+        self._async_sessions: Any = None
         self._connect_error: BaseException | None = None
         self.db: Any = None
 
@@ -71,6 +73,23 @@ class TargetBase(ABC):
             self._bound[name] = BoundTable(mapping, tables, self).for_writing()
             self._tables = tables
         return self._bound[name]
+
+    def wrapped(self, function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        return function
+
+    def async_db(self) -> AbstractAsyncContextManager[Any]:
+        raise NotImplementedError
+
+    def take_callbacks(self) -> Sequence[Callback]:
+        return ()
+
+    def async_session(self, db: Any) -> Any:
+        try:
+            from restante.connectors.sql.async_sessions import AsyncSessions
+        except ImportError:
+            raise Reject("An async ctx.session needs sqlalchemy[asyncio]; install it, and retry.") from None
+        self._async_sessions = self._async_sessions or AsyncSessions(self.engine.url, self.engine.options)
+        return self._async_sessions.open(db)
 
     def session(self) -> Any:
         try:

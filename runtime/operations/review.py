@@ -20,19 +20,20 @@ from restante.runtime.ledger import admission, commands
 from restante.runtime.ledger.commands import Command
 from restante.runtime.ledger.records import FailureRecord, Head, MessageRef, frame_number_of
 from restante.runtime.ledger.transitions import RUNNABLE
-from restante.runtime.messages.frames import DELETE, FILTERED, Key
+from restante.runtime.messages.frames import DELETE, FILTERED, Key, Version
 from restante.runtime.messages.object_ids import ObjectId
-from restante.runtime.messages.packing import pack
+from restante.runtime.messages.packing import masked, pack
+from restante.runtime.messages.scales import is_older
 from restante.runtime.operations.at_source import DONE, AtSource, Shown
 from restante.runtime.operations.key_text import key_text, parse_key
 from restante.runtime.operations.ledger_view import LedgerView, view
 from restante.runtime.processes.heartbeat import Heartbeat
-from restante.runtime.publishing.sql_outbox import OUTBOX
+from restante.runtime.publishing.decoding import text_of
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.deferral import Deferral, check_scopes
 from restante.runtime.store import local_pool, node, unformed
 from restante.runtime.store.records import Entry
-from restante.runtime.store.unformed import Address
+from restante.runtime.store.unformed import CLASSLESS, Address, Received
 from restante.topology.errors import DamagedRecord, RestanteError, UsageError, brief, choices
 
 _A_COMMAND = 128
@@ -74,11 +75,13 @@ def selection_of(
     if source is not None and source not in (sources := context.app.whole.sources):
         raise UsageError(f"{brief(source)} is not a source of {context.app.name!r}. {choices(source, sources)}")
     keys = None
-    if name and name != OUTBOX:
+    if name and name not in CLASSLESS:
         name = context.app.message_class(name).name
     if name and key is not None:
         with context.node.read() as txn:  # what could not be decoded stands under a name that need not be a key
-            is_name = name == OUTBOX or any(unformed.get(txn, Address(each, name, key)) for each in context.app.sources)
+            is_name = name in CLASSLESS or any(
+                unformed.get(txn, Address(each, name, key)) for each in context.app.sources
+            )
         keys = [key] if is_name else parse_key(context.codecs[name], key)
     return Selection(context.app.endpoint_names(at), name, keys, error, source, None if ids is None else set(ids))
 
@@ -103,12 +106,14 @@ class Failure:
     history: list[tuple[float, str]]
     traceback: str
     is_delete: bool = False
-    payload: dict[str, Any] | None = None
+    payload: dict[str, Any] | None = None  # with secrets masked
     source: str | None = None  # if the key alone does not name the object
     body: str | None = None  # what could not be decoded; bytes that are not UTF-8 are spelled \xNN
+    headers: dict[str, str] | None = None  # that a decoder was given, with the subject and a Kafka record's key
     object_id: ObjectId = field(default=ObjectId(), repr=False)
     number: int = 0  # in the receiver's ledger, or at the source
     is_at_source: bool = False
+    stored: dict[str, Any] | None = field(default=None, repr=False)  # what `payload` shows
 
     @property
     def shown(self) -> Shown:
@@ -119,7 +124,9 @@ class Failure:
 
     def as_json(self) -> dict[str, Any]:
         return {
-            name: value for name, value in vars(self).items() if name not in ("object_id", "number", "is_at_source")
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("object_id", "number", "is_at_source", "stored")
         }
 
 
@@ -142,8 +149,18 @@ def _failure(endpoint: str, object_id: ObjectId, number: int, record: FailureRec
     )
 
 
+def _headers(received: Received) -> dict[str, str] | None:
+    if received.headers is None:
+        return None
+    shown = {"(subject)": received.subject}
+    if received.key is not None:
+        shown["(key of a tombstone)" if received.is_tombstone else "(key)"] = text_of(received.key)
+    return shown | {name: "***" if value is None else value for name, value in received.headers.items()}
+
+
 class Review:
-    def __init__(self, context: NodeContext, by: str = "") -> None:
+    def __init__(self, context: NodeContext, by: str = "", *, is_in_cluster: bool = False) -> None:
+        self._is_in_cluster = is_in_cluster
         self._context = context
         self._by = by or _user()
 
@@ -156,7 +173,8 @@ class Review:
                     for object_id, head in self._stuck(seen, selection):
                         failure = _failure(receiver, object_id, head.message_id, head.note, head.state.word)
                         failure.is_delete = head.op in (DELETE, FILTERED)
-                        failure.payload = seen.payload(object_id.name, head) if payloads else None
+                        failure.stored = seen.payload(object_id.name, head) if payloads else None
+                        failure.payload = masked(failure.stored)
                         yield failure
 
     def _at_sources(self, selection: Selection) -> Iterator[Failure]:
@@ -169,6 +187,7 @@ class Review:
                     failure = _failure(source, address.object_id, record.position, record)
                     failure.source = source if address.name in per_source or received else None
                     failure.body = received.body.decode(errors="backslashreplace") if received else None
+                    failure.headers = _headers(received) if received else None
                     failure.is_at_source = True
                     yield failure
 
@@ -212,7 +231,8 @@ class Review:
                 named[failure.place].append(MessageRef(failure.object_id, failure.number))
         if failures:
             self._record_on(verb, failures)
-        at_source, shown = AtSource(self._context, force=force), [each.shown for each in failures if each.is_at_source]
+        at_source = AtSource(self._context, force=force, is_in_cluster=self._is_in_cluster)
+        shown = [each.shown for each in failures if each.is_at_source]
         outcomes = at_source.retry(shown) if verb == commands.RETRY else at_source.discard(shown)
         for receiver, own in named.items():
             self.order(receiver, list(_retries(own, rate) if verb == commands.RETRY else _discards(own)))
@@ -225,7 +245,10 @@ class Review:
         self.record(verb, endpoints, count=len(failures), objects=titles, ids=ids, **details)
 
     def edit(self, failure: Failure, message: Any, *, force: bool = False) -> Counter[str]:
-        """Puts another message of the same object in a failed one's stead, and retries it."""
+        """Puts another message of the same object in a failed one's stead, and retries it.
+
+        For what a decoder has rejected, `message` is the new body.
+        """
         context, receiver = self._context, failure.place
         if failure.body is not None:
             if not (outcomes := AtSource(context, force=force).edit(failure.shown, message)):
@@ -242,6 +265,10 @@ class Review:
                 frame.label = frame.label._replace(source=seen.frame_of(failure.number)[0].label.source)
             except DamagedRecord:
                 raise UsageError(f"{failure.title} has been settled meanwhile.") from None
+            if frame.versions and not _has_version(seen, failure.number, frame.versions.versions[0]):
+                raise UsageError(
+                    f"An edit cannot change the version of {failure.title}; discard it and publish a new message."
+                )
             frame.numbers = [0]
             (parents,) = admission.parents(seen.ledger.plan, frame.parents, frame.label.source, 1)
         self._record_on(commands.EDIT, [failure], before=failure.payload)
@@ -289,6 +316,12 @@ class Review:
         with self._context.node.read() as txn:
             skipped = max(0, node.ACTIONS.totals(txn).get("", 0) - most)
             return [entry.value for entry in islice(node.ACTIONS.entries(txn, ""), skipped, None)]
+
+
+def _has_version(seen: LedgerView, message_id: int, version: Version | None) -> bool:
+    """A message has its place among those of its object by the version that it came with."""
+    own = seen.ledger.versions.get(message_id)
+    return own is not None and version is not None and not is_older(own, version) and not is_older(version, own)
 
 
 def _retries(messages: Sequence[MessageRef], rate: float | None) -> Iterator[Command]:

@@ -24,6 +24,7 @@ from restante.runtime.store import node, opening
 from restante.runtime.store.folder import Folder
 from restante.runtime.store.ids import Ids
 from restante.runtime.store.lmdb_file import LmdbFile
+from restante.runtime.store.unformed import Received
 from restante.topology.app import Topology
 from restante.topology.endpoints import OUTBOX_FEED
 from restante.topology.errors import StoreError, UsageError
@@ -64,7 +65,7 @@ class Detour:
             time.sleep(pause)
         return True
 
-    def accept(self, chunks: Iterable[Sequence[Draft]]) -> list[int]:
+    def accept(self, chunks: Iterable[Sequence[Draft]], registered: Sequence[tuple[str, Sequence[Key]]]) -> list[int]:
         """Commits all or none. The duplicates, whose positions it returns, go along for the cluster to count."""
         duplicates: list[int] = []
         done = 0
@@ -73,11 +74,14 @@ class Detour:
                 nonce = self._write(db, sql_outbox.encode(drafts, []))
                 duplicates += [done + at for at in self._duplicates(db, drafts, nonce)]
                 done += sum(len(draft.frame) for draft in drafts)
+            if registered:
+                self._write(db, sql_outbox.encode([], registered))
         return duplicates
 
-    def register(self, name: str, keys: Sequence[Key]) -> None:
+    def accept_received(self, received: Received) -> None:
+        """The cluster decodes it when it takes the row, which keeps its order."""
         with self._transaction() as db:
-            self._write(db, sql_outbox.encode([], [(name, keys)]))
+            self._write(db, sql_outbox.encode_received(received))
 
     def _store(self) -> LmdbFile | None:
         """None if the folder has no store, or belongs to another user."""

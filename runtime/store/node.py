@@ -22,7 +22,7 @@ from restante.runtime.messages.frames import Frame, FrameView, Key
 from restante.runtime.scheduling.precedence import Precedence
 from restante.runtime.scheduling.streams import Stream
 from restante.runtime.store import high_water, latest, writer_tags
-from restante.runtime.store.ids import IDS, OWN_IDS, REQUESTS, Ids
+from restante.runtime.store.ids import ANSWERS, IDS, OWN_IDS, REQUESTS, Ids
 from restante.runtime.store.lmdb_file import LmdbFile, Txn
 from restante.runtime.store.records import Blobs, Entry, Lanes, Records, table_names
 from restante.topology.app import Route, Topology
@@ -48,6 +48,7 @@ ACTIONS = Lanes("actions")  # what operators did
 TABLES = table_names(
     *(META, high_water.HIGH_WATER, DUPLICATES, IDS, OWN_IDS, REQUESTS, FRAMES, OUTBOX, BUS, QUEUES, ROUTED, REFERENCES),
     *(REGISTERED, RESENDS, TOUCHED, UNFORMED, SETTLED, latest.WATCHED, latest.LATEST, FEEDS, SENT, PEERS, ACTIONS),
+    ANSWERS,
 )
 
 PeerBacklog = Mapping[tuple[str, str], int]  # how many messages, by receiver and class
@@ -254,25 +255,42 @@ class Outbox:
         """Appends messages that could not be decoded when they came, at `number`, and that are retried now.
 
         One whose object has had a newer message since is left out. Returns how many were, and the keys for which the
-        newer message was a resend, which reached one receiver only.
+        newer message was a resend, which reached one receiver only. Where their versions differ, the receivers decide.
         """
         frame, stream = draft.frame, (self.source, draft.frame.label.name)
         new = range(len(frame)) if draft.ids is None else self._remember(txn, frame, draft.ids, now)
-        versions = {at: latest.version_of(txn, stream, frame.keys[at]) for at in new}
-        if current := [at for at in new if versions[at].number <= number]:
+        versions = frame.versions.versions if frame.versions else [None] * len(frame)
+        lasts = {at: latest.of(txn, stream, frame.keys[at]) for at in new}
+        overtaken = {at: last for at, last in lasts.items() if last.supersedes(number, versions[at])}
+        if current := [at for at in new if at not in overtaken]:
             self._store(txn, frame.select(current), now, number)
-        resent = [frame.keys[at] for at in new if versions[at].number > number and versions[at].is_resent]
+        resent = [frame.keys[at] for at, last in overtaken.items() if last.is_resent]
         return len(new) - len(current), resent
 
     def remember_request(self, txn: Txn, key: str, digest: bytes, now: float) -> bool:
         """Returns whether the HTTP request with this Idempotency-Key is new."""
         return self._ids.remember_request(txn, key, digest, now)
 
+    def is_repeat(self, txn: Txn, id_: Any, drafts: Iterable[Draft], now: float) -> bool:
+        """Whether a delivery with this id was accepted before. If so, its messages are counted as duplicates."""
+        if id_ is None or not self._ids.is_known(txn, id_, now):
+            return False
+        for draft in drafts:
+            self._count_duplicates(txn, draft.frame, len(draft.frame))
+        return True
+
+    def remember(self, txn: Txn, id_: Any, now: float) -> None:
+        """Stores the id of a whole delivery."""
+        self._ids.remember(txn, [id_], now)
+
+    def _count_duplicates(self, txn: Txn, frame: Frame, count: int) -> None:
+        lane = (self.source, frame.label.name)
+        DUPLICATES.put(txn, lane, DUPLICATES.get(txn, lane, 0) + count)
+
     def _remember(self, txn: Txn, frame: Frame, ids: Sequence[Any], now: float) -> list[int]:
         new = self._ids.remember(txn, ids, now)
         if len(new) < len(ids):
-            lane = (self.source, frame.label.name)
-            DUPLICATES.put(txn, lane, DUPLICATES.get(txn, lane, 0) + len(ids) - len(new))
+            self._count_duplicates(txn, frame, len(ids) - len(new))
         return new
 
     def _store(self, txn: Txn, frame: Frame, now: float, came_at: int | None = None) -> None:
