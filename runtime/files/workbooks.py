@@ -3,15 +3,16 @@
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
 from restante.runtime.files.content import Opener
 from restante.runtime.files.grids import Flawed, Grid, Row
 from restante.runtime.files.headers import SEARCHED_ROWS, Headers
+from restante.runtime.files.merges import Merge, MergedCells, merges_of
 from restante.runtime.files.number_formats import Formatted
 from restante.runtime.messages.documents import Malformed
 from restante.topology.errors import brief, choices
@@ -62,11 +63,12 @@ def _value(cell: Any) -> Any:
     return "" if value is None else value
 
 
-def _rows(opener: Opener, sheet: Any) -> Iterator[Row]:
+def _rows(opener: Opener, sheet: Any, merges: Callable[[], Sequence[Merge]]) -> Iterator[Row]:
     from openpyxl.cell.read_only import EMPTY_CELL
 
     formulas = None
     with _explained():
+        merged = MergedCells(merges())
         for line, cells in _numbered(sheet):
             values = list(map(_value, cells))
             # A formula that was never calculated looks like an empty cell. Only a second reading tells them apart.
@@ -77,6 +79,7 @@ def _rows(opener: Opener, sheet: Any) -> Iterator[Row]:
                 for at in (at for at in blanks if written[at].data_type == "f"):
                     reason = "the formula has no saved result. Open the workbook in a spreadsheet, and save it"
                     values[at] = Flawed.of(str(written[at].value), reason)
+            merged.mark(line, values)
             if text := "".join(map(str, values)).strip():
                 yield Row(line, len(text), values)
 
@@ -90,7 +93,7 @@ def sheet_of(opener: Opener, options: FileOptions, headers: Headers) -> Grid:
     visible = [name for name, sheet in sheets.items() if sheet.sheet_state == "visible"]
     grids = {}
     for name in visible if options.sheet is None else [options.sheet]:
-        rows = partial(_rows, opener, sheets[name])
+        rows = partial(_rows, opener, sheets[name], cache(partial(merges_of, sheets[name])))
         grids[name] = Grid(rows, None, list(islice(rows(), SEARCHED_ROWS)))
     fitting = [name for name, grid in grids.items() if any(headers.has_key(row.cells) for row in grid.head)]
     if len(fitting) > 1 or not grids:

@@ -102,3 +102,23 @@ def test_stray_quotes_do_not_merge_rows(delimiter, rows):
 @pytest.mark.parametrize("cell", ["a\nb", "Main St 1\nSpringfield, IL", "a,b\nc,d", "[\n1,\n2,\n3\n]", "a\n"])
 def test_a_cell_may_have_several_lines(cell):
     assert read(f'sku,long_name\na,"{cell}"\n', Part) == [Part("a", cell)]
+
+
+def merged(rows, *ranges):
+    return workbook(rows, lambda sheet: list(map(sheet.merge_cells, ranges)))
+
+
+@pytest.mark.parametrize(
+    ("cells", "field", "position"), [("C2:C3", "note", 1), ("B3:C3", "note", 1), ("A2:A3", "sku", 1)]
+)
+def test_a_merged_cell_is_not_taken_for_an_empty_one(cells, field, position):
+    rows = [["sku", "long_name", "note"], ["a", "x", "n"], ["b", "y", "m"]]
+    with pytest.raises(InvalidMessage, match=f"Part.{field} .* merged cells {cells}") as refusal:
+        read(merged(rows, cells), Part)
+    assert refusal.value.position == position
+
+
+def test_merged_cells_that_only_lay_a_sheet_out_are_read():
+    rows = [["Parts"], ["sku", "long_name", None, "note"], [], ["a", "x"], [], ["b", "y", None, "n"], ["c", "z"]]
+    ranges = ["A1:F1", "A2:A3", "B2:C3", "D2:D3", "A4:A5", "B4:C5", "D4:D5", "B6:C6", "D7:D9"]
+    assert read(merged(rows, *ranges), Part) == [Part("a", "x"), Part("b", "y", "n"), Part("c", "z")]
