@@ -4,7 +4,6 @@ import datetime
 import os
 import threading
 import uuid
-from contextvars import copy_context
 from decimal import Decimal
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -321,17 +320,19 @@ def test_a_thread_or_a_fork_of_a_call_never_shares_its_connection(project, harne
         connections.close_all()
 
     def handle(customer, ctx):
-        own = connection.cursor().execute("SELECT pg_backend_pid()").fetchone()
+        own, before = connection.cursor().execute("SELECT pg_backend_pid()").fetchone(), len(seen)
         if not (child := os.fork()):
             elsewhere(own)
-            raise SystemExit(seen != [True])
+            raise SystemExit(seen[before:] != [True])
         seen.append(os.waitpid(child, 0)[1] == 0)
-        (thread := threading.Thread(target=copy_context().run, args=(elsewhere, own))).start()
-        thread.join()
+        if customer.id == 2:
+            (thread := threading.Thread(target=elsewhere, args=(own,))).start()
+            thread.join()
         project.Entry.objects.create(number=customer.id)
 
-    assert delivered(harness(exchange(handle)), 1) == {}
-    assert seen == [True, True] and project.numbers() == [1]
+    errors = delivered(harness(exchange(handle)), 1, 2, 3)
+    assert list(errors) == [2] and "another thread or process" in errors[2]  # although the thread has caught it
+    assert seen == [True] * 4 and project.numbers() == [1, 3]
 
 
 def test_exists_uses_the_orm(project, harness):

@@ -8,7 +8,6 @@ The target opens its connection through a Django connection of its own, so that 
 import os
 import re
 from collections.abc import Callable
-from contextvars import ContextVar
 from functools import partial
 from typing import Any, NoReturn
 
@@ -28,7 +27,7 @@ _QUERY = re.compile(r"[\s(]*select\b", re.IGNORECASE)
 _WRITING = re.compile(
     r"\b(insert|(?<!for )update|delete|merge|replace|truncate|copy|create|alter|drop|call|do)\s", re.IGNORECASE
 )
-_calling: ContextVar["DjangoTarget | None"] = ContextVar("calling", default=None)
+_calling: list["DjangoTarget"] = []  # no context variable, which the threads that a handler starts would not see
 _inherited: list[object] = []  # in a forked child, which must neither use nor close its parent's connections
 
 
@@ -42,6 +41,7 @@ class DjangoTarget(TargetBase):
         self.django: Any = None  # the Django connection that wraps `db`
         self._callbacks: list[Callback] = []  # of the calls that have succeeded in this transaction
         self._chunked_cursors: list[Any] = []
+        self.refusal: Reject | None = None  # of a write in this call, which a thread may not pass on
         connection_created.connect(_watch)
         for connection in connections.all(initialized_only=True):
             _watch(connection)
@@ -81,13 +81,17 @@ class DjangoTarget(TargetBase):
         django.in_atomic_block, django.atomic_blocks = True, [transaction.atomic(django.alias)]
         django.savepoint_ids, django.run_on_commit = [], []
         django.needs_rollback, django.rollback_exc, django.closed_in_transaction = False, None, False
-        _calling.set(self)  # each call has its own context
+        self.refusal = None
         with _StandingIn(django):
+            _calling.append(self)
             try:
                 result = calling.confined(function, given, ctx)
             finally:
+                _calling.remove(self)
                 while self._chunked_cursors:  # or an abandoned iterator() would close its own during a later call
                     self._chunked_cursors.pop().close()
+        if self.refusal:
+            raise self.refusal
         if django.needs_rollback:
             raise transaction.TransactionManagementError(
                 "The call returned, but Django has marked its transaction for rollback, so its writes are undone. "
@@ -134,17 +138,18 @@ def _watch(connection: Any, **_: object) -> None:
 
 
 def _refuse_uncovered(execute: Callable[..., Any], sql: Any, parameters: Any, many: bool, context: Any) -> Any:
-    target, connection = _calling.get(), context["connection"]
+    target, connection = next(reversed(_calling), None), context["connection"]
     if target and connection is not target.django and connection.alias not in target.framework.uncovered:
         text = str(sql)
         if not _QUERY.match(text) and _WRITING.search(text):
-            raise Reject(_uncovered_write(target.framework, connection.alias))
+            target.refusal = Reject(_uncovered_write(target.framework, connection.alias))
+            raise target.refusal
     return execute(sql, parameters, many, context)
 
 
 def _uncovered_write(framework: Django, alias: str) -> str:
     if alias == framework.alias:
-        where, way_out = "from another thread or process", "Write in the handler's own thread"
+        where, way_out = "from another thread or process", "Write in the handler's own thread, or to an uncovered alias"
     else:
         where = f"to the alias {alias!r}"
         way_out = f"If that does no harm, write Django({framework.alias!r}, uncovered=[{alias!r}])"
@@ -152,7 +157,7 @@ def _uncovered_write(framework: Django, alias: str) -> str:
 
 
 def _leave_parents_connections() -> None:
-    if _calling.get():
+    if _calling:
         for connection in connections.all(initialized_only=True):
             _inherited.append(connection)
             del connections[connection.alias]
