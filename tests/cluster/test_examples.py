@@ -9,6 +9,7 @@ import sys
 import threading
 from contextlib import contextmanager
 
+import httpx
 import pytest
 
 from restante.runtime.operations.status import StatusReader
@@ -78,6 +79,45 @@ def test_the_books_end_right_under_kills(example):
     assert status.total("applied", "superseded") == 180 + events and status.total("superseded")
     assert status.sources["provider"].classes["Payment"]["duplicate"] == events
     assert not status.total("failed", "waiting", "queued")
+
+
+class KilledService(httpx.AsyncHTTPTransport):
+    """Leads to `uvicorn service:api`, kills that now and then, and repeats each request that got no answer."""
+
+    def __init__(self):
+        super().__init__(uds="service.sock")
+        self.kills, self._luck = 0, random.Random(3)
+        self._start()
+
+    def _start(self):
+        command = [sys.executable, "-m", "uvicorn", "service:api", "--uds", "service.sock", "--log-level", "error"]
+        self.process = subprocess.Popen(command)
+
+    async def handle_async_request(self, request):
+        while True:
+            try:
+                await (response := await super().handle_async_request(request)).aread()
+                break
+            except httpx.TransportError:
+                assert self.process.poll() is None
+                await asyncio.sleep(0.05)
+        if self._luck.random() < 0.015:  # while the other requests are at any point
+            self.kills += 1
+            self.process.kill(), self.process.wait(), self._start()
+        return response
+
+
+def test_the_books_end_right_when_the_service_is_killed_too(example, monkeypatch, stack):
+    example("fastapi_shop")
+    (demo := importlib.import_module("demo")).set_up()
+    service = KilledService()
+    stack.callback(lambda: (service.process.kill(), service.process.wait()))
+    monkeypatch.setattr(httpx, "ASGITransport", lambda api: service)
+    with under_kills(6):
+        asyncio.run(demo.trade(60))
+    assert "Each of 54 orders" in demo.check(60) and service.kills > 2
+    payments = StatusReader(demo.app).read().receivers["books"].classes["Payment"]
+    assert payments["applied"] + payments["superseded"] == sum(len(demo.history(order)) for order in range(60))
 
 
 def test_the_django_warehouse_ends_right_under_kills(example):

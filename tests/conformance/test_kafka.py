@@ -14,7 +14,7 @@ from restante import Deletion, InvalidMessage, Topology
 from restante.connectors.brokers import kafka
 from restante.connectors.brokers.tombstones import deletion_of
 from restante.runtime.messages.codec import Codecs
-from tests.brokers import Payment, Reader, Topic, payments
+from tests.brokers import FeedReader, Payment, Reader, Topic, payments
 from tests.servers import wait_until
 from tests.support import app_file, restante
 
@@ -49,6 +49,17 @@ def test_a_tombstone_deletes_in_order_and_one_with_a_wrong_key_fails_alone(topic
     produce(topic, *records, (b"2", b""), (b'{"id": 2}', None))
     assert (reader := Reader(topic)).run() == [1, ("delete", 1), 1, ("delete", 2)]
     assert ["names no Payment" in str(error) for error in reader.failed] == [True, True, False]
+
+
+def test_a_tombstone_fails_alone_if_a_delete_needs_a_version(topic):
+    produce(topic, (b"1", b'{"id": 1}'), (b"1", None), (b"2", b'{"id": 2}'))
+    (app := Topology("listening")).message(key="id", version="amount")(Payment)
+    app.route(erp := app.source("erp"), bank := app.receiver("bank", database="sqlite:///unused.db"))
+    bank.table(Payment, "payments")
+    erp.listen(topic.url, topic.queue, Payment)
+    with FeedReader(app) as reader:
+        reader.catch_up()
+    assert reader.keys == [1, 2] and ["version" in str(error) for error in reader.failed] == [True]
 
 
 @pytest.mark.slow

@@ -5,11 +5,13 @@ import random
 import shutil
 import sys
 import time
+from dataclasses import make_dataclass, replace
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
 
-from restante import RestanteError
+from restante import RestanteError, Topology
 from restante.runtime.files import tables
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.store import node
@@ -217,6 +219,21 @@ def test_a_bad_row_fails_alone_and_never_overwrites_a_later_one(watch):
     run.retry()
     run.drain()
     assert seen[4:] == [Customer(4, "d")] and len(run.failures()) == 2
+
+
+def test_a_bad_row_that_is_mended_wins_by_its_version(harness):
+    app, stock = Topology("shop"), make_dataclass("Stock", [("id", int), ("sequence", int), ("weight", Decimal)])
+    app.message(key="id", version="sequence")(stock)
+    app.source("erp").files(Path("drop").absolute() / "*", stock, settle=0)
+    seen = into_list(app, classes=[stock])
+    Path("drop").mkdir()
+    drop("a.csv", text="id;sequence;weight\n1;5;1,000\n2;1;1,000\n3;2;1,000\n1;2;7\n2;2;7\n3;2;7\n")
+    (run := harness(app)).drain()
+    drops = run._context.app.sources["erp"].drops
+    drops["Stock"] = [replace(each, options=replace(each.options, decimal=",")) for each in drops["Stock"]]
+    run.retry()
+    run.drain()
+    assert seen == [stock(1, 2, 7), stock(2, 2, 7), stock(3, 2, 7), stock(1, 5, 1)] and not run.failures()
 
 
 @pytest.mark.parametrize(
