@@ -84,6 +84,18 @@ def is_outdated_delete(ledger: Ledger, head: Head) -> bool:
     return head.op == DELETE and head.state is FAILED and any(each.op == PUT for _, each in ledger.behind(head))
 
 
+def retry_deletes(ledger: Ledger, former_parents: Objects) -> None:
+    """For the parents that a child has left, perhaps too late for the attempts of their deletes. Each gets one more.
+
+    A delete that had a single attempt was rejected, or is not to be repeated.
+    """
+    for parent in former_parents:
+        plan, head = ledger.plan.classes.get(parent.name), ledger.heads.get(parent)
+        if plan and plan.scale and head and head.op == DELETE and head.state is FAILED and head.note.attempts > 1:
+            ledger.move(parent, head, READY, head.note.with_event(ledger.now, "retried, since a child has left"))
+            ledger.to_classify.append(parent)
+
+
 def is_stranded(ledger: Ledger, head: Head) -> bool:
     return head.state is ORPHANED and any(is_gone(ledger, parent) for parent in unmet(ledger, head))
 

@@ -66,5 +66,6 @@ def _clear_up(ledger: Ledger, object_id: ObjectId, head: Head, state: State) -> 
         freed += deletes.uncount_referrer(ledger, head.message_id, head)
     if is_applied and note.former_parents:  # the target may have refused their deletes because of this object's row
         freed += [parent for parent in note.former_parents if (own := ledger.heads.get(parent)) and own.note.needs]
+        lateness.retry_deletes(ledger, note.former_parents)
     if freed:
         waking.wake_freed(ledger, freed)

@@ -16,7 +16,7 @@ class State(enum.IntEnum):
     WAITING = 2  # for another object
     BEHIND = 3  # an earlier message of its own object
     RETRYING = 4  # for its timer, after an error
-    FAILED = 5  # until an operator acts
+    FAILED = 5  # until an operator acts; lateness.py has the exceptions
     ORPHANED = 6  # failed until an operator acts or the object that it waited for comes
     APPLIED = 7
     DUPLICATE = 8  # receiving drops these, so they never reach a ledger

@@ -61,6 +61,10 @@ def test_shuffled_events_strand_nothing(seed):
     simulate(seed, wanted=["shuffled", "deletes", "loop", "tree"])
 
 
+def test_a_delete_that_has_failed_applies_when_its_last_child_has_left():
+    simulate(4822)
+
+
 @pytest.mark.parametrize("feature", FEATURES)
 def test_every_promise_holds_with_each_feature(feature):
     for seed in range(1000, 1003):
