@@ -4,6 +4,7 @@ import datetime
 import os
 import threading
 import uuid
+from contextlib import suppress
 from decimal import Decimal
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -17,7 +18,7 @@ from django.db.backends.signals import connection_created
 from django.db.models.functions import ExtractHour
 from starlette.testclient import TestClient
 
-from restante import AsyncPublisher, Defer, Publisher, Retry, Topology, TopologyError, Webhooks
+from restante import AsyncPublisher, Defer, Publisher, Reject, Retry, Topology, TopologyError, Webhooks
 from restante.django import Django
 from restante.testing import Harness
 from restante.topology.errors import UsageError
@@ -333,6 +334,22 @@ def test_a_thread_or_a_fork_of_a_call_never_shares_its_connection(project, harne
     errors = delivered(harness(exchange(handle)), 1, 2, 3)
     assert list(errors) == [2] and "another thread or process" in errors[2]  # although the thread has caught it
     assert seen == [True] * 4 and project.numbers() == [1, 3]
+
+
+@on_postgres
+def test_a_thread_of_a_call_cannot_publish_past_the_receipt(project, harness):
+    def handle(customer, ctx):
+        (thread := threading.Thread(target=publish_elsewhere)).start()
+        thread.join()
+
+    def publish_elsewhere():
+        with suppress(Reject):
+            out.publish(Customer(2))
+        connections.close_all()
+
+    with Publisher(app := exchange(handle, source=Django()), "erp") as out:
+        errors = delivered(harness(app), 1)
+    assert list(errors) == [1] and "another thread or process" in errors[1]
 
 
 def test_exists_uses_the_orm(project, harness):

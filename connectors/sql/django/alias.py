@@ -8,6 +8,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections, transaction
 
 from restante.connectors.sql.dialect import Dialect
+from restante.connectors.sql.django.uncovered import check_write
 from restante.topology.databases import REGISTRY, Database, Framework, load_dialect
 from restante.topology.errors import TopologyError, UsageError, brief, choices
 
@@ -79,6 +80,7 @@ class Django(Framework):
                         "rollback would not take the message back. Use transaction.on_commit(..., "
                         f"using={other.alias!r}), or publish inside atomic(using={self.alias!r})."
                     )
+        check_write(own)
         with transaction.atomic(self.alias, savepoint=False), own.wrap_database_errors:
             own.validate_no_broken_transaction()
             yield own

@@ -5,8 +5,6 @@ The target opens its connection through a Django connection of its own, so that 
 `atomic()` were open. Between calls the alias has its ordinary connection.
 """
 
-import os
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -15,6 +13,7 @@ from django.db import connections, transaction
 from django.db.backends.signals import connection_created
 
 from restante.connectors.sql.django.alias import Django
+from restante.connectors.sql.django.uncovered import guarding, watch_connections
 from restante.connectors.sql.guard import refuse
 from restante.connectors.sql.target_base import TargetBase
 from restante.runtime.faults import calling
@@ -22,13 +21,6 @@ from restante.runtime.faults.text import error_line
 from restante.runtime.ports.target import Callback
 from restante.topology.endpoints import Receiver
 from restante.topology.errors import Reject, Unavailable
-
-_QUERY = re.compile(r"[\s(]*select\b", re.IGNORECASE)
-_WRITING = re.compile(
-    r"\b(insert|(?<!for )update|delete|merge|replace|truncate|copy|create|alter|drop|call|do)\s", re.IGNORECASE
-)
-_calling: list["DjangoTarget"] = []  # no context variable, which the threads that a handler starts would not see
-_inherited: list[object] = []  # in a forked child, which must neither use nor close its parent's connections
 
 
 class DjangoTarget(TargetBase):
@@ -41,10 +33,7 @@ class DjangoTarget(TargetBase):
         self.django: Any = None  # the Django connection that wraps `db`
         self._callbacks: list[Callback] = []  # of the calls that have succeeded in this transaction
         self._chunked_cursors: list[Any] = []
-        self.refusal: Reject | None = None  # of a write in this call, which a thread may not pass on
-        connection_created.connect(_watch)
-        for connection in connections.all(initialized_only=True):
-            _watch(connection)
+        watch_connections()
 
     def connect_django(self, open_driver: Callable[[Any, dict[str, Any]], Any]) -> Any:
         """`open_driver(django, parameters)` makes the driver's connection, with `django.get_new_connection`."""
@@ -81,17 +70,12 @@ class DjangoTarget(TargetBase):
         django.in_atomic_block, django.atomic_blocks = True, [transaction.atomic(django.alias)]
         django.savepoint_ids, django.run_on_commit = [], []
         django.needs_rollback, django.rollback_exc, django.closed_in_transaction = False, None, False
-        self.refusal = None
-        with _StandingIn(django):
-            _calling.append(self)
+        with _StandingIn(django), guarding(django, self.framework.uncovered):
             try:
                 result = calling.confined(function, given, ctx)
             finally:
-                _calling.remove(self)
                 while self._chunked_cursors:  # or an abandoned iterator() would close its own during a later call
                     self._chunked_cursors.pop().close()
-        if self.refusal:
-            raise self.refusal
         if django.needs_rollback:
             raise transaction.TransactionManagementError(
                 "The call returned, but Django has marked its transaction for rollback, so its writes are undone. "
@@ -130,37 +114,3 @@ class _StandingIn:
 
     def __exit__(self, *_: object) -> None:
         connections[self._django.alias] = self._ordinary
-
-
-def _watch(connection: Any, **_: object) -> None:
-    if _refuse_uncovered not in connection.execute_wrappers:
-        connection.execute_wrappers.insert(0, _refuse_uncovered)  # Django removes its own from the end
-
-
-def _refuse_uncovered(execute: Callable[..., Any], sql: Any, parameters: Any, many: bool, context: Any) -> Any:
-    target, connection = next(reversed(_calling), None), context["connection"]
-    if target and connection is not target.django and connection.alias not in target.framework.uncovered:
-        text = str(sql)
-        if not _QUERY.match(text) and _WRITING.search(text):
-            target.refusal = Reject(_uncovered_write(target.framework, connection.alias))
-            raise target.refusal
-    return execute(sql, parameters, many, context)
-
-
-def _uncovered_write(framework: Django, alias: str) -> str:
-    if alias == framework.alias:
-        where, way_out = "from another thread or process", "Write in the handler's own thread, or to an uncovered alias"
-    else:
-        where = f"to the alias {alias!r}"
-        way_out = f"If that does no harm, write Django({framework.alias!r}, uncovered=[{alias!r}])"
-    return f"A write {where} would not commit with the receipt, so a retry or a crash would repeat it. {way_out}."
-
-
-def _leave_parents_connections() -> None:
-    if _calling:
-        for connection in connections.all(initialized_only=True):
-            _inherited.append(connection)
-            del connections[connection.alias]
-
-
-os.register_at_fork(after_in_child=_leave_parents_connections)
