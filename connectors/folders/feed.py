@@ -189,7 +189,7 @@ class DroppedFiles:
             turn, latest = passed.turn if passed and not is_new else _turn(file), self._cursor.latest
             if not is_late(turn, latest, has_waited=bool(passed or file.drop.marker) and not is_new):
                 self._cursor = replace(self._cursor, latest=_turn(file))
-            elif latest and self._holds_late(file):
+            elif latest and file.drop.late == "hold":
                 self._put_off(file, _LATE.format(name=file.name, latest=latest.name))
                 held = PassedOver(turn, content.digest, file.stamp.modified_ns)
                 yield Pulled(sent=[(self._feed, {_passed_key(safe(file.name)): held})])
@@ -203,10 +203,6 @@ class DroppedFiles:
             yield Pulled(
                 sent=[(self._feed, {_passed_key(safe(file.name)): PassedOver(passed.turn if passed else _turn(file))})]
             )
-
-    def _holds_late(self, file: Found) -> bool:
-        """Under `version=`, the receivers leave out the rows that are old."""
-        return file.drop.late == "hold" and not self._drafter.codec(self._name).declared.version
 
     def _count(self, file: Found) -> Generator[Pulled, None, int]:
         rows = 0

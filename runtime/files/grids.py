@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from restante.runtime.files.content import Opener, text_of
 from restante.runtime.files.headers import SEARCHED_ROWS, Headers
@@ -28,7 +28,7 @@ class Flawed(str):
     reason: str
 
     @classmethod
-    def of(cls, text: str, reason: str) -> "Flawed":
+    def of(cls, text: str, reason: str) -> Self:
         cell = cls(text)
         cell.reason = reason
         return cell

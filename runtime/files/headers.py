@@ -30,13 +30,19 @@ class Headers:
     def __init__(self, codec: Codec, options: FileOptions) -> None:
         self._codec = codec
         self._options = options
+        # Pydantic reads a name that is also another field's alias as that alias.
+        taken = {_loose(alias): field for field in codec.record.fields for alias in field.aliases}
+        taken = taken if codec.record.adapter.validation else {}
         names = [
             (name, field)
             for field in codec.record.fields
             for name in (
                 [options.columns[field.attribute]]
                 if field.attribute in options.columns
-                else [field.name, field.attribute, *field.aliases]
+                else [
+                    *(own for own in (field.name, field.attribute) if taken.get(_loose(own), field) is field),
+                    *field.aliases,
+                ]
             )
         ]
         self._exact = dict(names)

@@ -12,7 +12,7 @@ from typing import Any
 from restante.runtime.files.content import Opener
 from restante.runtime.files.grids import Flawed, Grid, Row
 from restante.runtime.files.headers import SEARCHED_ROWS, Headers
-from restante.runtime.files.merges import Merge, MergedCells, merges_of
+from restante.runtime.files.merges import Merge, MergedCells, merges_of, with_headings
 from restante.runtime.files.number_formats import Formatted
 from restante.runtime.messages.documents import Malformed
 from restante.topology.errors import brief, choices
@@ -94,7 +94,7 @@ def sheet_of(opener: Opener, options: FileOptions, headers: Headers) -> Grid:
     grids = {}
     for name in visible if options.sheet is None else [options.sheet]:
         rows = partial(_rows, opener, sheets[name], cache(partial(merges_of, sheets[name])))
-        grids[name] = Grid(rows, None, list(islice(rows(), SEARCHED_ROWS)))
+        grids[name] = Grid(rows, None, list(map(with_headings, islice(rows(), SEARCHED_ROWS))))
     fitting = [name for name, grid in grids.items() if any(headers.has_key(row.cells) for row in grid.head)]
     if len(fitting) > 1 or not grids:
         names = ", ".join(map(brief, fitting or sheets))

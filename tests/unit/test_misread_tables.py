@@ -122,3 +122,15 @@ def test_merged_cells_that_only_lay_a_sheet_out_are_read():
     rows = [["Parts"], ["sku", "long_name", None, "note"], [], ["a", "x"], [], ["b", "y", None, "n"], ["c", "z"]]
     ranges = ["A1:F1", "A2:A3", "B2:C3", "D2:D3", "A4:A5", "B4:C5", "D4:D5", "B6:C6", "D7:D9"]
     assert read(merged(rows, *ranges), Part) == [Part("a", "x"), Part("b", "y", "n"), Part("c", "z")]
+
+
+def test_a_name_that_is_merged_over_two_rows_of_a_header_names_its_column():
+    rows = [["Part", None, "Note"], ["SKU", "Long name"], ["a", "x", "n"]]
+    assert read(merged(rows, "A1:B1", "C1:C2"), Part, ignore_unknown=True) == [Part("a", "x", "n")]
+
+
+@pytest.mark.parametrize("header", ["price", "Price"])
+def test_an_alias_goes_before_another_fields_own_name(header):
+    fields = {"gross": (int, pydantic.Field(0, alias="price")), "price": (int, pydantic.Field(0, alias="net"))}
+    (row,) = read(f"id,{header}\n1,12\n", pydantic.create_model("Row", id=(int, ...), **fields))
+    assert (row.gross, row.price) == (12, 0)
