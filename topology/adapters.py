@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import repeat, starmap
 from operator import attrgetter, itemgetter
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -121,6 +121,10 @@ class Adapter(ABC):
     def column(self, attribute: str, instances: Sequence[Any]) -> list[Any]:
         """One field's value in each instance. Raises AttributeError or KeyError if one lacks it."""
         return list(map(attrgetter(attribute), instances))
+
+    def converter(self, attribute: str) -> Callable[[Any], Any] | None:
+        """What the class does to one field's input, where it can do that without the other fields."""
+        return None
 
     def may_lose(self, instances: Sequence[Any]) -> bool:
         """False if it is plain that none of them has a `lost_attribute`."""
@@ -267,6 +271,10 @@ class AttrsAdapter(Adapter):
     def _runs_own_code(self) -> bool:
         return True  # its __init__ may call converters and validators
 
+    def converter(self, attribute: str) -> Callable[[Any], Any] | None:
+        own = getattr(self.cls.__attrs_attrs__, attribute).converter
+        return cast("Callable[[Any], Any] | None", getattr(own, "converter", own))
+
     def restore(self, row: Sequence[Any]) -> Any:
         made = super().restore(row)
         if self._caches_hash:
@@ -309,6 +317,9 @@ class PydanticDataclassAdapter(Adapter):
 
     def _runs_own_code(self) -> bool:
         return True
+
+    def converter(self, attribute: str) -> Callable[[Any], Any]:
+        return self.validation.of_field(attribute)
 
     def make(self, row: Sequence[Any]) -> Any:
         """Raises Refused, which names the field."""

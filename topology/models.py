@@ -5,7 +5,7 @@ import dataclasses
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, cast, get_args
 
 from restante.topology.annotations import is_secret, unwrapped
 from restante.topology.errors import InvalidMessage, TopologyError, brief
@@ -153,6 +153,20 @@ class Validation:
         else:
             detail = f"is {brief(value)}: {reason}."
         raise Refused(self._cls.__name__, first["loc"], detail)
+
+    def of_field(self, name: str) -> Callable[[Any], Any]:
+        """Validates one field's value by its annotation and its own validators."""
+        import pydantic
+
+        decorators = self._cls.__pydantic_decorators__
+        validators = [
+            getattr(pydantic, f"{each.info.mode.title()}Validator")(each.func)
+            for each in (*decorators.validators.values(), *decorators.field_validators.values())
+            if {name, "*"}.intersection(each.info.fields)
+        ]
+        annotation: Any = annotation_of(field_infos(self._cls)[name])
+        annotation = Annotated[(annotation, *validators)] if validators else annotation
+        return pydantic.TypeAdapter(annotation, config=cast("Any", self._config)).validate_python
 
     @cached_property
     def _hides_input(self) -> bool:

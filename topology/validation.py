@@ -159,6 +159,15 @@ def _route_faults(app: Topology) -> Iterator[str]:
                 f"{name} has scope='source', so two sources could overwrite each other's rows at {receiver!r}. Use a "
                 "handler with ctx.source, or put the source in the key and use scope='shared'."
             )
+        elif app.classes[name].version and name in app.receivers[receiver].tables:
+            first, *others = (
+                each.where for each in app.routes if each.receiver.name == receiver and name in each.classes
+            )
+            if any(where != first for where in others):
+                yield (
+                    f"{name} has version=, and its routes to {receiver!r} filter differently, so its rows would depend "
+                    "on which source came first. Give each route the same function as where=."
+                )
 
 
 def _source_faults(app: Topology, source: Source) -> Iterator[str]:

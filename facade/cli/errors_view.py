@@ -157,8 +157,9 @@ class Errors:
                     values[name] = text.encode()
                 except msgspec.DecodeError:
                     continue
-        if failure.payload is None and values.keys() != fields.keys():
-            raise InvalidMessage(f"{failure.title} has no fields that can be read; give all of them, with --file.")
+        if failure.stored is None and values.keys() != fields.keys():
+            what = "has no fields that can be read" if failure.payload is None else "cannot be upgraded"
+            raise InvalidMessage(f"{failure.title} {what}; give all of its fields, with --file.")
         return values
 
     def log(self, limit: int) -> None:

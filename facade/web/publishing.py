@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from restante.runtime.messages.codec import Codec
+from restante.runtime.messages.deletions import as_made
 from restante.runtime.messages.documents import InvalidField, Malformed
 from restante.runtime.messages.drafts import Draft, Drafter
 from restante.runtime.messages.json_messages import JsonReader
@@ -118,7 +119,7 @@ def _version(codec: Codec, text: str | None) -> Any:
     if text is None or not codec.declared.version:
         return text
     try:
-        return codec.fields[codec.declared.version].from_key([text])[0]
+        return as_made(codec, codec.declared.version, codec.fields[codec.declared.version].from_key([text])[0])
     except InvalidMessage as error:
         raise Refusal(400, f"?version= is wrong. {error} In a URL, write + as %2B.") from None
 

@@ -7,6 +7,7 @@ types in a column usually shows that all of it fits, so that no Python code runs
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from types import NoneType
 from typing import Any
 from zlib import crc32
@@ -74,6 +75,12 @@ class Codec:
         keyed = {*declared.key, *(attribute for link in declared.links for attribute in link.fields)}
         # The fields whose values are normalised, so that equal keys are stored alike. A table's row is left as it is.
         self._keyed = set() if declared.is_row else keyed
+
+    @cached_property
+    def converters(self) -> dict[str, Callable[[Any], Any] | None]:
+        """Of the fields that a delete has."""
+        names = filter(None, (*self.declared.key, self.declared.version))
+        return {name: self.record.adapter.converter(name) for name in names}
 
     def frame(self, messages: Sequence[Any]) -> Frame:
         """Checks and packs messages. Raises InvalidMessage with the position of one that does not fit."""
@@ -301,7 +308,7 @@ class Codec:
             else:
                 raise InvalidMessage(
                     f"The stored {self.name} lacks the field {field.name!r}. "
-                    "Give it a default, or raise revision= and add it in an upgrade."
+                    "Give it a default that needs no other field, or raise revision= and add it in an upgrade."
                 )
         return row
 

@@ -8,6 +8,7 @@ from operator import add
 from typing import Any, NamedTuple
 
 from restante.runtime.messages.codec import Codec, Codecs
+from restante.runtime.messages.deletions import refuse_unmade
 from restante.runtime.messages.frames import DELETE, FULL_BYTES, MAX_MESSAGES, Frame, FrameView, join
 from restante.runtime.messages.packing import pack_for_sizing, pack_plain
 from restante.runtime.messages.trace_marks import current_origin
@@ -92,7 +93,8 @@ class Drafter:
         try:
             if type(group[0]) is Deletion:
                 keys, versions = [each.key for each in group], [each.version for each in group]
-                frame = self.codec(group[0].cls).deletes(keys, versions)
+                frame = (codec := self.codec(group[0].cls)).deletes(keys, versions)
+                refuse_unmade(codec, keys)
             elif isinstance(group[0], dict | list | tuple | str | type | None):
                 raise InvalidMessage(f"{brief(group[0])} is not a message; give an instance of a message class.")
             else:

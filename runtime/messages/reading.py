@@ -12,8 +12,8 @@ from restante.runtime.faults.halving import isolating
 from restante.runtime.messages.codec import Codec
 from restante.runtime.messages.frames import FrameView, Version, VersionColumn
 from restante.runtime.messages.packing import unpack_rows
-from restante.runtime.messages.scales import version_of
-from restante.topology.errors import DamagedRecord
+from restante.runtime.messages.scales import is_older, version_of, version_text
+from restante.topology.errors import DamagedRecord, InvalidMessage
 
 
 def read_messages(codec: Codec | None, frame: FrameView, positions: Sequence[int], *, as_objects: bool) -> list[Any]:
@@ -31,11 +31,26 @@ def read_messages(codec: Codec | None, frame: FrameView, positions: Sequence[int
         if codec is None:
             return unpack_rows(payloads, len(some))
         rows = codec.rows(frame.label, payloads, is_plain=not as_objects)
+        if not codec.is_current(frame.label):
+            _check_versions(codec, frame, some, rows)
         return codec.objects(rows) if as_objects else rows
 
     # The traceback is dropped, because it would keep views of the store's memory alive after their transaction.
     parts = isolating(positions, read, Exception, lambda position, error: [error.with_traceback(None)])
     return reduce(iconcat, parts)
+
+
+def _check_versions(codec: Codec, frame: FrameView, positions: Sequence[int], rows: Sequence[Sequence[Any]]) -> None:
+    """Messages were put in order by the versions that they came with, and the ledger keeps those."""
+    if frame.versions and (scale := frame.versions.scale) == codec.declared.scale:
+        for at, row in zip(positions, rows):
+            if (stored := frame.versions.versions[at]) is not None:
+                own = version_of(value := row[codec.field_names.index(scale.field)])
+                if is_older(own, stored) or is_older(stored, own):
+                    raise InvalidMessage(
+                        f"An upgrade of {codec.name} changes its version from {version_text(scale, stored)} to "
+                        f"{value}. Keep that; or let the backlog drain, give the class a new name=, and resend it."
+                    )
 
 
 def with_versions(codec: Codec, frame: FrameView) -> FrameView:

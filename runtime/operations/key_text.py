@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from restante.runtime.messages.codec import Codec
+from restante.runtime.messages.deletions import as_made
 from restante.runtime.messages.frames import Key
 from restante.runtime.messages.keys import keys_of
 from restante.topology.errors import InvalidMessage, UsageError, brief
@@ -46,6 +47,7 @@ def key_of_parts(codec: Codec, parts: Sequence[Any], *, is_json: bool, given: st
     values = [value for name, part in zip(names, parts) for value in _meant(codec, name, part, is_json=is_json)]
     if not len(values) == len(parts) == len(names):
         raise UsageError(f"{brief(given)} is no key of {codec.name}; give {','.join(names)}.")
+    values = [as_made(codec, name, value) for name, value in zip(names, values)]
     return values[0] if len(names) == 1 else tuple(values)
 
 

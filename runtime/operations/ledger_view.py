@@ -1,8 +1,9 @@
 """A look at a receiver's ledger and frames from outside its actor. It sees the last commit and blocks nobody."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.records import Head, frame_number_of
@@ -15,7 +16,12 @@ from restante.runtime.store.damage import naming_damage
 from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.records import Blobs
-from restante.topology.errors import DamagedRecord
+from restante.topology.errors import DamagedRecord, InvalidMessage
+
+
+class Payload(NamedTuple):
+    fields: dict[str, Any]
+    is_current: bool  # the fields mean what they do in the class's present revision
 
 
 class LedgerView:
@@ -34,14 +40,21 @@ class LedgerView:
         frame = self.pooled(frame_number_of(message_id))
         return FrameView(bytes(frame.view.data)), frame.position(message_id)
 
-    def payload(self, name: str, head: Head) -> dict[str, Any] | None:
-        """The message's fields as they are stored, or None if it has none that can be read."""
+    def payload(self, name: str, head: Head) -> Payload | None:
+        """The message's fields, upgraded if they can be. None if it has none that can be read."""
         try:
             frame, at = (FrameView(head.note.edited), 0) if head.note.edited else self.frame_of(head.message_id)
         except DamagedRecord:
             return None
+        codec = self._context.codecs[name] if name in self._context.app.classes else None
+        if codec and frame.label.revision != codec.declared.revision:
+            (message,) = read_messages(codec, frame, [at], as_objects=True)
+            if not isinstance(message, Exception):
+                with suppress(InvalidMessage):
+                    frame, at = FrameView(replace(codec.frame([message]), numbers=[0]).encode()), 0
         (row,) = read_messages(None, frame, [at], as_objects=False)
-        return None if isinstance(row, Exception) else named_row(frame.label.fields, row)
+        is_current = codec is not None and frame.label.revision == codec.declared.revision
+        return None if isinstance(row, Exception) else Payload(named_row(frame.label.fields, row), is_current)
 
     def queued_sources(self, name: str, key: Key) -> list[str]:
         """The source of each of an object's messages that the ledger has not admitted yet."""

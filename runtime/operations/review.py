@@ -113,7 +113,7 @@ class Failure:
     object_id: ObjectId = field(default=ObjectId(), repr=False)
     number: int = 0  # in the receiver's ledger, or at the source
     is_at_source: bool = False
-    stored: dict[str, Any] | None = field(default=None, repr=False)  # what `payload` shows
+    stored: dict[str, Any] | None = field(default=None, repr=False)  # what `payload` shows, if an edit may keep it
 
     @property
     def shown(self) -> Shown:
@@ -173,8 +173,9 @@ class Review:
                     for object_id, head in self._stuck(seen, selection):
                         failure = _failure(receiver, object_id, head.message_id, head.note, head.state.word)
                         failure.is_delete = head.op in (DELETE, FILTERED)
-                        failure.stored = seen.payload(object_id.name, head) if payloads else None
-                        failure.payload = masked(failure.stored)
+                        if payloads and (payload := seen.payload(object_id.name, head)):
+                            failure.payload = masked(payload.fields)
+                            failure.stored = payload.fields if payload.is_current else None
                         yield failure
 
     def _at_sources(self, selection: Selection) -> Iterator[Failure]:

@@ -21,6 +21,7 @@ from restante.runtime.faults import calling
 from restante.runtime.processes.loading import from_factory
 from restante.runtime.stages.base import StepResult
 from restante.topology.databases import parse_database
+from restante.topology.errors import UsageError
 from tests.support import Customer, Invoice, shop
 
 DEFERRED = """
@@ -71,6 +72,14 @@ def styled(request):
         return handled_by(on_the_loop(handle) if request.param == "async" else handle, **options)
 
     return build
+
+
+def test_a_context_takes_nothing_after_its_call(play, styled):
+    kept = []
+    play(styled(lambda customer, ctx: kept.append(ctx)), 1)
+    for method in (kept[0].publish, kept[0].remember):
+        with pytest.raises(UsageError, match="after its call had ended"):
+            method(Customer(1, ""))
 
 
 @pytest.mark.parametrize("batch", [False, True])

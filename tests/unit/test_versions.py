@@ -321,6 +321,21 @@ def test_versions_of_another_scale_are_refused_even_after_a_run_without_any():
     assert seen == [cls(1, Decimal("5.5"))]
 
 
+def test_an_upgrade_may_change_any_field_but_the_version():
+    with Publisher(handled()[0], "erp") as out:
+        out.publish_many([Item(1, 5), Item(2, 0)])
+    app, seen = handled(revision=2)
+    app.upgrade(Item, 1)(lambda fields: fields | {"v": 1000 * fields["v"], "text": "new"})
+    assert run(app).counts("warehouse")["failed"] == 1 and seen == [Item(2, 0, "new")]
+
+
+def test_the_routes_to_one_table_must_filter_alike(new_db):
+    validate(app := tabled(new_db("sqlite", ITEMS), where=lambda item: item.text))
+    app.route(app.source("crm"), app.receivers["warehouse"], where=lambda item: item.text)
+    with pytest.raises(TopologyError, match="the same function as where="):
+        validate(app)
+
+
 def test_versions_live_on_disk(monkeypatch, new_db, stack):
     monkeypatch.setattr(Journal, "MAX_ENTRIES", 500)
     monkeypatch.setattr(Journal, "RESIDENT", 100)

@@ -167,7 +167,7 @@ class Formers:
         def attempt(some: Sequence[Key]) -> list[Draft]:
             drafts = [draft for chunk in self.drafter.chunks(map(states.__getitem__, some)) for draft in chunk]
             if (made := [key for draft in drafts for key in draft.frame.keys]) != some:
-                raise InvalidMessage(f"The former returned the {name} with key {brief(made[0])}; keep the key given.")
+                raise InvalidMessage(f"The {name} was formed with the key {brief(made[0])}; keep the key given.")
             return drafts
 
         def blame(key: Key, error: InvalidMessage) -> list[Draft]:

@@ -12,7 +12,7 @@ from restante.runtime.ports.target import Target
 from restante.runtime.stages.processing.job import Job, Span
 from restante.runtime.stages.processing.worker_context import WorkerContext
 from restante.runtime.store.local_pool import MEMOS
-from restante.topology.errors import InvalidMessage, Reject
+from restante.topology.errors import InvalidMessage, Reject, UsageError
 
 MAX_MEMO_BYTES = 2**16
 
@@ -24,6 +24,7 @@ class LookupContext:
     memos: Mapping[int, bytes] = MappingProxyType({})  # by position
     follow_ups: Sequence[object] = ()
     open_session: Any = None
+    has_ended = False
     _async_db: Any = None
     _async_session: Any = None
 
@@ -86,7 +87,15 @@ class LookupContext:
     def _recent(self, object_id: ObjectId) -> bytes | None:
         return None
 
+    def _refuse_late(self, method: str) -> None:
+        if self.has_ended:
+            raise UsageError(
+                f"ctx.{method}() was called after its call had ended, so nothing would keep it. "
+                "Wait for the task or thread before the function returns."
+            )
+
     def remember(self, value: Any, message: Any = None) -> None:
+        self._refuse_late("remember")
         packed = pack_value("The value of ctx.remember()", value)
         if len(packed) > MAX_MEMO_BYTES:
             raise InvalidMessage(
@@ -152,6 +161,7 @@ class CallContext(LookupContext):
         return self._job.remembered.get(object_id)
 
     def publish(self, message: Any) -> None:
+        self._refuse_late("publish")
         source = self._worker_context.context.app.sources.get(name := self._worker_context.receiver.name)
         if not (source and source.has_follow_ups):
             raise Reject(f"No route leads from receiver {name!r}; add app.route(that receiver, another), and retry.")

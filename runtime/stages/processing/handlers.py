@@ -62,6 +62,7 @@ class HandlerJob(Job):
             if ctx.open_session is not None:
                 calling.call_within(variables, ctx.open_session.flush, ())  # its listeners belong to the call
         finally:
+            ctx.has_ended = True
             if ctx.open_session is not None:
                 ctx.open_session.abandon()
         if ctx.memos or ctx.follow_ups:
@@ -77,7 +78,10 @@ class HandlerJob(Job):
 
     async def call_concurrently(self, at: int) -> None:
         ctx = CallContext(self, (at,), False)
-        await calling.call_async(self._function, self.values[at], ctx)
+        try:
+            await calling.call_async(self._function, self.values[at], ctx)
+        finally:
+            ctx.has_ended = True
         self._keep((at,), ctx)
 
     def _keep(self, span: Span, ctx: CallContext) -> None:

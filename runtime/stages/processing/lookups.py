@@ -90,6 +90,7 @@ def _exists(worker_context: WorkerContext, batch: LookupBatch, at: int, memos: d
         return None
     finally:
         worker_context.heartbeat.beat()
+    ctx.has_ended = True
     if is_there and ctx.memos:
         memos[at] = ctx.memos[0]
     return is_there

@@ -1,0 +1,71 @@
+"""A delete does not miss an object whose class has rewritten its key."""
+
+from typing import Annotated
+
+import attrs
+import pydantic
+import pytest
+
+from restante import Deletion, InvalidMessage, Topology
+from restante.connectors.brokers.tombstones import deletion_of
+from restante.runtime.messages.codec import Codecs
+from restante.runtime.operations.key_text import key_to_delete
+from restante.web.publishing import _version
+from tests.support import into_list
+
+
+class Constrained(pydantic.BaseModel):
+    sku: Annotated[str, pydantic.StringConstraints(to_upper=True)]
+
+
+class Configured(pydantic.BaseModel, str_to_upper=True, frozen=True):
+    sku: str = pydantic.Field(alias="SKU")
+
+
+@pydantic.dataclasses.dataclass
+class Validated:
+    sku: str
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def upper(cls, text):
+        return text.upper()
+
+
+@attrs.frozen
+class Converted:
+    sku: str = attrs.field(converter=str.upper)
+
+
+class Marked(pydantic.BaseModel):
+    shop: int
+    sku: Annotated[str, pydantic.AfterValidator(lambda sku: f"{sku}!")]
+    at: Annotated[int, pydantic.AfterValidator(lambda milliseconds: milliseconds // 1000)]
+
+
+def declared(cls, key="sku", **options):
+    app = Topology("shop")
+    app.message(key=key, **options)(cls)
+    app.source("erp")
+    return app, into_list(app, classes=[cls])
+
+
+@pytest.mark.parametrize("cls", [Constrained, Configured, Validated, Converted])
+def test_a_key_from_outside_is_rewritten_and_that_of_a_deletion_must_have_been(harness, cls):
+    app, seen = declared(cls)
+    codec, exchange = Codecs(app)[cls], harness(app)
+    assert key_to_delete(codec, "ab") == deletion_of(codec, b'"ab"').key == "AB"
+    with pytest.raises(InvalidMessage, match=r"Message 2: .*sku turns 'ab' into 'AB'"):
+        exchange.publisher().publish_many([Deletion(cls, "CD"), Deletion(cls, "ab")])
+    exchange.publish(Deletion(cls, "AB"))
+    exchange.drain()
+    assert seen == [(cls, "AB")]
+
+
+def test_a_rule_that_changes_its_own_results_runs_once(harness):
+    app, seen = declared(Marked, ("shop", "sku"), version="at")
+    codec, exchange, made = Codecs(app)[Marked], harness(app), Marked(shop=1, sku="a", at=2000)
+    assert (key_to_delete(codec, "1,a"), _version(codec, "2000")) == ((1, made.sku), made.at)
+    exchange.publish(Deletion(Marked, (1, made.sku), made.at))
+    exchange.drain()
+    assert seen == [(Marked, (1, "a!"))]
