@@ -24,9 +24,10 @@ from restante.runtime.stages.context import NodeContext
 from restante.topology.app import Topology
 from restante.topology.brokers import RABBITMQ, Broker
 from restante.topology.databases import REGISTRY, Database
-from restante.topology.endpoints import OUTBOX_FEED, TABLES_FEED, Feed, Receiver, Source
 from restante.topology.errors import TopologyError, Unavailable, UsageError
 from restante.topology.files import files_feed
+from restante.topology.receivers import Receiver
+from restante.topology.sources import OUTBOX_FEED, TABLES_FEED, Feed, Source
 from restante.topology.tables import CaptureKind
 
 

@@ -12,9 +12,11 @@ from restante.topology.adapters import message_adapter
 from restante.topology.brokers import DEFAULT_NODE, NATS, checked_node, parse_broker
 from restante.topology.classes import Link, MessageClass, Names, Parents, checked_name, field_names
 from restante.topology.databases import Database, Framework, parse_database
-from restante.topology.endpoints import F, Receiver, Source, checked_function
 from restante.topology.errors import TopologyError, brief, choices
+from restante.topology.functions import F, checked_function
 from restante.topology.policies import Defer, Delivery, Policy, Retry, seconds, whole_number
+from restante.topology.receivers import Receiver
+from restante.topology.sources import Source
 from restante.topology.tables import CaptureKind
 
 C = TypeVar("C", bound=type)

@@ -13,10 +13,11 @@ from restante.topology.adapters import Field
 from restante.topology.annotations import DERIVABLE
 from restante.topology.app import Topology
 from restante.topology.classes import MessageClass
-from restante.topology.endpoints import Receiver, Source
 from restante.topology.errors import TopologyError
 from restante.topology.field_types import is_beyond_msgspec, is_pydantic
+from restante.topology.receivers import Receiver
 from restante.topology.signatures import annotation_faults
+from restante.topology.sources import Source
 from restante.topology.tables import TableMapping
 
 _KEY_KINDS = (int, str, bytes, float, Decimal, UUID, datetime.date, datetime.time, enum.Enum)

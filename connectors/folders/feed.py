@@ -32,9 +32,9 @@ from restante.runtime.messages.structs import Record, reader, replace
 from restante.runtime.operations.published_rows import StoredPublishedRows
 from restante.runtime.ports.source import Forked, Pulled, Undecodable
 from restante.runtime.stages.context import NodeContext
-from restante.topology.endpoints import Source
 from restante.topology.errors import InvalidMessage
 from restante.topology.files import files_feed
+from restante.topology.sources import Source
 
 _PATIENCE = 60.0  # seconds for which an unfinished file may stand still before `status` shows it
 _FILES_A_SECOND = 1000  # a folder with more is listed less often

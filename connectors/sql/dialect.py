@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from restante.connectors.sql.schema_editor import SchemaEditor
     from restante.connectors.sql.target import SyncTarget
     from restante.runtime.stages.context import NodeContext
-    from restante.topology.endpoints import Receiver
+    from restante.topology.receivers import Receiver
 
 
 class Dialect(OutboxDialect):

@@ -10,8 +10,8 @@ from restante.connectors.sql.column_types import TypeSystem
 from restante.connectors.sql.schema import Table
 from restante.runtime.faults.calling import leaves
 from restante.runtime.ports.target import Callback, Fault, KeyClash, UnfitValue, WrongParent
-from restante.topology.endpoints import Receiver
 from restante.topology.errors import Reject, TopologyError
+from restante.topology.receivers import Receiver
 from restante.topology.tables import TableMapping
 
 _NOBODYS_FAULT = (Fault.OUTAGE, Fault.CONFLICT, Fault.LOCKED)  # these mean the same however they are wrapped

@@ -12,7 +12,7 @@ from restante.runtime.operations.copies import CopyStatus
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.operations.why import Why
 from restante.runtime.stages.context import NodeContext
-from restante.topology.endpoints import TABLES_FEED
+from restante.topology.sources import TABLES_FEED
 from restante.topology.tables import CaptureKind
 
 _ALWAYS = ("queued", "waiting", "retrying", "failed", "applied")

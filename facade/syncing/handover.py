@@ -17,8 +17,8 @@ from restante.runtime.ports.target import Fault
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store.node import FEEDS, SETTLED, CopyState, FeedState
 from restante.syncing.mirror import SOURCE, TARGET
-from restante.topology.endpoints import TABLES_FEED
 from restante.topology.errors import Unavailable, UsageError
+from restante.topology.sources import TABLES_FEED
 
 _FEED = SOURCE, TABLES_FEED
 

@@ -29,9 +29,9 @@ from restante.syncing.mirror import Spec
 from restante.syncing.survey import Survey
 from restante.topology.app import Topology
 from restante.topology.databases import Database
-from restante.topology.endpoints import TABLES_FEED
 from restante.topology.errors import Unavailable, UsageError
 from restante.topology.names import fingerprint, slug
+from restante.topology.sources import TABLES_FEED
 from restante.topology.tables import Extra
 
 _SPEC = "sync"  # in the node's store, for operators' commands

@@ -18,8 +18,8 @@ from restante.runtime.publishing import webhooks
 from restante.runtime.publishing.publisher import Publisher
 from restante.runtime.publishing.wire import MAX_BODY_BYTES
 from restante.topology.app import Topology
-from restante.topology.endpoints import Source
 from restante.topology.errors import RestanteError, StoreFull, Unavailable, UsageError, brief, choices
+from restante.topology.sources import Source
 from restante.web.replies import Refusal, answer, body_of, decoded
 
 _THREADS = 32

@@ -13,8 +13,8 @@ from restante.runtime.stages.receiving import acknowledge, skip_to
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.records import Blobs
-from restante.topology.endpoints import OUTBOX_FEED
 from restante.topology.errors import DamagedRecord, UsageError
+from restante.topology.sources import OUTBOX_FEED
 
 
 def pause(context: NodeContext, review: Review, receivers: Sequence[str], name: str | None) -> None:

@@ -8,8 +8,8 @@ from restante.runtime.operations.review import Review
 from restante.runtime.scheduling.pool import KeyLane
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import node, registered_keys
-from restante.topology.endpoints import Source
 from restante.topology.errors import RestanteError, UsageError, choices
+from restante.topology.sources import Source
 
 _KEYS_A_COMMIT = 4096
 

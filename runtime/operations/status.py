@@ -33,7 +33,7 @@ from restante.runtime.store.lmdb_file import LmdbFile, Txn
 from restante.runtime.store.local_pool import Arrived
 from restante.runtime.store.node import FeedState
 from restante.topology.app import Topology
-from restante.topology.endpoints import TABLES_FEED
+from restante.topology.sources import TABLES_FEED
 
 Counts = dict[str, Counter[str]]  # by class, then state
 UNSETTLED = ("queued", "waiting", "retrying", "failed")

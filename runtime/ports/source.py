@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 from restante.runtime.messages.drafts import Draft
 from restante.runtime.messages.frames import Key
 from restante.runtime.store.unformed import Received
-from restante.topology.endpoints import Feed
 from restante.topology.errors import InvalidMessage, RestanteError
+from restante.topology.sources import Feed
 
 States = dict[Key, Any]
 """What is known of each key of a class: its message, a Deletion, or the exception that says why it has neither.

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from restante.runtime.ports.outbox import open_outbox
 from restante.runtime.publishing import sql_outbox
 from restante.topology.databases import Framework
-from restante.topology.endpoints import Source
+from restante.topology.sources import Source
 
 
 class FrameworkOutbox:

@@ -26,8 +26,8 @@ from restante.runtime.store.ids import Ids
 from restante.runtime.store.lmdb_file import LmdbFile
 from restante.runtime.store.unformed import Received
 from restante.topology.app import Topology
-from restante.topology.endpoints import OUTBOX_FEED
 from restante.topology.errors import StoreError, UsageError
+from restante.topology.sources import OUTBOX_FEED
 
 _NO_ROW_IS_LATER = 2**63 - 1
 _HANDOVER_SECONDS = 2.0

@@ -20,9 +20,10 @@ from restante.runtime.scheduling.pool import (
     Worker,
 )
 from restante.topology.app import Route, Topology
-from restante.topology.endpoints import OUTBOX_FEED, TABLES_FEED, Receiver
 from restante.topology.lineage import Lineage
 from restante.topology.policies import Delivery
+from restante.topology.receivers import Receiver
+from restante.topology.sources import OUTBOX_FEED, TABLES_FEED
 
 KEY_LOG_BYTES = 32 * 2**20  # folding so much holds a receiver up for some seconds, once, when a filter is added
 _HANDOVERS = [

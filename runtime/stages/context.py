@@ -18,7 +18,8 @@ from restante.runtime.store import opening
 from restante.runtime.store.folder import Folder
 from restante.runtime.store.lmdb_file import LmdbFile
 from restante.topology.app import Topology
-from restante.topology.endpoints import Receiver, Source
+from restante.topology.receivers import Receiver
+from restante.topology.sources import Source
 
 if TYPE_CHECKING:
     from restante.runtime.telemetry.recorder import Recorder

@@ -17,7 +17,8 @@ import restante
 from restante import django, testing
 from restante.cli.main import cli
 from restante.cli.operating import Verb
-from restante.topology.endpoints import Receiver, Source
+from restante.topology.receivers import Receiver
+from restante.topology.sources import Source
 from tests.support import ROOT
 
 PUBLIC = {name: getattr(module, name) for module in (restante, testing, django) for name in module.__all__}

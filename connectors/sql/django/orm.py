@@ -19,8 +19,8 @@ from restante.connectors.sql.target_base import TargetBase
 from restante.runtime.faults import calling
 from restante.runtime.faults.text import error_line
 from restante.runtime.ports.target import Callback
-from restante.topology.endpoints import Receiver
 from restante.topology.errors import Reject, Unavailable
+from restante.topology.receivers import Receiver
 
 
 class DjangoTarget(TargetBase):

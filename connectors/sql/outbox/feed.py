@@ -20,8 +20,8 @@ from restante.runtime.publishing.sql_outbox import OUTBOX, ROWS_A_ROUND, Content
 from restante.runtime.store.folder import Folder
 from restante.runtime.store.ids import own_id_seconds
 from restante.topology.app import Topology
-from restante.topology.endpoints import OUTBOX_FEED
 from restante.topology.errors import InvalidMessage, UsageError
+from restante.topology.sources import OUTBOX_FEED
 
 _SEARCH_SECONDS = 10.0  # between two searches for outboxes in other schemas
 _UNTIDY_SECONDS = 600.0  # between two warnings

@@ -23,8 +23,8 @@ from restante.connectors.sql.table_reader import TableReader
 from restante.connectors.sql.upserts import in_key_order
 from restante.runtime.ports.target import Change, Fault, Row, UnfitValue
 from restante.topology.databases import quote
-from restante.topology.endpoints import Receiver
 from restante.topology.errors import TopologyError
+from restante.topology.receivers import Receiver
 from restante.topology.tables import TableMapping
 
 _WORTH_COPYING = 64  # rows

@@ -20,8 +20,8 @@ from restante.connectors.sql.target import SqlTarget
 from restante.connectors.sql.target_base import EngineSettings
 from restante.runtime.ports.target import Fault, ReceiptKey
 from restante.topology.databases import quote
-from restante.topology.endpoints import Receiver
 from restante.topology.errors import Unavailable
+from restante.topology.receivers import Receiver
 
 _FAULTS = {
     "40001": Fault.CONFLICT,

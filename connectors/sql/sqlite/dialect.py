@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from restante.connectors.sql.target import SyncTarget
     from restante.runtime.ports.outbox import OutboxWriter
     from restante.runtime.stages.context import NodeContext
-    from restante.topology.endpoints import Receiver
+    from restante.topology.receivers import Receiver
 
 
 class SqliteDialect(Dialect):

@@ -25,7 +25,7 @@ from restante.runtime.ports.target import Change, Fault, ReceiptKey, Row
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store.folder import file_name
 from restante.topology.databases import quote
-from restante.topology.endpoints import Receiver
+from restante.topology.receivers import Receiver
 from restante.topology.tables import TableMapping
 
 _FAULTS = {

@@ -28,8 +28,8 @@ from restante.runtime.stages.formation.formers import RETRY, TIMEOUT, Formers
 from restante.runtime.store import registered_keys, sent_rows
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import FEEDS, META, SETTLED, FeedState
-from restante.topology.endpoints import Feed
 from restante.topology.errors import InvalidMessage, RestanteError, Unavailable, brief
+from restante.topology.sources import Feed
 
 _ROUNDS_TO_CATCH_UP = 1000
 _UNREADY_SECONDS = 0.01

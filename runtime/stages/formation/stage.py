@@ -13,7 +13,7 @@ from restante.runtime.stages.formation.follow_ups import FollowUps
 from restante.runtime.stages.formation.formers import Formers, Task
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import META
-from restante.topology.endpoints import OUTBOX_FEED
+from restante.topology.sources import OUTBOX_FEED
 
 _FEED_RANK = (5, 0)  # for feeds and follow-ups, whose classes are not known until they have been read
 

@@ -14,8 +14,9 @@ from restante.runtime.stages.processing.call_context import CallContext
 from restante.runtime.stages.processing.job import Job, Span
 from restante.runtime.stages.processing.referrers import blocked_by, mapped_referrers
 from restante.runtime.stages.processing.worker_context import WorkerContext
-from restante.topology.endpoints import Handler, Receiver, is_async
 from restante.topology.errors import MissingParent, Reject, UsageError
+from restante.topology.functions import is_async
+from restante.topology.receivers import Handler, Receiver
 
 
 def handler_of(receiver: Receiver, batch: Batch) -> Handler:

@@ -12,8 +12,8 @@ from restante.runtime.messages.frames import DELETE
 from restante.runtime.ports.target import Fault
 from restante.runtime.stages.processing.call_context import LookupContext
 from restante.runtime.stages.processing.worker_context import WorkerContext
-from restante.topology.endpoints import is_async
 from restante.topology.errors import TopologyError, Unavailable
+from restante.topology.functions import is_async
 
 
 def look_up(worker_context: WorkerContext, batch: LookupBatch) -> Report:

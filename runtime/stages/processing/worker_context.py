@@ -17,8 +17,8 @@ from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.processing.patience import Patience
 from restante.runtime.store.local_pool import CRASH_REPORTS
-from restante.topology.endpoints import Receiver
 from restante.topology.errors import Unavailable
+from restante.topology.receivers import Receiver
 
 if TYPE_CHECKING:
     from anyio.from_thread import BlockingPortal
