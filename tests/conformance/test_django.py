@@ -13,7 +13,15 @@ import django
 import psycopg
 import pytest
 from django.conf import settings
-from django.db import IntegrityError, OperationalError, close_old_connections, connection, connections, transaction
+from django.db import (
+    IntegrityError,
+    OperationalError,
+    close_old_connections,
+    connection,
+    connections,
+    router,
+    transaction,
+)
 from django.db.backends.signals import connection_created
 from django.db.models.functions import ExtractHour
 from starlette.testclient import TestClient
@@ -306,6 +314,24 @@ def test_another_alias_may_be_read_and_written_only_if_it_is_listed(project, har
     assert project.other.count("depot_entry") == len(uncovered)
     assert errors == {} if uncovered else list(errors) == [2] and "uncovered=['other']" in errors[2]
     project.Entry.objects.using("other").create(number=3)  # outside a call
+
+
+def test_a_handler_reads_its_own_alias_where_a_router_has_a_replica(project, harness, monkeypatch):
+    def handle(customer, ctx):
+        project.Entry.objects.create(number=project.Entry.objects.count())
+        assert not project.Party.objects.exists()
+
+    class Replicated:
+        def db_for_read(self, model, **hints):
+            return "other"
+
+        def db_for_write(self, model, **hints):
+            return "default" if model is project.Entry else "other"
+
+    project.Party.objects.create()
+    monkeypatch.setattr(router, "routers", [Replicated()])
+    assert delivered(harness(exchange(handle)), 1, 2, 3) == {}
+    assert project.numbers() == [0, 1, 2] and not project.Entry.objects.exists()
 
 
 @on_postgres

@@ -1,4 +1,4 @@
-"""Refuses, during a handler's call, the writes that would not commit with its receipt."""
+"""Keeps a handler's call within the transaction of its receipt: refuses writes beside it, and routes reads to it."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from django.db import connections
+from django.db import connections, router
 from django.db.backends.signals import connection_created
 
 from restante.topology.errors import Reject
@@ -29,6 +29,18 @@ _calls: list[_Call] = []  # no context variable, which the threads that a handle
 _inherited: list[object] = []  # in a forked child, which must neither use nor close its parent's connections
 
 
+class _OwnReads:
+    """A router that goes before the project's. A replica lacks the writes of earlier calls, which are not committed."""
+
+    def db_for_read(self, model: Any, **hints: Any) -> str | None:
+        own = _calls[-1].connection if _calls else None
+        is_covered = own and connections[own.alias] is own and router.db_for_write(model, **hints) == own.alias
+        return own.alias if own and is_covered else None
+
+
+_OWN_READS = _OwnReads()
+
+
 def watch_connections() -> None:
     connection_created.connect(_watch)
     for connection in connections.all(initialized_only=True):
@@ -38,6 +50,8 @@ def watch_connections() -> None:
 @contextmanager
 def guarding(connection: Any, uncovered: Sequence[str]) -> Iterator[None]:
     """For one call. It raises a refusal again at its end, since a thread may have kept that to itself."""
+    if router.routers and _OWN_READS not in router.routers:
+        router.routers = [_OWN_READS, *router.routers]
     _calls.append(call := _Call(connection, uncovered))
     try:
         yield
