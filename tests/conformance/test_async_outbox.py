@@ -7,9 +7,9 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 import asyncpg
 import psycopg
 import pytest
-from sqlalchemy import create_engine
+from sqlalchemy import create_engine, event
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session, async_sessionmaker, create_async_engine
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from restante import AsyncPublisher, Publisher, RestanteError
 from restante.connectors.sql.postgres import outbox_writer
@@ -168,3 +168,32 @@ async def test_calls_without_db_share_a_transaction_while_they_go_through_the_da
     )
     assert results == [True, True, False, True, False, None] and database.count("restante_outbox") == 3
     assert arrived() == [*map(Customer, (1, 2, 3)), Customer(4, "formed")]
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Note(Base):
+    __tablename__ = "notes"
+    id: Mapped[int] = mapped_column(primary_key=True)
+
+
+@pytest.mark.parametrize("way", ["session psycopg", "scoped asyncpg"])
+async def test_a_session_takes_its_locks_before_it_publishes(source, way):
+    database, out, _ = source(way, "CREATE TABLE notes (id int PRIMARY KEY)")
+    async with transaction(way, database.url) as db:
+        db.add(Note(id=1))
+        await out.publish(Customer(1), db=db)
+        assert not db.new
+
+
+def test_so_does_a_sync_session_whose_listeners_may_publish_too(harness, new_db):
+    database = new_db("sqlite", "CREATE TABLE notes (id int PRIMARY KEY)")
+    app, seen = with_outbox(database.url)
+    out = (exchange := harness(app)).publisher()
+    with Session(create_engine(database.url), autoflush=False) as db, db.begin():
+        event.listen(db, "after_flush", lambda session, _: out.publish(Customer(1), db=session))
+        db.add(Note(id=1))
+        out.publish(Customer(2), db=db)
+    assert exchange.drain() and seen == [Customer(1), Customer(2)]

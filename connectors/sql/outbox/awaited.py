@@ -8,7 +8,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
-from restante.connectors.sql.outbox.connections import Connection, Drivers, Placeholders, ancestry, connection_of, named
+from restante.connectors.sql.outbox.connections import (
+    Connection,
+    Drivers,
+    Placeholders,
+    ancestry,
+    connection_of,
+    flushed,
+    named,
+)
 from restante.topology.databases import Database
 from restante.topology.errors import UsageError
 
@@ -74,7 +82,10 @@ async def async_connection_of(
     """`own` adapts a connection of one of the database's async drivers."""
     if connection := own(db):
         return connection
-    inner = await db.connection() if ancestry(db) & _SESSIONS else db
+    inner = db
+    if ancestry(db) & _SESSIONS:
+        await (db() if callable(db) else db).run_sync(flushed)
+        inner = await db.connection()
     if "sqlalchemy.AsyncConnection" in ancestry(inner) and inner.dialect.name in drivers.sqlalchemy_dialects:
         return _SqlAlchemyConnection(inner, await inner.run_sync(connection_of, database, drivers))
     raise UsageError(

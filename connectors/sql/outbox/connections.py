@@ -100,13 +100,20 @@ def _unwrapped(db: Any, drivers: Drivers) -> Connection | None:
     if "sqlalchemy.Connection" in classes:
         return _SqlAlchemyConnection(db) if db.dialect.name in drivers.sqlalchemy_dialects else None
     if classes & _SESSIONS:
-        return _unwrapped(db.connection(), drivers)
+        return _unwrapped(flushed(db() if callable(db) else db).connection(), drivers)
     if "sqlalchemy.PoolProxiedConnection" in classes:
         return _unwrapped(db.dbapi_connection, drivers)
     if classes & _DJANGO and hasattr(db, "ensure_connection"):  # Django has the same proxy for its caches
         db.ensure_connection()
         return _unwrapped(db.connection, drivers)
     return None
+
+
+def flushed(session: Any) -> Any:
+    """An assignment locks no row until it is flushed, so sessions could publish and commit in different orders."""
+    if not session._flushing:  # as it is when one of its listeners publishes
+        session.flush()
+    return session
 
 
 def named(db: object) -> str:
