@@ -50,8 +50,11 @@ class AtSource:
     def discard(self, shown: Sequence[Shown]) -> Counter[str]:
         outcomes: Counter[str] = Counter()
         for page in _pages(shown):
+            self._open_outboxes({each.address.source for each in page if each.address.name == DELIVERY})
             with self._context.node.write() as txn:
                 for each, failure in _standing(txn, page).items():
+                    if each.address.name == DELIVERY and failure.received:  # a repeat would overwrite what came since
+                        self._outboxes[each.address.source].remember(txn, failure.received.id, self._context.clock())
                     unformed.remove(txn, each.address, failure)
                     unformed.count(txn, each.address.source, each.address.name, DISCARDED, 1)
                     outcomes[DONE] += 1
@@ -120,10 +123,13 @@ class AtSource:
             id_ = id_of(name, getattr(message, listener.id_field))
         return Contents(Drafter(self._context.codecs, source).drafts([message], [id_]), [])
 
+    def _open_outboxes(self, sources: set[str]) -> None:
+        for source in sources - self._outboxes.keys():
+            self._outboxes[source] = node.Outbox(self._context.node, self._context.app, source)
+
     def _commit(self, decoded: dict[Shown, _Retried]) -> Counter[str]:
         context, sources = self._context, {each.address.source for each in decoded}
-        for source in sources - self._outboxes.keys():
-            self._outboxes[source] = node.Outbox(context.node, context.app, source)
+        self._open_outboxes(sources)
         with context.node.write() as txn:
             failures = _standing(txn, list(decoded))
             outcomes = Counter(self._settle(txn, each, failure, decoded[each]) for each, failure in failures.items())

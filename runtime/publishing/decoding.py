@@ -21,7 +21,11 @@ from restante.topology.errors import InvalidMessage, MessageTooLarge, RestanteEr
 CRASHES = 3  # a process may be killed during any call, so one crash proves nothing about a delivery
 _MOST_MESSAGES, _MOST_BYTES = 1_000_000, 64 * 2**20  # of one delivery, whose messages are held until all are there
 _SECRET = re.compile(
-    r"auth(?!or(?!iz))|cookie|token|secret|passw|credential|signature|hmac|jwt|session|(api|access|functions?).?key"
+    r"auth(?!or(?!iz))|cookie|token|secret|passw|credential|signature|hmac|jwt|session|oidc|assertion|principal"
+    r"|^(?!.*(idempotency|event|routing|partition|message|object|correlation).?key).*key\b"
+)
+_SECRET_VALUE = re.compile(
+    r"[?&][\w-]{0,30}(token|key|sig|secret|passw|code)[\w-]{0,30}=|^(bearer |basic |eyJ[\w-]+\.)", re.I
 )
 
 
@@ -49,7 +53,10 @@ def text_of(value: Any) -> str:
 
 
 def without_secrets(received: Received) -> Received:
-    headers = {name: None if _SECRET.search(name) else value for name, value in (received.headers or {}).items()}
+    headers = {
+        name: None if _SECRET.search(name) or _SECRET_VALUE.search(value or "") else value
+        for name, value in (received.headers or {}).items()
+    }
     return replace(received, headers=headers)
 
 

@@ -169,6 +169,28 @@ def test_an_id_that_names_nothing_fails_its_delivery(harness, id_):
     assert len(queue.exchange.failures()) == 1 and not queue.seen
 
 
+def test_a_discarded_delivery_does_not_come_back_over_a_later_one(harness):
+    queue = Queue(harness, then(ValueError()), id=lambda body, headers: body.decode())
+    queue.send(old := b'{"id": 1, "email": "old"}')
+    queue.decode = customer
+    queue.send(b'{"id": 1, "email": "new"}')
+    assert queue.review.discard(Selection(["erp"])) == 1
+    assert queue.send(old).total("duplicate") == 1 and queue.seen == [Customer(1, "new")]
+
+
+def test_what_may_be_a_credential_is_not_kept(harness):
+    queue = Queue(harness, then(ValueError()))
+    plain = {"x-event-key": "repo:push", "idempotency-key": "7", "x-original-url": "/hook?shop=1"}
+    secret = {
+        "ocp-apim-subscription-key": "a",
+        "x-amzn-oidc-data": "a",
+        "x-original-uri": "/?a=1&token=a",
+        "x-user": "eyJhbGciOi.e30.c",
+    }
+    queue.send(b"", plain | secret)
+    assert queue.exchange.failures()[0].headers == {"(subject)": "q", **plain, **dict.fromkeys(secret, "***")}
+
+
 def test_a_retry_has_the_key_and_the_tombstone_and_no_secret(harness):
     queue = Queue(harness, then(ValueError()))
     queue.send(None, {"X-Token": "t"}, key=b"7")
