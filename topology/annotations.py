@@ -34,6 +34,13 @@ def is_secret(annotation: Any) -> bool:
     return isinstance(cls, type) and "_SecretBase" in map(_pydantic_name, cls.__mro__)
 
 
+def holds_json(annotation: Any) -> bool:
+    """Whether it is parsed JSON, so that text in it is a JSON string and not a document."""
+    if get_origin(annotation) in (Annotated, *UNIONS):
+        return any(holds_json(part) or holds_json(type(part)) for part in get_args(annotation))
+    return _pydantic_name(annotation) in ("Json", "JsonValue")
+
+
 def secret_type(annotation: Any) -> Any:
     """The type of what one of Pydantic's secrets holds."""
     held = [kind for bindings in _bindings_by_class(annotation).values() for kind in bindings.values()]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, get_args, get_origin
 
 from restante.topology.adapters import find_adapter
-from restante.topology.annotations import alternatives, is_secret, literal_values, text_parser, unwrapped
+from restante.topology.annotations import alternatives, holds_json, is_secret, literal_values, text_parser, unwrapped
 from restante.topology.models import is_model, is_pydantic_dataclass
 
 
@@ -33,6 +33,7 @@ def is_beyond_msgspec(annotation: Any) -> bool:
     return any(
         is_pydantic(part)
         or is_secret(part)
+        or holds_json(part)
         or text_parser(part)
         or (isinstance(part, type) and unwrapped(part) is not part)
         or (literal_values(part) and any(isinstance(each, enum.Enum) for each in get_args(part)))

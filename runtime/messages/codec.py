@@ -5,6 +5,7 @@ types in a column usually shows that all of it fits, so that no Python code runs
 """
 
 import operator
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -21,9 +22,11 @@ from restante.runtime.messages.shapes.base import STORED, Misfit, each
 from restante.runtime.messages.shapes.models import Model
 from restante.runtime.messages.shapes.shaping import message_shape
 from restante.runtime.messages.values import FieldCodec, pack_stored
+from restante.topology.annotations import is_secret
 from restante.topology.app import Topology
 from restante.topology.classes import Link, MessageClass, Ref
 from restante.topology.errors import InvalidMessage, MessageTooLarge, TopologyError, brief
+from restante.topology.field_types import parts
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 MAX_PARENTS = 10_000
@@ -64,6 +67,7 @@ class Codec:
             )
             for attribute, field in declared.fields.items()
         }
+        self.json_fields = [at for at, field in enumerate(self.fields.values()) if field.holds_json]
         self.field_names = tuple(field.name for field in declared.fields.values())
         links = [(link.fields, codecs.app.message_class(link.parent).name) for link in declared.links]
         indexed = (declared.key, links, bool(declared.find_parents), *(declared.scale or ()))
@@ -75,6 +79,10 @@ class Codec:
         keyed = {*declared.key, *(attribute for link in declared.links for attribute in link.fields)}
         # The fields whose values are normalised, so that equal keys are stored alike. A table's row is left as it is.
         self._keyed = set() if declared.is_row else keyed
+
+    @cached_property
+    def has_secrets(self) -> bool:
+        return "pydantic" in sys.modules and any(map(is_secret, parts(self.declared.cls, [])))
 
     @cached_property
     def converters(self) -> dict[str, Callable[[Any], Any] | None]:

@@ -22,6 +22,7 @@ from restante.runtime.messages.shapes.base import (
 )
 from restante.runtime.messages.shapes.shaping import ANYTHING
 from restante.topology.adapters import Field
+from restante.topology.annotations import holds_json
 from restante.topology.errors import InvalidMessage
 from restante.topology.models import Validation
 
@@ -53,6 +54,7 @@ class FieldCodec:
         self._validation = validation
         self.field = field
         self.shape = shape
+        self.holds_json = holds_json(field.annotation)
         self.title = f"{owner}.{field.name if is_row else field.attribute}"
 
     def to_wire(self, column: list[Any]) -> list[Any]:
@@ -77,9 +79,16 @@ class FieldCodec:
 
     def from_key(self, parts: list[Any]) -> list[Any]:
         """Converts values from a key or a database, which may hold dates, decimals and lists as text."""
+        if self.holds_json and not (self._validation and self.field.name in self._validation.json_texts):
+            return self._named(lambda column, _: each(self._parsed, column, None), parts, 0)
         if self._validation and not self.shape.as_is.issuperset(map(type, parts)):
             return [self._offered(self._validation, part, position) for position, part in enumerate(parts)]
         return self._read_all(parts)
+
+    def _parsed(self, part: Any, _: None) -> Any:
+        if not isinstance(part, str):
+            return part
+        return self.shape.read(parse_json(part.encode(errors="surrogatepass"), self.title), _FROM_DATABASE)
 
     def _offered(self, validation: Validation, part: Any, position: int) -> Any:
         if part is None or self.field.name in validation.json_texts:

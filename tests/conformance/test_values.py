@@ -9,6 +9,7 @@ from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+import pydantic
 import pytest
 
 from restante import InvalidMessage, Topology
@@ -56,6 +57,17 @@ COLUMNS = [
     ("postgres", "jsonb", dict[str, Any], [{"a": [1, None, "é"], "b": 2**70}], [{"a": "\0"}]),
     ("postgres", "text[]", list[str | None], [[], ['a,"b"', None, "NULL", "\\"]], []),
     ("postgres", "int[]", list[list[int]], [[[1, 2], [3, 4]]], [[[1], [2, 3]]]),
+    ("postgres", "numeric(6, 2)[]", list[Decimal], [[Decimal("1.50")]], [[Decimal(1), Decimal("1.005")]]),
+    ("postgres", "real[]", list[list[float]], [[[0.5]]], [[[16777217.0]]]),
+    ("postgres", "timestamp[]", list[dt.datetime], [[NOON]], [[NOON.replace(tzinfo=dt.UTC)]]),
+    ("postgres", "timestamptz[]", list[dt.datetime], [[NOON.replace(tzinfo=dt.UTC)]], [[NOON]]),
+    ("postgres", "varchar(3)[]", list[str], [["abc"]], [["abc "]]),
+    ("postgres", "bytea[]", list[bytes], [[b"\0\\"]], []),
+    ("postgres", "interval(1)", dt.timedelta, [dt.timedelta(0, -5.5)], [dt.timedelta(0, 5.55)]),
+    ("postgres", "interval hour to minute", dt.timedelta, [dt.timedelta(0, 60)], [dt.timedelta(0, 61)]),
+    ("postgres", "jsonb", list[float | None], [[None, 0.5]], [[None, math.nan], [math.inf]]),
+    ("postgres", "jsonb", pydantic.JsonValue, ["123", "null", "hello", True, 1.5, ["1"]], []),
+    ("postgres", "jsonb", dict[str, pydantic.JsonValue], [{"a": "1", "b": [1.5]}], []),
     ("postgres", "boolean", bool, [True, False], []),
     ("sqlite", "INTEGER", int, [-(2**63), 2**63 - 1], [2**63 + 1]),
     ("sqlite", "NUMERIC", Decimal, [Decimal("1.5"), Decimal(2**60)], [WIDE]),
@@ -171,3 +183,20 @@ def test_a_key_that_would_be_confused_with_another_or_split_from_its_equal_is_re
             publish(bad)
     exchange.drain()
     assert seen == [cls(good), (cls, good)]
+
+
+@pytest.mark.parametrize(
+    ("column", "annotation", "wrap"), [("cents[]", list[Decimal], lambda one: [one]), ("money", Decimal, Decimal)]
+)
+def test_no_other_type_rounds_cents(harness, new_db, column, annotation, wrap):
+    db = new_db(
+        "postgres", f"CREATE DOMAIN cents AS numeric(6, 2); CREATE TABLE t (id int PRIMARY KEY, value {column})"
+    )
+    held, failed = into_column(harness, db, annotation, [wrap(Decimal("1.50")), wrap(Decimal("1.005"))])
+    assert list(held) == [0] and "1.50" in held[0] and "would be rounded" in failed[1]
+
+
+def test_sqlite_does_not_write_nan_as_null(harness, new_db):
+    db = new_db("sqlite", "CREATE TABLE t (id int PRIMARY KEY, value text)")
+    held, failed = into_column(harness, db, dict[str, Any], [{"a": None}, {"a": [math.nan]}])
+    assert held == {0: '{"a":null}'} and "JSON has no NaN" in failed[1]

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from restante.connectors.sql.constraints import of_check, of_foreign_key, of_index
 from restante.connectors.sql.expressions import named_in, plain_tokens
 from restante.connectors.sql.postgres.scope import Run, Scope, not_of_extension
@@ -81,6 +83,17 @@ JOIN pg_attribute ON (attrelid, attnum) = (relation, number)
 LEFT JOIN pg_attrdef ON (adrelid, adnum) = (relation, number)
 LEFT JOIN pg_collation ON pg_collation.oid = attcollation
 ORDER BY relation, number"""
+
+# For each array, the built-in type of its elements. Both may lie beneath domains.
+_ELEMENTS = """
+WITH RECURSIVE typed (relation, name, type, modifier, is_element) AS (
+    SELECT attrelid, attname, atttypid, atttypmod, false FROM pg_attribute
+    WHERE attrelid = ANY ($1::oid[]) AND attnum > 0 AND NOT attisdropped
+    UNION ALL SELECT relation, name, CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END,
+        CASE typtype WHEN 'd' THEN typtypmod ELSE modifier END, is_element OR typtype <> 'd'
+    FROM typed JOIN pg_type ON oid = type AND (typtype = 'd' OR (typcategory = 'A' AND NOT is_element))
+)
+SELECT relation, name, typname, modifier FROM typed JOIN pg_type ON oid = type AND typtype <> 'd' WHERE is_element"""
 
 # The enums, composites and domains within each table's columns. Altering one changes no table.
 _TYPES = """
@@ -222,6 +235,7 @@ class _Catalogue:
         self._members = self._by_root(members)
         every, roots = [list(self._root_of)], [list(self._names)]
         self._columns = self._by_root(run(_COLUMNS, roots))
+        self._elements = self._by_root(run(_ELEMENTS, roots))
         self._types = self._by_root([_Type(*row) for row in run(_TYPES, roots)])
         self._heirs = self._by_root(run(_HEIRS, roots))
         # A partition may have constraints of its own.
@@ -264,6 +278,9 @@ class _Catalogue:
         members, types = self._members[root.oid], self._types[root.oid]
         indexes = [each for each in self._indexes[root.oid] if each.relation == root.oid]
         columns = {name: Column(name, *rest) for _, _, name, *rest in self._columns[root.oid]}
+        for _, name, element, modifier in self._elements[root.oid]:
+            if name in columns:  # a migration may have come between the queries
+                columns[name] = replace(columns[name], element=element, element_modifier=modifier)
         constraints = self._constraints[root.oid]
         shape = tag(
             [(each.oid, each.emptied_at, each.attached) for each in members],

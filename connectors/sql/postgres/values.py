@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
+from restante.connectors.sql.json_text import json_text, to_json
 from restante.connectors.sql.schema import Column
 from restante.runtime.ports.target import Row, UnfitValue
 from restante.topology.errors import brief
@@ -21,7 +22,7 @@ NATIVE = (*INTEGERS, *TEXTS, "bool", "float4", "float8", "numeric", "bytea")  # 
 _TIME = re.compile(
     r"(?:\d{4,}-\d\d-\d\d[ T]?)?(?:(\d\d?:\d\d(?::\d\d)?)(?:\.(\d+))?)? ?(Z|[+-][\d:]+)?( BC)?|-?infinity"
 )
-to_json = msgspec.json.Encoder(decimal_format="number").encode
+_INTERVAL_UNITS = {12: 1, 11: 60, 10: 3600, 3: 86400}  # seconds, by the bit of the modifier that allows the field
 
 
 def selected(sql: str, column: Column, *, is_typed: bool) -> str:
@@ -76,11 +77,11 @@ def as_text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else format(value, "f" * isinstance(value, Decimal))
 
 
-def _array(items: list[Any], is_json: bool) -> str:
+def _array(items: list[Any], element: Column, table: str) -> str:
     def item(value: Any) -> str:
-        if value is None or (isinstance(value, list) and not is_json):
-            return "NULL" if value is None else _array(value, is_json)
-        return '"' + as_text(value).replace("\\", "\\\\").replace('"', '\\"') + '"'
+        if value is None or (isinstance(value, list) and "json" not in element.base):
+            return "NULL" if value is None else _array(value, element, table)
+        return '"' + _stored(value, element, table).replace("\\", "\\\\").replace('"', '\\"') + '"'
 
     return "{" + ",".join(map(item, items)) + "}"
 
@@ -90,7 +91,9 @@ def _stored(value: Any, column: Column, table: str) -> str:
     if base == "bytea":
         text = as_text(value if isinstance(value, bytes) else as_text(value).encode())
     elif base.startswith("_") and isinstance(value, list):
-        text = _array(value, "json" in base)
+        return _array(value, replace(column, base=column.element, modifier=column.element_modifier, element=""), table)
+    elif isinstance(value, list | dict):
+        text = json_text(value, f"{table}.{column.name}")
     elif (
         base in INTEGERS and isinstance(value, bool | float | Decimal) and math.isfinite(value) and value == int(value)
     ):
@@ -109,7 +112,9 @@ def _loss(value: Any, text: str, column: Column) -> str:
         return "PostgreSQL has no NUL in text"
     if base in ("varchar", "bpchar") and 0 <= modifier - 4 < len(text.rstrip(" " * (base == "bpchar"))):
         return "it is too long"
-    if base in ("numeric", "float4", "float8"):
+    if base == "interval" and isinstance(value, datetime.timedelta):
+        return "" if _keeps_interval(value, modifier) else "it would be rounded"
+    if base in ("numeric", "float4", "float8", "money"):
         return "" if _keeps_number(text, column) else "it would be rounded"
     if base in (*INSTANTS, "time", "timetz"):
         if not (parts := _TIME.fullmatch(text)):
@@ -124,6 +129,13 @@ def _loss(value: Any, text: str, column: Column) -> str:
     return ""
 
 
+def _keeps_interval(span: datetime.timedelta, modifier: int) -> bool:
+    """The modifier has a bit for each field in its upper half, and the digits of a second in its lower."""
+    seconds = next((unit for bit, unit in _INTERVAL_UNITS.items() if modifier >> 16 + bit & 1), 0)
+    step = datetime.timedelta(seconds=10 ** -min(6, modifier & 0xFFFF) if seconds == 1 else seconds)
+    return not (span % step if step else span)
+
+
 def _keeps_number(text: str, column: Column) -> bool:
     try:
         exact = Decimal(text)
@@ -131,11 +143,11 @@ def _keeps_number(text: str, column: Column) -> bool:
         return True
     if not exact.is_finite() or not exact:
         return True
-    if column.base == "numeric":
+    if column.base in ("numeric", "money"):
         _, digits, exponent = exact.as_tuple()
         zeros = len(digits) - len(bytes(digits).rstrip(b"\0"))
-        scale = ((column.modifier - 4) & 0x7FF ^ 1024) - 1024
-        return column.modifier < 0 or -(int(exponent) + zeros) <= scale
+        scale = 2 if column.base == "money" else ((column.modifier - 4) & 0x7FF ^ 1024) - 1024
+        return (column.base == "numeric" and column.modifier < 0) or -(int(exponent) + zeros) <= scale
     if column.base == "float8":
         return exact in (Decimal(repr(float(exact))), Decimal(float(exact)))
     single = struct.unpack("f", struct.pack("f", max(-3.4028235e38, min(3.4028235e38, float(exact)))))[0]

@@ -9,6 +9,7 @@ from uuid import UUID
 
 import msgspec
 
+from restante.connectors.sql.json_text import json_text
 from restante.connectors.sql.schema import Column
 from restante.connectors.sql.sqlite.column_types import NUMBER_AFFINITIES, affinity
 from restante.runtime.ports.target import Row, UnfitValue
@@ -18,7 +19,6 @@ _INT64 = range(-(2**63), 2**63)
 _EXACT_IN_REAL = range(-(2**53), 2**53 + 1)
 _NOTHING_TO_DO = {str, bytes, type(None), bool}
 _NUMBER = re.compile(r"[ \t-\r]*[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?[ \t-\r]*")  # as SQLite reads one
-_to_json = msgspec.json.Encoder(decimal_format="number").encode
 
 
 def storable(table: str, columns: Sequence[Column], rows: list[Row]) -> list[Row]:
@@ -68,7 +68,7 @@ def _stored(value: Any, kind: str, column: str) -> Any:
     if isinstance(value, datetime.timedelta):
         return msgspec.to_builtins(value)
     if isinstance(value, list | dict):
-        return _to_json(value).decode()
+        return json_text(value, column)
     if type(value) is str and kind in NUMBER_AFFINITIES and _NUMBER.fullmatch(value):
         if _reads_back(value, kind):
             return value

@@ -12,6 +12,7 @@ from restante.runtime.ledger.outcomes import Outcome, Relinked, Revision
 from restante.runtime.ledger.records import POSITION_BITS, POSITION_MASK, Objects
 from restante.runtime.messages.frames import DELETE, PUT, FrameView, Label, ParentColumn
 from restante.runtime.messages.object_ids import ObjectId
+from restante.runtime.messages.quoted_secrets import without_quotes
 from restante.runtime.messages.reading import read_messages
 from restante.runtime.messages.trace_marks import Mark
 from restante.runtime.stages.processing.worker_context import WorkerContext
@@ -62,6 +63,7 @@ class Job:
         self.remembered: dict[ObjectId, bytes] = {}  # the memos again, by object
         self.redelivered = set(batch.redelivered)
         self.origins: dict[int, Origin] = {}  # by frame number
+        self._with_secrets: dict[int, list[Any]] = {}  # by position: the message as it is stored, and as it was edited
         self._marks: dict[int, Mark] = {}  # by message id
         loaded = self._load(range(len(batch.message_ids)), as_objects)
         is_recorded = bool(worker_context.context.recorder and self._marks)
@@ -85,6 +87,11 @@ class Job:
     def explain(self, error: BaseException, position: int) -> Outcome | None:
         """What a lone message has to wait for, if that is what its error means."""
         return None
+
+    def concealed(self, text: str, at: int) -> str:
+        """The text of a message's error, without its secrets. The rows of a cycle fail together."""
+        rows = [*self._with_secrets.values()] if isinstance(self.batch, CycleBatch) else self._with_secrets.get(at)
+        return without_quotes(text, rows) if rows and text else text
 
     def forget_calls(self) -> None:
         """Drops what all calls have left, because their transaction is undone."""
@@ -142,6 +149,9 @@ class Job:
         if not isinstance(stored_at, range):  # the frame has shed messages
             wanted = [stored_at[first] for first in wanted]
         read = read_messages(codec, frame, wanted, as_objects=as_objects)
+        if codec.has_secrets:
+            stored = read_messages(None, frame, wanted, as_objects=False)
+            self._with_secrets.update({at: [row] for at, row in zip(positions, stored)})
         if batch.edits or not codec.is_current(frame.label):
             read = [self._revised(frame, at, value, as_objects) for at, value in zip(positions, read)]
         for at, value in zip(positions, read):
@@ -156,6 +166,8 @@ class Job:
         if edit := (self.batch.edits or {}).get(message_id):
             frame, position = FrameView(edit), 0
             (value,) = read_messages(codec, frame, [0], as_objects=as_objects)
+            if codec.has_secrets:
+                self._with_secrets[at] += read_messages(None, frame, [0], as_objects=False)
         if isinstance(value, Exception) or codec.is_current(frame.label):
             return value
         try:

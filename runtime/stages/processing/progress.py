@@ -50,12 +50,12 @@ class BatchProgress:
         self.context.on_error(error)
         hopeless = isinstance(error, Reject | InvalidMessage | DamagedRecord)
         retry = None if hopeless else self._retry_for(error)
-        line, kind = error_line(error), type((faults(error) or leaves(error))[0]).__name__
+        line, kind = self.job.concealed(error_line(error), at), type((faults(error) or leaves(error))[0]).__name__
         if retry and retry.attempts > 1:
             log.warning("%s raised at %r: %s", self.batch.object_ids[at].title, self.worker_context.receiver.name, line)
         self.job.trace_failure(at, kind)
         trace = error_trace(error) if error.__traceback__ and not isinstance(error, DamagedRecord) else ""
-        return Raised(line, kind, trace, budget_of(retry))
+        return Raised(line, kind, self.job.concealed(trace, at), budget_of(retry))
 
     def _retry_for(self, error: BaseException) -> Retry | None:
         """A group is retried as often as all its members may be, or else as a `Retry` for groups says."""

@@ -1,5 +1,6 @@
 """Applies the messages of a batch to tables, and finds the rows that stand in the way of one that is refused."""
 
+import json
 from functools import cached_property
 from itertools import islice
 
@@ -36,6 +37,16 @@ class TableJob(Job):
         self._markers_in_doubt = (batch.in_doubt or ()) if isinstance(batch, ApplyBatch) else ()
         self.divisible = not isinstance(batch, CycleBatch)
         self.doing = f"write {self._tables[batch.name].table}"
+        if isinstance(batch, CycleBatch) or self.context.codecs[batch.name].json_fields:
+            self._spell_json()
+
+    def _spell_json(self) -> None:
+        """A table takes text for a JSON document, and has no bool of JSON's in SQLite."""
+        for at in self.runnable:
+            if (self.batch.ops[at] if isinstance(self.batch, CycleBatch) else self.batch.op) == PUT:
+                for field in self.context.codecs[self.batch.object_ids[at].name].json_fields:
+                    if isinstance(value := self.values[at][field], str | bool):
+                        self.values[at][field] = json.dumps(value, ensure_ascii=False)
 
     def _mapping(self, at: int) -> TableMapping:
         return self._tables[self.batch.object_ids[at].name]
@@ -122,7 +133,7 @@ class TableJob(Job):
             members = ", ".join(member.title for member in batch.object_ids[:8])
             text = f"These rows block each other and cannot be applied together: {members}. {error_line(error)}"
             watched = (*batch.object_ids[position:], *batch.object_ids[:position])[:_WATCHED]
-            return CycleRefused(text, Kind.MUTUAL_BLOCK, members=watched)
+            return CycleRefused(self.concealed(text, position), Kind.MUTUAL_BLOCK, members=watched)
         if fault is Fault.UNIQUE and (holders := self._holders(position)):
             return blocked_by(holders)
         if fault is Fault.REFERENCE and batch.op == PUT and (outcome := self._missing_reference(position)):
@@ -132,7 +143,7 @@ class TableJob(Job):
         self.context.on_error(error)
         # Another row may be about to change what a constraint objects to.
         retry = None if fault is Fault.REFUSED else self.worker_context.receiver.policy.retry_for(error)
-        return Raised(error_line(error), type(error).__name__, budget=budget_of(retry))
+        return Raised(self.concealed(error_line(error), position), type(error).__name__, budget=budget_of(retry))
 
     def _missing_reference(self, at: int) -> Outcome | None:
         codecs, own = self.context.codecs, self.batch.object_ids[at]

@@ -1,0 +1,24 @@
+"""Lists and dicts as the JSON that a column gets."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from restante.runtime.ports.target import UnfitValue
+from restante.topology.errors import brief
+
+to_json = msgspec.json.Encoder(decimal_format="number").encode
+
+
+def json_text(value: Any, column: str) -> str:
+    """Raises UnfitValue for a number that JSON lacks, which would be written as null."""
+    if b"null" in (text := to_json(value)) and not _is_finite(value):
+        raise UnfitValue(f"The column {column} cannot hold {brief(value)}: JSON has no NaN or infinity.")
+    return text.decode()
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, float) or math.isfinite(value)
