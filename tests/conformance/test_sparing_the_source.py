@@ -7,18 +7,20 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
+from dataclasses import make_dataclass
+from pathlib import Path
 
 import pytest
 
-from restante import Publisher, RestanteError
+from restante import Publisher, RestanteError, Topology
 from restante.connectors.opening import open_reader
 from restante.testing import Harness
 from restante.topology.databases import parse_database
 from tests import servers
 from tests.cluster.test_follow import follow, numbers, wait_until_equal
 from tests.servers import wait_until
-from tests.support import Customer, Db, into_list, restante, shop
+from tests.support import Customer, Db, app_file, into_list, restante, shop
 
 TABLES = """CREATE TABLE a (id int PRIMARY KEY); CREATE TABLE log (at int, old text);
     CREATE TABLE coded (code int NOT NULL, other int); CREATE UNIQUE INDEX by_code ON coded (code);"""
@@ -288,22 +290,54 @@ def test_sqlites_log_is_bounded_and_a_follower_that_it_has_left_behind_catches_u
     wait_until(lambda: target.column("SELECT id FROM a ORDER BY id") == [-2, 0, 1, 2, 3, 4, 5])
 
 
-@pytest.mark.slow
-def test_a_migration_that_holds_one_table_holds_up_no_other(new_db, start):
-    source, target = new_db("postgres", TABLES), new_db("sqlite")
-    follow(start, source, target)
+@contextmanager
+def changed_and_locked(source, table):
+    """A migration gets the table's lock as a new row commits, so nobody can read that row."""
     with closing(source.connect()) as migration, ThreadPoolExecutor(1) as pool:
-        source("INSERT INTO log VALUES (0, 'copied')")
-        wait_until(lambda: target.count("log"))
-        source.script("BEGIN; INSERT INTO a VALUES (1)")
-        locking = pool.submit(migration.execute, "BEGIN; LOCK a")
-        wait_until(lambda: source.count("pg_locks WHERE NOT granted AND relation = 'a'::regclass"))
+        source.script(f"BEGIN; INSERT INTO {table} (id) VALUES (1)")
+        locking = pool.submit(migration.execute, f"BEGIN; LOCK {table}")
+        wait_until(lambda: source.count(f"pg_locks WHERE NOT granted AND relation = '{table}'::regclass"))
         source("COMMIT")
         locking.result()
-        source("INSERT INTO log VALUES (1, 'flows')")
-        wait_until(lambda: target.count("log") == 2)
-        assert not target.count("a")
+        yield
         migration.execute("COMMIT")
+
+
+PEOPLE = """CREATE TABLE customers (id int PRIMARY KEY, email text DEFAULT '');
+    CREATE TABLE users (LIKE customers INCLUDING ALL)"""
+
+
+def two_tables(source, target):
+    app = Topology("shop", data_dir=Path("data").absolute())
+    app.route(erp := app.source("erp", database=source), crm := app.receiver("crm", database=target))
+    for table in ("customers", "users"):
+        cls = app.message(key="id")(make_dataclass(table.title(), [("id", int), ("email", str)]))
+        erp.table(cls, table), crm.table(cls, table)
+    return app
+
+
+@pytest.mark.slow
+def test_a_migration_that_holds_one_table_holds_up_no_other(new_db, start):
+    source, target = new_db("postgres", PEOPLE), new_db("postgres", PEOPLE)
+    source("INSERT INTO users (id) VALUES (0)")
+    start("run", app_file(two_tables, source.url, target.url)[0])
+    wait_until(lambda: target.count("users"))
+    with changed_and_locked(source, "customers"):
+        source("INSERT INTO users (id) VALUES (1)")
+        wait_until(lambda: target.count("users") == 2)
+        assert not target.count("customers")
+    wait_until(lambda: target.count("customers"))
+
+
+@pytest.mark.slow
+def test_a_consistent_copy_waits_for_it_as_a_whole_and_says_so(new_db, start):
+    source, target = new_db("postgres", TABLES), new_db("sqlite")
+    follow(start, source, target)
+    wait_until(lambda: "The copy is consistent" in restante("status", "sync"))
+    with changed_and_locked(source, "a"):
+        source("INSERT INTO log VALUES (1, 'later')")
+        wait_until(lambda: "waits for a lock" in restante("status", "sync"))
+        assert not target.count("log")
     wait_until_equal(source, target)
 
 
