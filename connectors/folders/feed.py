@@ -5,7 +5,7 @@ Invariants:
 1. One file is read at a time, from a copy that is on disk before the cursor names it.
 2. The cursor counts that file's rows, and commits with their messages and failures.
 3. No row is published before the whole file has been found readable.
-4. What is known of finished files is stored by name and by digest, outside the cursor.
+4. What is known of finished files is stored by name, by digest and by inode, outside the cursor.
 5. That a file was refused or held is stored before any later file is read.
 """
 
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from restante.connectors.commits import Part, joined
 from restante.connectors.folders import copies, watching
 from restante.connectors.folders.lateness import PassedOver, Turn, is_late
-from restante.connectors.folders.versions import Content, Hold, Read, Skip, Version, decide
+from restante.connectors.folders.versions import Content, Hold, Named, Read, Skip, Version, decide, decide_renamed
 from restante.connectors.folders.watching import Found, Stamp
 from restante.runtime.faults.halving import isolating
 from restante.runtime.faults.logs import log
@@ -74,7 +74,7 @@ class _Sighting(NamedTuple):
     problem: str = ""  # why it cannot be read, as long as it stays as it is
 
 
-_cursor, _version, _passed_over = reader(Cursor), reader(Version), reader(PassedOver)
+_cursor, _version, _passed_over, _named = reader(Cursor), reader(Version), reader(PassedOver), reader(Named)
 
 
 class DroppedFiles:
@@ -165,10 +165,9 @@ class DroppedFiles:
         stored, noted = self._known.look_up(self._feed, [_key(file.name), _passed_key(safe(file.name))])
         last, passed = stored and _version(stored), noted and _passed_over(noted)
         try:
-            if not (content := copies.take(file, self._copy, last)):
+            if not (copied := self._copied(file, last)):
                 return
-            (twin,) = self._known.look_up(self._feed, [content.digest])
-            verdict = decide(safe(file.name), content, last, twin, self._cursor.newest, file.drop.repeats)
+            content, verdict = copied
             if isinstance(verdict, Hold):
                 self._put_off(file, _repeated(file, verdict))
                 return
@@ -198,6 +197,20 @@ class DroppedFiles:
         is_settled = passed and (isinstance(verdict, Read) or not passed.was_read)
         yield from self._begin(file, content, rows, verdict, was_passed_over=bool(is_settled))
 
+    def _copied(self, file: Found, last: Version | None) -> tuple[Content, Read | Skip | Hold] | None:
+        """None if the file has changed meanwhile."""
+        if not (content := copies.take(file, self._copy, last)):
+            return None
+        twin, stored = self._known.look_up(self._feed, [content.digest, _inode_key(file)])
+        verdict = decide(safe(file.name), content, last, twin, self._cursor.newest, file.drop.repeats)
+        former = stored and _named(stored)
+        if verdict == Read() and former and former.name != safe(file.name) and former.version.size < content.size:
+            if not (content := copies.take(file, self._copy, former.version)):
+                return None
+            if content.extends:
+                verdict = decide_renamed(content, former, file.drop.repeats)
+        return content, verdict
+
     def _pass_over(self, file: Found, passed: PassedOver | None) -> Iterator[Pulled]:
         if not passed or passed.was_read:
             yield Pulled(
@@ -222,7 +235,7 @@ class DroppedFiles:
             if verdict.same_as != name:
                 log.warning("%s is skipped: it equals %s, which has been read.", name, verdict.same_as)
         elif rows:
-            known[content.digest] = name
+            known[content.digest], known[_inode_key(file)] = name, Named(name, version)
             reading = Reading(name, file.drop.pattern, version, verdict.start, verdict.is_first_cut)
             self._cursor = replace(self._cursor, newest=content.digest, reading=reading)
         yield Pulled(sent=[(self._feed, known)])
@@ -292,7 +305,9 @@ class DroppedFiles:
 
 
 def _repeated(file: Found, hold: Hold) -> str:
-    if hold.same_as == safe(file.name):
+    if hold.has_grown:
+        cause = f"it may be {hold.same_as} renamed, since it begins with the rows that were read from that"
+    elif hold.same_as == safe(file.name):
         cause = "it has gone back to content that it had earlier, and other content was read in between"
     else:
         cause = f"it equals {hold.same_as}, and other files were read after that one"
@@ -305,6 +320,10 @@ def _turn(file: Found) -> Turn:
 
 def _passed_key(name: str) -> str:
     return _key(f"{name}\0passed over")  # no file has such a name
+
+
+def _inode_key(file: Found) -> str:
+    return _key(f"{file.stamp.inode}\0inode")
 
 
 def _key(name: str) -> str:

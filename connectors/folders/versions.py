@@ -14,6 +14,13 @@ class Version(Record, frozen=True):
     rows: int
 
 
+class Named(Record, frozen=True):
+    """What was last read from an inode."""
+
+    name: str
+    version: Version
+
+
 class Content(NamedTuple):
     """What a file holds now."""
 
@@ -34,6 +41,7 @@ class Skip(NamedTuple):
 
 class Hold(NamedTuple):
     same_as: str
+    has_grown: bool = False
 
 
 def decide(
@@ -45,6 +53,15 @@ def decide(
     if twin and repeats != "read":
         # With other files in between, it may be sent twice by mistake, or mean that things are again as they were.
         return Skip(twin) if repeats == "skip" or content.digest == newest else Hold(twin)
-    if last and content.extends and last.rows:
-        return Read(last.rows - content.continues_a_line, content.continues_a_line)
-    return Read()
+    return _rest(content, last) if last and content.extends and last.rows else Read()
+
+
+def decide_renamed(content: Content, former: Named, repeats: str | None) -> Read | Hold:
+    """For content that extends what its inode had under another name. It may be a rotated log, or a new file."""
+    if repeats is None:
+        return Hold(former.name, has_grown=True)
+    return _rest(content, former.version) if repeats == "skip" else Read()
+
+
+def _rest(content: Content, last: Version) -> Read:
+    return Read(last.rows - content.continues_a_line, content.continues_a_line)

@@ -205,6 +205,28 @@ def test_the_same_content_under_another_name(watch, repeats, applied):
     assert ("d.csv is not read: it equals" in problems(run)) == (repeats is None)
 
 
+@pytest.mark.parametrize(("repeats", "applied"), [(None, [1, 2]), ("skip", [1, 2, 3]), ("read", [1, 2, 1, 2, 3])])
+def test_a_log_that_grows_and_is_renamed_does_not_repeat_its_rows_unasked(watch, repeats, applied):
+    run, seen = watch(repeats=repeats)
+    drop("log.csv", 1, 2)
+    run.advance(2)
+    append("log.csv", "3,a3\n")
+    os.rename("drop/log.csv", "drop/log-1.csv")
+    run.advance(2)
+    assert ids(seen) == applied
+    assert ("log-1.csv is not read: it may be" in problems(run)) == (repeats is None)
+
+
+def test_other_content_on_an_old_inode_is_a_new_file(watch):
+    run, seen = watch()
+    drop("a.csv", 1)
+    run.advance(2)
+    os.rename("drop/a.csv", "drop/b.csv")
+    drop("b.csv", 2, 3)
+    run.advance(2)
+    assert ids(seen) == [1, 2, 3]
+
+
 def test_a_bad_row_fails_alone_and_never_overwrites_a_later_one(watch):
     run, seen = watch()
     drop("a.csv", text='ID;Email\n1;a\n2,000;old\n2;new\n3;"x" y\n4,000;d\n')
