@@ -392,6 +392,18 @@ def test_two_keys_that_only_the_target_takes_for_one_lose_no_row_in_silence(new_
     wait_until_equal(source, target)
 
 
+def test_a_respelled_key_does_not_cascade_at_the_target_alone(new_db, start):
+    source, target = new_db("sqlite", "CREATE TABLE t (k text COLLATE NOCASE PRIMARY KEY)"), new_db("postgres")
+    source.script(
+        "CREATE TABLE c (id INTEGER PRIMARY KEY, k text REFERENCES t ON UPDATE CASCADE); "
+        "INSERT INTO t VALUES ('x'); INSERT INTO c VALUES (1, 'x')"
+    )
+    follow(start, source, target)
+    wait_until(lambda: "The copy is consistent" in restante("status", "sync"))
+    source("UPDATE t SET k = 'X'")
+    wait_until_equal(source, target)
+
+
 def test_sqlite_rows_with_a_null_key_or_behind_a_trigger_that_raises_ignore_arrive(new_db, start):
     source = new_db(
         "sqlite",

@@ -176,6 +176,15 @@ class CutWriter:
         rows = [row for page in pages.pages(name) for row in page]
         return dict(zip(self._tables[name].keys(list(map(key_of, rows))), rows))
 
+    def _cascades_to(self, parent: Obstacle, most: int) -> Iterator[Obstacle]:
+        """The rows that may change if this one's key is respelled."""
+        name = self.target.bound(parent.mapping).table.name
+        for _, child in self.target.referrers(parent.mapping, [parent.key], most):
+            if any(
+                key.parent == name and key.acts_on_update for key in self.target.bound(child.mapping).table.foreign_keys
+            ):
+                yield child
+
     def _together(self, puts: Keyed, deletes: Keyed, *, at_once: bool) -> None:
         """`at_once` is for rows that must go in the very statement that changes their parent and their children."""
         target, tables = self.target, self._tables
@@ -211,6 +220,11 @@ class CutWriter:
         # At once, a cascade finds only rows with a value that another parent takes.
         for name, each in (holders if at_once else holders | cascading).items():
             if not is_among(each, puts, deletes) or (not target.vacate(each) and name in cascading):
+                raise KeyClash(f"a row of {each.mapping.table} {each.reason}")
+        # A key that takes over another is respelled. That may cascade here, although it has not at the source.
+        most = sum(len(own) for group in (puts, deletes) for own in group.values()) + 1
+        for each in holders.values():
+            if not (each.columns or all(is_among(child, puts, deletes) for child in self._cascades_to(each, most))):
                 raise KeyClash(f"a row of {each.mapping.table} {each.reason}")
         if at_once:
             target.write_at_once(changes(puts), changes(deletes))
