@@ -9,13 +9,14 @@ import psycopg
 import pytest
 from sqlalchemy import create_engine, event
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session, async_sessionmaker, create_async_engine
-from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+from sqlalchemy.orm import Session
 
 from restante import AsyncPublisher, Publisher, RestanteError
 from restante.connectors.sql.postgres import outbox_writer
 from tests.conformance.test_outbox import with_outbox
 from tests.support import Customer
 from tests.unit.test_async_publisher import Gate
+from tests.unit.test_calls import Note
 
 pytestmark = pytest.mark.anyio
 WAYS = [
@@ -168,15 +169,6 @@ async def test_calls_without_db_share_a_transaction_while_they_go_through_the_da
     )
     assert results == [True, True, False, True, False, None] and database.count("restante_outbox") == 3
     assert arrived() == [*map(Customer, (1, 2, 3)), Customer(4, "formed")]
-
-
-class Base(DeclarativeBase):
-    pass
-
-
-class Note(Base):
-    __tablename__ = "notes"
-    id: Mapped[int] = mapped_column(primary_key=True)
 
 
 @pytest.mark.parametrize("way", ["session psycopg", "scoped asyncpg"])

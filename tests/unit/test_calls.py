@@ -31,6 +31,15 @@ DEFERRED = """
 IMMEDIATE = DEFERRED.replace("INITIALLY DEFERRED", "INITIALLY IMMEDIATE")
 
 
+class Base(DeclarativeBase):
+    pass
+
+
+class Note(Base):
+    __tablename__ = "notes"
+    id: Mapped[int] = mapped_column(primary_key=True)
+
+
 def handled_by(handle, db=None, batch=False, where=None, exists=None, **options):
     app = shop()
     options = {"delivery": Delivery.EFFECTIVELY_ONCE, "workers": 1, **options}
@@ -251,13 +260,6 @@ def test_context_variables_last_for_one_call(play, is_async):
 
 
 def test_the_last_flush_of_a_session_sees_the_calls_context_variables(play, new_db):
-    class Base(DeclarativeBase):
-        pass
-
-    class Note(Base):
-        __tablename__ = "notes"
-        id: Mapped[int] = mapped_column(primary_key=True)
-
     def handle(customer, ctx):
         TENANT.set(customer.id)
         event.listen(ctx.session, "before_flush", lambda *_: seen.append(TENANT.get()))
@@ -269,13 +271,6 @@ def test_the_last_flush_of_a_session_sees_the_calls_context_variables(play, new_
 
 
 def test_a_session_that_the_handler_closes_has_written_all(play, new_db):
-    class Base(DeclarativeBase):
-        pass
-
-    class Note(Base):
-        __tablename__ = "notes"
-        id: Mapped[int] = mapped_column(primary_key=True)
-
     def handle(customer, ctx):
         with ctx.session as session:
             session.add(Note(id=customer.id))

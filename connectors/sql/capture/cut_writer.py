@@ -25,6 +25,10 @@ Pages = Spool[Sequence[Row]]
 Keyed = dict[str, dict[Key, Row]]  # by class
 
 
+def _size(*groups: Keyed) -> int:
+    return sum(len(own) for group in groups for own in group.values())
+
+
 class CutWriter:
     def __init__(self, cut: Cut, target: SyncTarget) -> None:
         self._cut = cut
@@ -203,7 +207,7 @@ class CutWriter:
             }
 
         def require_unreferred(*leaving: Keyed) -> None:
-            most = sum(len(own) for group in leaving for own in group.values()) + 1
+            most = _size(*leaving) + 1
             for name, gone in ((name, list(own.values())) for name, own in deletes.items() if own):
                 mapping = tables[name].mapping
                 if target.unmapped_referrers(mapping, gone, to_delete=True) or not all(
@@ -222,7 +226,7 @@ class CutWriter:
             if not is_among(each, puts, deletes) or (not target.vacate(each) and name in cascading):
                 raise KeyClash(f"a row of {each.mapping.table} {each.reason}")
         # A key that takes over another is respelled. That may cascade here, although it has not at the source.
-        most = sum(len(own) for group in (puts, deletes) for own in group.values()) + 1
+        most = _size(puts, deletes) + 1
         for each in holders.values():
             if not (each.columns or all(is_among(child, puts, deletes) for child in self._cascades_to(each, most))):
                 raise KeyClash(f"a row of {each.mapping.table} {each.reason}")
