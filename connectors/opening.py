@@ -138,7 +138,7 @@ class SourceConnections:
             from restante.connectors.brokers.listening import Listening
 
             consumer = broker_connector(listener.broker).Consumer(listener, f"{codecs.app.name}/{source.name}")
-            listening = Listening(consumer, name, listener, Drafter(codecs, source.name))
+            listening = Listening(consumer, name, listener, Drafter(codecs, source.name), context.node)
             self._consumers[name] = consumer
             self.feeds[name] = Feed(listening.pull, 1, consumer.has_caught_up, listener.broker.kind == RABBITMQ)
 

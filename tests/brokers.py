@@ -190,7 +190,7 @@ class FeedReader:
 
     def _store(self, pulled, cursor):
         self.cursor, changes, failed = unpack_values(pack(cursor)), [], {}
-        codec = self._context.codecs[Payment]
+        codec = self._context.codecs["Payment"]
         for frame, _, ids in pulled.drafts:
             ids = unpack_values(pack(ids or [None] * len(frame)))
             for op, key, payload, id_ in zip(frame.ops, frame.keys, frame.payloads, ids):

@@ -126,6 +126,11 @@ class Adapter(ABC):
         """What the class does to one field's input, where it can do that without the other fields."""
         return None
 
+    @property
+    def has_class_hook(self) -> bool:
+        """Whether code may change a field in another way than `converter` does."""
+        return self.has_code
+
     def may_lose(self, instances: Sequence[Any]) -> bool:
         """False if it is plain that none of them has a `lost_attribute`."""
         return self.has_code
@@ -271,6 +276,10 @@ class AttrsAdapter(Adapter):
     def _runs_own_code(self) -> bool:
         return True  # its __init__ may call converters and validators
 
+    @property
+    def has_class_hook(self) -> bool:
+        return hasattr(self.cls, "__attrs_post_init__") or hasattr(self.cls, "__attrs_init__")
+
     def converter(self, attribute: str) -> Callable[[Any], Any] | None:
         own = getattr(self.cls.__attrs_attrs__, attribute).converter
         return cast("Callable[[Any], Any] | None", getattr(own, "converter", own))
@@ -320,6 +329,10 @@ class PydanticDataclassAdapter(Adapter):
 
     def converter(self, attribute: str) -> Callable[[Any], Any]:
         return self.validation.of_field(attribute)
+
+    @property
+    def has_class_hook(self) -> bool:
+        return models.has_class_hook(self.cls)
 
     def make(self, row: Sequence[Any]) -> Any:
         """Raises Refused, which names the field."""

@@ -71,6 +71,7 @@ class Drop:
     home: Path  # where a relative pattern starts
     options: FileOptions
     settle: float
+    trusts_open_line: bool  # a last line with no line end may be read
     marker: str | None
     repeats: str | None
     late: str

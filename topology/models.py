@@ -29,6 +29,14 @@ def is_root_model(cls: type) -> bool:
     return is_model(cls) and bool(getattr(cls, "__pydantic_root_model__", False))
 
 
+def has_class_hook(cls: Any) -> bool:
+    """Whether a Pydantic class has code for its instances as a whole."""
+    hooks = cls.__pydantic_decorators__
+    has_own = getattr(cls, "__pydantic_post_init__", None) or getattr(cls, "__pydantic_custom_init__", False)
+    is_validated = hooks.model_validators or hooks.root_validators
+    return bool(has_own or is_validated or hasattr(cls, "__post_init__"))
+
+
 def field_infos(cls: Any) -> dict[str, Any]:
     """Pydantic's description of each field. Raises NameError if an annotation cannot be resolved."""
     if tuple(map(int, (version := sys.modules["pydantic"].VERSION).split(".")[:2])) < _OLDEST:

@@ -117,7 +117,7 @@ class Source:
         sheet: str | None = None,
         columns: Mapping[str, str] | None = None,
         ignore_unknown: bool = False,
-        settle: float = 5,
+        settle: float | None = None,
         marker: str | None = None,
         repeats: Literal["read", "skip"] | None = None,
         late: Literal["hold", "read"] = "hold",
@@ -125,8 +125,9 @@ class Source:
         """Publishes the rows of each CSV, TSV, JSON, JSON Lines or xlsx file that matches a glob pattern, once.
 
         A relative pattern starts beside the file that makes the topology. A file is read when it has not changed for
-        `settle` seconds, or with `marker=".done"` when NAME.done is there. A bad row is kept as failed, and a file that
-        cannot be read shows in `status`. Files are never changed or removed.
+        `settle` seconds, or with `marker=".done"` when NAME.done is there. With neither, that is 5 seconds, and the
+        file has to end with a line end. A bad row is kept as failed, and a file that cannot be read shows in `status`.
+        Files are never changed or removed.
         """
         declared = self.resolve(cls)
         role = f"files() for {declared.name} at source {self.name!r}"
@@ -140,7 +141,8 @@ class Source:
             raise TopologyError(f"{role} has repeats={brief(repeats)}; give 'read' or 'skip'.")
         options = FileOptions(encoding, delimiter, decimal, dates, sheet, dict(columns or {}), ignore_unknown)
         options.check(declared)
-        drop = Drop(str(pattern), self.home, options, seconds("files(settle=)", settle), marker, repeats, late)
+        quiet = 5 if settle is None else seconds("files(settle=)", settle)
+        drop = Drop(str(pattern), self.home, options, quiet, settle is not None or bool(marker), marker, repeats, late)
         if any(other.pattern == drop.pattern for other in self.drops.get(declared.name, ())):
             raise TopologyError(f"{role}, with {drop.pattern!r}, is declared twice; keep one.")
         self.drops.setdefault(declared.name, []).append(drop)

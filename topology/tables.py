@@ -86,5 +86,9 @@ class TableMapping:
         return [self.column(attribute) for attribute in self.stored]
 
     @property
+    def version_column(self) -> str | None:
+        return self.message_class.version and self.column(self.message_class.version)
+
+    @property
     def key(self) -> list[str]:
         return self.columns if self.is_keyless else [self.column(attribute) for attribute in self.message_class.key]

@@ -16,8 +16,11 @@ from restante.runtime.messages.packing import pack
 from restante.runtime.messages.trace_marks import origin_of
 from restante.runtime.ports.source import Forked, Pulled, States, Undecodable, id_of
 from restante.runtime.publishing.decoding import fields_of, text_of
+from restante.runtime.publishing.rewritten_keys import RewrittenKeys
 from restante.runtime.store import unformed
+from restante.runtime.store.lmdb_file import LmdbFile
 from restante.topology.brokers import Listener
+from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, Unavailable
 
 _DECODED_A_COMMIT = 200  # few enough that a slow decoder's work is stored now and then
@@ -52,11 +55,13 @@ class _Offer(NamedTuple):
 class Listening(Generic[ReceiptT]):
     """The feed of one listener."""
 
-    def __init__(self, consumer: Consumer[ReceiptT], name: str, listener: Listener, drafter: Drafter) -> None:
+    def __init__(
+        self, consumer: Consumer[ReceiptT], name: str, listener: Listener, drafter: Drafter, node: LmdbFile
+    ) -> None:
         self._consumer = consumer
         # Gives what to store in each commit, with the number of deliveries that it covers.
         self._commits: Callable[[Sequence[Received[ReceiptT]]], Iterator[tuple[int, Pulled]]] = (
-            _OfOneClass(name, listener, drafter).commits if listener.name else partial(_for_decoder, name)
+            _OfOneClass(name, listener, drafter, node).commits if listener.name else partial(_for_decoder, name)
         )
         self._held: list[Received[ReceiptT]] = []  # taken from the inbox, and kept until a commit succeeds
         self._offered: _Offer | None = None  # yielded, and not known to be stored
@@ -112,12 +117,13 @@ class Listening(Generic[ReceiptT]):
 class _OfOneClass:
     """Reads each delivery as the JSON of one message."""
 
-    def __init__(self, name: str, listener: Listener, drafter: Drafter) -> None:
+    def __init__(self, name: str, listener: Listener, drafter: Drafter, node: LmdbFile) -> None:
         self._name = name
         self._listener = listener
         self._drafter = drafter
         self._codec = drafter.codec(listener.name)
         self._reader = JsonReader(self._codec, ignore_unknown=listener.ignore_unknown)
+        self._rewritten = RewrittenKeys(node, self._codec)
 
     def commits(self, received: Sequence[Received[ReceiptT]]) -> Iterator[tuple[int, Pulled]]:
         for size, drafts, failed in joined(self._decode(received)):
@@ -134,14 +140,19 @@ class _OfOneClass:
 
     def _drafts(self, received: Sequence[Received[ReceiptT]]) -> list[Draft]:
         messages = self._reader.messages(bodies := [one.body for one in received if not one.is_tombstone])
+        self._rewritten.note(bodies, messages)
         if len(bodies) < len(received):
             puts = iter(messages)
-            messages = [deletion_of(self._codec, one.body) if one.is_tombstone else next(puts) for one in received]
+            messages = [self._deletion(one.body) if one.is_tombstone else next(puts) for one in received]
         drafts = self._drafter.drafts(messages, list(map(self._id, received, messages)))
         for frame, positions, _ in drafts:
             marked = ((at, text) for at, own in enumerate(positions) if (text := received[own].traceparent))
             frame.traces = {at: origin for at, text in marked if (origin := origin_of(text))}
         return drafts
+
+    def _deletion(self, key: bytes) -> Deletion:
+        self._rewritten.refuse((deletion := deletion_of(self._codec, key)).key)
+        return deletion
 
     def _failure(self, received: Received[ReceiptT], error: InvalidMessage) -> States:
         # A tombstone's key may be JSON that fits the class, and a retry must not take it for a message.

@@ -42,6 +42,10 @@ _WAS_CUT = (
     "The file grew after it had been read, in the middle of this row, so a part of the row was taken for the whole. "
     "Check the target for that, and retry to publish the whole row. Give files() marker= or a longer settle=."
 )
+_MAY_BE_CUT = (
+    "{name} is not read: its last line has no line end, so its writer may have stopped in the middle of a row. "
+    "If it is whole, add a line end. If such files are always whole, give files() settle= or marker=."
+)
 _LATE = (
     "{name} is not read: its turn came before that of {latest}, which has been read, so it could overwrite newer "
     "values. Remove it, or take out the rows that are out of date. Once it shows here as it should be, touch it to "
@@ -173,6 +177,11 @@ class DroppedFiles:
                 return
             is_unchanged = last and last.digest == content.digest
             rows = last.rows if is_unchanged else (yield from self._count(file))
+            may_be_cut = not file.drop.trusts_open_line and watching.ends_in_a_line(self._copy, file)
+            if may_be_cut and isinstance(verdict, Read):
+                self._put_off(file, _MAY_BE_CUT.format(name=file.name))
+                yield from self._pass_over(file, passed)
+                return
         except Malformed as error:
             self._put_off(file, f"{located(file.name, 1, error)} Nothing of it was read.")
             yield from self._pass_over(file, passed)

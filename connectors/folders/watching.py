@@ -74,14 +74,18 @@ def quiet_seconds(file: Found) -> float:
     """How long the file has to stay as it is. A writer that stalls most likely does so in the middle of a line."""
     if file.drop.marker:
         return 0
-    with suppress(OSError), file.path.open("rb") as content:
+    return file.drop.settle * (_OPEN_LINE_FACTOR if ends_in_a_line(file.path, file) or not file.stamp.size else 1)
+
+
+def ends_in_a_line(path: Path, file: Found) -> bool:
+    """Whether the last row of the file, or of its copy, may be cut off. JSON and a workbook show that by themselves."""
+    with suppress(OSError), path.open("rb") as content:
         start = content.read(4)
         content.seek(max(0, file.stamp.size - 2))
         end = content.read(2).rstrip(b"\0")
         is_json_end = end.endswith((b"}", b"]")) and file.path.suffix.lower() not in (".csv", ".tsv")
-        if not (end.endswith((b"\n", b"\r")) or is_json_end or start == b"PK\x03\x04"):
-            return file.drop.settle * _OPEN_LINE_FACTOR
-    return file.drop.settle
+        return bool(start) and not (end.endswith((b"\n", b"\r")) or is_json_end or start == b"PK\x03\x04")
+    return False
 
 
 def unfinished(file: Found, writers: Callable[[], Mapping[str, str]]) -> str | None:

@@ -30,6 +30,7 @@ class BoundTable:
         self.rows = table.own_rows
         self.columns = [self._column(column) for column in mapping.columns]
         self.key = [self._column(column) for column in mapping.key]
+        self.version = mapping.version_column and self._column(mapping.version_column)
         if not mapping.is_keyless and set(self.key) not in map(set, table.unique_keys):
             raise TopologyError(
                 f"The table {name!r} needs a primary key or unique index on ({', '.join(self.key)}), "

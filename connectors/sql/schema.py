@@ -27,13 +27,14 @@ class Column(Struct, frozen=True):
     default: str | None = None  # or what generates it
     generated: bool = False
     collation: str = ""  # if it makes different texts equal
-    # Only the database's own folder reads these three, and the last two. Shared code asks its TypeSystem.
+    # Only the database's own folder reads these three, and the last three. Shared code asks its TypeSystem.
     base: str = ""  # the name of the built-in type beneath any domains
     cast: str = ""  # that type as SQL names it, with no length or precision
     modifier: int = -1  # its length or precision
     is_always_identity: bool = False  # it can be inserted, and never updated
     element: str = ""  # for an array, the `base` of its elements
     element_modifier: int = -1
+    decimal_mark: str = "."  # that it expects in a number
 
 
 class ForeignKey(Struct, frozen=True):

@@ -15,7 +15,7 @@ from restante.connectors.sql.table_reader import TableReader
 from restante.connectors.sql.target_base import TargetBase
 from restante.runtime.faults.halving import halves
 from restante.runtime.ports.target import Change, Fault, KeyClash, Obstacle, Row, Target, UnfitValue, WrongParent
-from restante.topology.databases import Database
+from restante.topology.databases import Database, quote
 from restante.topology.tables import Join, TableMapping
 
 _REFERS = "still refers to it"
@@ -97,6 +97,10 @@ class SqlTarget(TargetBase):
     def locked(self, mapping: TableMapping, keys: Sequence[Row], *, to_delete: bool) -> list[int]:
         return []
 
+    def typed_term(self, sql: str, column: Column) -> str:
+        """How to select a column, so that a number comes as one, and a time as text in ISO 8601."""
+        return sql
+
     @abstractmethod
     def key_terms(self, bound: BoundTable, prefix: str) -> str:
         """How to select a row's key, so that it is what the source's message has."""
@@ -173,6 +177,17 @@ class SqlTarget(TargetBase):
         bound = self.bound(mapping)
         clashes = self._clashes(bound, keys)
         return [at for at, _ in self.select_by(bound, bound.key, keys, "1") if at not in clashes]
+
+    def versions(self, mapping: TableMapping, keys: Sequence[Row], *, to_delete: bool) -> dict[int, Any]:
+        bound = self.bound(mapping)
+        assert bound.version
+        if to_delete:
+            self.lock_for_delete(bound, keys)
+        term = self.typed_term(f"t.{quote(bound.version)}", bound.table.columns[bound.version])
+        return {at: cell for at, cell in self.select_by(bound, bound.key, keys, term) if cell is not None}
+
+    def has_triggers(self, mapping: TableMapping) -> bool:
+        return bool(self.bound(mapping).table.triggers)
 
     def count(self, mapping: TableMapping) -> int:
         return int(self.query(f"SELECT count(*) FROM {self.bound(mapping).rows}")[0][0])

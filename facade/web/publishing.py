@@ -22,6 +22,7 @@ from restante.runtime.messages.trace_marks import origin_of
 from restante.runtime.operations.key_text import key_to_delete
 from restante.runtime.ports.source import id_of
 from restante.runtime.publishing.publisher import Publisher
+from restante.runtime.publishing.rewritten_keys import RewrittenKeys
 from restante.runtime.publishing.spool import Spool
 from restante.runtime.stages.context import NodeContext
 from restante.topology.adapters import Field
@@ -46,6 +47,9 @@ class Publishing:
             lambda source: Publisher.within(context.app, context.folder, source, context.clock, is_patient=True)
         )
         self._reader = cache(lambda name, kind: JsonReader(context.codecs[name], is_msgpack=kind == MSGPACK))
+        self._rewritten = cache(
+            lambda name, kind: RewrittenKeys(context.node, context.codecs[name], is_msgpack=kind == MSGPACK)
+        )
         self._outline = cache(lambda name: outline_of(context.codecs[name]))
         self.routes = [
             Route("/sources/{source}", self._handle, methods=["POST"]),
@@ -91,6 +95,7 @@ class Publishing:
     def _drafts(self, drafter: Drafter, codec: Codec, request: Request, body: bytes) -> Iterator[list[Draft]]:
         if request.method == "DELETE":
             key = key_to_delete(codec, request.path_params["key"])
+            self._rewritten(codec.name, JSON).refuse(key)
             yield drafter.drafts([Deletion(codec.name, key, _version(codec, request.query_params.get("version")))])
             return
         content_type = request.headers.get("Content-Type", "")
@@ -99,6 +104,7 @@ class Publishing:
         reader, id_field = self._reader(codec.name, kind), _id_field(codec, request.query_params.get("id"))
         for texts in _batches(kind, body):
             messages = reader.messages(texts)
+            self._rewritten(codec.name, kind).note(texts, messages)
             yield drafter.drafts(messages, _ids(codec, id_field, messages) if id_field else None)
 
     def _continue_trace(self, drafts: list[Draft], traceparent: str | None) -> None:

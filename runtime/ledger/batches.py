@@ -51,7 +51,7 @@ class FiredTimers(Record, frozen=True):
 
 
 class LookupBatch(_Batch, kw_only=True, frozen=True):
-    """Asks the target whether parents exist or, with the op DELETE, whether failed deletes are free now."""
+    """Asks the target whether parents exist, whether failed deletes are free (the op DELETE), or for rows' versions."""
 
     kind: int = _LOOKUP
     fired: FiredTimers
@@ -81,7 +81,7 @@ class Outage(Record, frozen=True):
 
 class Report(Record, frozen=True):
     batch_id: int
-    outcomes: Mapping[int, Outcome]  # by message id; every other message of the batch was applied
+    outcomes: Mapping[int, Outcome]  # by message id, and every other message was applied; for a lookup by position
     seconds: float = 0.0
     serial: int = 0  # of the receipt, if the batch committed one
     outage: Outage | None = None

@@ -5,6 +5,7 @@ Invariants:
   order per object is all that waits, retries and restarts have to keep.
 - `ledger.versions` has the version of each unsettled message. When the message settles, its version moves to
   `ledger.last_versions`, which outlasts a delete. That of a discarded message is dropped, and so holds back no other.
+- A table's row may be newer than anything that the ledger has seen. The worker finds that, and reports `Outdated`.
 - A message that was stored before its class had `version=` may have none, and takes that of the message before it. So
   does a marker at a handler: it changes nothing there, and in order the handler would have had the older message.
 """
@@ -104,11 +105,19 @@ def must_give_way(ledger: Ledger, object_id: ObjectId, head: Head) -> bool:
     """Whether a head may be waiting for an event that came too late, so that only its own later versions can help."""
     if head.state is ORPHANED:
         return is_stranded(ledger, head) or head.note.kind in (Kind.CYCLE, Kind.BLOCKED)
+    if head.op == DELETE and head.note.needs and (child := ledger.heads.get(head.note.needs)):
+        return child.state is ORPHANED and child.note.kind == Kind.CYCLE  # the move that frees the delete cannot apply
     gone = [parent for parent in unmet(ledger, head) if is_gone(ledger, parent)]
     if gone and all(parent.name in ledger.coming for parent in gone):  # what is coming may make them again
         queueing.start_timer_after(ledger, object_id.name, _SECOND_LOOK, TimerKind.SUPERSEDE, [object_id])
         return False
     return bool(gone)
+
+
+def ask_for_rows(ledger: Ledger, name: str, object_ids: Sequence[ObjectId], pause: float) -> None:
+    """For heads that have begun to wait. `newer_rows` takes the answer."""
+    if (plan := ledger.plan.classes.get(name)) and plan.scale and plan.is_table:
+        queueing.start_timer_after(ledger, name, pause, TimerKind.COMPARE, object_ids)
 
 
 def record(ledger: Ledger, object_ids: Sequence[ObjectId], heads: Sequence[Head], state: State) -> None:

@@ -1,6 +1,7 @@
 """What a worker says of a message that it has not applied. The tags and the order of fields are stored."""
 
 from restante.runtime.ledger.records import Objects
+from restante.runtime.messages.frames import Version
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.structs import Record
 
@@ -99,6 +100,12 @@ class RowInDoubt(_WithoutDetail, tag=14, frozen=True):
     """It is a filter's marker, and would remove a row that this route may not have brought."""
 
 
+class Outdated(AnyOutcome, tag=15, kw_only=True, frozen=True):
+    """The table has its row in a newer version."""
+
+    row_version: Version
+
+
 Outcome = (
     NotStarted
     | MayHaveRun
@@ -115,5 +122,6 @@ Outcome = (
     | CycleRefused
     | Locked
     | RowInDoubt
+    | Outdated
 )
 NOT_STARTED, MAY_HAVE_RUN, STILL_RUNNING, LOST_IN_CALL = NotStarted(), MayHaveRun(), StillRunning(), Lost()

@@ -46,6 +46,7 @@ class TimerKind(enum.IntEnum):
     RETRY = 3  # call again a handler that raised
     SUPERSEDE = 4  # see whether a later version may supersede a stuck one by now
     POLL = 5  # ask the target whether the rows that have failed a delete are gone
+    COMPARE = 6  # ask the target whether the rows of waiting messages are newer than those
 
 
 class TimerQueue(NamedTuple):

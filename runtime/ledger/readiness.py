@@ -129,6 +129,7 @@ def _park_children(
 ) -> None:
     waiters.add(ledger, parked)
     queueing.start_timer_after(ledger, name, 0, TimerKind.LOOKUP, newly_parked)
+    lateness.ask_for_rows(ledger, name, newly_parked, _SECOND_LOOK)
     everyone = list(chain.from_iterable(parked.values()))
     if len(newly_parked) < len(everyone):  # the new ones are checked after their first lookup
         new = set(newly_parked)
@@ -141,6 +142,7 @@ def _park_children(
 
 def _hold_deletes(ledger: Ledger, name: str, held: Mapping[ObjectId, ObjectId | None]) -> None:
     """A possible child that the target lacks is no child. So the target is asked, unless the wait ends soon."""
+    lateness.ask_for_rows(ledger, name, list(held), 0)  # at once, since later children wait for a delete
     queueing.check_for_cycles(ledger, name, held)
     asking = [each for each, child in held.items() if child and ledger.plan.classes[child.name].findable]
     queueing.start_timer(

@@ -156,6 +156,7 @@ class LastVersion(Record, frozen=True):
     version: Version
     op: int
     state: State
+    row_version: Version | None = None  # that the table had, if that is what superseded the message
 
 
 class PendingDelete(Record, frozen=True):

@@ -12,7 +12,7 @@ from restante.runtime.ledger.outcomes import Outcome
 from restante.runtime.ledger.queues import TimerKind
 from restante.runtime.ledger.readiness import classify, relink
 from restante.runtime.ledger.records import Head, Note
-from restante.runtime.ledger.settling import settle
+from restante.runtime.ledger.settling import settle, settle_outdated
 from restante.runtime.ledger.transitions import APPLIED, FAILED, FILTERED_OUT, LOST, ORPHANED, RETRYING
 from restante.runtime.messages.frames import FILTERED, PUT
 from restante.runtime.messages.object_ids import ObjectId
@@ -168,6 +168,9 @@ def _take_outcome(ledger: Ledger, object_id: ObjectId, message_id: int, outcome:
             return False
         case outcomes.RowInDoubt():
             ledger.fail(object_id, head, FAILED, replace(_described(head.note, outcome), is_in_doubt=True))
+            return False
+        case outcomes.Outdated():
+            settle_outdated(ledger, object_id, outcome.row_version)
             return False
         case outcomes.Lost():
             settle(ledger, [object_id], LOST)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from restante.runtime.ledger import deletes, delivered, filtered_parents, lateness, possible_children, waiters, waking
 from restante.runtime.ledger.ledger import Ledger
-from restante.runtime.ledger.records import Head
+from restante.runtime.ledger.records import FOUND, Head, LastVersion
 from restante.runtime.ledger.transitions import APPLIED, PARKED, SUPERSEDED, State
-from restante.runtime.messages.frames import DELETE, FILTERED, PUT
+from restante.runtime.messages.frames import DELETE, FILTERED, PUT, Version
 from restante.runtime.messages.object_ids import ObjectId
 
 
@@ -35,6 +35,18 @@ def settle(ledger: Ledger, object_ids: Sequence[ObjectId], state: State) -> None
             waking.wake(ledger, object_ids)
         elif state is not SUPERSEDED and possible_children.may_exist(ledger, name):
             waking.wake_deletes(ledger, object_ids)
+
+
+def settle_outdated(ledger: Ledger, object_id: ObjectId, row_version: Version) -> None:
+    """For a head whose row is newer. The row stays even if the head is a delete, so its children may go on."""
+    version = ledger.versions.get(ledger.heads.require(object_id).message_id)
+    settle(ledger, [object_id], SUPERSEDED)
+    if version is not None:  # the row's own is not held against later messages, since an operator may mend the row
+        ledger.last_versions.put(object_id, LastVersion(version, PUT, SUPERSEDED, row_version))
+    plan = ledger.plan.classes.get(object_id.name)
+    if plan and plan.has_children and ledger.present.get(object_id) is None:
+        ledger.present.put(object_id, FOUND)
+    waking.wake(ledger, [object_id])
 
 
 def _clear_up(ledger: Ledger, object_id: ObjectId, head: Head, state: State) -> None:

@@ -9,7 +9,16 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from restante.runtime.faults.backoff import backoff
-from restante.runtime.ledger import deletes, filtered_parents, lateness, possible_children, queueing, waiters, waking
+from restante.runtime.ledger import (
+    deletes,
+    filtered_parents,
+    lateness,
+    newer_rows,
+    possible_children,
+    queueing,
+    waiters,
+    waking,
+)
 from restante.runtime.ledger.batches import FiredTimers, LookupBatch, Report
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.parents import unmet
@@ -70,6 +79,9 @@ def fire(ledger: Ledger, queue: TimerQueue) -> Question | None:
         return _ask_for_parents(ledger, queue, due)
     if queue.kind is TimerKind.POLL:
         return _ask_about_deletes(ledger, queue, due)
+    if queue.kind is TimerKind.COMPARE:
+        object_ids = newer_rows.worth_asking_for(ledger, due)
+        return Question(object_ids, FiredTimers(queue, ())) if object_ids else None
     for timer in due:
         if queue.kind is TimerKind.SUPERSEDE:
             for object_id in timer.object_ids:
@@ -145,6 +157,9 @@ def after_lookup(ledger: Ledger, batch: LookupBatch, report: Report) -> None:
     found = [batch.object_ids[at] for at in report.found]
     if queue.kind is TimerKind.POLL:
         _after_poll(ledger, queue.name, fired, set(found))
+        return
+    if queue.kind is TimerKind.COMPARE:
+        newer_rows.after_lookup(ledger, batch, report)
         return
     not_absent = {*report.found, *report.unanswered}
     for at, object_id in enumerate(batch.object_ids):
@@ -259,6 +274,7 @@ def _rerun(ledger: Ledger, object_id: ObjectId, head: Head, timer: Timer) -> Non
     needed = note.needs or object_id
     if needed != object_id and ledger.heads.get(needed):  # it is on its way, so a call would be in vain
         _rerun_later(ledger, object_id, head, note, timer.round + 1)
+        ledger.to_supersede[object_id] = None
         return
     if timer.due <= ledger.now and needed.name not in ledger.coming:
         ledger.set_note(object_id, head.message_id, replace(note, waits=note.waits + 1))

@@ -39,6 +39,20 @@ def version_of(value: Any) -> Version:
     raise ValueError("give every message one" if value is None else f"give a number of up to {_MAX_DIGITS} digits")
 
 
+def version_of_cell(scale: Scale, cell: Any) -> Version:
+    """For a table's version column, which may be text. Raises ValueError, with the way out."""
+    value: Any
+    try:
+        if scale.measure == Measure.NUMBER:
+            value = Decimal(cell) if isinstance(cell, str) else cell
+        else:
+            instant = datetime.datetime.fromisoformat(cell)
+            value = instant.date() if scale.measure == Measure.DAY else instant
+    except (ArithmeticError, TypeError, ValueError):
+        raise ValueError(f"give it a {scale.measure}{' in ISO 8601' * (scale.measure != Measure.NUMBER)}") from None
+    return version_of(value)
+
+
 def versions_of(field: FieldCodec, column: Sequence[Any]) -> list[Version]:
     """For values that fit their field. Raises InvalidMessage with the position of one that cannot be a version."""
     versions: list[Version] = []

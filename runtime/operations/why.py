@@ -73,6 +73,11 @@ def _describe_version(ledger: Ledger, object_id: ObjectId, finding: Finding) -> 
     if not (plan and plan.scale):
         return
     last = None if ledger.heads.get(object_id) else ledger.last_versions.get(object_id)
+    if last and last.row_version is not None:
+        own, row = (version_text(plan.scale, each) for each in (last.version, last.row_version))
+        finding.state = "applied"
+        finding.text = f"was in the table with {plan.scale.field} {row}, which superseded its last message, with {own}"
+        return
     if last and finding.state in ("missing", "unknown"):
         if last.op == DELETE and last.state is APPLIED:
             finding.text = "has been deleted"

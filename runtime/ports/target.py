@@ -105,6 +105,13 @@ class Target(Protocol):
     def find(self, mapping: TableMapping, keys: Sequence[Row]) -> list[int]:
         """The positions of the keys that have a row."""
 
+    def versions(self, mapping: TableMapping, keys: Sequence[Row], *, to_delete: bool) -> dict[int, Any]:
+        """By the position of each key, what its row has in the version column: a number or text, and never NULL.
+
+        If another transaction writes a newer version after this, no `upsert` or `delete` of this one undoes that.
+        """
+
+    def has_triggers(self, mapping: TableMapping) -> bool: ...
     def referrers(self, mapping: TableMapping, keys: Sequence[Row], most: int) -> list[tuple[int, Obstacle]]:
         """Rows of mapped tables that refer to these, each after the position of the key.
 

@@ -258,3 +258,27 @@ def test_a_pydantic_model_is_described_and_validated_once(serve):
     assert taken.json() == {"accepted": 1, "duplicates": [1]}
     wait_for_count(app, 1)
     wait_until(lambda: "Refund(id=1, cents=200)" in run.output)
+
+
+@dataclass
+class Article:
+    sku: str
+
+    def __post_init__(self):
+        self.sku = self.sku.upper()
+
+
+def with_articles():
+    app = Topology("pay", data_dir=Path("data").absolute())
+    app.message(key="sku")(Article)
+    app.source("erp")
+    into_list(app, classes=[Article])
+    return app
+
+
+def test_a_delete_of_a_key_that_its_class_has_rewritten_is_refused(serve):
+    _, _, client = serve(factory=with_articles)
+    assert post(client, msgpack.packb({"sku": "ab"}), "application/msgpack", "/sources/erp/Article").is_success
+    refused = client.delete("/sources/erp/Article/ab")
+    assert refused.status_code == 422 and "another key of 'ab'" in refused.text
+    assert client.delete("/sources/erp/Article/AB").is_success

@@ -10,7 +10,7 @@ from uuid import UUID
 import confluent_kafka
 import pytest
 
-from restante import Deletion, InvalidMessage, Topology
+from restante import Deletion, InvalidMessage, Publisher, Topology
 from restante.connectors.brokers import kafka
 from restante.connectors.brokers.tombstones import deletion_of
 from restante.runtime.messages.codec import Codecs
@@ -60,6 +60,22 @@ def test_a_tombstone_fails_alone_if_a_delete_needs_a_version(topic):
     with FeedReader(app) as reader:
         reader.catch_up()
     assert reader.keys == [1, 2] and ["version" in str(error) for error in reader.failed] == [True]
+
+
+def test_a_tombstone_fails_alone_if_the_class_has_rewritten_its_key(topic, tmp_path):
+    @dataclass
+    class Unsigned(Payment):
+        def __post_init__(self):
+            self.id = abs(self.id)
+
+    produce(topic, (b"-1", b'{"id": -1}'), (b"-1", None), (b"1", None))
+    (app := Topology("listening", data_dir=tmp_path / "data")).message(key="id", name="Payment")(Unsigned)
+    app.route(erp := app.source("erp"), bank := app.receiver("bank", database="sqlite:///unused.db"))
+    bank.table(Unsigned, "payments")
+    erp.listen(topic.url, topic.queue, Unsigned)
+    with Publisher(app, "erp"), FeedReader(app) as reader:
+        reader.catch_up()
+    assert reader.keys == [1, ("delete", 1)] and ["another key" in str(error) for error in reader.failed] == [True]
 
 
 @pytest.mark.slow

@@ -13,6 +13,9 @@ import pydantic
 import pytest
 
 from restante import InvalidMessage, Topology
+from restante.connectors.sql.postgres.values import storable
+from restante.connectors.sql.schema import Column
+from restante.runtime.ports.target import UnfitValue
 from tests.cluster.test_follow import follow
 from tests.cluster.test_sync import contents
 from tests.servers import wait_until
@@ -194,6 +197,14 @@ def test_no_other_type_rounds_cents(harness, new_db, column, annotation, wrap):
     )
     held, failed = into_column(harness, db, annotation, [wrap(Decimal("1.50")), wrap(Decimal("1.005"))])
     assert list(held) == [0] and "1.50" in held[0] and "would be rounded" in failed[1]
+
+
+@pytest.mark.parametrize(("decimals", "mark", "spelled"), [(2, ",", "1234,00"), (3, ".", "1234.000"), (0, "", "1234")])
+def test_money_is_spelled_as_the_servers_locale_reads_it(decimals, mark, spelled):
+    column = Column("price", "money", base="money", modifier=decimals, decimal_mark=mark)
+    assert storable("t", [column], [[Decimal("1234.0")], ["1.234,50 €"]], [False]) == [[spelled, "1.234,50 €"]]
+    with pytest.raises(UnfitValue, match="would be rounded"):
+        storable("t", [column], [[Decimal(5).scaleb(-decimals - 1)]], [False])
 
 
 def test_sqlite_does_not_write_nan_as_null(harness, new_db):

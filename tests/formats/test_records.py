@@ -71,7 +71,7 @@ def stored_batch(kind, *rest):
         (formats.WAITERS, Waiters(70, 5, (A, B)), (70, 5, A, B)),
         (formats.PENDING_DELETES, (PendingDelete(8, 2),), ((8, 2),)),
         (formats.VERSIONS, 2**70, 2**70),
-        (formats.LAST_VERSIONS, LastVersion("1.5", 1, APPLIED), ("1.5", 1, 7)),
+        (formats.LAST_VERSIONS, LastVersion("1.5", 1, APPLIED), ("1.5", 1, 7, None)),
         (formats.FRAMES, AdmittedFrame(4, 2, "erp", "Order"), (4, 2, "erp", "Order")),
     ],
 )

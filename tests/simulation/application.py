@@ -4,7 +4,7 @@ from collections import deque
 from itertools import count, groupby
 
 from restante import DELETED, Deletion
-from tests.simulation.model import CLASSES, Change, Event
+from tests.simulation.model import CLASSES, Change, Event, Row
 
 
 class Application:
@@ -31,6 +31,8 @@ class Application:
 
     def publish(self, bursts):
         """Publishes so many bursts, in as few calls as their sources allow."""
+        if "stale" in self._config:
+            self._send_stale()
         taken = [self.unpublished.popleft() for _ in range(min(bursts, len(self.unpublished)))]
         if "shuffled" in self._config:
             self._send([event for (event,) in taken])
@@ -53,6 +55,16 @@ class Application:
             }
             old = [event for event in self._events if event.version < newest.get(event.change.obj, 0)]
             self._send(self._world.random.sample(old, min(len(old), 2)))
+
+    def _send_stale(self):
+        """Of these, only the table knows that they are old."""
+        random, events = self._world.random, []
+        for obj, row in self._world.old_rows.items():
+            if obj.name in self._config.tables and random.random() < 0.3:
+                version = -random.randrange(1, 9)
+                puts = [row._replace(version=version), Row(version, is_shown=obj.name not in self._config.filtered)]
+                events.append(Event(Change(obj, random.choice([*puts, None])), version))
+        self._send(events)
 
     def _send(self, events):
         """For events whose place in their objects' histories the oracle knows already."""

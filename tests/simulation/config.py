@@ -53,8 +53,9 @@ FEATURES = {
     ),
     "versions": Feature(0.3, "classes have version=, and old events come again", excludes=("restore", "rush")),
     "shuffled": Feature(0.5, "events come in any order", needs=("versions",), excludes=("formers", "late_filter")),
+    "stale": Feature(0.8, "events come that are older than the old rows", needs=("versions", "old_rows", "tables")),
 }
-APART = ("versions", "shuffled")  # drawn by luck of their own, so that a seed without them keeps its story
+APART = ("versions", "shuffled", "stale")  # drawn by luck of their own, so that a seed without them keeps its story
 SOURCES = ("north", "south")
 _ACTIONS = ("CASCADE", "CASCADE", "RESTRICT", "SET NULL", "NO ACTION")
 _WEAK = (Delivery.AT_LEAST_ONCE, Delivery.AT_LEAST_ONCE, Delivery.AT_MOST_ONCE, Delivery.UNACKNOWLEDGED)
@@ -108,6 +109,8 @@ class Config:
         self.restored = random.choice(parts) if "restore" in self else None
         cyclic = ("Team", "User") if "loop" in self else ("Team",) if "tree" in self else ()
         self.deleted_last = cyclic if "old_rows" in self and random.random() < 0.6 else ()  # declared children_first
+        if "shuffled" in self:  # the deletes do not come in that order
+            self.deleted_last = ()
         if "rush" in self:
             self.priority, self.first_batch = {**self.priority, "Team": 2, "User": 9}, 1
 

@@ -140,7 +140,7 @@ class Promises:
     def _may_skip(self, obj):
         """With version=, also a message that is late, or that waits for a parent which is gone."""
         config = self._config
-        if config.may_skip(obj.name) or "shuffled" in config:
+        if config.may_skip(obj.name) or "shuffled" in config or "stale" in config:
             return True
         return "versions" in config and not self._accepted.can_be_applied(obj.family)
 

@@ -5,6 +5,7 @@ import pytest
 from restante.runtime.ledger import admission, deletes, lateness, queueing, versions
 from restante.runtime.scheduling import mailbox
 from restante.runtime.stages import receiving
+from restante.runtime.stages.processing import row_versions
 from restante.runtime.stages.processing.receipts import Receipts
 from tests.simulation.config import APART, FEATURES
 from tests.simulation.world import Failure, simulate
@@ -65,6 +66,11 @@ def test_a_delete_that_has_failed_applies_when_its_last_child_has_left():
     simulate(4822)
 
 
+@pytest.mark.parametrize("seed", [1013, 1527, 1577])
+def test_an_event_that_is_older_than_its_row_holds_up_nothing(seed):
+    simulate(seed, wanted=["stale"])
+
+
 @pytest.mark.parametrize("feature", FEATURES)
 def test_every_promise_holds_with_each_feature(feature):
     for seed in range(1000, 1003):
@@ -91,6 +97,7 @@ BROKEN = {
         "promise 5",
     ),
     "nothing is late": (lateness, "is_late", lambda *_: False, ["shuffled"], "promise 3"),
+    "rows are never newer": (row_versions, "outdated", lambda *_: {}, ["stale", "shuffled"], "promise [139]"),
     "no tombstones": (lateness, "record", lambda *_: None, ["shuffled", "deletes"], "promise [134]"),
     "stranded children": (lateness, "must_give_way", lambda *_: False, ["shuffled", "deletes"], "promise 5"),
     "repeats kept": (receiving, "repeated", lambda *_: 0, ["link"], "promise of liveness: .*never settle"),

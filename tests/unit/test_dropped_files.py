@@ -147,6 +147,16 @@ def test_a_file_is_left_alone_while_it_grows_or_has_a_temporary_name(watch):
     assert ids(seen) == [5, 6, 7, 8] and seen[-1].email == "half@example.com"
 
 
+def test_by_default_a_file_that_stops_in_a_line_is_held_until_that_ends(watch):
+    run, seen = watch(settle=None)
+    drop("a.csv", text="id,email\n1,\n2,half")
+    run.advance(40)
+    assert not seen and "a.csv is not read: its last line has no line end" in problems(run)
+    append("a.csv", "@example.com\n")
+    run.advance(10)
+    assert seen == [Customer(1), Customer(2, "half@example.com")] and not problems(run)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows who has a file open")
 def test_a_file_that_is_open_for_writing_waits_and_holds_up_no_other(watch):

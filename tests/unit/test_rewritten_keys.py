@@ -1,5 +1,6 @@
 """A delete does not miss an object whose class has rewritten its key."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
 import attrs
@@ -9,7 +10,9 @@ import pytest
 from restante import Deletion, InvalidMessage, Topology
 from restante.connectors.brokers.tombstones import deletion_of
 from restante.runtime.messages.codec import Codecs
+from restante.runtime.messages.json_messages import JsonReader
 from restante.runtime.operations.key_text import key_to_delete
+from restante.runtime.publishing.rewritten_keys import RewrittenKeys
 from restante.web.publishing import _version
 from tests.support import into_list
 
@@ -43,6 +46,31 @@ class Marked(pydantic.BaseModel):
     at: Annotated[int, pydantic.AfterValidator(lambda milliseconds: milliseconds // 1000)]
 
 
+@dataclass
+class PostInit:
+    sku: str
+
+    def __post_init__(self):
+        self.sku = self.sku.upper()
+
+
+@attrs.define
+class AttrsPostInit:
+    sku: str
+
+    def __attrs_post_init__(self):
+        self.sku = self.sku.upper()
+
+
+class AsAWhole(pydantic.BaseModel, str_strip_whitespace=True):
+    sku: str = pydantic.Field(alias="SKU")
+
+    @pydantic.model_validator(mode="after")
+    def upper(self):
+        self.sku = self.sku.upper()
+        return self
+
+
 def declared(cls, key="sku", **options):
     app = Topology("shop")
     app.message(key=key, **options)(cls)
@@ -69,3 +97,15 @@ def test_a_rule_that_changes_its_own_results_runs_once(harness):
     exchange.publish(Deletion(Marked, (1, made.sku), made.at))
     exchange.drain()
     assert seen == [(Marked, (1, "a!"))]
+
+
+@pytest.mark.parametrize(
+    ("cls", "text"), [(PostInit, b'{"sku": "ab"}'), (AttrsPostInit, b'{"sku": "ab"}'), (AsAWhole, b'{"SKU": " ab"}')]
+)
+def test_a_key_that_the_whole_class_has_rewritten_is_refused_in_a_delete(harness, cls, text):
+    context = harness(declared(cls)[0])._context
+    keys = RewrittenKeys(context.node, codec := context.codecs[cls])
+    keys.note([text], JsonReader(codec).messages([text]))
+    keys.refuse("AB"), keys.refuse("cd")
+    with pytest.raises(InvalidMessage, match="has made another key of 'ab'"):
+        RewrittenKeys(context.node, codec).refuse("ab")

@@ -45,11 +45,11 @@ def handled(cls=Item, before=lambda message: None, **options):
     return app, into_list(app, classes=[cls], before=before)
 
 
-def tabled(db, where=None, **options):
-    app = declared(**options)
+def tabled(db, where=None, cls=Item, others=("web",), **options):
+    app = declared(cls, **options)
     receiver = app.receiver("warehouse", database=db.url)
-    receiver.table(Item, "items")
-    for source in (app.sources["erp"], app.source("web")):
+    receiver.table(cls, "items")
+    for source in (app.sources["erp"], *map(app.source, others)):
         app.route(source, receiver, where=where)
     return app
 

@@ -95,6 +95,9 @@ WITH RECURSIVE typed (relation, name, type, modifier, is_element) AS (
 )
 SELECT relation, name, typname, modifier FROM typed JOIN pg_type ON oid = type AND typtype <> 'd' WHERE is_element"""
 
+# The server reads and writes money as lc_monetary says: with so many decimals, and with this mark before them.
+_MONEY = "SELECT scale(0::money::numeric), coalesce(substring(1.5::money::text FROM '1([^0-9]+)5'), '')"
+
 # The enums, composites and domains within each table's columns. Altering one changes no table.
 _TYPES = """
 WITH RECURSIVE used (relation, type) AS (
@@ -236,6 +239,7 @@ class _Catalogue:
         every, roots = [list(self._root_of)], [list(self._names)]
         self._columns = self._by_root(run(_COLUMNS, roots))
         self._elements = self._by_root(run(_ELEMENTS, roots))
+        ((self._money_decimals, self._money_mark),) = run(_MONEY, [])
         self._types = self._by_root([_Type(*row) for row in run(_TYPES, roots)])
         self._heirs = self._by_root(run(_HEIRS, roots))
         # A partition may have constraints of its own.
@@ -274,6 +278,12 @@ class _Catalogue:
         for kind in self._types[root.oid]:
             yield from kind.constraints()
 
+    def _with_locale(self, column: Column) -> Column:
+        if "money" not in (column.base, column.element):
+            return column
+        digits = self._money_decimals
+        return replace(column, modifier=digits, element_modifier=digits, decimal_mark=self._money_mark)
+
     def table(self, root: _Member) -> Table:
         members, types = self._members[root.oid], self._types[root.oid]
         indexes = [each for each in self._indexes[root.oid] if each.relation == root.oid]
@@ -281,6 +291,7 @@ class _Catalogue:
         for _, name, element, modifier in self._elements[root.oid]:
             if name in columns:  # a migration may have come between the queries
                 columns[name] = replace(columns[name], element=element, element_modifier=modifier)
+        columns = {name: self._with_locale(column) for name, column in columns.items()}
         constraints = self._constraints[root.oid]
         shape = tag(
             [(each.oid, each.emptied_at, each.attached) for each in members],

@@ -277,6 +277,9 @@ class PostgresTarget(PostgresTransactions):
         match = f"JOIN {bound.rows} AS t ON ({listed(columns, 't.')}) = ({', '.join(terms)})"
         return self._run(f"SELECT given.at - 1, {what} FROM {source} {match} {rest}", given.parameters)
 
+    def typed_term(self, sql: str, column: Column) -> str:
+        return values.selected(sql, column, is_typed=True)
+
     def key_terms(self, bound: BoundTable, prefix: str) -> str:
         fields = bound.mapping.message_class.fields.values()
         is_typed = any(Any not in field.kinds for field in fields)

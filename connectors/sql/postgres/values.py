@@ -102,7 +102,15 @@ def _stored(value: Any, column: Column, table: str) -> str:
         text = as_text(value)
     if reason := "it is bytes" if isinstance(value, bytes) and base != "bytea" else _loss(value, text, column):
         raise UnfitValue(f"The column {table}.{column.name} ({column.type}) cannot hold {brief(value)}: {reason}.")
-    return text
+    return _as_money(text, column) if base == "money" else text
+
+
+def _as_money(text: str, column: Column) -> str:
+    """Where the decimal mark is another, the server would skip a point as one between thousands."""
+    try:
+        return format(Decimal(text), f".{column.modifier}f").replace(".", column.decimal_mark)
+    except InvalidOperation:  # it is spelled as money already
+        return text
 
 
 def _loss(value: Any, text: str, column: Column) -> str:
@@ -146,7 +154,7 @@ def _keeps_number(text: str, column: Column) -> bool:
     if column.base in ("numeric", "money"):
         _, digits, exponent = exact.as_tuple()
         zeros = len(digits) - len(bytes(digits).rstrip(b"\0"))
-        scale = 2 if column.base == "money" else ((column.modifier - 4) & 0x7FF ^ 1024) - 1024
+        scale = column.modifier if column.base == "money" else ((column.modifier - 4) & 0x7FF ^ 1024) - 1024
         return (column.base == "numeric" and column.modifier < 0) or -(int(exponent) + zeros) <= scale
     if column.base == "float8":
         return exact in (Decimal(repr(float(exact))), Decimal(float(exact)))

@@ -11,6 +11,9 @@ from restante.connectors.sql.schema import listed
 from restante.connectors.sql.upserts import on_conflict, updated_columns
 from restante.runtime.ports.target import Row
 from restante.topology.databases import quote
+from restante.topology.versioning import Measure
+
+_COMPARED_AS: dict[str, str] = {Measure.NUMBER: "numeric", Measure.INSTANT: "timestamptz", Measure.DAY: "date"}
 
 
 def storable(bound: BoundTable, names: Sequence[str], rows: Sequence[Row]) -> list[Any]:
@@ -61,13 +64,15 @@ class Writes:
         if bound.has_arbiter:
             names = [quote(name) for name in bound.clashing_key if not takes_over]
             same = [f"{exactly(f't.{name}')} = {exactly(f'excluded.{name}')}" for name in names]
-            self._parts.append(f"{insert} FROM {source} {on_conflict(bound, updated, same)}")
+            only_if = [*same, *_is_not_newer(bound, f"excluded.{quote(bound.version or '')}")]
+            self._parts.append(f"{insert} FROM {source} {on_conflict(bound, updated, only_if)}")
             return self
         # Both see the table as it was, and no other worker has these keys.
         term_of = dict(zip(bound.columns, terms))
         is_same = f"({listed(bound.key, 't.')}) = ({', '.join(map(term_of.__getitem__, bound.key))})"
         if assignments := ", ".join(f"{quote(name)} = {term_of[name]}" for name in updated):
-            self._parts.append(f"UPDATE {bound.rows} AS t SET {assignments} FROM {source} WHERE {is_same}")
+            where = " AND ".join([is_same, *_is_not_newer(bound, term_of.get(bound.version or "", ""))])
+            self._parts.append(f"UPDATE {bound.rows} AS t SET {assignments} FROM {source} WHERE {where}")
         self._parts.append(f"{insert} FROM {source} WHERE NOT EXISTS (SELECT FROM {bound.rows} AS t WHERE {is_same})")
         return self
 
@@ -104,6 +109,14 @@ class Writes:
             own += "".join(f", {exactly(_unmoved(name, moves))}" for name in bound.exact_key)
             theirs += "".join(f", {exactly(typed[name])}" for name in bound.exact_key)
         return f"({own}) IN (SELECT {theirs} FROM {source})"
+
+
+def _is_not_newer(bound: BoundTable, given: str) -> list[str]:
+    """For a row that another transaction writes after its version was read. A lock would not keep out an insert."""
+    if not (bound.version and (scale := bound.mapping.message_class.scale)):
+        return []
+    own, other = (f"({each})::text::{_COMPARED_AS[scale.measure]}" for each in (f"t.{quote(bound.version)}", given))
+    return [f"({own} > {other}) IS NOT TRUE"]
 
 
 def _unmoved(name: str, moves: Sequence[Move]) -> str:

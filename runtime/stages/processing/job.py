@@ -10,7 +10,7 @@ from restante.runtime.ledger import admission
 from restante.runtime.ledger.batches import CycleBatch, MessageBatch
 from restante.runtime.ledger.outcomes import Outcome, Relinked, Revision
 from restante.runtime.ledger.records import POSITION_BITS, POSITION_MASK, Objects
-from restante.runtime.messages.frames import DELETE, PUT, FrameView, Label, ParentColumn
+from restante.runtime.messages.frames import DELETE, PUT, FrameView, Label, ParentColumn, Version
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.quoted_secrets import without_quotes
 from restante.runtime.messages.reading import read_messages
@@ -61,6 +61,7 @@ class Job:
         self.memos: dict[int, bytes] = {}  # these two are by position, and come from calls that succeeded
         self.follow_ups: dict[int, list[object]] = {}
         self.remembered: dict[ObjectId, bytes] = {}  # the memos again, by object
+        self.versions_of_deletes: dict[int, Version | None] = {}  # by position; a put's is among its values
         self.redelivered = set(batch.redelivered)
         self.origins: dict[int, Origin] = {}  # by frame number
         self._with_secrets: dict[int, list[Any]] = {}  # by position: the message as it is stored, and as it was edited
@@ -144,6 +145,8 @@ class Job:
             keys = [batch.object_ids[at].key for at in deleted]
             for at, key in zip(deleted, codec.typed_keys(keys) if as_objects else codec.key_rows(keys)):
                 values[at] = key
+            if (column := frame.versions) and column.scale == codec.declared.scale:
+                self.versions_of_deletes.update({at: column.versions[self._origin(at)[1]] for at in deleted})
             positions = [at for at in positions if not self.is_delete(at)]
         wanted = [message_ids[at] & POSITION_MASK for at in positions]
         if not isinstance(stored_at, range):  # the frame has shed messages

@@ -1,14 +1,18 @@
-"""Asks the target for parents that may have been there before Restante, and whether failed deletes are free now."""
+"""Asks the target for parents that may have been there before Restante, and for what else would end a wait."""
 
 import time
 from collections import defaultdict
 from collections.abc import Container
+from contextlib import suppress
 
 from restante.runtime.faults import calling
 from restante.runtime.faults.logs import log
 from restante.runtime.faults.text import error_line, error_trace
 from restante.runtime.ledger.batches import LookupBatch, Report
+from restante.runtime.ledger.outcomes import Outcome, Outdated
+from restante.runtime.ledger.queues import TimerKind
 from restante.runtime.messages.frames import DELETE
+from restante.runtime.messages.scales import version_of_cell
 from restante.runtime.ports.target import Fault
 from restante.runtime.stages.processing.call_context import LookupContext
 from restante.runtime.stages.processing.worker_context import WorkerContext
@@ -28,6 +32,8 @@ def look_up(worker_context: WorkerContext, batch: LookupBatch) -> Report:
         by_class.clear()
     if worker_context.target:
         worker_context.target.begin_reading()
+    if by_class and batch.fired.queue.kind is TimerKind.COMPARE:
+        return Report(batch.id, _row_versions(worker_context, batch), time.perf_counter() - began)
     for name, positions in by_class.items():
         if batch.op == DELETE:
             answers |= _free_deletes(worker_context, batch)
@@ -43,6 +49,21 @@ def look_up(worker_context: WorkerContext, batch: LookupBatch) -> Report:
     found = [at for at, is_there in answers.items() if is_there]
     unanswered = [at for at in range(len(batch.object_ids)) if answers.get(at) is None]
     return Report(batch.id, {}, time.perf_counter() - began, found=found, memos=memos, unanswered=unanswered)
+
+
+def _row_versions(worker_context: WorkerContext, batch: LookupBatch) -> dict[int, Outcome]:
+    """A version that cannot be read is left for the message to fail on, when that runs."""
+    found: dict[int, Outcome] = {}
+    target, mapping = worker_context.target, worker_context.receiver.tables.get(batch.name)
+    try:
+        if target and mapping and (scale := mapping.message_class.scale):
+            keys = worker_context.context.codecs[batch.name].key_rows([object_id.key for object_id in batch.object_ids])
+            for at, cell in target.versions(mapping, keys, to_delete=False).items():
+                with suppress(ValueError):
+                    found[at] = Outdated(row_version=version_of_cell(scale, cell))
+    except Exception as error:
+        _forgive(worker_context, batch.name, error)
+    return found
 
 
 def _free_deletes(worker_context: WorkerContext, batch: LookupBatch) -> dict[int, bool]:

@@ -6,10 +6,11 @@ from itertools import islice
 
 from restante.runtime.faults.text import error_line
 from restante.runtime.ledger.batches import ApplyBatch, CycleBatch, MessageBatch
-from restante.runtime.ledger.outcomes import CycleRefused, Outcome, ParentAbsent, Raised, RowInDoubt
+from restante.runtime.ledger.outcomes import NOT_STARTED, CycleRefused, Outcome, ParentAbsent, Raised, RowInDoubt
 from restante.runtime.ledger.records import Kind
 from restante.runtime.messages.frames import PUT
 from restante.runtime.ports.target import Change, Fault, Target
+from restante.runtime.stages.processing import row_versions
 from restante.runtime.stages.processing.job import Job, Span
 from restante.runtime.stages.processing.progress import budget_of
 from restante.runtime.stages.processing.referrers import (
@@ -52,13 +53,21 @@ class TableJob(Job):
         return self._tables[self.batch.object_ids[at].name]
 
     def call(self, span: Span, repeated: bool) -> dict[int, Outcome] | None:
+        outdated = row_versions.outdated(self, self._target, span)
+        if isinstance(self.batch, CycleBatch):  # without those, the others may be no cycle
+            return {**dict.fromkeys(span, NOT_STARTED), **outdated} if outdated else self._apply_together(span)
+        if not (rest := [at for at in span if at not in outdated] if outdated else span):
+            return outdated
+        return outdated | (self._put(rest) if self.batch.op == PUT else self._delete(rest))
+
+    def _put(self, span: Span) -> dict[int, Outcome]:
+        rows = self.values if len(span) == len(self.values) else list(map(self.values.__getitem__, span))
+        self._target.upsert(self._tables[self.batch.name], rows, keep_order=self.batch.ordered)
+        row_versions.refuse_restamped(self, self._target, span)
+        return {}
+
+    def _delete(self, span: Span) -> dict[int, Outcome]:
         batch, values, target = self.batch, self.values, self._target
-        if isinstance(batch, CycleBatch):
-            return self._apply_together(span)
-        if batch.op == PUT:
-            rows = values if len(span) == len(values) else list(map(values.__getitem__, span))
-            target.upsert(self._tables[batch.name], rows, keep_order=batch.ordered)
-            return None
         blocked = {at: blocked_by(obstacles) for at, obstacles in mapped_referrers(self, target, span).items()}
         blocked |= held_by_other_tables(self, target, [at for at in span if at not in blocked])
         blocked |= self._in_doubt(span)
@@ -90,6 +99,7 @@ class TableJob(Job):
         for holder in holders.values():
             target.vacate(holder)
         target.upsert_together([Change(self._mapping(at), self.values[at]) for at in puts])
+        row_versions.refuse_restamped(self, target, puts)
         referrers, blocked = mapped_referrers(self, target, deletes), held_by_other_tables(self, target, deletes)
         deletes -= blocked.keys()
         while True:
