@@ -4,6 +4,7 @@ import datetime
 import enum
 import functools
 import operator
+import re
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -58,6 +59,13 @@ def text_parser(cls: Any) -> Callable[[str], Any] | None:
     is_standard = cls.__module__.partition(".")[0] in ("ipaddress", "pathlib")
     is_listed = _TEXTUAL.intersection(map(_pydantic_name, cls.__mro__)) or _pydantic_name(cls) == "PaymentCardNumber"
     return cls if is_standard or is_listed else None
+
+
+def text_of(value: Any) -> str:
+    """What `text_parser` reads back. A NameEmail's `str` has no quotes, which a name with a comma needs."""
+    if _pydantic_name(type(value)) != "NameEmail" or not re.search(r"[(),.:;<>@[\]]", value.name):
+        return str(value)
+    return f'"{value.name}" <{value.email}>'
 
 
 def unwrapped(annotation: Any) -> Any:

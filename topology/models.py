@@ -13,6 +13,7 @@ from restante.topology.errors import InvalidMessage, TopologyError, brief
 AliasPath = tuple[Any, ...]  # leads to a value in the input; a plain alias has one step
 _OLDEST = (2, 12)
 _SEES_INPUT = ("before", "wrap", "plain")
+_NOT_PARSED = ("_parsing", "_type", "is_instance_of")  # the ends of its errors' types
 _INPUT_NOTES = ("BeforeValidator", "WrapValidator", "PlainValidator", "Json")
 
 
@@ -78,11 +79,12 @@ def add_private_defaults(model: Any) -> None:
 class Refused(InvalidMessage):
     """A model's validation has refused its input. `path` leads to the value, and `detail` follows its name."""
 
-    def __init__(self, owner: str, path: Sequence[str | int], detail: str) -> None:
+    def __init__(self, owner: str, path: Sequence[str | int], detail: str, unparsed: str | None = None) -> None:
         steps = (f".{step}" if isinstance(step, str) and step.isidentifier() else f"[{brief(step)}]" for step in path)
         super().__init__(f"{owner}{''.join(steps)} {detail}")
         self.path = list(path)
         self.detail = detail
+        self.unparsed = unparsed  # the text, if Pydantic itself could make nothing of one
 
 
 class Validation:
@@ -112,6 +114,13 @@ class Validation:
             for name, info in infos.items()
             if any({name, "*"}.intersection(check.fields) for check in checks)
             or any(type(part).__name__ in _INPUT_NOTES for part in _parts(annotation_of(info), []))
+        )
+        # These may catch the error for an unknown field, and go on without the whole value.
+        self.wrapped = frozenset(
+            name
+            for name, info in infos.items()
+            if any(check.mode == "wrap" and {name, "*"}.intersection(check.fields) for check in checks)
+            or any(type(part).__name__ == "WrapValidator" for part in _parts(annotation_of(info), []))
         )
         self.json_texts = frozenset(
             name for name, info in infos.items() if any(map(_is_json_note, _parts(annotation_of(info), [])))
@@ -160,7 +169,8 @@ class Validation:
             detail = f"is refused: {reason}."
         else:
             detail = f"is {brief(value)}: {reason}."
-        raise Refused(self._cls.__name__, first["loc"], detail)
+        is_unparsed = isinstance(value, str) and first["type"].endswith(_NOT_PARSED)
+        raise Refused(self._cls.__name__, first["loc"], detail, value if is_unparsed else None)
 
     def of_field(self, name: str) -> Callable[[Any], Any]:
         """Validates one field's value by its annotation and its own validators."""

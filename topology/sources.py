@@ -100,6 +100,10 @@ class Source:
         message_class = self.resolve(cls)
         role = f"The table of {message_class.name} at source {self.name!r}"
         check_table(role, name, self.database)
+        if self.database and (framework := self.database.framework):
+            raise TopologyError(
+                f"{role} would read values otherwise than the ORM of {framework} does; publish from the program."
+            )
         ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore)
         attach_once(
             self.tables, message_class.name, TableMapping(message_class, name, dict(columns or {}), ignored), role

@@ -19,6 +19,7 @@ from restante.topology.adapters import ABSENT, Field
 from restante.topology.errors import InvalidMessage, brief
 
 _TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0"], False)
+_TYPED = "="  # begins the text of a spreadsheet's number or date, where that has to be told from a text
 _TIMES = (datetime.date, datetime.datetime, datetime.time, datetime.timedelta)
 
 
@@ -62,6 +63,11 @@ class Column:
         validation = record.adapter.validation
         is_left_to_pydantic = validation is not None and field.name not in validation.free_form
         self._checks_times = is_left_to_pydantic and kind is not list and not self._shape.forms.isdisjoint(_TIMES)
+        self.is_read_by_class = (
+            validation is not None and kind is not str and (validation.is_free_form or not is_left_to_pydantic)
+        )
+        converter = None if validation or kind in (str, list) else record.adapter.converter(field.attribute)
+        self.converter = None if isinstance(converter, type) else converter  # bool("no") is no reading of the text
         parsers: dict[type, Callable[[str], Any]] = {
             **dict.fromkeys((int, float, Decimal), partial(notation.number, is_whole=kind is int)),
             bool: _truth,
@@ -77,6 +83,12 @@ class Column:
             return set()
         texts = {cell.strip() for cell in cells if isinstance(cell, str)}
         return number_signs(text for text in texts if not text.isdigit()) if self._is_number else date_signs(texts)
+
+    def marked(self, cell: Any) -> str:
+        """As `text`. The class's own code must not take the point of a typed number for one that a person wrote."""
+        text = self.text(cell)
+        is_typed = self.is_read_by_class and not isinstance(cell, str) and not isinstance(text, Flawed)
+        return _TYPED + text if is_typed else text
 
     def text(self, cell: Any) -> str:
         """A spreadsheet's typed cell, as a text that has one reading. It is Flawed if there is none."""
@@ -106,6 +118,17 @@ class Column:
     def parsed(self, cells: Sequence[str]) -> list[Any]:
         """What the field's shape has yet to check. ABSENT stands for an empty cell that leaves the default."""
         return self._converted(cells, self._checked_times if self._checks_times else self._parsed, lambda: ABSENT)
+
+    def texts(self, cells: Sequence[str], *, has_typed: bool) -> list[Any]:
+        """As `parsed`, for code that reads the text itself. Only 1.234 is settled first, since that looks parsed."""
+
+        def kept(text: str, _: None) -> Any:
+            if has_typed and text.startswith(_TYPED):
+                return self._parsed([text.removeprefix(_TYPED)])[0]
+            is_unclear = self._is_number and "." in text and TWO_WAYS.match(text)
+            return str(self._parse(text)) if is_unclear else text
+
+        return self._converted(cells, lambda texts: each(kept, texts, None), lambda: ABSENT)
 
     def _checked_times(self, texts: list[str]) -> list[Any]:
         self._shape.read_all(values := self._parsed(texts), self._how._replace(is_new=False))

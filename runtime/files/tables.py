@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+from restante.runtime.files import own_readers
 from restante.runtime.files.columns import Column
 from restante.runtime.files.content import Batch
 from restante.runtime.files.grids import Flawed, Grid, Row, Unsplit, refuse_merged
@@ -146,9 +147,19 @@ class Table:
 
     def _one_by_one(self, texts: Sequence[Sequence[str]]) -> list[Any]:
         """A class with code of its own gets each row as it would a JSON object, so it fills in and checks by itself."""
-        rows = zip(*(self._columns[at].parsed(texts[at]) for at in self._positions.values()))
-        given = ({name: value for name, value in zip(self._positions, row) if value is not ABSENT} for row in rows)
-        return each(self._codec.record.read, given, self._how)
+        record, columns = self._codec.record, {name: self._columns[at] for name, at in self._positions.items()}
+        rows = zip(*(self._given(name, column, texts[self._positions[name]]) for name, column in columns.items()))
+        given = ({name: value for name, value in zip(columns, row) if value is not ABSENT} for row in rows)
+        if own := {name: column for name, column in columns.items() if column.is_read_by_class}:
+            return each(lambda row, how: own_readers.validated(record, row, own, how), given, self._how)
+        return each(record.read, given, self._how)
+
+    def _given(self, name: str, column: Column, cells: Sequence[str]) -> list[Any]:
+        if column.is_read_by_class:
+            return column.texts(cells, has_typed=self._is_excerpt or self._grid.delimiter is None)
+        if column.converter:
+            own_readers.refuse_two_readings(name, column.converter, cells, column)
+        return column.parsed(cells)
 
     def _checked(self, rows: Sequence[Cells]) -> Sequence[Sequence[str]]:
         """The rows as text, each as wide as the header."""
@@ -180,7 +191,7 @@ class Table:
 
     def _as_text(self, cells: Cells) -> list[str]:
         """A spreadsheet's row, which ends wherever its last cell happens to be."""
-        texts = [self._columns[at].text(cell) if at in self._columns else str(cell) for at, cell in enumerate(cells)]
+        texts = [self._columns[at].marked(cell) if at in self._columns else str(cell) for at, cell in enumerate(cells)]
         width = len(self._names)
         if self._options.ignore_unknown or not "".join(texts[width:]).strip():
             del texts[width:]

@@ -3,21 +3,18 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate, groupby, islice
+from itertools import accumulate, groupby
 from operator import add
 from typing import Any, NamedTuple
 
+from restante.runtime.messages.chunks import Chunker
 from restante.runtime.messages.codec import Codec, Codecs
 from restante.runtime.messages.deletions import refuse_unmade
 from restante.runtime.messages.frames import DELETE, FULL_BYTES, MAX_MESSAGES, Frame, FrameView, join
-from restante.runtime.messages.packing import pack_for_sizing, pack_plain
+from restante.runtime.messages.packing import pack_plain
 from restante.runtime.messages.trace_marks import current_origin
 from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, TopologyError, brief
-
-_FIRST_CHUNK = 64  # small, so that the later stages start soon
-_STEP = 16  # messages that are taken from a stream between two estimates of size
-_FRAMES_A_CHUNK = 4  # at most, where classes are mixed, so that each class still gets large frames
 
 
 class Draft(NamedTuple):
@@ -106,57 +103,6 @@ class Drafter:
             error.position = positions[error.position]
             raise
         return Draft(frame, positions, None if ids is None else [ids[at] for at in positions])
-
-
-class Chunker:
-    """Cuts one stream into lists that fill about one frame for each class in them.
-
-    The size is only an estimate, from a quick encoding that is thrown away. It is made every `step` messages.
-    """
-
-    def __init__(self, step: int = _STEP) -> None:
-        self._step = step
-        self._chunk: list[Any] = []
-        self._kinds: set[type] = set()
-        self._size, self._scratch, self._most = 0, bytearray(), _FIRST_CHUNK
-
-    def cut(self, messages: Iterable[Any]) -> Iterator[list[Any]]:
-        stream = iter(messages)
-        while step := list(islice(stream, self._step)):
-            self._chunk += step
-            if self._is_full_after(step):
-                yield self.rest()
-        if self._chunk:
-            yield self.rest()
-
-    def add(self, message: Any) -> list[Any] | None:
-        """For a stream that is not an iterable. Returns the chunk that this message completes, if any."""
-        self._chunk.append(message)
-        is_full = not len(self._chunk) % self._step and self._is_full_after(self._chunk[-self._step :])
-        return self.rest() if is_full else None
-
-    def rest(self) -> list[Any]:
-        chunk = self._chunk
-        self._chunk, self._kinds, self._size, self._most = [], set(), 0, min(8 * self._most, MAX_MESSAGES)
-        return chunk
-
-    def is_small(self, messages: Sequence[Any]) -> bool:
-        """Whether these are few and fit one frame."""
-        sizes = accumulate(self._estimate([message]) for message in messages)
-        return len(messages) <= _FIRST_CHUNK and all(size < FULL_BYTES for size in sizes)
-
-    def _is_full_after(self, step: list[Any]) -> bool:
-        self._kinds.add(type(step[-1]))
-        self._size += self._estimate(step)
-        frames = min(_FRAMES_A_CHUNK, len(self._kinds))
-        return self._size >= frames * FULL_BYTES or len(self._chunk) >= frames * self._most
-
-    def _estimate(self, messages: list[Any]) -> int:
-        try:
-            pack_for_sizing(messages, self._scratch)
-        except Exception:  # the codec decides later whether they are valid, so assume that they are large
-            return FULL_BYTES // _STEP
-        return len(self._scratch)
 
 
 def _weights(frame: Frame) -> Iterable[int]:

@@ -50,9 +50,11 @@ class _Outliner:
         if cls is Literal:
             return " | ".join(sorted(map(repr, arguments)))
         name = getattr(cls, "__name__", "...")
-        if isinstance(cls, type) and not issubclass(cls, enum.Enum) and annotation not in self._begun:
+        if isinstance(cls, type) and annotation not in self._begun:
             self._begun.append(annotation)
-            if adapter := find_adapter(cls):
+            if issubclass(cls, enum.Enum):  # a member travels as its value
+                self.lines.update(f"{name}.{member.name} = {member.value!r}" for member in cls.__members__.values())
+            elif adapter := find_adapter(cls):
                 self.add_class(name, cls, adapter.read_fields(annotation))
             elif hasattr(cls, "__required_keys__"):
                 self.add_fields(name, hints_of(annotation))

@@ -86,8 +86,8 @@ def masked(stored: Any) -> Any:
 
 
 _encode = msgspec.msgpack.Encoder(enc_hook=_as_plain_text).encode
-pack_for_sizing = msgspec.msgpack.Encoder(enc_hook=_for_sizing).encode_into
-"""Packs almost anything into a buffer, only to estimate its size. These bytes are never stored."""
+pack_roughly = msgspec.msgpack.Encoder(enc_hook=_for_sizing).encode
+"""Packs almost anything, only to estimate its size or to notice a change. These bytes are never stored."""
 MAX_NESTING = 100
 
 # Extension codes are part of the stored format. The first are the positions in this list.

@@ -1,5 +1,6 @@
 """Masks messages' secrets in the text of errors. A database quotes the row that it refuses, and may cut its values."""
 
+from base64 import b64encode
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
@@ -16,7 +17,7 @@ def _texts(stored: Any, is_secret: bool = False) -> Iterator[str]:
         for part in stored.items() if isinstance(stored, dict) else stored:
             yield from _texts(part, is_secret)
     elif is_secret and isinstance(stored, bytes):
-        yield from (stored.hex(), repr(stored)[2:-1])
+        yield from (stored.hex(), b64encode(stored).decode(), repr(stored)[2:-1])
     elif is_secret and stored not in (None, ""):
         yield from (str(stored), repr(str(stored))[1:-1])
 

@@ -9,8 +9,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 from uuid import UUID
 
+from restante.runtime.messages.chunks import Chunker
 from restante.runtime.messages.codec import Codecs
-from restante.runtime.messages.drafts import Chunker, Draft, Drafter
+from restante.runtime.messages.drafts import Draft, Drafter
 from restante.runtime.messages.keys import MAX_KEY_BYTES
 from restante.runtime.messages.trace_marks import current_origin
 from restante.runtime.ports.outbox import OutboxWriter, open_outbox

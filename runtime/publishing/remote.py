@@ -37,6 +37,7 @@ from restante.topology.errors import (
     brief,
 )
 
+_NO_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")  # as two releases of OpenSSL say it
 _PAUSES = (0.05, 0.1, 0.25, 0.5, 1, 2)
 _LONGEST_TIMEOUT = ANSWER_SECONDS / 2
 _SHORTEST_ATTEMPT = 1.0  # seconds; an attempt that is cut shorter would only leave its outcome in doubt
@@ -123,6 +124,8 @@ class Remote:
             reason = self._shown(str(error))
             if isinstance(error, exceptions.SSLError) and isinstance(error.args[0], ssl.SSLCertVerificationError):
                 raise UsageError(f"{self._url} is not trusted: {reason}. Name its CA in SSL_CERT_FILE.") from None
+            if isinstance(error, exceptions.SSLError) and getattr(error.args[0], "reason", "") in _NO_TLS:
+                raise UsageError(f"{self._url} does not answer with TLS; give http://, or the proxy's port.") from None
             return _Setback(reason, not isinstance(error, exceptions.ConnectTimeoutError))
         if response.status != 200:
             return self._refused(response.status, data, positions)

@@ -464,12 +464,13 @@ def test_what_cannot_work_is_refused_where_it_is_declared(project):
     async def later(customer, ctx):
         pass
 
-    receiver = exchange(lambda customer, ctx: None).receivers["wh"]
+    receiver = (app := exchange(lambda customer, ctx: None)).receivers["wh"]
     assert "hunter2" not in f"{receiver.database} {receiver!r}"
     for declare, says in [
         (lambda: Django("defualt"), "no alias 'defualt'.*'default'"),
         (lambda: Django(uncovered="default"), "its own alias"),
         (lambda: receiver.table(Customer, "depot_party"), "use a handler"),
+        (lambda: app.source("other", database=Django()).table(Customer, "depot_party"), "would read"),
         (lambda: receiver.handler(Customer, on="delete")(later), "make it a `def`"),
     ]:
         with pytest.raises(TopologyError, match=says):

@@ -8,6 +8,7 @@ import psycopg
 import pytest
 from sqlalchemy import create_engine, event
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy.orm import Session
 
 from restante import Publisher, RestanteError
 from restante.actors.driven import DrivenExchange
@@ -36,6 +37,11 @@ def source(harness):
 def other_server(postgres):
     with servers.Postgres("fsync=off") as server:
         yield server
+
+
+def test_a_session_with_no_single_engine_is_refused(source, new_db):
+    with pytest.raises(RestanteError, match="no single engine"):
+        source(new_db().url)[0].publish(Customer(1), db=Session())
 
 
 def test_what_is_no_connection_is_refused_on_every_call(source, new_db, kind):

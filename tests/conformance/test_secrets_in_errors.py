@@ -39,3 +39,20 @@ def test_a_handler_that_raises(harness, new_db, caplog):
     exchange.advance(3600)
     (failure,) = exchange.failures()
     assert failure.error.endswith("with base 10: '**********'") and "pin!" not in repr(failure) + caplog.text
+
+
+def test_a_password_in_a_urls_query_and_bytes_inside_json(harness, new_db):
+    class Link(pydantic.BaseModel):
+        id: int
+        dsn: pydantic.PostgresDsn
+        keys: list[pydantic.SecretBytes]
+
+    db = new_db("postgres", "CREATE TABLE links (id int PRIMARY KEY CHECK (id > 1), dsn text, keys jsonb)")
+    (app := Topology("shop")).message(key="id")(Link)
+    app.route(app.source("erp"), receiver := app.receiver("crm", database=db.url))
+    receiver.table(Link, "links")
+    exchange = harness(app, raises=False)
+    exchange.publish(Link(id=1, dsn="postgresql://me@host/db?sslmode=require&password=swordfish", keys=[b"hunter2"]))
+    exchange.drain()
+    (failure,) = exchange.failures()
+    assert "Failing row" in failure.error and "swordfish" not in repr(failure) and "aHVudGVy" not in repr(failure)

@@ -207,6 +207,12 @@ def test_money_is_spelled_as_the_servers_locale_reads_it(decimals, mark, spelled
         storable("t", [column], [[Decimal(5).scaleb(-decimals - 1)]], [False])
 
 
+def test_json_does_not_get_two_keys_that_it_writes_alike(harness, new_db, kind):
+    db = new_db(kind, "CREATE TABLE t (id int PRIMARY KEY, value jsonb)")
+    held, failed = into_column(harness, db, dict[int | str, str], [{1: "a:", "2": "b"}, {1: "a", "1": "b"}])
+    assert list(held) == [0] and "two of its keys alike" in failed[1]
+
+
 def test_sqlite_does_not_write_nan_as_null(harness, new_db):
     db = new_db("sqlite", "CREATE TABLE t (id int PRIMARY KEY, value text)")
     held, failed = into_column(harness, db, dict[str, Any], [{"a": None}, {"a": [math.nan]}])

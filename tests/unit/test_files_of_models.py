@@ -1,14 +1,15 @@
 """Tables whose classes are Pydantic models or attrs classes."""
 
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
+from typing import Annotated
 
 import attrs
 import pydantic
 import pytest
 
 from restante.topology.errors import InvalidMessage
-from tests.unit.test_reading_files import read
+from tests.unit.test_reading_files import read, workbook
 
 TEXT = "Nr;SKU;Price;Day;Size\n1;007;1.234,50;31.01.2026;\n2;a;0,5;01.02.2026;3\n"
 
@@ -49,3 +50,75 @@ def test_aliases_name_columns_and_validators_run_once(cls):
     with pytest.raises(InvalidMessage, match="price") as refusal:
         read(TEXT.replace("0,5", "-1"), cls)
     assert refusal.value.position == 1
+
+
+def german(value):
+    return Decimal(value.strip(" €").replace(".", "").replace(",", ".")) if isinstance(value, str) else value
+
+
+class OwnFormat(pydantic.BaseModel):
+    id: int
+    price: Annotated[Decimal, pydantic.BeforeValidator(german)]
+    day: Annotated[date, pydantic.BeforeValidator(lambda text: datetime.strptime(text, "%m/%d/%Y").date())]
+    active: Annotated[bool, pydantic.BeforeValidator(lambda text: text == "Y")]
+
+
+class OwnRows(pydantic.BaseModel):
+    id: int
+    active: bool
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def from_row(cls, row):
+        return row | {"active": row["active"] == "Y"}
+
+
+class Lenient(Model):
+    tags: list[int] | None = None
+
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def dash_is_none(cls, value):
+        return None if value == "-" else value
+
+
+def test_a_before_validator_gets_the_text_of_its_cell():
+    (made,) = read("id;price;day;active\n1;12,50 €;03/04/2027;Y\n", OwnFormat)
+    assert (made.price, made.day, made.active) == (Decimal("12.50"), date(2027, 3, 4), True)
+    assert [each.active for each in read("id,active\n1,Y\n2,N\n", OwnRows)] == [True, False]
+
+
+def test_a_before_validator_gets_a_workbooks_number_as_one():
+    book = workbook([["id", "price", "day", "active"], [1, 12.5, "03/04/2027", "Y"], [2, "12,5", "03/04/2027", "N"]])
+    assert [each.price for each in read(book, OwnFormat, "file.xlsx")] == [Decimal("12.5")] * 2
+
+
+def test_text_that_a_validator_hands_on_is_read_as_any_cell():
+    text = "Nr;SKU;Price;Day;Size;Tags\n1;a;1.234,50;31.01.2026;1.000;[1]\n2;b;1.234;01.02.2026;3;-\n"
+    assert [(each.price, each.day, each.size, each.tags) for each in read(text, Lenient)] == [
+        (Decimal("1234.50"), date(2026, 1, 31), 1000, [1]),
+        (Decimal(1234), date(2026, 2, 1), 3, None),
+    ]
+    with pytest.raises(InvalidMessage, match=r"price.*ambiguous") as refusal:
+        read("Nr;SKU;Price;Day\n1;a;1;31.01.2026\n2;a;1,234;31.01.2026\n", Lenient)
+    assert refusal.value.position == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "converter", "cell", "value"),
+    [
+        (Decimal, german, "12,50", Decimal("12.50")),
+        (Decimal, lambda value: round(value, 1), "12,54", Decimal("12.5")),
+        (bool, bool, "no", False),
+        (Decimal, lambda value: german(str(value)), "12,50", None),
+        (bool, lambda value: value == "Y", "Y", None),
+    ],
+)
+def test_a_converter_must_not_make_something_else_of_the_text(kind, converter, cell, value):
+    fields = {"id": attrs.field(), "value": attrs.field(converter=converter)}
+    cls = attrs.define(type("Row", (), {"__annotations__": {"id": int, "value": kind}, **fields}))
+    if value is None:
+        with pytest.raises(InvalidMessage, match=r"Row\.value .* its converter makes"):
+            read(f"id;value\n1;{cell}\n", cls)
+    else:
+        assert read(f"id;value\n1;{cell}\n", cls)[0].value == value

@@ -8,6 +8,7 @@ import json
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
@@ -220,6 +221,17 @@ def test_unknown_and_repeated_fields():
 T = TypeVar("T")
 
 
+def test_a_wrap_validator_cannot_swallow_an_unknown_field():
+    def lenient(value, handler):
+        with suppress(pydantic.ValidationError):
+            return handler(value)
+
+    cls = with_value(Annotated[Plain | None, pydantic.WrapValidator(lenient)])
+    assert from_json(cls, '{"id": 1, "value": 7}').value is None
+    with pytest.raises(InvalidMessage, match="value has no field 'zip'"):
+        from_json(cls, '{"id": 1, "value": {"zip": "0150"}}')
+
+
 class Page(BaseModel, Generic[T]):
     items: list[T]
 
@@ -257,6 +269,7 @@ def _by_fields(given):
         (pydantic.HttpUrl, "https://example.com"),
         (pydantic.PostgresDsn, "postgresql://ada:secret@one,two/db"),
         (pydantic.NameEmail, "Ada <ada@example.com>"),
+        (pydantic.NameEmail, '"Byron, Ada" <ada@example.com>'),
         (pydantic.SecretBytes, b"\xff"),
         (pydantic.Secret[dt.date], "2027-01-31"),
         (pydantic.ByteSize, "1 KiB"),

@@ -111,6 +111,13 @@ def _unwrapped(db: Any, drivers: Drivers) -> Connection | None:
 
 def flushed(session: Any) -> Any:
     """An assignment locks no row until it is flushed, so sessions could publish and commit in different orders."""
+    from sqlalchemy.exc import UnboundExecutionError
+
+    try:
+        session.get_bind()
+    except UnboundExecutionError:
+        way_out = "flush it, and give session.connection(bind_arguments={'mapper': Model})"
+        raise UsageError(f"db= is a session with no single engine; {way_out}.") from None
     if not session._flushing:  # as it is when one of its listeners publishes
         session.flush()
     return session

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from uuid import UUID
 
 from restante.runtime.messages.packing import EXTENDED_TYPES, MAX_NESTING
-from restante.topology.errors import brief
+from restante.topology.errors import brief, choices
 from restante.topology.models import Validation, is_model
 
 SCALARS = frozenset({NoneType, bool, int, float, str, bytes, *EXTENDED_TYPES})
@@ -109,6 +109,8 @@ class TooDeep(Misfit):
 class Invalid(Misfit):
     """A Pydantic class has refused the value. The reason is the rest of a sentence that begins with its location."""
 
+    unparsed: str | None = None  # as in `Refused`
+
     def text(self, owner: str) -> str:
         return f"{self.location(owner)} {self}"
 
@@ -125,6 +127,11 @@ class WrongField(Misfit):
     @property
     def field(self) -> str | None:
         return super().field if self.path else str(self.value)
+
+
+class UnknownField(WrongField):
+    def __init__(self, name: Any, known: Iterable[Any]) -> None:
+        super().__init__(name, "{} has no field {field}. " + choices(name, known))
 
 
 def missing_field(name: str) -> Misfit:

@@ -9,13 +9,13 @@ from restante.runtime.messages.shapes.base import (
     Misfit,
     ReadOptions,
     Shape,
+    UnknownField,
     WrongField,
     deeper,
     missing_field,
     plain,
 )
 from restante.topology.adapters import ABSENT, Adapter, Field, Nesting
-from restante.topology.errors import choices
 from restante.topology.models import AliasPath, Refused, Validation, put
 
 
@@ -31,7 +31,7 @@ class NamedFields(Shape):
     def _refuse_unknown(self, given: Iterable[Any], tag_field: str | None = None) -> None:
         for name in given:
             if name not in self.shapes and (tag_field is None or name != tag_field):
-                raise WrongField(name, "{} has no field {field}. " + choices(name, self.shapes))
+                raise UnknownField(name, self.shapes)
 
     def offer(self, value: Any, how: ReadOptions) -> Any:
         return self.offered_fields(value, how, None)
@@ -59,6 +59,8 @@ class NamedFields(Shape):
                     offered[found[0]] = self.shapes[name].offer(given[found[0]], inner)
                 except Misfit as misfit:
                     raise misfit.inside(found[0]) from None
+            elif found and own and name in own.wrapped:
+                self._refuse_unknown_in(name, given[found[0]], how)
         if len(offered) < len(given):
             known = dict.fromkeys(path[0] for places in paths.values() for path in places)
             for name in given:
@@ -67,8 +69,15 @@ class NamedFields(Shape):
                 if name in known or (how.owner.extra in ("allow", "ignore") and not is_misnamed):
                     offered[name] = offered[name] if name in offered else plain(given[name])
                 elif is_misnamed or not how.ignores_unknown:
-                    raise WrongField(name, "{} has no field {field}. " + choices(name, known))
+                    raise UnknownField(name, known)
         return offered
+
+    def _refuse_unknown_in(self, name: str, value: Any, how: ReadOptions) -> None:
+        try:
+            self.shapes[name].offer(value, how)
+        except Misfit as misfit:
+            if isinstance(misfit, UnknownField):  # the validator may know what to do with any other
+                raise misfit.inside(name) from None
 
 
 def _with_aliases(given: dict[Any, Any], paths: dict[str, tuple[AliasPath, ...]]) -> dict[Any, Any]:
@@ -170,8 +179,9 @@ class Record(NamedFields):
         try:
             return make(*arguments)
         except Refused as error:
-            misfit: Misfit = Invalid(None, error.detail)
-            misfit.path = error.path
+            invalid = Invalid(None, error.detail)
+            invalid.path, invalid.unparsed = error.path, error.unparsed
+            misfit: Misfit = invalid
         except Exception as error:
             misfit = Misfit(value, f"{self.name} refuses these values: {error}")
             if self.adapter.validation:  # the value may hold a secret

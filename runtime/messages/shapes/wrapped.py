@@ -8,8 +8,9 @@ from typing import Any
 from restante.runtime.messages.packing import Concealed
 from restante.runtime.messages.shapes.base import STORED, Misfit, ReadOptions, Shape, plain
 from restante.runtime.messages.shapes.scalars import EnumShape, LiteralShape
+from restante.topology.annotations import text_of
 
-_HAS_PASSWORD = re.compile(r"[^/]*//[^/:@]*:[^/@]+@")
+_HAS_PASSWORD = re.compile(r"[^/]*//(?:[^/:@]*:[^/@]+@|[^?]*\?(?:.*&)?\w*(?:password|passwd|pwd)=)", re.IGNORECASE)
 
 
 class Textual(Shape):
@@ -22,7 +23,7 @@ class Textual(Shape):
         self._parse = parse
 
     def store(self, value: Any, depth: int) -> Any:
-        if self.read(text := str(value), STORED) != value:
+        if self.read(text := text_of(value), STORED) != value:
             raise self.expected(value)
         return Concealed(text) if _HAS_PASSWORD.match(text) else text
 

@@ -165,7 +165,7 @@ class Formers:
 
     def _draft(self, name: str, keys: list[Key], states: States) -> list[Draft]:
         def attempt(some: Sequence[Key]) -> list[Draft]:
-            drafts = [draft for chunk in self.drafter.chunks(map(states.__getitem__, some)) for draft in chunk]
+            drafts = [draft for chunk in self.drafter.chunks([states[key] for key in some]) for draft in chunk]
             if (made := [key for draft in drafts for key in draft.frame.keys]) != some:
                 raise InvalidMessage(f"The {name} was formed with the key {brief(made[0])}; keep the key given.")
             return drafts
