@@ -278,7 +278,8 @@ class AttrsAdapter(Adapter):
 
     @property
     def has_class_hook(self) -> bool:
-        return hasattr(self.cls, "__attrs_post_init__") or hasattr(self.cls, "__attrs_init__")
+        sees_others = any(getattr(field.converter, "takes_self", False) for field in self.cls.__attrs_attrs__)
+        return sees_others or hasattr(self.cls, "__attrs_post_init__") or hasattr(self.cls, "__attrs_init__")
 
     def converter(self, attribute: str) -> Callable[[Any], Any] | None:
         own = getattr(self.cls.__attrs_attrs__, attribute).converter

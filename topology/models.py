@@ -31,11 +31,12 @@ def is_root_model(cls: type) -> bool:
 
 
 def has_class_hook(cls: Any) -> bool:
-    """Whether a Pydantic class has code for its instances as a whole."""
+    """Whether a Pydantic class has code that sees more than one field."""
     hooks = cls.__pydantic_decorators__
     has_own = getattr(cls, "__pydantic_post_init__", None) or getattr(cls, "__pydantic_custom_init__", False)
     is_validated = hooks.model_validators or hooks.root_validators
-    return bool(has_own or is_validated or hasattr(cls, "__post_init__"))
+    sees_others = "'with-info'" in repr(cls.__pydantic_core_schema__)  # a field's validator, through `info.data`
+    return bool(has_own or is_validated or sees_others or hasattr(cls, "__post_init__"))
 
 
 def field_infos(cls: Any) -> dict[str, Any]:

@@ -74,6 +74,8 @@ class _Sighting(NamedTuple):
     stamp: Stamp
     since: float
     quiet_seconds: float
+    turn: Turn  # as it was first seen, however it has grown since
+    restless_since: float  # from then on it has never been quiet for long enough
     next_look: float = 0
     problem: str = ""  # why it cannot be read, as long as it stays as it is
 
@@ -134,12 +136,20 @@ class DroppedFiles:
             self._check_copy(reading)
             yield from self._read(reading)
         writers = cache(watching.open_for_writing)  # once is enough: a write after the listing shows in the stamp
+        unfinished: list[Found] = []
         for file in self._unread():
             sighting, now = self._sightings[file.name], self._clock()
             if now < sighting.since + sighting.quiet_seconds:
-                break  # newer files must not overtake it
-            if now >= sighting.next_look and self._is_finished(file, writers):
+                if sighting.since < sighting.restless_since + _PATIENCE:
+                    break  # newer files must not overtake it
+                self._put_off(file, f"{file.name} is not read, since it keeps changing.", 0)
+                unfinished.append(file)
+            elif now >= sighting.next_look and self._is_finished(file, writers):
+                while unfinished:
+                    yield from self._pass_over(overtaken := unfinished.pop(), self._passed(overtaken))
                 yield from self._take(file)
+            elif sighting.next_look < float("inf"):
+                unfinished.append(file)
         self._copy.unlink(missing_ok=True)
 
     def _unread(self) -> list[Found]:
@@ -151,9 +161,13 @@ class DroppedFiles:
         for file in files:
             seen = before.get(file.name)
             if not seen or seen.stamp != file.stamp or seen.since > now:  # the clock may have been set back
-                seen = _Sighting(file.stamp, now, watching.quiet_seconds(file))
+                seen = _sighting(file, seen, now)
             self._sightings[file.name] = seen
-        return files
+        return sorted(files, key=lambda file: (self._sightings[file.name].turn.modified_ns, file.name))
+
+    def _passed(self, file: Found) -> PassedOver | None:
+        (noted,) = self._known.look_up(self._feed, [_passed_key(safe(file.name))])
+        return _passed_over(noted) if noted else None
 
     def _is_finished(self, file: Found, writers: Callable[[], Mapping[str, str]]) -> bool:
         if obstacle := watching.unfinished(file, writers):
@@ -166,8 +180,8 @@ class DroppedFiles:
         self._sightings[file.name] = seen._replace(problem=problem, next_look=self._clock() + seconds)
 
     def _take(self, file: Found) -> Iterator[Pulled]:
-        stored, noted = self._known.look_up(self._feed, [_key(file.name), _passed_key(safe(file.name))])
-        last, passed = stored and _version(stored), noted and _passed_over(noted)
+        (stored,) = self._known.look_up(self._feed, [_key(file.name)])
+        last, passed = stored and _version(stored), self._passed(file)
         try:
             if not (copied := self._copied(file, last)):
                 return
@@ -194,9 +208,10 @@ class DroppedFiles:
         if isinstance(verdict, Read) and rows > verdict.start:
             is_touched = passed and passed.is_touched(content.digest, file.stamp.modified_ns)
             is_new = is_touched or (passed and passed.was_read and verdict.start > 0)  # appended rows are new
-            turn, latest = passed.turn if passed and not is_new else _turn(file), self._cursor.latest
+            own, latest = self._sightings[file.name].turn, self._cursor.latest
+            turn = passed.turn if passed and not is_new else own
             if not is_late(turn, latest, has_waited=bool(passed or file.drop.marker) and not is_new):
-                self._cursor = replace(self._cursor, latest=_turn(file))
+                self._cursor = replace(self._cursor, latest=own)
             elif latest and file.drop.late == "hold":
                 self._put_off(file, _LATE.format(name=file.name, latest=latest.name))
                 held = PassedOver(turn, content.digest, file.stamp.modified_ns)
@@ -222,9 +237,8 @@ class DroppedFiles:
 
     def _pass_over(self, file: Found, passed: PassedOver | None) -> Iterator[Pulled]:
         if not passed or passed.was_read:
-            yield Pulled(
-                sent=[(self._feed, {_passed_key(safe(file.name)): PassedOver(passed.turn if passed else _turn(file))})]
-            )
+            turn = passed.turn if passed else self._sightings[file.name].turn
+            yield Pulled(sent=[(self._feed, {_passed_key(safe(file.name)): PassedOver(turn)})])
 
     def _count(self, file: Found) -> Generator[Pulled, None, int]:
         rows = 0
@@ -311,6 +325,15 @@ class DroppedFiles:
             rest = rest[1:]
         if rest:
             yield from isolating(rest, attempt, InvalidMessage, blame)
+
+
+def _sighting(file: Found, before: _Sighting | None, now: float) -> _Sighting:
+    turn, restless_since = _turn(file), now
+    if before and before.stamp.inode == file.stamp.inode and before.stamp.size < file.stamp.size:
+        turn = before.turn
+    if before and before.since <= now < before.since + before.quiet_seconds:
+        restless_since = before.restless_since
+    return _Sighting(file.stamp, now, watching.quiet_seconds(file), turn, restless_since)
 
 
 def _repeated(file: Found, hold: Hold) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 
-from restante.runtime.ledger import deletes, lateness, possible_children, queueing, waiters
+from restante.runtime.ledger import deletes, delivered, lateness, possible_children, queueing, waiters
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.readiness import classify, classify_heads
 from restante.runtime.ledger.records import (
@@ -125,7 +125,14 @@ def _admit_version(ledger: Ledger, object_id: ObjectId, message: Head, version: 
         _admit_one(ledger, object_id, message.message_id, message.op, message.parents)
     elif message.op == PUT and lateness.may_go_first(ledger, object_id, version, message.parents):
         _admit_first(ledger, object_id, message)
+    elif message.op == PUT and (newer := lateness.idle_marker(ledger, object_id)) is not None:
+        _admit_one(ledger, object_id, message.message_id, FILTERED, ())  # in order, the marker would have followed it
+        delivered.note_skipped_put(ledger, object_id, message.message_id)
+        ledger.versions.put(message.message_id, newer)
+        return False
     else:
+        if message.op == PUT and (head := ledger.heads.get(object_id)):
+            delivered.note_skipped_put(ledger, object_id, head.queue.last_id if head.queue else head.message_id)
         ledger.supersede_late(object_id, message)
         return False
     ledger.versions.put(message.message_id, version)

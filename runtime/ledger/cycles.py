@@ -128,6 +128,8 @@ def _resolve_one(ledger: Ledger, cycle: Cycle, referrers: Referrers, edges: Edge
             else "Edit one to drop its reference, or discard it and send it without"
         )
         text = f"These objects wait for each other: {_path(cycle, edges)}. {way_out}."
+        if any((plan := ledger.plan.classes.get(each.name)) and plan.scale for each in cycle):
+            text += " Do that only if no event of theirs is still to come, since one may part them."
         for object_id, head in cycle.items():
             ledger.fail(object_id, head, ORPHANED, replace(head.note, error=text, kind=Kind.CYCLE))
 

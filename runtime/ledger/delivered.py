@@ -14,7 +14,7 @@ from restante.runtime.ledger.records import FOUND, Head
 from restante.runtime.messages.frames import FILTERED, PUT
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.packing import pack_plain, unpack
-from restante.runtime.messages.structs import Opaque, Record, reader
+from restante.runtime.messages.structs import Opaque, Record, reader, replace
 
 _KEY_LOG = "key log"  # with a class, names a queue
 _SEVERAL = ""  # in `summary.tables`: the class has been written to more than one
@@ -122,10 +122,21 @@ def may_have_row(ledger: Ledger, object_id: ObjectId, head: Head) -> bool:
         return False
     if _is_logged(ledger, name):  # a node with another release of the topology has filtered it
         summary.marked[name] = True
-    return name in summary.key_logs or name in summary.unrecorded or _is_proven(ledger, object_id, head)
+    is_unknown = name in summary.key_logs or name in summary.unrecorded or head.note.follows_put
+    return is_unknown or _is_proven(ledger, object_id, head)
 
 
 def is_in_doubt(ledger: Ledger, object_id: ObjectId, head: Head) -> bool:
     """Whether this is a marker whose row, if there is one, may be somebody else's."""
-    is_unrecorded = object_id.name in ledger.summary.unrecorded
-    return head.op == FILTERED and is_unrecorded and not _is_proven(ledger, object_id, head)
+    is_unknown = object_id.name in ledger.summary.unrecorded or head.note.follows_put
+    return head.op == FILTERED and is_unknown and not _is_proven(ledger, object_id, head)
+
+
+def note_skipped_put(ledger: Ledger, object_id: ObjectId, message_id: int) -> None:
+    """For the message after a put that is superseded. That put would have made a row from before the route's own."""
+    plan, message = (
+        ledger.plan.classes.get(object_id.name),
+        ledger.queued.get(message_id) or ledger.heads.require(object_id),
+    )
+    if message.op == FILTERED and plan and plan.is_table:
+        ledger.set_note(object_id, message_id, replace(message.note, follows_put=True))

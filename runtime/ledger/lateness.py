@@ -17,7 +17,7 @@ from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.parents import unmet
 from restante.runtime.ledger.queues import TimerKind
 from restante.runtime.ledger.records import Head, Kind, LastVersion, Objects
-from restante.runtime.ledger.transitions import DISCARDED, FAILED, ORPHANED, READY, WAITING, State
+from restante.runtime.ledger.transitions import DISCARDED, FAILED, FILTERED_OUT, ORPHANED, READY, WAITING, State
 from restante.runtime.messages.frames import DELETE, FILTERED, PUT, Version
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.scales import is_older
@@ -65,6 +65,12 @@ def may_go_first(ledger: Ledger, object_id: ObjectId, version: Version, parents:
     if head.op == DELETE:
         return deletes.must_wait(ledger, object_id, head)
     return plan.cyclic and not plan.skips_freely and bool(unmet(ledger, head))
+
+
+def idle_marker(ledger: Ledger, object_id: ObjectId) -> Version | None:
+    """The version of the object's last message, if that was a marker that had no row to remove."""
+    last = None if ledger.heads.get(object_id) else ledger.last_versions.get(object_id)
+    return last.version if last and last.op == FILTERED and last.state is FILTERED_OUT else None
 
 
 def is_gone(ledger: Ledger, object_id: ObjectId) -> bool:

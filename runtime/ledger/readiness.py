@@ -162,6 +162,8 @@ def _supersede(ledger: Ledger, object_id: ObjectId) -> None:
         return
     choice = versions.choose(ledger, object_id, head)
     while (head := ledger.heads.get(object_id)) and choice.message_id not in (0, head.message_id):
+        if head.queue and (head.op == PUT or head.note.follows_put):
+            delivered.note_skipped_put(ledger, object_id, head.queue.first_id)
         settle(ledger, [object_id], SUPERSEDED)
     if head and choice.lacking and head.state in (WAITING, RETRYING, FAILED, ORPHANED):
         waking.watch(ledger, object_id, head, choice.lacking)

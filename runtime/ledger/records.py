@@ -103,6 +103,7 @@ class Note(FailureRecord, frozen=True):
     # About a marker: a message that a filter has left out, and that removes the row which its route had brought.
     had_row: bool = False  # this route delivered its row, although `present` does not say so
     is_in_doubt: bool = False  # it has failed because nothing says who brought the row; a retry sets `had_row`
+    follows_put: bool = False  # a put before it was superseded, so a row that is there may be the route's to remove
 
     def __bool__(self) -> bool:
         return self != NO_NOTE

@@ -80,7 +80,7 @@ def _keep_results(ledger: Ledger, report: Report, applied: Mapping[int, ObjectId
 
 def _settle_applied(ledger: Ledger, name: str, object_ids: Sequence[ObjectId]) -> None:
     """A marker in doubt is reported as applied only if the target had no row. That counts as filtered."""
-    if name in ledger.summary.unrecorded and ledger.heads.require(next(iter(object_ids))).op != PUT:
+    if ledger.heads.require(next(iter(object_ids))).op != PUT:
         heads = zip(object_ids, ledger.heads.require_all(object_ids))
         if rowless := {each: None for each, head in heads if delivered.is_in_doubt(ledger, each, head)}:
             settle(ledger, list(rowless), FILTERED_OUT)

@@ -188,6 +188,7 @@ def _count_attempts(ledger: Ledger, queue: TimerQueue, fired: Sequence[Timer]) -
             ledger.timers.push(queue, timer)
         return
     budget = _budget(ledger, name, PUT)
+    lateness.ask_for_rows(ledger, name, [each for timer in fired if timer.round for each, _ in _live(ledger, timer)], 0)
     # The check comes only after the first lookup, since a parent that was in the target already closes no cycle.
     first_time = (object_id for timer in fired if timer.round == 0 for object_id, _ in _live(ledger, timer))
     queueing.check_for_cycles(ledger, name, first_time)

@@ -147,6 +147,30 @@ def test_a_file_is_left_alone_while_it_grows_or_has_a_temporary_name(watch):
     assert ids(seen) == [5, 6, 7, 8] and seen[-1].email == "half@example.com"
 
 
+def test_a_file_that_stalls_keeps_its_turn(watch):
+    run, seen = watch(settle=None)
+    drop("a.csv", text="id,email\n1,half")
+    run.advance(2)
+    drop("b.csv", 2), touch("b.csv", 1)
+    run.advance(14)
+    append("a.csv", "\n"), touch("a.csv", 2)
+    run.advance(10)
+    assert ids(seen) == [1, 2] and not problems(run)
+
+
+def test_a_file_that_keeps_growing_is_shown_and_is_late_once_it_has_been_overtaken(watch):
+    run, seen = watch(settle=None)
+    drop("a.csv", 1), drop("b.csv", 2), touch("b.csv", 1)
+    for _ in range(35):
+        run.advance(2)
+        append("a.csv", "1,again\n")
+    run.advance(2)
+    assert ids(seen) == [2] and "a.csv is not read, since it keeps changing" in problems(run)
+    touch("a.csv", 2), restart(run)
+    run.advance(10)
+    assert ids(seen) == [2] and "a.csv is not read: its turn came before" in problems(run)
+
+
 def test_by_default_a_file_that_stops_in_a_line_is_held_until_that_ends(watch):
     run, seen = watch(settle=None)
     drop("a.csv", text="id,email\n1,\n2,half")

@@ -123,3 +123,29 @@ def test_a_newer_row_that_is_being_committed_wins(harness, new_db, statement, me
         exchange.drain()
         committing.result()
     assert not exchange.drain().unsettled and db("SELECT v FROM items WHERE text = 'other'") == [(5,)]
+
+
+def test_a_message_that_waits_is_compared_again(harness, new_db):
+    exchange = harness(tabled(db := new_db("sqlite", ITEMS), parents={"parent": Item}))
+    exchange.publish(Item(1, 2, parent=99))
+    assert exchange.drain().unsettled
+    db("INSERT INTO items VALUES (1, 5, 'row', NULL)")
+    assert not exchange.drain().unsettled and db(ROWS) == [(1, 5, "row")]
+
+
+@pytest.mark.parametrize("is_stepwise", [False, True])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_skipped_put_leaves_no_stale_row_unnoticed_where_its_object_has_left_the_filter(
+    harness, new_db, order, is_stepwise
+):
+    db = new_db("sqlite", f"{ITEMS}; INSERT INTO items (id, v, text) VALUES (1, 1, 'row'), (3, 1, 'row')")
+    exchange = harness(tabled(db, where=lambda item: item.text != "closed"))
+    for version, text in [(2, "paid"), (3, "closed")][::order]:
+        exchange.publish(Item(1, version, text), Item(2, version, text), Item(3, version, "closed"))
+        if is_stepwise:
+            exchange.drain()
+    exchange.drain()
+    assert len(errors(exchange)) == (0 if is_stepwise and order == 1 else 1)
+    review = Review(exchange._context)
+    review.decide("retry", review.chosen(Selection(["warehouse"])))
+    assert not exchange.drain().unsettled and db(ROWS) == [(3, 1, "row")]

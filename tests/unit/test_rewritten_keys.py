@@ -1,5 +1,6 @@
 """A delete does not miss an object whose class has rewritten its key."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -71,6 +72,16 @@ class AsAWhole(pydantic.BaseModel, str_strip_whitespace=True):
         return self
 
 
+class ByOthers(pydantic.BaseModel):
+    shop: str = "eu"
+    sku: str
+
+    @pydantic.field_validator("sku")
+    @classmethod
+    def upper(cls, sku, info):
+        return sku.upper() if info.data["shop"] == "eu" else sku
+
+
 def declared(cls, key="sku", **options):
     app = Topology("shop")
     app.message(key=key, **options)(cls)
@@ -100,7 +111,13 @@ def test_a_rule_that_changes_its_own_results_runs_once(harness):
 
 
 @pytest.mark.parametrize(
-    ("cls", "text"), [(PostInit, b'{"sku": "ab"}'), (AttrsPostInit, b'{"sku": "ab"}'), (AsAWhole, b'{"SKU": " ab"}')]
+    ("cls", "text"),
+    [
+        (PostInit, b'{"sku": "ab"}'),
+        (AttrsPostInit, b'{"sku": "ab"}'),
+        (ByOthers, b'{"sku": "ab"}'),
+        (AsAWhole, b'{"SKU": " ab"}'),
+    ],
 )
 def test_a_key_that_the_whole_class_has_rewritten_is_refused_in_a_delete(harness, cls, text):
     context = harness(declared(cls)[0])._context
@@ -109,3 +126,20 @@ def test_a_key_that_the_whole_class_has_rewritten_is_refused_in_a_delete(harness
     keys.refuse("AB"), keys.refuse("cd")
     with pytest.raises(InvalidMessage, match="has made another key of 'ab'"):
         RewrittenKeys(context.node, codec).refuse("ab")
+
+
+@pytest.mark.parametrize("factor", [1, 1000])
+def test_deletes_are_refused_if_the_whole_class_rewrites_versions(harness, factor):
+    @dataclass
+    class Event:
+        sku: str
+        at: int
+
+        def __post_init__(self):
+            self.at *= factor
+
+    context, texts = harness(declared(Event, version="at")[0])._context, [b'{"sku": "a", "at": 5}']
+    keys = RewrittenKeys(context.node, codec := context.codecs[Event])
+    keys.note(texts, JsonReader(codec).messages(texts))
+    with pytest.raises(InvalidMessage, match="has changed the version '5'") if factor > 1 else nullcontext():
+        keys.refuse("b")

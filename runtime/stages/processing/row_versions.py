@@ -50,6 +50,6 @@ def _newer_rows(job: Job, target: Target, mapping: TableMapping, span: Span) -> 
         except ValueError as error:
             raise UnfitValue(
                 f"Its row has {brief(cell)} in {mapping.table}.{mapping.version_column}, so it cannot be told which of "
-                f"the two is newer. Mend the row ({error}), or set that column to NULL."
+                f"the two is newer. Mend the row or the column's type ({error}), or set the value to NULL."
             ) from None
     return newer

@@ -80,7 +80,7 @@ class TableJob(Job):
         positions, mapping = sorted({*self._markers_in_doubt}.intersection(span)), self._tables[self.batch.name]
         text = (
             f"The route's filter leaves it out, and {mapping.table} has its row, but no record says whether this route "
-            "brought that. Retry it to remove the row, or discard it to keep the row."
+            "answers for that. Retry it to remove the row, or discard it to keep the row."
         )
         found = self._target.find(mapping, [self.values[at] for at in positions])
         return {positions[index]: RowInDoubt(text, Kind.ROW_IN_DOUBT) for index in found}
