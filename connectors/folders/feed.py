@@ -11,13 +11,13 @@ Invariants:
 
 import hashlib
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
 
 from restante.connectors.commits import Part, joined
 from restante.connectors.folders import copies, watching
 from restante.connectors.folders.lateness import PassedOver, Turn, is_late
+from restante.connectors.folders.sightings import Sightings
 from restante.connectors.folders.versions import Content, Hold, Named, Read, Skip, Version, decide, decide_renamed
 from restante.connectors.folders.watching import Found, Stamp
 from restante.runtime.faults.halving import isolating
@@ -36,7 +36,6 @@ from restante.topology.errors import InvalidMessage
 from restante.topology.files import files_feed
 from restante.topology.sources import Source
 
-_PATIENCE = 60.0  # seconds for which an unfinished file may stand still before `status` shows it
 _FILES_A_SECOND = 1000  # a folder with more is listed less often
 _WAS_CUT = (
     "The file grew after it had been read, in the middle of this row, so a part of the row was taken for the whole. "
@@ -70,16 +69,6 @@ class Cursor(Record, frozen=True):
     latest: Turn | None = None  # of the last file that had rows and was not late
 
 
-class _Sighting(NamedTuple):
-    stamp: Stamp
-    since: float
-    quiet_seconds: float
-    turn: Turn  # as it was first seen, however it has grown since
-    restless_since: float  # from then on it has never been quiet for long enough
-    next_look: float = 0
-    problem: str = ""  # why it cannot be read, as long as it stays as it is
-
-
 _cursor, _version, _passed_over, _named = reader(Cursor), reader(Version), reader(PassedOver), reader(Named)
 
 
@@ -88,23 +77,22 @@ class DroppedFiles:
         self._name = name
         self._feed = files_feed(name)
         self._source = source
-        self._clock = context.clock
         self._known = StoredPublishedRows(context, source.name)
         self._drafter = Drafter(context.codecs, source.name)
         self._copy = context.app.data_dir / "files" / _key(f"{source.name} {name}")
         self._cursor = Cursor()
         self._run: Iterator[Pulled] | None = None
         self._offered: Pulled | None = None  # yielded, and not known to be stored
-        self._sightings: dict[str, _Sighting] = {}  # of the files that have yet to be read
+        self._sightings = Sightings(context.clock)
         self._folder_problems: list[str] = []
         self._listed = 0
 
     def problems(self) -> list[str]:
-        own = [*self._folder_problems, *(each.problem for each in self._sightings.values() if each.problem)]
+        own = [*self._folder_problems, *self._sightings.problems()]
         return own if len(own) <= 20 else [*own[:19], f"{len(own) - 19:,} more {self._feed} are not read."]
 
     def has_caught_up(self) -> bool:
-        return all(each.problem for each in self._sightings.values())
+        return self._sightings.has_caught_up()
 
     def pause(self) -> float:
         shortest = min(drop.settle for drop in self._source.drops[self._name])
@@ -135,49 +123,21 @@ class DroppedFiles:
         if reading := self._cursor.reading:
             self._check_copy(reading)
             yield from self._read(reading)
-        writers = cache(watching.open_for_writing)  # once is enough: a write after the listing shows in the stamp
-        unfinished: list[Found] = []
-        for file in self._unread():
-            sighting, now = self._sightings[file.name], self._clock()
-            if now < sighting.since + sighting.quiet_seconds:
-                if sighting.since < sighting.restless_since + _PATIENCE:
-                    break  # newer files must not overtake it
-                self._put_off(file, f"{file.name} is not read, since it keeps changing.", 0)
-                unfinished.append(file)
-            elif now >= sighting.next_look and self._is_finished(file, writers):
-                while unfinished:
-                    yield from self._pass_over(overtaken := unfinished.pop(), self._passed(overtaken))
-                yield from self._take(file)
-            elif sighting.next_look < float("inf"):
-                unfinished.append(file)
+        for file, overtaken in self._sightings.finished(self._unread(), self.pause()):
+            for other in overtaken:
+                yield from self._pass_over(other, self._passed(other))
+            yield from self._take(file)
         self._copy.unlink(missing_ok=True)
 
     def _unread(self) -> list[Found]:
         files, self._folder_problems = watching.listing(self._source.drops[self._name])
-        self._listed, now = len(files), self._clock()
+        self._listed = len(files)
         versions = self._known.look_up(self._feed, [_key(file.name) for file in files])
-        files = [file for file, last in zip(files, versions) if not last or _version(last).stamp != file.stamp]
-        before, self._sightings = self._sightings, {}
-        for file in files:
-            seen = before.get(file.name)
-            if not seen or seen.stamp != file.stamp or seen.since > now:  # the clock may have been set back
-                seen = _sighting(file, seen, now)
-            self._sightings[file.name] = seen
-        return sorted(files, key=lambda file: (self._sightings[file.name].turn.modified_ns, file.name))
+        return [file for file, last in zip(files, versions) if not last or _version(last).stamp != file.stamp]
 
     def _passed(self, file: Found) -> PassedOver | None:
         (noted,) = self._known.look_up(self._feed, [_passed_key(safe(file.name))])
         return _passed_over(noted) if noted else None
-
-    def _is_finished(self, file: Found, writers: Callable[[], Mapping[str, str]]) -> bool:
-        if obstacle := watching.unfinished(file, writers):
-            is_overdue = self._clock() > self._sightings[file.name].since + _PATIENCE
-            self._put_off(file, f"{file.name} is not read, since {obstacle}." if is_overdue else "", self.pause())
-        return not obstacle
-
-    def _put_off(self, file: Found, problem: str, seconds: float = float("inf")) -> None:
-        seen = self._sightings[file.name]
-        self._sightings[file.name] = seen._replace(problem=problem, next_look=self._clock() + seconds)
 
     def _take(self, file: Found) -> Iterator[Pulled]:
         (stored,) = self._known.look_up(self._feed, [_key(file.name)])
@@ -187,37 +147,37 @@ class DroppedFiles:
                 return
             content, verdict = copied
             if isinstance(verdict, Hold):
-                self._put_off(file, _repeated(file, verdict))
+                self._sightings.put_off(file, _repeated(file, verdict))
                 return
             is_unchanged = last and last.digest == content.digest
             rows = last.rows if is_unchanged else (yield from self._count(file))
             may_be_cut = not file.drop.trusts_open_line and watching.ends_in_a_line(self._copy, file)
             if may_be_cut and isinstance(verdict, Read):
-                self._put_off(file, _MAY_BE_CUT.format(name=file.name))
+                self._sightings.put_off(file, _MAY_BE_CUT.format(name=file.name))
                 yield from self._pass_over(file, passed)
                 return
         except Malformed as error:
-            self._put_off(file, f"{located(file.name, 1, error)} Nothing of it was read.")
+            self._sightings.put_off(file, f"{located(file.name, 1, error)} Nothing of it was read.")
             yield from self._pass_over(file, passed)
             return
         except OSError as error:
-            self._put_off(file, f"{file.name} cannot be read, or copied to the data folder: {error}.", 5)
+            self._sightings.put_off(file, f"{file.name} cannot be read, or copied to the data folder: {error}.", 5)
             if not isinstance(error, FileNotFoundError):
                 yield from self._pass_over(file, passed)
             return
         if isinstance(verdict, Read) and rows > verdict.start:
             is_touched = passed and passed.is_touched(content.digest, file.stamp.modified_ns)
             is_new = is_touched or (passed and passed.was_read and verdict.start > 0)  # appended rows are new
-            own, latest = self._sightings[file.name].turn, self._cursor.latest
+            own, latest = self._sightings.turn(file), self._cursor.latest
             turn = passed.turn if passed and not is_new else own
             if not is_late(turn, latest, has_waited=bool(passed or file.drop.marker) and not is_new):
                 self._cursor = replace(self._cursor, latest=own)
             elif latest and file.drop.late == "hold":
-                self._put_off(file, _LATE.format(name=file.name, latest=latest.name))
+                self._sightings.put_off(file, _LATE.format(name=file.name, latest=latest.name))
                 held = PassedOver(turn, content.digest, file.stamp.modified_ns)
                 yield Pulled(sent=[(self._feed, {_passed_key(safe(file.name)): held})])
                 return
-        del self._sightings[file.name]
+        self._sightings.forget(file)
         is_settled = passed and (isinstance(verdict, Read) or not passed.was_read)
         yield from self._begin(file, content, rows, verdict, was_passed_over=bool(is_settled))
 
@@ -237,7 +197,7 @@ class DroppedFiles:
 
     def _pass_over(self, file: Found, passed: PassedOver | None) -> Iterator[Pulled]:
         if not passed or passed.was_read:
-            turn = passed.turn if passed else self._sightings[file.name].turn
+            turn = passed.turn if passed else self._sightings.turn(file)
             yield Pulled(sent=[(self._feed, {_passed_key(safe(file.name)): PassedOver(turn)})])
 
     def _count(self, file: Found) -> Generator[Pulled, None, int]:
@@ -327,15 +287,6 @@ class DroppedFiles:
             yield from isolating(rest, attempt, InvalidMessage, blame)
 
 
-def _sighting(file: Found, before: _Sighting | None, now: float) -> _Sighting:
-    turn, restless_since = _turn(file), now
-    if before and before.stamp.inode == file.stamp.inode and before.stamp.size < file.stamp.size:
-        turn = before.turn
-    if before and before.since <= now < before.since + before.quiet_seconds:
-        restless_since = before.restless_since
-    return _Sighting(file.stamp, now, watching.quiet_seconds(file), turn, restless_since)
-
-
 def _repeated(file: Found, hold: Hold) -> str:
     if hold.has_grown:
         cause = f"it may be {hold.same_as} renamed, since it begins with the rows that were read from that"
@@ -344,10 +295,6 @@ def _repeated(file: Found, hold: Hold) -> str:
     else:
         cause = f"it equals {hold.same_as}, and other files were read after that one"
     return f"{file.name} is not read: {cause}. Remove it, or give files() repeats='read' or repeats='skip'."
-
-
-def _turn(file: Found) -> Turn:
-    return Turn(safe(file.name), file.stamp.modified_ns, file.stamp.changed_ns)
 
 
 def _passed_key(name: str) -> str:

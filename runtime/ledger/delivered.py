@@ -134,9 +134,6 @@ def is_in_doubt(ledger: Ledger, object_id: ObjectId, head: Head) -> bool:
 
 def note_skipped_put(ledger: Ledger, object_id: ObjectId, message_id: int) -> None:
     """For the message after a put that is superseded. That put would have made a row from before the route's own."""
-    plan, message = (
-        ledger.plan.classes.get(object_id.name),
-        ledger.queued.get(message_id) or ledger.heads.require(object_id),
-    )
-    if message.op == FILTERED and plan and plan.is_table:
+    message = ledger.queued.get(message_id) or ledger.heads.require(object_id)
+    if message.op == FILTERED and (plan := ledger.plan.classes.get(object_id.name)) and plan.is_table:
         ledger.set_note(object_id, message_id, replace(message.note, follows_put=True))
