@@ -13,7 +13,6 @@ from restante.topology.errors import InvalidMessage, TopologyError, brief
 AliasPath = tuple[Any, ...]  # leads to a value in the input; a plain alias has one step
 _OLDEST = (2, 12)
 _SEES_INPUT = ("before", "wrap", "plain")
-_NOT_PARSED = ("_parsing", "_type", "is_instance_of")  # the ends of its errors' types
 _INPUT_NOTES = ("BeforeValidator", "WrapValidator", "PlainValidator", "Json")
 
 
@@ -80,12 +79,11 @@ def add_private_defaults(model: Any) -> None:
 class Refused(InvalidMessage):
     """A model's validation has refused its input. `path` leads to the value, and `detail` follows its name."""
 
-    def __init__(self, owner: str, path: Sequence[str | int], detail: str, unparsed: str | None = None) -> None:
+    def __init__(self, owner: str, path: Sequence[str | int], detail: str) -> None:
         steps = (f".{step}" if isinstance(step, str) and step.isidentifier() else f"[{brief(step)}]" for step in path)
         super().__init__(f"{owner}{''.join(steps)} {detail}")
         self.path = list(path)
         self.detail = detail
-        self.unparsed = unparsed  # the text, if Pydantic itself could make nothing of one
 
 
 class Validation:
@@ -152,13 +150,13 @@ class Validation:
             put(given, self.paths[name][0], value)
         return given
 
-    def validated(self, given: Any, ignores_unknown: bool = False) -> Any:
-        """A new instance, for which the validators run. Raises Refused."""
+    def validated(self, given: Any, ignores_unknown: bool = False, validator: Any = None) -> Any:
+        """A new instance, for which the validators run. Raises Refused. `validator` stands in for the class's own."""
         extra = "forbid" if self._names_every_field and not ignores_unknown else None
         try:
             if not self._is_model and self._config.get("strict"):  # such a dataclass takes no dict
                 return self._cls(**given)
-            return self._cls.__pydantic_validator__.validate_python(given, extra=extra)
+            return (validator or self._cls.__pydantic_validator__).validate_python(given, extra=extra)
         except sys.modules["pydantic_core"].ValidationError as error:
             first = error.errors(include_url=False)[0]
         reason, value = " ".join(first["msg"].removeprefix("Value error, ").split()).rstrip("."), first["input"]
@@ -170,8 +168,7 @@ class Validation:
             detail = f"is refused: {reason}."
         else:
             detail = f"is {brief(value)}: {reason}."
-        is_unparsed = isinstance(value, str) and first["type"].endswith(_NOT_PARSED)
-        raise Refused(self._cls.__name__, first["loc"], detail, value if is_unparsed else None)
+        raise Refused(self._cls.__name__, first["loc"], detail)
 
     def of_field(self, name: str) -> Callable[[Any], Any]:
         """Validates one field's value by its annotation and its own validators."""

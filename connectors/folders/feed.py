@@ -123,7 +123,9 @@ class DroppedFiles:
         if reading := self._cursor.reading:
             self._check_copy(reading)
             yield from self._read(reading)
-        for file, overtaken in self._sightings.finished(self._unread(), self.pause()):
+        for file in self._sightings.update(self._unread(), self._stored_turn):
+            yield from self._pass_over(file, self._passed(file))
+        for file, overtaken in self._sightings.finished(self.pause()):
             for other in overtaken:
                 yield from self._pass_over(other, self._passed(other))
             yield from self._take(file)
@@ -138,6 +140,11 @@ class DroppedFiles:
     def _passed(self, file: Found) -> PassedOver | None:
         (noted,) = self._known.look_up(self._feed, [_passed_key(safe(file.name))])
         return _passed_over(noted) if noted else None
+
+    def _stored_turn(self, file: Found) -> Turn | None:
+        """A file that is held for being late has none, since it may be touched."""
+        passed = self._passed(file)
+        return passed.turn if passed and not (passed.held_digest or passed.was_read) else None
 
     def _take(self, file: Found) -> Iterator[Pulled]:
         (stored,) = self._known.look_up(self._feed, [_key(file.name)])

@@ -19,6 +19,7 @@ class _Sighting(NamedTuple):
     quiet_at: float  # if it stays as it is
     turn: Turn  # as it was first seen, however it has grown since
     restless_since: float  # from then on it has never been quiet for long enough
+    is_growing: bool  # it has grown, or stops in a line
     next_look: float = 0
     problem: str = ""  # why it cannot be read, as long as it stays as it is
 
@@ -31,13 +32,16 @@ def _sighting(file: Found, before: _Sighting | None, now: float) -> _Sighting:
         turn = before.turn
     if before and before.since <= now < before.quiet_at:
         restless_since = before.restless_since
-    return _Sighting(file.stamp, now, now + watching.quiet_seconds(file), turn, restless_since)
+    quiet = watching.quiet_seconds(file)
+    is_growing = turn.modified_ns != file.stamp.modified_ns or quiet > file.drop.settle
+    return _Sighting(file.stamp, now, now + quiet, turn, restless_since, is_growing)
 
 
 class Sightings:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._by_name: dict[str, _Sighting] = {}
+        self._in_turn: list[Found] = []
 
     def problems(self) -> list[str]:
         return [each.problem for each in self._by_name.values() if each.problem]
@@ -55,13 +59,21 @@ class Sightings:
         seen = self._by_name[file.name]
         self._by_name[file.name] = seen._replace(problem=problem, next_look=self._clock() + seconds)
 
-    def finished(self, unread: Sequence[Found], pause: float) -> Iterator[tuple[Found, list[Found]]]:
+    def update(self, unread: Sequence[Found], stored_turn: Callable[[Found], Turn | None]) -> list[Found]:
+        """Returns the files whose turn has to be stored: they are being written, and others stand behind them."""
+        before, now = self._by_name, self._clock()
+        self._by_name = {file.name: _sighting(file, before.get(file.name), now) for file in unread}
+        for file in unread:
+            if file.name not in before and (turn := stored_turn(file)):
+                self._by_name[file.name] = self._by_name[file.name]._replace(turn=turn)
+        self._in_turn = sorted(unread, key=lambda file: (self.turn(file).modified_ns, file.name))
+        return [file for file in self._in_turn[:-1] if self._by_name[file.name].is_growing]
+
+    def finished(self, pause: float) -> Iterator[tuple[Found, list[Found]]]:
         """The files that may be read now, in turn. With each come the unfinished ones that it overtakes."""
-        now = self._clock()
-        self._by_name = {file.name: _sighting(file, self._by_name.get(file.name), now) for file in unread}
         writers = cache(watching.open_for_writing)  # once is enough: a write after the listing shows in the stamp
         overtaken: list[Found] = []
-        for file in sorted(unread, key=lambda file: (self.turn(file).modified_ns, file.name)):
+        for file in self._in_turn:
             seen, now = self._by_name[file.name], self._clock()
             if now < seen.quiet_at:
                 if seen.since < seen.restless_since + _PATIENCE:

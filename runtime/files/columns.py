@@ -59,8 +59,8 @@ class Column:
         self._kind = kind = _kind(field, self._shape.forms)
         self._is_number = kind in (int, float, Decimal)
         self._is_text = kind is str or (kind is object and str in self._shape.forms)
-        # Pydantic would take a number for Unix time, or for seconds. A field's own validator may know better.
-        validation = record.adapter.validation
+        # Pydantic would take a number for Unix time, or for seconds.
+        self._owner = validation = record.adapter.validation
         is_left_to_pydantic = validation is not None and field.name not in validation.free_form
         self._checks_times = is_left_to_pydantic and kind is not list and not self._shape.forms.isdisjoint(_TIMES)
         self.is_read_by_class = (
@@ -124,11 +124,19 @@ class Column:
 
         def kept(text: str, _: None) -> Any:
             if has_typed and text.startswith(_TYPED):
-                return self._parsed([text.removeprefix(_TYPED)])[0]
+                return self.value(text.removeprefix(_TYPED))
             is_unclear = self._is_number and "." in text and TWO_WAYS.match(text)
             return str(self._parse(text)) if is_unclear else text
 
         return self._converted(cells, lambda texts: each(kept, texts, None), lambda: ABSENT)
+
+    def value(self, text: str) -> Any:
+        """What to give Pydantic for one cell. It has its type already, so no number is taken for Unix time."""
+        (parsed,) = self._parsed([text])
+        if self._kind is not list and not self._shape.forms.isdisjoint(_TIMES):
+            return self._shape.read(parsed, self._how._replace(is_new=False))
+        is_strict = self._kind not in (list, object) or bool(self._owner and self._field.name in self._owner.strict)
+        return self._shape.offer(parsed, self._how._replace(owner=self._owner, is_strict=is_strict))
 
     def _checked_times(self, texts: list[str]) -> list[Any]:
         self._shape.read_all(values := self._parsed(texts), self._how._replace(is_new=False))

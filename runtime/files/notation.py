@@ -32,6 +32,10 @@ _NAMED_MONTHS = [
 ]
 
 
+class Ambiguous(Misfit):
+    """The text is a value, and an option has to say which."""
+
+
 def number_signs(texts: Iterable[str]) -> set[str]:
     """What numbers show of their notation: "decimal ," for 12,5, and also "thousands ." for 1.234,5."""
     signs = set()
@@ -85,7 +89,7 @@ class Notation:
         marks = "." if _SCIENTIFIC.fullmatch(text) else options.decimal or ".,"
         if unclear := TWO_WAYS.fullmatch(text):
             if not (marks := self.decimal_mark(seen := unclear[1], is_whole=is_whole) or ""):
-                raise Misfit(
+                raise Ambiguous(
                     given,
                     f"it is ambiguous. Give {options.spelled('decimal', seen)} if it has three decimals, "
                     f"or {options.spelled('decimal', _OTHER[seen])} if it is {text.replace(seen, '')}",
@@ -127,7 +131,7 @@ class Notation:
             year, month, day = (third, second, first) if is_day_first else (third, first, second)
         else:
             example = self.options.spelled("dates", match[2].join(["%d", "%m", "%y"]))
-            raise Misfit(text, f"a year of two digits is ambiguous. Give the format, such as {example}")
+            raise Ambiguous(text, f"a year of two digits is ambiguous. Give the format, such as {example}")
         try:
             return f"{date(year, month, day)}T{clock_time(match[5] or '00:00')}"
         except ValueError:
@@ -140,7 +144,9 @@ class Notation:
         if len(orders) == 2 and first != second:
             if len(orders := [order for order in orders if order in self._signs]) != 1:
                 day, month = (self.options.spelled("dates", order) for order in (DAY_FIRST, MONTH_FIRST))
-                raise Misfit(text, f"it is ambiguous. Give {day} if the day comes first, or {month} if the month does")
+                raise Ambiguous(
+                    text, f"it is ambiguous. Give {day} if the day comes first, or {month} if the month does"
+                )
         return orders[0] if orders else DAY_FIRST
 
 

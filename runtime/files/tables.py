@@ -18,7 +18,7 @@ from restante.runtime.messages.documents import InvalidField, Malformed, refusal
 from restante.runtime.messages.frames import FULL_BYTES, MAX_MESSAGES
 from restante.runtime.messages.shapes.base import Misfit, ReadOptions, each
 from restante.topology.adapters import ABSENT
-from restante.topology.errors import InvalidMessage, brief
+from restante.topology.errors import InvalidMessage, TopologyError, brief
 from restante.topology.files import FileOptions
 
 Cells = Sequence[Any]
@@ -58,6 +58,11 @@ class Table:
             for field in codec.record.fields
             if (at := self._positions.get(field.name)) is not None
         }
+        own = {name: self._columns[at] for name, at in self._positions.items() if self._columns[at].is_read_by_class}
+        try:
+            self._read_row = own_readers.ValidatedRows(codec.record, own).message if own else codec.record.read
+        except TopologyError as error:
+            raise Malformed(str(error)) from None
         above = grid.head[: grid.head.index(header)]
         for row in above[:-1]:  # the rows below such a one would be skipped as titles
             if self._is_header(row.cells):
@@ -147,12 +152,10 @@ class Table:
 
     def _one_by_one(self, texts: Sequence[Sequence[str]]) -> list[Any]:
         """A class with code of its own gets each row as it would a JSON object, so it fills in and checks by itself."""
-        record, columns = self._codec.record, {name: self._columns[at] for name, at in self._positions.items()}
+        columns = {name: self._columns[at] for name, at in self._positions.items()}
         rows = zip(*(self._given(name, column, texts[self._positions[name]]) for name, column in columns.items()))
         given = ({name: value for name, value in zip(columns, row) if value is not ABSENT} for row in rows)
-        if own := {name: column for name, column in columns.items() if column.is_read_by_class}:
-            return each(lambda row, how: own_readers.validated(record, row, own, how), given, self._how)
-        return each(record.read, given, self._how)
+        return each(self._read_row, given, self._how)
 
     def _given(self, name: str, column: Column, cells: Sequence[str]) -> list[Any]:
         if column.is_read_by_class:

@@ -29,10 +29,13 @@ def _as_plain_text(value: object) -> str:
     raise TypeError(f"a {type(value).__name__} cannot be stored")
 
 
-def _for_sizing(value: object) -> object:
+def _for_sizing(value: Any) -> object:
     """A Pydantic model's `str` takes ten times as long as packing its fields."""
     extra = getattr(value, "__pydantic_extra__", False)
-    return str(value) if extra is False else (value.__dict__, extra)
+    if extra is False:
+        return str(value)
+    own, fields = value.__dict__, type(value).__pydantic_fields__  # a cached property is kept beside the fields
+    return own if len(own) == len(fields) else {name: own[name] for name in own if name in fields}, extra
 
 
 class Notes(NamedTuple):

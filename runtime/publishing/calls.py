@@ -87,3 +87,5 @@ class Progress:
             has_begun = self.given or isinstance(error, CommitInDoubt)
             published = f"The first {self.given:,} messages were" if has_begun else "Nothing was"
             error.args = (f"{where}{error} {published} published.",)
+        elif isinstance(error, Exception) and self.given:
+            error.add_note(f"The first {self.given:,} messages were published.")

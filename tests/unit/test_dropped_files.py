@@ -147,13 +147,16 @@ def test_a_file_is_left_alone_while_it_grows_or_has_a_temporary_name(watch):
     assert ids(seen) == [5, 6, 7, 8] and seen[-1].email == "half@example.com"
 
 
-def test_a_file_that_stalls_keeps_its_turn(watch):
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_file_that_stalls_keeps_its_turn(watch, restarts):
     run, seen = watch(settle=None)
     drop("a.csv", text="id,email\n1,half")
     run.advance(2)
     drop("b.csv", 2), touch("b.csv", 1)
     run.advance(14)
     append("a.csv", "\n"), touch("a.csv", 2)
+    if restarts:
+        restart(run)
     run.advance(10)
     assert ids(seen) == [1, 2] and not problems(run)
 

@@ -1,5 +1,6 @@
 """Tables whose classes are Pydantic models or attrs classes."""
 
+from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
 from typing import Annotated
@@ -112,6 +113,7 @@ def test_text_that_a_validator_hands_on_is_read_as_any_cell():
         (bool, bool, "no", False),
         (Decimal, lambda value: german(str(value)), "12,50", None),
         (bool, lambda value: value == "Y", "Y", None),
+        (date, date.fromisoformat, "2027-01-31", None),
     ],
 )
 def test_a_converter_must_not_make_something_else_of_the_text(kind, converter, cell, value):
@@ -122,3 +124,77 @@ def test_a_converter_must_not_make_something_else_of_the_text(kind, converter, c
             read(f"id;value\n1;{cell}\n", cls)
     else:
         assert read(f"id;value\n1;{cell}\n", cls)[0].value == value
+
+
+def without_unit(text):
+    return text.strip(" €")
+
+
+def or_none(value, handler):
+    with suppress(pydantic.ValidationError):
+        return handler(value)
+
+
+def cell(kind, validator, text, *, strict=False, **options):
+    config = pydantic.ConfigDict(strict=strict)
+    cls = pydantic.create_model("Row", __config__=config, id=(int, ...), value=(Annotated[kind, validator], ...))
+    return read(f"id;value\n1;{text}\n", cls, **options)[0].value
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("validator", [pydantic.BeforeValidator(without_unit), pydantic.WrapValidator(or_none)])
+def test_the_files_notation_holds_beneath_a_validator(validator, strict):
+    unit = " €" * isinstance(validator, pydantic.BeforeValidator)
+    for kind, text, options, value in [
+        (Decimal, f"1.500{unit}", {"decimal": ","}, "1500"),
+        (Decimal, f"1.234,50{unit}", {}, "1234.50"),
+        (int, f"2.000{unit}", {"decimal": ","}, "2000"),
+        (date, "31.01.2027", {}, "2027-01-31"),
+        (datetime, "202701311430", {"dates": "%Y%m%d%H%M"}, "2027-01-31 14:30:00"),
+    ]:
+        assert str(cell(kind, validator, text, strict=strict, **options)) == value
+    with pytest.raises(InvalidMessage, match="ambiguous"):
+        cell(date, validator, "03/04/2027", strict=strict)
+
+
+def test_only_a_bad_value_is_left_to_a_lenient_validator_and_rewritten_text_to_pydantic():
+    assert cell(Decimal | None, pydantic.WrapValidator(or_none), "n/a") is None
+    with pytest.raises(InvalidMessage, match="value is '46418'"):
+        cell(datetime, pydantic.BeforeValidator(without_unit), "46418")
+    to_point = pydantic.BeforeValidator(lambda text: text.replace(",", "."))
+    assert cell(Decimal, to_point, "1,500", decimal=",") == Decimal("1.5")
+
+
+def test_validators_run_once_in_a_recursive_model_and_in_a_dataclass():
+    calls = []
+    counted = Annotated[
+        Decimal, pydantic.BeforeValidator(lambda text: calls.append(text) or text), pydantic.Field(gt=0)
+    ]
+
+    class Tree(pydantic.BaseModel):
+        id: int
+        value: counted
+        below: list["Tree"] = []
+
+        @pydantic.model_validator(mode="after")
+        def whole(self):
+            return self
+
+    @pydantic.dataclasses.dataclass
+    class Flat:
+        id: int
+        value: counted
+
+    assert [read("id;value\n1;9,90\n", cls)[0].value for cls in (Tree, Flat)] == [Decimal("9.90")] * 2
+    assert calls == ["9,90"] * 2
+
+
+def test_an_init_of_its_own_beside_a_before_validator_is_refused():
+    class Initialised(Lenient):
+        id: int = pydantic.Field(alias="nr")
+
+        def __init__(self, **given):
+            super().__init__(**given)
+
+    with pytest.raises(InvalidMessage, match="an __init__ of its own"):
+        read(TEXT, Initialised)

@@ -1,6 +1,7 @@
 """A generator that changes what it has yielded is refused, since its messages are encoded a chunk at a time."""
 
 from dataclasses import make_dataclass
+from functools import cached_property
 
 import anyio
 import pydantic
@@ -44,3 +45,19 @@ def test_an_async_generator_is_checked_too():
 
     with pytest.raises(InvalidMessage, match=r"Message 71: .* The first 64 messages were published"):
         anyio.run(AsyncPublisher(routed(CLASSES[0]), "erp").publish_many, stream())
+
+
+def test_a_cached_property_is_no_change_and_a_generators_own_error_gets_the_count():
+    class Summed(CLASSES[1]):
+        @cached_property
+        def total(self):
+            return sum(self.lines)
+
+    def stream():
+        for basket in baskets(Summed, None):
+            yield basket
+            if basket.total == 100:
+                raise OSError("gone")
+
+    with Publisher(routed(Summed), "erp") as out, pytest.raises(OSError, match="The first 64 messages were"):
+        out.publish_many(stream())

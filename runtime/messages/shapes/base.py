@@ -109,8 +109,6 @@ class TooDeep(Misfit):
 class Invalid(Misfit):
     """A Pydantic class has refused the value. The reason is the rest of a sentence that begins with its location."""
 
-    unparsed: str | None = None  # as in `Refused`
-
     def text(self, owner: str) -> str:
         return f"{self.location(owner)} {self}"
 

@@ -179,9 +179,8 @@ class Record(NamedFields):
         try:
             return make(*arguments)
         except Refused as error:
-            invalid = Invalid(None, error.detail)
-            invalid.path, invalid.unparsed = error.path, error.unparsed
-            misfit: Misfit = invalid
+            misfit: Misfit = Invalid(None, error.detail)
+            misfit.path = error.path
         except Exception as error:
             misfit = Misfit(value, f"{self.name} refuses these values: {error}")
             if self.adapter.validation:  # the value may hold a secret
