@@ -93,14 +93,16 @@ def options(annotation: Any) -> list[Any]:
     return [annotation]
 
 
-def alternatives(annotation: Any) -> tuple[Any, ...]:
+def alternatives(annotation: Any, *, with_literals: bool = True) -> tuple[Any, ...]:
     """The types that a value may have, other than None."""
     kinds: list[Any] = []
     for option in options(annotation):
         if get_origin(option) is Annotated:
-            kinds += alternatives(get_args(option)[0])
-        else:
-            kinds += dict.fromkeys(map(type, get_args(option))) if get_origin(option) is typing.Literal else [option]
+            kinds += alternatives(get_args(option)[0], with_literals=with_literals)
+        elif get_origin(option) is not typing.Literal:
+            kinds.append(option)
+        elif with_literals:
+            kinds += dict.fromkeys(map(type, get_args(option)))
     return tuple(kind for kind in kinds if kind is not types.NoneType)
 
 

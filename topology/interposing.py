@@ -28,8 +28,8 @@ def interposed(cls: Any, hooks: Mapping[str, Hook]) -> Any:
     is_bypassed = getattr(cls, "__pydantic_custom_init__", False) or _Interposed.__name__ not in repr(validator)
     if rewriter.has_hooks and is_bypassed:
         raise TopologyError(
-            f"{cls.__name__} has an __init__ of its own, or a Pydantic that is too new, so what its before-validators "
-            "hand on cannot be read as a table's cell. Remove one of the two, or send JSON."
+            f"{cls.__name__} has an __init__ of its own, or this release of Pydantic passes Restante over, so what its "
+            "before-validators hand on cannot be read as a table's cell. Remove either, upgrade both, or send JSON."
         )
     return validator
 

@@ -16,10 +16,12 @@ from restante.runtime.messages.documents import parse_json
 from restante.runtime.messages.shapes.base import Misfit, ReadOptions, each
 from restante.runtime.messages.shapes.records import Record
 from restante.topology.adapters import ABSENT, Field
+from restante.topology.annotations import alternatives
 from restante.topology.errors import InvalidMessage, brief
 
 _TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0"], False)
 _TYPED = "="  # begins the text of a spreadsheet's number or date, where that has to be told from a text
+_PARSED = (Decimal, float, int, datetime.datetime, datetime.date, datetime.time, bool)
 _TIMES = (datetime.date, datetime.datetime, datetime.time, datetime.timedelta)
 
 
@@ -38,12 +40,28 @@ _ISO = {
 def _kind(field: Field, forms: frozenset[type]) -> type:
     """What a cell is read as. `list` stands for JSON, and `object` for text that only the field's shape understands."""
     classes = [kind for kind in field.kinds if isinstance(kind, type)]
+    others = alternatives(field.annotation, with_literals=False)
+    if others and str in classes and all(kind in _PARSED for kind in others):  # its only texts are listed words
+        return object
     if Any in field.kinds or str in classes or object in classes:
         return str
     if forms & {list, dict}:
         return list
-    kinds = (Decimal, float, int, datetime.datetime, datetime.date, datetime.time, bool)
-    return object if str in forms else next((kind for kind in kinds if kind in forms), object)
+    return object if str in forms else _parsed_kind(forms)
+
+
+def _parsed_kind(forms: frozenset[type]) -> type:
+    return next((kind for kind in _PARSED if kind in forms), object)
+
+
+def _or_word(parse: Callable[[str], Any], text: str) -> Any:
+    """For a union such as `Decimal | Literal["POA"]`, whose shape would read 1.500 by itself."""
+    try:
+        return parse(text)
+    except Misfit:
+        if any(map(str.isalpha, text)) or not any(map(str.isdigit, text)):
+            return text
+        raise
 
 
 class Column:
@@ -57,7 +75,8 @@ class Column:
         with suppress(Misfit):
             self._default = record.filler(field, how)
         self._kind = kind = _kind(field, self._shape.forms)
-        self._is_number = kind in (int, float, Decimal)
+        parsed = _parsed_kind(self._shape.forms) if kind is object else kind
+        self._is_number = parsed in (int, float, Decimal)
         self._is_text = kind is str or (kind is object and str in self._shape.forms)
         # Pydantic would take a number for Unix time, or for seconds.
         self._owner = validation = record.adapter.validation
@@ -69,13 +88,14 @@ class Column:
         converter = None if validation or kind in (str, list) else record.adapter.converter(field.attribute)
         self.converter = None if isinstance(converter, type) else converter  # bool("no") is no reading of the text
         parsers: dict[type, Callable[[str], Any]] = {
-            **dict.fromkeys((int, float, Decimal), partial(notation.number, is_whole=kind is int)),
+            **dict.fromkeys((int, float, Decimal), partial(notation.number, is_whole=parsed is int)),
             bool: _truth,
             datetime.date: notation.day,
             datetime.datetime: notation.instant,
             datetime.time: clock_time,
         }
-        self._parse = parsers.get(kind, str)
+        parse = parsers.get(parsed, str)
+        self._parse = parse if parsed is kind else partial(_or_word, parse)
 
     def signs(self, cells: Sequence[Any]) -> set[str]:
         """What these cells show of the file's notation."""
@@ -184,7 +204,7 @@ class Column:
         if kind is int:
             return list(map(int, texts)) if _WHOLE.fullmatch(joined) else None
         mark = notation.options.decimal or ("," if "," in joined else ".")
-        if not self._is_number or not _FRACTIONS[mark].fullmatch(joined):
+        if kind not in (float, Decimal) or not _FRACTIONS[mark].fullmatch(joined):
             return None
         if TWO_WAYS.search(joined) and notation.decimal_mark(mark) != mark:
             return None

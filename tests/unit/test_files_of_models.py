@@ -3,14 +3,14 @@
 from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, Literal
 
 import attrs
 import pydantic
 import pytest
 
 from restante.topology.errors import InvalidMessage
-from tests.unit.test_reading_files import read, workbook
+from tests.unit.test_reading_files import column, read, workbook
 
 TEXT = "Nr;SKU;Price;Day;Size\n1;007;1.234,50;31.01.2026;\n2;a;0,5;01.02.2026;3\n"
 
@@ -155,6 +155,14 @@ def test_the_files_notation_holds_beneath_a_validator(validator, strict):
         assert str(cell(kind, validator, text, strict=strict, **options)) == value
     with pytest.raises(InvalidMessage, match="ambiguous"):
         cell(date, validator, "03/04/2027", strict=strict)
+
+
+def test_a_number_beside_a_word_is_read_by_the_files_notation():
+    kind, cells, values = Decimal | Literal["POA"], ("9,90", "POA", "1.500"), [Decimal("9.90"), "POA", 1500]
+    assert column(kind, *cells, decimal=",") == values
+    assert column(Annotated[int | str, "note"], "007") == column(Literal["007"] | None, "007") == ["007"]
+    for note in (pydantic.Field(), pydantic.BeforeValidator(without_unit)):
+        assert [cell(kind, note, text, decimal=",") for text in cells] == values
 
 
 def test_only_a_bad_value_is_left_to_a_lenient_validator_and_rewritten_text_to_pydantic():
