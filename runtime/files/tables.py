@@ -58,7 +58,8 @@ class Table:
             for field in codec.record.fields
             if (at := self._positions.get(field.name)) is not None
         }
-        own = {name: self._columns[at] for name, at in self._positions.items() if self._columns[at].is_read_by_class}
+        self._by_field = {name: self._columns[at] for name, at in self._positions.items()}
+        own = {name: column for name, column in self._by_field.items() if column.is_read_by_class}
         try:
             self._read_row = own_readers.ValidatedRows(codec.record, own).message if own else codec.record.read
         except TopologyError as error:
@@ -152,13 +153,12 @@ class Table:
 
     def _one_by_one(self, texts: Sequence[Sequence[str]]) -> list[Any]:
         """A class with code of its own gets each row as it would a JSON object, so it fills in and checks by itself."""
-        columns = {name: self._columns[at] for name, at in self._positions.items()}
-        rows = zip(*(self._given(name, column, texts[self._positions[name]]) for name, column in columns.items()))
-        given = ({name: value for name, value in zip(columns, row) if value is not ABSENT} for row in rows)
+        rows = zip(*(self._given(name, texts[at]) for name, at in self._positions.items()))
+        given = ({name: value for name, value in zip(self._positions, row) if value is not ABSENT} for row in rows)
         return each(self._read_row, given, self._how)
 
-    def _given(self, name: str, column: Column, cells: Sequence[str]) -> list[Any]:
-        if column.is_read_by_class:
+    def _given(self, name: str, cells: Sequence[str]) -> list[Any]:
+        if (column := self._by_field[name]).is_read_by_class:
             return column.texts(cells, has_typed=self._is_excerpt or self._grid.delimiter is None)
         if column.converter:
             own_readers.refuse_two_readings(name, column.converter, cells, column)

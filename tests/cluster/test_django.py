@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.test_examples import under_kills
-from tests.conformance.test_django import drop_connections, settings_of
+from tests.depot.setup import drop_connections, settings_of
 from tests.support import ROOT, restante
 
 TESTS = """

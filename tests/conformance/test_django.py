@@ -1,4 +1,4 @@
-"""Django's ORM in handlers, and its transactions around `publish`, on each database."""
+"""Django's ORM in handlers, on each database."""
 
 import datetime
 import os
@@ -6,16 +6,12 @@ import threading
 import uuid
 from contextlib import suppress
 from decimal import Decimal
-from types import SimpleNamespace
-from urllib.parse import urlsplit
 
-import django
 import psycopg
 import pytest
 from django.conf import settings
 from django.db import (
     IntegrityError,
-    OperationalError,
     close_old_connections,
     connection,
     connections,
@@ -24,86 +20,14 @@ from django.db import (
 )
 from django.db.backends.signals import connection_created
 from django.db.models.functions import ExtractHour
-from starlette.testclient import TestClient
 
-from restante import AsyncPublisher, Defer, Publisher, Reject, Retry, Topology, TopologyError, Webhooks
+from restante import Defer, Publisher, Reject, TopologyError
 from restante.django import Django
-from restante.testing import Harness
-from restante.topology.errors import UsageError
+from tests.depot import setup
+from tests.depot.setup import delivered, drop_connections, exchange, on_postgres, on_sqlite
 from tests.support import Customer, Invoice
 
-ONCE = Retry(attempts=1)
-on_postgres = pytest.mark.parametrize("kind", ["postgres"])
-on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
-
-
-def settings_of(db):
-    if db.is_sqlite:
-        return {"ENGINE": "django.db.backends.sqlite3", "NAME": db.path}
-    url = urlsplit(db.url)
-    place = {"NAME": url.path[1:], "USER": url.username, "PASSWORD": url.password, "HOST": url.hostname}
-    return {"ENGINE": "django.db.backends.postgresql", "PORT": url.port, **place}
-
-
-@pytest.fixture
-def project(kind, new_db, stack):
-    """Django, with the aliases "default", of this kind, and "other"."""
-    if not settings.configured:
-        settings.configure(
-            INSTALLED_APPS=["tests.depot"],
-            DEFAULT_AUTO_FIELD="django.db.models.AutoField",
-            TIME_ZONE="America/New_York",
-            LOGGING_CONFIG=None,
-        )
-        django.setup()
-    from tests.depot.models import Entry, Party
-
-    def forget_connections():
-        for each in connections.all(initialized_only=True):
-            each.close()
-            del connections[each.alias]
-
-    def use(db, **more):
-        forget_connections()
-        databases = {"default": {**settings_of(db), **more}, "other": settings_of(other)}
-        connections.settings = connections.configure_settings(databases)
-
-    def migrate(alias="default"):
-        with connections[alias].schema_editor() as editor:
-            editor.create_model(Party)
-            editor.create_model(Entry)
-
-    other, db = new_db(), new_db(kind)
-    stack.callback(forget_connections)
-    use(db)
-    migrate()
-    migrate("other")
-
-    def numbers():
-        return db.column("SELECT number FROM depot_entry ORDER BY number")
-
-    return SimpleNamespace(db=db, other=other, use=use, migrate=migrate, numbers=numbers, Entry=Entry, Party=Party)
-
-
-def exchange(handle, source=None, database=None, retry=ONCE, **options):
-    app = Topology("shop")
-    app.message(key="id")(Customer)
-    receiver = app.receiver("wh", database=database or Django(), retry=retry, workers=1, **options)
-    receiver.handler(Customer)(handle)
-    app.route(app.source("erp", database=source), receiver)
-    return app
-
-
-def delivered(test, *ids):
-    """The error of each message that has failed, by its key."""
-    test.publisher().publish_many(map(Customer, ids))
-    test.drain()
-    return {int(failure.object_id.title.split()[-1]): failure.error for failure in test.failures()}
-
-
-def drop_connections(db):
-    others = "datname = current_database() AND pid <> pg_backend_pid()"
-    db(f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE {others}")
+project = setup.project
 
 
 def test_writes_commit_with_the_receipt_and_a_failed_call_leaves_none(project, harness):
@@ -389,76 +313,6 @@ def test_exists_uses_the_orm(project, harness):
     assert project.numbers() == [1]
 
 
-def test_publish_commits_and_rolls_back_with_atomic(project, harness):
-    seen = []
-    app = exchange(lambda customer, ctx: seen.append(customer.id), source=Django())
-    test, out = harness(app), Publisher(app, "erp")
-    with transaction.atomic():
-        out.publish(Customer(1))
-        out.publish(Customer(2), db=connection)
-        transaction.set_rollback(True)
-    with transaction.atomic():
-        out.publish_many([Customer(3)])
-        with pytest.raises(ValueError), transaction.atomic():
-            out.publish(Customer(4))
-            raise ValueError
-    out.publish(Customer(5))
-    with transaction.atomic("other"), pytest.raises(UsageError, match="on the alias 'other'"):
-        out.publish(Customer(6))
-    test.drain()
-    assert seen == [3, 5] and not app.data_dir.exists()
-
-
-@on_postgres
-def test_a_publisher_goes_on_after_its_connection_was_dropped(project):
-    out = Publisher(exchange(lambda customer, ctx: None, source=Django()), "erp")
-    out.publish(Customer(1))
-    drop_connections(project.db)
-    with pytest.raises(OperationalError):
-        out.publish(Customer(2))
-    out.publish(Customer(3))
-    assert project.db.count("restante_outbox") == 2
-
-
-def test_what_a_handler_publishes_to_its_own_alias_commits_with_the_call(project, harness):
-    def handle(customer, ctx):
-        project.Entry.objects.create(number=customer.id)
-        if customer.id < 50:
-            out.publish(Customer(customer.id + 10))
-        if customer.id == 2:
-            raise ValueError("no")
-
-    out = Publisher(app := exchange(handle, source=Django()), "erp")
-    test = harness(app)
-    assert list(delivered(test, 1, 2)) == [2]
-    assert project.numbers() == [1, 11, 21, 31, 41, 51]
-
-
-def test_a_test_database_takes_the_place_of_the_declared_one(project, harness, new_db, kind):
-    app = exchange(lambda customer, ctx: project.Entry.objects.create(number=customer.id), source=Django())
-    out = Publisher(app, "erp")
-    project.use(for_tests := new_db(kind))
-    project.migrate()
-    out.publish(Customer(1))
-    harness(app).drain()
-    assert for_tests.count("depot_entry") == 1 and project.numbers() == []
-    with transaction.atomic(), pytest.raises(UsageError, match="TransactionTestCase"):
-        Harness(app)
-    with pytest.raises(UsageError, match="cannot replace Django"):
-        Harness(app, databases={"wh": for_tests.url})
-
-
-@on_sqlite
-def test_a_test_database_in_memory_takes_messages_and_refuses_a_harness(project):
-    out = Publisher(app := exchange(lambda customer, ctx: None, source=Django()), "erp")
-    project.use(project.db, NAME="file:memorydb_default?mode=memory&cache=shared")
-    out.publish(Customer(1))
-    assert connection.cursor().execute("SELECT count(*) FROM restante_outbox").fetchone() == (1,)
-    with pytest.raises(UsageError, match="in memory"):
-        Harness(app)
-    connection.connection.close()
-
-
 @on_postgres
 def test_what_cannot_work_is_refused_where_it_is_declared(project):
     async def later(customer, ctx):
@@ -475,27 +329,3 @@ def test_what_cannot_work_is_refused_where_it_is_declared(project):
     ]:
         with pytest.raises(TopologyError, match=says):
             declare()
-
-
-@on_sqlite
-def test_publishers_that_could_not_join_a_transaction_are_refused(project):
-    app = exchange(lambda customer, ctx: None, source=Django())
-    with pytest.raises(UsageError, match=r"AsyncPublisher could not join the atomic\(\).*sync_to_async"):
-        AsyncPublisher(app, "erp")
-    with pytest.raises(UsageError, match="leave url= out"):
-        Publisher(app, "erp", url="http://127.0.0.1", token="unused")
-
-
-def test_webhooks_of_a_django_source_go_through_its_outbox_in_order(project, harness):
-    seen = []
-    app = exchange(lambda customer, ctx: seen.append(customer), source=Django())
-    webhook = app.sources["erp"].webhook(
-        "/in", verify=lambda body, headers: True, id=lambda body, headers: body.decode()
-    )
-    webhook(lambda body, headers: Customer(1, body.decode()))
-    client, out = TestClient(Webhooks(app, "erp")), Publisher(app, "erp")
-    assert client.post("/in", content="first").status_code == 200
-    out.publish(Customer(1, "second"))
-    assert [client.post("/in", content=body).status_code for body in ("third", "first")] == [200, 200]
-    harness(app).drain()
-    assert seen == [Customer(1, "first"), Customer(1, "second"), Customer(1, "third")]

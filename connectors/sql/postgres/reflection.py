@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -239,7 +240,7 @@ class _Catalogue:
         every, roots = [list(self._root_of)], [list(self._names)]
         self._columns = self._by_root(run(_COLUMNS, roots))
         self._elements = self._by_root(run(_ELEMENTS, roots))
-        ((self._money_decimals, self._money_mark),) = run(_MONEY, [])
+        self._money = cache(lambda: run(_MONEY, [])[0])  # few schemas have any
         self._types = self._by_root([_Type(*row) for row in run(_TYPES, roots)])
         self._heirs = self._by_root(run(_HEIRS, roots))
         # A partition may have constraints of its own.
@@ -281,8 +282,8 @@ class _Catalogue:
     def _with_locale(self, column: Column) -> Column:
         if "money" not in (column.base, column.element):
             return column
-        digits = self._money_decimals
-        return replace(column, modifier=digits, element_modifier=digits, decimal_mark=self._money_mark)
+        digits, mark = self._money()
+        return replace(column, modifier=digits, element_modifier=digits, decimal_mark=mark)
 
     def table(self, root: _Member) -> Table:
         members, types = self._members[root.oid], self._types[root.oid]
