@@ -96,7 +96,8 @@ def test_the_next_worker_runs_only_when_the_last_ones_children_are_gone(start, e
     elif end == "root":
         run.descendants()[0].kill()
     elif end == "everyone":  # stopped first, so that none can tidy up
-        everyone = [psutil.Process(run.process.pid), *run.descendants()]
+        ours = [each for each in run.descendants() if each != daemon()]  # it is one until its parent has ended
+        everyone = [psutil.Process(run.process.pid), *ours]
         for act in [*(each.suspend for each in everyone), *(each.kill for each in reversed(everyone))]:
             with suppress(psutil.NoSuchProcess):  # the daemon's parent ends by itself
                 act()
