@@ -15,7 +15,7 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from restante.connectors.commits import Part, joined
-from restante.connectors.folders import copies, watching
+from restante.connectors.folders import copies, problems, rotation, watching
 from restante.connectors.folders.lateness import PassedOver, Turn, is_late
 from restante.connectors.folders.sightings import Sightings
 from restante.connectors.folders.versions import Content, Hold, Named, Read, Skip, Version, decide, decide_renamed
@@ -37,19 +37,6 @@ from restante.topology.files import files_feed
 from restante.topology.sources import Source
 
 _FILES_A_SECOND = 1000  # a folder with more is listed less often
-_WAS_CUT = (
-    "The file grew after it had been read, in the middle of this row, so a part of the row was taken for the whole. "
-    "Check the target for that, and retry to publish the whole row. Give files() marker= or a longer settle=."
-)
-_MAY_BE_CUT = (
-    "{name} is not read: its last line has no line end, so its writer may have stopped in the middle of a row. "
-    "If it is whole, add a line end. If such files are always whole, give files() settle= or marker=."
-)
-_LATE = (
-    "{name} is not read: its turn came before that of {latest}, which has been read, so it could overwrite newer "
-    "values. Remove it, or take out the rows that are out of date. Once it shows here as it should be, touch it to "
-    "have it read as the newest. If the order of files does not matter, give files() late='read'."
-)
 
 
 class Reading(Record, frozen=True):
@@ -85,7 +72,7 @@ class DroppedFiles:
         self._offered: Pulled | None = None  # yielded, and not known to be stored
         self._sightings = Sightings(context.clock)
         self._folder_problems: list[str] = []
-        self._listed = 0
+        self._listed: set[int] = set()  # inodes
 
     def problems(self) -> list[str]:
         own = [*self._folder_problems, *self._sightings.problems()]
@@ -96,7 +83,7 @@ class DroppedFiles:
 
     def pause(self) -> float:
         shortest = min(drop.settle for drop in self._source.drops[self._name])
-        return max(min(1.0, shortest), 0.1, self._listed / _FILES_A_SECOND)
+        return max(min(1.0, shortest), 0.1, len(self._listed) / _FILES_A_SECOND)
 
     def pull(self, stored: Any) -> Iterator[tuple[Pulled, Cursor]]:
         """A run outlasts a commit that fails, so that a full store does not have a long file parsed over and over."""
@@ -133,7 +120,7 @@ class DroppedFiles:
 
     def _unread(self) -> list[Found]:
         files, self._folder_problems = watching.listing(self._source.drops[self._name])
-        self._listed = len(files)
+        self._listed = {file.stamp.inode for file in files}
         versions = self._known.look_up(self._feed, [_key(file.name) for file in files])
         return [file for file, last in zip(files, versions) if not last or _version(last).stamp != file.stamp]
 
@@ -150,17 +137,21 @@ class DroppedFiles:
         (stored,) = self._known.look_up(self._feed, [_key(file.name)])
         last, passed = stored and _version(stored), self._passed(file)
         try:
+            if last and (rotated := rotation.left_behind(file, last, self._listed)):
+                self._sightings.put_off(file, problems.ROTATED.format(name=file.name, rotated=rotated), 5)
+                yield from self._pass_over(file, passed)
+                return
             if not (copied := self._copied(file, last)):
                 return
             content, verdict = copied
             if isinstance(verdict, Hold):
-                self._sightings.put_off(file, _repeated(file, verdict))
+                self._sightings.put_off(file, problems.repeated(file, verdict))
                 return
             is_unchanged = last and last.digest == content.digest
             rows = last.rows if is_unchanged else (yield from self._count(file))
             may_be_cut = not file.drop.trusts_open_line and watching.ends_in_a_line(self._copy, file)
             if may_be_cut and isinstance(verdict, Read):
-                self._sightings.put_off(file, _MAY_BE_CUT.format(name=file.name))
+                self._sightings.put_off(file, problems.MAY_BE_CUT.format(name=file.name))
                 yield from self._pass_over(file, passed)
                 return
         except Malformed as error:
@@ -180,7 +171,7 @@ class DroppedFiles:
             if not is_late(turn, latest, has_waited=bool(passed or file.drop.marker) and not is_new):
                 self._cursor = replace(self._cursor, latest=own)
             elif latest and file.drop.late == "hold":
-                self._sightings.put_off(file, _LATE.format(name=file.name, latest=latest.name))
+                self._sightings.put_off(file, problems.LATE.format(name=file.name, latest=latest.name))
                 held = PassedOver(turn, content.digest, file.stamp.modified_ns)
                 yield Pulled(sent=[(self._feed, {_passed_key(safe(file.name)): held})])
                 return
@@ -288,20 +279,10 @@ class DroppedFiles:
             return Part(1, [], {f"{reading.name}:{batch.lines[at]}": failure})
 
         if reading.is_next_cut:
-            yield blame(rest[0], InvalidMessage(_WAS_CUT))
+            yield blame(rest[0], InvalidMessage(problems.WAS_CUT))
             rest = rest[1:]
         if rest:
             yield from isolating(rest, attempt, InvalidMessage, blame)
-
-
-def _repeated(file: Found, hold: Hold) -> str:
-    if hold.has_grown:
-        cause = f"it may be {hold.same_as} renamed, since it begins with the rows that were read from that"
-    elif hold.same_as == safe(file.name):
-        cause = "it has gone back to content that it had earlier, and other content was read in between"
-    else:
-        cause = f"it equals {hold.same_as}, and other files were read after that one"
-    return f"{file.name} is not read: {cause}. Remove it, or give files() repeats='read' or repeats='skip'."
 
 
 def _passed_key(name: str) -> str:

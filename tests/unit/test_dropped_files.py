@@ -254,6 +254,34 @@ def test_a_log_that_grows_and_is_renamed_does_not_repeat_its_rows_unasked(watch,
     assert ("log-1.csv is not read: it may be" in problems(run)) == (repeats is None)
 
 
+@pytest.mark.parametrize("read", [(1, 2), ()])
+@pytest.mark.parametrize(("new_name", "rest"), [("log.csv.1", [3, 4]), (None, [4])])
+def test_a_log_that_is_renamed_out_of_the_pattern_with_rows_unread_holds_the_next(watch, read, new_name, rest):
+    run, seen = watch(repeats="skip")
+    drop("log.csv", *read)
+    run.advance(2)
+    append("log.csv", "3,a3\n")
+    os.rename("drop/log.csv", "drop/log.csv~")
+    drop("log.csv", 4)
+    run.advance(10)
+    assert ids(seen) == [*read] and "log.csv~, which no pattern matches" in problems(run)
+    os.rename("drop/log.csv~", f"drop/{new_name}" if new_name else "removed")
+    run.advance(10)
+    assert ids(seen) == [*read, *rest] and not problems(run)
+
+
+@pytest.mark.parametrize("text", ["id,email\n1,a1\n", "id,email\n7,a7\n8,a8\n"])
+def test_a_renamed_file_that_has_not_grown_from_what_was_read_holds_nothing(watch, text):
+    run, seen = watch()
+    drop("log.csv", 1)
+    run.advance(2)
+    os.rename("drop/log.csv", "drop/log.csv~")
+    drop("log.csv~", text=text)
+    drop("log.csv", 4)
+    run.advance(2)
+    assert ids(seen) == [1, 4] and not problems(run)
+
+
 def test_other_content_on_an_old_inode_is_a_new_file(watch):
     run, seen = watch()
     drop("a.csv", 1)

@@ -100,6 +100,21 @@ def test_a_trigger_that_restamps_the_version_is_refused(harness, new_db, kind):
     assert ["A trigger changes items.v" in error for error in errors(exchange)] == [True] and db(ROWS) == [(2, 1, "")]
 
 
+@pytest.mark.parametrize(("event", "first"), [("INSERT", []), ("UPDATE", [(1, 1, "")])])
+def test_a_write_that_a_trigger_skips_fails_alone(harness, new_db, kind, event, first):
+    trigger = {
+        "sqlite": f"CREATE TRIGGER skip BEFORE {event} ON items WHEN NEW.id = 1 BEGIN SELECT RAISE(IGNORE); END",
+        "postgres": "CREATE FUNCTION skip() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'; "
+        f"CREATE TRIGGER skip BEFORE {event} ON items FOR EACH ROW WHEN (NEW.id = 1) EXECUTE FUNCTION skip()",
+    }
+    exchange = harness(tabled(db := new_db(kind, f"{ITEMS}; {trigger[kind]}")))
+    for version in range(1, len(first) + 2):
+        exchange.publish(Item(1, version), Item(2, version))
+        exchange.drain()
+    assert ["A trigger has skipped this write" in error for error in errors(exchange)] == [True]
+    assert db(ROWS) == [*first, (2, version, "")]
+
+
 @pytest.mark.parametrize(
     ("statement", "message"),
     [

@@ -13,19 +13,30 @@ def outdated(job: Job, target: Target, span: Span) -> dict[int, Outcome]:
     """The messages whose rows are newer."""
     found: dict[int, Outcome] = {}
     for mapping, positions in _by_table(job, span):
-        newer = _newer_rows(job, target, mapping, positions)
-        found |= {at: Outdated(row_version=version) for at, version in newer.items()}
+        rows = _of_rows(job, target, mapping, positions)
+        for at, own in _of_messages(job, mapping, list(rows)).items():
+            if is_older(own, rows[at]):
+                found[at] = Outdated(row_version=rows[at])
     return found
 
 
-def refuse_restamped(job: Job, target: Target, written: Span) -> None:
-    """A trigger that stamps each row with the time would have the object's next events taken for old ones."""
+def refuse_unwritten(job: Job, target: Target, written: Span) -> None:
+    """If a trigger skips a write or changes its version, later events would be compared with one that is not so."""
     for mapping, positions in _by_table(job, written):
-        if target.has_triggers(mapping) and _newer_rows(job, target, mapping, positions):
-            raise UnfitValue(
-                f"A trigger changes {mapping.table}.{mapping.version_column}, which holds the version of "
-                f"{mapping.message_class.name}. Give the version a column of its own, with columns=."
-            )
+        if not target.has_triggers(mapping):
+            continue
+        rows, name = _of_rows(job, target, mapping, positions), mapping.message_class.name
+        for at, own in _of_messages(job, mapping, positions).items():
+            if at not in rows or is_older(rows[at], own):
+                raise UnfitValue(
+                    f"A trigger has skipped this write or changed its key or version, so {mapping.table} lacks this "
+                    f"version of the {name}. Change the trigger, or leave such messages out with a route's where=."
+                )
+            if is_older(own, rows[at]):
+                raise UnfitValue(
+                    f"A trigger changes {mapping.table}.{mapping.version_column}, which holds the version of "
+                    f"{name}. Give the version a column of its own, with columns=."
+                )
 
 
 def _by_table(job: Job, span: Span) -> list[tuple[TableMapping, Span]]:
@@ -36,20 +47,27 @@ def _by_table(job: Job, span: Span) -> list[tuple[TableMapping, Span]]:
     return [(tables[name], [at for at in span if object_ids[at].name == name]) for name in versioned]
 
 
-def _newer_rows(job: Job, target: Target, mapping: TableMapping, span: Span) -> dict[int, Version]:
-    declared, values = mapping.message_class, job.values
-    assert declared.version and declared.scale
+def _of_messages(job: Job, mapping: TableMapping, span: Span) -> dict[int, Version]:
+    """A delete may have none."""
+    declared = mapping.message_class
+    assert declared.version
+    field, of_deletes = list(declared.fields).index(declared.version), job.versions_of_deletes
+    versions = {at: of_deletes.get(at) if job.is_delete(at) else version_of(job.values[at][field]) for at in span}
+    return {at: version for at, version in versions.items() if version is not None}
+
+
+def _of_rows(job: Job, target: Target, mapping: TableMapping, span: Span) -> dict[int, Version]:
+    declared, versions = mapping.message_class, {}
+    assert declared.scale
     keys = job.context.codecs[declared.name].key_rows([job.batch.object_ids[at].key for at in span])
-    field, newer = list(declared.fields).index(declared.version), {}
     for index, cell in target.versions(mapping, keys, to_delete=any(map(job.is_delete, span))).items():
-        at = span[index]
-        own = job.versions_of_deletes.get(at) if job.is_delete(at) else version_of(values[at][field])
+        if job.is_delete(at := span[index]) and job.versions_of_deletes.get(at) is None:
+            continue
         try:
-            if own is not None and is_older(own, version := version_of_cell(declared.scale, cell)):
-                newer[at] = version
+            versions[at] = version_of_cell(declared.scale, cell)
         except ValueError as error:
             raise UnfitValue(
                 f"Its row has {brief(cell)} in {mapping.table}.{mapping.version_column}, so it cannot be told which of "
                 f"the two is newer. Mend the row or the column's type ({error}), or set the value to NULL."
             ) from None
-    return newer
+    return versions

@@ -63,7 +63,7 @@ class TableJob(Job):
     def _put(self, span: Span) -> dict[int, Outcome]:
         rows = self.values if len(span) == len(self.values) else list(map(self.values.__getitem__, span))
         self._target.upsert(self._tables[self.batch.name], rows, keep_order=self.batch.ordered)
-        row_versions.refuse_restamped(self, self._target, span)
+        row_versions.refuse_unwritten(self, self._target, span)
         return {}
 
     def _delete(self, span: Span) -> dict[int, Outcome]:
@@ -99,7 +99,7 @@ class TableJob(Job):
         for holder in holders.values():
             target.vacate(holder)
         target.upsert_together([Change(self._mapping(at), self.values[at]) for at in puts])
-        row_versions.refuse_restamped(self, target, puts)
+        row_versions.refuse_unwritten(self, target, puts)
         referrers, blocked = mapped_referrers(self, target, deletes), held_by_other_tables(self, target, deletes)
         deletes -= blocked.keys()
         while True:
