@@ -1,6 +1,7 @@
 import os
 import signal
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,7 @@ from restante.runtime.faults.logs import Throttle, log
 from restante.testing import Harness
 from tests import servers
 from tests.collector import Collector
+from tests.drop_folders import watching
 from tests.support import Db, Run
 
 
@@ -116,3 +118,15 @@ def start(stack):
         return run
 
     return started
+
+
+@pytest.fixture
+def watch(harness):
+    """Makes the folder `drop`. Its result returns a harness that watches it, and the messages that it has applied."""
+    Path("drop").mkdir()
+
+    def start(**options):
+        app, seen = watching(**options)
+        return harness(app), seen
+
+    return start

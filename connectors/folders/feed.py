@@ -15,8 +15,9 @@ from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from restante.connectors.commits import Part, joined
-from restante.connectors.folders import copies, problems, rotation, watching
+from restante.connectors.folders import copies, problems, watching
 from restante.connectors.folders.lateness import PassedOver, Turn, is_late
+from restante.connectors.folders.rotation import Rotations, first_name
 from restante.connectors.folders.sightings import Sightings
 from restante.connectors.folders.versions import Content, Hold, Named, Read, Skip, Version, decide, decide_renamed
 from restante.connectors.folders.watching import Found, Stamp
@@ -72,10 +73,11 @@ class DroppedFiles:
         self._offered: Pulled | None = None  # yielded, and not known to be stored
         self._sightings = Sightings(context.clock)
         self._folder_problems: list[str] = []
-        self._listed: set[int] = set()  # inodes
+        self._rotations = Rotations(lambda digest: bool(self._known.look_up(self._feed, [digest])[0]))
+        self._listed = 0
 
     def problems(self) -> list[str]:
-        own = [*self._folder_problems, *self._sightings.problems()]
+        own = list(dict.fromkeys([*self._folder_problems, *self._sightings.problems()]))
         return own if len(own) <= 20 else [*own[:19], f"{len(own) - 19:,} more {self._feed} are not read."]
 
     def has_caught_up(self) -> bool:
@@ -83,7 +85,7 @@ class DroppedFiles:
 
     def pause(self) -> float:
         shortest = min(drop.settle for drop in self._source.drops[self._name])
-        return max(min(1.0, shortest), 0.1, len(self._listed) / _FILES_A_SECOND)
+        return max(min(1.0, shortest), 0.1, self._listed / _FILES_A_SECOND)
 
     def pull(self, stored: Any) -> Iterator[tuple[Pulled, Cursor]]:
         """A run outlasts a commit that fails, so that a full store does not have a long file parsed over and over."""
@@ -120,7 +122,9 @@ class DroppedFiles:
 
     def _unread(self) -> list[Found]:
         files, self._folder_problems = watching.listing(self._source.drops[self._name])
-        self._listed = {file.stamp.inode for file in files}
+        self._listed = len(files)
+        self._rotations.update(self._source.drops[self._name], files)
+        self._folder_problems += [problems.rotated(*names) for names in self._rotations.unread.items()]
         versions = self._known.look_up(self._feed, [_key(file.name) for file in files])
         return [file for file, last in zip(files, versions) if not last or _version(last).stamp != file.stamp]
 
@@ -137,8 +141,8 @@ class DroppedFiles:
         (stored,) = self._known.look_up(self._feed, [_key(file.name)])
         last, passed = stored and _version(stored), self._passed(file)
         try:
-            if last and (rotated := rotation.left_behind(file, last, self._listed)):
-                self._sightings.put_off(file, problems.ROTATED.format(name=file.name, rotated=rotated), 5)
+            if rotated := self._rotations.left_behind(file, last):
+                self._sightings.put_off(file, problems.rotated(file.name, rotated), 5)
                 yield from self._pass_over(file, passed)
                 return
             if not (copied := self._copied(file, last)):
@@ -176,22 +180,34 @@ class DroppedFiles:
                 yield Pulled(sent=[(self._feed, {_passed_key(safe(file.name)): held})])
                 return
         self._sightings.forget(file)
-        is_settled = passed and (isinstance(verdict, Read) or not passed.was_read)
-        yield from self._begin(file, content, rows, verdict, was_passed_over=bool(is_settled))
+        known: dict[str, Any] = {}
+        if passed and (isinstance(verdict, Read) or not passed.was_read):
+            known[_passed_key(safe(file.name))] = None
+        if last and last.rows and not is_unchanged and not content.extends:
+            known[_replaced_key(file.name)] = last
+        yield from self._begin(file, content, rows, verdict, known)
 
     def _copied(self, file: Found, last: Version | None) -> tuple[Content, Read | Skip | Hold] | None:
         """None if the file has changed meanwhile."""
         if not (content := copies.take(file, self._copy, last)):
             return None
-        twin, stored = self._known.look_up(self._feed, [content.digest, _inode_key(file)])
+        (twin,) = self._known.look_up(self._feed, [content.digest])
         verdict = decide(safe(file.name), content, last, twin, self._cursor.newest, file.drop.repeats)
-        former = stored and _named(stored)
-        if verdict == Read() and former and former.name != safe(file.name) and former.version.size < content.size:
-            if not (content := copies.take(file, self._copy, former.version)):
-                return None
-            if content.extends:
-                verdict = decide_renamed(content, former, file.drop.repeats)
+        for former in self._formers(file) if verdict == Read() else ():
+            if former.name != safe(file.name) and former.version.rows and former.version.size < content.size:
+                if not (content := copies.take(file, self._copy, former.version)):
+                    return None
+                if content.extends:
+                    return content, decide_renamed(content, former, file.drop.repeats)
         return content, verdict
+
+    def _formers(self, file: Found) -> Iterator[Named]:
+        """What the file may have been read as: its inode, or the log that it is a numbered copy of."""
+        if stored := self._known.look_up(self._feed, [_inode_key(file)])[0]:
+            yield _named(stored)
+        if name := first_name(file.name):
+            versions = self._known.look_up(self._feed, [_key(name), _replaced_key(name)])
+            yield from (Named(safe(name), _version(each)) for each in versions if each)
 
     def _pass_over(self, file: Found, passed: PassedOver | None) -> Iterator[Pulled]:
         if not passed or passed.was_read:
@@ -206,12 +222,10 @@ class DroppedFiles:
         return rows
 
     def _begin(
-        self, file: Found, content: Content, rows: int, verdict: Read | Skip, *, was_passed_over: bool
+        self, file: Found, content: Content, rows: int, verdict: Read | Skip, known: dict[str, Any]
     ) -> Iterator[Pulled]:
         version, name = Version(tuple(file.stamp), content.size, content.digest, rows), safe(file.name)
-        known: dict[str, Any] = {_key(file.name): version}
-        if was_passed_over:
-            known[_passed_key(safe(file.name))] = None
+        known[_key(file.name)] = version
         if isinstance(verdict, Skip):
             if verdict.same_as != name:
                 log.warning("%s is skipped: it equals %s, which has been read.", name, verdict.same_as)
@@ -287,6 +301,10 @@ class DroppedFiles:
 
 def _passed_key(name: str) -> str:
     return _key(f"{name}\0passed over")  # no file has such a name
+
+
+def _replaced_key(name: str) -> str:
+    return _key(f"{name}\0replaced")
 
 
 def _inode_key(file: Found) -> str:

@@ -17,10 +17,13 @@ LATE = (
     "values. Remove it, or take out the rows that are out of date. Once it shows here as it should be, touch it to "
     "have it read as the newest. If the order of files does not matter, give files() late='read'."
 )
-ROTATED = (
-    "{name} is not read: the file that had its name is now {rotated}, which no pattern matches, and has rows that were "
-    "not read. To read those, give files() a pattern that matches it too, and repeats='skip'. Otherwise remove it."
-)
+
+
+def rotated(name: str, other: str) -> str:
+    return (
+        f"{name} is held: it seems to have been rotated to {other}, which no pattern matches, and whose rows have not "
+        "all been read. To read those, give files() a pattern that matches both, and repeats='skip'. Or move that away."
+    )
 
 
 def repeated(file: Found, hold: Hold) -> str:

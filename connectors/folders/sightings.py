@@ -7,6 +7,7 @@ from typing import NamedTuple
 from restante.connectors.folders import watching
 from restante.connectors.folders.lateness import Turn
 from restante.connectors.folders.watching import Found, Stamp
+from restante.runtime.faults.logs import log
 from restante.runtime.faults.text import safe
 
 _PATIENCE = 60.0  # seconds for which a file may be unfinished before `status` shows it
@@ -63,6 +64,10 @@ class Sightings:
         """Returns the files whose turn has to be stored: they are being written, and others stand behind them."""
         before, now = self._by_name, self._clock()
         self._by_name = {file.name: _sighting(file, before.get(file.name), now) for file in unread}
+        inodes = {file.stamp.inode for file in unread}
+        for name, seen in before.items():
+            if seen.is_growing and seen.stamp.inode not in inodes:
+                log.warning("%s went away while it was growing, before its last rows were read.", safe(name))
         for file in unread:
             if file.name not in before and (turn := stored_turn(file)):
                 self._by_name[file.name] = self._by_name[file.name]._replace(turn=turn)

@@ -16,48 +16,8 @@ from restante.runtime.files import tables
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.store import node
 from restante.topology.errors import StoreFull
-from tests.support import Customer, app_file, into_list, restante, shop
-
-
-def watching(**options):
-    app = shop()
-    seen = into_list(app, classes=[Customer])
-    app.sources["erp"].files(Path("drop").absolute() / "*", Customer, **{"settle": 0.1, **options})
-    return app, seen
-
-
-@pytest.fixture
-def watch(harness):
-    """Returns a harness, and the messages that it has applied."""
-    Path("drop").mkdir()
-
-    def start(**options):
-        app, seen = watching(**options)
-        return harness(app), seen
-
-    return start
-
-
-def drop(name, *ids, text=None):
-    Path("drop", name).write_text("id,email\n" + "".join(f"{id},a{id}\n" for id in ids) if text is None else text)
-
-
-def append(name, text):
-    with Path("drop", name).open("a") as file:
-        file.write(text)
-
-
-def touch(name, seconds=1):
-    later = time.time() + seconds
-    os.utime(Path("drop", name), (later, later))
-
-
-def ids(seen):
-    return [message.id for message in seen]
-
-
-def problems(run):
-    return " ".join(StatusReader(run._context.app).read().problems)
+from tests.drop_folders import append, drop, ids, problems, touch, watching
+from tests.support import Customer, app_file, into_list, restante
 
 
 def restart(run):
@@ -240,56 +200,6 @@ def test_the_same_content_under_another_name(watch, repeats, applied):
         run.advance(2)
     assert ids(seen) == applied
     assert ("d.csv is not read: it equals" in problems(run)) == (repeats is None)
-
-
-@pytest.mark.parametrize(("repeats", "applied"), [(None, [1, 2]), ("skip", [1, 2, 3]), ("read", [1, 2, 1, 2, 3])])
-def test_a_log_that_grows_and_is_renamed_does_not_repeat_its_rows_unasked(watch, repeats, applied):
-    run, seen = watch(repeats=repeats)
-    drop("log.csv", 1, 2)
-    run.advance(2)
-    append("log.csv", "3,a3\n")
-    os.rename("drop/log.csv", "drop/log-1.csv")
-    run.advance(2)
-    assert ids(seen) == applied
-    assert ("log-1.csv is not read: it may be" in problems(run)) == (repeats is None)
-
-
-@pytest.mark.parametrize("read", [(1, 2), ()])
-@pytest.mark.parametrize(("new_name", "rest"), [("log.csv.1", [3, 4]), (None, [4])])
-def test_a_log_that_is_renamed_out_of_the_pattern_with_rows_unread_holds_the_next(watch, read, new_name, rest):
-    run, seen = watch(repeats="skip")
-    drop("log.csv", *read)
-    run.advance(2)
-    append("log.csv", "3,a3\n")
-    os.rename("drop/log.csv", "drop/log.csv~")
-    drop("log.csv", 4)
-    run.advance(10)
-    assert ids(seen) == [*read] and "log.csv~, which no pattern matches" in problems(run)
-    os.rename("drop/log.csv~", f"drop/{new_name}" if new_name else "removed")
-    run.advance(10)
-    assert ids(seen) == [*read, *rest] and not problems(run)
-
-
-@pytest.mark.parametrize("text", ["id,email\n1,a1\n", "id,email\n7,a7\n8,a8\n"])
-def test_a_renamed_file_that_has_not_grown_from_what_was_read_holds_nothing(watch, text):
-    run, seen = watch()
-    drop("log.csv", 1)
-    run.advance(2)
-    os.rename("drop/log.csv", "drop/log.csv~")
-    drop("log.csv~", text=text)
-    drop("log.csv", 4)
-    run.advance(2)
-    assert ids(seen) == [1, 4] and not problems(run)
-
-
-def test_other_content_on_an_old_inode_is_a_new_file(watch):
-    run, seen = watch()
-    drop("a.csv", 1)
-    run.advance(2)
-    os.rename("drop/a.csv", "drop/b.csv")
-    drop("b.csv", 2, 3)
-    run.advance(2)
-    assert ids(seen) == [1, 2, 3]
 
 
 def test_a_bad_row_fails_alone_and_never_overwrites_a_later_one(watch):
