@@ -7,7 +7,8 @@ from restante.topology.errors import TopologyError
 
 Hook = Callable[[Any], Any]
 Schema = dict[str, Any]
-_AROUND = ("function-before", "function-wrap", "function-after", "default", "nullable")  # kinds with one inner schema
+_SEE_INPUT = ("function-before", "function-wrap")
+_AROUND = (*_SEE_INPUT, "function-after", "default", "nullable")  # kinds with one inner schema
 _TAKES_TEXT = ("function-plain", "json")
 _ANEW: dict[str, Any] = {"_use_prebuilt": False}  # or the class's own validator is used, whatever the schema says
 
@@ -76,5 +77,10 @@ class _Rewriter:
             return {**own, "schema": self._of_value(own["schema"], hook)}
         if kind == "chain":
             return {**own, "steps": [self._of_value(own["steps"][0], hook), *own["steps"][1:]]}
+        if kind == "union" and any(each in repr(own["choices"]) for each in _SEE_INPUT):
+            return {**own, "choices": [self._of_choice(choice, hook) for choice in own["choices"]]}
         self.has_hooks = True
         return dict(core_schema.no_info_before_validator_function(_Interposed(hook), schema))
+
+    def _of_choice(self, choice: Schema | tuple[Schema, str], hook: Hook) -> Schema:
+        return self._of_value(choice[0] if isinstance(choice, tuple) else choice, hook)

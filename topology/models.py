@@ -105,6 +105,11 @@ class Validation:
             for name, info in infos.items()
             if config.get("strict") or any(getattr(note, "strict", False) for note in info.metadata)
         )
+        self.left_to_right = frozenset(
+            name
+            for name, info in infos.items()
+            if any(getattr(note, "union_mode", None) == "left_to_right" for note in _notes(info))
+        )
         # The class's own code gets these values before Pydantic does, so they need not look like their annotations.
         checks = [each.info for each in decorators.field_validators.values() if each.info.mode in _SEES_INPUT]
         checks += [each.info for each in decorators.validators.values() if each.info.mode in _SEES_INPUT]
@@ -198,6 +203,12 @@ def put(given: dict[Any, Any], path: AliasPath, value: Any) -> None:
     for step in path[:-1]:
         given = given.setdefault(step, {})
     given[path[-1]] = value
+
+
+def _notes(info: Any) -> Iterator[Any]:
+    """Each part of a field's annotation, with what a nested `Field()` holds."""
+    for part in _parts(annotation_of(info), []):
+        yield from (part, *getattr(part, "metadata", ())) if type(part) is type(info) else (part,)
 
 
 def _is_json_note(part: Any) -> bool:

@@ -10,7 +10,7 @@ from types import NoneType
 from typing import Any
 
 from restante.runtime.files.grids import Flawed
-from restante.runtime.files.notation import TWO_WAYS, Notation, clock_time, date_signs, number_signs
+from restante.runtime.files.notation import TWO_WAYS, Ambiguous, Notation, clock_time, date_signs, number_signs
 from restante.runtime.files.number_formats import Formatted
 from restante.runtime.messages.documents import parse_json
 from restante.runtime.messages.shapes.base import Misfit, ReadOptions, each
@@ -18,6 +18,7 @@ from restante.runtime.messages.shapes.records import Record
 from restante.topology.adapters import ABSENT, Field
 from restante.topology.annotations import alternatives
 from restante.topology.errors import InvalidMessage, brief
+from restante.topology.field_types import parts
 
 _TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0"], False)
 _TYPED = "="  # begins the text of a spreadsheet's number or date, where that has to be told from a text
@@ -29,6 +30,7 @@ def _column_of(cell: str) -> re.Pattern[str]:
     return re.compile(rf"{cell}(?:\n{cell})*+", re.ASCII)
 
 
+_DIGIT_TO_DIGIT = re.compile(r"\d(?:.*\d)?")
 _WHOLE = _column_of(r"-?\d{1,30}+")
 _FRACTIONS = {mark: _column_of(rf"-?\d{{1,30}}+(?:[{mark}]\d{{1,30}}+)?+") for mark in ".,"}
 _ISO = {
@@ -37,11 +39,13 @@ _ISO = {
 }
 
 
-def _kind(field: Field, forms: frozenset[type]) -> type:
+def _kind(field: Field, forms: frozenset[type], *, is_left_to_right: bool) -> type:
     """What a cell is read as. `list` stands for JSON, and `object` for text that only the field's shape understands."""
     classes = [kind for kind in field.kinds if isinstance(kind, type)]
     others = alternatives(field.annotation, with_literals=False)
     if others and str in classes and all(kind in _PARSED for kind in others):  # its only texts are listed words
+        return object
+    if is_left_to_right and str in others and others[0] in _PARSED:  # Pydantic would parse the text by itself
         return object
     if Any in field.kinds or str in classes or object in classes:
         return str
@@ -74,12 +78,14 @@ class Column:
         self._default: Callable[[], Any] | None = None
         with suppress(Misfit):
             self._default = record.filler(field, how)
-        self._kind = kind = _kind(field, self._shape.forms)
+        self._owner = validation = record.adapter.validation
+        is_left_to_right = validation is not None and field.name in validation.left_to_right
+        self._kind = kind = _kind(field, self._shape.forms, is_left_to_right=is_left_to_right)
         parsed = _parsed_kind(self._shape.forms) if kind is object else kind
-        self._is_number = parsed in (int, float, Decimal)
+        self._is_number, self._is_date = parsed in (int, float, Decimal), parsed in _ISO
+        self._has_fractions = kind is list and any(part in (float, Decimal) for part in parts(field.annotation, []))
         self._is_text = kind is str or (kind is object and str in self._shape.forms)
         # Pydantic would take a number for Unix time, or for seconds.
-        self._owner = validation = record.adapter.validation
         is_left_to_pydantic = validation is not None and field.name not in validation.free_form
         self._checks_times = is_left_to_pydantic and kind is not list and not self._shape.forms.isdisjoint(_TIMES)
         self.is_read_by_class = (
@@ -99,9 +105,11 @@ class Column:
 
     def signs(self, cells: Sequence[Any]) -> set[str]:
         """What these cells show of the file's notation."""
-        if not self._is_number and self._kind not in _ISO:
+        if not self._is_number and not self._is_date:
             return set()
         texts = {cell.strip() for cell in cells if isinstance(cell, str)}
+        if self.is_read_by_class:  # which may take off a unit
+            texts = {found[0] for text in texts if (found := _DIGIT_TO_DIGIT.search(text))}
         return number_signs(text for text in texts if not text.isdigit()) if self._is_number else date_signs(texts)
 
     def marked(self, cell: Any) -> str:
@@ -157,6 +165,12 @@ class Column:
             return self._shape.read(parsed, self._how._replace(is_new=False))
         is_strict = self._kind not in (list, object) or bool(self._owner and self._field.name in self._owner.strict)
         return self._shape.offer(parsed, self._how._replace(owner=self._owner, is_strict=is_strict))
+
+    def refuse_two_ways(self, part: str) -> None:
+        """For a text such as 1.234 inside a list or a nested value, which Pydantic reads with a decimal point."""
+        if self._has_fractions and "." in part and self._notation.decimal_mark(".") != ".":
+            option = self._notation.options.spelled("decimal", ".")
+            raise Ambiguous(part, f"{part} in it is ambiguous. Have the validator parse it, or give {option}")
 
     def _checked_times(self, texts: list[str]) -> list[Any]:
         self._shape.read_all(values := self._parsed(texts), self._how._replace(is_new=False))

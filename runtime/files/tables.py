@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -59,17 +59,24 @@ class Table:
             if (at := self._positions.get(field.name)) is not None
         }
         self._by_field = {name: self._columns[at] for name, at in self._positions.items()}
-        own = {name: column for name, column in self._by_field.items() if column.is_read_by_class}
-        try:
-            self._read_row = own_readers.ValidatedRows(codec.record, own).message if own else codec.record.read
-        except TopologyError as error:
-            raise Malformed(str(error)) from None
+        self._read_row = self._row_reader()
         above = grid.head[: grid.head.index(header)]
         for row in above[:-1]:  # the rows below such a one would be skipped as titles
             if self._is_header(row.cells):
                 raise _two_headers(row.line, header.line)
         for row in above:
             self._refuse_data(row)
+
+    def _row_reader(self) -> Callable[[dict[str, Any], ReadOptions], Any]:
+        record = self._codec.record
+        by_options = Notation(self._options, set, expects_point=False)  # another field's cells are not surveyed
+        columns = {field.name: Column(record, field, by_options, self._how, is_key=False) for field in record.fields}
+        if not (borrowers := {name: column for name, column in columns.items() if column.is_read_by_class}):
+            return record.read
+        try:
+            return own_readers.ValidatedRows(record, self._by_field, borrowers).message
+        except TopologyError as error:
+            raise Malformed(str(error)) from None
 
     def _is_header(self, cells: Cells) -> bool:
         return self._headers.score(cells) > max(1, len(self._columns) // 2)

@@ -12,6 +12,7 @@ import pytest
 from restante.topology.errors import InvalidMessage
 from tests.unit.test_reading_files import column, read, workbook
 
+LEFT_TO_RIGHT = pydantic.Field(union_mode="left_to_right")
 TEXT = "Nr;SKU;Price;Day;Size\n1;007;1.234,50;31.01.2026;\n2;a;0,5;01.02.2026;3\n"
 
 
@@ -163,6 +164,63 @@ def test_a_number_beside_a_word_is_read_by_the_files_notation():
     assert column(Annotated[int | str, "note"], "007") == column(Literal["007"] | None, "007") == ["007"]
     for note in (pydantic.Field(), pydantic.BeforeValidator(without_unit)):
         assert [cell(kind, note, text, decimal=",") for text in cells] == values
+
+
+def values(kind, text, **options):
+    cls = pydantic.create_model("Row", id=(int, ...), value=(kind, ...))
+    return [each.value for each in read(text, cls, **options)]
+
+
+def before(kind, function):
+    return Annotated[kind, pydantic.BeforeValidator(function)]
+
+
+def test_cells_with_a_unit_or_beside_words_show_the_files_notation():
+    text = "id\tvalue\n1\t1.234 €\n2\t1.234,50 €\n"
+    assert values(before(Decimal, without_unit), text) == [1234, Decimal("1234.50")]
+    with pytest.raises(InvalidMessage, match="ambiguous"):
+        values(before(Decimal, without_unit), text.replace("1.234,50", "0,5"))
+    days = "id;value\n1;03.04.2027\n2;31.01.2027\n3;open\n"
+    assert values(date | Literal["open"], days) == [date(2027, 4, 3), date(2027, 1, 31), "open"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "cells", "made"),
+    [
+        (before(Decimal, lambda text: f"-{text[:-1]}"), ["1.234-", "0,5-"], [-1234, Decimal("-0.5")]),
+        (before(Decimal, lambda text: text.strip(" EUR")) | Literal["n/a"], ["1.234 EUR", "n/a"], [1234, "n/a"]),
+        (Annotated[Decimal | str, LEFT_TO_RIGHT], ["1.234", "0,5", "n/a"], [1234, Decimal("0.5"), "n/a"]),
+        (Annotated[Decimal | str, LEFT_TO_RIGHT] | None, ["1.234", ""], [1234, None]),
+        (Annotated[str | Decimal, pydantic.Field(union_mode="left_to_right")], ["1.234"], ["1.234"]),
+    ],
+)
+def test_the_files_notation_holds_for_a_moved_sign_and_inside_a_union(kind, cells, made):
+    assert values(kind, "id;value\n" + "".join(f"1;{text}\n" for text in cells), decimal=",") == made
+
+
+def test_a_number_with_two_readings_is_refused_inside_a_list():
+    text, split = "id;value\n1;1.234 2.000\n", str.split
+    with pytest.raises(InvalidMessage, match=r"1\.234 in it is ambiguous"):
+        values(before(list[Decimal], split), text, decimal=",")
+    assert values(before(list[Decimal], split), text, decimal=".") == [[Decimal("1.234"), 2]]
+    assert values(before(list[str], split), text) == [["1.234", "2.000"]]
+
+
+def test_a_part_of_another_fields_cell_is_read_by_the_options():
+    class Split(pydantic.BaseModel):
+        id: int
+        raw: str
+        value: Decimal = Decimal(0)
+
+        @pydantic.model_validator(mode="before")
+        @classmethod
+        def split(cls, row):
+            return row | {"value": row["raw"].split()[0]}
+
+    text = 'id,raw\n1,"9,90 EUR"\n2,1.234 EUR\n'
+    assert [each.value for each in read(text, Split, decimal=",")] == [Decimal("9.90"), 1234]
+    with pytest.raises(InvalidMessage, match="ambiguous"):
+        read(text, Split)
 
 
 def test_only_a_bad_value_is_left_to_a_lenient_validator_and_rewritten_text_to_pydantic():
