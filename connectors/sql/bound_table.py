@@ -97,8 +97,15 @@ class BoundTable:
         return bool(mirror and mirror.is_alike and mirror.source_types.get(column.name) == column.type)
 
     @property
+    def includes_heirs(self) -> bool:
+        """Whether a row may be in a table that inherits from this one, where the unique index does not see it."""
+        return bool(self.table.heirs) and self.rows == self.table.sql
+
+    @property
     def has_arbiter(self) -> bool:
         """Whether ON CONFLICT can name the key."""
+        if self.includes_heirs:
+            return False
         own = (index for index in self.table.indexes if index.unique and set(index.columns) == set(self.key))
         return not any(index.deferrable or (index.exclusion and "&&" in index.exclusion.operators) for index in own)
 

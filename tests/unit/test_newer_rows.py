@@ -115,6 +115,34 @@ def test_a_write_that_a_trigger_skips_fails_alone(harness, new_db, kind, event, 
     assert db(ROWS) == [*first, (2, version, "")]
 
 
+def test_a_delete_whose_row_a_trigger_keeps_fails_alone(harness, new_db, kind):
+    trigger = {
+        "sqlite": "CREATE TRIGGER keep BEFORE DELETE ON items WHEN OLD.id = 1 BEGIN SELECT RAISE(IGNORE); END",
+        "postgres": "CREATE FUNCTION keep() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'; "
+        "CREATE TRIGGER keep BEFORE DELETE ON items FOR EACH ROW WHEN (OLD.id = 1) EXECUTE FUNCTION keep()",
+    }
+    db = new_db(kind, f"{ITEMS}; INSERT INTO items (id, v, text) VALUES (1, 1, ''), (2, 1, ''); {trigger[kind]}")
+    exchange = harness(tabled(db))
+    exchange.publish(Deletion(Item, 1, 2), Deletion(Item, 2, 2))
+    exchange.drain()
+    assert ["A trigger has kept this row" in error for error in errors(exchange)] == [True] and db(ROWS) == [(1, 1, "")]
+
+
+@pytest.mark.parametrize("count", [1, 100])
+def test_a_row_that_a_trigger_routes_to_an_heir_is_updated_there(harness, new_db, count):
+    db = new_db(
+        "postgres",
+        f"{ITEMS}; CREATE TABLE heir () INHERITS (items); CREATE FUNCTION route() RETURNS trigger LANGUAGE plpgsql AS "
+        "'BEGIN INSERT INTO heir VALUES (NEW.*); RETURN NULL; END'; "
+        "CREATE TRIGGER route BEFORE INSERT ON items FOR EACH ROW EXECUTE FUNCTION route()",
+    )
+    exchange = harness(tabled(db))
+    for version in (1, 2, 2):
+        exchange.publish(*(Item(id, version) for id in range(count)))
+        exchange.drain()
+    assert db(ROWS) == [(id, 2, "") for id in range(count)] and not errors(exchange)
+
+
 @pytest.mark.parametrize(
     ("statement", "message"),
     [

@@ -96,7 +96,7 @@ class PostgresTarget(PostgresTransactions):
         try:
             if bound.mapping.is_keyless:
                 self._replace_copies(bound, rows)
-            elif not self._try_copy(bound, rows):
+            elif bound.includes_heirs or not self._try_copy(bound, rows):
                 renumbered = self._renumbered(bound, rows)
                 with self._overriding(bound, renumbered):
                     self._write([bound], Writes().upsert(bound, rows, renumbered))

@@ -39,6 +39,16 @@ def refuse_unwritten(job: Job, target: Target, written: Span) -> None:
                 )
 
 
+def refuse_kept(job: Job, target: Target, deleted: Span) -> None:
+    """A row that a trigger only marks would stay marked after a later put, but not if the two came the other way."""
+    for mapping, positions in _by_table(job, deleted):
+        if target.has_triggers(mapping) and target.find(mapping, [job.values[at] for at in positions]):
+            raise UnfitValue(
+                f"A trigger has kept this row of {mapping.table} from being deleted, which version= cannot put in "
+                f"order. Change the trigger, or mark the {mapping.message_class.name} as deleted in a field of its own."
+            )
+
+
 def _by_table(job: Job, span: Span) -> list[tuple[TableMapping, Span]]:
     tables, object_ids = job.worker_context.receiver.tables, job.batch.object_ids
     if job.divisible:  # of one class

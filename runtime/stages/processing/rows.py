@@ -73,7 +73,9 @@ class TableJob(Job):
         blocked |= self._in_doubt(span)
         # The row of a marker in doubt was not there, and one that has come since is not this route's.
         spared = {*blocked, *self._markers_in_doubt}
-        target.delete(self._tables[batch.name], [values[at] for at in span if at not in spared])
+        going = [at for at in span if at not in spared]
+        target.delete(self._tables[batch.name], [values[at] for at in going])
+        row_versions.refuse_kept(self, target, going)
         return blocked
 
     def _in_doubt(self, span: Span) -> dict[int, Outcome]:
@@ -109,6 +111,7 @@ class TableJob(Job):
             blocked.update({at: blocked_by(referrers[at]) for at in held})
             deletes -= held
         target.delete_together([Change(self._mapping(at), self.values[at]) for at in sorted(deletes)])
+        row_versions.refuse_kept(self, target, sorted(deletes))
         return blocked
 
     def locked(self, span: Span) -> list[int]:
