@@ -9,15 +9,14 @@ Invariants:
 5. That a file was refused or held is stored before any later file is read.
 """
 
-import hashlib
-import os
 from collections.abc import Generator, Iterator, Sequence
+from itertools import starmap
 from typing import Any
 
 from restante.connectors.commits import Part, joined
-from restante.connectors.folders import copies, problems, watching
+from restante.connectors.folders import copies, keys, problems, watching
 from restante.connectors.folders.lateness import PassedOver, Turn, is_late
-from restante.connectors.folders.rotation import Rotations, first_name
+from restante.connectors.folders.rotation import Rotations, first_name, is_packed
 from restante.connectors.folders.sightings import Sightings
 from restante.connectors.folders.versions import Content, Hold, Named, Read, Skip, Version, decide, decide_renamed
 from restante.connectors.folders.watching import Found, Stamp
@@ -55,6 +54,7 @@ class Cursor(Record, frozen=True):
     newest: str = ""  # the digest of the last file that had rows
     reading: Reading | None = None
     latest: Turn | None = None  # of the last file that had rows and was not late
+    has_listed: bool = False
 
 
 _cursor, _version, _passed_over, _named = reader(Cursor), reader(Version), reader(PassedOver), reader(Named)
@@ -67,13 +67,14 @@ class DroppedFiles:
         self._source = source
         self._known = StoredPublishedRows(context, source.name)
         self._drafter = Drafter(context.codecs, source.name)
-        self._copy = context.app.data_dir / "files" / _key(f"{source.name} {name}")
+        self._copy = context.app.data_dir / "files" / keys.of_name(f"{source.name} {name}")
         self._cursor = Cursor()
         self._run: Iterator[Pulled] | None = None
         self._offered: Pulled | None = None  # yielded, and not known to be stored
         self._sightings = Sightings(context.clock)
         self._folder_problems: list[str] = []
-        self._rotations = Rotations(lambda digest: bool(self._known.look_up(self._feed, [digest])[0]))
+        self._rotations = Rotations()
+        self._rotated: dict[str, str] = {}  # by a log's name, a file outside the pattern with rows that come first
         self._listed = 0
 
     def problems(self) -> list[str]:
@@ -112,7 +113,10 @@ class DroppedFiles:
         if reading := self._cursor.reading:
             self._check_copy(reading)
             yield from self._read(reading)
-        for file in self._sightings.update(self._unread(), self._stored_turn):
+        files, self._folder_problems = watching.listing(self._source.drops[self._name])
+        self._listed = len(files)
+        yield from self._look_for_rotated(files)
+        for file in self._sightings.update(self._unread(files), self._stored_turn):
             yield from self._pass_over(file, self._passed(file))
         for file, overtaken in self._sightings.finished(self.pause()):
             for other in overtaken:
@@ -120,16 +124,27 @@ class DroppedFiles:
             yield from self._take(file)
         self._copy.unlink(missing_ok=True)
 
-    def _unread(self) -> list[Found]:
-        files, self._folder_problems = watching.listing(self._source.drops[self._name])
-        self._listed = len(files)
-        self._rotations.update(self._source.drops[self._name], files)
-        self._folder_problems += [problems.rotated(*names) for names in self._rotations.unread.items()]
-        versions = self._known.look_up(self._feed, [_key(file.name) for file in files])
+    def _look_for_rotated(self, files: Sequence[Found]) -> Iterator[Pulled]:
+        """What lies outside the pattern at the first start was never asked for, such as an old backup."""
+        outside = self._rotations.outside(self._source.drops[self._name], files)
+        if not self._cursor.has_listed:
+            self._cursor = replace(self._cursor, has_listed=True)
+            earlier = {keys.earlier(each.digest): True for each in outside if not each.is_listed}
+            yield Pulled(sent=[(self._feed, earlier)] if earlier else ())
+        self._rotated = {
+            each.log: each.name
+            for each in outside
+            if not any(self._known.look_up(self._feed, [each.digest, keys.earlier(each.digest)]))
+        }
+        self._folder_problems += starmap(problems.rotated, self._rotated.items())
+
+    def _unread(self, listed: Sequence[Found]) -> list[Found]:
+        files = [file for file in listed if not is_packed(file.name)]
+        versions = self._known.look_up(self._feed, [keys.of_name(file.name) for file in files])
         return [file for file, last in zip(files, versions) if not last or _version(last).stamp != file.stamp]
 
     def _passed(self, file: Found) -> PassedOver | None:
-        (noted,) = self._known.look_up(self._feed, [_passed_key(safe(file.name))])
+        (noted,) = self._known.look_up(self._feed, [keys.passed_over(safe(file.name))])
         return _passed_over(noted) if noted else None
 
     def _stored_turn(self, file: Found) -> Turn | None:
@@ -138,12 +153,11 @@ class DroppedFiles:
         return passed.turn if passed and not (passed.held_digest or passed.was_read) else None
 
     def _take(self, file: Found) -> Iterator[Pulled]:
-        (stored,) = self._known.look_up(self._feed, [_key(file.name)])
+        (stored,) = self._known.look_up(self._feed, [keys.of_name(file.name)])
         last, passed = stored and _version(stored), self._passed(file)
         try:
-            if rotated := self._rotations.left_behind(file, last):
-                self._sightings.put_off(file, problems.rotated(file.name, rotated), 5)
-                yield from self._pass_over(file, passed)
+            if rotated := self._rotated.get(file.name) or self._rotations.left_behind(file, last):
+                self._sightings.put_off(file, problems.rotated(file.name, rotated), 5)  # with no turn, as it may rotate
                 return
             if not (copied := self._copied(file, last)):
                 return
@@ -177,14 +191,14 @@ class DroppedFiles:
             elif latest and file.drop.late == "hold":
                 self._sightings.put_off(file, problems.LATE.format(name=file.name, latest=latest.name))
                 held = PassedOver(turn, content.digest, file.stamp.modified_ns)
-                yield Pulled(sent=[(self._feed, {_passed_key(safe(file.name)): held})])
+                yield Pulled(sent=[(self._feed, {keys.passed_over(safe(file.name)): held})])
                 return
         self._sightings.forget(file)
         known: dict[str, Any] = {}
         if passed and (isinstance(verdict, Read) or not passed.was_read):
-            known[_passed_key(safe(file.name))] = None
+            known[keys.passed_over(safe(file.name))] = None
         if last and last.rows and not is_unchanged and not content.extends:
-            known[_replaced_key(file.name)] = last
+            known[keys.replaced(file.name)] = last
         yield from self._begin(file, content, rows, verdict, known)
 
     def _copied(self, file: Found, last: Version | None) -> tuple[Content, Read | Skip | Hold] | None:
@@ -203,16 +217,16 @@ class DroppedFiles:
 
     def _formers(self, file: Found) -> Iterator[Named]:
         """What the file may have been read as: its inode, or the log that it is a numbered copy of."""
-        if stored := self._known.look_up(self._feed, [_inode_key(file)])[0]:
+        if stored := self._known.look_up(self._feed, [keys.of_inode(file)])[0]:
             yield _named(stored)
         if name := first_name(file.name):
-            versions = self._known.look_up(self._feed, [_key(name), _replaced_key(name)])
+            versions = self._known.look_up(self._feed, [keys.of_name(name), keys.replaced(name)])
             yield from (Named(safe(name), _version(each)) for each in versions if each)
 
     def _pass_over(self, file: Found, passed: PassedOver | None) -> Iterator[Pulled]:
         if not passed or passed.was_read:
             turn = passed.turn if passed else self._sightings.turn(file)
-            yield Pulled(sent=[(self._feed, {_passed_key(safe(file.name)): PassedOver(turn)})])
+            yield Pulled(sent=[(self._feed, {keys.passed_over(safe(file.name)): PassedOver(turn)})])
 
     def _count(self, file: Found) -> Generator[Pulled, None, int]:
         rows = 0
@@ -225,12 +239,12 @@ class DroppedFiles:
         self, file: Found, content: Content, rows: int, verdict: Read | Skip, known: dict[str, Any]
     ) -> Iterator[Pulled]:
         version, name = Version(tuple(file.stamp), content.size, content.digest, rows), safe(file.name)
-        known[_key(file.name)] = version
+        known[keys.of_name(file.name)] = version
         if isinstance(verdict, Skip):
             if verdict.same_as != name:
                 log.warning("%s is skipped: it equals %s, which has been read.", name, verdict.same_as)
         elif rows:
-            known[content.digest], known[_inode_key(file)] = name, Named(name, version)
+            known[content.digest], known[keys.of_inode(file)] = name, Named(name, version)
             reading = Reading(name, file.drop.pattern, version, verdict.start, verdict.is_first_cut)
             self._cursor = replace(self._cursor, newest=content.digest, reading=reading)
         yield Pulled(sent=[(self._feed, known)])
@@ -262,7 +276,7 @@ class DroppedFiles:
     def _read(self, reading: Reading) -> Iterator[Pulled]:
         passed, stamp = 0, Stamp(*reading.version.stamp)
         turn = Turn(reading.name, stamp.modified_ns, stamp.changed_ns)
-        flawed = {_passed_key(reading.name): PassedOver(turn, was_read=True)}
+        flawed = {keys.passed_over(reading.name): PassedOver(turn, was_read=True)}
         try:
             for file, batch in self._batches(reading.name, reading.pattern):
                 rest = range(max(0, reading.done - passed), len(batch.rows))
@@ -297,20 +311,3 @@ class DroppedFiles:
             rest = rest[1:]
         if rest:
             yield from isolating(rest, attempt, InvalidMessage, blame)
-
-
-def _passed_key(name: str) -> str:
-    return _key(f"{name}\0passed over")  # no file has such a name
-
-
-def _replaced_key(name: str) -> str:
-    return _key(f"{name}\0replaced")
-
-
-def _inode_key(file: Found) -> str:
-    return _key(f"{file.stamp.inode}\0inode")
-
-
-def _key(name: str) -> str:
-    """Short, and never equal to the digest of a file's content."""
-    return hashlib.blake2b(os.fsencode(name), digest_size=16).hexdigest()

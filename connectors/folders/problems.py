@@ -1,5 +1,6 @@
 """What an operator is told of a dropped file that is held."""
 
+from restante.connectors.folders.rotation import is_packed
 from restante.connectors.folders.versions import Hold
 from restante.connectors.folders.watching import Found
 from restante.runtime.faults.text import safe
@@ -20,9 +21,10 @@ LATE = (
 
 
 def rotated(name: str, other: str) -> str:
+    cause, first = ("is packed", "unpack it, ") if is_packed(other) else ("no pattern matches", "")
     return (
-        f"{name} is held: it seems to have been rotated to {other}, which no pattern matches, and whose rows have not "
-        "all been read. To read those, give files() a pattern that matches both, and repeats='skip'. Or move that away."
+        f"{name} is held: it seems to have been rotated to {other}, which {cause}, and whose rows have not all been "
+        f"read. To read those, {first}give files() a pattern that matches both, and repeats='skip'. Or move that away."
     )
 
 

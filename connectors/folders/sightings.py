@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from restante.connectors.folders import watching
 from restante.connectors.folders.lateness import Turn
+from restante.connectors.folders.rotation import first_name
 from restante.connectors.folders.watching import Found, Stamp
 from restante.runtime.faults.logs import log
 from restante.runtime.faults.text import safe
@@ -36,6 +37,11 @@ def _sighting(file: Found, before: _Sighting | None, now: float) -> _Sighting:
     quiet = watching.quiet_seconds(file)
     is_growing = turn.modified_ns != file.stamp.modified_ns or quiet > file.drop.settle
     return _Sighting(file.stamp, now, now + quiet, turn, restless_since, is_growing)
+
+
+def _by_age(name: str) -> tuple[str, bool, str]:
+    """In the order of names, but a log goes behind its rotations."""
+    return (log := first_name(name)) or name, not log, name
 
 
 class Sightings:
@@ -71,8 +77,17 @@ class Sightings:
         for file in unread:
             if file.name not in before and (turn := stored_turn(file)):
                 self._by_name[file.name] = self._by_name[file.name]._replace(turn=turn)
-        self._in_turn = sorted(unread, key=lambda file: (self.turn(file).modified_ns, file.name))
+        self._keep_behind_rotations(unread)
+        self._in_turn = sorted(unread, key=lambda file: (self.turn(file).modified_ns, _by_age(file.name)))
         return [file for file in self._in_turn[:-1] if self._by_name[file.name].is_growing]
+
+    def _keep_behind_rotations(self, unread: Sequence[Found]) -> None:
+        """The turn that a log has kept belongs to rows that may since have gone to a numbered file."""
+        for file in unread:
+            seen = self._by_name.get(name := first_name(file.name) or "")
+            if seen and seen.turn.modified_ns <= file.stamp.modified_ns:
+                own = Turn(seen.turn.name, seen.stamp.modified_ns, seen.stamp.changed_ns)
+                self._by_name[name] = seen._replace(turn=own)
 
     def finished(self, pause: float) -> Iterator[tuple[Found, list[Found]]]:
         """The files that may be read now, in turn. With each come the unfinished ones that it overtakes."""

@@ -1,5 +1,6 @@
 """A dropped file that grows and is rotated neither loses nor repeats rows in silence."""
 
+import gzip
 import os
 import shutil
 from pathlib import Path
@@ -62,6 +63,10 @@ def test_other_content_on_an_old_inode_is_a_new_file(watch):
 @pytest.mark.parametrize("rotated", ["log.csv.1", "log.csv-20270131", "log.csv.2027-01-31_10"])
 def test_a_numbered_log_that_was_never_seen_holds_the_next_until_the_pattern_matches_it(watch, rotated):
     run, seen = watch(pattern="log.csv")
+    drop("log.csv.20250101", 9)  # from before the first start
+    run.advance(2)
+    assert not problems(run)
+    os.remove("drop/log.csv.20250101")
     drop(rotated, 1, 2)
     run.advance(2)
     assert f"rotated to {Path('drop', rotated).absolute()}" in problems(run)
@@ -110,3 +115,41 @@ def test_a_growing_file_that_goes_away_unread_is_logged(watch, caplog):
     os.remove("drop/log.csv")
     run.advance(2)
     assert not seen and "log.csv went away while it was growing" in caplog.text
+
+
+def test_a_log_that_is_rotated_again_while_it_is_held_is_read_last(harness):
+    Path("drop").mkdir()
+    run = harness(watching("log.csv")[0])
+    run.advance(2)
+    for id in (1, 2, 3):
+        if id > 1:
+            os.rename("drop/log.csv", f"drop/log.csv.{4 - id}")
+        drop("log.csv", id)
+        touch("log.csv", id)
+        run.advance(10 * (id > 1))
+    assert "is held" in problems(run)
+    run.close()
+    app, seen = watching("log.csv*", repeats="skip")
+    harness(app).advance(10)
+    assert ids(seen) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("pattern", ["log.csv", "log.csv*"])
+def test_a_packed_rotation_holds_its_log_only_if_it_has_unread_rows(watch, pattern):
+    run, seen = watch(pattern=pattern, repeats="skip")
+    drop("log.csv", 1)
+    run.advance(2)
+    for number, id in ((2, 2), (1, 4)):
+        Path(f"drop/log.csv.{number}.gz").write_bytes(gzip.compress(Path("drop/log.csv").read_bytes()))
+        drop("log.csv", id)
+        run.advance(2)
+        append("log.csv", "3,a3\n")
+    assert ids(seen) == [1, 2] and "log.csv.1.gz, which is packed" in problems(run) and "2.gz" not in problems(run)
+
+
+@pytest.mark.parametrize("content", [gzip.compress(b"id,email\n1,a\n", mtime=0), b"damaged"], ids=["whole", "damaged"])
+def test_a_packed_file_that_the_pattern_asks_for_is_reported_from_the_first_start(watch, content):
+    run, seen = watch(pattern="*.gz")
+    Path("drop/log-20270131.gz").write_bytes(content)
+    run.advance(2)
+    assert not seen and "log-20270131.gz, which is packed" in problems(run)
