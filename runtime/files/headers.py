@@ -92,6 +92,8 @@ class Headers:
         lacking = [field for field in codec.record.fields if field.name not in found]
         if unknown and not options.ignore_unknown:
             hint = choices(unknown[0].lower(), [field.name for field in lacking]) + " " if lacking else ""
+            is_free_form = (validation := codec.record.adapter.validation) and validation.is_free_form
+            hint += "The model's validator gets only the columns that have a field. " * bool(is_free_form)
             raise Malformed(
                 f"{codec.name} has no field for the column {brief(unknown[0])}. {hint}Name its field with "
                 f"{options.spelled('columns', {'FIELD': unknown[0][:80]})}, "

@@ -56,7 +56,7 @@ class ValidatedRows:
         if isinstance(own := self._row.get(name), str) and unsigned in own:
             return self._columns[name]
         if own is not None and _digits(unsigned) in _digits(str(own)):
-            return None
+            return self._columns[name] if "," in unsigned else None  # Pydantic has no use for a comma
         cells = [cell for cell in self._row.values() if isinstance(cell, str)]
         if not any(unsigned in cell for cell in cells):
             return None

@@ -188,6 +188,7 @@ def test_cells_with_a_unit_or_beside_words_show_the_files_notation():
     ("kind", "cells", "made"),
     [
         (before(Decimal, lambda text: f"-{text[:-1]}"), ["1.234-", "0,5-"], [-1234, Decimal("-0.5")]),
+        (before(Decimal, lambda text: text.replace(" ", "")), ["1 234,50"], [Decimal("1234.50")]),
         (before(Decimal, lambda text: text.strip(" EUR")) | Literal["n/a"], ["1.234 EUR", "n/a"], [1234, "n/a"]),
         (Annotated[Decimal | str, LEFT_TO_RIGHT], ["1.234", "0,5", "n/a"], [1234, Decimal("0.5"), "n/a"]),
         (Annotated[Decimal | str, LEFT_TO_RIGHT] | None, ["1.234", ""], [1234, None]),
@@ -221,6 +222,8 @@ def test_a_part_of_another_fields_cell_is_read_by_the_options():
     assert [each.value for each in read(text, Split, decimal=",")] == [Decimal("9.90"), 1234]
     with pytest.raises(InvalidMessage, match="ambiguous"):
         read(text, Split)
+    with pytest.raises(InvalidMessage, match="validator gets only the columns that have a field"):
+        read("id,raw,debit\n1,2,3\n", Split)
 
 
 def test_only_a_bad_value_is_left_to_a_lenient_validator_and_rewritten_text_to_pydantic():
