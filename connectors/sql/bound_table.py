@@ -40,6 +40,11 @@ class BoundTable:
     def for_writing(self) -> "BoundTable":
         if not self.mapping.mirror:
             self.rows = self.table.sql  # a receiver's rows may have been moved to an heir
+        if self.version and self.includes_heirs:
+            raise TopologyError(
+                f"{self.table.heirs[0]!r} inherits from {self.table.name!r}, so a key may have "
+                "several rows, each with a version. Use PARTITION BY, or LIKE for a history, or write a handler."
+            )
         if generated := [column for column in self.columns if self.table.columns[column].generated]:
             raise TopologyError(f"The column {self.table.name}.{generated[0]} is generated, so it cannot be written.")
         return self
@@ -104,8 +109,6 @@ class BoundTable:
     @property
     def has_arbiter(self) -> bool:
         """Whether ON CONFLICT can name the key."""
-        if self.includes_heirs:
-            return False
         own = (index for index in self.table.indexes if index.unique and set(index.columns) == set(self.key))
         return not any(index.deferrable or (index.exclusion and "&&" in index.exclusion.operators) for index in own)
 

@@ -128,21 +128,6 @@ def test_a_delete_whose_row_a_trigger_keeps_fails_alone(harness, new_db, kind):
     assert ["A trigger has kept this row" in error for error in errors(exchange)] == [True] and db(ROWS) == [(1, 1, "")]
 
 
-@pytest.mark.parametrize("count", [1, 100])
-def test_a_row_that_a_trigger_routes_to_an_heir_is_updated_there(harness, new_db, count):
-    db = new_db(
-        "postgres",
-        f"{ITEMS}; CREATE TABLE heir () INHERITS (items); CREATE FUNCTION route() RETURNS trigger LANGUAGE plpgsql AS "
-        "'BEGIN INSERT INTO heir VALUES (NEW.*); RETURN NULL; END'; "
-        "CREATE TRIGGER route BEFORE INSERT ON items FOR EACH ROW EXECUTE FUNCTION route()",
-    )
-    exchange = harness(tabled(db))
-    for version in (1, 2, 2):
-        exchange.publish(*(Item(id, version) for id in range(count)))
-        exchange.drain()
-    assert db(ROWS) == [(id, 2, "") for id in range(count)] and not errors(exchange)
-
-
 @pytest.mark.parametrize(
     ("statement", "message"),
     [

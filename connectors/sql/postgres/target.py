@@ -1,6 +1,6 @@
 """Writes and finds the rows of a receiver's tables in PostgreSQL."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
@@ -96,7 +96,7 @@ class PostgresTarget(PostgresTransactions):
         try:
             if bound.mapping.is_keyless:
                 self._replace_copies(bound, rows)
-            elif bound.includes_heirs or not self._try_copy(bound, rows):
+            elif not self._try_copy(bound, rows):
                 renumbered = self._renumbered(bound, rows)
                 with self._overriding(bound, renumbered):
                     self._write([bound], Writes().upsert(bound, rows, renumbered))
@@ -104,6 +104,20 @@ class PostgresTarget(PostgresTransactions):
             if len(rows) == 1 and self.own_fault(error) is Fault.REFUSED:
                 self._name_the_column(bound, rows)
             raise
+        self._refuse_twins(bound, map(bound.key_of, rows), is_written=True)
+
+    def _refuse_twins(self, bound: BoundTable, keys: Iterable[Row], *, is_written: bool) -> None:
+        """An heir may hold the rows that a trigger routes there, or a history, and nothing tells which."""
+        if not bound.includes_heirs:
+            return
+        found = self.select_by(bound, bound.key, list(keys), f"t.tableoid = {bound.table.oid}")
+        in_place = {at for at, is_own in found if is_own and is_written}
+        if any(count > 1 and at not in in_place for at, count in Counter(at for at, _ in found).items()):
+            harm = "add another row with its key" if is_written else "delete several rows with its key"
+            raise UnfitValue(
+                f"This would {harm}, since {bound.table.heirs[0]!r} inherits from {bound.table.name!r}. "
+                "Use PARTITION BY, or LIKE for a history, or write a handler."
+            )
 
     def _renumbered(self, bound: BoundTable, rows: Sequence[Row]) -> list[str]:
         """The columns that are GENERATED ALWAYS AS IDENTITY, if one of these rows is there with another value."""
@@ -253,7 +267,8 @@ class PostgresTarget(PostgresTransactions):
 
     def delete(self, mapping: TableMapping, keys: list[Row]) -> None:
         if keys:
-            self._write([bound := self.bound(mapping)], Writes().delete(bound, keys))
+            self._refuse_twins(bound := self.bound(mapping), keys, is_written=False)
+            self._write([bound], Writes().delete(bound, keys))
             self._check_gone(bound, keys)
 
     def _check_gone(self, bound: BoundTable, keys: Sequence[Row]) -> None:
@@ -355,6 +370,8 @@ class PostgresTarget(PostgresTransactions):
                 self._replace_copies(bound, rows)
             else:
                 self._write([bound], Writes().upsert(bound, rows, []), checks_now=False)
+        for bound, rows in by_table.items():
+            self._refuse_twins(bound, map(bound.key_of, rows), is_written=True)
 
     def _is_left_for_later(self, change: Change) -> bool:
         """An upsert cannot find a row that has no key, or one whose key has a passing value."""
@@ -364,6 +381,7 @@ class PostgresTarget(PostgresTransactions):
     def delete_together(self, changes: Sequence[Change]) -> None:
         writes, by_table = Writes(), self._by_table(changes)
         for bound, keys in by_table.items():
+            self._refuse_twins(bound, keys, is_written=False)
             writes.delete(bound, keys)
         if changes:
             self._write(list(by_table), writes, checks_now=False)
