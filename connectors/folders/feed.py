@@ -155,9 +155,10 @@ class DroppedFiles:
     def _take(self, file: Found) -> Iterator[Pulled]:
         (stored,) = self._known.look_up(self._feed, [keys.of_name(file.name)])
         last, passed = stored and _version(stored), self._passed(file)
+        family = first_name(file.name) or file.name
         try:
-            if rotated := self._rotated.get(file.name) or self._rotations.left_behind(file, last):
-                self._sightings.put_off(file, problems.rotated(file.name, rotated), 5)  # with no turn, as it may rotate
+            if rotated := self._rotated.get(family) or self._rotations.left_behind(file, last):
+                self._sightings.put_off(file, problems.rotated(family, rotated), 5)  # with no turn, as it may rotate
                 return
             if not (copied := self._copied(file, last)):
                 return
@@ -207,21 +208,26 @@ class DroppedFiles:
             return None
         (twin,) = self._known.look_up(self._feed, [content.digest])
         verdict = decide(safe(file.name), content, last, twin, self._cursor.newest, file.drop.repeats)
-        for former in self._formers(file) if verdict == Read() else ():
-            if former.name != safe(file.name) and former.version.rows and former.version.size < content.size:
-                if not (content := copies.take(file, self._copy, former.version)):
-                    return None
-                if content.extends:
-                    return content, decide_renamed(content, former, file.drop.repeats)
+        if isinstance(verdict, Read):
+            for former in sorted(self._formers(file), key=lambda each: -each.version.rows):
+                version = former.version
+                if former.name != safe(file.name) and version.rows > verdict.start and version.size < content.size:
+                    if not (compared := copies.take(file, self._copy, version)):
+                        return None
+                    if compared.extends:
+                        return compared, decide_renamed(compared, former, file.drop.repeats)
         return content, verdict
 
     def _formers(self, file: Found) -> Iterator[Named]:
-        """What the file may have been read as: its inode, or the log that it is a numbered copy of."""
-        if stored := self._known.look_up(self._feed, [keys.of_inode(file)])[0]:
-            yield _named(stored)
-        if name := first_name(file.name):
-            versions = self._known.look_up(self._feed, [keys.of_name(name), keys.replaced(name)])
-            yield from (Named(safe(name), _version(each)) for each in versions if each)
+        """What the file's first rows may have been read as: its inode, its log, or that log's last numbered copy."""
+        log_name = first_name(file.name)
+        own = [keys.of_inode(file)]
+        if not log_name or file.drop.repeats == "skip":  # dated files that each hold all rows so far are no log
+            own.append(keys.last_copy(log_name or file.name))
+        yield from map(_named, filter(None, self._known.look_up(self._feed, own)))
+        if log_name:
+            versions = self._known.look_up(self._feed, [keys.of_name(log_name), keys.replaced(log_name)])
+            yield from (Named(safe(log_name), _version(each)) for each in versions if each)
 
     def _pass_over(self, file: Found, passed: PassedOver | None) -> Iterator[Pulled]:
         if not passed or passed.was_read:
@@ -245,6 +251,8 @@ class DroppedFiles:
                 log.warning("%s is skipped: it equals %s, which has been read.", name, verdict.same_as)
         elif rows:
             known[content.digest], known[keys.of_inode(file)] = name, Named(name, version)
+            if log_name := first_name(file.name):
+                known[keys.last_copy(log_name)] = Named(name, version)
             reading = Reading(name, file.drop.pattern, version, verdict.start, verdict.is_first_cut)
             self._cursor = replace(self._cursor, newest=content.digest, reading=reading)
         yield Pulled(sent=[(self._feed, known)])

@@ -20,6 +20,11 @@ def replaced(name: str) -> str:
     return of_name(f"{name}\0replaced")
 
 
+def last_copy(log: str) -> str:
+    """For the file that was read last of those that are numbered after this one."""
+    return of_name(f"{log}\0last copy")
+
+
 def earlier(digest: str) -> str:
     """For content that lay outside the pattern at the first start."""
     return of_name(f"{digest}\0earlier")

@@ -24,7 +24,8 @@ def rotated(name: str, other: str) -> str:
     cause, first = ("is packed", "unpack it, ") if is_packed(other) else ("no pattern matches", "")
     return (
         f"{name} is held: it seems to have been rotated to {other}, which {cause}, and whose rows have not all been "
-        f"read. To read those, {first}give files() a pattern that matches both, and repeats='skip'. Or move that away."
+        f"read. To read those, {first}give files() a pattern that matches both, and for a log repeats='skip'. "
+        "Or move that away."
     )
 
 

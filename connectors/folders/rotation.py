@@ -17,18 +17,19 @@ from restante.connectors.folders.versions import Content, Version
 from restante.connectors.folders.watching import Found, Stamp
 from restante.topology.files import Drop
 
-_NUMBERED = re.compile(r"(.*[^\d./_-])[.-]\d[\d._-]*")  # as in orders.csv.1 and orders.csv-20270131
+# As in orders.csv.1, orders.csv-20270131 and orders-20270131.csv.
+_NUMBERED = re.compile(r"(.*[^\d./_-])[.-]\d[\d._-]*(\.[a-zA-Z]+)?")
 _PACKED = ".gz"
 _BLOCK = 2**20
 
 
 def first_name(name: str) -> str | None:
     """What a file was called before rotation gave it a number or a date."""
-    return match[1] if (match := _NUMBERED.fullmatch(name)) else None
+    return "".join(match.groups("")) if (match := _NUMBERED.fullmatch(name.removesuffix(_PACKED))) else None
 
 
 def is_packed(name: str) -> bool:
-    return name.endswith(_PACKED) and bool(first_name(name.removesuffix(_PACKED)))
+    return name.endswith(_PACKED) and bool(first_name(name))
 
 
 class Rotated(NamedTuple):
@@ -49,10 +50,12 @@ class Rotations:
         self._listed_inodes = {file.stamp.inode for file in listed}
         self._names_in.cache_clear()
         known, self._contents, found = self._contents, {}, []
-        numbered, _ = watching.listing([replace(drop, pattern=f"{drop.pattern}[.-][0-9]*") for drop in drops])
+        numbered, _ = watching.listing(
+            [replace(drop, pattern=each) for drop in drops for each in _numbered(drop.pattern)]
+        )
         packed = [file for file in listed if is_packed(file.name)]
         for file in [*packed, *(file for file in numbered if file.stamp.inode not in self._listed_inodes)]:
-            if log := first_name(file.name.removesuffix(_PACKED)):
+            if log := first_name(file.name):
                 with suppress(FileNotFoundError):
                     content = self._contents[file.stamp] = known.get(file.stamp) or _content_of(file)
                     # If the log itself begins with all of it, it is empty, a header or a copy.
@@ -70,6 +73,11 @@ class Rotations:
             if other.is_file() and other.stat().st_size > last.size and _begins_with(other, last.size, last.digest):
                 return os.path.join(os.path.dirname(file.name), name)
         return None
+
+
+def _numbered(pattern: str) -> list[str]:
+    stem, suffix = os.path.splitext(pattern)
+    return [f"{pattern}[.-][0-9]*", f"{stem}[.-][0-9]*{suffix}", f"{stem}[.-][0-9]*{suffix}{_PACKED}"]
 
 
 def _content_of(file: Found) -> Content:

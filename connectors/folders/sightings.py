@@ -39,11 +39,6 @@ def _sighting(file: Found, before: _Sighting | None, now: float) -> _Sighting:
     return _Sighting(file.stamp, now, now + quiet, turn, restless_since, is_growing)
 
 
-def _by_age(name: str) -> tuple[str, bool, str]:
-    """In the order of names, but a log goes behind its rotations."""
-    return (log := first_name(name)) or name, not log, name
-
-
 class Sightings:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -78,7 +73,8 @@ class Sightings:
             if file.name not in before and (turn := stored_turn(file)):
                 self._by_name[file.name] = self._by_name[file.name]._replace(turn=turn)
         self._keep_behind_rotations(unread)
-        self._in_turn = sorted(unread, key=lambda file: (self.turn(file).modified_ns, _by_age(file.name)))
+        logs = {first_name(file.name) for file in unread}
+        self._in_turn = sorted(unread, key=lambda file: (self.turn(file).modified_ns, file.name in logs, file.name))
         return [file for file in self._in_turn[:-1] if self._by_name[file.name].is_growing]
 
     def _keep_behind_rotations(self, unread: Sequence[Found]) -> None:

@@ -41,14 +41,23 @@ def test_an_update_that_a_trigger_would_route_beside_its_row_fails(harness, new_
     db, app = inherited(new_db, "BEFORE INSERT", "INSERT INTO heir VALUES (NEW.*)")
     first, again = [Item(0, 1), Item(-1, 1)], [Item(id, 2) for id in range(count)]
     (error,) = one_after_another(harness(app), first, again, [Deletion(Item, -1)])
-    assert "would add another row with its key, since 'heir' inherits" in error
+    assert "several rows in 'items', from which 'heir' inherits" in error
     assert db(ROWS) == [("heir", 0, 1), *(("heir", id, 2) for id in range(1, count))]
 
 
-def test_a_history_is_neither_overwritten_nor_deleted(harness, new_db):
+@pytest.mark.parametrize("message", [Item(1, 3), Deletion(Item, 1)])
+def test_a_history_is_neither_overwritten_nor_deleted(harness, new_db, message):
     db, app = inherited(new_db, "AFTER UPDATE", "INSERT INTO heir VALUES (OLD.*)")
-    (error,) = one_after_another(harness(app), [Item(1, 1)], [Item(1, 2)], [Item(1, 3)], [Deletion(Item, 1)])
-    assert "would delete several rows" in error and db(ROWS) == [("heir", 1, 1), ("heir", 1, 2), ("items", 1, 3)]
+    db("INSERT INTO items VALUES (1, 1); UPDATE ONLY items SET size = 2")
+    (error,) = one_after_another(harness(app), [message])
+    assert "several rows" in error and db(ROWS) == [("heir", 1, 1), ("items", 1, 2)]
+
+
+def test_a_row_that_has_moved_to_an_heir_gets_no_twin(harness, new_db):
+    db, app = inherited(new_db, "AFTER DELETE", "INSERT INTO heir VALUES (OLD.*)")
+    db("INSERT INTO items VALUES (1, 1); DELETE FROM ONLY items")
+    (error,) = one_after_another(harness(app), [Item(1, 2), Item(2, 2)])
+    assert "several rows" in error and db(ROWS) == [("heir", 1, 1), ("items", 2, 2)]
 
 
 def test_versions_are_refused(harness, new_db):

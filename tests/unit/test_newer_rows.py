@@ -115,6 +115,16 @@ def test_a_write_that_a_trigger_skips_fails_alone(harness, new_db, kind, event, 
     assert db(ROWS) == [*first, (2, version, "")]
 
 
+@pytest.mark.parametrize("insert", ["INSERT OR IGNORE", "insert or  replace", "REPLACE"])
+def test_a_triggers_conflict_clause_holds_in_sqlite(harness, new_db, insert):
+    trigger = f"CREATE TRIGGER mark AFTER UPDATE ON items BEGIN {insert} INTO dirty VALUES (NEW.id); END"
+    exchange = harness(tabled(db := new_db("sqlite", f"{ITEMS}; CREATE TABLE dirty (id int PRIMARY KEY); {trigger}")))
+    for version in (1, 2, 3):
+        exchange.publish(Item(0, version), Item(version, version))
+        exchange.drain()
+    assert db(ROWS) == [(0, 3, ""), (1, 1, ""), (2, 2, ""), (3, 3, "")] and db.column("SELECT id FROM dirty") == [0]
+
+
 def test_a_delete_whose_row_a_trigger_keeps_fails_alone(harness, new_db, kind):
     trigger = {
         "sqlite": "CREATE TRIGGER keep BEFORE DELETE ON items WHEN OLD.id = 1 BEGIN SELECT RAISE(IGNORE); END",

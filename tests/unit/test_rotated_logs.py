@@ -60,7 +60,7 @@ def test_other_content_on_an_old_inode_is_a_new_file(watch):
     assert ids(seen) == [1, 2, 3]
 
 
-@pytest.mark.parametrize("rotated", ["log.csv.1", "log.csv-20270131", "log.csv.2027-01-31_10"])
+@pytest.mark.parametrize("rotated", ["log.csv.1", "log.csv-20270131", "log.csv.2027-01-31_10", "log-20270131.csv"])
 def test_a_numbered_log_that_was_never_seen_holds_the_next_until_the_pattern_matches_it(watch, rotated):
     run, seen = watch(pattern="log.csv")
     drop("log.csv.20250101", 9)  # from before the first start
@@ -74,7 +74,7 @@ def test_a_numbered_log_that_was_never_seen_holds_the_next_until_the_pattern_mat
     touch("log.csv")
     run.advance(10)
     assert not seen and problems(run).count("is held") == 1
-    run._context.app.sources["erp"].drops.update(watching("log.csv*", repeats="skip")[0].sources["erp"].drops)
+    run._context.app.sources["erp"].drops.update(watching("log*", repeats="skip")[0].sources["erp"].drops)
     run.advance(10)
     assert ids(seen) == [1, 2, 3] and not problems(run)
 
@@ -153,3 +153,39 @@ def test_a_packed_file_that_the_pattern_asks_for_is_reported_from_the_first_star
     Path("drop/log-20270131.gz").write_bytes(content)
     run.advance(2)
     assert not seen and "log-20270131.gz, which is packed" in problems(run)
+
+
+@pytest.mark.parametrize("name", ["log.csv-{}", "log-{}.csv"])
+def test_copies_of_a_log_that_goes_on_growing_repeat_no_row(watch, name):
+    run, seen = watch(repeats="skip")
+    drop("log.csv", 1)
+    run.advance(2)
+    for id in (2, 3):
+        append("log.csv", f"{id},a\n")
+        shutil.copy("drop/log.csv", f"drop/{name.format(id)}")
+        touch(name.format(id), id)
+    append("log.csv", "4,a\n")
+    touch("log.csv", 4)
+    run.advance(2)
+    assert ids(seen) == [1, 2, 3, 4] and not problems(run)
+
+
+def test_dated_files_that_each_hold_all_rows_so_far_are_read_whole(watch):
+    run, seen = watch()
+    for day in (1, 2):
+        drop(f"stock-{day}.csv", *range(day))
+        run.advance(2)
+    assert ids(seen) == [0, 0, 1] and not problems(run)
+
+
+def test_no_newer_rotation_overtakes_a_packed_one(watch):
+    run, seen = watch(repeats="skip")
+    Path("drop/log.csv.2.gz").write_bytes(gzip.compress(b"id,email\n1,a1\n"))
+    drop("log.csv.1", 2), drop("log.csv", 3)
+    touch("log.csv.1", 2), touch("log.csv", 3)
+    run.advance(2)
+    assert not seen
+    drop("log.csv.2", 1)
+    os.remove("drop/log.csv.2.gz")
+    run.advance(10)
+    assert ids(seen) == [1, 2, 3]

@@ -1,6 +1,6 @@
 """Writes and finds the rows of a receiver's tables in PostgreSQL."""
 
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
@@ -104,19 +104,15 @@ class PostgresTarget(PostgresTransactions):
             if len(rows) == 1 and self.own_fault(error) is Fault.REFUSED:
                 self._name_the_column(bound, rows)
             raise
-        self._refuse_twins(bound, map(bound.key_of, rows), is_written=True)
+        self._refuse_twins(bound, map(bound.key_of, rows))
 
-    def _refuse_twins(self, bound: BoundTable, keys: Iterable[Row], *, is_written: bool) -> None:
+    def _refuse_twins(self, bound: BoundTable, keys: Iterable[Row]) -> None:
         """An heir may hold the rows that a trigger routes there, or a history, and nothing tells which."""
-        if not bound.includes_heirs:
-            return
-        found = self.select_by(bound, bound.key, list(keys), f"t.tableoid = {bound.table.oid}")
-        in_place = {at for at, is_own in found if is_own and is_written}
-        if any(count > 1 and at not in in_place for at, count in Counter(at for at, _ in found).items()):
-            harm = "add another row with its key" if is_written else "delete several rows with its key"
+        found = self.select_by(bound, bound.key, list(keys), "1") if bound.includes_heirs else []
+        if len(found) > len({at for at, _ in found}):
             raise UnfitValue(
-                f"This would {harm}, since {bound.table.heirs[0]!r} inherits from {bound.table.name!r}. "
-                "Use PARTITION BY, or LIKE for a history, or write a handler."
+                f"Its key has or would have several rows in {bound.table.name!r}, from which {bound.table.heirs[0]!r} "
+                "inherits. Use PARTITION BY, or LIKE for a history, or write a handler."
             )
 
     def _renumbered(self, bound: BoundTable, rows: Sequence[Row]) -> list[str]:
@@ -267,7 +263,7 @@ class PostgresTarget(PostgresTransactions):
 
     def delete(self, mapping: TableMapping, keys: list[Row]) -> None:
         if keys:
-            self._refuse_twins(bound := self.bound(mapping), keys, is_written=False)
+            self._refuse_twins(bound := self.bound(mapping), keys)
             self._write([bound], Writes().delete(bound, keys))
             self._check_gone(bound, keys)
 
@@ -371,7 +367,7 @@ class PostgresTarget(PostgresTransactions):
             else:
                 self._write([bound], Writes().upsert(bound, rows, []), checks_now=False)
         for bound, rows in by_table.items():
-            self._refuse_twins(bound, map(bound.key_of, rows), is_written=True)
+            self._refuse_twins(bound, map(bound.key_of, rows))
 
     def _is_left_for_later(self, change: Change) -> bool:
         """An upsert cannot find a row that has no key, or one whose key has a passing value."""
@@ -381,7 +377,7 @@ class PostgresTarget(PostgresTransactions):
     def delete_together(self, changes: Sequence[Change]) -> None:
         writes, by_table = Writes(), self._by_table(changes)
         for bound, keys in by_table.items():
-            self._refuse_twins(bound, keys, is_written=False)
+            self._refuse_twins(bound, keys)
             writes.delete(bound, keys)
         if changes:
             self._write(list(by_table), writes, checks_now=False)

@@ -35,6 +35,7 @@ _FAULTS = {
 # Keys in a query, padded so that the statements stay cached. For a column with no index, SQLite scans the table once
 # for each of up to about a hundred keys, and builds an index for more.
 _QUERY_SIZES = (1, 8, 256, 1024, 4096)
+_RESOLVING = re.compile(r"\b(OR\s+(IGNORE|REPLACE)|REPLACE\s+INTO)\b", re.IGNORECASE)
 
 
 def _is_foreign_key_violation(error: BaseException) -> bool:
@@ -227,8 +228,26 @@ class SqliteTarget(SqlTarget):
             f"{quote(name)} = excluded.{quote(name)} COLLATE BINARY" for name in bound.clashing_key if not takes_over
         ]
         tail = f" {on_conflict(bound, updated_columns(bound), same)}"
+        if verb == "INSERT" and not bound.clashing_key and self._resolves_conflicts(bound):
+            self._update_or_insert(bound, rows, f"{head}({', '.join('?' * len(bound.columns))}){tail}")
+            return
         for values, parameters in self._in_groups(rows):
             self._execute(head + values + tail, parameters)
+
+    def _resolves_conflicts(self, bound: BoundTable) -> bool:
+        """Whether a trigger has a clause such as OR IGNORE, which an upsert's update would override with ABORT."""
+        listing = "SELECT sql FROM sqlite_master WHERE type = 'trigger' AND tbl_name = ? COLLATE NOCASE"
+        triggers = self.query(listing, [bound.table.name]) if bound.table.triggers else []
+        return any(_RESOLVING.search(sql) for (sql,) in triggers)
+
+    def _update_or_insert(self, bound: BoundTable, rows: list[Row], insert: str) -> None:
+        place = {name: f"{quote(name)} = ?{at}" for at, name in enumerate(bound.columns, 1)}
+        assignments = ", ".join(map(place.__getitem__, updated_columns(bound)))
+        is_row = " AND ".join(map(place.__getitem__, bound.key))
+        for row in rows:
+            is_there = self.query(f"SELECT ?{len(row)} FROM {bound.rows} WHERE {is_row}", row)
+            update = f"UPDATE {bound.rows} SET {assignments} WHERE {is_row}"
+            self._execute(update if is_there and assignments else insert, row)
 
     def _replace_copies(self, bound: BoundTable, rows: list[Row]) -> None:
         table, stored = quote(bound.table.name), self._storable(bound, bound.columns, rows)
