@@ -64,12 +64,18 @@ class Retry:
 
 @dataclass(frozen=True)
 class Defer:
-    """How often a missing parent is looked for. The last pause repeats. Then the message is failed until it comes."""
+    """How often a missing parent is looked for. The last pause repeats. Then the message is failed until it comes.
+
+    With `ask`, a parent that a look does not find is fetched from a source that has a former or a table for its class.
+    """
 
     attempts: int = 10
     pauses: tuple[float, ...] = (1, 2, 4, 8, 16, 32, 64, 128, 256, 300)
+    ask: bool = True
 
     def __post_init__(self) -> None:
+        if type(self.ask) is not bool:
+            raise TopologyError(f"Defer(ask=) is {brief(self.ask)}; give True or False.")
         whole_number("Defer(attempts=)", self.attempts, 1)
         object.__setattr__(self, "pauses", _checked_pauses("Defer", self.pauses))
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 
-from restante.runtime.ledger import deletes, delivered, lateness, possible_children, queueing, waiters
+from restante.runtime.ledger import deletes, delivered, lateness, possible_children, queueing, replies, waiters
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.readiness import classify, classify_heads
 from restante.runtime.ledger.records import (
@@ -17,7 +17,7 @@ from restante.runtime.ledger.records import (
     QueuedVersion,
 )
 from restante.runtime.ledger.transitions import READY
-from restante.runtime.messages.frames import DELETE, FILTERED, PUT, FrameView, ParentColumn, Version
+from restante.runtime.messages.frames import DELETE, FILTERED, PUT, FrameView, ParentColumn, Reply, Version
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.structs import Opaque, reader, replace
 from restante.runtime.scheduling.plan import Plan
@@ -54,6 +54,11 @@ def admit(ledger: Ledger, frame_id: int, frame: FrameView) -> None:
     keys, columns = frame.index
     plan, summary, ops = ledger.plan.classes[name], ledger.summary, bytes(frame.ops)
     object_ids = list(objects(ledger.plan, name, keys, source))
+    if frame.label.reply in (Reply.ABSENT, Reply.FAILED):
+        replies.take_refusals(ledger, frame_id, frame, object_ids)
+        classify(ledger)
+        return
+    superfluous = replies.superfluous(ledger, frame, object_ids)
     all_parents = list(parents(ledger.plan, columns, source, frame.count))
     if plan.cyclic:  # an object that is its own parent does not wait for itself
         all_parents = [
@@ -62,6 +67,8 @@ def admit(ledger: Ledger, frame_id: int, frame: FrameView) -> None:
         ]
     if DELETE in ops and plan.has_children and name not in summary.counted:
         deletes.start_counting(ledger, name)
+    if DELETE in ops and summary.requests:
+        summary.last_losses[name] = frame_id
     summary.last_frame_number += 1
     ledger.frames.put(summary.last_frame_number, AdmittedFrame(frame_id, frame.count, source, name))
 
@@ -78,7 +85,7 @@ def admit(ledger: Ledger, frame_id: int, frame: FrameView) -> None:
 
     # Usually a frame has only puts, each the only message of its object. Those go in without a call for each.
     heads = {}
-    if not (summary.counted or plan.holds_parents) and ops.count(PUT) == frame.count:
+    if not (summary.counted or plan.holds_parents or superfluous) and ops.count(PUT) == frame.count:
         heads = dict(zip(object_ids, map(Head, message_ids, ops, all_parents, repeat(READY))))
     is_usual = len(heads) == frame.count and not any(map(ledger.heads.get, object_ids))
     if versions and (None in versions or any(map(lateness.is_late, repeat(ledger), object_ids, versions))):
@@ -87,16 +94,16 @@ def admit(ledger: Ledger, frame_id: int, frame: FrameView) -> None:
     if is_usual:
         ledger.add_heads(name, heads)
         ledger.versions.put_all(dict(zip(message_ids, versions)))
-    elif versions:
-        for object_id, message_id, op, own, version in zip(object_ids, message_ids, ops, all_parents, versions):
-            if not _admit_version(
-                ledger, object_id, Head(message_id, op, () if op == FILTERED else own, READY), version
-            ):
-                superseded.add(object_id)
     else:
-        for object_id, message_id, op, own in zip(object_ids, message_ids, ops, all_parents):
-            _admit_one(ledger, object_id, message_id, op, () if op == FILTERED else own)
-    if frame.label.only:
+        for at, (object_id, message_id, op, own) in enumerate(zip(object_ids, message_ids, ops, all_parents)):
+            own = () if op == FILTERED else own
+            if at in superfluous:
+                ledger.supersede_late(object_id, Head(message_id, op, own, READY))
+            elif not versions:
+                _admit_one(ledger, object_id, message_id, op, own)
+            elif not _admit_version(ledger, object_id, Head(message_id, op, own, READY), versions[at]):
+                superseded.add(object_id)
+    if frame.label.only and not frame.label.reply:
         resent = [each for each, op in zip(object_ids, ops) if op == PUT and each not in superseded]
         _doubt_presence(ledger, name, resent)
     if is_usual:

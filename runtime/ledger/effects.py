@@ -15,6 +15,15 @@ class NewFailure(NamedTuple):
     note: Note
 
 
+class NewRequests(NamedTuple):
+    """A page of keys that one source is asked for."""
+
+    id: int
+    source: str
+    name: str
+    keys: list[object]
+
+
 @dataclass
 class Effects:
     # To store.
@@ -26,6 +35,7 @@ class Effects:
     memos: dict[ObjectId, bytes | None] = field(default_factory=dict)
     follow_ups: list[object] = field(default_factory=list)
     follow_ups_id: int = 0
+    requests: list[NewRequests] = field(default_factory=list)
 
     # To tell.
     workers_to_wake: set[int] = field(default_factory=set)  # by index

@@ -11,6 +11,7 @@ from restante.runtime.ledger.records import (
     PendingDelete,
     Presence,
     QueuedVersion,
+    Request,
     Waiters,
 )
 from restante.runtime.ledger.tables import Format
@@ -52,5 +53,6 @@ POSSIBLE_CHILDREN = Format[ChildrenPage, tuple[MessageRef, ...]](
 )
 VERSIONS = Format[int, Version](_numbers, reader(list[Version | None]))
 LAST_VERSIONS = Format[ObjectId, LastVersion](_object_ids, reader(list[LastVersion | None]))
+REQUESTS = Format[ObjectId, Request](_object_ids, reader(list[Request | None]))
 FRAMES = Format[int, AdmittedFrame](_numbers, reader(list[AdmittedFrame | None]))
 PAGES = Format[object, object](list, list)  # a page gets its type from the queue that reads it

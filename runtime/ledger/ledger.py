@@ -17,6 +17,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from typing import Protocol
 
 from restante.runtime.ledger import formats, transitions
+from restante.runtime.ledger.arrivals import Arrivals
 from restante.runtime.ledger.batches import Batch
 from restante.runtime.ledger.effects import Effects, NewFailure
 from restante.runtime.ledger.queues import MessagePage, ObjectPage, Queues, Timer
@@ -85,6 +86,7 @@ class Ledger:
         self.possible_children = table("strangers", formats.POSSIBLE_CHILDREN)
         self.versions = table("versions", formats.VERSIONS)  # these two are explained in lateness.py
         self.last_versions = table("last_versions", formats.LAST_VERSIONS)
+        self.requests = table("requests", formats.REQUESTS)  # by the parent that was asked for
         self.frames = table("frames", formats.FRAMES)  # by frame number
         self.pages = table("pages", formats.PAGES)  # of the queues, and of long waiter lists
 
@@ -103,7 +105,7 @@ class Ledger:
 
         # For the step in progress.
         self.now = 0.0
-        self.coming: Container[str] = ()  # the classes that have messages on their way to the ledger
+        self.arrivals: Arrivals | None = None
         self.to_classify: list[ObjectId] = []  # heads that may have to become ready, or to wait
         self.to_supersede: dict[ObjectId, None] = {}  # heads that a later version may supersede; these go first
         self.effects = Effects()
@@ -111,6 +113,11 @@ class Ledger:
         for batch in batches:
             self.open_batch(batch)
         self.effects = Effects()
+
+    @property
+    def coming(self) -> Container[str]:
+        """The classes that have messages on their way to the ledger."""
+        return self.arrivals or ()
 
     def take_effects(self) -> Effects:
         """Ends a step."""

@@ -47,6 +47,8 @@ class TimerKind(enum.IntEnum):
     SUPERSEDE = 4  # see whether a later version may supersede a stuck one by now
     POLL = 5  # ask the target whether the rows that have failed a delete are gone
     COMPARE = 6  # ask the target whether the rows of waiting messages are newer than those
+    ASK = 7  # ask again for parents whose former has failed
+    EXPIRE = 8  # repeat requests that were lost, and forget old ones
 
 
 class TimerQueue(NamedTuple):

@@ -160,6 +160,30 @@ class LastVersion(Record, frozen=True):
     row_version: Version | None = None  # that the table had, if that is what superseded the message
 
 
+class Answer(enum.IntEnum):
+    """What the sources have said of a parent. Where several answer, the highest counts."""
+
+    NONE = 0
+    ABSENT = 1
+    LEFT_OUT = 2  # by the route's filter
+    FAILED = 3
+    FETCHED = 4
+
+
+class Request(Record, array_like=False, omit_defaults=True, frozen=True):
+    """What is known about asking for one parent."""
+
+    awaited: tuple[str, ...] = ()  # the sources that have yet to answer
+    answer: Answer = Answer.NONE
+    horizon: int = 0  # the id of the newest frame in the local pool when it was last asked for
+    due: float = 0.0  # of its timer
+    failures: int = 0
+    error: str = ""  # of the last failure
+    digest: bytes = b""  # of the payload that was fetched for a handler
+    barred_by: State | None = None  # how its last message ended, if a fetch must not undo that
+    kept_until: float = 0.0  # for the sake of `digest` or `barred_by`
+
+
 class PendingDelete(Record, frozen=True):
     message_id: int
     referrers: int  # unsettled messages that came before it and refer to its object

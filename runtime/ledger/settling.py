@@ -2,7 +2,16 @@
 
 from collections.abc import Sequence
 
-from restante.runtime.ledger import deletes, delivered, filtered_parents, lateness, possible_children, waiters, waking
+from restante.runtime.ledger import (
+    deletes,
+    delivered,
+    filtered_parents,
+    lateness,
+    possible_children,
+    requests,
+    waiters,
+    waking,
+)
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.records import FOUND, Head, LastVersion
 from restante.runtime.ledger.transitions import APPLIED, PARKED, SUPERSEDED, State
@@ -27,6 +36,8 @@ def settle(ledger: Ledger, object_ids: Sequence[ObjectId], state: State) -> None
     for object_id, head in zip(object_ids, heads):
         if are_all_unusual or head.op != PUT or head.queue or head.stored_note:
             _clear_up(ledger, object_id, head, state)
+    if plan and plan.suppliers and are_all_unusual:
+        requests.note_settled(ledger, object_ids, heads, state)
     if state is not SUPERSEDED and plan and plan.has_children and plan.is_filtered:
         markers = {each: head.message_id for each, head in zip(object_ids, heads) if head.op == FILTERED}
         filtered_parents.remember(ledger, markers)

@@ -35,7 +35,7 @@ class Rules:
     def step(self, inputs: Inputs) -> Effects:
         """Changes the ledger in memory. If the effects are not committed, the ledger has to be loaded again."""
         ledger, summary = self._ledger, self._ledger.summary
-        ledger.now, ledger.coming = inputs.now, inputs.arrivals
+        ledger.now, ledger.arrivals, summary.seen_id = inputs.now, inputs.arrivals, inputs.newest_id
         was_halted, had_outage, resumes = bool(summary.halt), bool(summary.outage), summary.resumes
 
         if not self._has_replanned:
@@ -48,7 +48,6 @@ class Rules:
             reports.conclude(ledger, report)
         again = not inputs.may_dispatch or self._dispatcher.run(inputs.arrivals) or inputs.has_more_commands
         summary.busy |= again
-        summary.seen_id = inputs.newest_id
 
         effects = ledger.take_effects()
         effects.again, effects.wake_at = again, self._dispatcher.next_timer()

@@ -42,6 +42,9 @@ class Summary(Struct):
     shapes: dict[str, ClassShape] = {}  # by class, as `replanning` last saw the plan
     scopes: dict[str, bool] = {}  # by class: `per_source`, as an upgrade found it where there was no shape
     scales: dict[str, Scale] = {}  # by class: that of the versions which the ledger holds
+    requests: dict[str, int] = {}  # by class: how many objects have one
+    unanswered: dict[str, int] = {}  # of those
+    last_losses: dict[str, int] = {}  # by class: the frame id of its last delete; for ALL_CLASSES, of the last restore
     lacking: tuple[str, ...] = ()  # classes that have to arrive before others can go on
     filtered_parents: int = field(default=0, name="left_out")  # entries in the queue by which that table is trimmed
     demand: dict[str, int] = {}  # by class: the priority of a child that waits for one of its frames

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from restante.runtime.faults.backoff import backoff
 from restante.runtime.ledger import (
+    asking,
     deletes,
     filtered_parents,
     lateness,
@@ -57,7 +58,7 @@ def due_at(ledger: Ledger, queue: TimerQueue) -> float:
 
 def start_sweep(ledger: Ledger) -> None:
     """Fires the timers of all waiting messages now, for a drain. That uses none of their attempts."""
-    waiting = (queue for queue in queues(ledger) if queue.kind is not TimerKind.RETRY)
+    waiting = (queue for queue in queues(ledger) if queue.kind not in (TimerKind.RETRY, TimerKind.EXPIRE))
     ledger.summary.sweep = {queue: ledger.timers.length(queue) for queue in waiting}
 
 
@@ -82,6 +83,9 @@ def fire(ledger: Ledger, queue: TimerQueue) -> Question | None:
     if queue.kind is TimerKind.COMPARE:
         object_ids = newer_rows.worth_asking_for(ledger, due)
         return Question(object_ids, FiredTimers(queue, ())) if object_ids else None
+    if queue.kind in (TimerKind.ASK, TimerKind.EXPIRE):
+        asking.fire(ledger, queue.name, due)
+        return None
     for timer in due:
         if queue.kind is TimerKind.SUPERSEDE:
             for object_id in timer.object_ids:
@@ -177,10 +181,26 @@ def after_lookup(ledger: Ledger, batch: LookupBatch, report: Report) -> None:
     ledger.present.put_all(dict.fromkeys(found, FOUND))
     waking.wake(ledger, found)
     classify(ledger)
-    _count_attempts(ledger, queue, fired)
+    _count_attempts(ledger, queue, fired, {batch.object_ids[at] for at in report.unanswered})
 
 
-def _count_attempts(ledger: Ledger, queue: TimerQueue, fired: Sequence[Timer]) -> None:
+def _ask_sources(ledger: Ledger, name: str, fired: Sequence[Timer], unsure: Container[ObjectId]) -> None:
+    plan = ledger.plan.classes[name]
+    if plan.put.wait_budget.asks and any(ledger.plan.classes[each].suppliers for each in (name, *plan.ancestors)):
+        looks = [(timer.round, object_id, head) for timer in fired for object_id, head in _live(ledger, timer)]
+        needs = [
+            (head, parent, round_ >= asking.PATIENT_LOOKS)
+            for round_, object_id, head in looks
+            if (lacking := unmet(ledger, head))
+            and not asking.fail_if_hopeless(ledger, object_id, head, head.note, lacking)
+            for parent in lacking
+        ]
+        asking.for_parents(ledger, needs, unsure)
+
+
+def _count_attempts(
+    ledger: Ledger, queue: TimerQueue, fired: Sequence[Timer], unsure: Container[ObjectId] = ()
+) -> None:
     """Starts the next timer for each head that still waits, or gives it up."""
     name = queue.name
     if name not in ledger.plan.classes:
@@ -192,6 +212,7 @@ def _count_attempts(ledger: Ledger, queue: TimerQueue, fired: Sequence[Timer]) -
     # The check comes only after the first lookup, since a parent that was in the target already closes no cycle.
     first_time = (object_id for timer in fired if timer.round == 0 for object_id, _ in _live(ledger, timer))
     queueing.check_for_cycles(ledger, name, first_time)
+    _ask_sources(ledger, name, fired, unsure)
     again: dict[tuple[float, Timer], list[ObjectId]] = defaultdict(list)
     for timer in fired:
         is_early = Pause(timer.due, queue.pause).holds(ledger.now)  # fired by a drain
@@ -214,7 +235,12 @@ def _count_attempts(ledger: Ledger, queue: TimerQueue, fired: Sequence[Timer]) -
 
 
 def _is_coming(ledger: Ledger, object_id: ObjectId) -> bool:
-    return object_id.name in ledger.coming or ledger.heads.get(object_id) is not None
+    return object_id.name in ledger.coming or _is_on_its_way(ledger, object_id)
+
+
+def _is_on_its_way(ledger: Ledger, object_id: ObjectId) -> bool:
+    request = ledger.requests.get(object_id) if ledger.summary.unanswered else None
+    return ledger.heads.get(object_id) is not None or (request is not None and bool(request.awaited))
 
 
 def _is_unanswered(ledger: Ledger, head: Head) -> bool:
@@ -226,6 +252,8 @@ def _give_up(ledger: Ledger, object_id: ObjectId, head: Head, absent: ObjectId, 
     cause = "has been deleted" if lateness.is_gone(ledger, absent) else "has not arrived"
     if ledger.filtered_parents.get(absent):
         cause = "is left out by the route's filter"
+    elif account := asking.account_of(ledger, absent):
+        cause = account
     elif filtered_parents.may_be_forgotten(ledger, absent):
         cause += ", or was left out by the route's filter long ago"
     text = f"Its parent {absent.title} {cause} (looked for {attempts} times). It applies by itself if that comes."
@@ -247,6 +275,10 @@ def wait_for(ledger: Ledger, object_id: ObjectId, head: Head, note: Note, needed
     if needed != object_id:
         waiters.add(ledger, {needed: [object_id]})
         queueing.inherit_priority(ledger, [needed], queueing.priority_of(ledger, object_id))
+    if note.kind == Kind.MISSING_PARENT and needed != object_id and budget.asks:
+        if asking.fail_if_hopeless(ledger, object_id, head, note, [needed]):
+            return
+        asking.for_parents(ledger, [(head, needed, head.note.needs == needed)])
     if note.waits < budget.attempts:
         _rerun_later(ledger, object_id, head, note, note.waits)
         return
@@ -273,7 +305,7 @@ def _rerun_later(ledger: Ledger, object_id: ObjectId, head: Head, note: Note, ro
 def _rerun(ledger: Ledger, object_id: ObjectId, head: Head, timer: Timer) -> None:
     note = head.note
     needed = note.needs or object_id
-    if needed != object_id and ledger.heads.get(needed):  # it is on its way, so a call would be in vain
+    if needed != object_id and _is_on_its_way(ledger, needed):  # so a call would be in vain
         _rerun_later(ledger, object_id, head, note, timer.round + 1)
         ledger.to_supersede[object_id] = None
         return

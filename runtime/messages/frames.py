@@ -11,6 +11,7 @@ plus one if that is greater. A restored store can give a number out again, so ea
 tag under which numbers only ever rise. The two together name a message, whatever the clock and the backups have done.
 """
 
+import enum
 import struct
 from array import array
 from collections.abc import Iterable, Sequence
@@ -37,6 +38,15 @@ Version = int | str  # a value of a `version=` field: a whole number, or the tex
 
 _HEADER_BYTES = 21  # of each message in the columns: number (8), op (1), end (4), checksum (4) and writer (4)
 _PREFIX = struct.Struct("<BI")
+
+
+class Reply(enum.IntEnum):
+    """What a frame says of the parents that a receiver has asked for."""
+
+    NONE = 0  # it is no reply
+    FETCHED = 1
+    ABSENT = 2  # they do not exist
+    FAILED = 3  # their former has raised; each payload is the error's text
 
 
 class ParentColumn(NamedTuple):
@@ -75,7 +85,8 @@ class Label(NamedTuple):
     revision: int
     fields: tuple[str, ...]
     links: str  # a checksum of which fields the keys and parents were taken from
-    only: str = ""  # the one receiver that a resend is for
+    only: str = ""  # the one receiver that a resend or a reply is for
+    reply: int = Reply.NONE.value
 
     @property
     def stream(self) -> NodeStream:

@@ -15,6 +15,7 @@ from restante.runtime.scheduling.pool import (
     RECEIVING,
     ROUTING,
     SENDING,
+    SHARDS,
     KeyLane,
     Pool,
     Worker,
@@ -29,6 +30,8 @@ KEY_LOG_BYTES = 32 * 2**20  # folding so much holds a receiver up for some secon
 _HANDOVERS = [
     *pairwise([FORMATION, SENDING, ROUTING, RECEIVING, DEFERRAL, PROCESSING, DEFERRAL]),
     *pairwise([ROUTING, LINK, DEFERRAL, FORMATION]),
+    *pairwise([DEFERRAL, RECEIVING, FORMATION]),  # requests for parents
+    *pairwise([DEFERRAL, LINK, FORMATION]),
 ]
 
 
@@ -69,6 +72,20 @@ class Layout:
         sources = self.sources_of(receiver, name)
         return source in sources if receiver in self.remote else bool(sources)
 
+    def is_supplied(self, queue: tuple[str, str, str]) -> bool:
+        """Whether a receiver can ask a source for objects of a class."""
+        receiver, source, name = queue
+        if source not in self.sources_of(receiver, name):
+            return False
+        declared = self.app.whole.sources[source]
+        return name in declared.formers or (name in declared.tables and not declared.tables[name].is_keyless)
+
+    def asking(self, sources: Collection[str]) -> list[str]:
+        """This node's receivers that can ask any of these sources for something."""
+        queues = ((receiver, source, name) for (receiver, name), own in self._sources.items() for source in own)
+        found = (queue[0] for queue in queues if queue[1] in sources and self.is_supplied(queue))
+        return [receiver for receiver in dict.fromkeys(found) if receiver in self.app.receivers]
+
     def formation(self, source: str) -> Pool:
         declared = self.app.sources[source]
         has_work = declared.formers or declared.feed_names or declared.has_follow_ups
@@ -81,7 +98,7 @@ class Layout:
     def former(self, lane: KeyLane) -> Worker:
         """An old read must never overtake a newer change. So a table's rows are read by the worker that follows it,
         and those of a resend by the worker that empties the SQL outbox."""
-        declared, shard = self.app.sources[lane.source], lane.shard
+        declared, shard = self.app.sources[lane.source], lane.shard % SHARDS
         if lane.name in declared.tables:
             shard = declared.feed_names.index(TABLES_FEED)
         elif lane.only and OUTBOX_FEED in declared.feed_names:
@@ -188,10 +205,11 @@ class Layout:
             CallPlan(
                 in_bulk=is_table or bool(each and each.batch),
                 is_concurrent=bool(each and each.is_concurrent),
-                wait_budget=WaitBudget(policy.defer.attempts, policy.defer.pauses),
+                wait_budget=WaitBudget(policy.defer.attempts, policy.defer.pauses, policy.defer.ask),
             )
             for each, policy in zip(handlers, policies)
         )
+        suppliers = [each.source for each in routes if self.is_supplied((receiver.name, each.source.name, name))]
         return ClassPlan(
             priority=levels[name],
             revision=declared.revision,
@@ -223,6 +241,9 @@ class Layout:
             put=put,
             delete=delete,
             scale=declared.scale,
+            suppliers=tuple(source.name for source in suppliers),
+            has_former=any(name in source.formers for source in suppliers),
+            is_once=declared.once,
         )
 
 

@@ -12,6 +12,7 @@ class WaitBudget(NamedTuple):
 
     attempts: int
     pauses: tuple[float, ...]
+    asks: bool = False  # its source is asked for it too
 
 
 class CallPlan(NamedTuple):
@@ -53,6 +54,9 @@ class ClassPlan(NamedTuple):
     put: CallPlan
     delete: CallPlan
     scale: Scale | None = None  # of its `version=`
+    suppliers: tuple[str, ...] = ()  # the sources that can be asked for one of its objects
+    has_former: bool = False  # one of them answers with users' code, and not from a table
+    is_once: bool = False
 
     def calls(self, op: int) -> CallPlan:
         return self.delete if op == DELETE else self.put

@@ -8,6 +8,8 @@ from restante.runtime.messages.packing import pack
 FORMATION, SENDING, ROUTING, RECEIVING = "formation", "sending", "routing", "receiving"
 DEFERRAL, PROCESSING, LINK = "deferral", "processing", "link"
 
+SHARDS = 16  # of registered keys. It is fixed, so that a key has one lane, and one worker, even after a pool is resized
+
 
 class Worker(NamedTuple):
     stage: str
@@ -41,6 +43,17 @@ class KeyLane(NamedTuple):
 
     source: str
     name: str
-    only: str = ""  # the one receiver that a resend is for
+    only: str = ""  # the one receiver that a resend is for, or that has asked for the keys
     failures: int = 0
-    shard: int = 0
+    shard: int = 0  # a second range of them holds the keys that were asked for
+
+    @property
+    def is_requested(self) -> bool:
+        return self.shard >= SHARDS
+
+    def at_shard(self, shard: int) -> "KeyLane":
+        return self._replace(shard=shard + SHARDS * self.is_requested)
+
+
+def requested_lane(source: str, name: str, receiver: str) -> KeyLane:
+    return KeyLane(source, name, receiver, shard=SHARDS)

@@ -12,7 +12,7 @@ from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.receiving import damaged_frame
 from restante.runtime.store import local_pool, node, registered_keys
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.local_pool import ARRIVALS, FRAMES, Arrived
+from restante.runtime.store.local_pool import ARRIVALS, FRAMES, REQUESTS, Arrived
 from restante.runtime.store.records import Entry
 from restante.topology.errors import DamagedRecord
 
@@ -143,9 +143,14 @@ class PoolArrivals:
             registered = {
                 lane.name
                 for lane in registered_keys.lanes(txn)
-                if layout.is_formed(lane) and lane.source in layout.sources_of(receiver, lane.name)
+                if layout.is_formed(lane)
+                and lane.source in layout.sources_of(receiver, lane.name)
+                and lane.only in ("", receiver)
             }
-        return registered | {name for to, name in coming if to == receiver}
+        requested = {
+            name for source, name in REQUESTS.totals(self._txn) if layout.is_supplied((receiver, source, name))
+        }
+        return registered | requested | {name for to, name in coming if to == receiver}
 
     def __contains__(self, name: object) -> bool:
         return any(own == name for _, own in self.firsts) or name in self._upstream

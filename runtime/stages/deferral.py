@@ -114,6 +114,9 @@ class Deferral(Stage):
         workers = set(map(self.context.layout.processing(self._receiver).worker_for, effects.workers_to_wake))
         if effects.follow_ups and self._receiver in self.context.app.sources:
             workers.add(Worker(FORMATION, self._receiver, 0))
+        for source in {page.source for page in effects.requests}:
+            pool = self.context.layout.receiving if source in self.context.app.sources else self.context.layout.link
+            workers.add(pool.worker_for(self._receiver))
         return workers
 
     def finish(self) -> None:

@@ -12,9 +12,11 @@ from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.scheduling.mailbox import Rank
 from restante.runtime.scheduling.pool import Worker
 from restante.runtime.scheduling.streams import Cursor, Fit, Stream, fit, repeated
+from restante.runtime.stages import requests
 from restante.runtime.stages.base import LaneStage
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.departures import Departure, in_acceptance_order, sharing_keys
+from restante.runtime.stages.requests import Requests
 from restante.runtime.stages.sending import MESSAGES_A_STEP
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.lmdb_file import Txn
@@ -242,6 +244,10 @@ class Receiving(LaneStage):
         self._stored: list[Departure] = []
         self._groups: dict[Queue, list[Queue]] = {}  # by the queue whose turn it is
         self._is_aligned = False
+        asking = context.layout.asking(context.app.sources)
+        self._requests = requests.Watch(
+            context, [each for each in asking if context.layout.receiving.worker_for(each) == worker]
+        )
 
     def _align(self) -> None:
         context, layout = self.context, self.context.layout
@@ -259,7 +265,7 @@ class Receiving(LaneStage):
             context.folder.ring(layout.deferral(receiver))
         self._is_aligned = True
 
-    def lanes(self) -> Mapping[Queue, Rank]:
+    def lanes(self) -> Mapping[Queue | Requests, Rank]:
         if not self._is_aligned:
             self._align()
         self.finish()  # one step after storing, so that the deferral actor does not wait for it
@@ -271,9 +277,15 @@ class Receiving(LaneStage):
                 (next(in_acceptance_order(txn, layout, group), None), group) for group in sharing_keys(layout, own)
             )
             self._groups = {first.queue: group for first, group in firsts if first}
-        return {queue: layout.rank(queue.name) for queue in self._groups}
+        lanes: dict[Queue | Requests, Rank] = {queue: layout.rank(queue.name) for queue in self._groups}
+        for each in self._requests.waiting(is_busy=bool(lanes)):
+            if each.queue.source in self.context.app.sources or not layout.is_supplied(each.queue):
+                lanes[each] = layout.rank(each.queue.name)
+        return lanes
 
-    def work(self, lane: Queue) -> Iterable[Worker]:
+    def work(self, lane: Queue | Requests) -> Iterable[Worker]:
+        if isinstance(lane, Requests):
+            return requests.hand_over(self.context, lane.queue)
         receiver, room = lane.receiver, min(_BYTES_A_STEP, self.context.app.max_bytes // 4)
         with self.context.node.read() as txn:
             offered = in_acceptance_order(txn, self.context.layout, self._groups[lane])

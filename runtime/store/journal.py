@@ -27,6 +27,7 @@ from restante.runtime.store.local_pool import (
     LEDGER,
     MEMOS,
     META,
+    REQUESTS,
     BatchKey,
 )
 from restante.runtime.store.records import Entry
@@ -110,6 +111,8 @@ class Journal:
             MEMOS.put_all(txn, effects.memos.items())
         if effects.follow_ups:
             FOLLOW_UPS.append(txn, "", [Entry(effects.follow_ups_id, len(effects.follow_ups), effects.follow_ups)])
+        for page in effects.requests:
+            REQUESTS.append(txn, (page.source, page.name), [Entry(page.id, len(page.keys), page.keys)])
         META.put(txn, "summary", self.ledger.summary)
         self._stored_summary = pack_plain(self.ledger.summary)
 

@@ -32,10 +32,11 @@ COMMANDS = Lanes("commands")
 BATCHES = Records("batches", is_plain=True)  # by BatchKey
 MEMOS = Records("memos")  # by object: what a handler remembered. Workers read it, so it is not in the journal.
 FOLLOW_UPS = Lanes("follow_ups")  # stored drafts, until formation has moved them to the outbox
+REQUESTS = Lanes("requests")  # by source and class: the keys of missing parents, until their source has them
 TRACED = Records("traced")  # by message: the trace of one that is unsettled, and its present wait
 JOURNAL = Records("journal")
 _LEDGER_TABLES = "heads later present left_out failed waiters wanted referrers doomed late strangers frames pages"
-_LEDGER_TABLES += " versions last_versions"
+_LEDGER_TABLES += " versions last_versions requests"
 LEDGER = {name: Records(f"ledger.{name}", is_plain=True) for name in _LEDGER_TABLES.split()}
 
 REPORTS = Records("reports", is_plain=True)  # by batch id
@@ -84,7 +85,7 @@ AUDIT_WANTED = "audit wanted"  # in META, until the first worker has read the re
 
 POOL_TABLES = [
     *table_names(META, FRAMES, KEPT, ARRIVALS, ADMITTED, CURSORS, WRITERS, ANNOUNCED, DUPLICATES, COMMANDS),
-    *table_names(BATCHES, MEMOS, FOLLOW_UPS, TRACED, JOURNAL, *LEDGER.values()),
+    *table_names(BATCHES, MEMOS, FOLLOW_UPS, REQUESTS, TRACED, JOURNAL, *LEDGER.values()),
 ]
 REPORT_TABLES = table_names(REPORTS, CRASH_REPORTS)
 

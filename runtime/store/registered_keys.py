@@ -8,12 +8,11 @@ from zlib import crc32
 from restante.runtime.messages.frames import Key
 from restante.runtime.messages.packing import packer
 from restante.runtime.messages.trace_marks import Mark
-from restante.runtime.scheduling.pool import KeyLane
+from restante.runtime.scheduling.pool import SHARDS, KeyLane
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import REGISTERED, RESENDS, next_numbers
 from restante.runtime.store.records import Entry
 
-SHARDS = 16  # fixed, so that a key has one lane, and so one worker, even after the pool is resized
 _KEYS_AN_ENTRY = 256
 
 
@@ -42,7 +41,7 @@ def register(
         pages = [own[start : start + _KEYS_AN_ENTRY] for start in range(0, len(own), _KEYS_AN_ENTRY)]
         numbers = next_numbers(txn, len(pages), now)
         entries = [Entry(number, len(page), Registered(due, page, origin)) for number, page in zip(numbers, pages)]
-        REGISTERED.append(txn, lane._replace(shard=shard), entries)
+        REGISTERED.append(txn, lane.at_shard(shard), entries)
     if lane.only and keys:
         RESENDS.put(txn, (lane.source, lane.name), True)
-    return [lane._replace(shard=shard) for shard in shards]
+    return list(map(lane.at_shard, shards))

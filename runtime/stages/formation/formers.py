@@ -2,7 +2,8 @@
 
 A resend also races with programs that publish directly. While it lasts the outbox notes their keys, and a state that
 was read before such a message came is dropped: the message goes to every receiver, and is at least as new. With
-`version=` it may be older, so there the key is formed again.
+`version=` it may be older, so there the key is formed again. The keys that a receiver has asked for are a resend too,
+except that a failure goes back to that receiver, which asks again.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,12 +16,13 @@ from restante.runtime.faults.halving import isolating
 from restante.runtime.faults.logs import log
 from restante.runtime.faults.text import error_line, error_trace
 from restante.runtime.messages.drafts import Draft, Drafter
-from restante.runtime.messages.frames import Key
+from restante.runtime.messages.frames import Key, Reply
 from restante.runtime.ports.source import States, Undecodable
 from restante.runtime.processes.heartbeat import Call, Heartbeat
 from restante.runtime.scheduling.pauses import Pause
 from restante.runtime.scheduling.pool import KeyLane, Worker
 from restante.runtime.stages.context import NodeContext
+from restante.runtime.stages.formation import replies
 from restante.runtime.store import node, registered_keys, unformed
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import REGISTERED, RESENDS, TOUCHED, UNFORMED
@@ -40,7 +42,12 @@ class Task(NamedTuple):
     """Registered keys that are formed together."""
 
     name: str  # their class
-    only: str  # the one receiver that a resend is for
+    only: str  # the one receiver that a resend is for, or that has asked for the keys
+    is_requested: bool
+
+    @classmethod
+    def of(cls, lane: KeyLane) -> "Task":
+        return cls(lane.name, lane.only, lane.is_requested)
 
 
 class _Page(NamedTuple):
@@ -82,50 +89,53 @@ class Formers:
     def due(self, txn: Txn) -> dict[Task, float]:
         """When each class that has registered keys is next to be formed. A resend takes parents first."""
         lanes, depth = self._lanes(txn), self._context.layout.lineage.depth
-        resent = {(lane.only, depth(lane.name)) for lane in lanes if lane.only and not lane.failures}
+        resent = {
+            (lane.only, depth(lane.name)) for lane in lanes if lane.only and not (lane.failures or lane.is_requested)
+        }
         due: dict[Task, float] = {}
         now = self._context.clock()
         for lane in self._own(lanes):
             when = _pause_of(next(REGISTERED.entries(txn, lane))).ends(now) if lane.failures else 0
-            if any(only == lane.only and level < depth(lane.name) for only, level in resent):
+            if not lane.is_requested and any(only == lane.only and level < depth(lane.name) for only, level in resent):
                 when = now + _SECONDS_A_STEP
-            when, task = max(when, self.pauses.get(lane.name, Pause()).ends(now)), Task(lane.name, lane.only)
+            when, task = max(when, self.pauses.get(lane.name, Pause()).ends(now)), Task.of(lane)
             due[task] = min(when, due.get(task, when))
         return due
 
     def run(self, task: Task) -> set[str]:
         """Forms some of a task's keys. Their messages are stored, and the keys removed, in one commit."""
-        (name, only), now = task, self._context.clock()
+        (name, only, is_requested), now = task, self._context.clock()
         with self._context.node.read() as txn:
-            lanes = [lane for lane in self._own(self._lanes(txn)) if (lane.name, lane.only) == task]
+            lanes = [lane for lane in self._own(self._lanes(txn)) if Task.of(lane) == task]
             share = _KEYS_A_STEP // len(lanes)
             pages = [_Page.of(lane, entry) for lane in lanes for entry in REGISTERED.first(txn, lane, share)]
             read_after = node.last_number(txn)
         due = (page for page in pages if not _pause_of(page.entry).holds(now))
         taken = sorted(due, key=lambda page: page.entry.number)
         try:
-            states = self._call(name, taken)
+            states = self._call(task, taken)
         finally:
             self._heartbeat.beat()
         if (formed := self.catch_up() if only else set()) is None:
             self.pauses[name] = Pause.of(1, now)
             return set()
-        drafts = self.draft(name, states)
+        drafts = self._draft_fetched(name, states) if is_requested else self.draft(name, states)
         _continue_traces(drafts, taken)
         with self._context.node.write() as txn:
             if only:
                 touched = {
                     key for entry in TOUCHED.entries(txn, (self._source, name), read_after) for key in entry.value
                 }
-                drafts = _for_resend(drafts, only, touched)
+                drafts = _for_resend(drafts, task, touched)
                 if self._context.app.classes[name].version:
                     states = {key: state for key, state in states.items() if key not in touched}
             self.outbox.append(txn, drafts, now)
             self._unregister(txn, name, taken, states)
         return formed | {name}
 
-    def _call(self, name: str, taken: Sequence[_Page]) -> States:
+    def _call(self, task: Task, taken: Sequence[_Page]) -> States:
         """Calls the former for each key, until the step's time is up or the source is unavailable."""
+        name = task.name
         codec, former, clock = self._context.codecs[name], self._formers[name], self._context.clock
         states: States = {}
         time_slice = Pause.of(_SECONDS_A_STEP, clock())
@@ -141,7 +151,7 @@ class Formers:
                 self._heartbeat.enter(entry.number, at, at, TIMEOUT)
                 try:
                     made = calling.call(former, typed := typed_keys[at] if typed_keys else codec.typed_keys([key])[0])
-                    if made is DELETED and codec.declared.version:
+                    if made is DELETED and codec.declared.version and not task.is_requested:
                         raise InvalidMessage(f"DELETED has no version; return Deletion({name}, key, version=...).")
                     is_deletion = type(made) is Deletion and made.cls in (name, codec.declared.cls)
                     if not (made is DELETED or is_deletion or type(made) is codec.declared.cls):
@@ -150,7 +160,8 @@ class Formers:
                 except BaseException as raised:
                     if isinstance(error := calling.failure(raised), Unavailable):
                         self.pauses[name] = Pause.asked(error, 1, clock())
-                        return states
+                        unread = (key for page in taken for key in page.registered.keys) if task.is_requested else ()
+                        return dict.fromkeys(unread, error) | states
                     states[key] = error
                 if not time_slice.holds(clock()):
                     return states
@@ -162,6 +173,12 @@ class Formers:
         if _any_failed(states) or NoneType in set(map(type, states.values())):
             keys = [key for key, state in states.items() if not isinstance(state, BaseException | None)]
         return self._draft(name, keys, states)
+
+    def _draft_fetched(self, name: str, states: States) -> list[Draft]:
+        found = {key: state for key, state in states.items() if type(state) is not Deletion}
+        drafts = self.draft(name, found)
+        states.update(found)
+        return drafts
 
     def _draft(self, name: str, keys: list[Key], states: States) -> list[Draft]:
         def attempt(some: Sequence[Key]) -> list[Draft]:
@@ -186,11 +203,28 @@ class Formers:
                 if left:
                     REGISTERED.append(txn, lane, [Entry(entry.number, len(left), registered._replace(keys=left))])
                 lanes.update(dict.fromkeys(keys, lane))
-        self.record(txn, name, states, lanes)
+        if taken and taken[0].lane.is_requested:
+            self._refuse(txn, taken[0].lane, states)
+        else:
+            self.record(txn, name, states, lanes)
         is_resend = bool(taken and taken[0].lane.only)
         if is_resend and not any(lane.only and lane.name == name for lane in self._lanes(txn)):
             RESENDS.put(txn, (self._source, name), None)
             TOUCHED.clear(txn, (self._source, name))
+
+    def _refuse(self, txn: Txn, lane: KeyLane, states: States) -> None:
+        """Tells a receiver which of the parents that it has asked for it does not get, and why."""
+        context, errors = self._context, {key: each for key, each in states.items() if isinstance(each, BaseException)}
+        for route in context.app.routes_of(lane.source, lane.name):
+            if route.receiver.name == lane.only:
+                self.outbox.append(txn, replies.refusals(context.codecs[lane.name], route, states), context.clock())
+        if errors:
+            key, error = next(iter(errors.items()))
+            others = f" and {len(errors) - 1:,} more" * (len(errors) > 1)
+            is_explained = isinstance(error, Unavailable | Reject | InvalidMessage)
+            detail = error_line(error) if is_explained else error_trace(error).rstrip()
+            title = Address(lane.source, lane.name, key).object_id.title
+            log.warning("%s%s could not be fetched from %r for %r: %s", title, others, lane.source, lane.only, detail)
 
     def record(self, txn: Txn, name: str, states: States, lanes: Mapping[Key, KeyLane]) -> None:
         """Retries or sets aside each key that failed, and clears the failures of those that did not."""
@@ -239,11 +273,11 @@ class Formers:
                     self._unregister(txn, lane.name, [page], states)
 
 
-def _for_resend(drafts: list[Draft], receiver: str, touched: set[Key]) -> list[Draft]:
+def _for_resend(drafts: list[Draft], task: Task, touched: set[Key]) -> list[Draft]:
     """Addresses drafts to the resend's receiver, without the keys that were published since they were read."""
     frames = [frame.select([at for at, key in enumerate(frame.keys) if key not in touched]) for frame, *_ in drafts]
     for frame in frames:
-        frame.label = frame.label._replace(only=receiver)
+        frame.label = frame.label._replace(only=task.only, reply=Reply.FETCHED if task.is_requested else Reply.NONE)
     return [Draft(frame, range(len(frame)), None) for frame in frames]
 
 

@@ -6,7 +6,7 @@ The codes and the order of the fields are the wire format, which other releases 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from restante.runtime.messages.frames import NodeStream
+from restante.runtime.messages.frames import Key, NodeStream
 from restante.runtime.messages.packing import Buffer
 from restante.runtime.scheduling.streams import Stream
 from restante.runtime.store.node import PeerBacklog
@@ -69,8 +69,24 @@ class NumbersUsed(NamedTuple):
     number: int
 
 
-Packet = Frames | Confirmation | Alive | Finished | NumbersUsed
-KINDS: Mapping[int, type[Packet]] = {0: Frames, 1: Confirmation, 2: Alive, 3: Finished, 4: NumbersUsed}
+class Requests(NamedTuple):
+    """Asks a source for missing parents. The replies come as frames."""
+
+    queue: tuple[str, str, str]  # the receiver, the source and the class
+    pages: Sequence[tuple[int, Sequence[Key]]]  # each with its id
+
+
+class RequestsTaken(NamedTuple):
+    """The answer to `Requests`, once they are on the disk of the source's node."""
+
+    queue: tuple[str, str, str]
+    page_ids: Sequence[int]
+
+
+Packet = Frames | Confirmation | Alive | Finished | NumbersUsed | Requests | RequestsTaken
+KINDS: Mapping[int, type[Packet]] = dict(
+    enumerate([Frames, Confirmation, Alive, Finished, NumbersUsed, Requests, RequestsTaken])
+)
 
 
 def message_name(writer: int, number: int) -> int:

@@ -23,7 +23,7 @@ HEARTBEAT_SECONDS = 1.0
 SILENT_SECONDS = 5.0  # a node that has not been heard for this long counts as away
 _WINDOW_BYTES = 4 * 2**20  # an urgent frame waits behind no more than this for each queue
 _WINDOW_PACKETS = 16
-_RESEND_PAUSES = (2.0, 4.0, 8.0, 16.0, 30.0)  # they grow so that a slow line is not flooded
+RESEND_PAUSES = (2.0, 4.0, 8.0, 16.0, 30.0)  # they grow so that a slow line is not flooded
 _PARTIAL_PACKETS = 4
 
 
@@ -70,7 +70,7 @@ class Window:
     def is_overdue(self, now: float, reachable_since: float) -> bool:
         """Whether a confirmation should have come. Time counts only while the other node can be reached."""
         since = max(self._waiting_since, reachable_since)
-        return self.is_awaiting and now > since + backoff(_RESEND_PAUSES, self._resends)
+        return self.is_awaiting and now > since + backoff(RESEND_PAUSES, self._resends)
 
     @property
     def is_ignored(self) -> bool:

@@ -1,7 +1,7 @@
 """The link: carries queues to the receivers on other nodes, and does the receiving for what those nodes send here.
 
 This module runs the steps and the heartbeat, and hands each packet to its part: `Outbound` sends frames, `Inbound`
-stores them, and `Peers` tracks the other nodes. `protocol.py` states the invariants.
+stores them, `Asking` carries requests for parents, and `Peers` tracks the other nodes. `protocol.py` has the rules.
 """
 
 from collections import Counter
@@ -14,12 +14,14 @@ from restante.runtime.scheduling.pool import Worker
 from restante.runtime.stages.base import LaneStage, StepResult
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.link import packets
+from restante.runtime.stages.link.asking import Asking
 from restante.runtime.stages.link.inbound import Inbound
 from restante.runtime.stages.link.outbound import Outbound
 from restante.runtime.stages.link.peers import Peers
 from restante.runtime.stages.link.protocol import HEARTBEAT_SECONDS
 from restante.runtime.stages.link.wire import Wire
-from restante.runtime.store import node
+from restante.runtime.stages.requests import Requests
+from restante.runtime.store import node, registered_keys
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import META, PEERS, Peer, PeerBacklog, Queue
 from restante.topology.errors import StoreError
@@ -34,6 +36,8 @@ class Link(LaneStage):
         self._wire = Wire(self._bus)
         self._outbound = Outbound(context, self._wire)
         self._inbound = Inbound(context, self._wire)
+        self._asking = Asking(context, self._wire)
+        self._to_wake: set[Worker] = set()
         self._started_at = self._stepped_at = context.clock()
         self._peers = Peers(self._started_at)
         self._next_beat_at, self._beats = 0.0, 0
@@ -55,15 +59,22 @@ class Link(LaneStage):
             self._beat(now)
         sent = super().step()
         wake_at = min(sent.wake_at or self._next_beat_at, self._next_beat_at)
-        return StepResult(sent.again or bool(arrived), self._inbound.pop_workers_to_wake(), wake_at)
+        to_wake, self._to_wake = self._to_wake | self._inbound.pop_workers_to_wake(), set()
+        return StepResult(sent.again or bool(arrived), to_wake, wake_at)
 
-    def lanes(self) -> Mapping[Queue, Rank]:
+    def lanes(self) -> Mapping[Queue | Requests, Rank]:
         if self._bus.problem:
             return {}
-        return {queue: self.context.layout.rank(queue.name) for queue in self._outbound.ready_queues()}
+        rank = self.context.layout.rank
+        lanes: dict[Queue | Requests, Rank] = {queue: rank(queue.name) for queue in self._outbound.ready_queues()}
+        lanes.update({each: rank(each.queue.name) for each in self._asking.ready(is_busy=bool(lanes))})
+        return lanes
 
-    def work(self, lane: Queue) -> Iterable[Worker]:
-        self._outbound.send_frames(lane)
+    def work(self, lane: Queue | Requests) -> Iterable[Worker]:
+        if isinstance(lane, Requests):
+            self._asking.offer(lane.queue)
+        else:
+            self._outbound.send_frames(lane)
         return ()
 
     def watched(self) -> list[int]:
@@ -104,10 +115,17 @@ class Link(LaneStage):
             case packets.Alive():
                 if self._peers.note_heartbeat(sender, packet.backlog, self.context.clock()):
                     self._outbound.reset_backoff(sender)
+                    self._asking.reset_backoff(sender)
             case packets.Finished():
                 self._inbound.take_finished(sender, packet)
             case packets.NumbersUsed():
                 self._outbound.skip_numbers(packet)
+            case packets.Requests():
+                self._peers.note_traffic(self.context.clock())
+                self._to_wake |= self._asking.take_requests(sender, packet)
+            case packets.RequestsTaken():
+                self._peers.note_traffic(self.context.clock())
+                self._asking.take_confirmation(sender, packet)
 
     def _take_confirmation(self, sender: str, confirmation: packets.Confirmation) -> None:
         if (queue := self._outbound.queue_of(sender, confirmation)) is None:
@@ -136,9 +154,9 @@ class Link(LaneStage):
         self._owed = [peer for peer, backlog in backlogs.items() if backlog]
 
         self._outbound.resend_overdue(now, self._peers.reachable_since)
-        if self._peers.check_starved(self._owed, now):
+        if self._peers.check_starved(owed := self._owed + self._asking.asked_peers(), now):
             self._bus.reset()
-        self._peers.update_problem(self._owed, self._outbound.ignoring_peers(), now)
+        self._peers.update_problem(owed, self._outbound.ignoring_peers() + self._asking.asked_peers(at_least=4), now)
 
         changes = self._peers.changes(stored)
         is_drained = is_draining and self._peers.are_drained(layout.other_nodes, drain, now) and self._bus.is_empty()
@@ -155,4 +173,7 @@ class Link(LaneStage):
         for each in node.backlogs(txn, layout.routes):
             if each.receiver in layout.remote and layout.is_carried((each.receiver, each.source, each.name)):
                 backlogs[layout.remote[each.receiver]][each.receiver, each.name] += each.messages
+        for lane, count in registered_keys.lanes(txn).items():
+            if lane.is_requested and lane.only in layout.remote and layout.is_supplied((lane.only, *lane[:2])):
+                backlogs[layout.remote[lane.only]][lane.only, lane.name] += count
         return backlogs
