@@ -14,7 +14,17 @@ from restante.connectors.sql.schema import Column, Exclusion, find_name, listed
 from restante.connectors.sql.table_reader import TableReader
 from restante.connectors.sql.target_base import TargetBase
 from restante.runtime.faults.halving import halves
-from restante.runtime.ports.target import Change, Fault, KeyClash, Obstacle, Row, Target, UnfitValue, WrongParent
+from restante.runtime.ports.target import (
+    AbsentParent,
+    Change,
+    Fault,
+    KeyClash,
+    Obstacle,
+    Row,
+    Target,
+    UnfitValue,
+    WrongParent,
+)
 from restante.topology.databases import Database, quote
 from restante.topology.tables import Join, TableMapping
 
@@ -247,6 +257,21 @@ class SqlTarget(TargetBase):
         for reference in references:
             is_referred = f"WHERE EXISTS (SELECT 1 FROM {reference.table} AS c WHERE {reference.match})"
             found.update({at: reference.table for at, _ in self.select_by(parent, parent.key, keys, "1", is_referred)})
+        return found
+
+    def absent_parents(self, mapping: TableMapping, row: Row) -> list[AbsentParent]:
+        bound, found = self.bound(mapping), []
+        mapped, values = (
+            {self.bound(each).table.name for each in self.receiver.tables.values()},
+            dict(zip(bound.columns, row)),
+        )
+        for key in bound.table.foreign_keys:
+            parent, own = (self._tables or {}).get(key.parent), [values.get(name) for name in key.columns]
+            if parent and key.parent not in mapped and None not in own:
+                fresh, parameters = self.one_row(bound, row)
+                match = Reference(bound.rows, key.columns, key.parent_columns).match
+                if not self.query(f"SELECT 1 FROM ({fresh}) AS c JOIN {parent.sql} AS t ON {match}", parameters):
+                    found.append(AbsentParent(key.parent, key.parent_columns, own))
         return found
 
     def holders(self, mapping: TableMapping, row: Row) -> list[Obstacle]:

@@ -3,6 +3,7 @@
 import os
 import shlex
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -15,6 +16,7 @@ from restante.cli import foreground
 from restante.cli.output import FAILURE, UNSETTLED, complain, counted, duration, say, say_list
 from restante.connectors.opening import install_capture
 from restante.connectors.sql.reader import Altered
+from restante.runtime.ledger.records import Kind
 from restante.runtime.operations.review import Review, Selection
 from restante.runtime.operations.status import Status, StatusReader
 from restante.syncing import mirror, sequences
@@ -25,6 +27,8 @@ from restante.syncing.retention import retained_bytes
 from restante.syncing.survey import Survey
 from restante.topology.app import Topology
 from restante.topology.errors import RestanteError
+
+_MOST_CAUSES = 10
 
 
 class SyncRun:
@@ -81,6 +85,14 @@ class SyncRun:
         subjects = {text.lstrip(digits): text for text in left_out}  # a count that grows is no news
         say_list("Left out:", [text for subject, text in subjects.items() if subject not in self._left_out])
         self._left_out.update(subjects)
+
+    @staticmethod
+    def _tell_missing(app: Topology) -> None:
+        failures = Review(wiring.context_of(app)).failures(Selection([mirror.TARGET]))
+        causes = Counter(each.error for each in failures if each.kind in (Kind.MISSING_ROW, Kind.MISSING_PARENT))
+        shown = [f"{counted(count, 'row')}: {text}" for text, count in causes.most_common(_MOST_CAUSES)]
+        more = [f"and {len(causes) - len(shown):,} more"] * (len(causes) > len(shown))
+        say_list("Not copied, for want of a parent:", shown + more)
 
     def _begin(self, spec: Spec) -> tuple[Spec, Topology]:
         pair = self._pair
@@ -160,6 +172,8 @@ class SyncRun:
         tables, seconds = counted(len(spec.tables), "table"), time.monotonic() - self._began
         say(f"Copied {rows} of {tables} in {duration(seconds)}, with foreign keys enforced.")
         self._tell_left_out(plan)
+        if status.total("failed"):
+            self._tell_missing(app)
         for text in filter(None, [*status.problems, foreground.left_over(status, self.folder_name)]):
             say(text)
         if (spec.follows or status.problems) and survey.has_other_columns():

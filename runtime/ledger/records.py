@@ -39,6 +39,7 @@ class Kind(enum.StrEnum):
     """The kinds of failure that Restante names itself. Any other kind is the class of a handler's exception."""
 
     MISSING_PARENT = "MissingParent"
+    MISSING_ROW = "MissingRow"  # of a table that no class is written to
     BLOCKED = "Blocked"  # by another row of the target
     LOCKED = "Locked"
     CYCLE = "Cycle"

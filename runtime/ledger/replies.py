@@ -8,13 +8,14 @@ import hashlib
 import math
 from collections.abc import Sequence
 
-from restante.runtime.ledger import asking, requests
+from restante.runtime.ledger import asking, lateness, requests
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.records import AdmittedFrame, Answer, Request
 from restante.runtime.ledger.summary import ALL_CLASSES
 from restante.runtime.ledger.transitions import FAILED
 from restante.runtime.messages.frames import FILTERED, PUT, UNDECIDED, FrameView, Reply
 from restante.runtime.messages.object_ids import ObjectId
+from restante.runtime.messages.scales import is_older
 from restante.runtime.messages.structs import replace
 
 
@@ -74,10 +75,8 @@ def _take_fetched(ledger: Ledger, frame: FrameView, object_ids: Sequence[ObjectI
         if not request or object_id in answered:
             unwanted.add(at)
             continue
-        # Where several sources answer, only versions can tell that a later answer is the better one.
-        may_be_newer = plan.scale and ledger.requests.require(object_id).answer is Answer.FETCHED
         is_lacking = ledger.heads.get(object_id) is None and ledger.present.get(object_id) is None
-        if request.barred_by is not None or not (is_lacking or may_be_newer):
+        if request.barred_by is not None or not (is_lacking or _is_better(ledger, frame, at, object_id)):
             unwanted.add(at)
         elif op != FILTERED and not plan.is_table:
             kept_until = math.inf if plan.is_once else ledger.now + requests.DAY
@@ -85,6 +84,14 @@ def _take_fetched(ledger: Ledger, frame: FrameView, object_ids: Sequence[ObjectI
         answered[object_id] = replace(request, error="") if request.error else request
     _store(ledger, name, answered)
     return unwanted
+
+
+def _is_better(ledger: Ledger, frame: FrameView, at: int, object_id: ObjectId) -> bool:
+    """Where several sources answer, only versions can tell that a later answer should follow an earlier one."""
+    if not frame.versions or ledger.requests.require(object_id).answer is not Answer.FETCHED:
+        return False
+    own, first = frame.versions.versions[at], lateness.newest(ledger, object_id)
+    return own is not None and first is not None and is_older(first, own)
 
 
 def _is_echo(ledger: Ledger, frame: FrameView, at: int, object_id: ObjectId, request: Request) -> bool:

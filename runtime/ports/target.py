@@ -34,6 +34,12 @@ class KeyClash(Exception):
     """The target has a row under a key that it takes for this one's, and the source does not."""
 
 
+class AbsentParent(NamedTuple):
+    table: str
+    columns: Sequence[str]
+    values: Row
+
+
 class Obstacle(NamedTuple):
     """A row that has to change before a message can be applied."""
 
@@ -125,6 +131,9 @@ class Target(Protocol):
 
     def unmapped_referrers(self, mapping: TableMapping, keys: Sequence[Row], *, to_delete: bool) -> dict[int, str]:
         """By the position of each key, a table with no mapping in which a foreign key refers to that row."""
+
+    def absent_parents(self, mapping: TableMapping, row: Row) -> list[AbsentParent]:
+        """The rows that this one refers to in tables with no mapping, and that are not there."""
 
     def holders(self, mapping: TableMapping, row: Row) -> list[Obstacle]:
         """Other rows that have one of this row's unique values."""

@@ -335,7 +335,7 @@ class Account:
     version: int
 
 
-@pytest.mark.parametrize("versions", [(1, 2), (2, 1), (None, 2), (2, None), (None, None)])
+@pytest.mark.parametrize("versions", [(1, 2), (2, 1), (2, 2), (None, 2), (2, None), (None, None)])
 def test_of_several_sources_the_newest_version_counts(versions):
     app = Topology("shop")
     app.message(key="id", version="version")(Account)
@@ -349,7 +349,8 @@ def test_of_several_sources_the_newest_version_counts(versions):
         harness.publish(Invoice(1, 7), source="erp")
         harness.drain()
         if any(versions):
-            assert [each for each in seen if isinstance(each, Account)][-1] == Account(7, 2) and Invoice(1, 7) in seen
+            assert [each for each in seen if isinstance(each, Account)][-1] == Account(7, 2)
+            assert seen.count(Account(7, 2)) == seen.count(Invoice(1, 7)) == 1
         else:
             assert "does not exist at its source 'erp' or 'web'" in harness.failures()[0].error
 

@@ -21,6 +21,7 @@ from restante.runtime.stages.processing.referrers import (
     object_of,
 )
 from restante.runtime.stages.processing.worker_context import WorkerContext
+from restante.topology.errors import brief
 from restante.topology.tables import TableMapping
 
 _WATCHED = 32  # of the other members of a refused cycle, by each
@@ -156,7 +157,30 @@ class TableJob(Job):
         self.context.on_error(error)
         # Another row may be about to change what a constraint objects to.
         retry = None if fault is Fault.REFUSED else self.worker_context.receiver.policy.retry_for(error)
-        return Raised(self.concealed(error_line(error), position), type(error).__name__, budget=budget_of(retry))
+        text, kind = error_line(error), type(error).__name__
+        if fault is Fault.REFERENCE and batch.op == PUT and (absent := self._absent_rows(position)):
+            text, kind = absent, Kind.MISSING_ROW
+        return Raised(self.concealed(text, position), kind, budget=budget_of(retry))
+
+    def _absent_rows(self, at: int) -> str:
+        """Names the parents that the target lacks, and that no message could bring. It is empty if there are none."""
+        target, mapping = self._target, self._mapping(at)
+        target.savepoint()
+        try:
+            absent = target.absent_parents(mapping, self.values[at])
+        except Exception as error:
+            if target.fault(error) is Fault.OUTAGE:
+                raise
+            absent = []  # a foreign key needs no right to read its parent
+        target.undo()
+        if not absent:
+            return ""
+        rows = (
+            f"{each.table} with " + " and ".join(f"{name} = {brief(value)}" for name, value in zip(*each[1:]))
+            for each in absent
+        )
+        way_out = "Add that table to the sync, or insert the row" if mapping.mirror else "Insert that row"
+        return f"The target lacks its parent, the row of {', and that of '.join(rows)}. {way_out}, and retry."
 
     def _missing_reference(self, at: int) -> Outcome | None:
         codecs, own = self.context.codecs, self.batch.object_ids[at]
