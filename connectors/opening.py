@@ -7,6 +7,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from restante.connectors.calendars import Calendars
 from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.capture.base import Capture, log_name
 from restante.connectors.sql.capture.source_tables import bind
@@ -86,7 +87,7 @@ def _is_sync(end: Source | Receiver) -> bool:
 
 
 class SourceConnections:
-    """A source's tables, outbox and brokers. Each connects on its first use, so only in the worker that pulls it."""
+    """A source's built-in feeds. Each connects on its first use, so only in the worker that pulls it."""
 
     def __init__(self, source: Source, context: NodeContext) -> None:
         codecs = context.codecs
@@ -141,6 +142,8 @@ class SourceConnections:
             listening = Listening(consumer, name, listener, Drafter(codecs, source.name), context.node)
             self._consumers[name] = consumer
             self.feeds[name] = Feed(listening.pull, 1, consumer.has_caught_up, listener.broker.kind == RABBITMQ)
+        self._calendars = Calendars(context, source)
+        self.feeds |= self._calendars.feeds
 
     def _open(self, database: Database, *, writable: bool = False) -> SqlReader:
         self._readers.append(reader := open_reader(database, writable=writable))
@@ -153,7 +156,7 @@ class SourceConnections:
         return [descriptor for each in self._announcing().values() for descriptor in each.watched()]
 
     def news(self) -> list[str]:
-        return [name for name, each in self._announcing().items() if each.has_news()]
+        return [name for name, each in self._announcing().items() if each.has_news()] + self._calendars.news()
 
     def close(self) -> None:
         for connection in [*self._announcing().values(), *self._readers]:

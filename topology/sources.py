@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from restante.topology.brokers import KAFKA, NATS, RABBITMQ, Broker, Listener, parse_broker
+from restante.topology.calendars import CALENDAR_FEED, Calendar, Missed, Timetable
 from restante.topology.classes import checked_name
 from restante.topology.databases import Database
 from restante.topology.decoders import Decoder, Headers, OfDelivery, checked_path
@@ -68,6 +69,7 @@ class Source:
     drops: dict[str, list[Drop]] = field(default_factory=dict)  # by class
     home: Path = field(default_factory=Path)  # the folder of the file that makes the topology
     decoders: dict[str, Decoder] = field(default_factory=dict)  # under a listener's name, or "webhook PATH"
+    calendars: dict[str, Calendar] = field(default_factory=dict)
 
     @property
     def webhooks(self) -> dict[str, Decoder]:
@@ -87,7 +89,7 @@ class Source:
         if self.database and self.has_outbox:
             own.append(OUTBOX_FEED)
         own += map(files_feed, self.drops)
-        return [*own, *self.listeners, *self.feeds]
+        return [*own, *self.listeners, *self.feeds, *(CALENDAR_FEED + name for name in self.calendars)]
 
     def table(
         self, cls: type, name: str, *, columns: Mapping[str, str] | None = None, ignore: Sequence[str] = ()
@@ -259,8 +261,35 @@ class Source:
         def attach(function: F) -> F:
             feed_name = checked_name("a feed", name or getattr(function, "__name__", None))
             role = f"Feed {feed_name!r} of source {self.name!r}"
+            if feed_name.startswith(CALENDAR_FEED):
+                raise TopologyError(f"{role} has a name that is kept for calendars; give another name=.")
             checked_function(role, function, "cursor")
             attach_once(self.feeds, feed_name, Feed(function, pause), role)
+            return function
+
+        return attach
+
+    def cron(
+        self, expression: str, *, tz: str | None = None, missed: Missed = "latest", name: str | None = None
+    ) -> Callable[[F], F]:
+        """Declares `occur(due)`, which returns or yields the messages and Deletions of each occurrence of a calendar.
+
+        They are accepted together, once, and never early. If the function raises, it is called again for the same
+        occurrence. Of those that were missed only the latest happens, unless `missed="all"`. `tz` is required. The
+        calendar's position is stored under `name`, by default the function's.
+        """
+        role = f"A calendar of source {self.name!r}"
+        timetable = Timetable(expression, tz, role)
+        if missed not in ("latest", "all"):
+            raise TopologyError(f"{role} has missed={brief(missed)}; give 'latest' or 'all'.")
+
+        def attach(function: F) -> F:
+            own_name = checked_name("a calendar", getattr(function, "__name__", None) if name is None else name)
+            role = f"Calendar {own_name!r} of source {self.name!r}"
+            checked_function(role, function, "due", may_be_async=True)
+            if own_name in self.calendars:
+                raise TopologyError(f"{role} is declared twice; give each its own name=.")
+            self.calendars[own_name] = Calendar(function, timetable, missed)
             return function
 
         return attach

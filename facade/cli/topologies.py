@@ -38,6 +38,9 @@ def run(
     say(f"Applied {counted(applied, 'message')} in {duration(time.monotonic() - began)}.")
     if status.unsettled:
         say(foreground.left_over(status, app))
+    if problems := [each.problem for each in status.calendars if each.problem]:
+        say("\n".join(problems))
+    if status.unsettled or problems:
         raise typer.Exit(UNSETTLED)
 
 

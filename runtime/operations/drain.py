@@ -65,7 +65,7 @@ class Drain:
         self._context = context
         self._ring = ring
         self._problems = problems
-        self._reader = StatusReader(context.app)
+        self._reader = StatusReader(context.app, context.clock)
         self._began = context.clock()
         self._token = 0
         self._may_rest_at: float | None = None  # for feeds
@@ -170,7 +170,10 @@ class Drain:
                 elif failures and (
                     waited > PATIENCE if state.is_away else state.is_forked or failures >= Retry().attempts
                 ):
-                    raise RestanteError(f"Feed {feed!r} of source {name!r} keeps failing: {state.error}")
+                    calendars = (each.problem for each in status.calendars if (each.source, each.feed) == (name, feed))
+                    raise RestanteError(
+                        next(calendars, f"Feed {feed!r} of source {name!r} keeps failing: {state.error}")
+                    )
                 behind |= state.drained != self._token
         return behind
 

@@ -32,6 +32,7 @@ from restante.runtime.publishing.decoding import text_of
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.deferral import Deferral, check_scopes
 from restante.runtime.store import local_pool, node, unformed
+from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.records import Entry
 from restante.runtime.store.unformed import CLASSLESS, Address, Received
 from restante.topology.errors import DamagedRecord, RestanteError, UsageError, brief, choices
@@ -307,10 +308,14 @@ class Review:
                 os.close(lock)
 
     def record(self, verb: str, endpoints: Sequence[str], **details: Any) -> None:
+        with self._context.node.write() as txn:
+            self.record_in(txn, verb, endpoints, **details)
+
+    def record_in(self, txn: Txn, verb: str, endpoints: Sequence[str], **details: Any) -> None:
+        """For an action on the node's store, which then commits together with its record."""
         now = self._context.clock()
         action = {"at": now, "by": self._by, "did": verb, "places": list(endpoints), **details}
-        with self._context.node.write() as txn:
-            node.ACTIONS.append(txn, "", [Entry(node.next_numbers(txn, 1, now)[0], 1, action)])
+        node.ACTIONS.append(txn, "", [Entry(node.next_numbers(txn, 1, now)[0], 1, action)])
 
     def actions(self, most: int) -> list[dict[str, Any]]:
         """The newest, oldest first."""

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -12,6 +12,7 @@ from restante.runtime.ledger import transitions
 from restante.runtime.ledger.commands import HALT_ADVICE
 from restante.runtime.ledger.summary import Summary
 from restante.runtime.ledger.transitions import VISIBLE, State
+from restante.runtime.operations.calendars import CalendarStatus, calendar_statuses
 from restante.runtime.operations.copies import CopyStatus, copy_status
 from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.scheduling.layout import Layout
@@ -33,6 +34,7 @@ from restante.runtime.store.lmdb_file import LmdbFile, Txn
 from restante.runtime.store.local_pool import Arrived
 from restante.runtime.store.node import FeedState
 from restante.topology.app import Topology
+from restante.topology.calendars import CALENDAR_FEED
 from restante.topology.sources import TABLES_FEED
 
 Counts = dict[str, Counter[str]]  # by class, then state
@@ -91,6 +93,7 @@ class Status:
     peers: dict[str, PeerStatus] = field(default_factory=dict)  # other nodes
     damage: list[DamagedStore] = field(default_factory=list)  # each is among the problems too
     copies: dict[str, CopyStatus] = field(default_factory=dict)  # by source, for those with tables
+    calendars: list[CalendarStatus] = field(default_factory=list, compare=False)  # they change with the clock alone
 
     def note_damage(self, error: DamagedStore) -> None:
         if all(known.path != error.path for known in self.damage):
@@ -126,6 +129,7 @@ class Status:
             },
             "nodes": {name: vars(peer) for name, peer in self.peers.items()},
             "copies": {name: vars(copy) for name, copy in self.copies.items()},
+            "calendars": [each.as_json() for each in self.calendars],
             "running": self.is_running,
             "problems": self.problems,
         }
@@ -146,8 +150,9 @@ def _noting_damage(status: Status, file: LmdbFile) -> Iterator[None]:
 
 
 class StatusReader:
-    def __init__(self, app: Topology) -> None:
+    def __init__(self, app: Topology, clock: Callable[[], float] = time.time) -> None:
         self._app = app
+        self._clock = clock
         self._layout = Layout(app)
         self._folder = Folder(app.data_dir)
         self._files: dict[Any, LmdbFile] = {}
@@ -172,6 +177,8 @@ class StatusReader:
             with _noting_damage(status, store), store.read() as txn:
                 self._read_node(txn, status)
                 self._read_queues(txn, status)
+                status.calendars = calendar_statuses(txn, self._app, self._clock())
+                status.problems += [each.problem for each in status.calendars if each.problem]
         for path in self._folder.pools():
             pool = self._files[path] = self._files.get(path) or opening.open_pool(path)
             with _noting_damage(status, pool), pool.read() as txn:
@@ -220,7 +227,7 @@ class StatusReader:
         )
         if status.is_running:
             status.problems += self._worker_problems()
-        now = time.time()
+        now = self._clock()
         for receiver, name, accepted_at in self._oldest(status):
             ages = status.receivers.setdefault(receiver, ReceiverStatus()).ages
             ages[name] = max(ages.get(name, 0.0), now - accepted_at)
@@ -303,7 +310,8 @@ class StatusReader:
                 status.receivers[route.receiver.name].classes[name][state] += count
         for (source, feed), record in node.FEEDS.items(txn):
             status.sources[source].feeds[feed] = state = FeedState(*record)
-            if source in self._app.sources and feed in self._app.sources[source].feed_names:
+            is_declared = source in self._app.sources and feed in self._app.sources[source].feed_names
+            if is_declared and not feed.startswith(CALENDAR_FEED):
                 status.problems += [f"Feed {feed!r} of {source!r} is failing: {state.error}"] * bool(state.failures)
                 status.problems += state.problems
         status.problems += [text for source in self._app.sources.values() for text in source.problems]
