@@ -3,6 +3,7 @@
 import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,10 +22,11 @@ from restante.runtime.operations.why import Why
 from restante.runtime.publishing import webhooks
 from restante.runtime.publishing.decoding import fields_of
 from restante.runtime.publishing.publisher import Publisher
-from restante.runtime.scheduling.pool import PROCESSING, RECEIVING, SENDING, Worker
+from restante.runtime.scheduling.pool import PROCESSING, RECEIVING, Worker
 from restante.runtime.stages import receiving
 from restante.runtime.stages.base import StepResult
-from restante.runtime.store import node
+from restante.runtime.stages.sending import Sending
+from restante.runtime.store import node, schedule
 from restante.runtime.store.unformed import Received
 from restante.topology.app import Topology
 from restante.topology.errors import UsageError, choices
@@ -96,14 +98,28 @@ class Harness:
         """For deletes, ids and registered keys. The name may be left out if there is one source."""
         return self._exchange.publishers[_one("source", source, self._context.app.sources)]
 
-    def publish(self, *messages: Any, source: str | None = None, id: str | int | None = None) -> None:
-        """Publishes each message on its own. Nothing moves until `drain` or `advance`."""
+    def publish(
+        self,
+        *messages: Any,
+        source: str | None = None,
+        at: datetime | None = None,
+        after: timedelta | None = None,
+        id: str | int | None = None,
+    ) -> None:
+        """Publishes each message on its own. Nothing moves until `drain` or `advance`.
+
+        `at` and `after` schedule them by this harness's clock, which `now` gives in seconds since 1970.
+        """
         if id is not None and len(messages) > 1:
             raise UsageError(
                 "id= names one message, and the others would be its duplicates; publish each with its own."
             )
         for message in messages:
-            self.publisher(source).publish(message, id=id)
+            self.publisher(source).publish(message, at=at, after=after, id=id)
+
+    def cancel(self, cls: type | str, key: Any, *, source: str | None = None) -> int | None:
+        """As `Publisher.cancel`."""
+        return self.publisher(source).cancel(cls, key)
 
     def deliver(
         self,
@@ -148,7 +164,10 @@ class Harness:
         return True
 
     def drain(self) -> Status:
-        """Like `Cluster.drain`. The clock moves as far as pending retries need."""
+        """Like `Cluster.drain`. The clock moves as far as pending retries need.
+
+        Scheduled messages are sent if they are due by then, and otherwise stay.
+        """
         exchange = self._exchange
         heartbeats = exchange.heartbeats.values()
         drain = Drain(
@@ -159,13 +178,22 @@ class Harness:
         exchange.run(self._step)
         while not drain.is_done():
             if not drain.has_just_asked:
-                exchange.now = max(exchange.now, exchange.next_timer() or exchange.now + 1)
+                exchange.now = max(exchange.now, self._next_for_a_drain())
             exchange.run(self._step)
         self._raise_failure()
         return drain.status
 
+    def _next_for_a_drain(self) -> float:
+        """The next timer, unless that is a scheduled message's, which a drain does not wait for."""
+        exchange = self._exchange
+        with self._context.node.read() as txn:
+            scheduled = {schedule.next_due(txn, [stream]) for stream in schedule.totals(txn)}
+        if (timer := exchange.next_timer()) is None:
+            return exchange.now + 1
+        return min(timer, exchange.now + 1) if timer in scheduled else timer
+
     def advance(self, seconds: float) -> None:
-        """Moves the clock, and runs all that is due on the way.
+        """Moves the clock, and runs all that is due on the way. Each scheduled message is sent at its own time.
 
         Sending gathers a quick stream of single messages for 20 ms. The clock moves that much further if it must.
         """
@@ -174,7 +202,8 @@ class Harness:
         while exchange.now < end:
             exchange.now = max(exchange.now + 1e-6, min(end, exchange.next_timer() or end))
             exchange.run(self._step)
-        if rests := [due for worker, due in exchange.wake_at.items() if due and worker.stage == SENDING]:
+        stages = exchange.stages.values()
+        if rests := [each.gathers_until for each in stages if isinstance(each, Sending) and each.gathers_until]:
             exchange.now = max(rests)
             exchange.run(self._step)
         self._raise_failure()

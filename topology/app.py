@@ -3,7 +3,7 @@
 import copy
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -30,10 +30,14 @@ class Route:
     listed: tuple[str, ...] | None
     where: Callable[[Any], object] | None
     priority: Mapping[str, int]
+    kept_back: Collection[str] = ()  # the classes that the receiver alone sends to itself
 
     @property
     def classes(self) -> Sequence[str]:
-        return self.receiver.handled if self.listed is None else self.listed
+        if self.listed is not None:
+            return self.listed
+        handled = self.receiver.handled
+        return [name for name in handled if name not in self.kept_back] if self.kept_back else handled
 
 
 class Topology:
@@ -74,6 +78,7 @@ class Topology:
         self.sources: dict[str, Source] = {}
         self.receivers: dict[str, Receiver] = {}
         self.routes: list[Route] = []
+        self._kept_back: dict[str, set[str]] = {}  # by receiver; its routes share the set
         self._by_type: dict[type, MessageClass] = {}
         self.home = sys._getframe(1).f_globals  # where the cluster's processes look for this topology
         self._beside = beside = Path(self.home.get("__file__") or "topology.py").absolute().parent
@@ -237,8 +242,10 @@ class Topology:
         """Sends a source's messages to a receiver: those of `classes`, by default of every class that it handles.
 
         Only messages for which `where(message)` is true are applied. `priority` overrides classes' priorities here.
-        A route from a receiver carries what its handlers give to `ctx.publish`.
+        A route from a receiver carries what its handlers give to `ctx.publish`. It may lead back to that
+        receiver, and then the `classes` that it lists and that have no `scope` are left out of other routes' default.
         """
+        is_to_itself = source is receiver
         if isinstance(source, Receiver) and source in self.receivers.values():
             source = self.sources.get(source.name) or self.source(source.name, node=source.node)
             source.has_follow_ups = True
@@ -259,7 +266,10 @@ class Topology:
             for cls, level in (priority or {}).items()
         }
         assert isinstance(source, Source)
-        self.routes.append(Route(source, receiver, listed, where, levels))
+        kept_back = self._kept_back.setdefault(receiver.name, set())
+        if is_to_itself:
+            kept_back.update(name for name in listed or () if self.classes[name].scope is None)
+        self.routes.append(Route(source, receiver, listed, where, levels, kept_back))
 
     def message_class(self, cls: type | str) -> MessageClass:
         """The declaration of a class, given as itself or by name."""

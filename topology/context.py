@@ -1,5 +1,6 @@
 """What a handler is given beside its message."""
 
+from datetime import datetime, timedelta
 from typing import Any
 
 from typing_extensions import Protocol, TypeVar  # the standard TypeVar has no default before Python 3.13
@@ -51,5 +52,16 @@ class Context(Protocol[Db, Resource]):
     def lookup(self, cls: type | str, key: Any) -> Any:
         """What was remembered for an object at this receiver, or None."""
 
-    def publish(self, message: Any) -> None:
-        """Sends a follow-up along the routes from this receiver: once, and only if the call succeeds."""
+    def publish(self, message: Any, *, at: datetime | None = None, after: timedelta | None = None) -> None:
+        """Sends a follow-up along the routes from this receiver: once, and only if the call succeeds.
+
+        With `at` or `after` it is scheduled, as by `Publisher.publish`. For a message to itself, a receiver needs
+        `app.route(receiver, receiver, classes=[...])`.
+        """
+
+    def cancel(self, cls: type | str, key: Any) -> None:
+        """Cancels the messages that this receiver has scheduled for an object: once, and only if the call succeeds.
+
+        It keeps its order with `publish`, so a cancel and then a `publish(after=...)` starts a timer anew. It wins if
+        the call's batch commits before the due time. Another source's messages are not touched.
+        """

@@ -26,9 +26,10 @@ def accept_calls(out: Publisher, topology: str, outlines: wire.Outlines, request
             for call in wire.Reader(topology, out.drafter, outlines, body).calls(out.call_for_keys):
                 spool.add(list(call.drafts))
                 registrations += call.registrations
-            duplicates = out.accept(spool, (bytes.fromhex(key), hashlib.sha256(body).digest()), registrations)
+            named = bytes.fromhex(key), hashlib.sha256(body).digest()
+            duplicates, cancelled = out.accept_all(spool, named, registrations)
     except InvalidMessage as error:
         raise Refusal(413 if isinstance(error, MessageTooLarge) else 422, str(error), item=error.position) from None
     except StoreFull as error:
         raise Refusal(429, str(error), is_full=not isinstance(error, WouldOvertake)) from None
-    return answer(wire.Answer(spool.count - len(duplicates), duplicates))
+    return answer(wire.Answer(spool.count - len(duplicates), duplicates, cancelled))

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 from operator import add
 from typing import Any, NamedTuple
@@ -12,23 +12,40 @@ from restante.runtime.messages.codec import Codec, Codecs
 from restante.runtime.messages.deletions import refuse_unmade
 from restante.runtime.messages.frames import DELETE, FULL_BYTES, MAX_MESSAGES, Frame, FrameView, join
 from restante.runtime.messages.packing import pack_plain
+from restante.runtime.messages.timing import CANCEL, Timing, split_timing, with_timing
 from restante.runtime.messages.trace_marks import current_origin
 from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, TopologyError, brief
 
 
-class Draft(NamedTuple):
+@dataclass(slots=True)
+class Draft:
     frame: Frame
     positions: Sequence[int]  # of its messages among those that were given
     ids: Sequence[Any] | None  # deduplication ids, by which a message is recognised if it is published again
+    timing: Timing = None
+
+    def __iter__(self) -> Iterator[Any]:
+        """Unpacks a draft that is sent at once."""
+        if self.timing is not None:
+            raise TypeError("A draft that has a timing must be read by its fields.")
+        return iter((self.frame, self.positions, self.ids))
 
     def stored(self) -> tuple[bytes, Sequence[Any] | None]:
         """For a draft that has to wait somewhere before it reaches the outbox."""
-        return replace(self.frame, numbers=[0] * len(self.frame)).encode(), self.ids
+        return with_timing(self.timing, replace(self.frame, numbers=[0] * len(self.frame)).encode()), self.ids
 
     @classmethod
     def restored(cls, data: bytes, ids: Sequence[Any] | None) -> "Draft":
-        return cls(frame := FrameView(data).decode(), range(len(frame)), ids)
+        timing, data = split_timing(data)
+        return cls(frame := FrameView(data).decode(), range(len(frame)), ids, timing)
+
+
+class Accepted(NamedTuple):
+    """What became of drafts, by their messages' positions."""
+
+    duplicates: list[int]
+    cancelled: dict[int, int]  # for each cancel whose effect is known by now: how many messages it removed
 
 
 class Drafter:
@@ -66,7 +83,9 @@ class Drafter:
             yield drafts
             done += len(chunk)
 
-    def drafts(self, messages: Sequence[Any], ids: Sequence[Any] | None = None) -> list[Draft]:
+    def drafts(
+        self, messages: Sequence[Any], ids: Sequence[Any] | None = None, due: float | None = None
+    ) -> list[Draft]:
         """Drafts of one class each, of a frame's size at most. No message is moved past a delete."""
         kinds = list(map(type, messages))
         distinct = set(kinds)
@@ -78,14 +97,23 @@ class Drafter:
         else:
             groups += [range(len(kinds))] if len(distinct) == 1 else _by_class(kinds, range(len(kinds)))
         parts = (group[at : at + MAX_MESSAGES] for group in groups for at in range(0, len(group), MAX_MESSAGES))
-        drafts = [part for positions in parts for part in _cut(self._draft(messages, positions, ids))]
+        drafts = [part for positions in parts for part in _cut(self._draft(messages, positions, ids, due))]
         if origin := current_origin():
             for draft in drafts:
                 marked = range(min(len(draft.frame), self._codecs.app.traces_per_second))
                 draft.frame.traces = dict.fromkeys(marked, origin)
         return drafts
 
-    def _draft(self, messages: Sequence[Any], positions: Sequence[int], ids: Sequence[Any] | None) -> Draft:
+    def cancel(self, cls: type | str, keys: Sequence[Any]) -> Draft:
+        """Cancels the scheduled messages of these objects."""
+        codec, count = self.codec(cls), len(keys)
+        frame = Frame(codec.label, bytes([DELETE]) * count, codec.keys(keys), [], [b""] * count, [0] * count)
+        refuse_unmade(codec, keys)
+        return Draft(frame, range(count), None, CANCEL)
+
+    def _draft(
+        self, messages: Sequence[Any], positions: Sequence[int], ids: Sequence[Any] | None, due: float | None
+    ) -> Draft:
         group = messages if len(positions) == len(messages) else list(map(messages.__getitem__, positions))
         try:
             if type(group[0]) is Deletion:
@@ -97,12 +125,12 @@ class Drafter:
             else:
                 codec = self.codec(type(group[0]))
                 frame = codec.frame(group)
-                if codec.declared.once:
+                if codec.declared.once and due is None:  # the outbox checks a scheduled one by its key and its id
                     return Draft(frame, positions, [(codec.name, key) for key in frame.keys])
         except InvalidMessage as error:
             error.position = positions[error.position]
             raise
-        return Draft(frame, positions, None if ids is None else [ids[at] for at in positions])
+        return Draft(frame, positions, None if ids is None else [ids[at] for at in positions], due)
 
 
 def _weights(frame: Frame) -> Iterable[int]:
@@ -120,12 +148,14 @@ def weight_of(frame: Frame) -> int:
 
 def _cut(draft: Draft) -> Iterator[Draft]:
     """A frame that is only a little too large stays whole: its last few messages need no frame of their own."""
-    frame, positions, ids = draft
+    frame, positions, ids = draft.frame, draft.positions, draft.ids
     if len(frame) == 1 or weight_of(frame) <= FULL_BYTES + FULL_BYTES // 4:
         yield draft
         return
     for part in runs(list(accumulate(_weights(frame), initial=0)), FULL_BYTES):
-        yield Draft(frame.select(part), positions[part.start : part.stop], ids and ids[part.start : part.stop])
+        yield Draft(
+            frame.select(part), positions[part.start : part.stop], ids and ids[part.start : part.stop], draft.timing
+        )
 
 
 def runs(offsets: Sequence[int], size: int) -> Iterator[range]:
@@ -146,7 +176,23 @@ def _by_class(kinds: list[type], positions: Iterable[int]) -> list[Sequence[int]
 
 
 def regrouped(drafts: list[Draft]) -> list[Draft]:
-    """Joins small frames, class by class, without moving anything past a delete."""
+    """Joins the small frames that are sent at once. Schedules and cancels keep their order.
+
+    A message moves ahead of those only if it has no id that they could have too, or could set free.
+    """
+    done: list[Draft] = []
+    plain: list[Draft] = []
+    timed: list[Draft] = []
+    for draft in drafts:
+        if timed and draft.timing is None and any(not isinstance(id_, bytes | None) for id_ in draft.ids or ()):
+            done += [*_joined(plain), *timed]
+            plain, timed = [], []
+        (plain if draft.timing is None else timed).append(draft)
+    return [*done, *_joined(plain), *timed]
+
+
+def _joined(drafts: list[Draft]) -> list[Draft]:
+    """Class by class, without moving anything past a delete."""
     joined: list[Draft] = []
     for _, run in groupby(drafts, lambda draft: draft.frame.ops[0] == DELETE and draft.frame.label.name):
         groups: dict[str, list[list[Draft]]] = {}

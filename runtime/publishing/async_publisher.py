@@ -6,6 +6,7 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import aclosing, suppress
+from datetime import datetime, timedelta
 from functools import partial
 from itertools import takewhile
 from types import TracebackType
@@ -15,6 +16,7 @@ from uuid import UUID
 import anyio
 import anyio.lowlevel
 
+from restante.runtime.messages.drafts import Accepted
 from restante.runtime.processes import loading
 from restante.runtime.publishing.calls import Call, Progress
 from restante.runtime.publishing.commit_queue import CommitQueue
@@ -64,56 +66,86 @@ class AsyncPublisher:
 
             await _outcome(queue.add_task(close))
 
-    async def publish(self, message: Any, *, id: str | int | UUID | None = None, db: Any = None) -> bool:
+    async def publish(
+        self,
+        message: Any,
+        *,
+        at: datetime | None = None,
+        after: timedelta | None = None,
+        id: str | int | UUID | None = None,
+        db: Any = None,
+    ) -> bool:
         """As `Publisher.publish`. `db` is an async connection or session."""
-        return not await self._deliver(self._opened().publisher.call_for(message, id), db)
+        publisher = self._opened().publisher
+        return not (await self._deliver(publisher.call_for(message, id, publisher.due_time(at, after)), db)).duplicates
 
     async def delete(
-        self, cls: type | str, key: Any, *, version: Any = None, id: str | int | UUID | None = None, db: Any = None
+        self,
+        cls: type | str,
+        key: Any,
+        *,
+        version: Any = None,
+        at: datetime | None = None,
+        after: timedelta | None = None,
+        id: str | int | UUID | None = None,
+        db: Any = None,
     ) -> bool:
         """As `Publisher.delete`."""
-        return await self.publish(Deletion(cls, key, version), id=id, db=db)
+        return await self.publish(Deletion(cls, key, version), at=at, after=after, id=id, db=db)
+
+    async def cancel(self, cls: type | str, key: Any, *, db: Any = None) -> int | None:
+        """As `Publisher.cancel`."""
+        return (await self._deliver(self._opened().publisher.call_to_cancel(cls, key), db)).cancelled.get(0)
 
     async def register(self, cls: type | str, *keys: Any, db: Any = None) -> None:
         """As `Publisher.register`."""
         await self._deliver(self._opened().publisher.call_for_keys(cls, keys), db)
 
-    async def publish_many(self, messages: Iterable[Any] | AsyncIterable[Any], *, db: Any = None) -> int:
+    async def publish_many(
+        self,
+        messages: Iterable[Any] | AsyncIterable[Any],
+        *,
+        at: datetime | None = None,
+        after: timedelta | None = None,
+        db: Any = None,
+    ) -> int:
         """As `Publisher.publish_many`. A list or tuple goes ahead of later calls; a stream takes turns with them."""
         publisher = self._opened().publisher
+        due = publisher.due_time(at, after)
         if isinstance(messages, list | tuple):
             if publisher.chunker().is_small(messages):
                 with Progress() as progress:
                     if count := len(messages):
-                        progress.add(count, await self._deliver(Call(publisher.drafter.drafts(messages)), db))
+                        accepted = await self._deliver(Call(publisher.drafter.drafts(messages, None, due)), db)
+                        progress.add(count, len(accepted.duplicates))
                 return progress.new
             if db is None:
-                return await self._publish_in_turn(list(messages))
+                return await self._publish_in_turn(list(messages), due)
         with Progress() as progress:
-            async with aclosing(_calls(publisher, messages)) as calls:
+            async with aclosing(_calls(publisher, messages, due)) as calls:
                 async for call in calls:
-                    progress.add(call.messages, await self._deliver(call, db))
+                    progress.add(call.messages, len((await self._deliver(call, db)).duplicates))
         return progress.new
 
-    async def _publish_in_turn(self, messages: Sequence[Any]) -> int:
+    async def _publish_in_turn(self, messages: Sequence[Any], due: float | None) -> int:
         publisher, queue, _ = self._opened()
         given_up, context = threading.Event(), contextvars.copy_context()
         wanted = takewhile(lambda _: not given_up.is_set(), messages)
         await anyio.lowlevel.checkpoint_if_cancelled()
-        result = queue.add_task(lambda: context.run(publisher.publish_many, wanted))
+        result = queue.add_task(lambda: context.run(publisher.publish_stream, wanted, due))
         try:
             return await _outcome(result)
         finally:
             given_up.set()
             queue.withdraw(result)
 
-    async def _deliver(self, call: Call, db: Any) -> int:
-        """Returns the number of duplicates. Nothing suspends before the call has its place in the queue."""
+    async def _deliver(self, call: Call, db: Any) -> Accepted:
+        """Nothing suspends before the call has its place in the queue."""
         await anyio.lowlevel.checkpoint_if_cancelled()
         publisher, queue, _ = self._opened()
         if db is not None:
             await publisher.write_async(db, call)
-            return 0
+            return Accepted([], {})
         result = queue.add(call)
         try:
             return await _outcome(result)
@@ -145,13 +177,15 @@ async def _outcome(result: Future[T]) -> T:
     return result.result()
 
 
-async def _calls(publisher: Publisher, messages: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerator[Call, None]:
+async def _calls(
+    publisher: Publisher, messages: Iterable[Any] | AsyncIterable[Any], due: float | None
+) -> AsyncGenerator[Call, None]:
     """The chunks of a stream, each encoded in a thread. A plain iterable may block, so it is read there too.
 
     It is one thread and one context throughout, since a generator may hold a connection or a span.
     """
     thread, context = ThreadPoolExecutor(1, "restante stream"), contextvars.copy_context()
-    chunker, drafts = publisher.chunker(), publisher.drafter.drafts
+    chunker, drafts = publisher.chunker(), partial(publisher.drafter.drafts, due=due)
     try:
         if isinstance(messages, AsyncIterable):
             async for message in messages:

@@ -1,12 +1,12 @@
 """What a publisher's calls ask for, once they are checked and encoded, and how several become one commit."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, groupby
 from types import TracebackType
 from typing import NamedTuple, Self
 
-from restante.runtime.messages.drafts import Draft
+from restante.runtime.messages.drafts import Accepted, Draft
 from restante.runtime.messages.frames import Key, join
 from restante.runtime.messages.trace_marks import Mark
 from restante.topology.errors import CommitInDoubt, InvalidMessage, StoreError
@@ -39,20 +39,24 @@ def merged(calls: Sequence[Call]) -> Call:
     if len(calls) == 1:
         return calls[0]
     placed = [
-        Draft(draft.frame, [start + at for at in draft.positions], draft.ids)
+        Draft(draft.frame, [start + at for at in draft.positions], draft.ids, draft.timing)
         for start, call in zip(_starts(calls), calls)
         for draft in call.drafts
     ]
-    runs = groupby(placed, lambda draft: (draft.frame.shape, draft.frame.ops[0], draft.ids is None))
+    runs = groupby(placed, lambda draft: (draft.frame.shape, draft.frame.ops[0], draft.ids is None, draft.timing))
     return Call([_joined(list(run)) for _, run in runs], [each for call in calls for each in call.registrations])
 
 
-def duplicates_of_each(calls: Sequence[Call], duplicates: Iterable[int]) -> list[int]:
-    """How many of the merged call's duplicates each call has."""
-    starts, counts = _starts(calls), [0] * len(calls)
-    for position in duplicates:
-        counts[bisect_right(starts, position) - 1] += 1
-    return counts
+def share_of_each(calls: Sequence[Call], accepted: Accepted) -> list[Accepted]:
+    """Splits what became of the merged call."""
+    starts, shares = _starts(calls), [Accepted([], {}) for _ in calls]
+    for position in accepted.duplicates:
+        call = bisect_right(starts, position) - 1
+        shares[call].duplicates.append(position - starts[call])
+    for position, count in accepted.cancelled.items():
+        call = bisect_right(starts, position) - 1
+        shares[call].cancelled[position - starts[call]] = count
+    return shares
 
 
 def _starts(calls: Sequence[Call]) -> list[int]:
@@ -62,7 +66,7 @@ def _starts(calls: Sequence[Call]) -> list[int]:
 def _joined(drafts: list[Draft]) -> Draft:
     positions = [at for draft in drafts for at in draft.positions]
     ids = [id_ for draft in drafts for id_ in draft.ids or ()]
-    return Draft(join([draft.frame for draft in drafts]), positions, ids or None)
+    return Draft(join([draft.frame for draft in drafts]), positions, ids or None, drafts[0].timing)
 
 
 class Progress:

@@ -13,13 +13,13 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from restante.runtime.faults.halving import isolating
-from restante.runtime.messages.drafts import weight_of
+from restante.runtime.messages.drafts import Accepted, weight_of
 from restante.runtime.messages.frames import FULL_BYTES, MAX_MESSAGES
 from restante.runtime.messages.packing import pack_plain
-from restante.runtime.publishing.calls import Call, duplicates_of_each, merged
+from restante.runtime.publishing.calls import Call, merged, share_of_each
 from restante.topology.errors import InvalidMessage, RestanteError, StoreFull
 
 
@@ -27,7 +27,7 @@ class _Entry(NamedTuple):
     call: Call
     items: int  # messages and keys
     size: int
-    result: Future[int]
+    result: Future[Accepted]
 
 
 class _Task(NamedTuple):
@@ -36,17 +36,14 @@ class _Task(NamedTuple):
 
 
 class CommitQueue:
-    """`commit` returns the positions of a call's duplicates."""
-
-    def __init__(self, commit: Callable[[Call], list[int]]) -> None:
+    def __init__(self, commit: Callable[[Call], Accepted]) -> None:
         self._commit = commit
         self._lock = threading.Lock()
-        self._waiting: OrderedDict[Future[int], _Entry | _Task] = OrderedDict()
+        self._waiting: OrderedDict[Future[Any], _Entry | _Task] = OrderedDict()
         self._is_working = False
         self._thread = ThreadPoolExecutor(1, "restante publisher")  # it ends when the queue is collected
 
-    def add(self, call: Call) -> Future[int]:
-        """The result is the number of duplicates."""
+    def add(self, call: Call) -> Future[Accepted]:
         keys = [each.keys for each in call.registrations]
         size = sum(weight_of(draft.frame) for draft in call.drafts) + sum(map(len, map(pack_plain, keys)))
         return self._put(_Entry(call, call.messages + sum(map(len, keys)), size, Future()))
@@ -55,11 +52,11 @@ class CommitQueue:
         """The function runs on its own, after the earlier calls and before the later ones."""
         return self._put(_Task(function, Future()))
 
-    def withdraw(self, result: Future[int]) -> None:
+    def withdraw(self, result: Future[Any]) -> None:
         with self._lock:
             self._waiting.pop(result, None)
 
-    def _put(self, entry: _Entry | _Task) -> Future[int]:
+    def _put(self, entry: _Entry | _Task) -> Future[Any]:
         with self._lock:
             if not self._is_working:
                 self._thread.submit(self._work)
@@ -100,8 +97,8 @@ class CommitQueue:
 
     def _attempt(self, entries: Sequence[_Entry]) -> None:
         calls = [entry.call for entry in entries]
-        for entry, duplicates in zip(entries, duplicates_of_each(calls, self._commit(merged(calls)))):
-            entry.result.set_result(duplicates)
+        for entry, share in zip(entries, share_of_each(calls, self._commit(merged(calls)))):
+            entry.result.set_result(share)
 
 
 def _fail(entry: _Entry | _Task, error: BaseException) -> None:

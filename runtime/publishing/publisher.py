@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from datetime import datetime, timedelta
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
@@ -11,8 +12,9 @@ from uuid import UUID
 
 from restante.runtime.messages.chunks import Chunker
 from restante.runtime.messages.codec import Codecs
-from restante.runtime.messages.drafts import Draft, Drafter
+from restante.runtime.messages.drafts import Accepted, Draft, Drafter
 from restante.runtime.messages.keys import MAX_KEY_BYTES
+from restante.runtime.messages.timing import due_time
 from restante.runtime.messages.trace_marks import current_origin
 from restante.runtime.ports.outbox import OutboxWriter, open_outbox
 from restante.runtime.processes import loading
@@ -23,7 +25,7 @@ from restante.runtime.publishing.framework_outbox import FrameworkOutbox
 from restante.runtime.publishing.sql_detour import Detour
 from restante.runtime.scheduling.layout import Layout
 from restante.runtime.scheduling.pool import KeyLane, Worker
-from restante.runtime.store import deliveries, ids, opening, registered_keys
+from restante.runtime.store import deliveries, ids, opening, registered_keys, schedule
 from restante.runtime.store import node as node_store
 from restante.runtime.store.folder import Folder
 from restante.runtime.store.unformed import Received
@@ -128,31 +130,71 @@ class Publisher:
         if self._remote:
             self._remote.close()
 
-    def publish(self, message: Any, *, id: str | int | UUID | None = None, db: Any = None) -> bool:
+    def publish(
+        self,
+        message: Any,
+        *,
+        at: datetime | None = None,
+        after: timedelta | None = None,
+        id: str | int | UUID | None = None,
+        db: Any = None,
+    ) -> bool:
         """Returns False, and publishes nothing, if the source has accepted this `id` (or `once` key) before.
 
         With `db`, a connection or session on the source's database, the message commits or rolls back with that
         transaction. Duplicates are then recognised later, and the result is always True. Without `db`, such a source's
         message goes through its database as well until a cluster has read the data folder here, and while earlier ones
         wait there. On a Django source, `db` is by default Django's connection.
-        """
-        return not self._deliver(self.call_for(message, id), db)
 
-    def publish_many(self, messages: Iterable[Any], *, db: Any = None) -> int:
+        With `at`, a datetime with a time zone, or `after`, counted from this call, the message is scheduled. It is sent
+        once, never early, and at once if that time has passed. It takes its place in its object's order only then, and
+        until then `cancel` can call it off. Its `id` is checked now, and stays known after a cancel.
+        """
+        return not self._deliver(self.call_for(message, id, self.due_time(at, after)), db).duplicates
+
+    def publish_many(
+        self, messages: Iterable[Any], *, at: datetime | None = None, after: timedelta | None = None, db: Any = None
+    ) -> int:
         """Publishes any iterable, a few thousand messages to a commit, and returns how many were new.
 
         If it raises, the messages before some point are published and the rest are not. The error says how many.
+        With `at` or `after` all get one due time, at which they are sent in their order.
         """
+        return self.publish_stream(messages, self.due_time(at, after), db)
+
+    def publish_stream(self, messages: Iterable[Any], due: float | None, db: Any = None) -> int:
         with Progress() as progress:
             for chunk in self.chunker().cut(messages):
-                progress.add(len(chunk), len(self._deliver(Call(self.drafter.drafts(chunk)), db)))
+                progress.add(len(chunk), len(self._deliver(Call(self.drafter.drafts(chunk, None, due)), db).duplicates))
         return progress.new
 
     def delete(
-        self, cls: type | str, key: Any, *, version: Any = None, id: str | int | UUID | None = None, db: Any = None
+        self,
+        cls: type | str,
+        key: Any,
+        *,
+        version: Any = None,
+        at: datetime | None = None,
+        after: timedelta | None = None,
+        id: str | int | UUID | None = None,
+        db: Any = None,
     ) -> bool:
-        """Publishes the delete of an object. A composite key is a tuple. A class with `version=` needs `version`."""
-        return self.publish(Deletion(cls, key, version), id=id, db=db)
+        """Publishes the delete of an object. A composite key is a tuple. A class with `version=` needs `version`.
+
+        It leaves the object's scheduled messages as they are; `cancel` removes those.
+        """
+        return self.publish(Deletion(cls, key, version), at=at, after=after, id=id, db=db)
+
+    def cancel(self, cls: type | str, key: Any, *, db: Any = None) -> int | None:
+        """Cancels the messages that this source has scheduled for an object so far, and returns how many.
+
+        A cancel that commits before the due time wins, even while no cluster runs. A later one wins only if the
+        message has not been sent yet. The key of a cancelled `once` message may be published again.
+
+        With `db` it commits with that transaction, in order with what is published there. Whenever a call goes through
+        the source's database, the count is not known yet, and the result is None.
+        """
+        return self._deliver(self.call_to_cancel(cls, key), db).cancelled.get(0)
 
     def register(self, cls: type | str, *keys: Any, db: Any = None) -> None:
         """Notes that objects changed. The source's former builds their messages, from their state at that time."""
@@ -162,8 +204,14 @@ class Publisher:
         """A request has a limit on its size, so for that every message is measured."""
         return Chunker(step=1) if self._remote else Chunker()
 
-    def call_for(self, message: Any, id_: Any) -> Call:
-        return Call(self.drafter.drafts([message], _checked_ids(id_)))
+    def due_time(self, at: datetime | None, after: timedelta | None) -> float | None:
+        return due_time(at, after, self._clock)
+
+    def call_for(self, message: Any, id_: Any, due: float | None = None) -> Call:
+        return Call(self.drafter.drafts([message], _checked_ids(id_), due))
+
+    def call_to_cancel(self, cls: type | str, key: Any) -> Call:
+        return Call([self.drafter.cancel(cls, [key])])
 
     def call_for_keys(self, cls: type | str, keys: Sequence[Any]) -> Call:
         codec, source = self.drafter.codec(cls), self._source.name
@@ -173,23 +221,26 @@ class Publisher:
             )
         return Call((), [Registration(codec.name, codec.keys(keys), current_origin())])
 
-    def commit(self, call: Call) -> list[int]:
-        """Returns the positions of the duplicates."""
+    def commit(self, call: Call) -> Accepted:
         if self._remote:
             self._check_open()
             return self._remote.commit(call)
-        return self.accept([call.drafts] if call.drafts else [], None, call.registrations)
+        return self.accept_all([call.drafts] if call.drafts else [], None, call.registrations)
 
     async def write_async(self, db: Any, call: Call) -> None:
         await self._required_writer().write_async(db, sql_outbox.new_nonce(), _row_of(call))
 
-    def accept(
+    def accept(self, chunks: Iterable[Sequence[Draft]], request: tuple[str, bytes] | None = None) -> list[int]:
+        """As `accept_all`, for messages alone. Returns the positions of the duplicates."""
+        return self.accept_all(chunks, request).duplicates
+
+    def accept_all(
         self,
         chunks: Iterable[Sequence[Draft]],
         request: tuple[str | bytes, bytes] | None = None,
         registrations: Sequence[Registration] = (),
-    ) -> list[int]:
-        """Commits drafts, all or none, and returns the positions of the duplicates. For Restante's own front ends.
+    ) -> Accepted:
+        """Commits drafts, all or none. For Restante's own front ends.
 
         `request` is a key and a digest. If that key was accepted before, all the drafts are duplicates; or, if it is a
         remote publisher's, which is bytes, those that were the first time.
@@ -197,28 +248,35 @@ class Publisher:
         if detour := self._needed_detour():
             if request:  # only the folder knows its key
                 raise WouldOvertake("Earlier messages of the source wait in its SQL outbox; try again.")
-            return detour.accept(chunks, [(each.name, each.keys) for each in registrations])
-        outbox, duplicates, done = self._opened(), [], 0
+            return Accepted(detour.accept(chunks, [(each.name, each.keys) for each in registrations]), {})
+        outbox, accepted, done = self._opened(), Accepted([], {}), 0
         key, digest = request or (None, b"")
         workers: set[Worker] = set()
         with outbox.node.write() as txn:
             if isinstance(key, str) and not outbox.remember_request(txn, key, digest, self._clock()):
-                return list(range(sum(len(draft.frame) for drafts in chunks for draft in drafts)))
+                return Accepted(list(range(sum(len(draft.frame) for drafts in chunks for draft in drafts))), {})
             if isinstance(key, bytes) and (earlier := ids.earlier_answer(txn, outbox.source, key, digest)) is not None:
                 return earlier
             for drafts in chunks:
-                duplicates += [done + at for at in outbox.append(txn, drafts, self._clock())]
+                duplicates, cancelled = outbox.append(txn, drafts, self._clock())
+                accepted.duplicates.extend(done + at for at in duplicates)
+                accepted.cancelled.update((done + at, count) for at, count in cancelled.items())
                 done += sum(len(draft.frame) for draft in drafts)
-                workers.update(self._layout.sending.worker_for((outbox.source, d.frame.label.name)) for d in drafts)
+                workers.update(map(self._next_worker, drafts))
             for name, keys, origin in registrations:
                 outbox.require_room(txn, 64 * len(keys))
                 lanes = registered_keys.register(txn, KeyLane(outbox.source, name), keys, self._clock(), origin=origin)
                 workers.update(map(self._layout.former, lanes))
             if isinstance(key, bytes):
-                ids.keep_answer(txn, outbox.source, key, digest, duplicates, self._clock())
+                ids.keep_answer(txn, outbox.source, key, digest, accepted, self._clock())
         for worker in workers:
             self._folder.ring(worker)
-        return duplicates
+        return accepted
+
+    def _next_worker(self, draft: Draft) -> Worker:
+        if draft.timing is None:
+            return self._layout.sending.worker_for((self._source.name, draft.frame.label.name))
+        return schedule.worker_for(self._layout, self._source.name)
 
     def accept_received(self, received: Received) -> BaseException | None:
         """Commits a delivery's messages, or else its bytes as failed, and returns why. For Restante's own use."""
@@ -246,7 +304,7 @@ class Publisher:
         if self._is_closed:
             raise UsageError("This Publisher is closed; make a new one.")
 
-    def _deliver(self, call: Call, db: Any) -> list[int]:
+    def _deliver(self, call: Call, db: Any) -> Accepted:
         if self._framework:
             self._check_open()
             self._framework.write(db, _row_of(call))
@@ -254,7 +312,7 @@ class Publisher:
             return self.commit(call)
         else:
             self._required_writer().write(db, sql_outbox.new_nonce(), _row_of(call))
-        return []
+        return Accepted([], {})
 
     def _required_writer(self) -> OutboxWriter:
         if self._writer is None:

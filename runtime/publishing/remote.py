@@ -21,7 +21,7 @@ from urllib3 import exceptions
 
 from restante.runtime.faults.backoff import backoff
 from restante.runtime.faults.text import safe
-from restante.runtime.messages.drafts import Drafter
+from restante.runtime.messages.drafts import Accepted, Drafter
 from restante.runtime.messages.outline import outline_of
 from restante.runtime.ports.outbox import Unreachable
 from restante.runtime.publishing import wire
@@ -72,8 +72,8 @@ class Remote:
         if pool := self._pools.pop(os.getpid(), None):
             pool.clear()
 
-    def commit(self, call: Call) -> list[int]:
-        """Returns the positions of the duplicates. Unless it raises CommitInDoubt, an error means that none landed."""
+    def commit(self, call: Call) -> Accepted:
+        """Unless it raises CommitInDoubt, an error means that none landed."""
         body, key = wire.encode(self._topology, call, self._outlines), secrets.token_hex(16)
         positions = [at for draft in call.drafts for at in draft.positions]
         deadline, is_in_doubt, earlier = time.monotonic() + self._timeout, False, 0
@@ -105,7 +105,7 @@ class Remote:
             "messages again only with their ids."
         )
 
-    def _attempt(self, body: bytes, key: str, positions: list[int], seconds: float) -> list[int] | _Setback:
+    def _attempt(self, body: bytes, key: str, positions: list[int], seconds: float) -> Accepted | _Setback:
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": wire.MEDIA_TYPE, "Idempotency-Key": key}
         try:
             response = self._pool().request(
@@ -132,7 +132,8 @@ class Remote:
         with suppress(msgspec.DecodeError, IndexError):
             answer = msgspec.json.decode(data, type=wire.Answer)
             if answer.accepted + len(answer.duplicates) == len(positions):
-                return [positions[at] for at in answer.duplicates]
+                cancelled = {positions[at]: count for at, count in answer.cancelled.items()}
+                return Accepted([positions[at] for at in answer.duplicates], cancelled)
         raise UsageError(f"{self._url} answered 200, but not as Restante does; check url=.")
 
     def _refused(self, status: int, data: bytes, positions: list[int]) -> _Setback:

@@ -9,6 +9,7 @@ import os
 import secrets
 import time
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from restante.runtime.messages.drafts import Draft
@@ -22,6 +23,7 @@ from restante.topology.errors import InvalidMessage, RestanteError, brief
 
 OUTBOX, POSITIONS = OUTBOX_ROW, "restante_positions"
 FORMAT = 1
+TIMED_FORMAT = 2  # of a row with a schedule or a cancel, which a release that knows neither must refuse
 ROWS_A_ROUND = 1024
 _read_received = reader(Received)
 
@@ -75,9 +77,10 @@ def encode(drafts: Sequence[Draft], registered: Sequence[tuple[str, Sequence[Key
     """Every message gets an id, so that a row that comes back with a restored database is known for a duplicate."""
     uid = time.time_ns().to_bytes(8) + secrets.token_bytes(8)  # ascending ids are cheap to remember
     parts = [
-        draft._replace(ids=draft.ids or [uid + at.to_bytes(4) for at in draft.positions]).stored() for draft in drafts
+        replace(draft, ids=draft.ids or [uid + at.to_bytes(4) for at in draft.positions]).stored() for draft in drafts
     ]
-    return pack((FORMAT, parts, registered))
+    is_timed = any(draft.timing is not None for draft in drafts)
+    return pack((TIMED_FORMAT if is_timed else FORMAT, parts, registered))
 
 
 def encode_received(received: Received) -> bytes:
@@ -88,13 +91,13 @@ def decode(body: bytes, classes: Container[str]) -> Contents:
     """Any program can write to the table, so a row that could trip a later stage is refused here."""
     try:
         version, *fields = unpack(body)
-        contents = _contents(*fields) if version == FORMAT else None
+        contents = _contents(*fields) if version in (FORMAT, TIMED_FORMAT) else None
     except Exception as error:  # neither msgpack nor struct has one class for bytes that are not theirs
         reason = error if isinstance(error, RestanteError) else "It is damaged, or Restante did not write it."
         raise InvalidMessage(f"This row of {OUTBOX} cannot be read. {reason}") from None
     if contents is None:
         raise InvalidMessage(
-            f"This row of {OUTBOX} has format {brief(version)}, and this release reads {FORMAT}; "
+            f"This row of {OUTBOX} has format {brief(version)}, and this release reads up to {TIMED_FORMAT}; "
             "upgrade Restante, and retry."
         )
     for name in [*(draft.frame.label.name for draft in contents.drafts), *(name for name, _ in contents.registered)]:

@@ -20,12 +20,14 @@ from restante.runtime.messages.keys import MAX_KEY_BYTES
 from restante.runtime.messages.packing import pack, unpack_foreign
 from restante.runtime.messages.scales import value_of
 from restante.runtime.messages.shapes.models import Model
+from restante.runtime.messages.timing import checked_due
 from restante.runtime.messages.trace_marks import Mark
 from restante.runtime.publishing.calls import Call, Registration
 from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, MessageTooLarge, UsageError, brief
 
 FORMAT = 1
+TIMED_FORMAT = 2  # of a request with a schedule or a cancel, which a server that knows neither must refuse
 MEDIA_TYPE = "application/vnd.restante.calls+msgpack"
 MAX_BODY_BYTES = 32 * 2**20
 _FRAME = msgspec.Meta(max_length=MAX_MESSAGES)
@@ -39,12 +41,13 @@ class _Trace(msgspec.Struct, array_like=True):
 
 
 class _Part(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
-    op: Literal["put", "delete", "register"]
+    op: Literal["put", "delete", "register", "cancel"]
     name: str
     items: Annotated[list[bytes], _FRAME]  # for a put the payloads, and otherwise the packed keys
     ids: Annotated[list[Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_KEY_BYTES)]], _FRAME] | None = None
     traces: Annotated[list[_Trace], _FRAME] = []
     versions: Annotated[list[bytes], _FRAME] = []  # of deletes, packed; a put's is in its payload
+    due: float | None = None
 
 
 class _Version(msgspec.Struct):
@@ -57,11 +60,12 @@ class _Body(_Version, forbid_unknown_fields=True):
     parts: Annotated[list[msgspec.Raw], msgspec.Meta(max_length=16 * MAX_MESSAGES)]  # decoded one at a time
 
 
-class Answer(msgspec.Struct):
+class Answer(msgspec.Struct, omit_defaults=True):
     """Positions count through the messages of a request's parts."""
 
     accepted: int
     duplicates: list[int]
+    cancelled: dict[int, int] = {}  # by the position of a cancel
 
 
 class Refused(msgspec.Struct):
@@ -78,27 +82,32 @@ def encode(topology: str, call: Call, outlines: Outlines) -> bytes:
             parts.append(_Part("register", name, list(map(pack, keys[start : start + MAX_MESSAGES])), None, traces))
     classes = {part.name: outlines(part.name) for part in parts}
     raw = [msgspec.Raw(msgspec.msgpack.encode(part)) for part in parts]
-    if len(body := msgspec.msgpack.encode(_Body(FORMAT, topology, classes, raw))) > MAX_BODY_BYTES:
+    version = TIMED_FORMAT if any(draft.timing is not None for draft in call.drafts) else FORMAT
+    if len(body := msgspec.msgpack.encode(_Body(version, topology, classes, raw))) > MAX_BODY_BYTES:
         raise MessageTooLarge(f"The call has {len(body):,} bytes, and a request takes 32 MiB; make smaller calls.")
     return body
 
 
 def _part_of(draft: Draft) -> _Part:
     frame = draft.frame
+    if isinstance(due := draft.timing, str):
+        return _Part("cancel", frame.label.name, list(map(pack, frame.keys)))
     ids = list(draft.ids) if draft.ids and isinstance(draft.ids[0], str) else None  # the server makes those of `once`
     traces = [_Trace(at, mark.trace, mark.parent) for at, mark in frame.traces.items()]
     if frame.ops[0] == DELETE:
         versions = list(map(pack, frame.versions.versions)) if frame.versions else []
-        return _Part("delete", frame.label.name, list(map(pack, frame.keys)), ids, traces, versions)
-    return _Part("put", frame.label.name, list(map(bytes, frame.payloads)), ids, traces)
+        return _Part("delete", frame.label.name, list(map(pack, frame.keys)), ids, traces, versions, due)
+    return _Part("put", frame.label.name, list(map(bytes, frame.payloads)), ids, traces, due=due)
 
 
 class Reader:
     """Reads one request. It raises InvalidMessage, with a position, for a message, and UsageError for all the rest."""
 
     def __init__(self, topology: str, drafter: Drafter, outlines: Outlines, body: bytes) -> None:
-        if (version := _decoded(body, _Version).format) != FORMAT:
-            raise UsageError(f"The request has format {version}, and the server reads {FORMAT}; upgrade Restante.")
+        if (version := _decoded(body, _Version).format) not in (FORMAT, TIMED_FORMAT):
+            raise UsageError(
+                f"The request has format {version}, and the server reads up to {TIMED_FORMAT}; upgrade Restante."
+            )
         self._body: _Body = _decoded(body, _Body)
         if self._body.topology != topology:
             raise UsageError(f"The server runs the topology {topology!r}, not {brief(self._body.topology)}.")
@@ -113,6 +122,8 @@ class Reader:
             part: _Part = _decoded(raw, _Part)
             if part.ids is not None and len(part.ids) != len(part.items):
                 raise UsageError("The body is not one that a Publisher sends: its ids and messages differ in number.")
+            if part.due is not None and part.op in ("register", "cancel"):
+                raise UsageError(f"The body is not one that a Publisher sends: a {part.op} has a due time.")
             marks = {
                 each.position: Mark(each.trace, each.parent, time.time_ns())
                 for each in part.traces
@@ -127,7 +138,11 @@ class Reader:
                     if part.op == "register":
                         yield self._registering(register(codec.name, values), marks.get(0))
                         continue
-                    drafts = self._drafter.drafts(values, part.ids and part.ids[run.start : run.stop])
+                    if part.op == "cancel":
+                        drafts = [self._drafter.cancel(codec.name, values)]
+                    else:
+                        due = None if part.due is None else checked_due(part.due)
+                        drafts = self._drafter.drafts(values, part.ids and part.ids[run.start : run.stop], due)
                 except InvalidMessage as error:
                     error.position += done
                     raise
@@ -181,7 +196,7 @@ def _restored(codec: Codec, op: str, items: list[bytes], versions: list[bytes]) 
         keys = codec.typed_keys(values)
         if list(map(pack, codec.keys(keys))) != items:
             raise ValueError("its key is not as frames hold it")
-        if op == "register":
+        if op in ("register", "cancel"):
             return keys
         given = [_version(codec, packed) for packed in versions] or [None] * len(keys)
         return [Deletion(codec.name, key, version) for key, version in zip(keys, given, strict=True)]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from restante.runtime.messages.drafts import Accepted
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.records import Records
 from restante.topology.errors import InvalidMessage, brief
@@ -26,6 +27,7 @@ class Answered(NamedTuple):
     accepted_at: int
     digest: bytes
     duplicates: Sequence[int]  # the positions that the first answer gave
+    cancelled: Sequence[tuple[int, int]] = ()  # and for each cancel its position and its count
 
 
 def own_id_seconds(retention: float | None) -> float:
@@ -76,17 +78,18 @@ class Ids:
         return False
 
 
-def earlier_answer(txn: Txn, source: str, key: bytes, digest: bytes) -> list[int] | None:
-    """The duplicates of a remote publisher's request, if it has been accepted."""
+def earlier_answer(txn: Txn, source: str, key: bytes, digest: bytes) -> Accepted | None:
+    """What became of a remote publisher's request, if it has been accepted."""
     if (stored := ANSWERS.get(txn, (source, key))) is None:
         return None
     if (known := Answered(*stored)).digest != digest:
         raise InvalidMessage(f"The Idempotency-Key {key.hex()} was used for another request; make a new one.")
-    return list(known.duplicates)
+    return Accepted(list(known.duplicates), dict(known.cancelled))
 
 
-def keep_answer(txn: Txn, source: str, key: bytes, digest: bytes, duplicates: Sequence[int], now: float) -> None:
-    ANSWERS.put(txn, (source, key), Answered(math.ceil(now), digest, duplicates))
+def keep_answer(txn: Txn, source: str, key: bytes, digest: bytes, accepted: Accepted, now: float) -> None:
+    answered = Answered(math.ceil(now), digest, accepted.duplicates, list(accepted.cancelled.items()))
+    ANSWERS.put(txn, (source, key), answered)
 
 
 def keep(txn: Txn, source: str, ids: Iterable[Any], now: float) -> None:

@@ -16,6 +16,7 @@ from restante.runtime.store.records import Records
 
 WATCHED = Records("watched")  # by source and class: how many messages are undecodable
 LATEST = Records("latest")  # by source, class and key: Latest
+_CANCEL = "cancel"  # follows a key in LATEST, for the number of its last cancel
 ANY_CLASS = ""  # stands for the class when even that cannot be read
 
 
@@ -43,7 +44,7 @@ def watch(txn: Txn, stream: Stream, change: int) -> None:
 def note(txn: Txn, streams: Iterable[Stream], frame: Frame, number: int) -> None:
     """Records the frame's keys as of `number`. `streams` are all those that share its keys."""
     for source, name in streams:
-        if WATCHED.get(txn, (source, name)) or WATCHED.get(txn, (source, ANY_CLASS)):
+        if _is_watched(txn, (source, name)):
             own = Latest(number, bool(frame.label.only))
             if not frame.versions:
                 LATEST.put_all(txn, (((source, name, key), own) for key in frame.keys))
@@ -56,3 +57,17 @@ def note(txn: Txn, streams: Iterable[Stream], frame: Frame, number: int) -> None
 
 def of(txn: Txn, stream: Stream, key: Key) -> Latest:
     return Latest(*LATEST.get(txn, (*stream, key), ()))
+
+
+def note_cancel(txn: Txn, stream: Stream, key: Key, number: int) -> None:
+    """The message that it is meant for may be among the undecodable ones."""
+    if _is_watched(txn, stream):
+        LATEST.put(txn, (*stream, key, _CANCEL), max(number, last_cancel(txn, stream, key)))
+
+
+def last_cancel(txn: Txn, stream: Stream, key: Key) -> int:
+    return int(LATEST.get(txn, (*stream, key, _CANCEL), 0))
+
+
+def _is_watched(txn: Txn, stream: Stream) -> bool:
+    return bool(WATCHED.get(txn, stream) or WATCHED.get(txn, (stream[0], ANY_CLASS)))

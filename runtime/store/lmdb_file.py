@@ -30,6 +30,7 @@ from restante.topology.errors import CommitInDoubt, StoreError, StoreFull
 
 FORMAT = 2
 HEADER, VERSION, PROGRESS = b"format", b"version", b"migration"  # a table of every file, and its keys
+SCHEDULED = "scheduled"  # the table of scheduled messages
 _FORK_SECONDS = 10.0  # for which a fork waits for the transactions of other threads
 _COLLECTOR_SECONDS = 1.0  # the garbage collector may run under any lock, so it waits no longer than this for `_state`
 _MAP_BYTES = 2**38  # address space only; it is large from the start, because growing it disturbs other processes
@@ -317,7 +318,9 @@ class LmdbFile:
         with self.read():
             self._env.reader_check()
 
-    def require_room(self, txn: Txn, size: int, max_bytes: int, reserves: int) -> None:
+    def require_room(
+        self, txn: Txn, size: int, max_bytes: int, reserves: int, *, counts_scheduled: bool = True
+    ) -> None:
         """Raises StoreFull unless `size` more bytes fit, both within `max_bytes` and on the disk.
 
         Earlier stages keep more reserves of disk free, so they stop first and leave the later ones room to drain.
@@ -330,10 +333,12 @@ class LmdbFile:
         stats = {name: txn.raw.stat(db) for name, db in self._dbs.items()}
         used = {name: page * sum(stat[kind] for kind in _PAGE_KINDS) for name, stat in stats.items()}
         # Only the backlog counts against max_bytes. The records of settled messages never drain, and would fill it.
-        if (backlog := used["frames"] + used.get("registered", 0)) and backlog + size > max_bytes:
+        scheduled = used.get(SCHEDULED, 0) * counts_scheduled
+        if (backlog := used["frames"] + used.get("registered", 0) + scheduled) and backlog + size > max_bytes:
+            way_out = f"cancel scheduled messages, which take {scheduled:,}, " * bool(scheduled)
             raise StoreFull(
                 f"{self.path.name} holds {backlog:,} bytes and cannot take {size:,} more within "
-                f"max_bytes={max_bytes:,}. Let the backlog drain, or raise max_bytes=."
+                f"max_bytes={max_bytes:,}. Let the backlog drain, {way_out}or raise max_bytes=."
             )
         reusable = max(0, allocated - sum(used.values()))  # free pages inside the file
         if (backlog or reserves > 1) and spare + reusable < size:

@@ -13,18 +13,19 @@ import secrets
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from restante.runtime.messages import trace_marks
-from restante.runtime.messages.drafts import Draft
-from restante.runtime.messages.frames import Frame, FrameView, Key
+from restante.runtime.messages.drafts import Accepted, Draft
+from restante.runtime.messages.frames import PUT, Frame, FrameView, Key
 from restante.runtime.scheduling.precedence import Precedence
 from restante.runtime.scheduling.streams import Stream
-from restante.runtime.store import high_water, latest, writer_tags
+from restante.runtime.store import high_water, latest, schedule, writer_tags
 from restante.runtime.store.ids import ANSWERS, IDS, OWN_IDS, REQUESTS, Ids
 from restante.runtime.store.lmdb_file import LmdbFile, Txn
 from restante.runtime.store.records import Blobs, Entry, Lanes, Records, table_names
+from restante.runtime.store.schedule_records import records_of
 from restante.topology.app import Route, Topology
 from restante.topology.errors import DamagedRecord, UsageError
 
@@ -45,10 +46,26 @@ FEEDS = Records("feeds")  # by source and feed: FeedState
 SENT = Records("sent")  # by table and row; see sent_rows
 PEERS = Records("peers")  # by node: Peer
 ACTIONS = Lanes("actions")  # what operators did
-TABLES = table_names(
-    *(META, high_water.HIGH_WATER, DUPLICATES, IDS, OWN_IDS, REQUESTS, FRAMES, OUTBOX, BUS, QUEUES, ROUTED, REFERENCES),
-    *(REGISTERED, RESENDS, TOUCHED, UNFORMED, SETTLED, latest.WATCHED, latest.LATEST, FEEDS, SENT, PEERS, ACTIONS),
-    ANSWERS,
+TABLES = (
+    table_names(
+        *(
+            META,
+            high_water.HIGH_WATER,
+            DUPLICATES,
+            IDS,
+            OWN_IDS,
+            REQUESTS,
+            FRAMES,
+            OUTBOX,
+            BUS,
+            QUEUES,
+            ROUTED,
+            REFERENCES,
+        ),
+        *(REGISTERED, RESENDS, TOUCHED, UNFORMED, SETTLED, latest.WATCHED, latest.LATEST, FEEDS, SENT, PEERS, ACTIONS),
+        ANSWERS,
+    )
+    + schedule.TABLES
 )
 
 PeerBacklog = Mapping[tuple[str, str], int]  # how many messages, by receiver and class
@@ -234,22 +251,48 @@ class Outbox:
         self._ids = Ids(source, app.retention)
         self._max_bytes = app.max_bytes
         self._traces_per_second = app.traces_per_second
+        self._once = {name for name, declared in app.classes.items() if declared.once}
+        self._counts_scheduled = True
 
     def require_room(self, txn: Txn, size: int) -> None:
         self.node.require_same_file()
-        self.node.require_room(txn, size, self._max_bytes, reserves=2)
+        self.node.require_room(txn, size, self._max_bytes, reserves=2, counts_scheduled=self._counts_scheduled)
 
-    def append(self, txn: Txn, drafts: Iterable[Draft], now: float) -> list[int]:
-        """Returns the positions of the messages that were duplicates."""
-        duplicates: list[int] = []
-        for frame, positions, ids in drafts:
-            if ids is not None:
-                new = self._remember(txn, frame, ids, now)
-                duplicates += sorted(set(positions).difference(positions[at] for at in new))
-                frame = frame if len(new) == len(frame) else frame.select(new)
-            if len(frame):
+    @contextmanager
+    def overdrawing(self) -> Iterator[None]:
+        """Leaves scheduled messages out of max_bytes, for what has to be stored before they may fire and make room."""
+        self._counts_scheduled = False
+        try:
+            yield
+        finally:
+            self._counts_scheduled = True
+
+    def append(self, txn: Txn, drafts: Iterable[Draft], now: float) -> Accepted:
+        accepted = Accepted([], {})
+        for draft in drafts:
+            frame, positions, timing = draft.frame, draft.positions, draft.timing
+            if isinstance(timing, str):
+                accepted.cancelled.update(self._cancel(txn, draft, now))
+                continue
+            if len(new := self._new(txn, draft, range(len(frame)), now)) < len(frame):
+                accepted.duplicates.extend(sorted(set(positions).difference(positions[at] for at in new)))
+                frame = frame.select(new)
+            if new and timing is None:
                 self._store(txn, frame, now)
-        return duplicates
+            elif new and timing is not None:
+                self._schedule(txn, frame, timing, next_numbers(txn, 1, now)[0])
+        return accepted
+
+    def fire(self, txn: Txn, names: Iterable[str], until: float, now: float) -> set[str]:
+        """Moves the first scheduled messages that are due by `until` into the outbox, and returns their classes.
+
+        They have had their room since they were accepted, so a full store does not hold them back.
+        """
+        self.node.require_same_file()
+        frames = schedule.take_due(txn, [(self.source, name) for name in names], until)
+        for frame in frames:
+            self._store(txn, frame, now, needs_room=False)
+        return {frame.label.name for frame in frames}
 
     def append_late(self, txn: Txn, draft: Draft, number: int, now: float) -> tuple[int, list[Key]]:
         """Appends messages that could not be decoded when they came, at `number`, and that are retried now.
@@ -258,7 +301,15 @@ class Outbox:
         newer message was a resend, which reached one receiver only. Where their versions differ, the receivers decide.
         """
         frame, stream = draft.frame, (self.source, draft.frame.label.name)
-        new = range(len(frame)) if draft.ids is None else self._remember(txn, frame, draft.ids, now)
+        if isinstance(draft.timing, str):
+            self._cancel(txn, draft, now, number)
+            return 0, []
+        if draft.timing is not None:
+            wanted = [at for at, key in enumerate(frame.keys) if latest.last_cancel(txn, stream, key) <= number]
+            if new := self._new(txn, draft, wanted, now):
+                self._schedule(txn, frame.select(new), draft.timing, number)
+            return len(frame) - len(wanted), []
+        new = self._new(txn, draft, range(len(frame)), now)
         versions = frame.versions.versions if frame.versions else [None] * len(frame)
         lasts = {at: latest.of(txn, stream, frame.keys[at]) for at in new}
         overtaken = {at: last for at, last in lasts.items() if last.supersedes(number, versions[at])}
@@ -287,20 +338,45 @@ class Outbox:
         lane = (self.source, frame.label.name)
         DUPLICATES.put(txn, lane, DUPLICATES.get(txn, lane, 0) + count)
 
-    def _remember(self, txn: Txn, frame: Frame, ids: Sequence[Any], now: float) -> list[int]:
-        new = self._ids.remember(txn, ids, now)
-        if len(new) < len(ids):
-            self._count_duplicates(txn, frame, len(ids) - len(new))
+    def _new(self, txn: Txn, draft: Draft, among: Sequence[int], now: float) -> Sequence[int]:
+        """Remembers the ids of some of a draft's messages, and returns the positions of the new ones."""
+        frame, new = draft.frame, among
+        if (ids := draft.ids) is not None:
+            new = [new[at] for at in self._ids.remember(txn, [ids[at] for at in new], now)]
+        if draft.timing is not None and self._is_once(frame):  # a cancel sets the key free, but not the id
+            new = [new[at] for at in self._ids.remember(txn, [(frame.label.name, frame.keys[at]) for at in new], now)]
+        if len(new) < len(among):
+            self._count_duplicates(txn, frame, len(among) - len(new))
         return new
 
-    def _store(self, txn: Txn, frame: Frame, now: float, came_at: int | None = None) -> None:
+    def _is_once(self, frame: Frame) -> bool:
+        return frame.label.name in self._once and frame.ops[0] == PUT
+
+    def _schedule(self, txn: Txn, frame: Frame, due: float, number: int) -> None:
+        records = list(records_of(frame, is_once=self._is_once(frame)))
+        self.require_room(txn, sum(map(len, records)))
+        schedule.add(txn, (self.source, frame.label.name), frame.keys, records, due, number)
+
+    def _cancel(self, txn: Txn, draft: Draft, now: float, came_at: int | None = None) -> dict[int, int]:
+        """Returns how many each of the draft's cancels has removed. One that comes again removes none."""
+        self.node.require_same_file()
+        stream, cancelled = (self.source, draft.frame.label.name), dict.fromkeys(draft.positions, 0)
+        for at in self._ids.remember(txn, draft.ids or [None] * len(draft.frame), now):
+            key = draft.frame.keys[at]
+            cancelled[draft.positions[at]] = schedule.cancel(txn, stream, key, now, before=came_at)
+            if latest.WATCHED.count(txn):
+                latest.note_cancel(txn, stream, key, came_at or next_numbers(txn, 1, now)[0])
+        return cancelled
+
+    def _store(self, txn: Txn, frame: Frame, now: float, came_at: int | None = None, needs_room: bool = True) -> None:
         lane = source, name = self.source, frame.label.name
         frame.label = frame.label._replace(source=source, epoch=self._epoch)
         frame.numbers = numbers = next_numbers(txn, len(frame), now)
         frame.writers = array("I", [writer_tags.tag_for(self._epoch, numbers)]) * len(frame)
         frame.traces = self._choose_traces(txn, frame, now)
         data, last, only = frame.encode(), frame.numbers[-1], frame.label.only
-        self.require_room(txn, len(data))
+        if needs_room:
+            self.require_room(txn, len(data))
         FRAMES.put(txn, (source, name, last), data)
         after = high_water.advance(txn, frame, related := self._precedence[name])
         OUTBOX.append(txn, lane, [Entry(last, len(frame), Unrouted(len(data), after, only))])

@@ -1,4 +1,4 @@
-"""The three shapes of table in Restante's LMDB files. Keys and records are msgpack, and records have a checksum."""
+"""The shapes of table in Restante's LMDB files. Keys and records are msgpack, and records have a checksum."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,13 +17,13 @@ _HASHED = b"\xc1"  # the one byte that msgpack never uses
 _EMPTY = seal(pack(()))  # what the ledger keeps of each row that is present, and reads for each child
 
 
-def _short(packed: bytes) -> bytes:
-    return packed if len(packed) <= _LONGEST_KEY else _HASHED + hashlib.blake2b(packed, digest_size=32).digest()
+def shortened(packed: bytes, longest: int = _LONGEST_KEY) -> bytes:
+    return packed if len(packed) <= longest else _HASHED + hashlib.blake2b(packed, digest_size=32).digest()
 
 
 def _shorts(keys: Iterable[Any]) -> list[bytes]:
     packed = list(map(pack_plain, keys))
-    return list(map(_short, packed)) if max(map(len, packed), default=0) > _LONGEST_KEY else packed
+    return list(map(shortened, packed)) if max(map(len, packed), default=0) > _LONGEST_KEY else packed
 
 
 def _record(short: bytes, key: Any, value: Any, pack: Callable[[Any], bytes]) -> bytes:
@@ -51,7 +51,7 @@ class Records:
         self._pack = pack_plain if is_plain else pack
 
     def get(self, txn: Txn, key: Any, default: Any = None) -> Any:
-        data = txn.raw.get(short := _short(pack_plain(key)), None, txn.dbs[self.name])
+        data = txn.raw.get(short := shortened(pack_plain(key)), None, txn.dbs[self.name])
         return default if data is None else _value(short, data, txn)
 
     def get_all(self, txn: Txn, keys: Sequence[Any]) -> list[Any]:
@@ -63,9 +63,11 @@ class Records:
     def put(self, txn: Txn, key: Any, value: Any) -> None:
         """None deletes."""
         if value is None:
-            txn.raw.delete(_short(pack_plain(key)), db=txn.dbs[self.name])
+            txn.raw.delete(shortened(pack_plain(key)), db=txn.dbs[self.name])
         else:
-            txn.raw.put(short := _short(pack_plain(key)), _record(short, key, value, self._pack), db=txn.dbs[self.name])
+            txn.raw.put(
+                short := shortened(pack_plain(key)), _record(short, key, value, self._pack), db=txn.dbs[self.name]
+            )
 
     def put_all(self, txn: Txn, entries: Iterable[tuple[Any, Any]]) -> None:
         records = self.encoded(list(entries))
@@ -127,6 +129,43 @@ class Blobs:
 
     def delete(self, txn: Txn, key: Any) -> None:
         txn.raw.delete(pack_plain(key), db=txn.dbs[self.name])
+
+
+class Ordered:
+    """Bytes under keys that are bytes, in the order of those. The caller seals what needs a checksum."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.tables = [name]
+
+    def get(self, txn: Txn, key: bytes) -> bytes | None:
+        data: bytes | None = txn.raw.get(key, None, txn.dbs[self.name])
+        return data
+
+    def put_all(self, txn: Txn, entries: Iterable[tuple[bytes, bytes]]) -> None:
+        txn.raw.cursor(txn.dbs[self.name]).putmulti(entries)
+
+    def delete_all(self, txn: Txn, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            txn.raw.delete(key, db=txn.dbs[self.name])
+
+    def delete_first(self, txn: Txn, prefix: bytes, count: int) -> None:
+        cursor = txn.raw.cursor(txn.dbs[self.name])
+        cursor.set_range(prefix)
+        for _ in range(count):
+            cursor.delete()
+
+    def under(self, txn: Txn, prefix: bytes, after: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
+        """For each key that starts with `prefix`, its rest and its value, from the first rest above `after`."""
+        cursor, start = txn.raw.cursor(txn.dbs[self.name]), len(prefix)
+        if cursor.set_range(prefix + after + b"\0"):
+            for key, data in cursor:
+                if key[:start] != prefix:
+                    return
+                yield key[start:], data
+
+    def count(self, txn: Txn) -> int:
+        return int(txn.raw.stat(txn.dbs[self.name])["entries"])
 
 
 class Entry(NamedTuple):
@@ -201,5 +240,5 @@ def leading(items: Iterable[T], count: Callable[[T], int], messages: int, most: 
     return taken
 
 
-def table_names(*tables: Records | Blobs | Lanes) -> list[str]:
+def table_names(*tables: Records | Blobs | Ordered | Lanes) -> list[str]:
     return [name for table in tables for name in table.tables]

@@ -167,13 +167,20 @@ class Feeds:
         return self._feeds[name].has_caught_up() and self._asked_for.pop(name) == drain
 
     def catch_up(self, name: str) -> set[str] | None:
-        """Pulls to the end. Returns the classes that got messages, or None if the feed fails or has no end soon."""
-        formed = set()
+        """Pulls to the end. Returns the classes that got messages, or None if the feed fails or has no end soon.
+
+        A run that is under way may end with what it read some time ago, so another follows it.
+        """
+        formed, is_fresh = set(), False
         for _ in range(_ROUNDS_TO_CATCH_UP):
+            is_fresh |= name not in self._pulls
             formed |= self.run(name)
             if name not in self._pulls:
                 with self._context.node.read() as txn:
-                    return None if self._state(txn, name).failures else formed
+                    if self._state(txn, name).failures:
+                        return None
+                if is_fresh:
+                    return formed
         return None
 
     def finish(self, names: Iterable[str]) -> None:

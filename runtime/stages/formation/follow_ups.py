@@ -5,10 +5,12 @@ of the last entry that it has taken. After a crash between the two commits, that
 """
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 from restante.runtime.messages.drafts import Draft, regrouped
 from restante.runtime.messages.frames import FULL_BYTES, MAX_MESSAGES
 from restante.runtime.stages.context import NodeContext
+from restante.runtime.store import schedule
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import FOLLOW_UPS
 from restante.runtime.store.node import META, Outbox
@@ -30,6 +32,7 @@ class FollowUps:
         self._context = context
         self._outbox = outbox
         self._pool = context.pool(outbox.source)
+        self._streams = [(source, name) for source, name in context.layout.routes if source == outbox.source]
 
     def due(self, txn: Txn) -> dict[str, float]:
         """Follow-ups never pause, so each lane that has any is due at once."""
@@ -40,13 +43,15 @@ class FollowUps:
         cursor_key = ("follow-ups", self._outbox.source)
         with self._context.node.read() as txn:
             taken = META.get(txn, cursor_key, 0)
+            due = schedule.next_due(txn, self._streams)
+        are_awaited = due is not None and due <= self._context.clock()  # by messages that they may cancel
         with self._pool.read() as txn:
             entries = _within_a_frame(FOLLOW_UPS.entries(txn, lane))
             # A move that was cut short has left its last entry in the pool. If that entry is not there, the number is
             # ignored: the move was completed, or the pool was restored and uses its numbers again.
             last = next(FOLLOW_UPS.entries(txn, lane, taken - 1), None)
             taken = taken if last and last.number == taken else 0
-        with self._context.node.write() as txn:
+        with self._outbox.overdrawing() if are_awaited else nullcontext(), self._context.node.write() as txn:
             drafts = regrouped(
                 [Draft.restored(*one) for entry in entries if entry.number > taken for one in entry.value]
             )
@@ -54,4 +59,6 @@ class FollowUps:
             META.put(txn, cursor_key, max(taken, entries[-1].number))
         with self._pool.write() as txn:
             FOLLOW_UPS.remove(txn, lane, entries)
+        if (firer := schedule.worker_for(self._context.layout, self._outbox.source)).number:  # another worker
+            self._context.folder.ring(firer)
         return {draft.frame.label.name for draft in drafts}

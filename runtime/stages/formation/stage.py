@@ -1,4 +1,4 @@
-"""Formation: turns registered keys, feeds and follow-ups into messages in the outbox."""
+"""Formation: turns registered keys, feeds, follow-ups and due messages into messages in the outbox."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -8,9 +8,12 @@ from restante.runtime.scheduling.mailbox import Rank
 from restante.runtime.scheduling.pool import Worker
 from restante.runtime.stages.base import LaneStage
 from restante.runtime.stages.context import NodeContext
+from restante.runtime.stages.firing import CancelPath, Firing
+from restante.runtime.stages.formation.cancel_paths import ThroughFollowUps, ThroughSqlOutbox
 from restante.runtime.stages.formation.feeds import Feeds
 from restante.runtime.stages.formation.follow_ups import FollowUps
 from restante.runtime.stages.formation.formers import Formers, Task
+from restante.runtime.store import schedule
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import META
 from restante.topology.sources import OUTBOX_FEED
@@ -19,7 +22,7 @@ _FEED_RANK = (5, 0)  # for feeds and follow-ups, whose classes are not known unt
 
 
 class _Producer(Protocol):
-    """What `Formers`, `Feeds` and `FollowUps` have in common. Each names its tasks in its own way."""
+    """What `Formers`, `Feeds`, `FollowUps` and `Firing` have in common. Each names its tasks in its own way."""
 
     def due(self, txn: Txn) -> Mapping[Any, float]:
         """When each task is next to run."""
@@ -47,6 +50,11 @@ class Formation(LaneStage):
             self._formers.catch_up = lambda: self._feeds.catch_up(OUTBOX_FEED)
         if source.has_follow_ups and worker.number == 0:
             self._producers.append(FollowUps(context, self._formers.outbox))
+        if schedule.worker_for(context.layout, source.name) == worker:
+            paths: list[CancelPath] = [ThroughFollowUps(context, source.name)] if source.has_follow_ups else []
+            if OUTBOX_FEED in driver.feeds:  # last, so that no transaction's rows are half read when messages fire
+                paths.append(ThroughSqlOutbox(context, self._feeds, self._formers.outbox))
+            self._producers.append(Firing(context, self._formers.outbox, paths))
 
     def lanes(self) -> Mapping[_Job, Rank]:
         if call := self.heartbeat.interrupted:
@@ -62,10 +70,15 @@ class Formation(LaneStage):
         lanes = {}
         for job, when in due.items():
             if when <= self.context.clock():
-                lanes[job] = self.context.layout.rank(job.task.name) if isinstance(job.task, Task) else _FEED_RANK
+                lanes[job] = self._rank(job)
             else:
                 self.wake_by(when)
         return lanes
+
+    def _rank(self, job: _Job) -> Rank:
+        if isinstance(job.producer, Firing):
+            return job.producer.rank
+        return self.context.layout.rank(job.task.name) if isinstance(job.task, Task) else _FEED_RANK
 
     def work(self, lane: _Job) -> Iterable[Worker]:
         if self._framework:

@@ -1,12 +1,15 @@
 """What handlers and `exists` functions get as `ctx`."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from datetime import datetime, timedelta
 from types import MappingProxyType
 from typing import Any
 
 from restante.runtime.faults import calling
+from restante.runtime.messages.drafts import Draft, Drafter
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.packing import unpack_values
+from restante.runtime.messages.timing import due_time
 from restante.runtime.messages.values import pack_value
 from restante.runtime.ports.target import Target
 from restante.runtime.stages.processing.job import Job, Span
@@ -160,11 +163,24 @@ class CallContext(LookupContext):
             return self.memos[self._span[0]]
         return self._job.remembered.get(object_id)
 
-    def publish(self, message: Any) -> None:
-        self._refuse_late("publish")
+    def publish(self, message: Any, *, at: datetime | None = None, after: timedelta | None = None) -> None:
+        drafter, due = self._drafter("publish"), due_time(at, after, self._worker_context.context.clock)
+        self._follow_up(drafter.drafts([message], None, due))
+
+    def cancel(self, cls: type | str, key: Any) -> None:
+        self._follow_up([self._drafter("cancel").cancel(cls, [key])])
+
+    def _drafter(self, method: str) -> Drafter:
+        self._refuse_late(method)
         source = self._worker_context.context.app.sources.get(name := self._worker_context.receiver.name)
         if not (source and source.has_follow_ups):
-            raise Reject(f"No route leads from receiver {name!r}; add app.route(that receiver, another), and retry.")
-        drafts = self.follow_ups if isinstance(self.follow_ups, list) else []
-        drafts += [draft.stored() for draft in self._worker_context.drafter.drafts([message])]
-        self.follow_ups = drafts
+            raise Reject(
+                f"No route leads from receiver {name!r}; add app.route(that receiver, another), or for its own "
+                "messages app.route(that receiver, that receiver, classes=[...]), and retry."
+            )
+        return self._worker_context.drafter
+
+    def _follow_up(self, drafts: list[Draft]) -> None:
+        stored = self.follow_ups if isinstance(self.follow_ups, list) else []
+        stored += [draft.stored() for draft in drafts]
+        self.follow_ups = stored

@@ -22,6 +22,7 @@ from restante.runtime.ports.target import Fault
 from restante.runtime.stages.processing.job import Job, Span
 from restante.runtime.stages.processing.progress import BatchProgress
 from restante.runtime.stages.processing.receipts import Receipts
+from restante.runtime.store import cancelling
 from restante.topology.errors import Unavailable
 from restante.topology.policies import Policy
 
@@ -81,6 +82,9 @@ class Run(BatchProgress):
         # A cycle of rows may have made room for itself without applying any of them, and that must not last.
         if not target or len(report.outcomes) == len(self.batch.message_ids):
             return report
+        if report.follow_ups and cancelling.messages_in(report):
+            receiver = self.worker_context.receiver.name
+            cancelling.note(self.context.node, self.context.pool(receiver), receiver, self.batch.id)
         if self._receipts:
             report = self._guarded((), self._receipts.write, report)
         try:
