@@ -12,7 +12,8 @@ from restante.runtime.messages.chunks import Chunker
 from restante.runtime.messages.drafts import Draft, Drafter
 from restante.runtime.operations import calendar_rules as rules
 from restante.runtime.operations.calendar_rules import Order, Position
-from restante.runtime.operations.calendars import Named, forget_undeclared, time_text
+from restante.runtime.operations.calendars import Named, forget_undeclared
+from restante.runtime.operations.time_text import time_text
 from restante.runtime.ports.source import Pulled
 from restante.runtime.stages.context import NodeContext
 from restante.topology.classes import Deletion
@@ -97,5 +98,5 @@ class _CalendarFeed:
     def _log_left_out(self, before: Position | None, after: Position) -> None:
         first, until = after.left_out_from, after.left_out_until
         if before and first and until and (first, until) != (before.left_out_from, before.left_out_until):
-            times = (time_text(self._calendar, each) for each in (first, until))
+            times = (time_text(each, self._calendar.timetable.zone) for each in (first, until))
             log.warning("%s leaves out its occurrences from %s until before %s.", self._own.title, *times)

@@ -1,6 +1,5 @@
 """`restante errors`."""
 
-import datetime
 import json
 import sys
 from collections import Counter
@@ -16,13 +15,10 @@ from restante.runtime.messages.json_messages import JsonReader
 from restante.runtime.operations import failed_rows
 from restante.runtime.operations.at_source import DONE, FAILED, SUPERSEDED
 from restante.runtime.operations.review import Failure, Review, Selection, listed
+from restante.runtime.operations.time_text import time_text
 from restante.runtime.publishing.sql_outbox import OUTBOX
 from restante.runtime.stages.context import NodeContext
 from restante.topology.errors import InvalidMessage, UsageError, brief, choices
-
-
-def _when(seconds: float) -> str:
-    return datetime.datetime.fromtimestamp(seconds).astimezone().isoformat(" ", "seconds")
 
 
 def _key(failure: Failure) -> str:
@@ -80,7 +76,7 @@ class Errors:
                 say(f"Fields:\n{failure.payload_text()}")
             say(
                 "\n".join(
-                    ["History:", *(f"  {_when(at)}  {event}" for at, event in failure.history), failure.traceback]
+                    ["History:", *(f"  {time_text(at)}  {event}" for at, event in failure.history), failure.traceback]
                 )
             )
 
@@ -168,7 +164,13 @@ class Errors:
             say_json({"actions": actions})
             return
         rows = [
-            (_when(each["at"]), each["by"], each["did"], each.get("count", "-"), ", ".join(each.get("objects", ())[:3]))
+            (
+                time_text(each["at"]),
+                each["by"],
+                each["did"],
+                each.get("count", "-"),
+                ", ".join(each.get("objects", ())[:3]),
+            )
             for each in actions
         ]
         say(columns(["when", "who", "did", "count", "to"], rows) if rows else "No operator has done anything yet.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from restante.cli import why_view
+from restante.cli import scheduled_view, why_view
 from restante.cli.output import FAILURE, UNSETTLED, columns, counted, duration, say, say_json
 from restante.runtime.ledger.transitions import VISIBLE
 from restante.runtime.operations.copies import CopyStatus
@@ -39,11 +39,16 @@ def _text(context: NodeContext, status: Status, rates: dict[Any, float] | None =
         [name, kind, *(counts[state] for state in source.STATES)]
         for name, source in status.sources.items()
         for kind, counts in source.classes.items()
+        if any(counts[state] for state in source.STATES)
     ]
     if backlog:
         lines += ["", columns(["source", "class", *next(iter(status.sources.values())).STATES], backlog)]
+    now = context.clock()
+    if status.schedules:
+        lines += ["", scheduled_view.schedules_text(status.schedules, now)]
+    if status.calendars:
+        lines += ["", scheduled_view.calendars_text(status.calendars, now)]
     if status.peers:
-        now = time.time()
         peers = [
             (name, peer.outgoing, duration(peer.lag_seconds), peer.incoming, _ago(now, peer.heard_at))
             for name, peer in status.peers.items()

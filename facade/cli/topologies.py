@@ -36,6 +36,8 @@ def run(
         raise typer.Exit(FAILURE if drain else 0) from None
     applied = status.total("applied") - before.total("applied")
     say(f"Applied {counted(applied, 'message')} in {duration(time.monotonic() - began)}.")
+    if scheduled := status.total("scheduled"):
+        say(f"{counted(scheduled, 'message')} scheduled for later.")
     if status.unsettled:
         say(foreground.left_over(status, app))
     if problems := [each.problem for each in status.calendars if each.problem]:

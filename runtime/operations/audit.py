@@ -12,13 +12,16 @@ from restante.runtime.messages.packing import unpack, unseal
 from restante.runtime.operations.ledger_view import LedgerView
 from restante.runtime.scheduling.streams import Stream
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.store import local_pool, node
+from restante.runtime.store import local_pool, node, schedule
 from restante.runtime.store.damage import DamagedStore, naming_damage
 from restante.runtime.store.lmdb_file import LmdbFile, Txn
 from restante.runtime.store.records import Blobs, Lanes
+from restante.runtime.store.schedule_records import is_whole, stream_prefix
 from restante.topology.errors import DamagedRecord
 
 _GIVE_UP = "Restore the data folder, or run the cluster and give it up with `restante resume APP --accept`."
+
+_READ_APART = {each.name for each in (node.FRAMES, local_pool.FRAMES, schedule.DUE, schedule.OBJECTS, schedule.DAMAGED)}
 
 
 class _Flaw(Exception):
@@ -48,7 +51,7 @@ def damage(context: NodeContext) -> list[str]:
 
 
 def _records(txn: Txn) -> None:
-    for name in txn.dbs.keys() - {node.FRAMES.name, local_pool.FRAMES.name}:
+    for name in txn.dbs.keys() - _READ_APART:
         lanes, is_lanes = Counter[Any](), set(Lanes(name).tables) <= txn.dbs.keys()
         for key, record in txn.raw.cursor(txn.dbs[name]):
             try:
@@ -74,6 +77,15 @@ def _node(txn: Txn) -> Iterator[str]:
         for lane in table.totals(txn):
             for entry in table.entries(txn, lane):
                 yield from _frame(txn, node.FRAMES, (*lane[-2:], entry.number), entry.messages, lane[-2:])
+    totals = schedule.totals(txn)
+    if sum(totals.values()) != schedule.DUE.count(txn):
+        raise _Flaw(f"its table {schedule.DUE.name!r} does not hold the messages that it counts")
+    for source, name in totals:
+        if count := sum(not is_whole(record) for _, record in schedule.DUE.under(txn, stream_prefix((source, name)))):
+            yield (
+                f"{count:,} scheduled {name} of {source!r} are damaged. Restore the data folder, or when they are due "
+                "give them up with `restante resume APP --accept`."
+            )
 
 
 def _pool(context: NodeContext, receiver: str, txn: Txn) -> Iterator[str]:

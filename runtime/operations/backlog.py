@@ -3,14 +3,16 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from restante.runtime.faults.text import error_line
 from restante.runtime.ledger.records import frame_number_of
-from restante.runtime.messages.frames import PUT, UNDECIDED, FrameView
+from restante.runtime.messages.frames import FULL_BYTES, MAX_MESSAGES, PUT, UNDECIDED, FrameView
 from restante.runtime.messages.reading import read_messages
 from restante.runtime.operations.ledger_view import view
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.store import local_pool, node
+from restante.runtime.store import local_pool, node, schedule
+from restante.runtime.store.schedule_records import frames_of, is_whole, stream_prefix
 from restante.topology.errors import DamagedRecord, RestanteError
 
 _MOST_KINDS = 20
@@ -32,12 +34,27 @@ def unreadable(context: NodeContext) -> tuple[int, Counter[str]]:
     return tried, errors
 
 
+def _frames_worth(records: Iterator[bytes]) -> Iterator[list[bytes]]:
+    taken, size = list[bytes](), 0
+    for record in filter(is_whole, records):
+        taken.append(record)
+        if (size := size + len(record)) >= FULL_BYTES or len(taken) == MAX_MESSAGES:
+            yield taken
+            taken, size = [], 0
+    if taken:
+        yield taken
+
+
 def _stored(context: NodeContext) -> Iterator[tuple[FrameView, Sequence[int]]]:
     """A damaged frame is left to `status`."""
     with context.node.read() as txn:
         for data in node.FRAMES.values(txn):
             with suppress(DamagedRecord):
                 yield (frame := FrameView(data)), range(frame.count)
+        for stream in schedule.totals(txn):
+            for records in _frames_worth(record for _, record in schedule.DUE.under(txn, stream_prefix(stream))):
+                for each in frames_of(records):
+                    yield FrameView(replace(each, numbers=[0] * len(each)).encode()), range(len(each))
     for receiver in context.app.receivers:
         with context.pool(receiver).read() as txn:
             for lane in local_pool.ARRIVALS.totals(txn):

@@ -10,6 +10,7 @@ from restante.runtime.messages.packing import unpack
 from restante.runtime.operations import calendar_rules as rules
 from restante.runtime.operations.calendar_rules import Order, Position
 from restante.runtime.operations.review import Review
+from restante.runtime.operations.time_text import time_text
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import FEEDS, META, FeedState
@@ -48,7 +49,7 @@ class Named(NamedTuple):
 
 @dataclass
 class CalendarStatus:
-    """Times are in the calendar's own zone, in ISO 8601."""
+    """Times are in the calendar's own zone."""
 
     source: str
     name: str
@@ -64,12 +65,15 @@ class CalendarStatus:
     def feed(self) -> str:
         return Named(self.source, self.name).feed
 
+    @property
+    def left_out_text(self) -> str:
+        if not self.left_out:
+            return ""
+        first, until = self.left_out
+        return f"{Named(self.source, self.name).title} last left out its occurrences from {first} until before {until}."
+
     def as_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "due"}
-
-
-def time_text(calendar: Calendar, instant: int) -> str:
-    return calendar.timetable.local(instant).isoformat(" ")
 
 
 def declared(app: Topology) -> list[Named]:
@@ -91,8 +95,15 @@ def calendar_statuses(txn: Txn, app: Topology, now: float) -> list[CalendarStatu
     return [_status(txn, each, each.of(app), now) for each in declared(app)]
 
 
+def listed(context: NodeContext, name: str | None, source: str | None) -> list[CalendarStatus]:
+    app = context.app
+    chosen = declared(app) if name is None else [named(app, name, source)]
+    with context.node.read() as txn:
+        return [_status(txn, each, each.of(app), context.clock()) for each in chosen if source in (None, each.source)]
+
+
 def _status(txn: Txn, own: Named, calendar: Calendar, now: float) -> CalendarStatus:
-    orders, state = own.orders(txn), own.state(txn)
+    orders, state, zone = own.orders(txn), own.state(txn), calendar.timetable.zone
     position = rules.current(calendar, own.position(txn), orders, now)
     owed = rules.take_up(calendar, position, orders, now).owed
     due = calendar.timetable.after(position.through) if owed is None else owed
@@ -100,17 +111,17 @@ def _status(txn: Txn, own: Named, calendar: Calendar, now: float) -> CalendarSta
     problem = ""
     if rules.is_ahead(calendar, position, now):
         problem = (
-            f"{own.title} has run up to {time_text(calendar, position.through)}, and the clock has gone back since. "
-            f"It does nothing until {time_text(calendar, due)}. If the clock is right now, run {reset}."
+            f"{own.title} has run up to {time_text(position.through, zone)}, and the clock has gone back since. "
+            f"It does nothing until {time_text(due, zone)}. If the clock is right now, run {reset}."
         )
     elif state.failures:
         problem = (
-            f"{own.title} is failing for {time_text(calendar, due)}: {state.error.rstrip('.')}. "
+            f"{own.title} is failing for {time_text(due, zone)}: {state.error.rstrip('.')}. "
             f"It is tried again until it succeeds; to give that up, run {reset}."
         )
-    left_out = [time_text(calendar, at) for at in (position.left_out_from, position.left_out_until) if at is not None]
-    last = None if position.last is None else time_text(calendar, position.last)
-    next_ = time_text(calendar, due)
+    left_out = [time_text(at, zone) for at in (position.left_out_from, position.left_out_until) if at is not None]
+    last = None if position.last is None else time_text(position.last, zone)
+    next_ = time_text(due, zone)
     return CalendarStatus(*own, position.expression, position.tz, last, next_, left_out or None, problem, due)
 
 

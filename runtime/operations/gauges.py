@@ -57,6 +57,18 @@ def observe(meter: "Meter", app: Topology) -> None:
             if (value := getattr(copy, field)) is not None
         )
 
+    def scheduled(status: Status) -> Readings:
+        return ((each.scheduled, {"source": each.source, "class": each.name}) for each in status.schedules)
+
+    def ended(status: Status) -> Readings:
+        for each in status.schedules:
+            for outcome, count in each.ended._asdict().items():
+                yield count, {"source": each.source, "class": each.name, "outcome": outcome}
+
+    def overdue(status: Status) -> Readings:
+        for each in status.calendars:
+            yield max(0.0, time.time() - each.due), {"source": each.source, "calendar": each.name}
+
     def restarts(status: Status) -> Readings:
         return (
             (max(0, Heartbeat(folder.heartbeat(each)).starts - 1), {"worker": str(each)}) for each in layout.workers
@@ -69,4 +81,7 @@ def observe(meter: "Meter", app: Topology) -> None:
     meter.create_observable_gauge("restante.oldest.age", callbacks(ages), "s", "Of the oldest unsettled message")
     meter.create_observable_gauge("restante.copy.lag", callbacks(of_copies("lag_seconds")), "s", "Behind the tables")
     meter.create_observable_gauge("restante.copy.retained", callbacks(of_copies("retained_bytes")), "By", "Of the log")
+    meter.create_observable_gauge("restante.scheduled", callbacks(scheduled), "{message}", "Not sent yet")
+    meter.create_observable_counter("restante.scheduled.ended", callbacks(ended), "{message}", "By outcome")
+    meter.create_observable_gauge("restante.calendar.overdue", callbacks(overdue), "s", "Of the next occurrence")
     meter.create_observable_counter("restante.restarts", callbacks(restarts), "{restart}", "In this run")

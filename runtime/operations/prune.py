@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from restante.runtime.ledger import commands
-from restante.runtime.operations import control
+from restante.runtime.operations import control, scheduled
 from restante.runtime.operations.ledger_view import view
 from restante.runtime.operations.review import Review
 from restante.runtime.operations.status import StatusReader
@@ -66,6 +66,7 @@ def _prune_node(context: NodeContext, txn: Txn, gone: list[str]) -> None:
                 for entry in entries:
                     node.FRAMES.delete(txn, (*lane, entry.number))
                 node.ROUTED.put(txn, lane, entries[-1].number)
+    scheduled.prune(context, txn)
     for keys in registered_keys.lanes(txn):
         while not context.layout.is_formed(keys) and (entries := node.REGISTERED.first(txn, keys, 2**20)):
             node.REGISTERED.remove(txn, keys, entries)

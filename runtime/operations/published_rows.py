@@ -32,7 +32,7 @@ class StoredPublishedRows:
 
     @cached_property
     def _status(self) -> StatusReader:
-        return StatusReader(self._context.app)
+        return StatusReader(self._context.app, self._context.clock)
 
     def backlog(self) -> Backlog:
         status = self._status.read()

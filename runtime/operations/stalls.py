@@ -13,10 +13,11 @@ from restante.runtime.ledger.summary import Summary
 from restante.runtime.ledger.transitions import BEHIND, GROUPED, READY, WAITING
 from restante.runtime.messages.frames import DELETE
 from restante.runtime.operations.ledger_view import view
+from restante.runtime.operations.schedule_status import is_routed
 from restante.runtime.scheduling.pool import DEFERRAL, FORMATION, PROCESSING, Worker
 from restante.runtime.scheduling.streams import Stream
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.store import local_pool, node, registered_keys
+from restante.runtime.store import local_pool, node, registered_keys, schedule
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import Arrived
 from restante.runtime.store.records import Lanes
@@ -48,6 +49,11 @@ def upstream(context: NodeContext) -> Iterator[tuple[Location, Ready]]:
             if lane.source in sources and lane.name in sources[lane.source].formed:
                 location = Location(FORMATION, f"the registered keys of {lane.name} at {lane.source!r}", lane)
                 yield location, Ready(_head(txn, node.REGISTERED, lane), [layout.former(lane)])
+        for source, name in filter(partial(is_routed, layout), schedule.totals(txn)):
+            for first in schedule.page(txn, [(source, name)], most=1):
+                if first.due <= context.clock():
+                    worker = schedule.worker_for(layout, source)
+                    yield Location(worker.stage, f"the overdue {name} of {source!r}"), Ready(first.slot, [worker])
         for table, pool, where in (
             (node.OUTBOX, layout.sending, "in the outbox"),
             (node.BUS, layout.routing, "on the bus"),

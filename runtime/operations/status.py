@@ -14,6 +14,7 @@ from restante.runtime.ledger.summary import Summary
 from restante.runtime.ledger.transitions import VISIBLE, State
 from restante.runtime.operations.calendars import CalendarStatus, calendar_statuses
 from restante.runtime.operations.copies import CopyStatus, copy_status
+from restante.runtime.operations.schedule_status import ScheduleStatus, schedule_statuses
 from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.scheduling.layout import Layout
 from restante.runtime.scheduling.pool import (
@@ -42,6 +43,7 @@ UNSETTLED = ("queued", "waiting", "retrying", "failed")
 FOLLOW_UPS = "(follow-ups)"  # stands for their classes, which are not known until they are in the outbox
 WATCHDOG = Worker("watchdog", "", 0)  # names its heartbeat
 _RESTART = "See the log, or restart the cluster; nothing accepted is lost."
+_OVERDUE_SECONDS = 60.0
 _STAGE_OF = {"queued": PROCESSING, "waiting": DEFERRAL}
 _PRUNE = "Put the route back, or discard them with `restante prune APP`."
 _MOVED = (
@@ -93,6 +95,7 @@ class Status:
     peers: dict[str, PeerStatus] = field(default_factory=dict)  # other nodes
     damage: list[DamagedStore] = field(default_factory=list)  # each is among the problems too
     copies: dict[str, CopyStatus] = field(default_factory=dict)  # by source, for those with tables
+    schedules: list[ScheduleStatus] = field(default_factory=list)
     calendars: list[CalendarStatus] = field(default_factory=list, compare=False)  # they change with the clock alone
 
     def note_damage(self, error: DamagedStore) -> None:
@@ -120,7 +123,9 @@ class Status:
                 name: {kind: {state: counts[state] for state in VISIBLE} for kind, counts in receiver.classes.items()}
                 for name, receiver in self.receivers.items()
             },
-            "sources": {name: _totals(source.classes, source.STATES) for name, source in self.sources.items()},
+            "sources": {
+                name: _totals(each.classes, (*each.STATES, "scheduled")) for name, each in self.sources.items()
+            },
             "oldest_seconds": {name: max(end.ages.values(), default=None) for name, end in self.receivers.items()},
             "paused": {
                 name: [kind or "*" for kind in end.summary.paused]
@@ -129,15 +134,16 @@ class Status:
             },
             "nodes": {name: vars(peer) for name, peer in self.peers.items()},
             "copies": {name: vars(copy) for name, copy in self.copies.items()},
+            "scheduled": [each.as_json() for each in self.schedules],
             "calendars": [each.as_json() for each in self.calendars],
             "running": self.is_running,
             "problems": self.problems,
         }
 
 
-def _note_unrouted(status: Status, source: str, name: str, count: int) -> None:
+def _note_unrouted(status: Status, source: str, name: str, count: int, kind: str = "") -> None:
     status.sources[source].classes[name]["unrouted"] += count
-    status.problems.append(f"{count:,} {name} of {source!r} are kept, with no route. {_PRUNE}")
+    status.problems.append(f"{count:,} {kind}{name} of {source!r} are kept, with no route. {_PRUNE}")
 
 
 @contextmanager
@@ -177,8 +183,7 @@ class StatusReader:
             with _noting_damage(status, store), store.read() as txn:
                 self._read_node(txn, status)
                 self._read_queues(txn, status)
-                status.calendars = calendar_statuses(txn, self._app, self._clock())
-                status.problems += [each.problem for each in status.calendars if each.problem]
+                self._read_schedules(txn, status)
         for path in self._folder.pools():
             pool = self._files[path] = self._files.get(path) or opening.open_pool(path)
             with _noting_damage(status, pool), pool.read() as txn:
@@ -200,6 +205,18 @@ class StatusReader:
             if receiver in self._layout.remote:
                 status.peers[self._layout.remote[receiver]].outgoing += count
             status.depths[RECEIVING, name] += count
+
+    def _read_schedules(self, txn: Txn, status: Status) -> None:
+        now = self._clock()
+        status.schedules = schedule_statuses(txn, self._layout)
+        for each in status.schedules:
+            if each.is_routed:
+                status.sources[each.source].classes[each.name]["scheduled"] += each.scheduled
+                status.is_upstream_moving |= each.overdue(now) is not None
+            elif each.scheduled:
+                _note_unrouted(status, each.source, each.name, each.scheduled, "scheduled ")
+        status.calendars = calendar_statuses(txn, self._app, now)
+        status.problems += [each.problem for each in status.calendars if each.problem]
 
     def stranded(self, status: Status) -> Iterator[tuple[str, str, int]]:
         """Each receiver and class that has unsettled messages and no route here any more, and how many."""
@@ -233,6 +250,11 @@ class StatusReader:
             ages[name] = max(ages.get(name, 0.0), now - accepted_at)
             if peer := status.peers.get(self._layout.remote.get(receiver, "")):
                 peer.lag_seconds = max(peer.lag_seconds, ages[name])
+        for each in status.schedules if not status.is_running else ():  # otherwise the watchdog looks at them
+            if (each.overdue(now) or 0) > _OVERDUE_SECONDS:
+                status.problems.append(
+                    f"Scheduled {each.name} of {each.source!r} are overdue, since the cluster is not running."
+                )
         for name, peer in status.peers.items():
             if status.is_running and peer.incoming and now - (peer.heard_at or 0) > 3 * SILENT_SECONDS:
                 status.problems.append(
@@ -274,7 +296,14 @@ class StatusReader:
             yield f"The launcher, process {watchdog.pid}, has not looked for stalls for a minute. Is it suspended?"
 
     def _oldest(self, status: Status) -> Iterator[tuple[str, str, float]]:
-        """When the first was accepted, in each table where a receiver's messages of a class can be."""
+        """When the first was accepted, in each table where a receiver's messages of a class can be.
+
+        The age of a scheduled message counts from its due time.
+        """
+        for own in status.schedules:
+            if own.next_due is not None and own.overdue(self._clock()) is not None:
+                for route in self._layout.routes[own.source, own.name]:
+                    yield route.receiver.name, own.name, own.next_due
         for key, file in self._files.items():
             with _noting_damage(status, file), file.read() as txn:
                 if key == "node":

@@ -15,11 +15,14 @@ from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.scales import version_text
 from restante.runtime.operations.key_text import key_text
 from restante.runtime.operations.ledger_view import LedgerView, view
+from restante.runtime.operations.schedule_status import Fate, fates
+from restante.runtime.operations.status import UNSETTLED
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import node, registered_keys, unformed
 from restante.runtime.store.unformed import Address, SourceFailure
 
 _LONGEST_CHAIN = 20
+_PRECEDENCE = {**dict.fromkeys(("registered", *UNSETTLED), 0), "scheduled": 1}  # any other state comes after these
 
 
 @dataclass
@@ -30,7 +33,7 @@ class Finding:
     name: str
     key: str
     title: str
-    state: str  # a message's state, or "missing", "unknown" or "registered"
+    state: str  # a message's state, that of a `Fate`, or "missing", "unknown" or "registered"
     text: str  # completes a sentence that begins with the title
     remedy: str = ""
     holds: int = 0  # other messages
@@ -57,6 +60,11 @@ class Causes(NamedTuple):
 
 def _finding(endpoint: str, object_id: ObjectId, state: str = "", text: str = "") -> Finding:
     return Finding(endpoint, object_id.name, key_text(object_id.key), object_id.title, state, text)
+
+
+def _arguments(options: list[str], object_id: ObjectId) -> str:
+    words = [object_id.name, key_text(object_id.key)]
+    return shlex.join([*options, *["--"] * any(word.startswith("-") for word in words), *words])
 
 
 def _blocked_by(ledger: Ledger, row: ObjectId) -> str:
@@ -98,13 +106,11 @@ class Why:
         self._app = shlex.quote(app_name)
 
     def _command(self, verb: str, object_id: ObjectId, endpoint: str) -> str:
-        words = [object_id.name, key_text(object_id.key)]
-        dashes = "-- " if any(word.startswith("-") for word in words) else ""
         options = ["--at", endpoint, *(["--source", object_id.source] if object_id.source else [])]
-        return f"restante errors {self._app} {verb} {shlex.join(options)} {dashes}{shlex.join(words)}"
+        return f"restante errors {self._app} {verb} {_arguments(options, object_id)}"
 
     def about(self, name: str, keys: list[Key], receivers: list[str]) -> list[Finding]:
-        """`keys` are the readings of one key. Findings at sources come first."""
+        """`keys` are the readings of one key. The first finding is of the message that is next to be applied."""
         findings = [finding for key in keys for finding in self._at_sources(name, key)]
         for receiver in receivers:
             if not (sources := self._context.layout.sources_of(receiver, name)):
@@ -114,7 +120,16 @@ class Why:
                 tracer = Tracer(seen.ledger)
                 all_ = [self._traced(seen, tracer, ObjectId.of(name, key, scope)) for key in keys for scope in scopes]
             findings += [finding for finding in all_ if finding.state != "unknown"] or all_[:1]
-        return findings
+        later = [
+            _finding(fate.source, ObjectId.of(name, key), fate.state, fate.text)
+            for key in keys
+            for fate in self._fates(list(self._context.app.sources), name, key)
+        ]
+        return sorted([*findings, *later], key=lambda each: _PRECEDENCE.get(each.state, 2))
+
+    def _fates(self, sources: list[str], name: str, key: Key) -> list[Fate]:
+        with self._context.node.read() as txn:
+            return fates(txn, sources, name, key)
 
     def _traced(self, seen: LedgerView, tracer: Tracer, object_id: ObjectId) -> Finding:
         finding, chain = self._describe(seen, tracer, object_id, search=True), tracer.chain(object_id)[1:]
@@ -177,7 +192,20 @@ class Why:
         else:
             self._describe_settled(seen, object_id, finding)
             _describe_version(seen.ledger, object_id, finding)
+            if finding.state == "missing":
+                self._describe_schedule(seen.receiver, object_id, finding)
         return finding
+
+    def _describe_schedule(self, receiver: str, object_id: ObjectId, finding: Finding) -> None:
+        """For an object that others wait for."""
+        sources = [object_id.source] if object_id.source else self._context.layout.sources_of(receiver, object_id.name)
+        found = self._fates(sources, object_id.name, object_id.key)
+        if fate := next((each for each in found if each.state == "scheduled"), None):
+            finding.state, finding.text = fate.state, fate.text
+            now = f"restante scheduled {self._app} now {_arguments(['--source', fate.source], object_id)}"
+            finding.remedy = f"wait, or {now}"
+        elif fate := next((each for each in found if each.state != "fired"), None):
+            finding.text += f" (it {fate.text})"
 
     def _describe_settled(self, seen: LedgerView, object_id: ObjectId, finding: Finding) -> None:
         """For an object that has no unsettled message."""

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from itertools import starmap
 
 from opentelemetry import trace
@@ -14,12 +15,23 @@ from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.trace_marks import Mark
 from restante.runtime.scheduling import pool
 from restante.runtime.scheduling.pool import Worker
-from restante.runtime.store import node
+from restante.runtime.store import node, schedule
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.records import Entry
 from restante.runtime.telemetry import TRACES, exporter_names
 from restante.runtime.telemetry.providers import Providers
-from restante.runtime.telemetry.spans import CREATE, PROCESS, RECEIVE, ROUTE, SEND, GivenIds, Spans, Traced, mark_failed
+from restante.runtime.telemetry.spans import (
+    CREATE,
+    PROCESS,
+    RECEIVE,
+    ROUTE,
+    SCHEDULED,
+    SEND,
+    GivenIds,
+    Spans,
+    Traced,
+    mark_failed,
+)
 from restante.topology.app import Topology
 from restante.topology.errors import DamagedRecord, MissingParent
 
@@ -109,6 +121,7 @@ class Passage:
         self._began = time.time_ns()
         self._count = 0
         self._traced: list[Traced] = []
+        self._dues: dict[int, float] = {}  # by number, for those that were scheduled
 
     def add(self, frame: FrameView) -> None:
         self._count += frame.count
@@ -120,11 +133,22 @@ class Passage:
                 self.add(FrameView(node.FRAMES.get(txn, (*lane, entry.number))))
             except DamagedRecord:
                 continue  # receiving reports it
+        if self._step == SEND and schedule.OBJECTS.count(txn) + schedule.CANCELS.count(txn):
+            for mark, number, object_id in self._traced:
+                # A frame does not say that it was scheduled. Only such a message begins before its object's due time
+                # and gets its number after.
+                outcome = schedule.last_outcome(txn, lane, object_id.key)
+                if outcome and outcome.state == "fired" and mark.began < int(outcome.due * 1e9) <= number:
+                    self._dues[number] = outcome.due
 
     def end(self) -> None:
         spans, ended = self._recorder.spans, time.time_ns()
         self._recorder.passed.add(self._count, {"restante.stage": _STAGES[self._step], "restante.class": self._name})
         for traced in self._traced:
-            if self._step == SEND:  # a message's number is the instant at which it was accepted
+            if (due := self._dues.get(traced.number)) is not None:
+                spans.start(CREATE, traced, at=traced.mark.began).end(traced.mark.began)
+                more = {"restante.due": datetime.fromtimestamp(due, UTC).isoformat()}
+                spans.start(SCHEDULED, traced, at=traced.mark.began, more=more).end(traced.number)
+            elif self._step == SEND:  # a message's number is the instant at which it was accepted
                 spans.start(CREATE, traced, at=min(traced.mark.began, traced.number)).end(traced.number)
             spans.start(self._step, traced, self._receiver, at=self._began).end(ended)

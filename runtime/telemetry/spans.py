@@ -1,7 +1,8 @@
 """Makes the spans of a message. Their ids follow from its mark and number, so no process has to tell another.
 
     the publisher's span
-    └─ create ─┬─ send
+    └─ create ─┬─ scheduled, until it is sent
+               ├─ send
                ├─ route
                └─ receive, at each receiver ─┬─ wait
                                              └─ process, for each attempt ── the handler ── its own spans
@@ -28,6 +29,7 @@ from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.trace_marks import Mark
 
 CREATE, SEND, ROUTE, RECEIVE, WAIT, PROCESS = "create", "send", "route", "receive", "wait", "process"
+SCHEDULED = "scheduled"
 _KINDS = {CREATE: SpanKind.PRODUCER, SEND: SpanKind.CLIENT, RECEIVE: SpanKind.CLIENT, PROCESS: SpanKind.CONSUMER}
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from datetime import UTC, datetime
 from pathlib import Path
 
 import httpx
@@ -55,6 +56,26 @@ def test_one_click_releases_all_that_a_failed_customer_holds(start, page):
     expect(page.locator("#picture")).to_contain_text("1,101 applied")
     expect(page.locator("#errors")).to_contain_text("No message has failed.")
     assert all(url.startswith(link.partition("#")[0]) for url in asked) and not complaints
+
+
+def with_a_calendar():
+    app = picky()
+    app.sources["erp"].cron("0 0 1 1 *", tz="UTC", name="<img src=x>")(lambda due: None)
+    return app
+
+
+def test_scheduled_messages_and_calendars_are_shown(start, page):
+    file, app = app_file(with_a_calendar)
+    with Publisher(app, "erp") as out:
+        out.publish_many(map(Customer, range(1200)), at=datetime(2999, 6, 15, tzinfo=UTC))
+    page.goto(link_of(start("run", file, "--http", 0)))
+    expect(page.locator("#picture")).to_contain_text("1,200 scheduled")
+    expect(page.locator("#scheduled")).to_contain_text("erpCustomer1,2002999-06-1")
+    expect(page.locator("#calendars")).to_contain_text("erp<img src=x>0 0 1 1 *UTC-")
+    page.fill("#search-key", "15")
+    page.click("text=Find")
+    expect(page.locator("#findings")).to_contain_text("Customer 15 is scheduled for 2999-06-1")
+    assert page.locator("main img").count() == 0
 
 
 def test_a_syncs_console_shows_markup_in_a_key_as_text_and_discards(start, page, new_db):

@@ -13,6 +13,7 @@ import httpx
 import pytest
 
 from restante.runtime.operations.status import StatusReader
+from tests.servers import wait_until
 from tests.support import ROOT, Db, Run, restante
 
 
@@ -37,12 +38,13 @@ def example(tmp_path, monkeypatch):
         ("fastapi_shop", "demo.py", "90 orders is booked with its payment's last state"),
         ("django_shop", "demo.py", "orders has its one shipment"),
         ("crm", "demo.py", "200 payments were charged once and booked"),
+        ("unpaid_orders", "demo.py", "Each of 300 orders was closed once"),
         ("branches", "demo.py", "41 branches have their region's catalogue, and 8,100 sales"),
     ],
 )
 def test_an_example_runs_and_runs_again(example, name, script, says):
     example(name)
-    for _ in range(1 if name == "branches" else 2):
+    for _ in range(1 if name in ("branches", "unpaid_orders") else 2):
         done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=150)
         assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     assert says in done.stdout and "HTTP Request" not in done.stderr
@@ -140,6 +142,26 @@ def test_the_crm_ends_right_under_kills(example):
     crm.stop()
     assert "400 payments" in demo.check(crm, 400) and crm.throttled and crm.outages
     assert Db("sqlite:///books.db").count("receipts") == 400
+
+
+def test_unpaid_orders_are_cancelled_once_under_kills(example):
+    example("unpaid_orders")
+    (demo := importlib.import_module("demo")).set_up()
+    reader, pays = StatusReader(demo.app), {}
+
+    def have_ended():
+        return sum(each.ended.fired + each.ended.cancelled for each in reader.read().schedules) >= len(pays)
+
+    with under_kills(12):
+        for _ in range(6):  # so that orders, payments and deadlines all meet kills
+            pays.update(demo.sell(60))
+            wait_until(lambda: reader.read().total("applied") >= len(pays) + sum(pays.values()))
+        wait_until(have_ended)
+    assert "Each of 360 orders" in demo.check(pays)
+    (deadlines,), db = reader.read().schedules, Db("sqlite:///billing.db")
+    came = db.count("events WHERE event IN ('cancelled', 'deadline ignored')")
+    assert (deadlines.scheduled, deadlines.ended.fired, deadlines.ended.cancelled) == (0, came, 360 - came)
+    assert 120 <= came < 360
 
 
 def test_the_branches_end_right_under_kills(example):

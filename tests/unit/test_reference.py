@@ -15,8 +15,8 @@ import typer
 
 import restante
 from restante import django, testing
+from restante.cli import operating, scheduling
 from restante.cli.main import cli
-from restante.cli.operating import Verb
 from restante.topology.receivers import Receiver
 from restante.topology.sources import Source
 from tests.support import ROOT
@@ -49,7 +49,7 @@ class Reference:
     names: dict[str, dict[str, str | None]] = field(default_factory=dict)
     commands: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # with their options
     variables: set[str] = field(default_factory=set)
-    verbs: list[str] = field(default_factory=list)  # of `errors`
+    verbs: dict[str, list[str]] = field(default_factory=dict)  # by command
 
 
 def spans(text):
@@ -70,8 +70,8 @@ def reference():
             if entry.startswith("restante "):
                 command = entry.split()[1]
                 found.commands.setdefault(command, set())
-                if command == "errors":
-                    found.verbs = re.search(r"\[(.*?)\]", entry)[1].split("\\|")
+                if command in ("errors", "scheduled"):
+                    found.verbs[command] = re.search(r"\[(.*?)\]", entry)[1].split("\\|")
             elif entry.startswith("-"):
                 for name in [command] if command else spans(second):  # a shared option lists its commands
                     found.commands[name].add(entry.split()[0])
@@ -167,7 +167,7 @@ def test_the_reference_has_each_command_with_its_options_and_no_other(reference)
         name: {option for parameter in command.params for option in parameter.opts if option.startswith("-")}
         for name, command in COMMANDS.items()
     }
-    assert reference.verbs == list(Verb)
+    assert reference.verbs == {"errors": list(operating.Verb), "scheduled": list(scheduling.Verb)}
 
 
 def test_the_reference_has_each_environment_variable_and_no_other(reference):

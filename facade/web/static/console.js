@@ -90,7 +90,7 @@ function picture({ outline, receivers, sources, paused }, rates) {
     return isFirst ? [line, label] : [line];
   });
   const left = outline.sources.map((name) => {
-    const parts = open(sources[name], ["registered", "retrying", "failed", "unrouted"]);
+    const parts = open(sources[name], ["scheduled", "registered", "retrying", "failed", "unrouted"]);
     return box(1, top(outline.sources, name), name, parts.length ? parts : [["source", "faint"]], sources[name]?.failed);
   });
   const right = outline.receivers.map((name) => {
@@ -111,6 +111,20 @@ function counts({ classes, paused }) {
   return [head, ...rows];
 }
 
+function table(header, rows) {
+  if (!rows.length) return [];
+  const cell = (value) => make("td", {}, typeof value === "number" ? number(value) : value ?? "-");
+  return [make("tr", {}, header.map((name) => make("th", {}, name))), ...rows.map((row) => make("tr", {}, row.map(cell)))];
+}
+
+function showLater({ scheduled, calendars }) {
+  draw("scheduled", scheduled, () => table(["source", "class", "scheduled", "next due", "fired", "cancelled", "late cancels"],
+    scheduled.map((each) => [each.source, each.name, each.scheduled, each.next_due, each.fired, each.cancelled, each.too_late])));
+  draw("calendars", calendars, () => table(["source", "calendar", "expression", "zone", "last", "next"],
+    calendars.map((each) => [each.source, each.name, each.expression, each.tz, each.last, each.next])));
+  byId("later").hidden = !scheduled.length && !calendars.length;
+}
+
 async function showOverview() {
   const status = await ask("overview");
   const now = performance.now();
@@ -126,6 +140,7 @@ async function showOverview() {
   draw("picture", [status.receivers, status.sources, status.paused, rates], () => picture(status, rates));
   draw("stages", status.depths, () => STAGES.map((stage) => make("li", {}, make("b", {}, number(status.depths[stage] ?? 0)), stage)));
   draw("counts", [status.classes, status.paused], () => counts(status));
+  showLater(status);
   draw("search-class", status.outline.classes, () => Object.keys(status.outline.classes).map((name) => new Option(name, name)));
   document.querySelector("main").hidden = false;
 }
