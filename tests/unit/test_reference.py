@@ -36,8 +36,8 @@ INTERNAL = {  # members that have no underscore because Restante's other modules
     "app": "at endpoints framework_databases message_class nodes endpoint_names routes_of",
     "source": "feed_names file_options formed webhooks",
     "receiver": "calls_at_once handled is_concurrent keeps_receipts policy_for workers",
-    "publisher": "accept accept_received call_for call_for_keys chunker commit "
-    "scratch_folder unopened within write_async",
+    "publisher": "accept accept_all accept_received call_for call_for_keys call_to_cancel chunker commit due_time "
+    "publish_stream scratch_folder unopened within write_async",
     "Delivery": "may_lose",
 }
 COMMANDS = typer.main.get_command(cli).commands
