@@ -26,7 +26,7 @@ from restante.runtime.stages.processing.stage import Processing
 from restante.runtime.stages.receiving import Receiving
 from restante.runtime.stages.routing import Routing
 from restante.runtime.stages.sending import Sending
-from restante.runtime.store import node
+from restante.runtime.store import node, schedule_restores
 from restante.runtime.store.file_locks import WriteLock
 from restante.runtime.store.folder import Folder
 from restante.topology.app import Topology
@@ -65,6 +65,7 @@ def prepared_context(app: Topology) -> NodeContext:
 def prepare(context: NodeContext) -> None:
     """Sets up the stores and the sources' change capture, before any worker starts."""
     node.claim(context.node, context.app.name)
+    schedule_restores.notice(context.node, context.clock())
     for receiver in context.app.receivers:
         check_scopes(context, receiver)
         name_pool(context, receiver)

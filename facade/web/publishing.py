@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
 from functools import cache
 from typing import Any
 
@@ -35,6 +36,8 @@ from restante.web.tokens import Tokens
 JSON, LINES, MSGPACK = "application/json", "application/x-ndjson", "application/msgpack"
 _KINDS = {JSON: JSON, LINES: LINES, "application/jsonl": LINES, MSGPACK: MSGPACK, "application/x-msgpack": MSGPACK}
 _BATCHES = {JSON: json_batches, LINES: line_batches, MSGPACK: msgpack_batches}
+_TIMES = ("at", "after")
+_PARAMETERS = ("id", "version", *_TIMES)
 _MAX_OPEN_REQUESTS = 32  # bounds memory, since each open request's body is held whole
 
 
@@ -55,6 +58,7 @@ class Publishing:
             Route("/sources/{source}", self._handle, methods=["POST"]),
             Route("/sources/{source}/{name}", self._handle, methods=["POST"]),
             Route("/sources/{source}/{name}/{key:path}", self._handle, methods=["DELETE"]),
+            Route("/sources/{source}/{name}/cancel/{key:path}", self._handle, methods=["POST"]),
         ]
 
     async def _handle(self, request: Request) -> Response:
@@ -78,10 +82,13 @@ class Publishing:
         if "name" not in request.path_params:
             return accept_calls(out, self._context.app.name, self._outline, request, body)
         codec = out.drafter.codec(request.path_params["name"])
-        body = decoded(request, body)
+        _refuse_unknown_parameters(request)
+        if _is_cancel(request):
+            return self._cancel(out, codec, request)
+        body, due = decoded(request, body), _due(out, request)
         with Spool(out.scratch_folder) as spool:
             try:
-                for drafts in self._drafts(out.drafter, codec, request, body):
+                for drafts in self._drafts(out.drafter, codec, request, body, due):
                     self._continue_trace(drafts, request.headers.get("traceparent"))
                     spool.add(drafts)
             except InvalidMessage as error:
@@ -92,11 +99,25 @@ class Publishing:
                 raise Refusal(422, str(error)) from None
         return answer({"accepted": spool.count - len(duplicates), "duplicates": duplicates})
 
-    def _drafts(self, drafter: Drafter, codec: Codec, request: Request, body: bytes) -> Iterator[list[Draft]]:
+    def _cancel(self, out: Publisher, codec: Codec, request: Request) -> Response:
+        try:
+            draft = out.drafter.cancel(codec.name, [self._key(codec, request)])
+            accepted = out.accept_all([[draft]], _request_of(request, b""))
+        except InvalidMessage as error:
+            raise Refusal(422, str(error)) from None
+        return answer({"cancelled": accepted.cancelled.get(0)})
+
+    def _key(self, codec: Codec, request: Request) -> Any:
+        key = key_to_delete(codec, request.path_params["key"])
+        self._rewritten(codec.name, JSON).refuse(key)
+        return key
+
+    def _drafts(
+        self, drafter: Drafter, codec: Codec, request: Request, body: bytes, due: float | None
+    ) -> Iterator[list[Draft]]:
         if request.method == "DELETE":
-            key = key_to_delete(codec, request.path_params["key"])
-            self._rewritten(codec.name, JSON).refuse(key)
-            yield drafter.drafts([Deletion(codec.name, key, _version(codec, request.query_params.get("version")))])
+            key, version = self._key(codec, request), _version(codec, request.query_params.get("version"))
+            yield drafter.drafts([Deletion(codec.name, key, version)], None, due)
             return
         content_type = request.headers.get("Content-Type", "")
         if (kind := _KINDS.get(content_type.partition(";")[0].strip().lower())) is None:
@@ -105,13 +126,45 @@ class Publishing:
         for texts in _batches(kind, body):
             messages = reader.messages(texts)
             self._rewritten(codec.name, kind).note(texts, messages)
-            yield drafter.drafts(messages, _ids(codec, id_field, messages) if id_field else None)
+            yield drafter.drafts(messages, _ids(codec, id_field, messages) if id_field else None, due)
 
     def _continue_trace(self, drafts: list[Draft], traceparent: str | None) -> None:
         if traceparent and (origin := origin_of(traceparent)):
             for draft in drafts:
                 marked = range(min(len(draft.frame), self._context.app.traces_per_second))
                 draft.frame.traces = dict.fromkeys(marked, origin)
+
+
+def _is_cancel(request: Request) -> bool:
+    return request.method == "POST" and "key" in request.path_params
+
+
+def _refuse_unknown_parameters(request: Request) -> None:
+    """With a misspelt `after`, the messages would be sent at once."""
+    known = () if _is_cancel(request) else _PARAMETERS
+    for name in request.query_params:
+        if name not in known:
+            hint = choices(name, known) if known else "A cancel takes none."
+            raise Refusal(400, f"{brief(name)} is no query parameter of this path. {hint}")
+        if name in _TIMES and len(request.query_params.getlist(name)) > 1:
+            raise Refusal(400, f"?{name}= is given twice; keep one.")
+
+
+def _due(out: Publisher, request: Request) -> float | None:
+    given = request.query_params
+    try:
+        at = datetime.fromisoformat(given["at"]) if "at" in given else None
+    except ValueError:
+        way_out = "give a time such as 2030-01-31T09:00:00Z. In a URL, write + as %2B"
+        raise Refusal(400, f"?at= is {brief(given['at'])}; {way_out}.") from None
+    try:
+        after = timedelta(seconds=float(given["after"])) if "after" in given else None
+    except (ValueError, OverflowError):
+        raise Refusal(400, f"?after= is {brief(given['after'])}; give seconds, such as 1800.") from None
+    try:
+        return out.due_time(at, after)
+    except InvalidMessage as error:
+        raise Refusal(400, str(error)) from None
 
 
 def _batches(kind: str, body: bytes) -> Iterator[Sequence[Any]]:
@@ -155,6 +208,8 @@ def _request_of(request: Request, body: bytes) -> tuple[str, bytes] | None:
         raise Refusal(400, "Idempotency-Key needs 1 byte to 4 KiB.")
     digest = hashlib.sha256(repr((request.method, request.path_params)).encode())
     digest.update(request.query_params.get("version", "").encode())
+    for name in _TIMES:
+        digest.update(f"&{name}={request.query_params[name]}&".encode() if name in request.query_params else b"")
     digest.update(body)
     return key, digest.digest()
 

@@ -9,13 +9,17 @@ from typing import Protocol
 
 from restante.runtime.scheduling.mailbox import Rank
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.store import schedule
+from restante.runtime.store import schedule, schedule_restores
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import META, Outbox
 from restante.runtime.store.schedule import DAMAGED, DUE, STATE
 from restante.topology.errors import DamagedRecord, StoreError
 
 _FIRE, _REPORT_DAMAGE = "fire", "report damage"
+_RESTORED = (
+    "the data folder was restored or copied, so some may have been sent already, under other idempotency keys. "
+    "Cancel those with `restante scheduled APP cancel`, and send the rest with `restante resume APP --accept`."
+)
 
 
 class Held(StoreError):
@@ -69,6 +73,8 @@ class Firing:
         node, clock = self._context.node, self._context.clock
         with node.read() as txn:
             firsts = self._firsts(txn)
+            if schedule_restores.may_have_fired(txn, [(self.source, name) for name in firsts]):
+                raise Held(self.source, _RESTORED)
         if not firsts or (due := min(firsts.values())) > (until := clock()):
             return set()
         for path in self._paths:

@@ -173,7 +173,7 @@ def test_a_full_store_answers_429(serve):
 
 def test_the_openapi_document_has_the_classes_of_the_tokens_source(serve):
     document = serve()[2].get("/openapi.json").json()
-    assert list(document["paths"]) == ["/sources/erp/Payment", "/sources/erp/Payment/{key}"]
+    assert list(document["paths"]) == [f"/sources/erp/Payment{rest}" for rest in ("", "/{key}", "/cancel/{key}")]
     schema = document["components"]["schemas"]["Payment"]
     assert (list(schema["properties"]), schema["required"]) == (["id", "amount", "extra"], ["id"])
 

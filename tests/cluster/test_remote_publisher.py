@@ -362,7 +362,7 @@ def test_the_server_checks_all_of_a_body(serve):
         assert ((refusal := post(body(part))).status_code, refusal.json()["item"]) == (422, 1), part
     for content in [
         *(body(part) for part in ({"ids": ["a", "b"]}, {"ids": [b"own"]}, {"op": "x"}, {"keys": [2]})),
-        *(body({"traces": [[0, b"", b"short"]]}), body(format=2), body()[:-1], b"", b"\x81\xa1x" + b"\x91" * 100_000),
+        *(body({"traces": [[0, b"", b"short"]]}), body(format=3), body()[:-1], b"", b"\x81\xa1x" + b"\x91" * 100_000),
     ]:
         assert post(content).status_code == 400, content[:200]
     assert post(body({"items": [pack([1, [many, many]])]})).status_code == 413

@@ -1,11 +1,16 @@
 """Scheduled messages in the node's store: when they fire, in which order, and what a cancel does."""
 
+import shutil
+from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from restante import Delivery, InvalidMessage, RestanteError, StoreFull, Topology
+from restante.actors import driven
+from restante.actors.driven import DrivenExchange
+from restante.runtime.messages.trace_marks import Mark
 from restante.runtime.operations import control
 from restante.runtime.operations.review import Review
 from restante.runtime.store import schedule, schedule_sweep
@@ -201,3 +206,51 @@ def test_a_damaged_record_is_named_and_the_others_fire(harness):
         exchange.drain()
     control.accept(context, Review(context))
     assert exchange.drain().total("applied") == 2
+
+
+def run_for(app, folder, seconds, *, later=0):
+    """Starts an exchange on a folder, lets time pass, and stops it. Returns the problems that its workers show."""
+    with closing(DrivenExchange(app, folder)) as exchange:
+        exchange.now += later
+        for _ in range(seconds):
+            exchange.now += 1
+            exchange.run()
+        return " ".join(filter(None, (heartbeat.problem.text for heartbeat in exchange.heartbeats.values())))
+
+
+def test_messages_outlast_an_upgrade_and_a_removed_class(tmp_path):
+    app, _ = notes()
+    app.message(key="id")(Memo)
+    app.receivers["desk"].handler(Memo)(lambda memo, ctx: memos.append(memo))
+    with closing(DrivenExchange(app, tmp_path / "data")) as exchange:
+        exchange.publishers["shop"].publish_many([Memo(1), Note(1, "old")], after=MINUTE)
+    upgraded, seen = notes(revision=2)
+    upgraded.upgrade(Note, 1)(lambda fields: {**fields, "text": fields["text"].upper()})
+    memos = []
+    assert not run_for(upgraded, tmp_path / "data", 1, later=60) and seen == [Note(1, "OLD")]
+    assert not run_for(app, tmp_path / "data", 1, later=70) and memos == [Memo(1)]
+
+
+def test_what_is_overdue_in_a_restored_folder_waits_for_an_operator(tmp_path, monkeypatch):
+    (app, seen), data = notes(), tmp_path / "data"
+    with closing(DrivenExchange(app, data)) as exchange:
+        exchange.publishers["shop"].publish_many([Note(1), Note(2)], after=MINUTE)
+    shutil.copytree(data, restored := tmp_path / "restored")
+    shutil.copytree(data, early := tmp_path / "early")
+    assert not run_for(app, data, 1, later=60) and seen == [Note(1), Note(2)]
+    assert not run_for(app, early, 1, later=60) and len(seen) == 4  # it was started before they were due
+    monkeypatch.setattr(driven, "_START", driven._START + 100)
+    assert "the data folder was restored" in run_for(app, restored, 2) and len(seen) == 4
+    with closing(DrivenExchange(app, restored)) as exchange:
+        assert exchange.publishers["shop"].cancel(Note, 1) == 1
+        control.accept(exchange.context, Review(exchange.context))
+    assert not run_for(app, restored, 1) and seen[4:] == [Note(2)]
+
+
+def test_a_trace_goes_on_after_the_wait(harness):
+    exchange = harness(notes()[0])
+    (draft,) = exchange.publisher().drafter.drafts([Note(1)], None, exchange.now + 60)
+    draft.frame.traces = {0: (mark := Mark(b"t" * 16, b"p" * 8, 7))}
+    exchange.publisher().accept([[draft]])
+    exchange.advance(60)
+    assert [routed.frame.traces for _, routed in exchange._routed] == [{0: mark}]

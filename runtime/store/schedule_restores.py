@@ -1,0 +1,56 @@
+"""Notices a store that was put back from a copy, whose scheduled messages may have fired since the copy was made.
+
+A message gets its number, and so its idempotency key, when it fires. No receiver could tell a second firing from a new
+message, so those that were overdue when the copy was first started wait for an operator.
+"""
+
+import fcntl
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import takewhile
+from pathlib import Path
+from typing import NamedTuple
+
+from restante.runtime.scheduling.streams import Stream
+from restante.runtime.store.lmdb_file import LmdbFile, Txn
+from restante.runtime.store.node import META
+from restante.runtime.store.schedule import DUE, STATE
+from restante.runtime.store.schedule_records import SLOT, stream_prefix
+
+_GET_GENERATION = 0x80087601  # Linux's FS_IOC_GETVERSION
+
+
+class _Doubt(NamedTuple):
+    until: float  # when the copy was noticed
+    serial: int  # of the first message that was scheduled after that
+    accepts: int  # how often an operator had accepted a restore by then
+
+
+def _identity(path: Path) -> tuple[int, bytes]:
+    """A new file often gets the inode of one that was just deleted, but with another generation."""
+    generation = b""
+    with path.open("rb") as file, suppress(OSError):
+        generation = fcntl.ioctl(file, _GET_GENERATION, bytes(8))
+    return path.stat().st_ino, generation
+
+
+def notice(node: LmdbFile, now: float) -> None:
+    """At a cluster's start."""
+    with node.read() as txn:
+        known = STATE.get(txn, "file")
+    if known != (identity := _identity(node.path)):
+        with node.write() as txn:
+            STATE.put(txn, "file", identity)
+            if known and DUE.count(txn):
+                STATE.put(txn, "doubt", _Doubt(now, STATE.get(txn, "serial", 0), META.get(txn, "accepts", 0)))
+
+
+def may_have_fired(txn: Txn, streams: Iterable[Stream]) -> bool:
+    """Whether any of these streams has such a message, and no operator has accepted that."""
+    if not (stored := STATE.get(txn, "doubt")) or (doubt := _Doubt(*stored)).accepts != META.get(txn, "accepts", 0):
+        return False
+    for stream in streams:
+        slots = (SLOT.unpack(slot) for slot, _ in DUE.under(txn, stream_prefix(stream)))
+        if any(serial < doubt.serial for _, serial in takewhile(lambda slot: slot[0] <= doubt.until, slots)):
+            return True
+    return False
