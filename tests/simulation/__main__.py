@@ -5,7 +5,7 @@ import sys
 from functools import partial
 
 from tests.simulation.config import FEATURES
-from tests.simulation.world import Failure, simulate
+from tests.simulation.runs import Failure, simulate
 
 
 def _options():

@@ -14,7 +14,13 @@ class Feature(NamedTuple):
     excludes: tuple[str, ...] = ()
 
 
+_NOT_FETCHED = (  # the oracle of a run that fetches knows nothing of these
+    *("restore", "rush", "shuffled", "stale", "late_filter", "poison", "children_first"),
+    *("follow_ups", "scribbling", "weak_promise", "old_rows"),
+)
+
 FEATURES = {
+    "fetching": Feature(0.15, "the receiver starts late, and asks for the parents it lacks", excludes=_NOT_FETCHED),
     "database": Feature(0.7, "the receiver has a database, with foreign keys"),
     "tables": Feature(0.7, "some or all classes go to table()", needs=("database",)),
     "async": Feature(0.3, "some handlers are async", excludes=("database",)),
@@ -55,21 +61,26 @@ FEATURES = {
     "shuffled": Feature(0.5, "events come in any order", needs=("versions",), excludes=("formers", "late_filter")),
     "stale": Feature(0.8, "events come that are older than the old rows", needs=("versions", "old_rows", "tables")),
 }
-APART = ("versions", "shuffled", "stale")  # drawn by luck of their own, so that a seed without them keeps its story
+# These are drawn by luck of their own, so that a seed without them keeps its story.
+APART = ("fetching", "versions", "shuffled", "stale")
 SOURCES = ("north", "south")
 _ACTIONS = ("CASCADE", "CASCADE", "RESTRICT", "SET NULL", "NO ACTION")
 _WEAK = (Delivery.AT_LEAST_ONCE, Delivery.AT_LEAST_ONCE, Delivery.AT_MOST_ONCE, Delivery.UNACKNOWLEDGED)
+
+
+def _clash(name, others):
+    return any(other in FEATURES[name].excludes or name in FEATURES[other].excludes for other in others)
 
 
 def _features(seed, random, wanted, unwanted):
     wanted = set(wanted)
     for name in reversed(FEATURES):
         wanted.update(FEATURES[name].needs if name in wanted else ())
-    unwanted = {*unwanted, *(other for name in wanted for other in FEATURES[name].excludes)}
+    unwanted = {*unwanted, *(name for name in FEATURES if _clash(name, wanted))}
     chosen = []
     for name, feature in FEATURES.items():
         is_drawn = (Random(f"{name} {seed}") if name in APART else random).random() < feature.odds or name in wanted
-        fits = set(feature.needs) <= set(chosen) and not set(feature.excludes) & set(chosen)
+        fits = set(feature.needs) <= set(chosen) and not _clash(name, chosen)
         if is_drawn and fits and name not in unwanted:
             chosen.append(name)
     return chosen
@@ -132,6 +143,10 @@ class Config:
 
     def may_repeat(self, name):
         return name in self.handled and self.delivery is Delivery.AT_LEAST_ONCE
+
+    @property
+    def with_formers(self):
+        return list(CLASSES) if "fetching" in self else self.formed
 
     @property
     def has_receipts(self):

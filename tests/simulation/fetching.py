@@ -7,6 +7,7 @@ from restante import DELETED, Deletion, Unavailable
 from tests.simulation.interrupts import require
 from tests.simulation.model import CLASSES, children_in, parents_of
 from tests.simulation.target import PASSING_FAULT, read_rows
+from tests.simulation.world import World
 
 
 class Source:
@@ -26,7 +27,6 @@ class Source:
         for burst in history.bursts[:before]:
             for change in burst:
                 self._make(*change)
-        world.note("the source has {}", dict(self.rows))
         self.unpublished = deque(history.bursts[before:])
 
     def _make(self, obj, row):
@@ -167,3 +167,20 @@ class Oracle:
                 )
         if not {"kills", "link", "deletes", "clock_steps", "filter", "formers", "versions"} & set(config.features):
             require(max(source.reads.values(), default=0) <= 1, 4, "a parent was read twice: {}", source.reads)
+
+
+class FetchingWorld(World):
+    new_application = Source
+
+    def new_oracle(self):
+        return Oracle(self)
+
+    def run(self):
+        self.note("the source has {}", dict(self.application.rows))
+        super().run()
+
+    def check_on_the_way(self):
+        """How many messages there should be depends on what has been fetched, so there is no count to check."""
+
+    def check_at_rest(self):
+        self.promises.at_rest()

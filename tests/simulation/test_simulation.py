@@ -2,13 +2,13 @@
 
 import pytest
 
-from restante.runtime.ledger import admission, deletes, lateness, queueing, versions
+from restante.runtime.ledger import admission, asking, deletes, lateness, queueing, replies, versions
 from restante.runtime.scheduling import mailbox
 from restante.runtime.stages import receiving
 from restante.runtime.stages.processing import row_versions
 from restante.runtime.stages.processing.receipts import Receipts
 from tests.simulation.config import APART, FEATURES
-from tests.simulation.world import Failure, simulate
+from tests.simulation.runs import Failure, simulate
 
 
 @pytest.mark.slow
@@ -63,7 +63,7 @@ def test_shuffled_events_strand_nothing(seed):
 
 
 def test_a_delete_that_has_failed_applies_when_its_last_child_has_left():
-    simulate(4822)
+    simulate(4822, unwanted=["fetching"])
 
 
 @pytest.mark.parametrize("seed", [1013, 1527, 1577])
@@ -103,6 +103,8 @@ BROKEN = {
     "repeats kept": (receiving, "repeated", lambda *_: 0, ["link"], "promise of liveness: .*never settle"),
     "receipts ignored": (Receipts, "lock", _forgetful(), ["database", "kills"], "promise of liveness: .*halted"),
     "no inheritance": (queueing, "inherit_priority", lambda *_: None, ["rush"], "promise 6"),
+    "nothing is asked for": (asking, "for_parents", lambda *_: None, ["fetching"], "promise 5"),
+    "every reply applies": (replies, "superfluous", lambda *_: set(), ["fetching"], "promise [349]"),
     "no priority": (mailbox, "FAIR_TURN", 1, ["rush"], "promise 6"),
 }
 
@@ -112,4 +114,4 @@ def test_a_broken_rule_is_caught(monkeypatch, owner, name, broken, features, pro
     monkeypatch.setattr(owner, name, broken)
     with pytest.raises(Failure, match=rf"seed \d+: {promise}"):
         for seed in range(200):
-            simulate(seed, wanted=features, unwanted=() if "shuffled" in features else APART)
+            simulate(seed, wanted=features, unwanted=() if {*APART} & {*features} else APART)

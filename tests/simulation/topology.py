@@ -27,7 +27,7 @@ def declare(world):
     dead = _dead_receiver(app) if "dead_receiver" in config else None
     for source in (app.source(name, node=NEAR, workers=random.choice((1, 2))) for name in config.sources):
         names = [name for name in CLASSES if scope or (name in config.from_south) == (source.name == "south")]
-        for name in set(names) & set(config.formed):
+        for name in set(names) & set(config.with_formers):
             source.former(CLASSES[name])(world.application.former(name, source.name))
         app.route(source, main, classes=names, where=_is_shown if world.accepted.is_filtering else None)
         if dead:
@@ -52,7 +52,7 @@ def _main_receiver(app, world):
         database=world.target.url,
         workers=config.workers,
         retry=Retry(3, (0.1, LONGEST_PAUSE)),
-        defer=Defer(config.looks, (0.5, LONGEST_PAUSE)),
+        defer=Defer(config.looks, (0.5, LONGEST_PAUSE), ask="fetching" in config),
     )
     for name in config.tables:
         main.table(CLASSES[name], name)

@@ -1,26 +1,15 @@
 """One run. The seed decides the topology, the application's history, who steps when, and every fault."""
 
-import tempfile
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import contextmanager
 from random import Random
-from unittest import mock
 
-from restante.connectors.sql.sqlite.target import SqliteTarget
-from restante.runtime.ledger import capacity, dispatch, timers
-from restante.runtime.scheduling import layout
 from restante.runtime.scheduling.pool import FORMATION, ROUTING, SENDING
-from restante.runtime.store.folder import Folder
-from restante.runtime.store.journal import Journal
-from restante.runtime.store.lmdb_file import LmdbFile
 from tests.simulation import outcome, rush, topology
 from tests.simulation.accepted import Accepted
 from tests.simulation.application import Application
 from tests.simulation.cluster import Cluster
-from tests.simulation.config import Config
 from tests.simulation.handlers import Handlers
 from tests.simulation.history import History
-from tests.simulation.interrupts import Violation
 from tests.simulation.operating import Operator
 from tests.simulation.promises import Promises
 from tests.simulation.target import PASSING_FAULT, POISON, Target
@@ -32,6 +21,8 @@ _MOST_ROUNDS = 25  # longer than the link waits before it sends again
 
 
 class World:
+    new_application = Application
+
     def __init__(self, seed, config, folder):
         self.config, self.folder, self.random = config, folder, Random(seed)
         self.trace = []
@@ -40,12 +31,15 @@ class World:
         self.old_rows = history.old_rows
         self.target = Target(config, folder, self.old_rows)
         self.accepted = Accepted(config, self.old_rows)
-        self.application = Application(self, history)
+        self.application = self.new_application(self, history)
         self.cluster = Cluster(self)
-        self.promises = Promises(self, self.old_rows)
+        self.promises = self.new_oracle()
         self.handlers = Handlers(self)
         self.operator = Operator(self)
         self.note("the target has {}", self.old_rows)
+
+    def new_oracle(self):
+        return Promises(self, self.old_rows)
 
     def note(self, text, *values):
         self.trace.append((self.cluster.seconds, text, values))
@@ -107,7 +101,7 @@ class World:
         elif 0.08 <= luck < 0.10:
             cluster.broker.is_down = "link" in config and random.random() < 0.3
         elif 0.10 <= luck < 0.12:
-            outcome.nothing_is_lost(self, is_at_rest=False)
+            self.check_on_the_way()
         elif 0.12 <= luck < 0.15 and self.promises.is_restored:
             self.operator.lift_halts()
         elif luck > 0.92 or not cluster.take_hint():
@@ -131,6 +125,12 @@ class World:
         left = self._come_to_rest()
         while left and sum(map(self.operator.retry, errors)):
             left = self._come_to_rest()
+        self.check_at_rest()
+
+    def check_on_the_way(self):
+        outcome.nothing_is_lost(self, is_at_rest=False)
+
+    def check_at_rest(self):
         outcome.the_target_is_right(self, outcome.all_is_settled_or_failed(self))
         outcome.nothing_is_lost(self, is_at_rest=True)
         outcome.every_change_was_formed(self)
@@ -154,58 +154,3 @@ class World:
 
     def story(self):
         return "\n".join(f"{seconds:8.3f} {text.format(*values)}" for seconds, text, values in self.trace)
-
-
-@contextmanager
-def _wired(world):
-    cluster, random = world.cluster, world.random
-    write, commit = LmdbFile.write, SqliteTarget.commit
-
-    def interrupted_commit(target):
-        cluster.instant()
-        commit(target)
-        cluster.instant()
-
-    patches = [
-        mock.patch.object(LmdbFile, "write", lambda file, **options: cluster.interrupted(write(file, **options))),
-        mock.patch.object(SqliteTarget, "commit", interrupted_commit),
-        mock.patch.object(Folder, "ring", lambda folder, worker: cluster.ring(folder.path.name, worker)),
-        mock.patch("time.perf_counter", lambda: cluster.seconds),
-        mock.patch("secrets.randbits", Random(random.random()).getrandbits),
-        # Small limits, so that short runs reach checkpoints, tables on disk and full batches.
-        mock.patch.object(Journal, "MAX_RECORDS", random.choice((2, 7, 5000, 5000))),
-        mock.patch.object(Journal, "SLICE", random.choice((2, 8000, 8000))),
-        mock.patch.object(Journal, "RESIDENT", random.choice((0, 20_000))),
-        mock.patch.object(timers, "POLL_SECONDS", topology.LONGEST_PAUSE),
-        mock.patch.object(layout, "KEY_LOG_BYTES", 10_000 if world.config.first_batch % 2 else 2**25),
-        mock.patch.object(capacity, "_FIRST_BATCH", world.config.first_batch),
-        mock.patch.object(
-            dispatch, "_EARLY_FRAME", 2 if world.config.looks == 3 and "rush" not in world.config else 1024
-        ),
-        mock.patch.object(dispatch, "WORK_A_STEP", random.choice((600, 8192))),
-    ]
-    with ExitStack() as stack:
-        for patch in patches:
-            stack.enter_context(patch)
-        yield
-
-
-class Failure(AssertionError):
-    def __init__(self, seed, world, cause):
-        super().__init__(f"seed {seed}: {cause if isinstance(cause, Violation) else repr(cause)}\n{world.config}")
-        self.story = world.story()
-
-
-def simulate(seed, wanted=(), unwanted=()):
-    """Returns the world as it ended. Raises `Failure` if a promise is broken. Features can be forced on or off."""
-    with tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as folder:
-        world = World(seed, Config(seed, wanted, unwanted), Path(folder))
-        try:
-            with _wired(world):
-                world.run()
-        except (Violation, Exception) as error:
-            raise Failure(seed, world, error) from error
-        finally:
-            world.cluster.stop()
-            world.target.close()
-    return world
