@@ -20,6 +20,7 @@ from restante.runtime.faults.logs import log
 from restante.runtime.messages.drafts import Drafter
 from restante.runtime.operations.published_rows import StoredPublishedRows
 from restante.runtime.ports.bus import Bus
+from restante.runtime.ports.source import TableFormer
 from restante.runtime.publishing.sql_outbox import POSITIONS, reader_name
 from restante.runtime.stages.context import NodeContext
 from restante.topology.app import Topology
@@ -92,7 +93,7 @@ class SourceConnections:
     def __init__(self, source: Source, context: NodeContext) -> None:
         codecs = context.codecs
         self.feeds: dict[str, Feed] = {}
-        self.formers: dict[str, Callable[[Any], Any]] = {}
+        self.formers: dict[str, TableFormer] = {}
         self.snapshots: dict[str, Callable[[], Iterable[Any]]] = {}
         self._readers: list[SqlReader] = []  # one for each feed, since a feed may rest inside a transaction
         self._consumers: dict[str, Any] = {}

@@ -17,7 +17,7 @@ from restante.runtime.ledger.records import (
     QueuedVersion,
 )
 from restante.runtime.ledger.transitions import READY
-from restante.runtime.messages.frames import DELETE, FILTERED, PUT, FrameView, ParentColumn, Reply, Version
+from restante.runtime.messages.frames import DELETE, FILTERED, PUT, FrameView, ParentColumn, Version
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.structs import Opaque, reader, replace
 from restante.runtime.scheduling.plan import Plan
@@ -54,7 +54,7 @@ def admit(ledger: Ledger, frame_id: int, frame: FrameView) -> None:
     keys, columns = frame.index
     plan, summary, ops = ledger.plan.classes[name], ledger.summary, bytes(frame.ops)
     object_ids = list(objects(ledger.plan, name, keys, source))
-    if frame.label.reply in (Reply.ABSENT, Reply.FAILED):
+    if frame.label.is_refusal:
         replies.take_refusals(ledger, frame_id, frame, object_ids)
         classify(ledger)
         return

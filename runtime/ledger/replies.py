@@ -101,6 +101,8 @@ def _is_echo(ledger: Ledger, frame: FrameView, at: int, object_id: ObjectId, req
         return False
     if plan.is_once:
         return True
+    if frame.label.was_scheduled:  # it says something by its time, even with the same fields
+        return False
     causes = (ALL_CLASSES, *plan.ancestors, *[object_id.name] * plan.cyclic)
     if any(ledger.summary.last_losses.get(name, 0) > request.horizon for name in causes):
         return False

@@ -87,6 +87,12 @@ class Label(NamedTuple):
     links: str  # a checksum of which fields the keys and parents were taken from
     only: str = ""  # the one receiver that a resend or a reply is for
     reply: int = Reply.NONE.value
+    was_scheduled: bool = False
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the frame has no messages, and only says why its objects are not sent."""
+        return self.reply in (Reply.ABSENT, Reply.FAILED)
 
     @property
     def stream(self) -> NodeStream:

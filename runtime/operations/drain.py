@@ -71,6 +71,8 @@ class Drain:
         self._may_rest_at: float | None = None  # for feeds
         self._has_rested = False
         self._swept_at: _Progress | None = None
+        self._asked_at: _Progress | None = None
+        self._patience_with_sources = Pause()
         self._feed_well_at: dict[tuple[str, str], float] = {}
         self._failures_before = {
             (source, feed): state.failures
@@ -142,6 +144,8 @@ class Drain:
                 self._rest_feeds()
             return False
         self._check_patience(status, is_quiet=True)
+        if self._awaits_parents(status):
+            return False
         progress = _Progress(status.total("applied", "superseded", "filtered", "failed"), status.total("waiting"))
         looking = [name for name in self._context.app.receivers if _has_any_to_look_at(status, name)]
         if progress == self._swept_at or not looking:
@@ -156,6 +160,19 @@ class Drain:
                 local_pool.post_command(txn, commands.Sweep())
             self._ring(self._context.layout.deferral(name))
         return False
+
+    def _awaits_parents(self, status: Status) -> bool:
+        """Whether a source has yet to answer. One on another node may be away, so the wait ends if nothing moves."""
+        layout, now, unanswered = self._context.layout, self._context.clock(), 0
+        for receiver in self._context.app.receivers:
+            summary = status.receivers[receiver].summary
+            for name, count in summary.unanswered.items():
+                if not summary.is_paused(name):
+                    sources = layout.sources_of(receiver, name)
+                    unanswered += count * any(layout.is_supplied((receiver, source, name)) for source in sources)
+        if (progress := _Progress(status.total("applied"), unanswered)) != self._asked_at:
+            self._asked_at, self._patience_with_sources = progress, Pause.of(PATIENCE, now)
+        return bool(unanswered) and self._patience_with_sources.holds(now)
 
     def _feeds_behind(self, status: Status) -> bool:
         behind = False

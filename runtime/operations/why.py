@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from itertools import islice, starmap
 from typing import Any, NamedTuple
 
-from restante.runtime.ledger import filtered_parents, lateness, waiters
+from restante.runtime.ledger import asking, filtered_parents, lateness, waiters
 from restante.runtime.ledger.causes import Tracer
 from restante.runtime.ledger.ledger import Ledger
-from restante.runtime.ledger.records import FOUND, Head, Kind
+from restante.runtime.ledger.records import FOUND, Answer, Head, Kind
 from restante.runtime.ledger.transitions import APPLIED, FILTERED_OUT, NEEDS_OPERATOR, ORPHANED, RUNNABLE
 from restante.runtime.messages.frames import DELETE, FILTERED, PUT, Key
 from restante.runtime.messages.object_ids import ObjectId
@@ -17,8 +17,10 @@ from restante.runtime.operations.key_text import key_text
 from restante.runtime.operations.ledger_view import LedgerView, view
 from restante.runtime.operations.schedule_status import Fate, fates
 from restante.runtime.operations.status import UNSETTLED
+from restante.runtime.scheduling.pool import KeyLane
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import node, registered_keys, unformed
+from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.unformed import Address, SourceFailure
 
 _LONGEST_CHAIN = 20
@@ -65,6 +67,10 @@ def _finding(endpoint: str, object_id: ObjectId, state: str = "", text: str = ""
 def _arguments(options: list[str], object_id: ObjectId) -> str:
     words = [object_id.name, key_text(object_id.key)]
     return shlex.join([*options, *["--"] * any(word.startswith("-") for word in words), *words])
+
+
+def _is_registered(txn: Txn, lane: KeyLane, key: Key) -> bool:
+    return any(key in registered_keys.Registered(*entry.value).keys for entry in node.REGISTERED.entries(txn, lane))
 
 
 def _blocked_by(ledger: Ledger, row: ObjectId) -> str:
@@ -167,10 +173,11 @@ class Why:
             lanes = [lane for lane in registered_keys.lanes(txn) if lane.name == name]
             for source in self._context.app.sources:
                 address, own = Address(source, name, key), (lane for lane in lanes if lane.source == source)
-                entries = (entry for lane in own for entry in node.REGISTERED.entries(txn, lane))
-                if any(key in registered_keys.Registered(*entry.value).keys for entry in entries):
-                    text = "is registered, and waits for its former"
-                    findings.append(_finding(source, address.object_id, "registered", text))
+                if found := next((lane for lane in own if _is_registered(txn, lane, key)), None):
+                    how = f"is asked for by {found.only!r}" if found.is_requested else "is registered"
+                    findings.append(
+                        _finding(source, address.object_id, "registered", f"{how}, and waits for its former")
+                    )
                 elif failure := unformed.get(txn, address):
                     findings.append(self._unformed(address, failure))
         return findings
@@ -218,6 +225,9 @@ class Why:
             finding.state, finding.text = "applied", f"is in the way of {blocked}, with no message that changes it"
             retry = f"restante errors {self._app} retry --all"
             finding.remedy = f"change or delete it at its source; or do so in the target, and then {retry}"
+        elif known is None and ledger.waiters.get(object_id) and (account := asking.account_of(ledger, object_id)):
+            finding.state, finding.text = "missing", account
+            finding.remedy = self._after_asking(seen, object_id)
         elif ledger.waiters.get(object_id):
             finding.state = "missing"
             finding.text = "has never arrived" if known is None else "was applied, and has not changed since"
@@ -278,6 +288,14 @@ class Why:
             finding.remedy = f"restante run {self._app}"
             return ", but the cluster is not running"
         return ""
+
+    def _after_asking(self, seen: LedgerView, parent: ObjectId) -> str:
+        request, publishing = seen.ledger.requests.require(parent), self._publishing(seen.receiver, parent)
+        if request.awaited or request.answer is Answer.FAILED:
+            return "" if self._context.folder.is_running() else f"restante run {self._app}"
+        if request.answer is Answer.ABSENT:
+            return f"make it at its source, and then restante errors {self._app} retry --all; or {publishing}"
+        return publishing
 
     def _publishing(self, receiver: str, object_id: ObjectId) -> str:
         source = object_id.source or next(iter(self._context.layout.sources_of(receiver, object_id.name)), "")

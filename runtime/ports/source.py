@@ -85,11 +85,15 @@ def id_of(name: str, value: Any) -> Any:
     return name, "id", str(value)
 
 
+TableFormer = Callable[[Sequence[Any]], Sequence[Any]]
+"""Reads the first of some keys, at least one. For each it returns a message, DELETED, or why its row is no message."""
+
+
 class SourceDriver(Protocol):
     """A source's open connections, with the feeds, formers and snapshots that Restante itself provides for it."""
 
     feeds: dict[str, Feed]
-    formers: dict[str, Callable[[Any], Any]]
+    formers: dict[str, TableFormer]
     snapshots: dict[str, Callable[[], Iterable[Any]]]
 
     def watched(self) -> list[int]:

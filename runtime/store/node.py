@@ -291,6 +291,7 @@ class Outbox:
         self.node.require_same_file()
         frames = schedule.take_due(txn, [(self.source, name) for name in names], until)
         for frame in frames:
+            frame.label = frame.label._replace(was_scheduled=True)
             self._store(txn, frame, now, needs_room=False)
         return {frame.label.name for frame in frames}
 
@@ -383,7 +384,7 @@ class Outbox:
         sharing = [lane, *related.siblings]  # the streams that have the frame's keys
         for resent in (each for each in sharing if not only and RESENDS.get(txn, each)):
             TOUCHED.append(txn, resent, [Entry(last, len(frame), list(frame.keys))])
-        if latest.WATCHED.count(txn):
+        if latest.WATCHED.count(txn) and not frame.label.is_refusal:
             latest.note(txn, sharing, frame, came_at or last)
 
     def _choose_traces(self, txn: Txn, frame: Frame, now: float) -> dict[int, trace_marks.Mark]:

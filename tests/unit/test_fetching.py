@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from datetime import timedelta
 
 import pytest
 
@@ -198,6 +199,19 @@ def test_a_fetched_parent_never_follows_a_change_that_was_published_meanwhile(ch
         harness.advance(3600)
         assert Customer(7, "old") not in seen and erp.calls.total() == 1
         assert (seen == [change, Invoice(1, 7)]) == isinstance(change, Customer)
+
+
+def test_a_message_that_falls_due_after_a_fetch_is_handled_although_it_says_the_same():
+    Erp(app := shop(), Customer(7, "a"))
+    seen = into_list(app, classes=[Customer, Invoice])
+    with Harness(app) as harness:
+        harness.publisher().publish(Customer(7, "a"), after=timedelta(hours=1))
+        harness.publish(Invoice(1, 7))
+        harness.drain()
+        assert seen == [Customer(7, "a"), Invoice(1, 7)]
+        harness.advance(3600)
+        harness.drain()
+    assert seen[2:] == [Customer(7, "a")]
 
 
 @pytest.mark.parametrize("is_applied", [False, True])

@@ -1,6 +1,6 @@
-"""Reads a source's tables on demand, for `restante resend` and for keys that a program registers."""
+"""Reads a source's tables on demand, for `restante resend`, registered keys, and parents that a receiver asks for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from restante.connectors.sql.capture.source_tables import SourceTables
@@ -37,16 +37,16 @@ class RowLookups:
             if after is None:
                 return
 
-    def form(self, name: str, key: Any) -> Any:
-        """The former of a table's class, for keys that an operator or a program registers."""
+    def form(self, name: str, typed_keys: Sequence[Any]) -> list[Any]:
+        """The `TableFormer` of a table's class. It reads about a page of rows."""
         if self._tables.mappings[name].is_keyless:
             raise InvalidMessage(
                 f"{name} has no key to read a row by; use `restante verify --repair`, and discard this."
             )
         with self._reader.reading():
             rows = self._readable(name)
-            current = rows.current(rows.codec.key_rows(keys := rows.codec.keys([key])))
-        made = dict(rows.puts(current.rows).states).get(name, {}).get(keys[0], DELETED)
-        if isinstance(made, Exception):
-            raise made
-        return made
+            keys = rows.codec.keys(typed_keys[: rows.table.page_size])
+            current = rows.current(rows.codec.key_rows(keys))
+        rows.table.fit_pages_to(current.rows)
+        states = dict(rows.puts(current.rows).states).get(name, {})
+        return [states.get(key, DELETED) for key in keys]

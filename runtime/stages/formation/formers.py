@@ -7,10 +7,10 @@ except that a failure goes back to that receiver, which asks again.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import NoneType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from restante.runtime.faults import calling
 from restante.runtime.faults.backoff import backoff
 from restante.runtime.faults.halving import isolating
 from restante.runtime.faults.logs import log
@@ -23,13 +23,14 @@ from restante.runtime.scheduling.pauses import Pause
 from restante.runtime.scheduling.pool import KeyLane, Worker
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.formation import replies
+from restante.runtime.stages.formation.former_calls import FormerCalls
 from restante.runtime.store import node, registered_keys, unformed
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import REGISTERED, RESENDS, TOUCHED, UNFORMED
 from restante.runtime.store.records import Entry
 from restante.runtime.store.registered_keys import Registered
 from restante.runtime.store.unformed import Address, SourceFailure
-from restante.topology.classes import DELETED, Deletion
+from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, Reject, Unavailable, brief
 from restante.topology.policies import Policy, Retry
 
@@ -64,7 +65,7 @@ class _Page(NamedTuple):
 
 class Formers:
     def __init__(
-        self, context: NodeContext, worker: Worker, heartbeat: Heartbeat, formers: Mapping[str, Callable[[Any], Any]]
+        self, context: NodeContext, worker: Worker, heartbeat: Heartbeat, formers: Mapping[str, FormerCalls]
     ) -> None:
         self._context = context
         self._worker = worker
@@ -135,37 +136,23 @@ class Formers:
 
     def _call(self, task: Task, taken: Sequence[_Page]) -> States:
         """Calls the former for each key, until the step's time is up or the source is unavailable."""
-        name = task.name
-        codec, former, clock = self._context.codecs[name], self._formers[name], self._context.clock
+        former, clock = self._formers[task.name], self._context.clock
         states: States = {}
         time_slice = Pause.of(_SECONDS_A_STEP, clock())
-        for _, entry, registered in taken:
-            keys = registered.keys
-            try:
-                typed_keys = codec.typed_keys(keys)
-            except InvalidMessage:
-                typed_keys = []  # the class has changed; each key is tried on its own
-            for at, key in enumerate(keys):
-                if key in states:
-                    continue
-                self._heartbeat.enter(entry.number, at, at, TIMEOUT)
-                try:
-                    made = calling.call(former, typed := typed_keys[at] if typed_keys else codec.typed_keys([key])[0])
-                    if made is DELETED and codec.declared.version and not task.is_requested:
-                        raise InvalidMessage(f"DELETED has no version; return Deletion({name}, key, version=...).")
-                    is_deletion = type(made) is Deletion and made.cls in (name, codec.declared.cls)
-                    if not (made is DELETED or is_deletion or type(made) is codec.declared.cls):
-                        raise InvalidMessage(f"The former returned {brief(made)}; return a {name} or DELETED.")
-                    states[key] = Deletion(name, typed) if made is DELETED else made
-                except BaseException as raised:
-                    if isinstance(error := calling.failure(raised), Unavailable):
-                        self.pauses[name] = Pause.asked(error, 1, clock())
-                        unread = (key for page in taken for key in page.registered.keys) if task.is_requested else ()
-                        return dict.fromkeys(unread, error) | states
-                    states[key] = error
-                if not time_slice.holds(clock()):
-                    return states
+        try:
+            for page in taken:
+                enter = partial(self._enter, page.entry.number)
+                for _ in former.form(page.registered.keys, states, enter, is_requested=task.is_requested):
+                    if not time_slice.holds(clock()):
+                        return states
+        except Unavailable as error:
+            self.pauses[task.name] = Pause.asked(error, 1, clock())
+            unread = (key for page in taken for key in page.registered.keys) if task.is_requested else ()
+            return dict.fromkeys(unread, error) | states
         return states
+
+    def _enter(self, entry_number: int, at: int) -> None:
+        self._heartbeat.enter(entry_number, at, at, TIMEOUT)
 
     def draft(self, name: str, states: States) -> list[Draft]:
         """Drafts of the messages that fit their class. For each of the others, `states` gets the error."""

@@ -12,6 +12,7 @@ from restante.runtime.stages.firing import CancelPath, Firing
 from restante.runtime.stages.formation.cancel_paths import ThroughFollowUps, ThroughSqlOutbox
 from restante.runtime.stages.formation.feeds import Feeds
 from restante.runtime.stages.formation.follow_ups import FollowUps
+from restante.runtime.stages.formation.former_calls import FormerCalls
 from restante.runtime.stages.formation.formers import Formers, Task
 from restante.runtime.store import schedule
 from restante.runtime.store.lmdb_file import Txn
@@ -42,7 +43,11 @@ class Formation(LaneStage):
         source = context.app.sources[worker.owner]
         self._framework = source.database.framework if source.database else None
         self._driver = driver = context.open_source(source, context)
-        self._formers = Formers(context, worker, heartbeat, {**source.formers, **driver.formers})
+        formers = {name: FormerCalls.of_function(context.codecs[name], own) for name, own in source.formers.items()}
+        formers |= {
+            name: FormerCalls(context.codecs[name], own, takes_many=True) for name, own in driver.formers.items()
+        }
+        self._formers = Formers(context, worker, heartbeat, formers)
         self._feeds = Feeds(context, worker, heartbeat, {**source.feeds, **driver.feeds}, self._formers)
         self._producers: list[_Producer] = [self._formers, self._feeds]
         self._resumes = 0  # how often an operator has run `resume`, which ends the pauses after failures
