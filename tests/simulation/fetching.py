@@ -118,9 +118,14 @@ class Oracle:
     def delete_began(self, obj, rows):
         """A source that names a delete before those of its children has no more promised than that."""
         if children := children_in(rows, obj):
-            is_excused = "parent_first" in self._config or self._config.formed
+            is_excused = "parent_first" in self._config or self._config.formed or all(map(self._was_hidden, children))
             require(is_excused, 2, "{} was deleted while {} refer to it", obj, children)
             self._has_cascaded = True
+
+    def _was_hidden(self, obj):
+        """A handler does not hear of a version that the filter leaves out, so its row stays as it was."""
+        later = (row for n, (own, row) in self._source.past.items() if own == obj and n > self._versions.get(obj, 0))
+        return obj.name in self._config.handled and any(row and not row.is_shown for row in later)
 
     def look(self):
         config, source = self._config, self._source

@@ -69,7 +69,7 @@ def _main_receiver(app, world):
 
 
 def _dead_receiver(app):
-    dead = app.receiver(DEAD, node=NEAR, workers=1, delivery=Delivery.AT_LEAST_ONCE)
+    dead = app.receiver(DEAD, node=NEAR, workers=1, delivery=Delivery.AT_LEAST_ONCE, defer=Defer(ask=False))
     for cls in CLASSES.values():
         for on in ("put", "delete"):
             dead.handler(cls, on=on)(refuse)

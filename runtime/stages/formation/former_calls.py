@@ -52,15 +52,14 @@ class FormerCalls:
                     states[keys[at]] = error
             else:
                 for own, made in zip(typed, results):
-                    states[keys[at]] = (
-                        made if type(made) is codec.declared.cls else self._state(own, made, is_requested)
-                    )
+                    states[keys[at]] = self._state(own, made, is_requested)
                     at += 1
             yield
 
     def _state(self, key: Any, made: Any, is_requested: bool) -> Any:
-        """For a result that is no message."""
         name, declared = self._codec.name, self._codec.declared
+        if type(made) is declared.cls:
+            return made
         if made is DELETED and declared.version and not is_requested:
             return InvalidMessage(f"DELETED has no version; return Deletion({name}, key, version=...).")
         if made is DELETED:

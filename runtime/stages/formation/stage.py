@@ -44,9 +44,8 @@ class Formation(LaneStage):
         self._framework = source.database.framework if source.database else None
         self._driver = driver = context.open_source(source, context)
         formers = {name: FormerCalls.of_function(context.codecs[name], own) for name, own in source.formers.items()}
-        formers |= {
-            name: FormerCalls(context.codecs[name], own, takes_many=True) for name, own in driver.formers.items()
-        }
+        for name, former in driver.formers.items():
+            formers[name] = FormerCalls(context.codecs[name], former, takes_many=True)
         self._formers = Formers(context, worker, heartbeat, formers)
         self._feeds = Feeds(context, worker, heartbeat, {**source.feeds, **driver.feeds}, self._formers)
         self._producers: list[_Producer] = [self._formers, self._feeds]
