@@ -30,11 +30,12 @@ class DrivenExchange:
         databases: Mapping[str, str] | None = None,
         *,
         open_bus: Callable[[Topology], Bus] | None = None,
+        now: float = _START,
     ) -> None:
         app = copy.copy(app) if open_bus else _as_one_node(app, databases or {})
         app.data_dir = folder
         wiring.check(app)
-        self.now = _START
+        self.now = now
         self.stages: dict[Worker, Stage] = {}
         self.context = context = wiring.context_of(app)
         context.clock, context.is_durable, context.wait_for = lambda: self.now, False, self._step_and_ring

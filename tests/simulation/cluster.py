@@ -42,6 +42,7 @@ class Cluster:
         self.broker = Broker(world.random, lambda node: self.ring(node, Worker(LINK, "", 0)))
         self.is_rough = True
         self.steps = 0
+        self.clock_moved = lambda: None
         self.seconds = 0.0  # that have really passed; timers go by these, and stages by their node's clock
         self._clock_errors = dict.fromkeys(self.nodes, 0.0)
         self._timers = {}
@@ -61,8 +62,10 @@ class Cluster:
     def _exchange(self, app, node):
         folder = self._world.folder / node
         if "link" not in self._config:
-            return DrivenExchange(app, folder)
-        return DrivenExchange(app.at(node), folder, open_bus=lambda _: Connection(self.broker, node))
+            return DrivenExchange(app, folder, now=self.clock(node))
+        return DrivenExchange(
+            app.at(node), folder, now=self.clock(node), open_bus=lambda _: Connection(self.broker, node)
+        )
 
     def stop(self):
         """As abruptly as a kill between two steps."""
@@ -84,9 +87,13 @@ class Cluster:
         self._clock_errors[node] = error
         self._set_clocks()
 
+    def clock(self, node):
+        return _START + self.seconds + self._clock_errors[node]
+
     def _set_clocks(self):
         for node, exchange in self.exchanges.items():
-            exchange.now = _START + self.seconds + self._clock_errors[node]
+            exchange.now = self.clock(node)
+        self.clock_moved()
 
     def pass_time(self, most):
         """Stops at the next timer."""
@@ -219,6 +226,9 @@ class Cluster:
 
     def at_next_commit(self, function, item):
         """Gathers items for a function that is called if the worker that is stepping lives to commit."""
+        if not self._stepping:  # nothing kills a publisher
+            function([item])
+            return
         self._commit_hooks.setdefault(self._stepping[-1], _Hook(function, [])).items.append(item)
 
 

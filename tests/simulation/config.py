@@ -18,9 +18,16 @@ _NOT_FETCHED = (  # the oracle of a run that fetches knows nothing of these
     *("restore", "rush", "shuffled", "stale", "late_filter", "poison", "children_first"),
     *("follow_ups", "scribbling", "weak_promise", "old_rows"),
 )
+_NOT_SCHEDULED = (  # a run that schedules has classes of its own, to which these mean nothing
+    *("fetching", "tables", "async", "batches", "weak_promise", "latest_wins", "diamond", "tree", "loop", "deletes"),
+    *("children_first", "old_rows", "filter", "split_sources", "shared_scope", "source_scope", "formers"),
+    *("follow_ups", "scribbling", "poison", "dead_receiver", "rush", "versions"),
+)
 
 FEATURES = {
     "fetching": Feature(0.15, "the receiver starts late, and asks for the parents it lacks", excludes=_NOT_FETCHED),
+    "scheduling": Feature(0.12, "messages are scheduled and cancelled, beside a calendar", excludes=_NOT_SCHEDULED),
+    "sql_outbox": Feature(0.3, "the publisher schedules in transactions", needs=("scheduling",), excludes=("restore",)),
     "database": Feature(0.7, "the receiver has a database, with foreign keys"),
     "tables": Feature(0.7, "some or all classes go to table()", needs=("database",)),
     "async": Feature(0.3, "some handlers are async", excludes=("database",)),
@@ -62,7 +69,7 @@ FEATURES = {
     "stale": Feature(0.8, "events come that are older than the old rows", needs=("versions", "old_rows", "tables")),
 }
 # These are drawn by luck of their own, so that a seed without them keeps its story.
-APART = ("fetching", "versions", "shuffled", "stale")
+APART = ("fetching", "scheduling", "sql_outbox", "versions", "shuffled", "stale")
 SOURCES = ("north", "south")
 _ACTIONS = ("CASCADE", "CASCADE", "RESTRICT", "SET NULL", "NO ACTION")
 _WEAK = (Delivery.AT_LEAST_ONCE, Delivery.AT_LEAST_ONCE, Delivery.AT_MOST_ONCE, Delivery.UNACKNOWLEDGED)

@@ -12,13 +12,23 @@ from restante.runtime.scheduling import layout
 from restante.runtime.store.folder import Folder
 from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import LmdbFile
-from tests.simulation import fetching, topology
+from tests.simulation import fetching, scheduling, topology
 from tests.simulation.config import Config
 from tests.simulation.interrupts import Violation
 from tests.simulation.world import World
 
 
+_WORLDS = {"fetching": fetching.FetchingWorld, "scheduling": scheduling.SchedulingWorld}
+
+
 @contextmanager
+def _patched(patches):
+    with ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        yield
+
+
 def _wired(world):
     cluster, random = world.cluster, world.random
     write, commit = LmdbFile.write, SqliteTarget.commit
@@ -47,10 +57,7 @@ def _wired(world):
         ),
         mock.patch.object(dispatch, "WORK_A_STEP", random.choice((600, 8192))),
     ]
-    with ExitStack() as stack:
-        for patch in patches:
-            stack.enter_context(patch)
-        yield
+    return _patched(patches)
 
 
 class Failure(AssertionError):
@@ -63,9 +70,9 @@ def simulate(seed, wanted=(), unwanted=()):
     """Returns the world as it ended. Raises `Failure` if a promise is broken. Features can be forced on or off."""
     with tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as folder:
         config = Config(seed, wanted, unwanted)
-        world = (fetching.FetchingWorld if "fetching" in config else World)(seed, config, Path(folder))
+        world = next((own for name, own in _WORLDS.items() if name in config), World)(seed, config, Path(folder))
         try:
-            with _wired(world):
+            with _patched(world.taps()), _wired(world):
                 world.run()
         except (Violation, Exception) as error:
             raise Failure(seed, world, error) from error

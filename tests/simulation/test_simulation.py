@@ -3,10 +3,15 @@
 import pytest
 
 from restante.runtime.ledger import admission, asking, deletes, lateness, queueing, replies, versions
+from restante.runtime.operations import calendar_rules
 from restante.runtime.scheduling import mailbox
 from restante.runtime.stages import receiving
+from restante.runtime.stages.firing import Firing
+from restante.runtime.stages.formation.cancel_paths import ThroughFollowUps, ThroughSqlOutbox
 from restante.runtime.stages.processing import row_versions
 from restante.runtime.stages.processing.receipts import Receipts
+from restante.runtime.store import cancelling, schedule, schedule_restores
+from restante.topology.calendars import Timetable
 from tests.simulation.config import APART, FEATURES
 from tests.simulation.runs import Failure, simulate
 
@@ -63,7 +68,7 @@ def test_shuffled_events_strand_nothing(seed):
 
 
 def test_a_delete_that_has_failed_applies_when_its_last_child_has_left():
-    simulate(4822, unwanted=["fetching"])
+    simulate(4822, unwanted=["fetching", "scheduling"])
 
 
 @pytest.mark.parametrize("seed", [1013, 1527, 1577])
@@ -77,13 +82,33 @@ def test_every_promise_holds_with_each_feature(feature):
         assert feature in simulate(seed, wanted=[feature]).config
 
 
-@pytest.mark.parametrize("feature", ["async", "link", "restore"])
+@pytest.mark.parametrize("feature", ["async", "link", "restore", "scheduling", "sql_outbox"])
 def test_a_seed_tells_the_same_story_again(feature):
     assert simulate(7, wanted=[feature]).story() == simulate(7, wanted=[feature]).story()
 
 
 def _forgetful(lock=Receipts.lock):
     return lambda receipts: lock(receipts) and {}
+
+
+def _hasty(take=schedule.take_due):
+    return lambda txn, streams, until: take(txn, streams, until + 0.1)
+
+
+def _from_the_clock(current=calendar_rules.current):
+    def follow(calendar, stored, orders, now):
+        position = current(calendar, stored, orders, now)
+        return position._replace(through=min(position.through, int(now)))
+
+    return follow
+
+
+def _from_the_past(current=calendar_rules.current):
+    return lambda calendar, stored, orders, now: current(calendar, stored, orders, now if stored else now - 10)
+
+
+def _in_scheduling(text, *features):
+    return ["scheduling", *features], f"promise of scheduling: .*{text}"
 
 
 BROKEN = {
@@ -106,6 +131,23 @@ BROKEN = {
     "nothing is asked for": (asking, "for_parents", lambda *_: None, ["fetching"], "promise 5"),
     "every reply applies": (replies, "superfluous", lambda *_: set(), ["fetching"], "promise [349]"),
     "no priority": (mailbox, "FAIR_TURN", 1, ["rush"], "promise 6"),
+    "early firing": (schedule, "take_due", _hasty(), *_in_scheduling("early")),
+    "no firing": (Firing, "due", lambda *_: {}, *_in_scheduling("is never sent")),
+    "fired messages are kept": (schedule.DUE, "delete_first", lambda *_: None, *_in_scheduling("sent twice")),
+    "follow-ups are overtaken": (ThroughFollowUps, "_is_over", lambda *_: True, *_in_scheduling("cancelled in time")),
+    "commits are overtaken": (cancelling, "note", lambda *_: None, *_in_scheduling("cancelled in time", "database")),
+    "rows are overtaken": (
+        ThroughSqlOutbox,
+        "catch_up",
+        lambda _, due: due,
+        *_in_scheduling("cancelled in time", "sql_outbox"),
+    ),
+    "cancels leave no trace": (schedule.CANCELS, "put", lambda *_: None, *_in_scheduling("why says")),
+    "restores go unnoticed": (schedule_restores, "notice", lambda *_: None, *_in_scheduling("unannounced", "restore")),
+    "occurrences stay owed": (calendar_rules, "done", lambda position: position, *_in_scheduling("came after")),
+    "calendars go back": (calendar_rules, "current", _from_the_clock(), *_in_scheduling("came after", "clock_steps")),
+    "a first start fires": (calendar_rules, "current", _from_the_past(), *_in_scheduling("before the first start")),
+    "no collapsing": (Timetable, "latest", lambda _, first, now: first, *_in_scheduling("not the latest")),
 }
 
 

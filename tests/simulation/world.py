@@ -14,7 +14,7 @@ from tests.simulation.operating import Operator
 from tests.simulation.promises import Promises
 from tests.simulation.target import PASSING_FAULT, POISON, Target
 
-_CLOCK_ERRORS = (0, 0, -3, 3, -3600, 3600, -86400, 86400)
+CLOCK_ERRORS = (0, 0, -3, 3, -3600, 3600, -86400, 86400)
 _ROUND = 2 * topology.LONGEST_PAUSE  # seconds between two looks at `status`
 _QUIET_ROUNDS = 3  # longer than a message waits before it is failed
 _MOST_ROUNDS = 25  # longer than the link waits before it sends again
@@ -22,6 +22,7 @@ _MOST_ROUNDS = 25  # longer than the link waits before it sends again
 
 class World:
     new_application = Application
+    new_operator = Operator
 
     def __init__(self, seed, config, folder):
         self.config, self.folder, self.random = config, folder, Random(seed)
@@ -35,11 +36,18 @@ class World:
         self.cluster = Cluster(self)
         self.promises = self.new_oracle()
         self.handlers = Handlers(self)
-        self.operator = Operator(self)
+        self.operator = self.new_operator(self)
         self.note("the target has {}", self.old_rows)
 
     def new_oracle(self):
         return Promises(self, self.old_rows)
+
+    def declare(self):
+        return topology.declare(self)
+
+    def taps(self):
+        """Patches through which the oracle hears more of the product."""
+        return []
 
     def note(self, text, *values):
         self.trace.append((self.cluster.seconds, text, values))
@@ -49,10 +57,10 @@ class World:
         self.cluster.stop()
         yield
         self.cluster.pass_time(1)
-        self.cluster.start(topology.declare(self))
+        self.cluster.start(self.declare())
 
     def run(self):
-        self.cluster.start(topology.declare(self))
+        self.cluster.start(self.declare())
         self.target.set_faults(self.is_poisoned, None)
         self._rough_times()
         self.cluster.calm_down()
@@ -65,7 +73,7 @@ class World:
             self._recover()
         if "rush" in self.config:
             for node in self.cluster.nodes:  # a clock that was set back would meet old pauses again
-                self.cluster.set_clock(node, max(_CLOCK_ERRORS))
+                self.cluster.set_clock(node, max(CLOCK_ERRORS))
             rush.urgent_messages_overtake(self)
 
     def _rough_times(self):
@@ -91,7 +99,7 @@ class World:
         random, cluster, config = self.random, self.cluster, self.config
         luck = random.random()
         if luck < 0.03 and "clock_steps" in config:
-            cluster.set_clock(random.choice(cluster.nodes), random.choice(_CLOCK_ERRORS))
+            cluster.set_clock(random.choice(cluster.nodes), random.choice(CLOCK_ERRORS))
         elif 0.03 <= luck < 0.03 + config.kill_odds / 8:
             self.note("every worker is killed")
             for process in cluster.processes:
@@ -119,13 +127,17 @@ class World:
             self.accepted.is_filtering = True
 
     def _recover(self):
-        """The operator retries what the injected faults have failed."""
+        self.settle()
+        self.check_at_rest()
+
+    def settle(self):
+        """The operator retries what the injected faults have failed. Returns what is left unsettled."""
         self.target.set_faults(self.is_poisoned, None)
         errors = [PASSING_FAULT, "worker died", *([] if self.is_poisoned else [POISON])]
         left = self._come_to_rest()
         while left and sum(map(self.operator.retry, errors)):
             left = self._come_to_rest()
-        self.check_at_rest()
+        return left
 
     def check_on_the_way(self):
         outcome.nothing_is_lost(self, is_at_rest=False)
