@@ -187,7 +187,7 @@ class Cluster:
         if luck > 0.985:
             self._world.application.publish(1)
         elif luck > 0.88:
-            self._step_another(self.processes)
+            self.step_another(self.processes)
 
     def dawdle(self):
         """A point inside a call at which its worker may find it slow, while the receiver goes on."""
@@ -198,12 +198,12 @@ class Cluster:
                 for _ in range(2):  # the first look only notes the call
                     self.exchanges[node].stages[worker].look()
             for _ in range(self._random.randrange(8)):
-                self._step_another([each for each in self.processes if each.worker.owner == MAIN])
+                self.step_another([each for each in self.processes if each.worker.owner == MAIN])
 
     def _may_be_disturbed(self):
         return self._stepping and self.is_rough and threading.current_thread() is threading.main_thread()
 
-    def _step_another(self, candidates):
+    def step_another(self, candidates):
         is_target_locked = "database" in self._config and any(each.applies for each in self._stepping)
         idle = [each for each in candidates if each not in self._stepping and not (is_target_locked and each.applies)]
         if idle and len(self._stepping) < _MOST_NESTED:

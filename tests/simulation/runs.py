@@ -17,7 +17,6 @@ from tests.simulation.config import Config
 from tests.simulation.interrupts import Violation
 from tests.simulation.world import World
 
-
 _WORLDS = {"fetching": fetching.FetchingWorld, "scheduling": scheduling.SchedulingWorld}
 
 

@@ -14,6 +14,7 @@ from restante.connectors.sql.sqlite.target import SqliteTarget
 from restante.runtime.operations import control, scheduled
 from restante.runtime.operations.review import Review
 from restante.runtime.operations.why import Why
+from restante.runtime.scheduling.pool import FORMATION
 from restante.runtime.store import schedule
 from restante.runtime.store.node import Outbox
 from tests.simulation.config import SOURCES
@@ -28,6 +29,7 @@ SOURCE = SOURCES[0]
 _DELAYS = (-1, 0, 0.01, 0.05, 0.3, 0.3, 1, 1, 2, 5, 10**6)
 _REARMED = 10  # added to a deadline's id, for the one that its handler schedules
 _AFTER_RESTORE = 100  # added to the ids, so that nothing which a restore replays touches the new objects
+_WITH_NODE = ("folder", "node store")  # the restores that put a schedule back
 _CALM_SECONDS = 6  # longer than any delay that is waited for, and than the pause of a calendar that has failed
 
 
@@ -80,12 +82,12 @@ class Program:
         self._ids = world.random.choice((1, 2, 4))
         self._calls = {}  # by number: what to tell the oracle if the target commits that call
         self._call_numbers = count(1)
-        self.unpublished = deque(range(2 * len(history.bursts)))  # what each does is drawn when its turn comes
+        self.unpublished = deque(range(3 * len(history.bursts)))  # what each does is drawn when its turn comes
 
     def publish(self, bursts):
         """This also runs inside workers' steps, so that is where time passes and operators act, too."""
         world, random = self._world, self._random
-        acts = {self._remind: 6, self._cancel: 2, self._request: 6, self._steer: 1.5, self._wait: 3}
+        acts = {self._remind: 6, self._cancel: 2, self._request: 6, self._steer: 1.5, self._wait: 1}
         acts[self._step_clock] = "clock_steps" in self._config
         for _ in range(min(bursts, len(self.unpublished))):
             self.unpublished.popleft()
@@ -96,7 +98,7 @@ class Program:
         return Obj(name, self._random.randrange(self._ids) + _AFTER_RESTORE * self._world.promises.is_restored)
 
     def _draft(self, obj, odds=0.75):
-        """Returns the oracle's record, and the arguments of `publish`. Due times are rounded, so that some are equal."""
+        """Returns the oracle's record, and the arguments of `publish`. Rounding makes some due times equal."""
         version, at = next(self._versions), None
         if self._random.random() < odds:
             due = round(self._world.now(obj) + self._random.choice(_DELAYS), self._random.choice((0, 2, 2)))
@@ -141,7 +143,7 @@ class Program:
         )
 
     def _wait(self):
-        self._world.cluster.skip_time(self._random.choice((0.02, 0.3, 1, 3)))
+        self._world.cluster.skip_time(self._random.choice((0.02, 0.02, 0.3, 1)))
 
     def _step_clock(self):
         cluster = self._world.cluster
@@ -167,7 +169,7 @@ class Program:
         self._misbehave(obj)
         world.cluster.instant()
         if "database" not in self._config:  # then a call commits with the worker's next report
-            world.cluster.at_next_commit(_call_all, partial(_call_all, news))
+            world.cluster.at_next_commit(_call_all, partial(_call_all, [*news, self._race]))
 
     def _deadline_of(self, obj):
         """Calls that several workers make at once have no order, so then each deadline belongs to one object."""
@@ -191,6 +193,18 @@ class Program:
     def target_committed(self):
         for (number,) in self._world.target.db.execute("SELECT * FROM calls ORDER BY rowid").fetchall():
             _call_all(self._calls.pop(number, ()))
+        self._race()
+
+    def _race(self):
+        """Now and then a message falls due, and its source's workers look, just after its cancel has committed."""
+        cluster, near = (
+            self._world.cluster,
+            [each for each in self._world.promises.messages.cancelled_dues() if 0 < each < 3],
+        )
+        if near and cluster.is_rough and self._random.random() < 0.3:
+            cluster.skip_time(min(near) + 0.001)
+            for _ in range(3):
+                cluster.step_another([each for each in cluster.processes if each.worker.stage == FORMATION])
 
     def occur(self, due):
         world = self._world
@@ -273,9 +287,6 @@ class SchedulingOperator(Operator):
                 self.has_accepted = halts = True
                 control.accept(exchange.context, Review(exchange.context))
         return halts
-
-
-_WITH_NODE = ("folder", "node store")
 
 
 class Oracles:

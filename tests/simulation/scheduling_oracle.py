@@ -60,6 +60,11 @@ class MessageOracle:
         own = self._of_object[obj]
         return [each for each in own if each.due is not None and not (each.is_sent or each.cancel)]
 
+    def cancelled_dues(self):
+        """For each message that a cancel is to stop, the seconds until it is due."""
+        own = (each for each in self.messages.values() if each.must_not_fire)
+        return [each.due - self._world.now(each.obj) for each in own]
+
     def cancelled(self, obj, count=None):
         """A cancel that went straight to the store says how many it removed. Any other races what is due."""
         position, pending = next(self._positions), self._pending(obj)
@@ -161,8 +166,12 @@ class CalendarOracle:
         self._last = self._owed = None
         self._first_clocks = []  # until the first call; the calendar began at one of these
         self._stops = []
+        self._clock = self._peak = -math.inf  # the last reading, and the highest from which the clock has gone back
 
     def clock_moved(self):
+        before, self._clock = self._clock, self._now()
+        if self._clock < before:
+            self._peak = max(self._peak, before)
         if self._last is None:
             self._first_clocks.append(self._now())
 
@@ -198,4 +207,5 @@ class CalendarOracle:
     def at_rest(self, began):
         latest = began // self._period * self._period
         has_begun = self._last is not None or max(self._first_clocks) < latest
-        require(not has_begun or (self._last or 0) >= latest, "the occurrence {} never happens", latest)
+        if has_begun and self._peak < latest + self._period:  # or it may be waiting for the clock to catch up
+            require((self._last or 0) >= latest, "the occurrence {} never happens", latest)
