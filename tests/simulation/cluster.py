@@ -42,6 +42,7 @@ class Cluster:
         self.broker = Broker(world.random, lambda node: self.ring(node, Worker(LINK, "", 0)))
         self.is_rough = True
         self.steps = 0
+        self.clock_moved = lambda: None
         self.seconds = 0.0  # that have really passed; timers go by these, and stages by their node's clock
         self._clock_errors = dict.fromkeys(self.nodes, 0.0)
         self._timers = {}
@@ -61,8 +62,10 @@ class Cluster:
     def _exchange(self, app, node):
         folder = self._world.folder / node
         if "link" not in self._config:
-            return DrivenExchange(app, folder)
-        return DrivenExchange(app.at(node), folder, open_bus=lambda _: Connection(self.broker, node))
+            return DrivenExchange(app, folder, now=self.clock(node))
+        return DrivenExchange(
+            app.at(node), folder, now=self.clock(node), open_bus=lambda _: Connection(self.broker, node)
+        )
 
     def stop(self):
         """As abruptly as a kill between two steps."""
@@ -84,9 +87,13 @@ class Cluster:
         self._clock_errors[node] = error
         self._set_clocks()
 
+    def clock(self, node):
+        return _START + self.seconds + self._clock_errors[node]
+
     def _set_clocks(self):
         for node, exchange in self.exchanges.items():
-            exchange.now = _START + self.seconds + self._clock_errors[node]
+            exchange.now = self.clock(node)
+        self.clock_moved()
 
     def pass_time(self, most):
         """Stops at the next timer."""
@@ -180,7 +187,7 @@ class Cluster:
         if luck > 0.985:
             self._world.application.publish(1)
         elif luck > 0.88:
-            self._step_another(self.processes)
+            self.step_another(self.processes)
 
     def dawdle(self):
         """A point inside a call at which its worker may find it slow, while the receiver goes on."""
@@ -191,12 +198,12 @@ class Cluster:
                 for _ in range(2):  # the first look only notes the call
                     self.exchanges[node].stages[worker].look()
             for _ in range(self._random.randrange(8)):
-                self._step_another([each for each in self.processes if each.worker.owner == MAIN])
+                self.step_another([each for each in self.processes if each.worker.owner == MAIN])
 
     def _may_be_disturbed(self):
         return self._stepping and self.is_rough and threading.current_thread() is threading.main_thread()
 
-    def _step_another(self, candidates):
+    def step_another(self, candidates):
         is_target_locked = "database" in self._config and any(each.applies for each in self._stepping)
         idle = [each for each in candidates if each not in self._stepping and not (is_target_locked and each.applies)]
         if idle and len(self._stepping) < _MOST_NESTED:
@@ -219,6 +226,9 @@ class Cluster:
 
     def at_next_commit(self, function, item):
         """Gathers items for a function that is called if the worker that is stepping lives to commit."""
+        if not self._stepping:  # nothing kills a publisher
+            function([item])
+            return
         self._commit_hooks.setdefault(self._stepping[-1], _Hook(function, [])).items.append(item)
 
 
