@@ -10,7 +10,7 @@ from typing import Any, Self
 from restante.actors.driven import DrivenExchange
 from restante.connectors.opening import release_logs
 from restante.runtime.faults.calling import Abort
-from restante.runtime.faults.text import error_line
+from restante.runtime.faults.text import error_line, safe
 from restante.runtime.ledger.records import Head
 from restante.runtime.ledger.transitions import APPLIED, FILTERED_OUT, State
 from restante.runtime.messages.frames import FILTERED, PUT, FrameView
@@ -27,8 +27,10 @@ from restante.runtime.stages import receiving
 from restante.runtime.stages.base import StepResult
 from restante.runtime.stages.sending import Sending
 from restante.runtime.store import node, schedule
+from restante.runtime.store.node import FEEDS, FeedState
 from restante.runtime.store.unformed import Received
 from restante.topology.app import Topology
+from restante.topology.calendars import CALENDAR_FEED
 from restante.topology.errors import UsageError, choices
 
 __all__ = ["Harness"]
@@ -63,7 +65,7 @@ class Harness:
     """The data folder is temporary. Databases are the topology's own, unless `databases` gives others by name.
 
     When a message fails for good, `drain` and `advance` raise what its handler raised. With `raises=False` they do not,
-    and the message shows in `state` and `failures`.
+    and the message shows in `state` and `failures`. `advance` does the same for a calendar that is failing.
     """
 
     def __init__(self, app: Topology, *, databases: Mapping[str, str] | None = None, raises: bool = True) -> None:
@@ -96,7 +98,9 @@ class Harness:
 
     def publisher(self, source: str | None = None) -> Publisher:
         """For deletes, ids and registered keys. The name may be left out if there is one source."""
-        return self._exchange.publishers[_one("source", source, self._context.app.sources)]
+        sources = self._context.app.sources
+        declared = {name: each for name, each in sources.items() if not each.has_follow_ups}
+        return self._exchange.publishers[_one("source", source, sources if source else declared)]
 
     def publish(
         self,
@@ -207,6 +211,8 @@ class Harness:
             exchange.now = max(rests)
             exchange.run(self._step)
         self._raise_failure()
+        if self._raises and self._errors:
+            self._raise_calendar_failure()
 
     def redeliver(self) -> None:
         """Has the bus deliver everything so far again. Receivers count those as duplicates."""
@@ -273,6 +279,14 @@ class Harness:
             raised = [error for error in self._errors if error_line(error) == failure.error]
             if raised and identity not in self._reported:
                 self._reported.add(identity)
+                raise raised[-1]
+
+    def _raise_calendar_failure(self) -> None:
+        with self._context.node.read() as txn:
+            states = [FeedState(*state) for (_, name), state in FEEDS.items(txn) if name.startswith(CALENDAR_FEED)]
+        for state in states:
+            raised = [error for error in self._errors if state.error in (error_line(error), safe(str(error)))]
+            if raised and state.failures and not state.is_away:
                 raise raised[-1]
 
 

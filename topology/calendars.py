@@ -9,10 +9,11 @@ handling of daylight saving depends on how an expression is spelled, and takes e
 """
 
 import math
+import re
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any, Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
@@ -23,12 +24,21 @@ from restante.topology.errors import TopologyError, brief, choices
 Missed = Literal["latest", "all"]
 CALENDAR_FEED = "restante.calendar "  # and then the calendar's name
 _FIELDS = "give minute, hour, day of the month, month and day of the week, as in '30 2 * * MON-FRI'"
+_SPANS = (7, 12, 31, 24, 60, 60)  # of the fields, from the last
+_NICKNAMES = {
+    "@HOURLY": "0 * * * *",
+    "@DAILY": "0 0 * * *",
+    "@WEEKLY": "0 0 * * 0",
+    "@MONTHLY": "0 0 1 * *",
+    "@YEARLY": "0 0 1 1 *",
+}
 _ZONE = "give an IANA time zone, such as tz='Europe/Berlin' or tz='UTC'"
 
 
 def _zone(role: str, name: object) -> ZoneInfo:
     if name is None:
         raise TopologyError(f"{role} has no tz=; {_ZONE}.")
+    name = name.key if isinstance(name, ZoneInfo) else "UTC" if name is UTC else name
     try:
         if isinstance(name, str) and name != "localtime":  # that would differ from machine to machine
             return ZoneInfo(name)
@@ -41,11 +51,12 @@ def _zone(role: str, name: object) -> ZoneInfo:
 class Timetable:
     """Instants are seconds since 1970, and occurrences are whole ones."""
 
-    def __init__(self, expression: str, tz: str | None, role: str = "A calendar") -> None:
+    def __init__(self, expression: str, tz: str | tzinfo | None, role: str = "A calendar") -> None:
         self.zone = _zone(role, tz)
         if not isinstance(expression, str):
             raise TopologyError(f"{role} has the expression {brief(expression)}; {_FIELDS}.")
-        self.expression = " ".join(expression.upper().split())
+        words = expression.upper().split()
+        self.expression = _NICKNAMES.get(" ".join(words), " ".join(words))
         try:
             times = CronSim(self.expression, datetime(2000, 1, 1))
         except CronSimError as error:
@@ -53,6 +64,12 @@ class Timetable:
             raise TopologyError(f"{role} has the expression {brief(expression)} ({fault}); {_FIELDS}.") from None
         if next(times, None) is None:
             raise TopologyError(f"{role} has the expression {brief(expression)}, which never occurs; correct its days.")
+        for word, span in zip(reversed(self.expression.split()), _SPANS):
+            if any(int(step) > span for step in re.findall(r"/(\d+)", word)):  # cron would drop the step silently
+                raise TopologyError(
+                    f"{role} has the expression {brief(expression)}, whose step in {word!r} is longer than its field. "
+                    "Each field starts over, so put the step in the next larger one, or declare two calendars."
+                )
         self._is_hourly = len(times.hours) == 24
 
     def local(self, instant: float) -> datetime:

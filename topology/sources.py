@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import tzinfo
 from pathlib import Path
 from typing import Any, Literal
 
@@ -270,7 +271,7 @@ class Source:
         return attach
 
     def cron(
-        self, expression: str, *, tz: str | None = None, missed: Missed = "latest", name: str | None = None
+        self, expression: str, *, tz: str | tzinfo | None = None, missed: Missed = "latest", name: str | None = None
     ) -> Callable[[F], F]:
         """Declares `occur(due)`, which returns or yields the messages and Deletions of each occurrence of a calendar.
 

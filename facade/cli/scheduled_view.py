@@ -12,6 +12,7 @@ from restante.runtime.operations.scheduled import Choice
 from restante.runtime.operations.time_text import time_text
 from restante.runtime.stages.context import NodeContext
 from restante.topology.errors import UsageError
+from restante.topology.sources import OUTBOX_FEED
 
 
 def _due_text(text: str, due: float, now: float) -> str:
@@ -79,7 +80,11 @@ def decide(context: NodeContext, verb: str, choice: Choice, *, every: bool, as_j
         raise UsageError(f"`scheduled {verb}` needs a CLASS and a KEY, or --all for every message that matches.")
     count = (scheduled.make_due if verb == NOW else scheduled.cancel)(context, Review(context), choice)
     if not count and choice.keys is not None:
-        raise UsageError("That object has no scheduled message; `restante why APP CLASS KEY` says what became of any.")
+        has_outbox = any(OUTBOX_FEED in each.feed_names for each in context.app.sources.values())
+        raise UsageError(
+            "That object has no scheduled message; `restante why APP CLASS KEY` says what became of any."
+            + " One that is still in a SQL outbox shows only after the cluster has read it." * has_outbox
+        )
     if as_json:
         say_json({verb: count})
     elif verb == NOW:

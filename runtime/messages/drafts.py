@@ -31,9 +31,14 @@ class Draft:
             raise TypeError("A draft that has a timing must be read by its fields.")
         return iter((self.frame, self.positions, self.ids))
 
-    def stored(self) -> tuple[bytes, Sequence[Any] | None]:
+    def published_at(self, instant: float) -> "Draft":
+        """For a draft that reaches the outbox only later. Until then its numbers tell the time."""
+        frame = replace(self.frame, numbers=[int(instant * 1e9)] * len(self.frame))
+        return Draft(frame, self.positions, self.ids, self.timing)
+
+    def stored(self, now: float = 0.0) -> tuple[bytes, Sequence[Any] | None]:
         """For a draft that has to wait somewhere before it reaches the outbox."""
-        return with_timing(self.timing, replace(self.frame, numbers=[0] * len(self.frame)).encode()), self.ids
+        return with_timing(self.timing, self.published_at(now).frame.encode()), self.ids
 
     @classmethod
     def restored(cls, data: bytes, ids: Sequence[Any] | None) -> "Draft":
@@ -176,19 +181,26 @@ def _by_class(kinds: list[type], positions: Iterable[int]) -> list[Sequence[int]
 
 
 def regrouped(drafts: list[Draft]) -> list[Draft]:
-    """Joins the small frames that are sent at once. Schedules and cancels keep their order.
+    """Joins the small frames that are sent at once. Schedules and cancels keep their order, and move ahead of those.
 
-    A message moves ahead of those only if it has no id that they could have too, or could set free.
+    So the outbox has them when it decides what was due before a message. They stay behind a message whose id they have
+    too, or could set free.
     """
+    if all(draft.timing is None for draft in drafts):
+        return _joined(drafts)
     done: list[Draft] = []
     plain: list[Draft] = []
-    timed: list[Draft] = []
+    ids = set[Any]()  # of those
     for draft in drafts:
-        if timed and draft.timing is None and any(not isinstance(id_, bytes | None) for id_ in draft.ids or ()):
-            done += [*_joined(plain), *timed]
-            plain, timed = [], []
-        (plain if draft.timing is None else timed).append(draft)
-    return [*done, *_joined(plain), *timed]
+        if draft.timing is None:
+            plain.append(draft)
+            ids.update(id_ for id_ in draft.ids or () if id_ is not None)
+            continue
+        if not ids.isdisjoint([*(draft.ids or ()), *((draft.frame.label.name, key) for key in draft.frame.keys)]):
+            done += _joined(plain)
+            plain, ids = [], set()
+        done.append(draft)
+    return [*done, *_joined(plain)]
 
 
 def _joined(drafts: list[Draft]) -> list[Draft]:

@@ -21,22 +21,23 @@ _FRAME_START = 1 + 4 + _DUE.size
 
 
 def due_time(at: datetime | None, after: timedelta | None, clock: Callable[[], float]) -> float | None:
-    """What a call's `at=` or `after=` asks for."""
+    """What a call's `at=` or `after=` asks for. A time that has come makes it a message like any other."""
     if at is None and after is None:
         return None
+    now = clock()
     if at is not None and after is not None:
         raise InvalidMessage(f"at= is {brief(at)} and after= is {brief(after)}; give only one of them.")
     if at is None:
         if not isinstance(after, timedelta):
             raise InvalidMessage(f"after= is {brief(after)}; give a timedelta, such as timedelta(minutes=30).")
-        due = clock() + after.total_seconds()
+        due = now + after.total_seconds()
     elif not isinstance(at, datetime):
         raise InvalidMessage(f"at= is {brief(at)}; give a datetime with a time zone, or a timedelta as after=.")
     elif at.utcoffset() is None:
         raise InvalidMessage(f"at= is {at}, which has no time zone; give it one, as datetime.now(UTC) has.")
     else:
         due = at.timestamp()
-    return checked_due(due)
+    return None if due <= now else checked_due(due)
 
 
 def checked_due(due: float) -> float:

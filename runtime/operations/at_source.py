@@ -22,6 +22,7 @@ from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import node, registered_keys, unformed
 from restante.runtime.store.deliveries import Decoded
 from restante.runtime.store.lmdb_file import Txn
+from restante.runtime.store.outbox import Outbox
 from restante.runtime.store.unformed import DELIVERY, Address, Received, SourceFailure
 from restante.topology.errors import InvalidMessage, UsageError
 
@@ -44,7 +45,7 @@ class AtSource:
         self._context = context
         self._force = force
         self._is_in_cluster = is_in_cluster  # which a decoder's crash would end
-        self._outboxes: dict[str, node.Outbox] = {}
+        self._outboxes: dict[str, Outbox] = {}
         self._readers: dict[tuple[str, bool], JsonReader] = {}
 
     def discard(self, shown: Sequence[Shown]) -> Counter[str]:
@@ -125,7 +126,7 @@ class AtSource:
 
     def _open_outboxes(self, sources: set[str]) -> None:
         for source in sources - self._outboxes.keys():
-            self._outboxes[source] = node.Outbox(self._context.node, self._context.app, source)
+            self._outboxes[source] = Outbox(self._context.node, self._context.app, source)
 
     def _commit(self, decoded: dict[Shown, _Retried]) -> Counter[str]:
         context, sources = self._context, {each.address.source for each in decoded}

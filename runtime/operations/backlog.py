@@ -4,16 +4,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from restante.runtime.faults.text import error_line
 from restante.runtime.ledger.records import frame_number_of
+from restante.runtime.messages.codec import Codec
 from restante.runtime.messages.frames import FULL_BYTES, MAX_MESSAGES, PUT, UNDECIDED, FrameView
 from restante.runtime.messages.reading import read_messages
 from restante.runtime.operations.ledger_view import view
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import local_pool, node, schedule
 from restante.runtime.store.schedule_records import frames_of, is_whole, stream_prefix
-from restante.topology.errors import DamagedRecord, RestanteError
+from restante.topology.errors import DamagedRecord, InvalidMessage, RestanteError
 
 _MOST_KINDS = 20
 
@@ -25,13 +27,28 @@ def unreadable(context: NodeContext) -> tuple[int, Counter[str]]:
         if frame.label.name in context.app.classes:
             puts = [at for at in positions if frame.ops[at] in (PUT, UNDECIDED)]
             tried += len(puts)
-            for error in read_messages(context.codecs[frame.label.name], frame, puts, as_objects=True):
+            read = read_messages(codec := context.codecs[frame.label.name], frame, puts, as_objects=True)
+            for error in read if codec.is_current(frame.label) else _with_todays_keys(codec, frame, puts, read):
                 if isinstance(error, Exception):
                     text = (
                         str(error) if isinstance(error, RestanteError) else f"{frame.label.name}: {error_line(error)}"
                     )
                     errors[text if text in errors or len(errors) < _MOST_KINDS else "Other errors."] += 1
     return tried, errors
+
+
+def _with_todays_keys(codec: Codec, frame: FrameView, positions: Sequence[int], read: Sequence[Any]) -> Iterator[Any]:
+    """A message whose key has changed fails when it is to be applied."""
+    for at, value in zip(positions, read):
+        try:
+            if not isinstance(value, Exception) and codec.frame([value]).keys[0] != frame.index.keys[at]:
+                raise InvalidMessage(
+                    f"The key of a stored {codec.name} would change. Keep key= until those are applied or cancelled."
+                )
+        except Exception as error:
+            yield error
+        else:
+            yield value
 
 
 def _frames_worth(records: Iterator[bytes]) -> Iterator[list[bytes]]:

@@ -7,7 +7,8 @@ from restante.runtime.faults.text import error_line
 from restante.runtime.operations.review import Review
 from restante.runtime.scheduling.pool import KeyLane
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.store import node, registered_keys
+from restante.runtime.store import registered_keys
+from restante.runtime.store.outbox import Outbox
 from restante.topology.errors import RestanteError, UsageError, choices
 from restante.topology.sources import Source
 
@@ -38,7 +39,7 @@ def _can_list(source: Source, name: str) -> bool:
 
 def _register(context: NodeContext, source: Source, name: str, receiver: str) -> int:
     count = 0
-    driver, outbox = context.open_source(source, context), node.Outbox(context.node, context.app, source.name)
+    driver, outbox = context.open_source(source, context), Outbox(context.node, context.app, source.name)
     try:
         keys = calling.iterate({**driver.snapshots, **source.snapshots}[name])
         while page := context.codecs[name].keys(list(islice(keys, _KEYS_A_COMMIT))):

@@ -26,8 +26,8 @@ from restante.runtime.publishing.sql_detour import Detour
 from restante.runtime.scheduling.layout import Layout
 from restante.runtime.scheduling.pool import KeyLane, Worker
 from restante.runtime.store import deliveries, ids, opening, registered_keys, schedule
-from restante.runtime.store import node as node_store
 from restante.runtime.store.folder import Folder
+from restante.runtime.store.outbox import Outbox
 from restante.runtime.store.unformed import Received
 from restante.topology.app import Topology
 from restante.topology.classes import Deletion
@@ -89,7 +89,7 @@ class Publisher:
         self._folder = folder
         self._clock = clock
         self._layout = Layout(app)
-        self._outbox: node_store.Outbox | None = None
+        self._outbox: Outbox | None = None
         self._writer: OutboxWriter | None = None
         self._detour: Detour | None = None
         self._remote: Remote | None = None
@@ -97,7 +97,7 @@ class Publisher:
         self.drafter = Drafter(Codecs(app), source)
         if self._source.database:
             self._writer = open_outbox(self._source.database, sql_outbox.reader_name(app.name, source))
-            self._detour = Detour(app, source, folder, self._writer) if self._source.has_outbox else None
+            self._detour = Detour(app, source, folder, self._writer, clock) if self._source.has_outbox else None
 
     def _set_up(self, app: Topology, source: str, url: str | None, token: str | None, timeout: float) -> None:
         validate(app)
@@ -228,7 +228,7 @@ class Publisher:
         return self.accept_all([call.drafts] if call.drafts else [], None, call.registrations)
 
     async def write_async(self, db: Any, call: Call) -> None:
-        await self._required_writer().write_async(db, sql_outbox.new_nonce(), _row_of(call))
+        await self._required_writer().write_async(db, sql_outbox.new_nonce(), self._row_of(call))
 
     def accept(self, chunks: Iterable[Sequence[Draft]], request: tuple[str, bytes] | None = None) -> list[int]:
         """As `accept_all`, for messages alone. Returns the positions of the duplicates."""
@@ -307,11 +307,11 @@ class Publisher:
     def _deliver(self, call: Call, db: Any) -> Accepted:
         if self._framework:
             self._check_open()
-            self._framework.write(db, _row_of(call))
+            self._framework.write(db, self._row_of(call))
         elif db is None:
             return self.commit(call)
         else:
-            self._required_writer().write(db, sql_outbox.new_nonce(), _row_of(call))
+            self._required_writer().write(db, sql_outbox.new_nonce(), self._row_of(call))
         return Accepted([], {})
 
     def _required_writer(self) -> OutboxWriter:
@@ -321,17 +321,16 @@ class Publisher:
             )
         return self._writer
 
-    def _opened(self) -> node_store.Outbox:
+    def _opened(self) -> Outbox:
         self._check_open()
         if self._outbox is None:
             app = self._app
             node = opening.open_node(self._folder.prepare(), app.max_bytes)
-            self._outbox = node_store.Outbox(node, app, self._source.name)
+            self._outbox = Outbox(node, app, self._source.name)
         return self._outbox
 
-
-def _row_of(call: Call) -> bytes:
-    return sql_outbox.encode(call.drafts, [(each.name, each.keys) for each in call.registrations])
+    def _row_of(self, call: Call) -> bytes:
+        return sql_outbox.encode(call.drafts, [(each.name, each.keys) for each in call.registrations], self._clock())
 
 
 def _checked_ids(id_: Any) -> list[Any] | None:

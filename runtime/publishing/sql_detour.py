@@ -10,13 +10,14 @@ That is so in two cases:
 import hashlib
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, repeat
 
 from restante.runtime.messages.drafts import Draft
 from restante.runtime.messages.frames import Key
 from restante.runtime.messages.packing import pack
+from restante.runtime.messages.structs import replace
 from restante.runtime.ports.outbox import OutboxTransaction, OutboxWriter, Unreachable
 from restante.runtime.publishing import sql_outbox
 from restante.runtime.publishing.sql_outbox import OUTBOX, Cursor
@@ -35,13 +36,16 @@ _REST_SECONDS = 10.0  # after a wait that timed out, or a database that could no
 
 
 class Detour:
-    def __init__(self, app: Topology, source: str, folder: Folder, writer: OutboxWriter) -> None:
+    def __init__(
+        self, app: Topology, source: str, folder: Folder, writer: OutboxWriter, clock: Callable[[], float]
+    ) -> None:
         self.is_folder_read = False
         self.is_patient = True  # whether a cluster may be taking rows meanwhile
         self._app = app
         self._source = source
         self._folder = folder
         self._writer = writer
+        self._clock = clock
         self._node: LmdbFile | None = None  # held, so that it stays open
         self._next_wait = self._next_look = 0.0
 
@@ -71,7 +75,7 @@ class Detour:
         done = 0
         with self._transaction() as db:
             for drafts in chunks:
-                nonce = self._write(db, sql_outbox.encode(drafts, []))
+                nonce = self._write(db, sql_outbox.encode(drafts, [], self._clock()))
                 duplicates += [done + at for at in self._duplicates(db, drafts, nonce)]
                 done += sum(len(draft.frame) for draft in drafts)
             if registered:
@@ -81,7 +85,7 @@ class Detour:
     def accept_received(self, received: Received) -> None:
         """The cluster decodes it when it takes the row, which keeps its order."""
         with self._transaction() as db:
-            self._write(db, sql_outbox.encode_received(received))
+            self._write(db, sql_outbox.encode_received(replace(received, came_at=self._clock())))
 
     def _store(self) -> LmdbFile | None:
         """None if the folder has no store, or belongs to another user."""

@@ -73,11 +73,12 @@ def reader_name(topology: str, source: str) -> str:
     return f"{topology}/{source}"
 
 
-def encode(drafts: Sequence[Draft], registered: Sequence[tuple[str, Sequence[Key]]]) -> bytes:
+def encode(drafts: Sequence[Draft], registered: Sequence[tuple[str, Sequence[Key]]], now: float = 0.0) -> bytes:
     """Every message gets an id, so that a row that comes back with a restored database is known for a duplicate."""
     uid = time.time_ns().to_bytes(8) + secrets.token_bytes(8)  # ascending ids are cheap to remember
     parts = [
-        replace(draft, ids=draft.ids or [uid + at.to_bytes(4) for at in draft.positions]).stored() for draft in drafts
+        replace(draft, ids=draft.ids or [uid + at.to_bytes(4) for at in draft.positions]).stored(now)
+        for draft in drafts
     ]
     is_timed = any(draft.timing is not None for draft in drafts)
     return pack((TIMED_FORMAT if is_timed else FORMAT, parts, registered))

@@ -11,7 +11,8 @@ from restante.runtime.scheduling.mailbox import Rank
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import schedule, schedule_restores
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.node import META, Outbox
+from restante.runtime.store.node import META
+from restante.runtime.store.outbox import Outbox
 from restante.runtime.store.schedule import DAMAGED, DUE, STATE
 from restante.topology.errors import DamagedRecord, StoreError
 

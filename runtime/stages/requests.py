@@ -13,6 +13,7 @@ from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import node, registered_keys
 from restante.runtime.store.local_pool import REQUESTS
 from restante.runtime.store.node import Queue
+from restante.runtime.store.outbox import Outbox
 
 _KEYS_A_STEP = 8192
 _PAGES_A_STEP = 256
@@ -54,7 +55,7 @@ def first_pages(context: NodeContext, queue: Queue) -> Pages:
 def register(context: NodeContext, queue: Queue, pages: Pages) -> set[Worker]:
     """At the source's node. Returns the workers that have new keys."""
     lane, memory = requested_lane(queue.source, queue.name, queue.receiver), ("requests", *queue)
-    outbox = node.Outbox(context.node, context.app, queue.source)
+    outbox = Outbox(context.node, context.app, queue.source)
     with context.node.write() as txn:
         taken = set(node.META.get(txn, memory, ()))
         keys = [key for page_id, page in pages if page_id not in taken for key in page]

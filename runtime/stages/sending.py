@@ -21,7 +21,8 @@ from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.firing import Firing
 from restante.runtime.store import ids, schedule, schedule_sweep
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.node import BUS, FRAMES, META, OUTBOX, Outbox, Unrouted
+from restante.runtime.store.node import BUS, FRAMES, META, OUTBOX, Unrouted
+from restante.runtime.store.outbox import Outbox
 from restante.runtime.store.records import Entry, Records
 from restante.runtime.store.schedule_sweep import Sweep
 from restante.topology.errors import DamagedRecord

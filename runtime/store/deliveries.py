@@ -12,7 +12,8 @@ from restante.runtime.faults.text import error_line, error_trace, safe
 from restante.runtime.messages.drafts import Draft, regrouped
 from restante.runtime.store import unformed
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.node import UNFORMED, Outbox
+from restante.runtime.store.node import UNFORMED
+from restante.runtime.store.outbox import Outbox
 from restante.runtime.store.unformed import DELIVERY, SUPERSEDED, Address, Received, SourceFailure
 from restante.topology.errors import RestanteError
 

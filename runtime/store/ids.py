@@ -51,8 +51,11 @@ class Ids:
         self._source = source
         self._lifetimes = lifetimes(retention)
 
-    def remember(self, txn: Txn, ids: Sequence[Any], now: float) -> list[int]:
-        """Stores the ids, and returns the positions of the new messages. A message whose id is None is always new."""
+    def remember(self, txn: Txn, ids: Sequence[Any], now: float, due: float = 0.0) -> list[int]:
+        """Stores the ids, and returns the positions of the new messages. A message whose id is None is always new.
+
+        The lifetime of a scheduled message's id begins when it is `due`.
+        """
         new, fresh = [], set()
         for at, id_ in enumerate(ids):
             if id_ is None:
@@ -60,7 +63,7 @@ class Ids:
             elif id_ not in fresh and not self.is_known(txn, id_, now):
                 new.append(at)
                 fresh.add(id_)
-        keep(txn, self._source, fresh, now)
+        keep(txn, self._source, fresh, max(now, due))
         return new
 
     def is_known(self, txn: Txn, id_: Any, now: float) -> bool:

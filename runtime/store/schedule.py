@@ -11,9 +11,10 @@ Invariants:
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice, repeat
+from itertools import accumulate, islice, repeat, takewhile
 from typing import Literal, NamedTuple
 
+from restante.runtime.messages.drafts import runs
 from restante.runtime.messages.frames import DELETE, FULL_BYTES, MAX_MESSAGES, Frame, Key
 from restante.runtime.scheduling.layout import Layout
 from restante.runtime.scheduling.pool import Worker
@@ -68,7 +69,7 @@ class Outcome(NamedTuple):
 
     state: Literal["fired", "cancelled", "damaged"]
     due: float
-    cancel_at: float | None = None  # when a cancel reached the store; for a message that fired, it was too late
+    cancel_at: float | None = None  # when a cancel was made; for a message that fired, it came too late
 
 
 class _Entry(NamedTuple):
@@ -194,6 +195,31 @@ def take_due(txn: Txn, streams: Iterable[Stream], until: float) -> list[Frame]:
         _add_to_total(txn, stream, -count)
         _count(txn, stream, Counts(fired=count - lost, damaged=lost))
     return frames_of(records)
+
+
+def overdue(txn: Txn, stream: Stream, keys: Iterable[Key], now: float) -> dict[Key, list[bytes]]:
+    """The slots of these objects' messages that are due. A damaged one is left for `take_due` to set aside."""
+    if not DUE.count(txn) or (first := next_due(txn, [stream])) is None or first > now:
+        return {}
+    prefix, earliest, found = stream_prefix(stream), SLOT.pack(first, 0)[:8], {}
+    for key in set(keys):
+        slots = (slot for slot, _ in OBJECTS.under(txn, object_prefix(prefix, key), earliest))
+        due = takewhile(lambda slot: due_of(slot) <= now, slots)
+        if own := [slot for slot in due if is_whole(DUE.get(txn, prefix + slot) or b"")]:
+            found[key] = own
+    return found
+
+
+def take(txn: Txn, stream: Stream, slots: Iterable[bytes]) -> Iterator[Frame]:
+    """Removes messages that `overdue` has found. The caller appends them to the outbox."""
+    keys = [stream_prefix(stream) + slot for slot in sorted(slots)]
+    for start in range(0, len(keys), MAX_MESSAGES):
+        records = [DUE.get(txn, key) or b"" for key in keys[start : start + MAX_MESSAGES]]
+        for run in runs(list(accumulate(map(len, records), initial=0)), FULL_BYTES):
+            yield from frames_of(records[run.start : run.stop])
+    DUE.delete_all(txn, keys)
+    _add_to_total(txn, stream, -len(keys))
+    _count(txn, stream, Counts(fired=len(keys)))
 
 
 def _in_order(txn: Txn, streams: Iterable[Stream] | None, after: bytes = b"") -> Iterator[tuple[bytes, Stream, bytes]]:

@@ -102,7 +102,7 @@ def frames_of(records: Sequence[bytes]) -> list[Frame]:
 def _frame(kind: Kind, rows: Sequence[Any]) -> Frame:
     _, keys, payloads, checks, versions, traces, refs = zip(*rows)
     return Frame(
-        kind.label,
+        kind.label._replace(was_scheduled=True),
         bytes([kind.op]) * len(rows),
         keys,
         [ParentColumn(parent, own) for parent, own in zip(kind.parents, zip(*refs))],

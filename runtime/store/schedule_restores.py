@@ -45,6 +45,11 @@ def notice(node: LmdbFile, now: float) -> None:
                 STATE.put(txn, "doubt", _Doubt(now, STATE.get(txn, "serial", 0), META.get(txn, "accepts", 0)))
 
 
+def is_copy(txn: Txn, path: Path) -> bool:
+    """Whether the store is one that no cluster has started on yet."""
+    return STATE.get(txn, "file") not in (None, _identity(path))
+
+
 def may_have_fired(txn: Txn, streams: Iterable[Stream]) -> bool:
     """Whether any of these streams has such a message, and no operator has accepted that."""
     if not (stored := STATE.get(txn, "doubt")) or (doubt := _Doubt(*stored)).accepts != META.get(txn, "accepts", 0):

@@ -42,6 +42,7 @@ class Received(Record, array_like=False, frozen=True):
     is_tombstone: bool = False
     sender_id: Opaque = None  # the broker's or the request's own id, as text or bytes
     comes_once: bool = False  # its position in a stream keeps it from being read again, so it needs no id
+    came_at: float = 0.0  # of a request that has waited in the SQL outbox
 
 
 class SourceFailure(FailureRecord, kw_only=True, frozen=True):

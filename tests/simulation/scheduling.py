@@ -16,7 +16,7 @@ from restante.runtime.operations.review import Review
 from restante.runtime.operations.why import Why
 from restante.runtime.scheduling.pool import FORMATION
 from restante.runtime.store import schedule
-from restante.runtime.store.node import Outbox
+from restante.runtime.store.outbox import Outbox
 from tests.simulation.config import SOURCES
 from tests.simulation.model import Obj
 from tests.simulation.operating import Operator
@@ -103,7 +103,12 @@ class Program:
         if self._random.random() < odds:
             due = round(self._world.now(obj) + self._random.choice(_DELAYS), self._random.choice((0, 2, 2)))
             at = datetime.fromtimestamp(due, UTC)
-        return Message(version, obj, at and at.timestamp()), CLASSES[obj.name](obj.id, version), at
+        is_later = at and at.timestamp() > self._world.now(obj)
+        return (
+            Message(version, obj, at.timestamp() if is_later else None, self._world.now(obj)),
+            CLASSES[obj.name](obj.id, version),
+            at,
+        )
 
     @contextmanager
     def _transaction(self):

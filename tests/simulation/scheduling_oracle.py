@@ -18,6 +18,7 @@ class Message:
     version: int
     obj: object
     due: float | None  # None for at once
+    published_at: float
     highest: float = -math.inf  # that its source's clock has shown since it was committed
     position: int = 0  # in the order of commits
     cancel: int | None = None  # the position of the first cancel that came after it
@@ -90,11 +91,11 @@ class MessageOracle:
                 message.due, message.is_brought_forward = now, True
 
     def sent(self, obj, version):
-        message = self.messages.get(version)
+        message, now = self.messages.get(version), self._world.now(obj)
         require(message and message.obj == obj, "{} v{} was sent, and its call has not committed", obj, version)
         self._world.note("{} is sent", message)
         if message.due is not None:
-            early = message.due - self._world.now(obj)
+            early = message.due - now
             require(early <= 0, "{} was sent {} s early", message, early)
         if message in self._held:
             require(self._world.operator.has_accepted, "{} was sent again after a restore, unannounced", message)
@@ -105,6 +106,9 @@ class MessageOracle:
                 for other in self._pending(obj):
                     is_ahead = other.position < message.position and other.due <= message.due
                     require(not is_ahead or other.is_brought_forward, "{} was sent before {}", message, other)
+            for other in self._pending(obj) if message.due is None else ():
+                was_due = other.position < message.position and other.due <= min(message.published_at, now)
+                require(not was_due or other.is_brought_forward, "{} overtook {}, which was due", message, other)
             self._on_their_way[obj].append(message)
         message.is_sent = True
 

@@ -97,6 +97,12 @@ def test_the_harness_drives_a_calendar_through_a_change_of_the_clocks():
     assert calls == [(each, datetime.fromisoformat(each).timestamp()) for each in times]
 
 
+def test_the_harness_raises_what_a_calendar_raises():
+    app, _ = topology("@daily", lambda due: 1 / 0)
+    with Harness(app) as run, pytest.raises(ZeroDivisionError):
+        run.advance(DAY)
+
+
 def test_nothing_happens_at_a_first_start_or_early(node):
     assert node.start(0) == node.at(HOUR - 0.1) == []
     assert node.at(HOUR, HOUR + 1) == node.start(HOUR + 2) == [HOUR]

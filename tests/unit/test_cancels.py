@@ -150,7 +150,7 @@ def test_rows_keep_their_order_and_a_cancel_that_committed_in_time_wins(
     out.cancel(Note, 3, db=db.connection)
     db("ROLLBACK")
     db("BEGIN")
-    out.publish(Note(4), after=-MINUTE, db=db.connection)
+    out.publish(Note(4), after=MINUTE, db=db.connection)
     out.publish(Note(5), db=db.connection)
     assert [out.cancel(Note, key, db=db.connection) for key in (2, 4)] == [None, None]
     out.publish(Note(2, "anew"), after=MINUTE, db=db.connection)

@@ -14,7 +14,7 @@ import pytest
 from restante import RestanteError, Topology
 from restante.runtime.files import tables
 from restante.runtime.operations.status import StatusReader
-from restante.runtime.store import node
+from restante.runtime.store.outbox import Outbox
 from restante.topology.errors import StoreFull
 from tests.drop_folders import append, drop, ids, problems, touch, watching
 from tests.support import Customer, app_file, into_list, restante
@@ -41,14 +41,14 @@ def test_files_are_read_once_and_oldest_first(watch):
 def test_each_row_comes_once_through_kills_and_failed_commits(watch, monkeypatch, seed):
     luck, (run, seen) = random.Random(seed), watch(settle=0)
     monkeypatch.setattr(tables, "MAX_MESSAGES", 4)
-    store = node.Outbox.append
+    store = Outbox.append
 
     def append_or_fail(*arguments):
         if luck.random() < 0.2:
             raise StoreFull("The store is full.")
         return store(*arguments)
 
-    monkeypatch.setattr(node.Outbox, "append", append_or_fail)
+    monkeypatch.setattr(Outbox, "append", append_or_fail)
     for first in (0, 20, 40):
         drop(f"{first:02}.csv", *("x" if id % 9 == 0 else id for id in range(first, first + 20)))
     worker = restart(run)

@@ -209,6 +209,19 @@ def test_check_tries_scheduled_messages_against_todays_classes_and_finds_damage(
     assert audit.damage(context)[0].startswith("1 scheduled Note of 'erp' are damaged.")
 
 
+def test_check_finds_scheduled_messages_whose_key_would_change():
+    def keyed(key):
+        app = Topology("shop")
+        app.message(key=key)(Invoice)
+        app.source("erp")
+        into_list(app, classes=[Invoice])
+        return app
+
+    Publisher(keyed("id"), "erp").publish_many([Invoice(1, 7), Invoice(2, 2)], after=HOUR)
+    ((text, count),) = backlog.unreadable(prepared_context(keyed("customer_id")))[1].items()
+    assert text.startswith("The key of a stored Invoice would change") and count == 1
+
+
 def test_messages_with_no_route_are_a_problem_until_they_are_pruned(command):
     out = Publisher(routed(), "erp")
     out.publish_many([Customer(1), Line(1, 1), Line(2, 1)], after=HOUR)

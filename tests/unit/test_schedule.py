@@ -65,7 +65,7 @@ def test_a_message_fires_at_its_time_and_holds_up_nothing_before(harness):
     assert seen[2:] == [Note(1, "third"), 1, Note(1, "fourth")] and not read(exchange, schedule.totals)
 
 
-def test_a_time_in_the_past_is_due_at_once_and_a_drain_sends_it(harness):
+def test_a_time_in_the_past_means_at_once(harness):
     app, seen = notes()
     exchange = harness(app)
     exchange.publish(Note(2), after=-MINUTE)
@@ -73,7 +73,7 @@ def test_a_time_in_the_past_is_due_at_once_and_a_drain_sends_it(harness):
     exchange.publish(Note(3), after=timedelta(days=30))
     start = exchange.now
     exchange.drain()
-    assert seen == [Note(1), Note(2)] and exchange.now < start + 60
+    assert seen == [Note(2), Note(1)] and exchange.now < start + 60
 
 
 @pytest.mark.parametrize(
@@ -245,6 +245,16 @@ def test_what_is_overdue_in_a_restored_folder_waits_for_an_operator(tmp_path, mo
         assert exchange.publishers["shop"].cancel(Note, 1) == 1
         control.accept(exchange.context, Review(exchange.context))
     assert not run_for(app, restored, 1) and seen[4:] == [Note(2)]
+
+
+@pytest.mark.parametrize("options", [{}, {"once": True}])
+def test_an_id_is_kept_until_its_message_is_due_and_for_the_retention_after_that(harness, options):
+    out = (exchange := harness(notes({"retention": 60}, **options)[0])).publisher()
+    id_ = None if options else "a"
+    assert out.publish(Note(1), after=timedelta(hours=2), id=id_)
+    for seconds, is_new in [(7000, False), (230, False), (60, True)]:
+        exchange.advance(seconds)
+        assert out.publish(Note(1), id=id_) == is_new
 
 
 def test_a_trace_goes_on_after_the_wait(harness):

@@ -1,6 +1,6 @@
 """The instants at which cron expressions occur, against a walk over every minute that shares no code with them."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, timezone
 from itertools import pairwise
 from random import Random
 from zoneinfo import ZoneInfo
@@ -83,9 +83,13 @@ def test_what_the_manual_says(expression, start, expected):
     [
         ("0 2 * * *", {}, "has no tz=; give an IANA time zone"),
         ("0 2 * * *", {"tz": "Europe/Berln"}, "Did you mean 'Europe/Berlin'"),
-        *(("0 2 * * *", {"tz": tz}, "give an IANA") for tz in ("", "Europe", "../x", "localtime", "+02:00", UTC)),
+        *(
+            ("0 2 * * *", {"tz": tz}, "give an IANA")
+            for tz in ("", "Europe", "../x", "localtime", "+02:00", timezone(timedelta(hours=2)))
+        ),
         ("0 2 * *", {"tz": "UTC"}, "wrong number of fields.*give minute, hour"),
-        ("@daily", {"tz": "UTC"}, "wrong number of fields"),
+        ("@reboot", {"tz": UTC}, "wrong number of fields"),
+        ("*/90 * * * *", {"tz": ZoneInfo("Asia/Tokyo")}, "is longer than its field"),
         ("0 24 * * *", {"tz": "UTC"}, "bad hour"),
         ("0 0 2 ? * MON", {"tz": "UTC"}, "bad day of the month"),
         ("0 0 30 2 *", {"tz": "UTC"}, "one that its months lack"),

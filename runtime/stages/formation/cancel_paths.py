@@ -1,5 +1,6 @@
 """The two ways on which a cancel commits before the node's store has it: a handler's call, and the SQL outbox."""
 
+import math
 from dataclasses import dataclass
 
 from restante.runtime.ledger.batches import read_report
@@ -9,7 +10,8 @@ from restante.runtime.stages.firing import Held
 from restante.runtime.stages.formation.feeds import Feeds
 from restante.runtime.store import cancelling, local_pool
 from restante.runtime.store.local_pool import CRASH_REPORTS, FOLLOW_UPS, REPORTS
-from restante.runtime.store.node import FEEDS, FeedState, Outbox
+from restante.runtime.store.node import FEEDS, FeedState
+from restante.runtime.store.outbox import Outbox
 from restante.topology.sources import OUTBOX_FEED
 
 _POLL_SECONDS = 0.02
@@ -71,11 +73,26 @@ class ThroughFollowUps:
         if not (self._round and due <= self._round.began <= now):
             self._round = _Round(now, self._cancelling())
         if self._is_over(current := self._round):
+            self._round = None  # its time would vouch for later cancels if the clock went back and forth
             return current.began
         if self._is_quiet(current):
             return None
         where = "a batch that is not concluded" if current.messages else "follow-ups that have not been moved"
         raise Held(self._receiver, f"a cancel may be in {where} yet. Look at that receiver and its target.")
+
+    def in_the_pool_until(self) -> float:
+        """A time before which every cancel has been concluded, for the worker that moves follow-ups.
+
+        It waits for one set of batches at a time, so that new ones cannot keep it waiting for ever.
+        """
+        now = self._context.clock()
+        if not (self._round and self._round.began <= now):
+            self._round = _Round(now, self._cancelling())
+        self._is_over(current := self._round)
+        if current.messages:
+            return -math.inf
+        self._round = None
+        return current.began
 
     def _is_quiet(self, current: _Round) -> bool:
         return Pause.of(_QUIET_SECONDS, current.began).holds(self._context.clock())

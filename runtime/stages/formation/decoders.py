@@ -9,7 +9,8 @@ from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import deliveries
 from restante.runtime.store.deliveries import Decoded
 from restante.runtime.store.lmdb_file import Txn
-from restante.runtime.store.node import META, Outbox
+from restante.runtime.store.node import META
+from restante.runtime.store.outbox import Outbox
 from restante.runtime.store.unformed import DELIVERY, Address, Received
 from restante.topology.errors import InvalidMessage
 
@@ -53,6 +54,8 @@ class Decoders:
             self._heartbeat.enter(_IN_A_DECODER, name, 0, decoder.timeout)
         decoded = self._decoding.decode(received)
         self._heartbeat.beat()
+        if received.came_at:
+            return decoded._replace(drafts=[draft.published_at(received.came_at) for draft in decoded.drafts])
         return decoded
 
     def accept(self, txn: Txn, decoded: Sequence[Decoded]) -> None:

@@ -6,8 +6,10 @@ after that commit, so it may then acknowledge the last one to its broker.
 A drain is named by a token in the store. A feed has caught up for it once its `FeedState.drained` is that token.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,8 +30,9 @@ from restante.runtime.stages.formation.formers import RETRY, TIMEOUT, Formers
 from restante.runtime.store import registered_keys, sent_rows
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import FEEDS, META, SETTLED, FeedState
+from restante.topology.calendars import CALENDAR_FEED
 from restante.topology.errors import InvalidMessage, RestanteError, Unavailable, brief
-from restante.topology.sources import Feed
+from restante.topology.sources import OUTBOX_FEED, Feed
 
 _ROUNDS_TO_CATCH_UP = 1000
 _UNREADY_SECONDS = 0.01
@@ -136,7 +139,11 @@ class Feeds:
             if text not in state.problems:
                 log.warning("%s", text)
         if any(pulled) or changed != state:
-            with context.node.write() as txn:
+            has_cancels = name == OUTBOX_FEED  # its rows come in their order, so none that is earlier is left
+            with (
+                self._formers.outbox.knowing_cancels(math.inf) if has_cancels else nullcontext(),
+                context.node.write() as txn,
+            ):
                 if state.is_forked and not self._state(txn, name).is_forked:
                     return set()  # an operator has just accepted the loss, and given the feed another cursor
                 self._formers.outbox.append(txn, drafts, context.clock())
@@ -230,4 +237,8 @@ class Feeds:
         self.pauses[name] = Pause.asked(error, pause, self._context.clock())
         if state.error != text:
             detail = text if is_explained else "\n" + error_trace(error).rstrip()
-            log.error("Feed %r of %r failed, and will be pulled again: %s", name, self._source, detail)
+            if name.startswith(CALENDAR_FEED):
+                own = name.removeprefix(CALENDAR_FEED)
+                log.error("Calendar %r of %r failed, and will be called again: %s", own, self._source, detail)
+            else:
+                log.error("Feed %r of %r failed, and will be pulled again: %s", name, self._source, detail)

@@ -10,10 +10,12 @@ from contextlib import nullcontext
 from restante.runtime.messages.drafts import Draft, regrouped
 from restante.runtime.messages.frames import FULL_BYTES, MAX_MESSAGES
 from restante.runtime.stages.context import NodeContext
+from restante.runtime.stages.formation.cancel_paths import ThroughFollowUps
 from restante.runtime.store import schedule
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import FOLLOW_UPS
-from restante.runtime.store.node import META, Outbox
+from restante.runtime.store.node import META
+from restante.runtime.store.outbox import Outbox
 from restante.runtime.store.records import Entry
 
 
@@ -32,6 +34,7 @@ class FollowUps:
         self._context = context
         self._outbox = outbox
         self._pool = context.pool(outbox.source)
+        self._cancels = ThroughFollowUps(context, outbox.source)
         self._streams = [(source, name) for source, name in context.layout.routes if source == outbox.source]
 
     def due(self, txn: Txn) -> dict[str, float]:
@@ -44,14 +47,17 @@ class FollowUps:
         with self._context.node.read() as txn:
             taken = META.get(txn, cursor_key, 0)
             due = schedule.next_due(txn, self._streams)
-        are_awaited = due is not None and due <= self._context.clock()  # by messages that they may cancel
+        now = self._context.clock()
+        are_awaited = due is not None and due <= now  # by messages that they may cancel
+        cancels_known = self._cancels.in_the_pool_until() if are_awaited else now
         with self._pool.read() as txn:
             entries = _within_a_frame(FOLLOW_UPS.entries(txn, lane))
             # A move that was cut short has left its last entry in the pool. If that entry is not there, the number is
             # ignored: the move was completed, or the pool was restored and uses its numbers again.
             last = next(FOLLOW_UPS.entries(txn, lane, taken - 1), None)
             taken = taken if last and last.number == taken else 0
-        with self._outbox.overdrawing() if are_awaited else nullcontext(), self._context.node.write() as txn:
+        room = self._outbox.overdrawing() if are_awaited else nullcontext()
+        with room, self._outbox.knowing_cancels(cancels_known), self._context.node.write() as txn:
             drafts = regrouped(
                 [Draft.restored(*one) for entry in entries if entry.number > taken for one in entry.value]
             )

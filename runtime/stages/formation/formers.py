@@ -6,6 +6,7 @@ was read before such a message came is dropped: the message goes to every receiv
 except that a failure goes back to that receiver, which asks again.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import NoneType
@@ -27,12 +28,14 @@ from restante.runtime.stages.formation.former_calls import FormerCalls
 from restante.runtime.store import node, registered_keys, unformed
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import REGISTERED, RESENDS, TOUCHED, UNFORMED
+from restante.runtime.store.outbox import Outbox
 from restante.runtime.store.records import Entry
 from restante.runtime.store.registered_keys import Registered
 from restante.runtime.store.unformed import Address, SourceFailure
 from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, Reject, Unavailable, brief
 from restante.topology.policies import Policy, Retry
+from restante.topology.sources import OUTBOX_FEED
 
 RETRY, TIMEOUT = Retry(), Policy().timeout
 _KEYS_A_STEP = 4096
@@ -74,7 +77,9 @@ class Formers:
         self._source = worker.owner
         self.pauses: dict[str, Pause] = {}  # by class
         self.drafter = Drafter(context.codecs, worker.owner)
-        self.outbox = node.Outbox(context.node, context.app, worker.owner)
+        source = context.app.sources[worker.owner]
+        has_late_cancels = source.has_follow_ups or OUTBOX_FEED in source.feed_names
+        self.outbox = Outbox(context.node, context.app, source.name, -math.inf if has_late_cancels else math.inf)
         # Stores what waits in the SQL outbox, so that a resend sees which keys were published there meanwhile.
         # It returns the classes that got messages, or None if it could not reach the end.
         self.catch_up: Callable[[], set[str] | None] = set

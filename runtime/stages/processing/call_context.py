@@ -182,5 +182,5 @@ class CallContext(LookupContext):
 
     def _follow_up(self, drafts: list[Draft]) -> None:
         stored = self.follow_ups if isinstance(self.follow_ups, list) else []
-        stored += [draft.stored() for draft in drafts]
+        stored += [draft.stored(self._worker_context.context.clock()) for draft in drafts]
         self.follow_ups = stored
