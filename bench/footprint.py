@@ -35,7 +35,7 @@ def _example(folder: Path, name: str) -> Path:
     return shutil.copytree(ROOT / "examples" / name, folder / name, ignore=shutil.ignore_patterns("*.db*", ".restante"))
 
 
-def _idle(run: Run) -> str:
+def idle(run: Run) -> str:
     processes = [psutil.Process(run.process.pid), *run.descendants()]
 
     def cpu() -> float:
@@ -62,13 +62,13 @@ def starting(folder: Path) -> Figures:
     shop = _example(folder, "shop") / "shop.py"
     yield "The shop example", f"{_seconds(sys.executable, shop):.1f} s"
     with Run("run", shop) as run:
-        yield "Its cluster, idle", _idle(run)
+        yield "Its cluster, idle", idle(run)
     branches = _example(folder, "branches")
     subprocess.run([sys.executable, "-c", "import demo; demo.set_up()"], cwd=branches, check=True)
     began = time.perf_counter()
     with Run("run", branches / "app.py") as run:
         yield "Starting 40 branches", f"{time.perf_counter() - began:.1f} s"
-        yield "That cluster, idle", _idle(run)
+        yield "That cluster, idle", idle(run)
 
 
 def waiting(folder: Path, count: int) -> Figures:

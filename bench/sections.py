@@ -26,6 +26,7 @@ from bench import (
     latency,
     orders,
     report,
+    scheduling,
     shapes,
     writers,
 )
@@ -108,6 +109,7 @@ class Sections:
         "shapes",
         "delays",
         "footprint",
+        "scheduled",
     )
 
     def __init__(self, size: int, runs: int, writes: bool) -> None:
@@ -370,6 +372,29 @@ class Sections:
             cuts = statistics.quantiles(seconds, n=100, method="inclusive")
             rows.append([name, len(seconds), *(f"{1000 * each:.1f}" for each in (cuts[49], cuts[98], max(seconds)))])
         return table(["", "Samples", "p50 ms", "p99 ms", "Worst ms"], rows)
+
+    def scheduled(self) -> str:
+        size, workload = self._size, Workload(self._size)
+        with scratch() as folder:
+            costs_of_waiting = list(scheduling.waiting(folder, [size // 100, 10 * size]))
+        usual, due = self._medians(
+            {
+                "`publish_many`": partial(once, exchange.run, workload),
+                "Due": partial(once, scheduling.at_once, workload),
+            }
+        ).values()
+        os.sync()
+        with scratch() as folder:
+            seconds = scheduling.lateness(folder, size // 200)
+        cuts = statistics.quantiles(seconds, n=100, method="inclusive")
+        delays = " / ".join(f"{1000 * each:.1f}" for each in (min(seconds), cuts[49], cuts[98], max(seconds)))
+        rows = [
+            *costs_of_waiting,
+            (f"{size:,} objects by `publish_many`", f"{rate(usual):,.0f} a second"),
+            ("The same, all due at one instant", f"{rate(due):,.0f} a second, {due.rate / usual.rate:.0%} of that"),
+            (f"Lateness of {len(seconds):,} lone messages: least / p50 / p99 / worst", f"{delays} ms"),
+        ]
+        return table(["", ""], rows)
 
     def footprint(self) -> str:
         with scratch() as folder:
