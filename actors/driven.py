@@ -30,12 +30,12 @@ class DrivenExchange:
         databases: Mapping[str, str] | None = None,
         *,
         open_bus: Callable[[Topology], Bus] | None = None,
-        now: float = _START,
+        now: float | None = None,
     ) -> None:
         app = copy.copy(app) if open_bus else _as_one_node(app, databases or {})
         app.data_dir = folder
         wiring.check(app)
-        self.now = now
+        self.now = _START if now is None else now
         self.stages: dict[Worker, Stage] = {}
         self.context = context = wiring.context_of(app)
         context.clock, context.is_durable, context.wait_for = lambda: self.now, False, self._step_and_ring

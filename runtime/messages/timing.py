@@ -65,5 +65,9 @@ def split_timing(data: bytes) -> tuple[Timing, bytes]:
     return checked_due(*_DUE.unpack(unseal(data[1:_FRAME_START], "a scheduled message"))), data[_FRAME_START:]
 
 
+def has_timing(data: bytes) -> bool:
+    return data[:1] in (_SCHEDULES, _CANCELS)
+
+
 def is_cancel(data: bytes) -> bool:
     return data[:1] == _CANCELS

@@ -19,7 +19,7 @@ from restante.runtime.scheduling.pool import FORMATION, Worker
 from restante.runtime.stages.arrivals import PoolArrivals
 from restante.runtime.stages.base import STORE_PAUSE, Stage, StepResult
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.store import local_pool, node
+from restante.runtime.store import commit_order, local_pool, node
 from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import ADMITTED, ARRIVALS, COMMANDS, META, REPORTS
@@ -161,7 +161,11 @@ class Deferral(Stage):
         if not batches:
             return []
         with self.context.report_store(self._receiver).read() as txn:
-            return [read_report(record) for batch in batches if (record := REPORTS.get(txn, batch))]
+            reports = [read_report(record) for batch in batches if (record := REPORTS.get(txn, batch))]
+        if not any(report.follow_ups and commit_order.matters_to(report) for report in reports):
+            return reports
+        with self.context.node.read() as txn:
+            return commit_order.ready(txn, self._receiver, reports, batches)
 
     def _log(self, effects: Effects) -> None:
         for failure in effects.failures:

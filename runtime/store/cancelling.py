@@ -6,8 +6,7 @@ for no other, so a handler that is merely slow holds nothing up.
 
 from restante.runtime.ledger.batches import Report
 from restante.runtime.messages.timing import is_cancel
-from restante.runtime.store import local_pool
-from restante.runtime.store.lmdb_file import LmdbFile, Txn
+from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.schedule import STATE
 
 
@@ -25,7 +24,5 @@ def batches(txn: Txn, receiver: str) -> set[int]:
     return set(STATE.get(txn, ("cancelling", receiver), ()))
 
 
-def note(node: LmdbFile, pool: LmdbFile, receiver: str, batch_id: int) -> None:
-    with node.write() as txn, pool.read() as own:
-        still_open = batches(txn, receiver).intersection(key.batch_id for key in local_pool.open_batches(own))
-        STATE.put(txn, ("cancelling", receiver), sorted({*still_open, batch_id}))
+def note(txn: Txn, receiver: str, batch_id: int, open_ids: set[int]) -> None:
+    STATE.put(txn, ("cancelling", receiver), sorted({*batches(txn, receiver) & open_ids, batch_id}))

@@ -160,7 +160,8 @@ class Program:
         oracle.key_given(ctx.idempotency_key, obj, message.version)
         news = [partial(world.note, "{} v{} takes effect", obj, message.version)]
         news.append(partial(oracle.applied, obj, message.version))
-        if obj.name == "Request" or (obj.name == "Deadline" and obj.id % _AFTER_RESTORE < _REARMED):
+        may_rearm = obj.name == "Deadline" and obj.id % _AFTER_RESTORE < _REARMED
+        if obj.name == "Request" or (may_rearm and self._random.random() < 0.4):
             news += self._arm(self._deadline_of(obj), ctx)
         if "database" in self._config:
             world.cluster.dawdle()
@@ -172,8 +173,8 @@ class Program:
             world.cluster.at_next_commit(_call_all, partial(_call_all, [*news, self._race]))
 
     def _deadline_of(self, obj):
-        """Calls that several workers make at once have no order, so then each deadline belongs to one object."""
-        if obj.name == "Request" and self._config.workers == 1:
+        """With no database, the calls for different objects have no order. Then each deadline belongs to one."""
+        if "database" in self._config:
             return Obj("Deadline", obj.id - obj.id % _AFTER_RESTORE + self._random.randrange(self._ids))
         return Obj("Deadline", obj.id + _REARMED * (obj.name == "Deadline"))
 
@@ -197,10 +198,8 @@ class Program:
 
     def _race(self):
         """Now and then a message falls due, and its source's workers look, just after its cancel has committed."""
-        cluster, near = (
-            self._world.cluster,
-            [each for each in self._world.promises.messages.cancelled_dues() if 0 < each < 3],
-        )
+        cluster = self._world.cluster
+        near = [each for each in self._world.promises.messages.cancelled_dues() if 0 < each < 3]
         if near and cluster.is_rough and self._random.random() < 0.3:
             cluster.skip_time(min(near) + 0.001)
             for _ in range(3):

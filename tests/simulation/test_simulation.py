@@ -10,7 +10,7 @@ from restante.runtime.stages.firing import Firing
 from restante.runtime.stages.formation.cancel_paths import ThroughFollowUps, ThroughSqlOutbox
 from restante.runtime.stages.processing import row_versions
 from restante.runtime.stages.processing.receipts import Receipts
-from restante.runtime.store import cancelling, schedule, schedule_restores
+from restante.runtime.store import cancelling, commit_order, schedule, schedule_restores
 from restante.topology.calendars import Timetable
 from tests.simulation.config import APART, FEATURES
 from tests.simulation.runs import Failure, simulate
@@ -136,6 +136,7 @@ BROKEN = {
     "fired messages are kept": (schedule.DUE, "delete_first", lambda *_: None, *_in_scheduling("sent twice")),
     "follow-ups are overtaken": (ThroughFollowUps, "_is_over", lambda *_: True, *_in_scheduling("cancelled in time")),
     "commits are overtaken": (cancelling, "note", lambda *_: None, *_in_scheduling("cancelled in time", "database")),
+    "reports in any order": (commit_order, "note", lambda *_: None, *_in_scheduling("sent", "database", "kills")),
     "rows are overtaken": (
         ThroughSqlOutbox,
         "catch_up",

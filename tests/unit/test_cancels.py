@@ -25,12 +25,12 @@ class Request:
     steps: str
 
 
-def timers(database=None, delivery=Delivery.EFFECTIVELY_ONCE, during=lambda request: None):
+def timers(database=None, delivery=Delivery.EFFECTIVELY_ONCE, during=lambda request: None, workers=1):
     """A receiver that arms and cancels Note 1 for itself, as each request says."""
     app, seen = Topology("timers"), []
     app.message(key="id")(Request)
     app.message(key="id")(Note)
-    desk = app.receiver("desk", database=database, delivery=delivery, workers=1)
+    desk = app.receiver("desk", database=database, delivery=delivery, workers=workers)
     app.route(app.source("shop"), desk)
     app.route(desk, desk, classes=[Note])
 
@@ -117,6 +117,50 @@ def test_a_handlers_cancel_that_committed_in_time_wins(harness, new_db, stuck_in
         assert "a cancel may be in a batch" in exchange._exchange.heartbeats[FORMATION, "desk", 0].problem.text
     exchange.drain()
     assert not seen and read(exchange, schedule.counts)["desk", "Note"].cancelled == 1
+
+
+@pytest.mark.parametrize(("first", "second", "fired"), [("a", "cancel", []), ("cancel", "b", ["b"])])
+def test_schedules_and_cancels_keep_the_order_of_their_commits_when_a_worker_reports_late(
+    harness, new_db, first, second, fired
+):
+    def die(*_):
+        raise Abort
+
+    called = []
+    app, seen = timers(new_db().url, during=lambda request: called.append(request.steps), workers=2)
+    driven, workers = (exchange := harness(app))._exchange, [Worker(PROCESSING, "desk", number) for number in (0, 1)]
+    exchange.advance(1)
+    for number, steps in enumerate((first, second)):
+        exchange.publisher("shop").publish(Request(number, steps))
+        driven.now += 0.2  # so that sending has stopped gathering
+        run_only(exchange, SENDING, ROUTING, RECEIVING, DEFERRAL)
+    driven.stages[workers[0]].file_reports = die
+    with pytest.raises(Abort):
+        driven.step(workers[0])
+    driven.restart(workers[0])
+    driven.step(workers[1])
+    assert called == [first, second]
+    run_only(exchange, DEFERRAL, FORMATION)
+    exchange.advance(61)
+    assert seen == fired
+
+
+def test_a_cancel_wins_although_the_clock_had_been_ahead_before(harness):
+    app, seen = timers()
+    ask(exchange := harness(app), "a")
+    exchange.advance(1)
+    exchange._exchange.now += 3600
+    exchange.drain()
+    exchange._exchange.now -= 3600
+    ask(exchange, "b")
+    exchange.advance(1)
+    ask(exchange, "cancel")
+    run_only(exchange, SENDING, ROUTING, RECEIVING, DEFERRAL)
+    run_only(exchange, PROCESSING)
+    exchange._exchange.now += 7200
+    run_only(exchange, FORMATION)
+    exchange.drain()
+    assert seen == ["a"] and read(exchange, schedule.counts)["desk", "Note"].cancelled == 1
 
 
 def test_a_slow_handler_holds_up_no_due_message(harness, new_db):

@@ -22,7 +22,7 @@ from restante.runtime.ports.target import Fault
 from restante.runtime.stages.processing.job import Job, Span
 from restante.runtime.stages.processing.progress import BatchProgress
 from restante.runtime.stages.processing.receipts import Receipts
-from restante.runtime.store import cancelling
+from restante.runtime.store import cancelling, commit_order, local_pool
 from restante.topology.errors import Unavailable
 from restante.topology.policies import Policy
 
@@ -82,9 +82,8 @@ class Run(BatchProgress):
         # A cycle of rows may have made room for itself without applying any of them, and that must not last.
         if not target or len(report.outcomes) == len(self.batch.message_ids):
             return report
-        if report.follow_ups and cancelling.messages_in(report):
-            receiver = self.worker_context.receiver.name
-            cancelling.note(self.context.node, self.context.pool(receiver), receiver, self.batch.id)
+        if report.follow_ups and commit_order.matters_to(report):
+            self._note_commit(report)
         if self._receipts:
             report = self._guarded((), self._receipts.write, report)
         try:
@@ -96,6 +95,14 @@ class Run(BatchProgress):
             raise _Undone(self.todo[: self.started]) from error
         self.worker_context.run_callbacks(self.policy.timeout)
         return replace(report, seconds=time.perf_counter() - self.began)
+
+    def _note_commit(self, report: Report) -> None:
+        receiver = self.worker_context.receiver.name
+        with self.context.node.write() as txn, self.context.pool(receiver).read() as pool:
+            open_ids = {key.batch_id for key in local_pool.open_batches(pool)}
+            commit_order.note(txn, receiver, self.batch.id, open_ids)
+            if cancelling.messages_in(report):
+                cancelling.note(txn, receiver, self.batch.id, open_ids)
 
     def _begin(self) -> None:
         assert self._target
