@@ -377,12 +377,8 @@ class Sections:
         size, workload = self._size, Workload(self._size)
         with scratch() as folder:
             costs_of_waiting = list(scheduling.waiting(folder, [size // 100, 10 * size]))
-        usual, due = self._medians(
-            {
-                "`publish_many`": partial(once, exchange.run, workload),
-                "Due": partial(once, scheduling.at_once, workload),
-            }
-        ).values()
+        ways = {"`publish_many`": exchange.run, "Due at once": scheduling.at_once}
+        usual, due = self._medians({name: partial(once, way, workload) for name, way in ways.items()}).values()
         os.sync()
         with scratch() as folder:
             seconds = scheduling.lateness(folder, size // 200)
