@@ -38,6 +38,9 @@ class CancelPath(Protocol):
     def catch_up(self, due: float) -> float | None:
         """Returns a time, `due` or later, before which every cancel is in the store. None if that takes longer."""
 
+    def forget(self) -> None:
+        """Nothing is due, so what `catch_up` has found is of no more use. After a clock step it could mislead."""
+
 
 class Firing:
     def __init__(self, context: NodeContext, outbox: Outbox, paths: Sequence[CancelPath] = ()) -> None:
@@ -57,8 +60,12 @@ class Firing:
         tasks = {}
         if DAMAGED.count(txn) and STATE.get(txn, ("damage", self.source)) == META.get(txn, "accepts", 0):
             tasks[_REPORT_DAMAGE] = 0.0
-        if DUE.count(txn) and (firsts := self._firsts(txn)):
-            now, rank = self._context.clock(), self._context.layout.rank
+        now, rank = self._context.clock(), self._context.layout.rank
+        firsts = self._firsts(txn) if DUE.count(txn) else {}
+        if all(due > now for due in firsts.values()):
+            for path in self._paths:
+                path.forget()
+        if firsts:
             self.rank = max((rank(name) for name, due in firsts.items() if due <= now), default=(0, 0))
             tasks[_FIRE] = max([min(firsts.values()), *(path.rests_until() for path in self._paths)])
         return tasks

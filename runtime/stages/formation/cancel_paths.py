@@ -25,6 +25,9 @@ class ThroughSqlOutbox:
     def rests_until(self) -> float:
         return 0.0
 
+    def forget(self) -> None:
+        """Each `catch_up` reads to the end anew."""
+
     def catch_up(self, due: float) -> float | None:
         context, source = self._context, self._outbox.source
         began = context.clock()
@@ -65,6 +68,9 @@ class ThroughFollowUps:
         if self._round and not self._is_over(self._round) and self._is_quiet(self._round):
             return self._context.clock() + _POLL_SECONDS
         return 0.0
+
+    def forget(self) -> None:
+        self._round = None
 
     def catch_up(self, due: float) -> float | None:
         now = self._context.clock()
