@@ -116,12 +116,12 @@ def landed(db: Any, tables: Any = ("customers", "orders", "lines")) -> int:
     return sum(db.execute(f"SELECT {how_many} FROM {table}").fetchone()[0] or 0 for table in tables)
 
 
-def verify(url: str, workload: Workload) -> None:
+def verify(url: str, workload: Workload, counts: dict[type, int] | None = None) -> None:
     def total(rows: Any) -> int:
         return sum(crc32(repr(row).encode()) + 2**32 for row in rows)
 
     with closing(connect(url)) as db:
-        for cls, count in workload.counts().items():
+        for cls, count in (counts or workload.counts()).items():
             sent = total(ROW_OF[cls](workload.make(cls, number)) for number in range(count))
             if total(db.execute(f"SELECT * FROM {TABLES[cls]}")) != sent:
                 raise AssertionError(f"The table {TABLES[cls]} differs from what was sent.")

@@ -5,7 +5,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from bench import (
     concurrent_calls,
     copying,
     exchange,
+    fetching,
     files,
     first_copy,
     following,
@@ -107,6 +108,7 @@ class Sections:
         "pgbench",
         "source",
         "shapes",
+        "fetching",
         "delays",
         "footprint",
         "scheduled",
@@ -343,6 +345,15 @@ class Sections:
             f"{awaited / bare:.0%} of a bare anyio loop.\n"
             f"- Four workers, and one call of 5 s among 5,000 of 1 ms: {share:.1%} end before the slow one."
         )
+
+    def fetching(self) -> str:
+        def fetched(server: Nats | None) -> Result:
+            with scratch() as folder, server or nullcontext():
+                return fetching.run(self._size, folder, server and server.url)
+
+        results = self._medians({"On one node": lambda: fetched(None), "Over NATS": lambda: fetched(Nats())})
+        rows = [[name, self._size, each.messages - self._size, f"{each.seconds:.1f}"] for name, each in results.items()]
+        return table(["", "Lines", "Parents fetched", "Seconds"], rows)
 
     def delays(self) -> str:
         count, rows = self._size // 100, []

@@ -293,7 +293,11 @@ class LmdbFile:
                 except OSError as error:
                     raise disk.store_error(self.path, error) from None
                 with env.begin(write=write, buffers=buffers) as raw:
-                    yield Txn(raw, self._dbs, self.path.name)
+                    txn = Txn(raw, self._dbs, self.path.name)
+                    try:
+                        yield txn
+                    finally:
+                        txn.raw = None  # a traceback that keeps `txn` would keep its slot in the table of readers
             if syncs:
                 self._sync_header(env)
         except lmdb.Error as error:

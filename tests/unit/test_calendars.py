@@ -100,7 +100,7 @@ def test_the_harness_drives_a_calendar_through_a_change_of_the_clocks():
 def test_the_harness_raises_what_a_calendar_raises():
     app, _ = topology("@daily", lambda due: 1 / 0)
     with Harness(app) as run, pytest.raises(ZeroDivisionError):
-        run.advance(DAY)
+        run.advance(19 * HOUR)  # more tries than the store has slots for readers
 
 
 def test_nothing_happens_at_a_first_start_or_early(node):
@@ -258,7 +258,7 @@ def fails_at_the_end(due):
 )
 def test_an_occurrence_that_goes_wrong_publishes_nothing_and_ends_a_drain(function, text):
     app, seen = topology(function=function)
-    with Harness(app) as run:
+    with Harness(app, raises=False) as run:
         run.advance(HOUR)
         with pytest.raises(RestanteError, match=f"Calendar 'tick' of 'erp' is failing .*{text}"):
             run.drain()
