@@ -95,6 +95,10 @@ def _hasty(take=schedule.take_due):
     return lambda txn, streams, until: take(txn, streams, until + 0.1)
 
 
+def _doubled(frames_of=schedule.frames_of):
+    return lambda records: frames_of(records) + frames_of(records)
+
+
 def _from_the_clock(current=calendar_rules.current):
     def follow(calendar, stored, orders, now):
         position = current(calendar, stored, orders, now)
@@ -133,7 +137,7 @@ BROKEN = {
     "no priority": (mailbox, "FAIR_TURN", 1, ["rush"], "promise 6"),
     "early firing": (schedule, "take_due", _hasty(), *_in_scheduling("early")),
     "no firing": (Firing, "due", lambda *_: {}, *_in_scheduling("is never sent")),
-    "fired messages are kept": (schedule.DUE, "delete_first", lambda *_: None, *_in_scheduling("sent twice")),
+    "double firing": (schedule, "frames_of", _doubled(), *_in_scheduling("sent twice")),
     "follow-ups are overtaken": (ThroughFollowUps, "_is_over", lambda *_: True, *_in_scheduling("cancelled in time")),
     "commits are overtaken": (cancelling, "note", lambda *_: None, *_in_scheduling("cancelled in time", "database")),
     "reports in any order": (commit_order, "note", lambda *_: None, *_in_scheduling("sent", "database", "kills")),
