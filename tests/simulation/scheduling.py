@@ -170,7 +170,7 @@ class Program:
         self._misbehave(obj)
         world.cluster.instant()
         if "database" not in self._config:  # then a call commits with the worker's next report
-            world.cluster.at_next_commit(_call_all, partial(_call_all, [*news, self._race]))
+            world.cluster.at_next_commit(self._committed, news)
 
     def _deadline_of(self, obj):
         """With no database, the calls for different objects have no order. Then each deadline belongs to one."""
@@ -192,8 +192,12 @@ class Program:
         return news
 
     def target_committed(self):
-        for (number,) in self._world.target.db.execute("SELECT * FROM calls ORDER BY rowid").fetchall():
-            _call_all(self._calls.pop(number, ()))
+        numbers = self._world.target.db.execute("SELECT * FROM calls ORDER BY rowid").fetchall()
+        self._committed([self._calls.pop(number, ()) for (number,) in numbers])
+
+    def _committed(self, calls):
+        for news in calls:
+            _call_all(news)
         self._race()
 
     def _race(self):
