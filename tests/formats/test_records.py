@@ -17,12 +17,14 @@ from restante.runtime.ledger.batches import (
 from restante.runtime.ledger.queues import Timer, TimerKind, TimerQueue
 from restante.runtime.ledger.records import (
     AdmittedFrame,
+    Answer,
     Head,
     LastVersion,
     MessageRef,
     Note,
     PendingDelete,
     QueuedVersion,
+    Request,
     VersionQueue,
     Waiters,
 )
@@ -70,6 +72,12 @@ def stored_batch(kind, *rest):
         (formats.QUEUED, QueuedVersion(0, (B,), None, 11), (0, (B,), None, 11)),
         (formats.WAITERS, Waiters(70, 5, (A, B)), (70, 5, A, B)),
         (formats.PENDING_DELETES, (PendingDelete(8, 2),), ((8, 2),)),
+        (
+            formats.REQUESTS,
+            Request(("erp",), Answer.ABSENT, 4, 1.5, 2, "e", b"d", APPLIED, 9.0),
+            {"awaited": ("erp",), "answer": Answer.ABSENT.value, "horizon": 4, "due": 1.5, "failures": 2, "error": "e"}
+            | {"digest": b"d", "barred_by": 7, "kept_until": 9.0},
+        ),
         (formats.VERSIONS, 2**70, 2**70),
         (formats.LAST_VERSIONS, LastVersion("1.5", 1, APPLIED), ("1.5", 1, 7, None)),
         (formats.FRAMES, AdmittedFrame(4, 2, "erp", "Order"), (4, 2, "erp", "Order")),

@@ -137,6 +137,7 @@ BROKEN = {
     "no priority": (mailbox, "FAIR_TURN", 1, ["rush"], "promise 6"),
     "early firing": (schedule, "take_due", _hasty(), *_in_scheduling("early")),
     "no firing": (Firing, "due", lambda *_: {}, *_in_scheduling("is never sent")),
+    "due ones are overtaken": (schedule, "overdue", lambda *_: {}, *_in_scheduling("which was due")),
     "double firing": (schedule, "frames_of", _doubled(), *_in_scheduling("sent twice")),
     "follow-ups are overtaken": (ThroughFollowUps, "_is_over", lambda *_: True, *_in_scheduling("cancelled in time")),
     "commits are overtaken": (cancelling, "note", lambda *_: None, *_in_scheduling("cancelled in time", "database")),
