@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Sequence
 from itertools import islice
 
 from restante.runtime.faults.backoff import backoff
-from restante.runtime.ledger import lateness, requests, waiters
+from restante.runtime.ledger import filtered_parents, lateness, requests, waiters
 from restante.runtime.ledger.arrivals import Fence
 from restante.runtime.ledger.effects import NewRequests
 from restante.runtime.ledger.ledger import Ledger
@@ -18,7 +18,7 @@ from restante.runtime.ledger.parents import unmet
 from restante.runtime.ledger.queues import Timer, TimerKind
 from restante.runtime.ledger.records import Answer, Head, Kind, Note, Request, frame_number_of
 from restante.runtime.ledger.transitions import APPLIED, DISCARDED, LOST, ORPHANED, WAITING
-from restante.runtime.messages.frames import PUT
+from restante.runtime.messages.frames import DELETE, PUT
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.structs import replace
 
@@ -128,11 +128,35 @@ def fire(ledger: Ledger, name: str, due: Sequence[Timer]) -> None:
     _ask(ledger, name, again)
 
 
+def forget_answers(ledger: Ledger, child: ObjectId, head: Head) -> None:
+    """For an operator's retry of a child. The source may have its parent by now, or the filter may have changed."""
+    classes, parents = ledger.plan.classes, list(waiters.awaitable(head))
+    requests.forget(ledger, parents)
+    if child.name in classes and classes[child.name].calls(head.op).wait_budget.asks:
+        filtered_parents.forget(
+            ledger, [each for each in parents if each.name in classes and classes[each.name].suppliers]
+        )
+
+
 def _does_not_exist(ledger: Ledger, head: Head, parent: ObjectId) -> bool:
     request = ledger.requests.get(parent)
     if not request or request.awaited or request.answer is not Answer.ABSENT:
         return False
     return _came_before(ledger, head, request) and is_missing(ledger, parent)
+
+
+def never_had(ledger: Ledger, head: Head) -> ObjectId | None:
+    """A parent of the head that was deleted at its source before this receiver could get it."""
+    for parent in unmet(ledger, head):
+        own = ledger.heads.get(parent)
+        if _does_not_exist(ledger, head, parent) or (own and own.op == DELETE and ledger.present.get(parent) is None):
+            return parent
+    return None
+
+
+def is_stranded(ledger: Ledger, name: str, head: Head) -> bool:
+    """Whether a failed state of a row can never apply. The source might as well have skipped it for a later one."""
+    return head.state is ORPHANED and ledger.plan.classes[name].has_states and never_had(ledger, head) is not None
 
 
 def fail_if_hopeless(ledger: Ledger, object_id: ObjectId, head: Head, note: Note, needed: Iterable[ObjectId]) -> bool:
@@ -142,6 +166,7 @@ def fail_if_hopeless(ledger: Ledger, object_id: ObjectId, head: Head, note: Note
         return False
     if absent := next((parent for parent in needed if _does_not_exist(ledger, head, parent)), None):
         text = f"Its parent {absent.title} {account_of(ledger, absent)}. It applies by itself if that comes."
+        text += " If it never will, discard this message, and the object's later ones go on." * bool(head.queue)
         ledger.fail(object_id, head, ORPHANED, replace(note, error=text, kind=Kind.MISSING_PARENT, waits=0))
     return absent is not None
 

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from restante.runtime.ledger import queueing, requests, timers, waiters
+from restante.runtime.ledger import asking, queueing, timers, waiters
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.queues import Timer, TimerKind
 from restante.runtime.ledger.readiness import classify, relink
@@ -93,7 +93,7 @@ class Retry(Record, tag=RETRY, frozen=True):
                 note = replace(note, is_in_doubt=False, had_row=True)
             note = note.with_event(ledger.now, "retried by an operator")
             waiters.leave(ledger, object_id, waiters.awaitable(head))
-            requests.forget(ledger, waiters.awaitable(head))
+            asking.forget_answers(ledger, object_id, head)
             ledger.move(object_id, head, READY if due is None else RETRYING, note)
             (ledger.to_classify if due is None else timed[due, object_id.name]).append(object_id)
         pause = math.nextafter(self.span, math.inf)  # no whole number, which would be the queue of locked messages

@@ -7,7 +7,7 @@ failed, with its path in the error.
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from restante.runtime.ledger import deletes, possible_children, queueing, timers, waiters
+from restante.runtime.ledger import asking, deletes, possible_children, queueing, timers, waiters
 from restante.runtime.ledger.components import Edges, components
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.parents import unmet
@@ -128,6 +128,12 @@ def _resolve_one(ledger: Ledger, cycle: Cycle, referrers: Referrers, edges: Edge
             else "Edit one to drop its reference, or discard it and send it without"
         )
         text = f"These objects wait for each other: {_path(cycle, edges)}. {way_out}."
+        for child, head in cycle.items():
+            if (parent := asking.never_had(ledger, head)) in cycle and parent:
+                text = (
+                    f"{child.title} refers to {parent.title}, which was deleted before this receiver had it, and the "
+                    f"delete waits for that message. Discard the message of {child.title}; the rest then goes on."
+                )
         if any((plan := ledger.plan.classes.get(each.name)) and plan.scale for each in cycle):
             text += " Do that only if no event of theirs is still to come, since one may part them."
         for object_id, head in cycle.items():
@@ -144,8 +150,10 @@ def _may_come_apart(ledger: Ledger, cycle: Cycle, held: list[ObjectId], unsure: 
         each.name in classes and classes[each.name].findable and ledger.present.get(each) is None for each in unsure
     ):
         return True
-    asking = {each.name for each, head in cycle.items() if any(classes[up.name].findable for up in unmet(ledger, head))}
-    if any(timers.has_first_lookup_pending(ledger, name) for name in asking):
+    looking = {
+        each.name for each, head in cycle.items() if any(classes[up.name].findable for up in unmet(ledger, head))
+    }
+    if any(timers.has_first_lookup_pending(ledger, name) for name in looking):
         return True
     return any(each.name in classes and classes[each.name].latest_wins and each.name in ledger.coming for each in held)
 

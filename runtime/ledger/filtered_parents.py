@@ -1,6 +1,6 @@
 """The parents that a route's filter has left out. They only explain a child's wait, so the oldest are forgotten."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.queues import PAGE, MessagePage
@@ -30,6 +30,11 @@ def remember(ledger: Ledger, markers: Mapping[ObjectId, int]) -> None:
     for start in range(0, len(newest), PAGE):
         ledger.parents_to_forget.push(_FORGETTING, MessagePage(newest[start : start + PAGE]))
     summary.filtered_parents += len(newest)
+
+
+def forget(ledger: Ledger, object_ids: Iterable[ObjectId]) -> None:
+    """For those that the filter has let through since, or that it is to be asked about again."""
+    ledger.filtered_parents.put_all(dict.fromkeys(filter(ledger.filtered_parents.get, object_ids)))
 
 
 def may_be_forgotten(ledger: Ledger, object_id: ObjectId) -> bool:

@@ -7,7 +7,17 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain
 
-from restante.runtime.ledger import deletes, delivered, lateness, possible_children, queueing, versions, waiters, waking
+from restante.runtime.ledger import (
+    asking,
+    deletes,
+    delivered,
+    lateness,
+    possible_children,
+    queueing,
+    versions,
+    waiters,
+    waking,
+)
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.parents import is_met, unmet
 from restante.runtime.ledger.queues import ReadyLane, Timer, TimerKind
@@ -158,7 +168,8 @@ def _supersede(ledger: Ledger, object_id: ObjectId) -> None:
     if plan.scale and lateness.is_outdated_delete(ledger, head):
         settle(ledger, [object_id], SUPERSEDED)
         return
-    if not (plan.latest_wins or (plan.scale and lateness.must_give_way(ledger, object_id, head))):
+    must_give_way = plan.scale and lateness.must_give_way(ledger, object_id, head)
+    if not (plan.latest_wins or must_give_way or asking.is_stranded(ledger, object_id.name, head)):
         return
     choice = versions.choose(ledger, object_id, head)
     while (head := ledger.heads.get(object_id)) and choice.message_id not in (0, head.message_id):

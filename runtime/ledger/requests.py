@@ -58,7 +58,7 @@ def note_settled(ledger: Ledger, object_ids: Sequence[ObjectId], heads: Sequence
 
 
 def forget(ledger: Ledger, parents: Iterable[ObjectId]) -> None:
-    """For an operator's retry of a child, after which its missing parents are asked for afresh."""
+    """Those that are missing will be asked for afresh."""
     forgotten: dict[str, dict[ObjectId, None]] = defaultdict(dict)
     for parent in parents if ledger.summary.requests else ():
         if (request := ledger.requests.get(parent)) and not request.awaited and request.barred_by is not LOST:

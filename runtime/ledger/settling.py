@@ -41,6 +41,8 @@ def settle(ledger: Ledger, object_ids: Sequence[ObjectId], state: State) -> None
     if state is not SUPERSEDED and plan and plan.has_children and plan.is_filtered:
         markers = {each: head.message_id for each, head in zip(object_ids, heads) if head.op == FILTERED}
         filtered_parents.remember(ledger, markers)
+        if state is APPLIED and ledger.summary.filtered_parents:
+            filtered_parents.forget(ledger, [each for each in object_ids if each not in markers])
     if name in ledger.summary.awaited:
         if state is APPLIED:
             waking.wake(ledger, object_ids)

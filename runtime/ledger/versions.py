@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import NamedTuple
 
-from restante.runtime.ledger import deletes, lateness, possible_children
+from restante.runtime.ledger import asking, deletes, lateness, possible_children
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.parents import is_met, unmet
 from restante.runtime.ledger.records import Head, Objects, QueuedVersion
@@ -59,7 +59,9 @@ def _obstacles(
         return None  # a route's filter says nothing of what another route brings
     if op == DELETE or (op == FILTERED and plan.is_table):
         creates = head.op == PUT and ledger.present.get(object_id) is None  # which earlier children need
-        is_of_use = (creates or not plan.skips_freely) and not (plan.scale and lateness.is_stranded(ledger, head))
+        is_stranded = lateness.is_stranded(ledger, head) if plan.scale else False
+        is_stranded |= head.state is ORPHANED and asking.never_had(ledger, head) is not None
+        is_of_use = (creates or not plan.skips_freely) and not is_stranded
         if is_of_use and deletes.is_any_held(ledger, object_id):
             return None
         as_head = Head(message_id, op, version.parents, BEHIND, version.stored_note)

@@ -48,7 +48,8 @@ class Finding:
         held = f"{'' if self.is_exact else 'about '}{self.holds:,} message{'s' * (self.holds != 1)}"
         if not self.holds:
             return f"{text}."
-        return f"{text} and holds {held}." if self.state == "missing" else f"{text}. It holds {held}."
+        is_plain = self.state == "missing" and ":" not in self.text
+        return f"{text} and holds {held}." if is_plain else f"{text}. It holds {held}."
 
     def as_json(self) -> dict[str, Any]:
         return {**vars(self), "sentence": self.sentence, "chain": [link.as_json() for link in self.chain]}
@@ -71,6 +72,15 @@ def _arguments(options: list[str], object_id: ObjectId) -> str:
 
 def _is_registered(txn: Txn, lane: KeyLane, key: Key) -> bool:
     return any(key in registered_keys.Registered(*entry.value).keys for entry in node.REGISTERED.entries(txn, lane))
+
+
+def _stranded_child(ledger: Ledger, object_id: ObjectId, head: Head) -> ObjectId | None:
+    """For either side of a cycle between a child and the delete of a parent that never was here."""
+    if asking.never_had(ledger, head):
+        return object_id
+    children = islice(waiters.of(ledger, object_id), _LONGEST_CHAIN) if head.op == DELETE else ()
+    heads = ((child, ledger.heads.get(child)) for child in children)
+    return next((child for child, own in heads if own and asking.never_had(ledger, own) == object_id), None)
 
 
 def _blocked_by(ledger: Ledger, row: ObjectId) -> str:
@@ -220,7 +230,8 @@ class Why:
         known, plan = ledger.present.get(object_id), ledger.plan.classes.get(object_id.name)
         if ledger.filtered_parents.get(object_id) and known is None:
             finding.state, finding.text = "filtered", "is left out by the route's filter"
-            finding.remedy = "let it through where= and publish it again, or leave its children out too"
+            again = "retry its children" if plan and plan.suppliers else "publish it again"
+            finding.remedy = f"let it through where= and {again}, or leave its children out too"
         elif blocked := _blocked_by(ledger, object_id):
             finding.state, finding.text = "applied", f"is in the way of {blocked}, with no message that changes it"
             retry = f"restante errors {self._app} retry --all"
@@ -236,6 +247,9 @@ class Why:
             if known is None and filtered_parents.may_be_forgotten(ledger, object_id):
                 finding.text += ", or was left out by the route's filter long ago"
             finding.remedy = self._publishing(seen.receiver, object_id)
+            if known is None and plan and plan.suppliers and ledger.summary.is_paused(object_id.name):
+                finding.text += ", and is not fetched while it is paused"
+                finding.remedy = f"restante resume {self._app} --at {shlex.quote(seen.receiver)}"
         elif self._is_synced(seen.receiver, object_id.name):  # most of its rows never were messages
             finding.state, finding.text = (
                 "unknown",
@@ -269,6 +283,8 @@ class Why:
             text = f"{waits} {blocker.title}{reason}"
         elif head.state in NEEDS_OPERATOR:
             text, finding.remedy = f"has failed: {note.error}", self._command("retry", object_id, seen.receiver)
+            if note.kind == Kind.CYCLE and (child := _stranded_child(seen.ledger, object_id, head)):
+                finding.remedy = self._command("discard", child, seen.receiver)
         else:
             text = f"is {finding.state}" + (f": {note.error}" if note.error else "")
         subject = {DELETE: "has a delete that ", FILTERED: "has left the filter, and its removal "}.get(head.op, "")
@@ -291,10 +307,15 @@ class Why:
 
     def _after_asking(self, seen: LedgerView, parent: ObjectId) -> str:
         request, publishing = seen.ledger.requests.require(parent), self._publishing(seen.receiver, parent)
-        if request.awaited or request.answer is Answer.FAILED:
+        if request.error:
+            return "mend its source or its former"
+        if request.awaited:
+            nodes = sorted({each.node for each in map(self._context.app.whole.sources.get, request.awaited) if each})
+            if elsewhere := [each for each in nodes if self._context.app.bus and each != self._context.app.node]:
+                return f"see that this node and {' and '.join(map(repr, elsewhere))} are running"
             return "" if self._context.folder.is_running() else f"restante run {self._app}"
         if request.answer is Answer.ABSENT:
-            return f"make it at its source, and then restante errors {self._app} retry --all; or {publishing}"
+            return "make it at its source and retry its children, or discard their messages that refer to it"
         return publishing
 
     def _publishing(self, receiver: str, object_id: ObjectId) -> str:

@@ -1,6 +1,6 @@
 """Derives from a topology what the stages run by: pools, ranks and each receiver's plan."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from itertools import pairwise
 
@@ -244,7 +244,12 @@ class Layout:
             suppliers=tuple(source.name for source in suppliers),
             has_former=any(name in source.formers for source in suppliers),
             is_once=declared.once,
+            has_states=_are_read_from_tables(name, routes),
         )
+
+
+def _are_read_from_tables(name: str, routes: Iterable[Route]) -> bool:
+    return all(name in route.source.tables for route in routes)
 
 
 def _batch_limits(workers: int, is_table: bool, is_outranked: bool) -> tuple[int, float]:

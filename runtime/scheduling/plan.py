@@ -57,6 +57,7 @@ class ClassPlan(NamedTuple):
     suppliers: tuple[str, ...] = ()  # the sources that can be asked for one of its objects
     has_former: bool = False  # one of them answers with users' code, and not from a table
     is_once: bool = False
+    has_states: bool = False  # its messages are read from tables, where quick changes arrive as one
 
     def calls(self, op: int) -> CallPlan:
         return self.delete if op == DELETE else self.put

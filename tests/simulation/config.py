@@ -65,11 +65,12 @@ FEATURES = {
         excludes=("tables", "async", "batches", "formers", "restore"),
     ),
     "versions": Feature(0.3, "classes have version=, and old events come again", excludes=("restore", "rush")),
+    "states": Feature(0.5, "messages count as read from tables, so stranded ones give way", needs=("fetching",)),
     "shuffled": Feature(0.5, "events come in any order", needs=("versions",), excludes=("formers", "late_filter")),
     "stale": Feature(0.8, "events come that are older than the old rows", needs=("versions", "old_rows", "tables")),
 }
 # These are drawn by luck of their own, so that a seed without them keeps its story.
-APART = ("fetching", "scheduling", "sql_outbox", "versions", "shuffled", "stale")
+APART = ("fetching", "states", "scheduling", "sql_outbox", "versions", "shuffled", "stale")
 SOURCES = ("north", "south")
 _ACTIONS = ("CASCADE", "CASCADE", "RESTRICT", "SET NULL", "NO ACTION")
 _WEAK = (Delivery.AT_LEAST_ONCE, Delivery.AT_LEAST_ONCE, Delivery.AT_MOST_ONCE, Delivery.UNACKNOWLEDGED)

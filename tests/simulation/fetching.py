@@ -163,7 +163,8 @@ class Oracle:
             is_named = any(link.state == "failed" for link in (finding, *finding.chain))
             require(is_named, "of liveness", "{} waits for ever, and nothing has failed: {}", obj, sentences)
         # A handler gets every version, and so may get one whose parent has gone, or that closes a cycle.
-        may_stick = "filter" in config or (config.handled and {"deletes", "tree", "loop"} & set(config.features))
+        causes = {"tree", "loop", *["deletes"] * ("states" not in config)}
+        may_stick = "filter" in config or (config.handled and causes & set(config.features))
         require(may_stick or not left, 5, "a valid history is held up: {}", sentences)
         for obj, row in source.rows.items() if not self._has_cascaded else ():
             if obj not in stuck and (obj in rows or obj in source.changed) and (not row or row.is_shown):

@@ -48,6 +48,7 @@ def _wired(world):
         mock.patch.object(Journal, "SLICE", random.choice((2, 8000, 8000))),
         mock.patch.object(Journal, "RESIDENT", random.choice((0, 20_000))),
         mock.patch.object(timers, "POLL_SECONDS", topology.LONGEST_PAUSE),
+        mock.patch.object(layout, "_are_read_from_tables", lambda *_: "states" in world.config),
         mock.patch.object(asking, "_PAUSES", (0.5, topology.LONGEST_PAUSE)),
         mock.patch.object(layout, "KEY_LOG_BYTES", 10_000 if world.config.first_batch % 2 else 2**25),
         mock.patch.object(capacity, "_FIRST_BATCH", world.config.first_batch),

@@ -408,6 +408,106 @@ def test_parents_come_from_a_followed_table(new_db, kind):
     assert [target.column(f"SELECT id FROM {table}") for table in ("customers", "invoices", "lines")] == [[2], [5], [1]]
 
 
+def late_handlers(new_db, is_from_tables):
+    """Customer 3 was there before the receiver."""
+    source = new_db("sqlite", shop_schema())
+    app = Topology("shop")
+    for cls, parents in ((Customer, {}), (Invoice, {"customer_id": Customer}), (Line, {"invoice_id": Invoice})):
+        app.message(key="id", parents=parents)(cls)
+    erp = app.source("erp", database=source.url)
+    for cls, table in TABLES.items() if is_from_tables else ():
+        erp.table(cls, table)
+    if not is_from_tables:
+        erp.former(Customer)(lambda key: DELETED if key == 3 else Customer(key))
+    seen = into_list(app)
+    return app, seen, source
+
+
+@pytest.mark.parametrize("is_deleted_at_once", [False, True])
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_a_rows_later_state_supersedes_one_whose_parent_has_gone(new_db, is_moved, is_deleted_at_once):
+    app, seen, source = late_handlers(new_db, is_from_tables=True)
+    source.script("INSERT INTO customers VALUES (4, 'b')")
+    with Harness(app, raises=False) as harness:
+        harness.publish(Invoice(1, 3), Line(1, 1))
+        later = [Invoice(1, 4)] if is_moved else [Deletion(Line, 1), Deletion(Invoice, 1)]
+        if not is_deleted_at_once:
+            harness.drain()
+        harness.publish(*later, Deletion(Customer, 3))
+        harness.drain()
+        assert harness.counts().keys() == {"applied", "superseded"}
+    expected = [Invoice(1, 4), Line(1, 1)] if is_moved else [(Line, 1), (Invoice, 1)]
+    assert all(each in seen for each in expected) and Invoice(1, 3) not in seen
+
+
+def test_a_published_version_whose_parent_has_gone_waits_to_be_discarded(new_db):
+    app, seen, _ = late_handlers(new_db, is_from_tables=False)
+    with Harness(app, raises=False) as harness:
+        harness.publish(Invoice(1, 3), Invoice(1, 4), Deletion(Customer, 3))
+        harness.drain()
+        causes = Why(harness._context).causes(["warehouse"]).largest
+        assert all("deleted before this receiver had it" in cause.text for cause in causes)
+        assert {cause.remedy for cause in causes} == {"restante errors APP discard --at warehouse Invoice 1"}
+        Review(harness._context).discard(Selection(["warehouse"], "Invoice"))
+        harness.drain()
+        assert harness.counts() == {"applied": 3, "discarded": 1}
+    assert Invoice(1, 4) in seen and (Customer, 3) in seen
+
+
+def test_a_retry_asks_again_for_a_parent_that_the_filter_left_out():
+    Erp(app := shop(), Customer(7, "private"))
+    seen, hidden = into_list(app, classes=[Customer, Invoice]), ["private"]
+    app.routes[0] = replace(app.routes[0], where=lambda each: getattr(each, "email", "") not in hidden)
+    with Harness(app, raises=False) as harness:
+        harness.publish(Invoice(1, 7))
+        harness.advance(3600)
+        hidden.clear()
+        assert Review(harness._context).retry(Selection(["warehouse"])) == 1
+        harness.drain()
+    assert seen == [Customer(7, "private"), Invoice(1, 7)]
+
+
+def test_a_parent_that_has_since_passed_the_filter_is_fetched_if_the_target_loses_it(new_db):
+    erp = Erp(app := shop(), Customer(7, "private"))
+    into_tables(app, (db := new_db("sqlite", shop_schema())).url)
+    app.routes[0] = replace(app.routes[0], where=lambda each: getattr(each, "email", "") != "private")
+    with Harness(app) as harness:
+        harness.publish(Invoice(1, 7))
+        harness.drain()
+        erp.objects[Customer, 7] = Customer(7, "open")
+        harness.publish(Customer(7, "open"))
+        harness.drain()
+        db.script("DELETE FROM invoices; DELETE FROM customers")
+        harness.publish(Invoice(2, 7))
+        harness.drain()
+    assert db.column("SELECT id FROM invoices") == [2]
+
+
+def test_an_event_that_is_scheduled_is_not_fetched_early():
+    app = Topology("shop")
+    app.message(key="id", once=True)(Customer)
+    app.message(key="id", parents={"customer_id": Customer})(Invoice)
+    app.source("erp").former(Customer)(lambda key: Customer(key, "formed"))
+    seen = into_list(app, classes=[Customer, Invoice])
+    with Harness(app, raises=False) as harness:
+        harness.publish(Customer(7, "scheduled"), after=timedelta(hours=2))
+        harness.publish(Invoice(1, 7))
+        harness.advance(7000)
+        assert seen == []
+        harness.advance(300)
+    assert seen == [Customer(7, "scheduled"), Invoice(1, 7)]
+
+
+def test_the_deletion_of_another_key_is_no_answer():
+    erp = Erp(app := shop())
+    erp.objects[Customer, 7] = Deletion(Customer, 9)
+    into_list(app)
+    with Harness(app) as harness:
+        harness.publish(Invoice(1, 7))
+        harness.drain()
+        assert "keep the key given" in why(harness, Invoice, 1)
+
+
 def two_nodes(where=None, classes=tuple(TABLES)):
     app = shop(bus="nats://unused")
     erp = Erp(app, *map(Customer, range(20)), *(Invoice(n, n % 20) for n in range(200)))

@@ -65,7 +65,17 @@ class FormerCalls:
         if made is DELETED:
             return Deletion(name, key)
         if type(made) is Deletion and made.cls in (name, declared.cls):
-            return made
+            return (
+                made
+                if self._has_key(made, key)
+                else InvalidMessage(f"The Deletion was formed with the key {brief(made.key)}; keep the key given.")
+            )
         if self._takes_many and isinstance(made, Exception):
             return made
         return InvalidMessage(f"The former returned {brief(made)}; return a {name} or DELETED.")
+
+    def _has_key(self, deletion: Deletion, key: Any) -> bool:
+        try:
+            return self._codec.keys([deletion.key]) == self._codec.keys([key])
+        except InvalidMessage:
+            return False

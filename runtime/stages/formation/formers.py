@@ -7,7 +7,7 @@ except that a failure goes back to that receiver, which asks again.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from types import NoneType
 from typing import NamedTuple
@@ -25,7 +25,7 @@ from restante.runtime.scheduling.pool import KeyLane, Worker
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.formation import replies
 from restante.runtime.stages.formation.former_calls import FormerCalls
-from restante.runtime.store import node, registered_keys, unformed
+from restante.runtime.store import node, registered_keys, schedule, unformed
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import REGISTERED, RESENDS, TOUCHED, UNFORMED
 from restante.runtime.store.outbox import Outbox
@@ -132,12 +132,21 @@ class Formers:
                 touched = {
                     key for entry in TOUCHED.entries(txn, (self._source, name), read_after) for key in entry.value
                 }
-                drafts = _for_resend(drafts, task, touched)
+                later = self._scheduled_events(txn, name, states) if is_requested else {}
+                drafts = _for_resend(drafts, task, touched | later.keys())
+                states |= later
                 if self._context.app.classes[name].version:
                     states = {key: state for key, state in states.items() if key not in touched}
             self.outbox.append(txn, drafts, now)
             self._unregister(txn, name, taken, states)
         return formed | {name}
+
+    def _scheduled_events(self, txn: Txn, name: str, keys: Iterable[Key]) -> States:
+        """An object with `once=` has one message. If that is scheduled, fetching it would send it early."""
+        if not (self._context.app.classes[name].once and schedule.DUE.count(txn)):
+            return {}
+        error = Reject("It happens once, and is scheduled for later.")
+        return {key: error for key in keys if schedule.of_object(txn, (self._source, name), key)}
 
     def _call(self, task: Task, taken: Sequence[_Page]) -> States:
         """Calls the former for each key, until the step's time is up or the source is unavailable."""
