@@ -14,6 +14,7 @@ from restante.connectors.opening import (
     open_bus,
     open_target,
 )
+from restante.runtime.operations import calendars
 from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.scheduling import pool
 from restante.runtime.scheduling.pool import Worker
@@ -66,6 +67,7 @@ def prepare(context: NodeContext) -> None:
     """Sets up the stores and the sources' change capture, before any worker starts."""
     node.claim(context.node, context.app.name)
     schedule_restores.notice(context.node, context.clock())
+    calendars.forget_undeclared(context)
     for receiver in context.app.receivers:
         check_scopes(context, receiver)
         name_pool(context, receiver)

@@ -12,7 +12,7 @@ from restante.runtime.messages.chunks import Chunker
 from restante.runtime.messages.drafts import Draft, Drafter
 from restante.runtime.operations import calendar_rules as rules
 from restante.runtime.operations.calendar_rules import Order, Position
-from restante.runtime.operations.calendars import Named, forget_undeclared
+from restante.runtime.operations.calendars import Named
 from restante.runtime.operations.time_text import time_text
 from restante.runtime.ports.source import Pulled
 from restante.runtime.stages.context import NodeContext
@@ -23,7 +23,6 @@ from restante.topology.sources import Feed, Source
 
 class Calendars:
     def __init__(self, context: NodeContext, source: Source) -> None:
-        forget_undeclared(context)
         self._context = context
         self._seen = {Named(source.name, name): list[Order]() for name in source.calendars}
         self.feeds = {each.feed: _CalendarFeed(context, each).feed for each in self._seen}

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from restante.runtime.operations import calendars, stalls
+from restante.runtime.operations import stalls
 from restante.runtime.operations.stalls import Location, Ready
 from restante.runtime.operations.status import WATCHDOG
 from restante.runtime.processes.heartbeat import PATIENCE, Heartbeat, ThreadState
@@ -104,8 +104,6 @@ def _is_at_work(heartbeat: Heartbeat, earlier: list[ThreadState]) -> bool:
 
 def start(context: NodeContext, started: threading.Event, ended: threading.Event) -> None:
     """Watches from when the cluster has started until it has ended."""
-    with suppress(StoreError):  # `status` names that by itself
-        calendars.forget_undeclared(context)  # a node that has lost its last calendar may have no worker to do it
     own = Heartbeat(context.folder.heartbeat(WATCHDOG))
     own.claim()
     own.beat(_SILENT_SECONDS)

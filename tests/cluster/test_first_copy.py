@@ -235,8 +235,8 @@ def test_an_orphan_or_a_refused_row_costs_only_itself_and_its_dependants(new_db,
     bad = """PRAGMA foreign_keys = OFF; INSERT INTO invoices VALUES (-1, -1, ''), (-2, 0, CAST(x'ff' AS TEXT));
         INSERT INTO notes VALUES (-1, 'of the orphan')"""
     source, target = new_db("sqlite", SHOP + SHOP_ROWS.replace("5999 - i", "NULL") + bad), new_db(kind)
-    assert "2 waiting, 1 failed" in restante(*command(source, target), code=3)
-    assert "customers -1 has never arrived" in restante("why", "sync")
+    assert "1 waiting, 2 failed" in restante(*command(source, target), code=3)
+    assert "customers -1 does not exist at its source" in restante("why", "sync")
     source.script("DELETE FROM notes WHERE invoice < 0; DELETE FROM invoices WHERE id < 0")
     assert contents(target, plainly) == contents(source, plainly) and foreign_keys(target) == 3
 
@@ -246,7 +246,7 @@ def test_orphans_are_taken_out_again_without_the_actions_of_their_keys(new_db):
     bad = f"""PRAGMA foreign_keys = OFF; {chain}; INSERT INTO invoices VALUES (-1, -1, '');
         INSERT INTO notes VALUES (-1, 'of the orphan')"""
     source, target = new_db("sqlite", SHOP + SHOP_ROWS.replace("5999 - i", "NULL") + bad), new_db("postgres")
-    assert "42 waiting" in restante(*command(source, target), code=3)
+    assert "41 waiting, 1 failed" in restante(*command(source, target), code=3)
     source.script("DELETE FROM notes WHERE invoice < 0; DELETE FROM invoices WHERE id < 0")
     source("DELETE FROM customers WHERE id < 0")
     assert contents(target, plainly) == contents(source, plainly) and foreign_keys(target) == 3

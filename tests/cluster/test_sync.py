@@ -163,12 +163,12 @@ def test_tables_can_be_chosen(new_db):
     assert contents(target).keys() == {"areas", "shops"}
 
 
-def test_an_orphan_at_the_source_is_left_waiting_and_explained(new_db):
+def test_an_orphan_at_the_source_fails_and_is_explained(new_db):
     source = new_db(
         "sqlite", shop_schema() + "PRAGMA foreign_keys = OFF; INSERT INTO invoices VALUES (1, 42, 0), (2, NULL, 0)"
     )
-    assert "1 waiting" in restante("sync", source.url, "sqlite:///copy.db", "--create", "--data", "sync", code=3)
-    assert "customers 42 has never arrived and holds 1 message" in restante("why", "sync")
+    assert "1 failed" in restante("sync", source.url, "sqlite:///copy.db", "--create", "--data", "sync", code=3)
+    assert "customers 42 does not exist at its source" in restante("why", "sync")
     assert restante("status", "sync", "--json")["receivers"]["target"]["applied"] == 1
 
 

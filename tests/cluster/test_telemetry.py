@@ -37,7 +37,7 @@ def instrumented():
         if message == Invoice(1, 1) and tries[repr(message)] == 1:
             raise OSError("once")
 
-    into_list(app := shop(), before=work, defer=Defer(2, (2,)))
+    into_list(app := shop(), before=work, defer=Defer(2, (2,), ask=False))
     app.sources["erp"].former(Customer)(lambda key: Customer(key))
     return app
 
