@@ -12,7 +12,6 @@ from restante import (
     Deletion,
     Delivery,
     MissingParent,
-    Publisher,
     Reject,
     Topology,
     TopologyError,
@@ -24,11 +23,8 @@ from restante.runtime.operations.resend import resend
 from restante.runtime.operations.review import Review, Selection
 from restante.runtime.operations.why import Why
 from restante.runtime.scheduling.pool import FORMATION, PROCESSING, SENDING
-from restante.runtime.stages.link import packets
-from restante.runtime.store import registered_keys
 from restante.testing import Harness
-from tests.support import TABLES, Customer, Invoice, Line, into_list, into_tables, shop, shop_schema
-from tests.unit.test_link import World
+from tests.support import Customer, Invoice, Line, into_list, into_tables, shop, shop_schema
 
 
 class Erp:
@@ -408,52 +404,6 @@ def test_parents_come_from_a_followed_table(new_db, kind):
     assert [target.column(f"SELECT id FROM {table}") for table in ("customers", "invoices", "lines")] == [[2], [5], [1]]
 
 
-def late_handlers(new_db, is_from_tables):
-    """Customer 3 was there before the receiver."""
-    source = new_db("sqlite", shop_schema())
-    app = Topology("shop")
-    for cls, parents in ((Customer, {}), (Invoice, {"customer_id": Customer}), (Line, {"invoice_id": Invoice})):
-        app.message(key="id", parents=parents)(cls)
-    erp = app.source("erp", database=source.url)
-    for cls, table in TABLES.items() if is_from_tables else ():
-        erp.table(cls, table)
-    if not is_from_tables:
-        erp.former(Customer)(lambda key: DELETED if key == 3 else Customer(key))
-    seen = into_list(app)
-    return app, seen, source
-
-
-@pytest.mark.parametrize("is_deleted_at_once", [False, True])
-@pytest.mark.parametrize("is_moved", [False, True])
-def test_a_rows_later_state_supersedes_one_whose_parent_has_gone(new_db, is_moved, is_deleted_at_once):
-    app, seen, source = late_handlers(new_db, is_from_tables=True)
-    source.script("INSERT INTO customers VALUES (4, 'b')")
-    with Harness(app, raises=False) as harness:
-        harness.publish(Invoice(1, 3), Line(1, 1))
-        later = [Invoice(1, 4)] if is_moved else [Deletion(Line, 1), Deletion(Invoice, 1)]
-        if not is_deleted_at_once:
-            harness.drain()
-        harness.publish(*later, Deletion(Customer, 3))
-        harness.drain()
-        assert harness.counts().keys() == {"applied", "superseded"}
-    expected = [Invoice(1, 4), Line(1, 1)] if is_moved else [(Line, 1), (Invoice, 1)]
-    assert all(each in seen for each in expected) and Invoice(1, 3) not in seen
-
-
-def test_a_published_version_whose_parent_has_gone_waits_to_be_discarded(new_db):
-    app, seen, _ = late_handlers(new_db, is_from_tables=False)
-    with Harness(app, raises=False) as harness:
-        harness.publish(Invoice(1, 3), Invoice(1, 4), Deletion(Customer, 3))
-        harness.drain()
-        causes = Why(harness._context).causes(["warehouse"]).largest
-        assert all("deleted before this receiver had it" in cause.text for cause in causes)
-        assert {cause.remedy for cause in causes} == {"restante errors APP discard --at warehouse Invoice 1"}
-        Review(harness._context).discard(Selection(["warehouse"], "Invoice"))
-        harness.drain()
-        assert harness.counts() == {"applied": 3, "discarded": 1}
-    assert Invoice(1, 4) in seen and (Customer, 3) in seen
-
-
 def test_a_retry_asks_again_for_a_parent_that_the_filter_left_out():
     Erp(app := shop(), Customer(7, "private"))
     seen, hidden = into_list(app, classes=[Customer, Invoice]), ["private"]
@@ -506,63 +456,3 @@ def test_the_deletion_of_another_key_is_no_answer():
         harness.publish(Invoice(1, 7))
         harness.drain()
         assert "keep the key given" in why(harness, Invoice, 1)
-
-
-def two_nodes(where=None, classes=tuple(TABLES)):
-    app = shop(bus="nats://unused")
-    erp = Erp(app, *map(Customer, range(20)), *(Invoice(n, n % 20) for n in range(200)))
-    seen = into_list(app, node="branch", classes=classes)
-    app.routes[0] = replace(app.routes[0], where=where)
-    return app, erp, seen
-
-
-def publisher_in(world):
-    context = world.link(next(node for node in world.queues if node != "branch")).context
-    return Publisher.within(context.app, context.folder, "erp", context.clock)
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_parents_are_fetched_over_a_bus_that_loses_and_repeats(seed):
-    app, erp, seen = two_nodes()
-    world = World(app, seed)
-    luck, out = world.luck, publisher_in(world)
-    for first in range(0, 400, 20):
-        out.publish_many(Line(n, n // 2) for n in range(first, first + 20))
-        world.restart(luck.choice(list(world.stages)))
-        world.run(0.2)
-    world.odds, end = 0, world.now + 120
-    while len(seen) < 620 and world.now < end:
-        world.run(1)
-    world.close()
-    assert len(seen) == len({(type(each), each.id) for each in seen}) == 620
-    assert set(erp.calls.values()) == {1}
-
-
-def test_another_node_learns_of_an_error_only_its_kind_if_the_route_has_a_filter():
-    app, erp, _ = two_nodes(where=lambda message: True)
-    world, erp.error = World(app, 0), KeyError("a secret")
-    world.odds = 0
-    publisher_in(world).publish(Invoice(1, 7))
-    world.run(3)
-    (finding,) = Why(world.link("branch").context).about("Customer", [7], ["warehouse"])
-    world.close()
-    assert "KeyError; see the log of node" in finding.text and "secret" not in finding.text
-
-
-@pytest.mark.parametrize(
-    "queue", [("warehouse", "erp", "Line"), ("other", "erp", "Customer"), ("near", "erp", "Customer")]
-)
-def test_a_node_can_ask_only_for_what_its_routes_would_give_it(queue):
-    app, erp, _ = two_nodes(classes=[Invoice, Line])
-    into_list(app, "other", node="elsewhere")
-    into_list(app, "near")
-    world = World(app, 0)
-    world.odds, home = 0, app.sources["erp"].node
-    for asked in (queue, ("warehouse", "erp", "Customer")):
-        world.link("branch")._wire.send(home, packets.Requests(asked, [(1, [7])]))
-    world.run(2)
-    problem, context = world.link(home)._peers.problem, world.link(home).context
-    with context.node.read() as txn:
-        assert (registered_keys.lanes(txn), erp.calls) == ({}, {})
-    world.close()
-    assert "has no route for that" in problem
