@@ -92,7 +92,10 @@ class _CalendarFeed:
             made = [made]
         if made is not None and (not isinstance(made, Iterable) or isinstance(made, str | bytes | dict)):
             raise InvalidMessage(f"The function returned {brief(made)}; return or yield messages, or return None.")
-        return [draft for chunk in self._drafter.chunks(() if made is None else made) for draft in chunk]
+        drafts = [draft for chunk in self._drafter.chunks(() if made is None else made) for draft in chunk]
+        for frame, *_ in drafts:
+            frame.label = frame.label._replace(was_scheduled=True)
+        return drafts
 
     def _log_left_out(self, before: Position | None, after: Position) -> None:
         first, until = after.left_out_from, after.left_out_until

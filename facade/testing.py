@@ -35,6 +35,8 @@ from restante.topology.errors import UsageError, choices
 
 __all__ = ["Harness"]
 
+_POLLING_SECONDS = 0.5  # after the last work; until the next, nothing can write to a source's database
+
 
 class _Crash(Abort):
     pass
@@ -80,6 +82,7 @@ class Harness:
         self._reported: set[tuple[Any, ...]] = set()
         self._routed: list[tuple[str, receiving.RoutedFrame]] = []
         self._crashes = 0
+        self._active_at = 0.0  # when users' code may last have run
 
     def __enter__(self) -> Self:
         return self
@@ -202,10 +205,20 @@ class Harness:
         Sending gathers a quick stream of single messages for 20 ms. The clock moves that much further if it must.
         """
         exchange, end = self._exchange, self.now + seconds
-        exchange.run(self._step)
-        while exchange.now < end:
-            exchange.now = max(exchange.now + 1e-6, min(end, exchange.next_timer() or end))
+        context, self._active_at = self._context, self.now
+        try:
             exchange.run(self._step)
+            while exchange.now < end:
+                exchange.now = max(exchange.now + 1e-6, min(end, exchange.next_timer() or end))
+                if not context.polls_databases:  # so a timer has fired, which may have run users' code
+                    self._active_at = self.now
+                context.polls_databases = self.now < self._active_at + _POLLING_SECONDS
+                exchange.run(self._step)
+                if not context.polls_databases and self._active_at == self.now:
+                    context.polls_databases = True
+                    exchange.run(self._step)
+        finally:
+            context.polls_databases = True
         stages = exchange.stages.values()
         if rests := [each.gathers_until for each in stages if isinstance(each, Sending) and each.gathers_until]:
             exchange.now = max(rests)
@@ -254,7 +267,10 @@ class Harness:
         if worker.stage == PROCESSING and self._crashes:
             vars(stage)["file_reports"] = _crash
         try:
-            return self._exchange.step(worker)
+            result = self._exchange.step(worker)
+            if result.to_wake:
+                self._active_at = self.now
+            return result
         except _Crash:
             self._crashes -= 1
             self._exchange.restart(worker)

@@ -10,7 +10,7 @@ from collections.abc import Container, Iterable, Sequence
 from itertools import islice
 
 from restante.runtime.faults.backoff import backoff
-from restante.runtime.ledger import filtered_parents, lateness, requests, waiters
+from restante.runtime.ledger import filtered_parents, requests, waiters
 from restante.runtime.ledger.arrivals import Fence
 from restante.runtime.ledger.effects import NewRequests
 from restante.runtime.ledger.ledger import Ledger
@@ -36,9 +36,7 @@ _BARS = {
 
 def is_missing(ledger: Ledger, parent: ObjectId) -> bool:
     """Whether nothing that the ledger knows says where the object is."""
-    if ledger.heads.get(parent) or ledger.present.get(parent) is not None:
-        return False
-    return not (ledger.filtered_parents.get(parent) or lateness.is_gone(ledger, parent))
+    return not (ledger.heads.get(parent) or ledger.filtered_parents.get(parent)) and ledger.present.get(parent) is None
 
 
 def _may_be_coming(ledger: Ledger, name: str) -> bool:
@@ -81,6 +79,8 @@ def _ask(ledger: Ledger, name: str, earlier: dict[ObjectId, Request]) -> None:
     keys: dict[str, list[object]] = defaultdict(list)
     for parent, request in earlier.items():
         sources = suppliers if (own := parent.source) is None else (own,) * (own in suppliers)
+        if request.kept_until and request.kept_until <= ledger.now:
+            request = replace(request, barred_by=None, digest=b"", kept_until=0.0)
         opened[parent] = replace(request, awaited=sources, answer=Answer.NONE, horizon=horizon) if sources else None
         for source in sources:
             keys[source].append(parent.key)

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from restante.runtime.ledger import asking, queueing, timers, waiters
+from restante.runtime.ledger import asking, queueing, requests, timers, waiters
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.queues import Timer, TimerKind
 from restante.runtime.ledger.readiness import classify, relink
@@ -122,6 +122,7 @@ class Edit(Record, tag=EDIT, frozen=True):
         for object_id, head in _stuck(ledger, messages):
             note = replace(head.note, edited=self.frame).with_event(ledger.now, "edited by an operator")
             relink(ledger, object_id, head, self.parents, note)
+            requests.note_edited(ledger, object_id)
             Retry(messages).obey(ledger)
 
 

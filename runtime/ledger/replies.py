@@ -13,7 +13,7 @@ from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.records import AdmittedFrame, Answer, Request
 from restante.runtime.ledger.summary import ALL_CLASSES
 from restante.runtime.ledger.transitions import FAILED
-from restante.runtime.messages.frames import FILTERED, PUT, UNDECIDED, FrameView, Reply
+from restante.runtime.messages.frames import DELETE, FILTERED, PUT, UNDECIDED, FrameView, Reply
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.scales import is_older
 from restante.runtime.messages.structs import replace
@@ -55,13 +55,17 @@ def superfluous(ledger: Ledger, frame: FrameView, object_ids: Sequence[ObjectId]
         return _take_fetched(ledger, frame, object_ids)
     if frame.label.name not in ledger.summary.requests:
         return set()
-    ended: dict[ObjectId, None] = {}
-    echoes = set()
+    ended: dict[ObjectId, Request | None] = {}
+    echoes, is_once = set(), ledger.plan.classes[frame.label.name].is_once
     for at, (object_id, request) in enumerate(zip(object_ids, map(ledger.requests.get, object_ids))):
-        if request and object_id not in ended:
-            ended[object_id] = None
+        if request and ended.get(object_id, request):
             if _is_echo(ledger, frame, at, object_id, request):
                 echoes.add(at)
+            version = frame.versions.versions[at] if frame.versions else None
+            if request.barred_by is not None and (at in echoes or lateness.is_late(ledger, object_id, version)):
+                continue  # a message that is superseded changes nothing, so the bar stays
+            is_put_to_come = is_once and request.digest and frame.ops[at] == DELETE
+            ended[object_id] = Request(digest=request.digest, kept_until=math.inf) if is_put_to_come else None
     requests.put_all(ledger, frame.label.name, ended)
     return echoes
 
@@ -101,7 +105,7 @@ def _is_echo(ledger: Ledger, frame: FrameView, at: int, object_id: ObjectId, req
         return False
     if plan.is_once:
         return True
-    if frame.label.was_scheduled:  # it says something by its time, even with the same fields
+    if frame.label.was_scheduled or request.kept_until <= ledger.now:  # it says something by its time
         return False
     causes = (ALL_CLASSES, *plan.ancestors, *[object_id.name] * plan.cyclic)
     if any(ledger.summary.last_losses.get(name, 0) > request.horizon for name in causes):

@@ -3,6 +3,7 @@
 Invariants:
 - An object has one request, however many children wait for it.
 - Any published message of the object ends its request. So a reply that is older than such a message is never applied.
+  A bar outlasts one that is superseded, and the `digest` of an object with `once=` outlasts a delete.
 - A request has one valid timer, the one with its `due`, unless it is kept for ever.
 """
 
@@ -50,11 +51,32 @@ def note_settled(ledger: Ledger, object_ids: Sequence[ObjectId], heads: Sequence
     plan, lasts = ledger.plan.classes[name], (pair for pair in zip(object_ids, heads) if not pair[1].queue)
     if state in (DISCARDED, LOST):
         absent = (each for each, head in lasts if head.op == PUT and ledger.present.get(each) is None)
-        put_all(ledger, name, dict.fromkeys(absent, Request(barred_by=state, kept_until=math.inf)))
+        _bar_for_ever(ledger, name, absent, state)
     elif state is APPLIED and plan.has_former and (plan.has_children or name in ledger.summary.awaited):
-        if deleted := [each for each, head in lasts if head.op == DELETE]:
+        deleted = [each for each, head in lasts if head.op == DELETE]
+        if plan.is_once:
+            _bar_for_ever(ledger, name, deleted, state)
+        elif deleted:
             bar = Request(barred_by=APPLIED, kept_until=ledger.now + DAY)
             put_timed(ledger, name, dict.fromkeys(deleted, bar), DAY, TimerKind.EXPIRE)
+
+
+def _bar_for_ever(ledger: Ledger, name: str, object_ids: Iterable[ObjectId], state: State) -> None:
+    bar, has_happened = Request(barred_by=state, kept_until=math.inf), _is_final(ledger, name, state)
+    earlier = {each: ledger.requests.get(each) if has_happened else None for each in object_ids}
+    put_all(ledger, name, {each: replace(bar, digest=own.digest) if own else bar for each, own in earlier.items()})
+
+
+def _is_final(ledger: Ledger, name: str, state: State | None) -> bool:
+    """Whether a call that happens once may have been made, for an object whose last message ended so."""
+    return state in (APPLIED, LOST) and name in ledger.plan.classes and ledger.plan.classes[name].is_once
+
+
+def note_edited(ledger: Ledger, object_id: ObjectId) -> None:
+    """The handler will not get the state that was fetched, so a message with that state repeats nothing."""
+    request, plan = ledger.requests.get(object_id), ledger.plan.classes.get(object_id.name)
+    if request and request.digest and not (plan and plan.is_once):
+        ledger.requests.put(object_id, replace(request, digest=b""))
 
 
 def forget(ledger: Ledger, parents: Iterable[ObjectId]) -> None:
@@ -62,7 +84,8 @@ def forget(ledger: Ledger, parents: Iterable[ObjectId]) -> None:
     forgotten: dict[str, dict[ObjectId, None]] = defaultdict(dict)
     for parent in parents if ledger.summary.requests else ():
         if (request := ledger.requests.get(parent)) and not request.awaited and request.barred_by is not LOST:
-            if ledger.heads.get(parent) is None and ledger.present.get(parent) is None:
+            is_lacking = ledger.heads.get(parent) is None and ledger.present.get(parent) is None
+            if is_lacking and not _is_final(ledger, parent.name, request.barred_by):
                 forgotten[parent.name][parent] = None
     for name, own in forgotten.items():
         put_all(ledger, name, own)

@@ -11,6 +11,7 @@ from restante.runtime.ledger.commands import Command
 from restante.runtime.ledger.dispatch import Dispatcher
 from restante.runtime.ledger.effects import Effects
 from restante.runtime.ledger.ledger import Ledger
+from restante.runtime.ledger.records import Kind
 
 
 class Inputs(NamedTuple):
@@ -50,6 +51,12 @@ class Rules:
         summary.busy |= again
 
         effects = ledger.take_effects()
+        # A head that is only stuck may have given way to its object's next message at once. That is no failure.
+        effects.failures = [
+            each
+            for each in effects.failures
+            if each.note.kind not in (Kind.CYCLE, Kind.MISSING_PARENT) or ledger.failed.get(each.message_id)
+        ]
         effects.again, effects.wake_at = again, self._dispatcher.next_timer()
         effects.workers_to_wake = {batch.worker_index for batch in effects.opened_batches.values()}
         if (was_halted and not summary.halt) or resumes != summary.resumes:

@@ -87,7 +87,7 @@ class Label(NamedTuple):
     links: str  # a checksum of which fields the keys and parents were taken from
     only: str = ""  # the one receiver that a resend or a reply is for
     reply: int = Reply.NONE.value
-    was_scheduled: bool = False
+    was_scheduled: bool = False  # or was made by a calendar
 
     @property
     def is_refusal(self) -> bool:

@@ -230,8 +230,8 @@ class Why:
         known, plan = ledger.present.get(object_id), ledger.plan.classes.get(object_id.name)
         if ledger.filtered_parents.get(object_id) and known is None:
             finding.state, finding.text = "filtered", "is left out by the route's filter"
-            again = "retry its children" if plan and plan.suppliers else "publish it again"
-            finding.remedy = f"let it through where= and {again}, or leave its children out too"
+            retry = " (or retry its children once they have failed)" if plan and plan.suppliers else ""
+            finding.remedy = f"let it through where= and publish it again{retry}, or leave its children out too"
         elif blocked := _blocked_by(ledger, object_id):
             finding.state, finding.text = "applied", f"is in the way of {blocked}, with no message that changes it"
             retry = f"restante errors {self._app} retry --all"

@@ -36,6 +36,7 @@ class NodeContext:
     open_bus: Callable[[Topology], Bus]
     clock: Callable[[], float] = time.time
     is_worker: bool = False  # others open a store without its write lock, which a suspended process may hold
+    polls_databases: bool = True  # the testing kit stops that while it knows that nobody writes to them
     is_durable: bool = True  # whether commits wait for the disk
     wait_for: Callable[[Worker], object] = lambda worker: time.sleep(0.005)  # gives it a moment to take a step
     on_error: Callable[[BaseException], None] = lambda error: None  # hears what users' code raises

@@ -82,8 +82,9 @@ class Outbox:
                 frame = frame.select(new)
             if new and timing is None:
                 stream = self.source, frame.label.name
+                is_plain = not frame.label.was_scheduled  # a calendar's message is not, and yet needs room
                 for part in schedule_turns.in_turn(txn, self.node.path, stream, frame, now, self._cancels_known):
-                    self._store(txn, part, now)
+                    self._store(txn, part, now, has_room=is_plain and part.label.was_scheduled)
             elif new and timing is not None:
                 self._schedule(txn, frame, timing, next_numbers(txn, 1, now)[0])
         return accepted
@@ -93,7 +94,7 @@ class Outbox:
         self.node.require_same_file()
         frames = schedule.take_due(txn, [(self.source, name) for name in names], until)
         for frame in frames:
-            self._store(txn, frame, now)
+            self._store(txn, frame, now, has_room=True)
         return {frame.label.name for frame in frames}
 
     def append_late(self, txn: Txn, draft: Draft, number: int, now: float) -> tuple[int, list[Key]]:
@@ -172,14 +173,15 @@ class Outbox:
                 latest.note_cancel(txn, stream, key, came_at or next_numbers(txn, 1, now)[0])
         return cancelled
 
-    def _store(self, txn: Txn, frame: Frame, now: float, came_at: int | None = None) -> None:
+    def _store(self, txn: Txn, frame: Frame, now: float, came_at: int | None = None, *, has_room: bool = False) -> None:
+        """A scheduled message has had its room since it was accepted."""
         lane = source, name = self.source, frame.label.name
         frame.label = frame.label._replace(source=source, epoch=self._epoch)
         frame.numbers = numbers = next_numbers(txn, len(frame), now)
         frame.writers = array("I", [writer_tags.tag_for(self._epoch, numbers)]) * len(frame)
         frame.traces = self._choose_traces(txn, frame, now)
         data, last, only = frame.encode(), frame.numbers[-1], frame.label.only
-        if not frame.label.was_scheduled:  # those have had their room since they were accepted
+        if not has_room:
             self.require_room(txn, len(data))
         FRAMES.put(txn, (source, name, last), data)
         after = high_water.advance(txn, frame, related := self._precedence[name])

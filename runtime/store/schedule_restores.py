@@ -15,7 +15,7 @@ from restante.runtime.scheduling.streams import Stream
 from restante.runtime.store.lmdb_file import LmdbFile, Txn
 from restante.runtime.store.node import META
 from restante.runtime.store.schedule import DUE, STATE
-from restante.runtime.store.schedule_records import SLOT, stream_prefix
+from restante.runtime.store.schedule_records import SLOT, due_of, stream_prefix
 
 _GET_GENERATION = 0x80087601  # Linux's FS_IOC_GETVERSION
 
@@ -50,9 +50,21 @@ def is_copy(txn: Txn, path: Path) -> bool:
     return STATE.get(txn, "file") not in (None, _identity(path))
 
 
+def _open_doubt(txn: Txn) -> _Doubt | None:
+    doubt = _Doubt(*stored) if (stored := STATE.get(txn, "doubt")) else None
+    return doubt if doubt and doubt.accepts == META.get(txn, "accepts", 0) else None
+
+
+def beyond_doubt(txn: Txn, slots: Iterable[bytes]) -> list[bytes]:
+    """Those of the messages that cannot have fired before."""
+    if not (doubt := _open_doubt(txn)):
+        return list(slots)
+    return [slot for slot in slots if due_of(slot) > doubt.until or SLOT.unpack(slot)[1] >= doubt.serial]
+
+
 def may_have_fired(txn: Txn, streams: Iterable[Stream]) -> bool:
     """Whether any of these streams has such a message, and no operator has accepted that."""
-    if not (stored := STATE.get(txn, "doubt")) or (doubt := _Doubt(*stored)).accepts != META.get(txn, "accepts", 0):
+    if not (doubt := _open_doubt(txn)):
         return False
     for stream in streams:
         slots = (SLOT.unpack(slot) for slot, _ in DUE.under(txn, stream_prefix(stream)))

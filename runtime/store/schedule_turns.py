@@ -32,10 +32,11 @@ def in_turn(txn: Txn, path: Path, stream: Stream, frame: Frame, now: float, canc
     If the frame has numbers, they are the nanoseconds at which its messages were published. A cancel that committed
     after `cancels_known` may have yet to reach the store.
     """
-    overdue = {key: deque(slots) for key, slots in schedule.overdue(txn, stream, frame.keys, now).items()}
-    if not overdue or schedule_restores.is_copy(txn, path) or schedule_restores.may_have_fired(txn, [stream]):
+    due = schedule.overdue(txn, stream, frame.keys, now)
+    if not due or schedule_restores.is_copy(txn, path):
         yield frame
         return
+    overdue = {key: deque(schedule_restores.beyond_doubt(txn, slots)) for key, slots in due.items()}
     start, ahead, passed = 0, list[bytes](), set[Key]()
     for at, key in enumerate(frame.keys):
         slots = overdue.get(key)

@@ -1,6 +1,7 @@
 """Scheduled messages in the node's store: when they fire, in which order, and what a cancel does."""
 
 import shutil
+import sqlite3
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -15,6 +16,7 @@ from restante.runtime.operations import control
 from restante.runtime.operations.review import Review
 from restante.runtime.store import schedule, schedule_sweep
 from restante.runtime.store.schedule import Counts, Outcome
+from tests.support import into_list
 
 MINUTE = timedelta(minutes=1)
 STREAM = ("shop", "Note")
@@ -245,6 +247,38 @@ def test_what_is_overdue_in_a_restored_folder_waits_for_an_operator(tmp_path, mo
         assert exchange.publishers["shop"].cancel(Note, 1) == 1
         control.accept(exchange.context, Review(exchange.context))
     assert not run_for(app, restored, 1) and seen[4:] == [Note(2)]
+
+
+def test_a_message_in_doubt_lets_no_other_be_overtaken(tmp_path, monkeypatch):
+    (app, seen), data = notes(), tmp_path / "data"
+    with closing(DrivenExchange(app, data)) as exchange:
+        exchange.publishers["shop"].publish(Note(1), after=MINUTE)
+    shutil.copytree(data, restored := tmp_path / "restored")
+    monkeypatch.setattr(driven, "_START", driven._START + 100)
+    with closing(DrivenExchange(app, restored)) as exchange:
+        exchange.publishers["shop"].publish(Note(2), after=MINUTE)
+        exchange.now += 61
+        exchange.publishers["shop"].delete(Note, 2)
+    assert "the data folder was restored" in run_for(app, restored, 2)
+    assert seen == [Note(2), 2]
+
+
+def test_the_harness_polls_a_sql_outbox_only_while_something_may_write_to_it(harness, new_db):
+    db, app = new_db("sqlite"), Topology("notes")
+    app.message(key="id")(Note)
+    app.source("erp", database=db.url)
+
+    def publish_next(note):
+        if note.id < 3:
+            with closing(sqlite3.connect(db.path)) as connection, connection:
+                exchange.publisher().publish(Note(note.id + 1), db=connection, after=timedelta(days=30))
+        times.append(exchange.now - start)
+
+    times, _ = [], into_list(app, classes=[Note], before=publish_next)
+    start = (exchange := harness(app)).now
+    exchange.publish(Note(1))
+    exchange.advance(365 * 86400)  # which would be 300 million polls
+    assert times == pytest.approx([0, 30 * 86400, 60 * 86400], abs=1)
 
 
 @pytest.mark.parametrize("options", [{}, {"once": True}])

@@ -30,7 +30,7 @@ def late_handlers(new_db, is_from_tables):
 
 @pytest.mark.parametrize("is_deleted_at_once", [False, True])
 @pytest.mark.parametrize("is_moved", [False, True])
-def test_a_rows_later_state_supersedes_one_whose_parent_has_gone(new_db, is_moved, is_deleted_at_once):
+def test_a_rows_later_state_supersedes_one_whose_parent_has_gone(new_db, caplog, is_moved, is_deleted_at_once):
     app, seen, source = late_handlers(new_db, is_from_tables=True)
     source.script("INSERT INTO customers VALUES (4, 'b')")
     with Harness(app, raises=False) as harness:
@@ -43,6 +43,7 @@ def test_a_rows_later_state_supersedes_one_whose_parent_has_gone(new_db, is_move
         assert harness.counts().keys() == {"applied", "superseded"}
     expected = [Invoice(1, 4), Line(1, 1)] if is_moved else [(Line, 1), (Invoice, 1)]
     assert all(each in seen for each in expected) and Invoice(1, 3) not in seen
+    assert ("failed at" in caplog.text) != is_deleted_at_once
 
 
 def test_a_published_version_whose_parent_has_gone_waits_to_be_discarded(new_db):

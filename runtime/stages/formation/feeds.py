@@ -32,7 +32,7 @@ from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.node import FEEDS, META, SETTLED, FeedState
 from restante.topology.calendars import CALENDAR_FEED
 from restante.topology.errors import InvalidMessage, RestanteError, Unavailable, brief
-from restante.topology.sources import OUTBOX_FEED, Feed
+from restante.topology.sources import OUTBOX_FEED, TABLES_FEED, Feed
 
 _ROUNDS_TO_CATCH_UP = 1000
 _UNREADY_SECONDS = 0.01
@@ -89,6 +89,8 @@ class Feeds:
             is_wanted = not state.failures and (is_draining or name in self._hurried)
             if name in self._pulls or is_wanted:
                 due[name] = 0
+            elif name in (OUTBOX_FEED, TABLES_FEED) and not (self._context.polls_databases or state.failures):
+                continue
             elif state.failures or state.drained != drain or not self._stops_once_drained:
                 due[name] = self.pauses.get(name, Pause()).ends(now)
             if name in due and state.drained == drain:

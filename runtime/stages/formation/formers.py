@@ -22,6 +22,7 @@ from restante.runtime.ports.source import States, Undecodable
 from restante.runtime.processes.heartbeat import Call, Heartbeat
 from restante.runtime.scheduling.pauses import Pause
 from restante.runtime.scheduling.pool import KeyLane, Worker
+from restante.runtime.scheduling.precedence import Precedence
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.formation import replies
 from restante.runtime.stages.formation.former_calls import FormerCalls
@@ -75,6 +76,7 @@ class Formers:
         self._heartbeat = heartbeat
         self._formers = formers
         self._source = worker.owner
+        self._precedence = Precedence(context.app, worker.owner)
         self.pauses: dict[str, Pause] = {}  # by class
         self.drafter = Drafter(context.codecs, worker.owner)
         source = context.app.sources[worker.owner]
@@ -146,7 +148,9 @@ class Formers:
         if not (self._context.app.classes[name].once and schedule.DUE.count(txn)):
             return {}
         error = Reject("It happens once, and is scheduled for later.")
-        return {key: error for key in keys if schedule.of_object(txn, (self._source, name), key)}
+        streams = [(self._source, name), *self._precedence[name].siblings]
+        scheduled = (each for key in keys for stream in streams for each in schedule.of_object(txn, stream, key))
+        return {each.key: error for each in scheduled if each.key is not None and not each.is_delete}
 
     def _call(self, task: Task, taken: Sequence[_Page]) -> States:
         """Calls the former for each key, until the step's time is up or the source is unavailable."""
