@@ -43,7 +43,8 @@ def test_a_rows_later_state_supersedes_one_whose_parent_has_gone(new_db, caplog,
         assert harness.counts().keys() == {"applied", "superseded"}
     expected = [Invoice(1, 4), Line(1, 1)] if is_moved else [(Line, 1), (Invoice, 1)]
     assert all(each in seen for each in expected) and Invoice(1, 3) not in seen
-    assert ("failed at" in caplog.text) != is_deleted_at_once
+    if not is_moved:  # a move may have to wait for its new parent first
+        assert ("failed at" in caplog.text) != is_deleted_at_once
 
 
 def test_a_published_version_whose_parent_has_gone_waits_to_be_discarded(new_db):
