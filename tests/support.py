@@ -224,8 +224,10 @@ class Run:
         self.start()
 
     def kill_one(self, random):
-        """Any process but the launcher."""
-        if others := self.descendants():
+        """Any process but the launcher. That gives up if kills hit many starts in a row, and is then started again."""
+        if self.process.poll() is not None and "The cluster failed to start" in self.output:
+            self.restart()
+        elif others := self.descendants():
             kill(random.choice(others).pid)
 
     def stop(self, how=signal.SIGTERM):

@@ -211,7 +211,7 @@ def test_check_tries_scheduled_messages_against_todays_classes_and_finds_damage(
 
 def test_check_finds_scheduled_messages_whose_key_would_change():
     def keyed(key):
-        app = Topology("shop")
+        app = Topology("shop", data_dir=Path("data").absolute())
         app.message(key=key)(Invoice)
         app.source("erp")
         into_list(app, classes=[Invoice])
