@@ -1,8 +1,9 @@
 """A receiver asks the source for a parent that nobody has sent."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, make_dataclass, replace
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
@@ -402,6 +403,36 @@ def test_parents_come_from_a_followed_table(new_db, kind):
             "Its parent Invoice 6 does not exist at its source "
         ]
     assert [target.column(f"SELECT id FROM {table}") for table in ("customers", "invoices", "lines")] == [[2], [5], [1]]
+
+
+@pytest.mark.parametrize(("way_out", "reference"), [("edit", "ABC"), ("resend", "abc")])
+def test_a_child_that_spells_its_parents_key_otherwise_fails_by_name(new_db, way_out, reference):
+    schema = """CREATE TABLE tags (id text COLLATE NOCASE PRIMARY KEY);
+        CREATE TABLE posts (id int PRIMARY KEY, tag text REFERENCES tags);"""
+    source, target = new_db("sqlite", schema + "INSERT INTO tags VALUES ('ABC')"), new_db("sqlite", schema)
+    tag, post = make_dataclass("Tag", [("id", str)]), make_dataclass("Post", [("id", int), ("tag", str)])
+    app = Topology("blog", data_dir=Path("data").absolute())
+    app.message(key="id")(tag)
+    app.message(key="id", parents={"tag": tag})(post)
+    (cms := app.source("cms", database=source.url)).table(tag, "tags")
+    (site := app.receiver("site", database=target.url)).table(tag, "tags")
+    site.table(post, "posts")
+    app.route(cms, site)
+    with Harness(app, raises=False) as harness:
+        harness.drain()
+        target.script("DELETE FROM tags")
+        harness.publish(post(1, "abc"))
+        harness.drain()
+        (failure,), review = harness.failures(), Review(harness._context)
+        assert failure.error.startswith("Its parent Tag 'abc' does not exist at its source")
+        if way_out == "edit":
+            review.edit(failure, post(1, "ABC"))
+        else:
+            resend(harness._context, "site")
+            harness.drain()
+            review.retry(Selection(["site"]))
+        harness.drain()
+    assert (target.column("SELECT id FROM tags"), target.column("SELECT tag FROM posts")) == (["ABC"], [reference])
 
 
 def test_a_retry_asks_again_for_a_parent_that_the_filter_left_out():
