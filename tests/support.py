@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sqlite3
 import subprocess
@@ -153,6 +154,19 @@ def restante(*arguments, code=0, input=None, env=None):
     assert done.returncode == code, output
     assert code != 2 or "Traceback" not in output
     return json.loads(output) if "--json" in arguments else output
+
+
+def web_application(context):
+    """What `run --http` serves, for a test that calls it in its own process."""
+    from restante.web.console.api import Console
+    from restante.web.server import application
+    from restante.web.tokens import Tokens
+
+    return application(context, tokens := Tokens(context), Console(context, tokens, "app.py"))
+
+
+def url_of(run):
+    return re.findall(r"Console: (\S+)/", run.output)[-1]  # with port 0, a first copy has had another
 
 
 def status_of(app):

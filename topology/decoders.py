@@ -7,7 +7,7 @@ from typing import Any
 
 from restante.topology.errors import InvalidMessage, TopologyError, brief
 
-SERVED_PATHS = ("api", "sources", "openapi.json", "health", "ready", "console.js", "console.css", "icon.svg")
+SERVED_PATHS = ("api", "sources", "openapi.json", "health", "ready")
 """The first parts of the paths that the console and the HTTP API have."""
 _PATH = re.compile(r"(/(?!\.\.?(/|$))[\w.~-]+)+/?", re.ASCII)
 

@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import anyio
 
 from restante.connectors.brokers.background import Background
+from restante.runtime.messages.trace_marks import Mark
 from restante.topology.brokers import Listener
 
 PREFETCH = 1000  # messages that a broker may hand over before it is acknowledged
@@ -36,7 +37,7 @@ class Envelope(NamedTuple):
 class Received(NamedTuple, Generic[ReceiptT]):
     body: bytes
     id: str | bytes | None  # the broker's id of the message, which a redelivery has too
-    traceparent: object  # a header, so its sender may have put anything there
+    origin: Mark | None  # the trace that its headers continue
     receipt: ReceiptT  # what acknowledges it, and moves the position past it
     is_tombstone: bool = False  # then the body is the key of an object to delete
     comes_once: bool = False  # the position alone keeps it from being read again, so it needs no id

@@ -32,6 +32,7 @@ from restante.connectors.brokers.consumer import (
     Received,
 )
 from restante.runtime.faults.logs import log
+from restante.runtime.messages.trace_marks import origin_of
 from restante.topology.brokers import Listener
 
 # An offset is committed in the background, but only once `acknowledge` has stored it.
@@ -255,8 +256,8 @@ class Consumer(consumer.Consumer[Receipt]):
             id_, body = f"{partition}/{offset}/{timestamp}", (record.key() or b"") if value is None else value
             headers, receipt = _headers(record), Receipt(partition, offset, timestamp)
             envelope = Envelope(headers, self.queue, record.key()) if self.has_decoder else None
-            traceparent = dict(headers).get("traceparent") if headers else None
-            self.hand_over(Received(body, id_, traceparent, receipt, value is None, envelope=envelope))
+            origin = origin_of(dict(headers)) if headers else None
+            self.hand_over(Received(body, id_, origin, receipt, value is None, envelope=envelope))
         elif error.code() == KafkaError._PARTITION_EOF:
             behind.discard(partition)
             if offset > self._read.next[partition]:  # past a transaction's marker, whose expiry is then no loss

@@ -13,7 +13,6 @@ from restante.runtime.messages.drafts import Draft, Drafter
 from restante.runtime.messages.frames import FULL_BYTES
 from restante.runtime.messages.json_messages import JsonReader
 from restante.runtime.messages.packing import pack
-from restante.runtime.messages.trace_marks import origin_of
 from restante.runtime.ports.source import Forked, Pulled, States, Undecodable, id_of
 from restante.runtime.publishing.decoding import fields_of, text_of
 from restante.runtime.publishing.rewritten_keys import RewrittenKeys
@@ -146,8 +145,7 @@ class _OfOneClass:
             messages = [self._deletion(one.body) if one.is_tombstone else next(puts) for one in received]
         drafts = self._drafter.drafts(messages, list(map(self._id, received, messages)))
         for frame, positions, _ in drafts:
-            marked = ((at, text) for at, own in enumerate(positions) if (text := received[own].traceparent))
-            frame.traces = {at: origin for at, text in marked if (origin := origin_of(text))}
+            frame.traces = {at: origin for at, own in enumerate(positions) if (origin := received[own].origin)}
         return drafts
 
     def _deletion(self, key: bytes) -> Deletion:

@@ -17,6 +17,7 @@ from restante.connectors.brokers.background import CALL_SECONDS
 from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Envelope, Loss, Position, Received
 from restante.connectors.brokers.nats_connection import Connection, acknowledge_all, token
 from restante.connectors.brokers.nats_gaps import Stream, StreamPosition
+from restante.runtime.messages.trace_marks import origin_of
 from restante.topology.brokers import Listener
 
 _REQUEST_SECONDS = 1.0
@@ -245,7 +246,7 @@ class _Session:
                 id_ = f"{sequence}/{published:.6f}"  # a new stream uses the numbers again, but not the timestamps
             receipt = Receipt(message.reply, sequence, published)
             envelope = Envelope(headers.items(), message.subject) if self._owner.has_decoder else None
-            received = Received(message.data, id_, headers.get("traceparent"), receipt, envelope=envelope)
+            received = Received(message.data, id_, origin_of(headers), receipt, envelope=envelope)
             self._owner.hand_over(received)
         self._move_past(received)
 

@@ -18,6 +18,7 @@ from restante.connectors.brokers.amqp_connection import opened
 from restante.connectors.brokers.amqp_streams import BEFORE_ALL, Anchor, StreamReading
 from restante.connectors.brokers.background import CALL_SECONDS
 from restante.connectors.brokers.consumer import PREFETCH, ROOM_BYTES, Cursor, Envelope, Loss, Position, Received
+from restante.runtime.messages.trace_marks import origin_of
 from restante.topology.brokers import Listener
 
 _OFFSET = "x-stream-offset"
@@ -156,8 +157,8 @@ class Consumer(consumer.Consumer[Receipt]):
                 return
         receipt = Receipt(message.channel, self._delivered, offset)
         id_ = _exact(properties.message_id)
-        envelope, traceparent = _envelope(message) if self.has_decoder else None, headers.get("traceparent")
-        self.hand_over(Received(body, id_, traceparent, receipt, comes_once=offset is not None, envelope=envelope))
+        envelope, origin = _envelope(message) if self.has_decoder else None, origin_of(headers)
+        self.hand_over(Received(body, id_, origin, receipt, comes_once=offset is not None, envelope=envelope))
 
     def _is_new_in_stream(self, stream: StreamReading, offset: Any, body: bytes) -> bool:
         if not isinstance(offset, int):  # a broker that is not RabbitMQ may ignore the argument

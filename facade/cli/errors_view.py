@@ -1,24 +1,18 @@
 """`restante errors`."""
 
-import json
 import sys
 from collections import Counter
 from itertools import islice
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from restante.cli import files
-from restante.cli.output import UNSETTLED, columns, counted, say, say_json
-from restante.runtime.messages.json_messages import JsonReader
-from restante.runtime.operations import failed_rows
-from restante.runtime.operations.at_source import DONE, FAILED, SUPERSEDED
+from restante.cli.output import UNSETTLED, columns, say, say_json
+from restante.runtime.operations import editing, outcome_text
+from restante.runtime.operations.at_source import DONE, FAILED
 from restante.runtime.operations.review import Failure, Review, Selection, listed
 from restante.runtime.operations.time_text import time_text
-from restante.runtime.publishing.sql_outbox import OUTBOX
 from restante.runtime.stages.context import NodeContext
-from restante.topology.errors import InvalidMessage, UsageError, brief, choices
+from restante.topology.errors import UsageError, brief
 
 
 def _key(failure: Failure) -> str:
@@ -50,7 +44,15 @@ class Errors:
             say_json({"errors": [failure.as_json() for failure in found[:limit]], "more": len(found) > limit})
         elif found:
             rows = [
-                (each.id, each.place, each.name, _key(each), each.attempts, each.error[:200]) for each in found[:limit]
+                (
+                    each.id,
+                    each.place,
+                    each.name + " (delete)" * each.is_delete,
+                    _key(each),
+                    each.attempts,
+                    each.error[:200],
+                )
+                for each in found[:limit]
             ]
             say(
                 columns(["id", "at", "class", "key", "attempts", "error"], rows)
@@ -95,14 +97,16 @@ class Errors:
         """Returns the exit code."""
         if self._selection.is_everything and not every:
             raise UsageError(f"Say what to {verb}: --id ID, CLASS KEY, CLASS, --error TEXT, or --all.")
-        outcomes = self._review.decide(verb, self._chosen(), rate=rate, force=force)
-        done = f"{'Retrying' if verb == 'retry' else 'Discarded'} {counted(outcomes[DONE], 'message')}."
-        if verb == "retry" and outcomes[DONE] and not self._context.folder.is_running():
-            done += " They run when the cluster does."
-        if outcomes[SUPERSEDED]:
-            done += f" Superseded by a later message of the same object: {outcomes[SUPERSEDED]:,}."
+        chosen = self._chosen()
+        stranded = (
+            outcome_text.stranding(self._context, [(each.place, each.object_id) for each in chosen])
+            if verb == "discard"
+            else ""
+        )
+        outcomes = self._review.decide(verb, chosen, rate=rate, force=force)
+        done = f"{outcome_text.of_decision(self._context, verb, outcomes)} {stranded}".rstrip()
         if outcomes[FAILED]:
-            done += f" Still failed: {outcomes[FAILED]:,}; `restante errors APP list` says why."
+            done += " `restante errors APP list` says why."
         self._report(verb, outcomes, done)
         return UNSETTLED if outcomes[FAILED] else 0
 
@@ -116,47 +120,18 @@ class Errors:
         if len(found := self._chosen(payloads=True)) > 1:
             raise UsageError(f"That names several messages; choose with --at or --id: {listed(found)}.")
         (failure,) = found
-        if failure.name == OUTBOX:
-            raise UsageError(f"A row of {OUTBOX} cannot be edited; retry it, or discard it and publish again.")
-        edited = self._edited(failure, changes, file) if failure.headers is None else _new_body(file)
-        outcomes = self._review.edit(failure, edited, force=force)
-        then = "but a later message of its object supersedes it" if outcomes[SUPERSEDED] else "and retrying it"
-        self._report("edit", outcomes, f"Edited {failure.title}, {then}.")
-
-    def _edited(self, failure: Failure, changes: list[str], file: Path | None) -> Any:
-        reader = JsonReader(self._context.codecs[failure.name])
-        if file:  # stored fields have been through __post_init__ already
-            return reader.message(files.read_text(file), is_new=failure.body is not None, stored=failure.stored)
-        if failure.is_at_source and (row := failed_rows.table_row(self._context, address := failure.shown.address)):
-            if not all("=" in change for change in changes):
-                raise UsageError("--set must be FIELD=VALUE.")
-            cells = {name: text for name, _, text in (change.partition("=") for change in changes)}
-            return failed_rows.message_of(self._context, address, row, cells)
-        if failure.body is not None:
-            return reader.assembled(self._changed(failure, changes))
-        return reader.edited(failure.stored or {}, self._changed(failure, changes))
-
-    def _changed(self, failure: Failure, changes: list[str]) -> dict[str, bytes]:
-        """The new values, as JSON."""
-        codec = self._context.codecs[failure.name]
-        fields = {field.field.name: field for field in codec.fields.values()}
-        values = {}
-        for name, equals, text in (change.partition("=") for change in changes):
-            if name not in fields or not equals:
-                raise UsageError(
-                    f"--set {name} must be FIELD=VALUE, for a field of {codec.name}. {choices(name, fields)}"
-                )
-            values[name] = json.dumps(text).encode()
-            if text == "null" or text.startswith('"') or fields[name].field.kinds != (str,):
-                try:  # JSON if it is JSON, so that a number is one; otherwise text
-                    msgspec.json.decode(text)
-                    values[name] = text.encode()
-                except msgspec.DecodeError:
-                    continue
-        if failure.stored is None and values.keys() != fields.keys():
-            what = "has no fields that can be read" if failure.payload is None else "cannot be upgraded"
-            raise InvalidMessage(f"{failure.title} {what}; give all of its fields, with --file.")
-        return values
+        editing.require_editable(failure)
+        if not all("=" in change for change in changes):
+            raise UsageError("--set must be FIELD=VALUE.")
+        values = {name: text for name, _, text in (change.partition("=") for change in changes)}
+        if failure.headers is not None:
+            edited = _new_body(file)
+        elif file:
+            edited = editing.from_whole(self._context, failure, files.read_text(file))
+        else:
+            edited = editing.from_changes(self._context, failure, values)
+        outcomes = self._review.edit(failure, edited, values, force=force)
+        self._report("edit", outcomes, outcome_text.of_edit(failure, outcomes))
 
     def log(self, limit: int) -> None:
         actions = self._review.actions(limit)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from restante.actors.cluster import Cluster
 from restante.actors.signals import STOPS, StopRequests
 from restante.cli.output import complain, counted, say
+from restante.runtime import telemetry
 from restante.runtime.operations.status import Status
 from restante.topology.app import Topology
 
@@ -42,7 +43,7 @@ def interruptible() -> Iterator[None]:
 def running(app: Topology, http: str | None = None, name: str = "APP") -> Iterator[Cluster]:
     """The first signal ends the block once the calls in flight are done."""
     cluster = Cluster(app)
-    with interruptible(), serving(app, http, name, lambda: cluster.is_up), cluster:
+    with interruptible(), serving(app, http, name), cluster:
         try:
             yield cluster
         except Interrupted:
@@ -51,7 +52,7 @@ def running(app: Topology, http: str | None = None, name: str = "APP") -> Iterat
 
 
 @contextmanager
-def serving(app: Topology, address: str | None, name: str, is_up: Callable[[], bool]) -> Iterator[None]:
+def serving(app: Topology, address: str | None, name: str) -> Iterator[None]:
     if address is None:
         if paths := [webhook.origin for source in app.sources.values() for webhook in source.webhooks.values()]:
             complain(
@@ -59,12 +60,16 @@ def serving(app: Topology, address: str | None, name: str, is_up: Callable[[], b
                 "mounts restante.Webhooks.",
                 prefix="",
             )
+        if telemetry.wants_prometheus():
+            complain("This run serves no metrics to Prometheus. Add --http PORT, and scrape /metrics.", prefix="")
         yield
         return
     from restante.web import server
 
-    with server.serving(app, address, name, is_up) as link:
-        say(f"Console: {link}")
+    with server.serving(app, address, name) as served:
+        # Anything but a terminal may be a log, which more people read than may see messages' fields.
+        command = " ".join(["restante token", name, *["--node", app.node] * bool(app.node)])
+        say(f"Console: {served.link if sys.stdout.isatty() else f'{served.url} (`{command}` prints its token)'}")
         yield
 
 

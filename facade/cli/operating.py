@@ -31,7 +31,7 @@ def status(
 
     context = apps.open_context(app, node)
     if watch:
-        status_view.watch(context, as_json=as_json)
+        status_view.watch(context, app, as_json=as_json)
     else:
         raise typer.Exit(
             status_view.show(context, app, as_json=as_json, check=check or max_age is not None, max_age=max_age)
@@ -125,13 +125,13 @@ def errors(
 def pause(app: App, at: At = None, only_class: OneClass = None, node: Node = None, as_json: AsJson = False) -> None:
     """Stop applying messages. They keep arriving and are stored. A pause outlasts restarts."""
     from restante.cli import apps
-    from restante.runtime.operations import control
+    from restante.runtime.operations import control, outcome_text
     from restante.runtime.operations.review import Review
 
     context = apps.open_context(app, node)
     receivers = apps.receivers(context.app, at)
     control.pause(context, Review(context), receivers, only_class and context.app.message_class(only_class).name)
-    done = f"Paused {only_class or 'all classes'} at {', '.join(receivers)}."
+    done = outcome_text.of_pause("Paused", only_class, receivers)
     say_json({"paused": receivers, "class": only_class}) if as_json else say(done)
 
 
@@ -147,7 +147,7 @@ def resume(
 ) -> None:
     """Apply messages again after a pause, or with --accept after a halt."""
     from restante.cli import apps
-    from restante.runtime.operations import control
+    from restante.runtime.operations import control, outcome_text
     from restante.runtime.operations.review import Review
 
     context = apps.open_context(app, node)
@@ -156,7 +156,7 @@ def resume(
     # Resuming wakes a halted feed, which has to find the accepted cursor, or it would store its old one again.
     lost = control.accept(context, review, receivers if at else None) if accept else 0
     control.resume(context, review, receivers, name)
-    done = f"Resumed {only_class or 'all classes'} at {', '.join(receivers or context.app.sources)}."
+    done = outcome_text.of_pause("Resumed", only_class, receivers or context.app.sources)
     if as_json:
         say_json({"resumed": receivers, "class": only_class, "discarded": lost})
     else:

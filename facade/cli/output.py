@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from restante.runtime.faults.text import counted as counted
 from restante.runtime.faults.text import safe
 
 FAILURE, USAGE, UNSETTLED = 1, 2, 3
@@ -28,10 +29,6 @@ def say_json(value: Any) -> None:
     import msgspec
 
     print(json.dumps(msgspec.to_builtins(value, str_keys=True), indent=2), flush=True)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:

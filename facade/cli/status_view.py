@@ -9,8 +9,8 @@ from restante.cli import scheduled_view, why_view
 from restante.cli.output import FAILURE, UNSETTLED, columns, counted, duration, say, say_json
 from restante.runtime.ledger.transitions import VISIBLE
 from restante.runtime.operations.copies import CopyStatus
+from restante.runtime.operations.diagnosis import Diagnosis, diagnose
 from restante.runtime.operations.status import Status, StatusReader
-from restante.runtime.operations.why import Why
 from restante.runtime.stages.context import NodeContext
 from restante.topology.sources import TABLES_FEED
 from restante.topology.tables import CaptureKind
@@ -19,8 +19,8 @@ _ALWAYS = ("queued", "waiting", "retrying", "failed", "applied")
 _CAUSES = 3
 
 
-def _text(context: NodeContext, status: Status, rates: dict[Any, float] | None = None) -> str:
-    lines = [f"{context.app.name} is {'running' if status.is_running else 'not running'}."]
+def _text(context: NodeContext, found: Diagnosis, rates: dict[Any, float] | None = None) -> str:
+    status, lines = found.status, [found.verdict.sentence]
     for name, copy in status.copies.items():
         prefix = f"Tables of {name!r}. " * (copy.consistent is None and len(status.sources) > 1)
         lines.append(prefix + " ".join(_copy_sentences(copy)))
@@ -92,14 +92,13 @@ def _ask_for_retention(context: NodeContext, status: Status) -> None:
 def show(context: NodeContext, app: str, *, as_json: bool, check: bool, max_age: float | None) -> int:
     status = StatusReader(context.app).inspect()
     _ask_for_retention(context, status)
-    stuck = list(context.app.receivers) if status.total("waiting", "failed") else []
-    causes = why_view.readable_causes(context, status, lambda at: Why(context, app).causes(at, _CAUSES), stuck)
+    found = diagnose(context, app, _CAUSES, status=status)
     if as_json:
-        say_json({**status.as_json(), "causes": [cause.as_json() for cause in causes.largest]})
+        say_json(status.as_json() | found.as_json())
     else:
-        say(_text(context, status))
-        if causes.largest:
-            say("\n" + why_view.causes_text(causes))
+        say(_text(context, found))
+        if found.causes.largest:
+            say("\n" + why_view.causes_text(found.causes))
     if not check:
         return 0
     ages = [age for end in status.receivers.values() for age in end.ages.values()]
@@ -108,7 +107,7 @@ def show(context: NodeContext, app: str, *, as_json: bool, check: bool, max_age:
     return UNSETTLED if status.problems or status.total("failed") or is_late else 0 if status.is_running else FAILURE
 
 
-def watch(context: NodeContext, *, as_json: bool) -> None:
+def watch(context: NodeContext, app: str, *, as_json: bool) -> None:
     from rich.live import Live
     from rich.text import Text
 
@@ -117,6 +116,7 @@ def watch(context: NodeContext, *, as_json: bool) -> None:
     with suppress(KeyboardInterrupt), Live(auto_refresh=False, redirect_stdout=False) as live:
         while True:
             status, now = reader.inspect(), time.monotonic()
+            found = diagnose(context, app, _CAUSES, status=status)
             applied = {
                 (name, kind): counts["applied"]
                 for name, end in status.receivers.items()
@@ -125,9 +125,9 @@ def watch(context: NodeContext, *, as_json: bool) -> None:
             rates = {lane: (count - before.get(lane, count)) / (now - then) for lane, count in applied.items()}
             before, then = applied, now
             if as_json:
-                say_json(status.as_json())
+                say_json(status.as_json() | found.as_json())
             elif live.console.is_terminal:
-                live.update(Text(_text(context, status, rates), no_wrap=True), refresh=True)
+                live.update(Text(_text(context, found, rates), no_wrap=True), refresh=True)
             else:
-                say(_text(context, status, rates) + "\n")
+                say(_text(context, found, rates) + "\n")
             time.sleep(1)

@@ -121,7 +121,7 @@ class SyncRun:
         @contextmanager
         def showing() -> Iterator[Show]:
             with (
-                foreground.serving(app, self._http, self.folder_name, lambda: True),
+                foreground.serving(app, self._http, self.folder_name),
                 foreground.meter("Copying") as show,
             ):
                 yield show

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from restante.cli.options import App, AsJson, Http, Node
+from restante.cli.options import App, AsJson, Http, Node, refuse_options
 from restante.cli.output import FAILURE, UNSETTLED, columns, counted, duration, say, say_json
 
 
@@ -17,14 +17,20 @@ def run(
     ] = False,
     node: Node = None,
     http: Http = None,
+    reload: Annotated[bool, typer.Option("--reload", help="Restart when a Python file changes.")] = False,
 ) -> None:
     """Run the cluster in the foreground."""
     from restante.cli import apps, foreground
     from restante.runtime.operations.status import StatusReader
 
-    topology = apps.load(app, node)
-    before, began = StatusReader(topology).read(), time.monotonic()
     try:
+        if reload:
+            from restante.cli import reloading
+
+            refuse_options("--reload", {"--drain": drain})
+            reloading.run(app, node, http)
+        topology = apps.load(app, node)
+        before, began = StatusReader(topology).read(), time.monotonic()
         with foreground.running(topology, http, app) as cluster:
             if not drain:
                 say(f"{topology.name} is running, with its data in {topology.data_dir}. Ctrl-C stops it.")

@@ -1,15 +1,17 @@
 """`restante why`."""
 
-from collections.abc import Callable
-from functools import partial
-
 from restante.cli.output import counted, say, say_json
+from restante.runtime.operations.diagnosis import diagnose
+from restante.runtime.operations.findings import Finding
 from restante.runtime.operations.key_text import parse_key
-from restante.runtime.operations.status import Status, StatusReader
-from restante.runtime.operations.why import Causes, Finding, Why
+from restante.runtime.operations.root_causes import Causes
+from restante.runtime.operations.rows import RowFinder
+from restante.runtime.operations.why import Why
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.store.damage import DamagedStore, naming_damage
+from restante.runtime.store.damage import naming_damage
 from restante.topology.errors import UsageError
+
+_CAUSES = 20
 
 
 def _remedy(finding: Finding, indent: str) -> list[str]:
@@ -17,46 +19,19 @@ def _remedy(finding: Finding, indent: str) -> list[str]:
 
 
 def causes_text(found: Causes) -> str:
-    causes, total, is_sampled = found
-    lines = [f"{counted(total, 'root cause')}{' in a sample' * is_sampled}:"]
-    for cause in causes:
+    lines = [f"{counted(found.total, 'root cause')}{' in a sample' * found.is_sampled}:"]
+    for cause in found.largest:
         lines += [f"  {cause.place}: {cause.sentence}", *_remedy(cause, "    ")]
-    return "\n".join(lines + [f"  ... and {total - len(causes):,} more."] * (total > len(causes)))
-
-
-def readable_causes(
-    context: NodeContext, status: Status, find: Callable[[list[str]], Causes], receivers: list[str]
-) -> Causes:
-    """Those of the receivers whose pools can be read. Damage goes to the status's problems."""
-    try:
-        with naming_damage(context.node.path):
-            return find(receivers)
-    except DamagedStore as error:
-        status.note_damage(error)
-        others = [name for name in receivers if context.pool(name).path != error.path]
-        return readable_causes(context, status, find, others) if others != receivers else Causes([], 0, False)
+    more = found.total - len(found.largest)
+    return "\n".join(lines + [f"  ... and {more:,} more."] * bool(more))
 
 
 def show_causes(context: NodeContext, app: str, receivers: list[str], *, exact: bool, as_json: bool) -> None:
-    status = StatusReader(context.app).inspect()
-    causes, total, _ = found = readable_causes(
-        context, status, partial(Why(context, app).causes, exact=exact), receivers
-    )
+    status, causes, verdict = found = diagnose(context, app, _CAUSES, only=receivers, exact=exact)
     if as_json:
-        say_json({"causes": [cause.as_json() for cause in causes], "total": total, "problems": status.problems})
-        return
-    notes = list(status.problems)
-    for name in receivers:
-        receiver = status.receivers[name]
-        if held := sum(
-            counts["queued"] for kind, counts in receiver.classes.items() if receiver.summary.is_paused(kind)
-        ):
-            notes.append(
-                f"{name} is paused and holds {counted(held, 'message')}. To clear it: restante resume {app} --at {name}"
-            )
-    if not status.is_running and (queued := status.total("queued", "registered")):
-        notes.append(f"The cluster is not running, and holds {counted(queued, 'queued message')}.")
-    say("\n".join([*notes, *[causes_text(found)] * bool(causes)]) or "Nothing is stuck.")
+        say_json({**found.as_json(), "total": causes.total})
+    else:
+        say("\n".join([verdict.sentence, *status.problems, *[causes_text(causes)] * bool(causes.largest)]))
 
 
 def show_object(
@@ -66,7 +41,7 @@ def show_object(
         raise UsageError(f"Give the key of the {name} too, as in `restante why {app} {name} 42`.")
     keys = parse_key(context.codecs[name], key)
     with naming_damage(context.node.path):
-        findings = Why(context, app).about(name, keys, receivers)
+        findings = Why(context, app, RowFinder(context)).about(name, keys, receivers)
     if as_json:
         say_json({"findings": [finding.as_json() for finding in findings]})
         return

@@ -88,8 +88,9 @@ class Work(NamedTuple):
 @dataclass
 class Tally:
     copied: Counter[str] = field(default_factory=Counter)  # by table: the rows that this command has brought
-    done: int = 0  # also those that were there
-    left: int = 0  # an estimate
+    done: Counter[str] = field(default_factory=Counter)  # also those that were there
+    left: Counter[str] = field(default_factory=Counter)  # an estimate
+    parts: Counter[str] = field(default_factory=Counter)  # that are left
     unsure: set[str] = field(default_factory=set)  # the tables that may differ from the snapshot's
 
 
@@ -111,9 +112,10 @@ class Filling:
         schedule = Schedule(parts, parents, checked)
         for part, rows in crew.deal(lanes, Copier.copy, schedule.take):
             schedule.finish(part)
-            tally.left -= part.rows
+            tally.left[part.table] -= part.rows
+            tally.parts[part.table] -= 1
             tally.copied[part.table] += rows or 0
-            tally.done += rows or 0
+            tally.done[part.table] += rows or 0
             if rows is None:
                 tally.unsure.add(part.table)
         doubtful = [name for name in self._work.resumed if name not in tally.unsure]
@@ -151,8 +153,13 @@ class Filling:
             done = (part.span for part in finished.get(self._sql[name], ()))
             # A row may refer to any other of its table, which then has to be in the same transaction.
             parts += planning.parts_of(name, extent, done, is_whole=name in checked[name])
-        self._tally.done = sum(part.rows for sql in self._sql.values() for part in finished.get(sql, ()))
-        self._tally.left = sum(part.rows for part in parts)
+        tally = self._tally
+        tally.done = Counter(
+            {name: sum(part.rows for part in finished.get(sql, ())) for name, sql in self._sql.items()}
+        )
+        tally.left, tally.parts = Counter(), Counter(part.table for part in parts)
+        for part in parts:
+            tally.left[part.table] += part.rows
         return parts
 
     def _join(self, snapshot: str, jobs: int) -> list[int]:

@@ -6,7 +6,7 @@ messages. So a part is simply given up when anything is wrong with it.
 
 import os
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from restante.connectors.sql.bulk.journal import Journal, journals_about
 from restante.connectors.sql.bulk.restoring import Restorer
 from restante.runtime.faults.logs import log
 from restante.runtime.operations.drain import PATIENCE
-from restante.runtime.store.node import CopyState
+from restante.runtime.store.node import CopyState, TableCopy
 from restante.syncing import mirror
 from restante.syncing.filling import Crew, Filling, Tally, Work, restore
 from restante.syncing.handover import Handover, Outcome
@@ -147,7 +147,8 @@ class FirstCopy:
         copier = Copier((source, target), journal, tables, survey.ours, is_followed=spec.follows)
         self._disconnect(survey, writer)
         with forked(copier, self._workers) as forks, showing() as show:
-            crew = Crew(forks, _Ticker(tally, show, handover))
+            classes = {name: mapping.message_class.name for name, mapping in mappings.items()}
+            crew = Crew(forks, _Ticker(tally, show, handover, classes))
             work = Work(tables, [name for name in made if name in tables], begun & tables.keys())
             Filling(crew, journal, work, tally).run(shares_snapshot=shares_snapshot)
         if spec.follows or tally.unsure:
@@ -199,17 +200,26 @@ class FirstCopy:
 
 
 class _Ticker:
-    def __init__(self, tally: Tally, show: Show, handover: Handover) -> None:
-        self._tally, self._show, self._handover = tally, show, handover
+    def __init__(self, tally: Tally, show: Show, handover: Handover, classes: Mapping[str, str]) -> None:
+        """`classes` are by table."""
+        self._tally, self._show, self._handover, self._classes = tally, show, handover, classes
         self._stored, self._next_at = CopyState(), 0.0
 
     def __call__(self) -> None:
-        done, in_all = self._tally.done, self._tally.done + self._tally.left
+        tally = self._tally
+        done, in_all = tally.done.total(), tally.done.total() + tally.left.total()
         if not in_all:  # the tables are still being measured
             return
         self._show(done, in_all)
-        state = CopyState(rows_done=done, rows_in_all=in_all)
-        if state != self._stored and (now := time.monotonic()) > self._next_at:
+        if (now := time.monotonic()) < self._next_at:
+            return
+        tables = {
+            self._classes[name]: TableCopy(
+                rows, rows + tally.left[name] if tally.parts[name] or name in tally.unsure else None
+            )
+            for name, rows in tally.done.items()
+        }
+        if (state := CopyState(rows_done=done, rows_in_all=in_all, tables=tables)) != self._stored:
             self._handover.show(state)
             self._stored, self._next_at = state, now + _STATUS_SECONDS
 

@@ -89,7 +89,7 @@ class Publishing:
         with Spool(out.scratch_folder) as spool:
             try:
                 for drafts in self._drafts(out.drafter, codec, request, body, due):
-                    self._continue_trace(drafts, request.headers.get("traceparent"))
+                    self._continue_trace(drafts, request)
                     spool.add(drafts)
             except InvalidMessage as error:
                 raise _misfit(error, spool.count + error.position) from None
@@ -128,8 +128,8 @@ class Publishing:
             self._rewritten(codec.name, kind).note(texts, messages)
             yield drafter.drafts(messages, _ids(codec, id_field, messages) if id_field else None, due)
 
-    def _continue_trace(self, drafts: list[Draft], traceparent: str | None) -> None:
-        if traceparent and (origin := origin_of(traceparent)):
+    def _continue_trace(self, drafts: list[Draft], request: Request) -> None:
+        if origin := origin_of(request.headers):
             for draft in drafts:
                 marked = range(min(len(draft.frame), self._context.app.traces_per_second))
                 draft.frame.traces = dict.fromkeys(marked, origin)

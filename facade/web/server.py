@@ -2,11 +2,11 @@
 
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import uvicorn
 from starlette.applications import Starlette
@@ -15,29 +15,27 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from restante.actors.wiring import prepared_context
-from restante.runtime.operations.status import StatusReader
 from restante.runtime.publishing.publisher import Publisher
 from restante.runtime.stages.context import NodeContext
 from restante.topology.app import Topology
 from restante.topology.errors import RestanteError, UsageError, brief
 from restante.web import openapi, webhooks
-from restante.web.console import Console
+from restante.web.console import page
+from restante.web.console.api import Console
+from restante.web.monitoring import Monitoring
 from restante.web.publishing import Publishing
-from restante.web.replies import HEADERS, Refusal, answer, require
+from restante.web.replies import Refusal, answer, require
 from restante.web.tokens import Tokens
 
-_PAGES = {
-    "/": ("index.html", "text/html"),
-    "/console.js": ("console.js", "text/javascript"),
-    "/console.css": ("console.css", "text/css"),
-    "/icon.svg": ("icon.svg", "image/svg+xml"),
-}
 
+class Served(NamedTuple):
+    url: str
+    token: str  # the console's
 
-def _page(name: str, kind: str) -> Callable[[Request], Response]:
-    """Serves a static file of the console. It holds no data, so it needs no token."""
-    content = files("restante.web").joinpath("static", name).read_bytes()
-    return lambda request: Response(content, headers=HEADERS, media_type=kind)
+    @property
+    def link(self) -> str:
+        """The token is in the fragment, which a browser never sends."""
+        return f"{self.url}#token={quote(self.token, safe='')}"
 
 
 def _refused(request: Request, error: Exception) -> Response:
@@ -46,11 +44,12 @@ def _refused(request: Request, error: Exception) -> Response:
     return error.response()
 
 
-def application(context: NodeContext, tokens: Tokens, app_name: str, is_up: Callable[[], bool]) -> Starlette:
-    def ready(request: Request) -> Response:
-        is_ready = is_up() and not StatusReader(context.app).inspect().problems
-        return answer({"ready": is_ready}, 200 if is_ready else 503)
+def _crashed(request: Request, error: Exception) -> Response:
+    """The server logs the traceback. The error's text is kept back, since not every caller may see fields."""
+    return Refusal(500, f"The server has met an error ({type(error).__name__}); its log has the details.").response()
 
+
+def application(context: NodeContext, tokens: Tokens, console: Console) -> Starlette:
     def described(request: Request) -> Response:
         require(tokens, request, *tokens.owners)
         given = request.headers["Authorization"]
@@ -63,15 +62,14 @@ def application(context: NodeContext, tokens: Tokens, app_name: str, is_up: Call
     sources = context.app.sources.items()
     routes = [
         *Publishing(context, tokens).routes,
-        *Console(context, tokens, app_name).routes,
+        *console.routes,
+        *Monitoring(context, tokens).routes,
         Route("/openapi.json", described),
-        Route("/health", lambda request: answer({"alive": True})),
-        Route("/ready", ready),
-        *(Route(path, _page(*page)) for path, page in _PAGES.items()),
+        *page.routes(),
         *(route for name, source in sources for route in webhooks.routes_of(source, partial(publisher, name))),
     ]
     handlers: Any = dict.fromkeys((Refusal, RestanteError, ClientDisconnect), _refused)
-    return Starlette(routes=routes, exception_handlers=handlers)
+    return Starlette(routes=routes, exception_handlers=handlers | {Exception: _crashed})
 
 
 def _listen(address: str) -> socket.socket:
@@ -88,8 +86,7 @@ def _listen(address: str) -> socket.socket:
 
 
 @contextmanager
-def serving(app: Topology, address: str, app_name: str, is_up: Callable[[], bool]) -> Iterator[str]:
-    """Yields the console's link. Its token is in the fragment, which a browser never sends."""
+def serving(app: Topology, address: str, app_name: str) -> Iterator[Served]:
     with _listen(address) as listener:
         tokens = Tokens(context := prepared_context(app))
         options: Any = {
@@ -99,15 +96,22 @@ def serving(app: Topology, address: str, app_name: str, is_up: Callable[[], bool
             "lifespan": "off",
             "ws": "none",
         }
+        console, stop = Console(context, tokens, app_name), threading.Event()
         server = uvicorn.Server(
-            uvicorn.Config(application(context, tokens, app_name, is_up), timeout_graceful_shutdown=2, **options)
+            uvicorn.Config(application(context, tokens, console), timeout_graceful_shutdown=2, **options)
         )
         host, port = listener.getsockname()[:2]
-        link = f"http://{f'[{host}]' if ':' in host else host}:{port}/#token={tokens.of(None)}"
-        thread = threading.Thread(target=server.run, args=([listener],), name="restante http", daemon=True)
-        thread.start()
+        served = Served(f"http://{f'[{host}]' if ':' in host else host}:{port}/", tokens.of(None))
+        threads = [
+            threading.Thread(target=server.run, args=([listener],), name="restante http", daemon=True),
+            threading.Thread(target=console.keep_history, args=(stop,), name="restante history", daemon=True),
+        ]
+        for thread in threads:
+            thread.start()
         try:
-            yield link
+            yield served
         finally:
             server.should_exit = True
-            thread.join()
+            stop.set()
+            for thread in threads:
+                thread.join()

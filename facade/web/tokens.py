@@ -22,10 +22,12 @@ class Tokens:
     def __init__(self, context: NodeContext) -> None:
         self._context = context
         self.owners: list[str | None] = [None, *context.app.sources]
-        self._given = {owner: text for owner in self.owners if (text := os.environ.get(variable_of(owner)))}
+        self._given = {owner: text for owner in self.owners if (text := os.environ.get(variable_of(owner), "").strip())}
         for owner, text in self._given.items():
             if len(text) < _SHORTEST or list(self._given.values()).count(text) > 1:
                 raise UsageError(f"{variable_of(owner)} needs {_SHORTEST} characters or more, and a value of its own.")
+            if not (text.isascii() and text.isprintable()):
+                raise UsageError(f"{variable_of(owner)} has a character that no HTTP header can carry; use ASCII.")
 
     def _known(self, owner: str | None) -> str | None:
         with self._context.node.read() as txn:

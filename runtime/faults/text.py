@@ -34,3 +34,7 @@ def _named(error: BaseException) -> str:
 
 def error_trace(error: BaseException) -> str:
     return _clipped(safe(_clipped("".join(traceback.format_exception(error)), 32000)), 8000)
+
+
+def counted(count: int, noun: str, *, is_exact: bool = True) -> str:
+    return f"{'' if is_exact else 'about '}{count:,} {noun}{'' if count == 1 else 's'}"

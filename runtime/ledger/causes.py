@@ -1,13 +1,14 @@
 """Follows waiting messages to what holds them up."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from restante.runtime.ledger import deletes, waiters
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.parents import unmet
 from restante.runtime.ledger.records import Head, Kind
-from restante.runtime.ledger.transitions import BEHIND, FAILED, ORPHANED, PARKED, RETRYING, RUNNABLE, WAITING
+from restante.runtime.ledger.transitions import FAILED, NEEDS_OPERATOR, ORPHANED, PARKED, RETRYING, RUNNABLE, WAITING
 from restante.runtime.messages.frames import PUT
 from restante.runtime.messages.object_ids import ObjectId
 
@@ -19,6 +20,7 @@ class Cause(NamedTuple):
     object_id: ObjectId
     holds: int  # other messages
     is_exact: bool
+    stands_for: int  # messages like its own, by the sample; 0 if only those that wait for it were in that
 
 
 class Tracer:
@@ -68,45 +70,66 @@ class Tracer:
         self._roots.update(dict.fromkeys(path, root))
         return root
 
-    def causes(self, most: int, *, exact: bool = False) -> tuple[list[Cause], int]:
-        """The roots that hold the most, and how many roots were seen. A root that is on its way is no cause."""
-        ledger = self._ledger
-        stuck = sum(ledger.summary.count(name, WAITING, RETRYING, FAILED, ORPHANED) for name in ledger.summary.counts)
-        every = 1 if exact else max(1, stuck // SAMPLE)
-        weights: Counter[ObjectId] = Counter()
+    def roots(self, *, exact: bool = False) -> list[Cause]:
+        """What the unsettled messages come down to. Of very many, a sample is followed."""
+        ledger, names = self._ledger, self._ledger.summary.counts
+        stuck = sum(ledger.summary.count(name, WAITING, RETRYING, FAILED, ORPHANED) for name in names)
+        every, holds, sampled = interval(stuck, exact=exact), Counter[ObjectId](), set[ObjectId]()
+        self.has_sampled = every > 1
         for object_id, head in ledger.heads.items(every):
             if head.state not in RUNNABLE:
                 root = self.root(object_id)
-                weights[root] += every * ((root != object_id) + _behind(head))
-        roots = [(object_id, weight) for object_id, weight in weights.most_common() if not self._is_moving(object_id)]
-        found = [
-            Cause(object_id, weight, every == 1) for object_id, weight in roots[: most if every == 1 else 20 * most]
-        ]
-        if every > 1:
-            self.has_sampled = True
-            found = sorted(map(self._recounted, found), key=lambda cause: -cause.holds)[:most]
-        return found, len(roots)
+                holds[root] += every * ((root != object_id) + _behind(head))
+                sampled.add(object_id)
+        stands_for = dict.fromkeys(sampled, every)
+        if self.has_sampled and sum(ledger.summary.count(name, *NEEDS_OPERATOR) for name in names) <= SAMPLE:
+            for _, object_id in ledger.failed.items():  # the sample would miss most of them
+                stands_for[object_id] = 1
+                holds[self.root(object_id)] += 0
+        return [Cause(each, count, every == 1, stands_for.get(each, 0)) for each, count in holds.items()]
 
-    def _is_moving(self, object_id: ObjectId) -> bool:
-        head = self._ledger.heads.get(object_id)
-        return head is not None and head.state in (*RUNNABLE, BEHIND) and self._ledger.is_active(object_id.name)
+    def largest(self, causes: list[Cause], most: int) -> list[Cause]:
+        """Estimates are counted again, as far as that is quick."""
+        causes = sorted(causes, key=lambda cause: -cause.holds)
+        if self.has_sampled:
+            causes = sorted(map(self._recounted, causes[: 20 * most]), key=lambda cause: -cause.holds)
+        return causes[:most]
 
     def _recounted(self, cause: Cause) -> Cause:
-        ledger = self._ledger
         if cause.holds > self._budget:
             return cause
-        todo, seen, holds = [cause.object_id], {cause.object_id}, _behind(ledger.heads.get(cause.object_id))
+        holds, is_all = self._held_by([cause.object_id])
+        behind = _behind(self._ledger.heads.get(cause.object_id))
+        return cause._replace(holds=holds + behind, is_exact=True) if is_all else cause
+
+    def stranded_by(self, object_ids: Iterable[ObjectId]) -> tuple[int, bool]:
+        """The messages that would go on waiting if those of these objects were discarded, and whether that is all.
+
+        A later message of an object takes the place of the one that is discarded, and a delete's end frees its waiters.
+        """
+        ledger = self._ledger
+        awaited = (each for each in object_ids if each.name in ledger.summary.awaited and ledger.waiters.get(each))
+        heads = {each: ledger.heads.get(each) for each in awaited}
+        return self._held_by([each for each, head in heads.items() if not head or (head.op == PUT and not head.queue)])
+
+    def _held_by(self, roots: list[ObjectId]) -> tuple[int, bool]:
+        ledger, todo, seen, holds = self._ledger, list(roots), set(roots), 0
         while todo:
             parent = todo.pop()
             for child in waiters.of(ledger, parent):
-                if (budget := self._budget - 1) < 0:
-                    return cause
-                self._budget = budget
+                if not self._budget:
+                    return holds, False
+                self._budget -= 1
                 if child not in seen and self.blocker(child) == parent:
                     seen.add(child)
                     todo.append(child)
                     holds += 1 + _behind(ledger.heads.get(child))
-        return Cause(cause.object_id, holds, True)
+        return holds, True
+
+
+def interval(count: int, *, exact: bool) -> int:
+    """One in so many is looked at."""
+    return 1 if exact else max(1, count // SAMPLE)
 
 
 def _behind(head: Head | None) -> int:

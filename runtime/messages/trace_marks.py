@@ -7,15 +7,36 @@ import os
 import re
 import sys
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
+
+_SPAN_BYTES, MAX_STATE = 8, 512
 
 
 class Mark(NamedTuple):
     """The trace context that travels with a message."""
 
     trace: bytes  # empty if the publisher's own trace is not sampled
-    parent: bytes  # the publisher's span, if it had one
+    parent: bytes  # if the publisher had a span: its id, and then its tracestate, so that a mark keeps three parts
     began: int  # nanoseconds
+
+    @property
+    def span_id(self) -> bytes:
+        return self.parent[:_SPAN_BYTES]
+
+    @property
+    def state(self) -> bytes:
+        return self.parent[_SPAN_BYTES:]
+
+
+def _state(header: str) -> bytes:
+    """The first entries of a tracestate that fit the length which the standard asks everyone to pass on."""
+    text = header if len(header) <= MAX_STATE else header[: MAX_STATE + 1].rpartition(",")[0]
+    return text.encode() if text.isascii() else b""
+
+
+def _text(header: object) -> str:
+    return header.decode("latin-1") if isinstance(header, bytes) else header if isinstance(header, str) else ""
 
 
 def current_origin() -> Mark | None:
@@ -23,17 +44,20 @@ def current_origin() -> Mark | None:
     api = sys.modules.get("opentelemetry.trace")
     if api is None or not (span := api.get_current_span().get_span_context()).is_valid:
         return None
-    return Mark(span.trace_id.to_bytes(16) * span.trace_flags.sampled, span.span_id.to_bytes(8), time.time_ns())
+    parent = span.span_id.to_bytes(_SPAN_BYTES) + _state(span.trace_state.to_header())
+    return Mark(span.trace_id.to_bytes(16) * span.trace_flags.sampled, parent, time.time_ns())
 
 
-def origin_of(traceparent: object) -> Mark | None:
-    """From a W3C header. One that is malformed is ignored, as the standard asks."""
-    text = traceparent.decode("latin-1") if isinstance(traceparent, bytes) else str(traceparent)
+def origin_of(headers: Mapping[str, object] | None) -> Mark | None:
+    """From the W3C headers. A traceparent that is malformed is ignored, as the standard asks."""
+    if not headers or not (text := _text(headers.get("traceparent"))):
+        return None
     if not (
         parts := re.match(r"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})", text)
     ):
         return None
-    return Mark(bytes.fromhex(parts[1]) * (int(parts[3], 16) & 1), bytes.fromhex(parts[2]), time.time_ns())
+    parent = bytes.fromhex(parts[2]) + _state(_text(headers.get("tracestate")))
+    return Mark(bytes.fromhex(parts[1]) * (int(parts[3], 16) & 1), parent, time.time_ns())
 
 
 def chosen(origins: dict[int, Mark], count: int, most: int, now: float) -> dict[int, Mark]:

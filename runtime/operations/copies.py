@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
-from restante.runtime.store.node import CopyState, FeedState
+from restante.runtime.store.node import CopyState, FeedState, TableCopy
 
 _FRESH_SECONDS = 15.0  # an idle feed says more often than this that it is current
 _SET_ASIDE = ("failed", "retrying", "waiting")
@@ -19,6 +20,10 @@ class CopyStatus:
     consistent: bool | None  # None unless it is a following sync
     inconsistency: str | None
     retained_bytes: int | None
+    tables: dict[str, TableCopy]  # by class, only during the first copy; one that has not begun may be absent
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "tables"}
 
 
 def copy_status(
@@ -56,4 +61,5 @@ def copy_status(
         consistent=None if reason is None else not reason,
         inconsistency=reason or None,
         retained_bytes=state.retained_bytes,
+        tables={name: TableCopy(*each) for name, each in state.tables.items()},
     )

@@ -1,5 +1,6 @@
 """Keys as people and programs write them on the command line and in URLs."""
 
+import ast
 import base64
 import json
 from collections.abc import Sequence
@@ -13,21 +14,39 @@ import msgspec
 from restante.runtime.messages.codec import Codec
 from restante.runtime.messages.deletions import as_made
 from restante.runtime.messages.frames import Key
-from restante.runtime.messages.keys import keys_of
+from restante.runtime.messages.keys import MAX_KEY_BYTES, keys_of
 from restante.topology.errors import InvalidMessage, UsageError, brief
 
 
 def parse_key(codec: Codec, text: str) -> list[Key]:
-    """The keys that a person may mean: 42, ALFKI, 7,2 or ["a,b", 2]. A field of no fixed type has several readings."""
-    names = codec.declared.key
-    try:
-        parts = [text] if len(names) == 1 else json.loads(text) if text.startswith("[") else text.split(",")
-    except ValueError:
-        parts = []
-    readings = [_readings(codec, name, part) for name, part in zip(names, parts)]
-    if len(parts) != len(names) or not all(readings):
-        raise UsageError(f"{brief(text)} is no key of {codec.name}; give {','.join(names)}.")
-    return [keys_of("The key", [[part] for part in key])[0] for key in product(*readings)]
+    """The keys that a person may mean, the most literal first. A field of no fixed type has several readings.
+
+    It takes 42, ALFKI, 7,2 and ["a,b", 2], and also the spelling of a title, ('a,b', 2).
+    """
+    names, keys = codec.declared.key, list[Key]()
+    for parts in _spellings(text, len(names)):
+        readings = [_readings(codec, name, part, may_be_bytes=True) for name, part in zip(names, parts)]
+        with suppress(InvalidMessage):
+            keys += [keys_of("The key", [[part] for part in key])[0] for key in product(*readings)]
+    if not keys:
+        example = f", or {json.dumps(names)} if a part has a comma" * (len(names) > 1)
+        raise UsageError(f"{brief(text)} is no key of {codec.name}; give {','.join(names)}{example}.")
+    return list(dict.fromkeys(keys))
+
+
+def _spellings(text: str, size: int) -> list[Sequence[Any]]:
+    """The ways to take a text for so many parts."""
+    bare = [text] if size == 1 else text.split(",")
+    found: list[Sequence[Any]] = [bare, [part.strip() for part in bare]]
+    if size > 1 and text.startswith("["):
+        with suppress(ValueError, RecursionError):
+            found = [json.loads(text)]
+    if text.lstrip().startswith(("(", "'", '"', "b'", 'b"')) and len(text) < 8 * MAX_KEY_BYTES:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = ast.literal_eval(text.strip())
+            if size == 1 or isinstance(value, tuple):
+                found = [*found, [value]] if size == 1 else [value]
+    return [parts for parts in found if len(parts) == size]
 
 
 def key_to_delete(codec: Codec, text: str) -> Any:
@@ -66,12 +85,14 @@ def _is_loose(codec: Codec, attribute: str) -> bool:
     return Any in kinds or len(kinds) > 1
 
 
-def _readings(codec: Codec, attribute: str, part: Any) -> list[Any]:
+def _readings(codec: Codec, attribute: str, part: Any, *, may_be_bytes: bool = False) -> list[Any]:
     field = codec.fields[attribute]
     guesses = [part]
     if isinstance(part, str) and _is_loose(codec, attribute):
         with suppress(msgspec.DecodeError):
             guesses.insert(0, msgspec.json.decode(part, type=int | float))
+        with suppress(ValueError):
+            guesses += [base64.b64decode(part, validate=True)] if may_be_bytes and part else []
     readings = []
     for guess in guesses:
         try:

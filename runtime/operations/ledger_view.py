@@ -1,6 +1,6 @@
 """A look at a receiver's ledger and frames from outside its actor. It sees the last commit and blocks nobody."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.records import Head, frame_number_of
 from restante.runtime.messages.frames import FrameView, Key
+from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.packing import named_row, pack
 from restante.runtime.messages.reading import read_messages
 from restante.runtime.stages.context import NodeContext
@@ -56,25 +57,38 @@ class LedgerView:
         is_current = codec is not None and frame.label.revision == codec.declared.revision
         return None if isinstance(row, Exception) else Payload(named_row(frame.label.fields, row), is_current)
 
-    def queued_sources(self, name: str, key: Key) -> list[str]:
-        """The source of each of an object's messages that the ledger has not admitted yet."""
-        txn, found = self.txn, []
+    def unadmitted(self, object_ids: Iterable[ObjectId]) -> set[ObjectId]:
+        """Those that have a message which is on its way to the ledger."""
+        wanted: dict[str, dict[Key, list[ObjectId]]] = {}
+        for object_id in object_ids:
+            wanted.setdefault(object_id.name, {}).setdefault(object_id.key, []).append(object_id)
+        return {
+            object_id
+            for source, name, txn, frames, frame_key in (self._unadmitted_frames(wanted) if wanted else ())
+            for key in _keys_among(txn, frames, frame_key, wanted[name])
+            for object_id in wanted[name][key]
+            if object_id.source in (None, source)
+        }
+
+    def _unadmitted_frames(self, names: Container[str]) -> Iterator[tuple[str, str, Txn, Blobs, object]]:
+        """Each with its source and class."""
         with naming_damage(self._context.node.path), self._context.node.read(buffers=True) as upstream:
             for each in node.backlogs(upstream, self._context.layout.routes):
-                for entry in each.entries if (each.receiver, each.name) == (self.receiver, name) else ():
-                    found += [each.source] * _count(upstream, node.FRAMES, (each.source, name, entry.number), key)
-        for source, own in local_pool.ARRIVALS.totals(txn):
-            for entry in local_pool.ARRIVALS.entries(txn, (source, own)) if own == name else ():
-                found += [source] * _count(txn, local_pool.FRAMES, entry.number, key)
-        return found
+                for entry in each.entries if each.receiver == self.receiver and each.name in names else ():
+                    yield each.source, each.name, upstream, node.FRAMES, (each.source, each.name, entry.number)
+        for source, name in local_pool.ARRIVALS.totals(self.txn):
+            for entry in local_pool.ARRIVALS.entries(self.txn, (source, name)) if name in names else ():
+                yield source, name, self.txn, local_pool.FRAMES, entry.number
 
 
-def _count(txn: Txn, frames: Blobs, frame_key: object, key: Key) -> int:
+def _keys_among(txn: Txn, frames: Blobs, frame_key: object, keys: Mapping[Key, object]) -> set[Key]:
     try:
         frame = FrameView(frames.get(txn, frame_key))
-        return frame.index.keys.count(key) if pack(key) in frame.packed_index else 0
+        if len(keys) == 1 and pack(*keys) not in frame.packed_index:  # which spares unpacking it
+            return set()
+        return keys.keys() & frame.index.keys
     except DamagedRecord:
-        return 0
+        return set()
 
 
 @contextmanager

@@ -11,7 +11,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 import msgspec
@@ -19,11 +18,12 @@ import msgspec
 from restante.runtime.ledger import admission, commands
 from restante.runtime.ledger.commands import Command
 from restante.runtime.ledger.records import FailureRecord, Head, MessageRef, frame_number_of
-from restante.runtime.ledger.transitions import RUNNABLE
+from restante.runtime.ledger.transitions import NEEDS_OPERATOR, RUNNABLE
 from restante.runtime.messages.frames import DELETE, FILTERED, Key, Version
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.packing import masked, pack
 from restante.runtime.messages.scales import is_older
+from restante.runtime.operations import action_log
 from restante.runtime.operations.at_source import DONE, AtSource, Shown
 from restante.runtime.operations.key_text import key_text, parse_key
 from restante.runtime.operations.ledger_view import LedgerView, view
@@ -59,7 +59,7 @@ class Selection:
             self.name in (None, object_id.name)
             and (self.keys is None or object_id.key in self.keys)
             and (self.error or "").casefold() in record.error.casefold()
-            and (self.ids is None or _id(endpoint, object_id, number) in self.ids)
+            and (self.ids is None or failure_id(endpoint, object_id, number) in self.ids)
         )
 
 
@@ -87,7 +87,7 @@ def selection_of(
     return Selection(context.app.endpoint_names(at), name, keys, error, source, None if ids is None else set(ids))
 
 
-def _id(endpoint: str, object_id: ObjectId, number: int) -> str:
+def failure_id(endpoint: str, object_id: ObjectId, number: int) -> str:
     return hashlib.blake2b(pack((endpoint, object_id, number)), digest_size=8).hexdigest()
 
 
@@ -133,7 +133,7 @@ class Failure:
 
 def _failure(endpoint: str, object_id: ObjectId, number: int, record: FailureRecord, state: str = "failed") -> Failure:
     return Failure(
-        id=_id(endpoint, object_id, number),
+        id=failure_id(endpoint, object_id, number),
         place=endpoint,
         name=object_id.name,
         key=key_text(object_id.key),
@@ -208,6 +208,28 @@ class Review:
             ):
                 yield object_id, head
 
+    def standing(self, messages: Iterable[tuple[str, ObjectId, int]]) -> list[Failure]:
+        """Those that are still failed, of some that were. Each is given by its place, its object and its number."""
+        by_place: dict[str, list[tuple[ObjectId, int]]] = defaultdict(list)
+        for place, object_id, number in messages:
+            by_place[place].append((object_id, number))
+        found: list[Failure] = []
+        for place, own in by_place.items():
+            if place in self._context.app.sources:
+                with self._context.node.read() as txn:
+                    for object_id, number in own:
+                        record = unformed.get(txn, Address(place, object_id.name, object_id.key))
+                        if record and record.position == number:
+                            found.append(failure := _failure(place, object_id, number, FailureRecord()))
+                            failure.is_at_source = True
+            if place in self._context.app.receivers:
+                with view(self._context, place) as seen:
+                    for object_id, number in own:
+                        head = seen.ledger.heads.get(object_id)
+                        if head and head.message_id == number and head.state in NEEDS_OPERATOR:
+                            found.append(_failure(place, object_id, number, FailureRecord()))
+        return found
+
     def chosen(self, selection: Selection, *, payloads: bool = False) -> list[Failure]:
         """The messages to act on. A class and a key that name several objects are refused."""
         found = list(self.failures(selection, payloads=payloads))
@@ -242,20 +264,20 @@ class Review:
         return outcomes
 
     def _record_on(self, verb: str, failures: Sequence[Failure], **details: Any) -> None:
-        endpoints, first = list(dict.fromkeys(each.place for each in failures)), failures[:100]
+        endpoints, first = list(dict.fromkeys(each.place for each in failures)), failures[: action_log.MOST_NAMED]
         titles, ids = [each.title for each in first], [each.id for each in first]
         self.record(verb, endpoints, count=len(failures), objects=titles, ids=ids, **details)
 
-    def edit(self, failure: Failure, message: Any, *, force: bool = False) -> Counter[str]:
+    def edit(self, failure: Failure, message: Any, fields: Iterable[str] = (), *, force: bool = False) -> Counter[str]:
         """Puts another message of the same object in a failed one's stead, and retries it.
 
-        For what a decoder has rejected, `message` is the new body.
+        For what a decoder has rejected, `message` is the new body. `fields` are those that were set, for the log.
         """
         context, receiver = self._context, failure.place
         if failure.body is not None:
             if not (outcomes := AtSource(context, force=force).edit(failure.shown, message)):
                 raise UsageError(f"{failure.title} has been settled meanwhile.")
-            self._record_on(commands.EDIT, [failure], before=failure.body)
+            self._record_on(commands.EDIT, [failure], fields=list(fields))
             return outcomes
         if failure.is_at_source or failure.is_delete:
             raise UsageError(f"{failure.title} has no stored fields to edit; retry or discard it.")
@@ -273,7 +295,7 @@ class Review:
                 )
             frame.numbers = [0]
             (parents,) = admission.parents(seen.ledger.plan, frame.parents, frame.label.source, 1)
-        self._record_on(commands.EDIT, [failure], before=failure.payload)
+        self._record_on(commands.EDIT, [failure], fields=list(fields))
         parents = tuple(parent for parent in parents if parent != failure.object_id)
         self.order(receiver, [commands.Edit(failure.object_id, failure.number, frame.encode(), parents)])
         return Counter([DONE])
@@ -319,9 +341,7 @@ class Review:
 
     def actions(self, most: int) -> list[dict[str, Any]]:
         """The newest, oldest first."""
-        with self._context.node.read() as txn:
-            skipped = max(0, node.ACTIONS.totals(txn).get("", 0) - most)
-            return [entry.value for entry in islice(node.ACTIONS.entries(txn, ""), skipped, None)]
+        return action_log.newest(self._context, most)[0]
 
 
 def _has_version(seen: LedgerView, message_id: int, version: Version | None) -> bool:

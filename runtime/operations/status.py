@@ -133,12 +133,19 @@ class Status:
                 if end.summary.paused
             },
             "nodes": {name: vars(peer) for name, peer in self.peers.items()},
-            "copies": {name: vars(copy) for name, copy in self.copies.items()},
+            "copies": {name: copy.as_json() for name, copy in self.copies.items()},
             "scheduled": [each.as_json() for each in self.schedules],
             "calendars": [each.as_json() for each in self.calendars],
             "running": self.is_running,
             "problems": self.problems,
         }
+
+
+def receiver_problems(name: str, summary: Summary) -> Iterator[str]:
+    if summary.halt:
+        yield f"Receiver {name!r} is halted. {summary.halt} {HALT_ADVICE}"
+    if summary.outage:
+        yield f"Receiver {name!r} is waiting for its target: {summary.outage}"
 
 
 def _note_unrouted(status: Status, source: str, name: str, count: int, kind: str = "") -> None:
@@ -393,7 +400,4 @@ class StatusReader:
         if name in self._app.receivers:
             unseen = local_pool.newest_id(txn) != summary.seen_id
             receiver.is_moving = summary.busy or unseen
-        if summary.halt:
-            status.problems.append(f"Receiver {name!r} is halted. {summary.halt} {HALT_ADVICE}")
-        if summary.outage:
-            status.problems.append(f"Receiver {name!r} is waiting for its target: {summary.outage}")
+        status.problems += receiver_problems(name, summary)

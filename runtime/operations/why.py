@@ -1,22 +1,32 @@
-"""Answers "why has this not arrived?", for one object or for all that is stuck."""
+"""Answers "why has this not arrived?" for one object."""
 
 import shlex
-from dataclasses import dataclass, field
-from itertools import islice, starmap
-from typing import Any, NamedTuple
+from itertools import islice
 
 from restante.runtime.ledger import asking, filtered_parents, lateness, waiters
 from restante.runtime.ledger.causes import Tracer
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.records import FOUND, Answer, Head, Kind
-from restante.runtime.ledger.transitions import APPLIED, FILTERED_OUT, NEEDS_OPERATOR, ORPHANED, RUNNABLE
+from restante.runtime.ledger.transitions import (
+    APPLIED,
+    DISCARDED,
+    FILTERED_OUT,
+    LOST,
+    NEEDS_OPERATOR,
+    ORPHANED,
+    RUNNABLE,
+)
 from restante.runtime.messages.frames import DELETE, FILTERED, PUT, Key
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.scales import version_text
+from restante.runtime.operations import action_log
+from restante.runtime.operations.findings import Finding, arguments, finding_of
 from restante.runtime.operations.key_text import key_text
 from restante.runtime.operations.ledger_view import LedgerView, view
+from restante.runtime.operations.rows import RowFinder
 from restante.runtime.operations.schedule_status import Fate, fates
 from restante.runtime.operations.status import UNSETTLED
+from restante.runtime.operations.time_text import time_text
 from restante.runtime.scheduling.pool import KeyLane
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import node, registered_keys, unformed
@@ -24,50 +34,12 @@ from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.unformed import Address, SourceFailure
 
 _LONGEST_CHAIN = 20
+_NEVER = "has never arrived"
 _PRECEDENCE = {**dict.fromkeys(("registered", *UNSETTLED), 0), "scheduled": 1}  # any other state comes after these
 
 
-@dataclass
-class Finding:
-    """Where one object stands at one receiver, or at its source."""
-
-    place: str  # the receiver or the source
-    name: str
-    key: str
-    title: str
-    state: str  # a message's state, that of a `Fate`, or "missing", "unknown" or "registered"
-    text: str  # completes a sentence that begins with the title
-    remedy: str = ""
-    holds: int = 0  # other messages
-    is_exact: bool = True
-    chain: list["Finding"] = field(default_factory=list)  # what it waits for, down to the root
-
-    @property
-    def sentence(self) -> str:
-        text = f"{self.title} {self.text}".rstrip(".")
-        held = f"{'' if self.is_exact else 'about '}{self.holds:,} message{'s' * (self.holds != 1)}"
-        if not self.holds:
-            return f"{text}."
-        is_plain = self.state == "missing" and ":" not in self.text
-        return f"{text} and holds {held}." if is_plain else f"{text}. It holds {held}."
-
-    def as_json(self) -> dict[str, Any]:
-        return {**vars(self), "sentence": self.sentence, "chain": [link.as_json() for link in self.chain]}
-
-
-class Causes(NamedTuple):
-    largest: list[Finding]
-    total: int  # that were seen
-    is_sampled: bool
-
-
-def _finding(endpoint: str, object_id: ObjectId, state: str = "", text: str = "") -> Finding:
-    return Finding(endpoint, object_id.name, key_text(object_id.key), object_id.title, state, text)
-
-
 def _arguments(options: list[str], object_id: ObjectId) -> str:
-    words = [object_id.name, key_text(object_id.key)]
-    return shlex.join([*options, *["--"] * any(word.startswith("-") for word in words), *words])
+    return arguments(options, object_id.name, key_text(object_id.key))
 
 
 def _is_registered(txn: Txn, lane: KeyLane, key: Key) -> bool:
@@ -109,16 +81,31 @@ def _describe_version(ledger: Ledger, object_id: ObjectId, finding: Finding) -> 
             finding.text = "is left out by the route's filter"
         elif last.state is APPLIED and not plan.remembered:
             finding.state, finding.text = "applied", "is applied"
-    if finding.state == "missing" and finding.text.startswith("has never"):
+    if finding.state == "missing" and finding.text.startswith(_NEVER):
         finding.text += ", or was discarded"
     if version is not None:
         least = version_text(plan.scale, version)
         finding.text = f"{finding.text.rstrip('.')} (a message whose {plan.scale.field} is before {least} is too late)"
 
 
+def _describe_row(finding: Finding, has_row: bool | str) -> None:
+    _, bracket, remark = finding.text.partition(" (")
+    if isinstance(has_row, str):
+        finding.text += f" (its table could not be asked: {has_row})"
+    elif has_row and finding.state == "unknown":
+        finding.state, finding.text = "applied", f"is in the table, and has no unsettled message{bracket}{remark}"
+    elif has_row is False and finding.state == "applied":
+        finding.state, finding.text = "missing", "was applied, and its row has since gone from the table"
+    elif has_row is False:
+        finding.state, finding.text = "absent", f"is not in the table, and has no unsettled message{bracket}{remark}"
+
+
 class Why:
-    def __init__(self, context: NodeContext, app_name: str = "APP") -> None:
+    def __init__(self, context: NodeContext, app_name: str = "APP", rows: RowFinder | None = None) -> None:
+        """With `rows`, a table is asked for the row of an object that has no unsettled message."""
         self._context = context
+        self._rows = rows
+        self._discards: action_log.Discards | None = None
         self._app = shlex.quote(app_name)
 
     def _command(self, verb: str, object_id: ObjectId, endpoint: str) -> str:
@@ -128,52 +115,46 @@ class Why:
     def about(self, name: str, keys: list[Key], receivers: list[str]) -> list[Finding]:
         """`keys` are the readings of one key. The first finding is of the message that is next to be applied."""
         findings = [finding for key in keys for finding in self._at_sources(name, key)]
+        at_receivers: dict[str, list[Finding]] = {}
         for receiver in receivers:
             if not (sources := self._context.layout.sources_of(receiver, name)):
                 continue
             scopes = sources if self._context.app.classes[name].scope == "source" else [None]
             with view(self._context, receiver) as seen:
                 tracer = Tracer(seen.ledger)
-                all_ = [self._traced(seen, tracer, ObjectId.of(name, key, scope)) for key in keys for scope in scopes]
-            findings += [finding for finding in all_ if finding.state != "unknown"] or all_[:1]
+                object_ids = (ObjectId.of(name, key, scope) for key in keys for scope in scopes)
+                at_receivers[receiver] = [self._traced(seen, tracer, object_id) for object_id in object_ids]
+        self._ask_tables(name, keys, {each: own for each, own in at_receivers.items() if len(own) == len(keys)})
+        for own in at_receivers.values():
+            findings += [finding for finding in own if finding.state not in ("unknown", "absent")] or own[:1]
         later = [
-            _finding(fate.source, ObjectId.of(name, key), fate.state, fate.text)
+            finding_of(fate.source, ObjectId.of(name, key), fate.state, fate.text)
             for key in keys
             for fate in self._fates(list(self._context.app.sources), name, key)
         ]
         return sorted([*findings, *later], key=lambda each: _PRECEDENCE.get(each.state, 2))
+
+    def _ask_tables(self, name: str, keys: list[Key], findings: dict[str, list[Finding]]) -> None:
+        """`findings` has one for each key at each receiver."""
+        settled = [each for each, own in findings.items() if all(one.state in ("unknown", "applied") for one in own)]
+        for receiver, rows in self._rows.find(settled, name, keys).items() if self._rows else ():
+            for key, finding in zip(keys, findings[receiver]):
+                _describe_row(finding, rows if isinstance(rows, str) else key in rows)
 
     def _fates(self, sources: list[str], name: str, key: Key) -> list[Fate]:
         with self._context.node.read() as txn:
             return fates(txn, sources, name, key)
 
     def _traced(self, seen: LedgerView, tracer: Tracer, object_id: ObjectId) -> Finding:
-        finding, chain = self._describe(seen, tracer, object_id, search=True), tracer.chain(object_id)[1:]
+        finding, chain = self.describe(seen, tracer, object_id, search=True), tracer.chain(object_id)[1:]
         if len(chain) > _LONGEST_CHAIN:
             finding.text += f" (the chain has {len(chain):,} links; the middle is left out)"
             del chain[_LONGEST_CHAIN // 2 : -_LONGEST_CHAIN // 2]
-        finding.chain = [self._describe(seen, tracer, link, search=link is chain[-1]) for link in chain]
+        finding.chain = [self.describe(seen, tracer, link, search=link is chain[-1]) for link in chain]
         return finding
 
-    def causes(self, receivers: list[str], most: int = 20, *, exact: bool = False) -> Causes:
-        """The root causes that hold the most messages."""
-        findings: list[Finding] = []
-        is_sampled = False
-        with self._context.node.read() as txn:
-            total = node.UNFORMED.count(txn)
-            findings += starmap(self._unformed, islice(unformed.items(txn), most))
-        for receiver in receivers:
-            with view(self._context, receiver) as seen:
-                tracer = Tracer(seen.ledger)
-                causes, count = tracer.causes(most, exact=exact)
-                total, is_sampled = total + count, is_sampled or tracer.has_sampled
-                for cause in causes:
-                    findings.append(finding := self._describe(seen, tracer, cause.object_id, search=False))
-                    finding.holds, finding.is_exact = cause.holds, cause.is_exact
-        return Causes(sorted(findings, key=lambda finding: -finding.holds)[:most], total, is_sampled)
-
-    def _unformed(self, address: Address, failure: SourceFailure) -> Finding:
-        finding = _finding(address.source, address.object_id, "failed", f"could not be formed: {failure.error}")
+    def unformed(self, address: Address, failure: SourceFailure) -> Finding:
+        finding = finding_of(address.source, address.object_id, "failed", f"could not be formed: {failure.error}")
         finding.remedy = self._command("retry", address.object_id, address.source)
         return finding
 
@@ -186,15 +167,15 @@ class Why:
                 if found := next((lane for lane in own if _is_registered(txn, lane, key)), None):
                     how = f"is asked for by {found.only!r}" if found.is_requested else "is registered"
                     findings.append(
-                        _finding(source, address.object_id, "registered", f"{how}, and waits for its former")
+                        finding_of(source, address.object_id, "registered", f"{how}, and waits for its former")
                     )
                 elif failure := unformed.get(txn, address):
-                    findings.append(self._unformed(address, failure))
+                    findings.append(self.unformed(address, failure))
         return findings
 
-    def _describe(self, seen: LedgerView, tracer: Tracer, object_id: ObjectId, *, search: bool) -> Finding:
+    def describe(self, seen: LedgerView, tracer: Tracer, object_id: ObjectId, *, search: bool) -> Finding:
         """`search` also looks for it among the messages that are not admitted yet, which takes longer."""
-        finding = _finding(seen.receiver, object_id)
+        finding = finding_of(seen.receiver, object_id)
         if head := seen.ledger.heads.get(object_id):
             self._describe_head(seen, tracer, object_id, head, finding)
             if head.queue and search:
@@ -203,15 +184,30 @@ class Why:
             if head.state in NEEDS_OPERATOR:
                 _describe_version(seen.ledger, object_id, finding)
             return finding
-        sources = seen.queued_sources(object_id.name, object_id.key) if search else []
-        if any(object_id.source in (None, source) for source in sources):
+        if search and seen.unadmitted([object_id]):
             finding.state, finding.text = "queued", "is queued" + self._standstill(seen, finding)
         else:
             self._describe_settled(seen, object_id, finding)
             _describe_version(seen.ledger, object_id, finding)
             if finding.state == "missing":
                 self._describe_schedule(seen.receiver, object_id, finding)
+            if finding.state in ("missing", "unknown") and seen.ledger.present.get(object_id) is None:
+                self._describe_loss(seen, object_id, finding)
         return finding
+
+    def _describe_loss(self, seen: LedgerView, object_id: ObjectId, finding: Finding) -> None:
+        """The ledger keeps nothing of a message that was given up. Its counts and the log of actions tell."""
+        summary, name = seen.ledger.summary, object_id.name
+        places = [seen.receiver, *self._context.layout.sources_of(seen.receiver, name)]
+        self._discards = discards = self._discards or action_log.Discards(self._context)
+        is_awaited = finding.text.startswith(_NEVER)
+        if action := discards.of(object_id.title, places):
+            discard = f"a message of it was discarded by {action['by']} at {time_text(action['at'])}"
+            finding.text = f"is missing: {discard}" if is_awaited else f"{finding.text} ({discard})"
+        elif is_awaited and "discarded" not in finding.text:
+            may_be_discarded = summary.count(name, DISCARDED) and discards.has_unnamed(places)
+            others = ", or was discarded" * bool(may_be_discarded) + ", or was lost" * bool(summary.count(name, LOST))
+            finding.text = finding.text.replace(_NEVER, _NEVER + others, 1)
 
     def _describe_schedule(self, receiver: str, object_id: ObjectId, finding: Finding) -> None:
         """For an object that others wait for."""
@@ -241,7 +237,7 @@ class Why:
             finding.remedy = self._after_asking(seen, object_id)
         elif ledger.waiters.get(object_id):
             finding.state = "missing"
-            finding.text = "has never arrived" if known is None else "was applied, and has not changed since"
+            finding.text = _NEVER if known is None else "was applied, and has not changed since"
             if known is None and object_id.name in ledger.summary.counted:
                 finding.text += ", or has been deleted"
             if known is None and filtered_parents.may_be_forgotten(ledger, object_id):

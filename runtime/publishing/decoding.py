@@ -96,7 +96,7 @@ class Decoding:
                 raise InvalidMessage(_no_id(decoder))
         except BaseException as error:
             return rejected(received, calling.failure(error))
-        if (traceparent := (received.headers or {}).get("traceparent")) and (origin := origin_of(traceparent)):
+        if origin := origin_of(received.headers):
             for draft in drafts:
                 draft.frame.traces = dict.fromkeys(range(len(draft.frame)), origin)
         return Decoded(without_secrets(received), drafts)

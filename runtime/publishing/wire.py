@@ -21,7 +21,7 @@ from restante.runtime.messages.packing import pack, unpack_foreign
 from restante.runtime.messages.scales import value_of
 from restante.runtime.messages.shapes.models import Model
 from restante.runtime.messages.timing import checked_due
-from restante.runtime.messages.trace_marks import Mark
+from restante.runtime.messages.trace_marks import MAX_STATE, Mark
 from restante.runtime.publishing.calls import Call, Registration
 from restante.topology.classes import Deletion
 from restante.topology.errors import InvalidMessage, MessageTooLarge, UsageError, brief
@@ -38,6 +38,7 @@ class _Trace(msgspec.Struct, array_like=True):
     position: int
     trace: Annotated[bytes, msgspec.Meta(max_length=16)]
     parent: Annotated[bytes, msgspec.Meta(min_length=8, max_length=8)]
+    state: Annotated[bytes, msgspec.Meta(max_length=MAX_STATE)] = b""
 
 
 class _Part(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -77,7 +78,7 @@ class Refused(msgspec.Struct):
 def encode(topology: str, call: Call, outlines: Outlines) -> bytes:
     parts = list(map(_part_of, call.drafts))
     for name, keys, origin in call.registrations:
-        traces = [_Trace(0, origin.trace, origin.parent)] if origin else []
+        traces = [_Trace(0, origin.trace, origin.span_id, origin.state)] if origin else []
         for start in range(0, len(keys), MAX_MESSAGES):
             parts.append(_Part("register", name, list(map(pack, keys[start : start + MAX_MESSAGES])), None, traces))
     classes = {part.name: outlines(part.name) for part in parts}
@@ -93,7 +94,7 @@ def _part_of(draft: Draft) -> _Part:
     if isinstance(due := draft.timing, str):
         return _Part("cancel", frame.label.name, list(map(pack, frame.keys)))
     ids = list(draft.ids) if draft.ids and isinstance(draft.ids[0], str) else None  # the server makes those of `once`
-    traces = [_Trace(at, mark.trace, mark.parent) for at, mark in frame.traces.items()]
+    traces = [_Trace(at, mark.trace, mark.span_id, mark.state) for at, mark in frame.traces.items()]
     if frame.ops[0] == DELETE:
         versions = list(map(pack, frame.versions.versions)) if frame.versions else []
         return _Part("delete", frame.label.name, list(map(pack, frame.keys)), ids, traces, versions, due)
@@ -125,7 +126,7 @@ class Reader:
             if part.due is not None and part.op in ("register", "cancel"):
                 raise UsageError(f"The body is not one that a Publisher sends: a {part.op} has a due time.")
             marks = {
-                each.position: Mark(each.trace, each.parent, time.time_ns())
+                each.position: Mark(each.trace, each.parent + each.state, time.time_ns())
                 for each in part.traces
                 if len(each.trace) in (0, 16)
             }

@@ -117,6 +117,11 @@ class Backlog(NamedTuple):
     entries: Iterator[Entry]
 
 
+class TableCopy(NamedTuple):
+    rows_done: int
+    rows_in_all: int | None  # an estimate; None once all are read
+
+
 class CopyState(NamedTuple):
     """What `status` says of tables that are copied or followed."""
 
@@ -127,6 +132,7 @@ class CopyState(NamedTuple):
     as_of: float | None = None  # the target has all that the source had at this time
     is_current: bool = False  # and nothing has been seen to change since
     inconsistency: str | None = None  # for a sync: why the target may show a state that the source never had
+    tables: Mapping[str, Sequence[Any]] = {}  # by class, during the first copy: a TableCopy
 
 
 class FeedState(NamedTuple):

@@ -28,6 +28,8 @@ from restante.runtime.store.records import Entry
 from restante.runtime.store.schedule_records import records_of
 from restante.topology.app import Topology
 
+INTAKE_RESERVES = 2  # of disk, so that intake stops before the later stages do
+
 
 class Outbox:
     """Accepts one source's messages: drops duplicates, numbers the rest, and stores them as frames."""
@@ -50,7 +52,7 @@ class Outbox:
 
     def require_room(self, txn: Txn, size: int) -> None:
         self.node.require_same_file()
-        self.node.require_room(txn, size, self._max_bytes, reserves=2, counts_scheduled=self._counts_scheduled)
+        self.node.require_room(txn, size, self._max_bytes, INTAKE_RESERVES, counts_scheduled=self._counts_scheduled)
 
     @contextmanager
     def overdrawing(self) -> Iterator[None]:

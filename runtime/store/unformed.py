@@ -64,8 +64,8 @@ def get(txn: Txn, address: Address) -> SourceFailure | None:
     return _read(stored) if (stored := UNFORMED.get(txn, address)) else None
 
 
-def items(txn: Txn) -> Iterator[tuple[Address, SourceFailure]]:
-    return ((Address(*address), _read(stored)) for address, stored in UNFORMED.items(txn))
+def items(txn: Txn, every: int = 1) -> Iterator[tuple[Address, SourceFailure]]:
+    return ((Address(*address), _read(stored)) for address, stored in UNFORMED.items(txn, every))
 
 
 def put(txn: Txn, address: Address, failure: SourceFailure, now: float) -> None:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from restante.runtime.telemetry.recorder import Recorder
 
 TRACES, METRICS = "TRACES", "METRICS"
+_PROMETHEUS = "prometheus"  # its exporter would have every worker listen on one port; /metrics serves it instead
 
 
 def exporter_names(signal: str) -> list[str]:
@@ -19,7 +20,11 @@ def exporter_names(signal: str) -> list[str]:
         return []
     endpoint = variable("OTEL_EXPORTER_OTLP_ENDPOINT") or variable(f"OTEL_EXPORTER_OTLP_{signal}_ENDPOINT")
     names = variable(f"OTEL_{signal}_EXPORTER") or ("otlp" if endpoint else "none")
-    return [name.strip() for name in names.split(",") if name.strip() != "none"]
+    return [name.strip() for name in names.split(",") if name.strip() not in ("none", _PROMETHEUS)]
+
+
+def wants_prometheus() -> bool:
+    return _PROMETHEUS in os.environ.get("OTEL_METRICS_EXPORTER", "")
 
 
 def preload() -> None:

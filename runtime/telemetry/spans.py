@@ -23,7 +23,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import Decision, Sampler
 from opentelemetry.semconv._incubating.attributes import messaging_attributes as messaging
 from opentelemetry.semconv.attributes.error_attributes import ERROR_TYPE
-from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, TraceFlags
+from opentelemetry.trace import Link, NonRecordingSpan, Span, SpanContext, SpanKind, StatusCode, TraceFlags, TraceState
 
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.trace_marks import Mark
@@ -43,11 +43,16 @@ class Traced(NamedTuple):
         return int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest()) or 1
 
     def context(self, step: str, receiver: str = "") -> SpanContext:
-        return _context(self.mark.trace, self.span_id(step, receiver))
+        return _context(self.mark, self.span_id(step, receiver))
 
 
-def _context(trace_id: bytes, span_id: int) -> SpanContext:
-    return SpanContext(int.from_bytes(trace_id), span_id, True, TraceFlags(TraceFlags.SAMPLED))
+def _context(mark: Mark, span_id: int) -> SpanContext:
+    state = TraceState.from_header([mark.state.decode("latin-1")]) if mark.state else None
+    return SpanContext(int.from_bytes(mark.trace), span_id, True, TraceFlags(TraceFlags.SAMPLED), state)
+
+
+def _origin(mark: Mark) -> SpanContext | None:
+    return _context(mark, int.from_bytes(mark.span_id)) if mark.parent else None
 
 
 def _within(parent: SpanContext | None) -> Context:
@@ -73,8 +78,7 @@ class Spans:
 
     def is_sampled(self, mark: Mark) -> bool:
         """The standard samplers decide by the trace's id, so every process comes to the same answer."""
-        parent = _context(mark.trace, int.from_bytes(mark.parent)) if mark.parent else None
-        result = self._sampler.should_sample(_within(parent), int.from_bytes(mark.trace), CREATE)
+        result = self._sampler.should_sample(_within(_origin(mark)), int.from_bytes(mark.trace), CREATE)
         return result.decision is Decision.RECORD_AND_SAMPLE
 
     def start(
@@ -88,9 +92,9 @@ class Spans:
         is_root: bool = False,
         more: dict[str, Any] | None = None,
     ) -> Span:
-        trace_id, origin, name = traced.mark.trace, traced.mark.parent, traced.object_id.name
+        trace_id, name = traced.mark.trace, traced.object_id.name
         if step == CREATE or is_root:
-            parent = _context(trace_id, int.from_bytes(origin)) if origin else None
+            parent = _origin(traced.mark)
         else:
             parent = traced.context(RECEIVE, receiver) if step in (WAIT, PROCESS) else traced.context(CREATE)
         attributes = {

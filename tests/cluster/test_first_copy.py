@@ -18,7 +18,7 @@ from tests.cluster.test_exit_0_means_equal import dump
 from tests.cluster.test_follow import numbers
 from tests.cluster.test_sync import PAIRS, contents, foreign_keys, plainly
 from tests.servers import wait_until
-from tests.support import is_gone, kill, restante
+from tests.support import is_gone, kill, restante, url_of
 
 ROWS = 12_000
 SHOP = """
@@ -190,7 +190,7 @@ def test_progress_is_shown_and_a_signal_stops_all_processes(shop, held):
         assert restante("status", "sync", "--json")["running"] and "already running" in restante(
             *command(source, target), code=1
         )
-        with urllib.request.urlopen(re.search("Console: ([^#]*)", run.output)[1]) as reply:
+        with urllib.request.urlopen(url_of(run)) as reply:
             assert reply.status == 200
         run.wait_for("Copying: ")
         forks = run.descendants()

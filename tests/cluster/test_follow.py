@@ -16,7 +16,7 @@ import pytest
 from restante import Cluster, RestanteError
 from restante.cli import uninstall_run
 from restante.connectors.sql.capture.ways import Way
-from restante.runtime.operations.why import Why
+from restante.runtime.operations.root_causes import root_causes
 from restante.runtime.processes.loading import from_factory
 from restante.syncing.pair import Pair, topology_of
 from restante.testing import Harness
@@ -94,7 +94,7 @@ def _stepped(source, target, seed, folder, changes):
                 driven.now += luck.choice((0.01, 0.2))
                 (driven.restart if luck.random() < 0.02 else driven.step)(luck.choice(list(driven.heartbeats)))
         left = exchange.drain().unsettled
-        assert not left, (seed, [cause.sentence for cause in Why(exchange._context).causes(["target"]).largest])
+        assert not left, (seed, [cause.sentence for cause in root_causes(exchange._context, ["target"]).largest])
     assert contents(target, plainly) == contents(source, plainly), seed
 
 

@@ -18,9 +18,8 @@ from starlette.requests import Request
 
 from restante import Topology
 from restante.web.replies import Refusal, body_of
-from tests.cluster.test_console import link_of
 from tests.servers import wait_until
-from tests.support import app_file, into_list, restante, status_of, wait_for_count
+from tests.support import app_file, into_list, restante, status_of, url_of, wait_for_count
 
 WIDE = "1234567890123456789012345678.9012345678"
 
@@ -50,9 +49,7 @@ def serve(start, stack):
         return (
             app,
             run,
-            stack.enter_context(
-                httpx.Client(base_url=link_of(run).partition("/#")[0], headers=headers, trust_env=False)
-            ),
+            stack.enter_context(httpx.Client(base_url=url_of(run), headers=headers, trust_env=False)),
         )
 
     return served
@@ -211,9 +208,7 @@ def test_the_version_of_a_delete_outlives_a_kill(start, stack):
     file, app = app_file(charging)
     run = start("run", file, "--http", 0)
     headers = {"Authorization": f"Bearer {restante('token', file, 'erp').strip()}", "Idempotency-Key": "one"}
-    client = stack.enter_context(
-        httpx.Client(base_url=link_of(run).partition("/#")[0], headers=headers, trust_env=False)
-    )
+    client = stack.enter_context(httpx.Client(base_url=url_of(run), headers=headers, trust_env=False))
     for query, status, words in [
         ("", 422, "needs a version"),
         ("?version=soon", 400, "soon"),

@@ -7,7 +7,7 @@ import pytest
 
 from restante import Publisher, Reject
 from restante.runtime.operations.review import Review, Selection
-from restante.runtime.operations.why import Why
+from restante.runtime.operations.root_causes import root_causes
 from tests.servers import wait_until
 from tests.support import (
     Customer,
@@ -196,5 +196,5 @@ def test_root_causes_say_whether_they_are_from_a_sample(harness, orphans, exact,
     exchange = harness(app)
     exchange.publisher().publish_many(Invoice(n, n) for n in range(orphans))
     exchange.drain()
-    causes = Why(exchange._context).causes(["warehouse"], exact=exact)
+    causes = root_causes(exchange._context, ["warehouse"], exact=exact)
     assert causes.is_sampled == is_sampled == (causes.total < orphans)

@@ -30,10 +30,9 @@ from restante.runtime.store import ids, opening
 from restante.runtime.store.folder import Folder
 from restante.topology.errors import CommitInDoubt
 from restante.web.server import serving
-from tests.cluster.test_console import link_of
 from tests.conformance.test_outbox import only_app
 from tests.servers import wait_until
-from tests.support import Customer, Invoice, app_file, into_list, status_of, wait_for_count
+from tests.support import Customer, Invoice, app_file, into_list, status_of, url_of, wait_for_count
 from tests.unit.test_async_publisher import Gate, forming, in_span, run_exchange, stored_keys, traced_keys
 
 TOKEN = "the-secret-of-the-source"
@@ -46,7 +45,7 @@ def _token(_private_place, monkeypatch):
 
 @pytest.fixture
 def serve(stack):
-    return lambda app: stack.enter_context(serving(app, "0", "app.py", lambda: True)).partition("/#")[0]
+    return lambda app: stack.enter_context(serving(app, "0", "app.py")).url.rstrip("/")
 
 
 def remote(app, url, kind=Publisher, **options):
@@ -386,7 +385,7 @@ def test_each_message_lands_once_through_a_kill_of_the_server(start):
         port = free.getsockname()[1]
     file, app = app_file(forming_app)
     run = start("run", file, "--http", port)
-    out, results = remote(forming_app(), link_of(run).partition("/#")[0], AsyncPublisher, timeout=120), []
+    out, results = remote(forming_app(), url_of(run), AsyncPublisher, timeout=120), []
 
     is_over = threading.Event()
 

@@ -20,11 +20,8 @@ from restante.actors.wiring import prepared_context
 from restante.runtime.operations.review import Review, Selection
 from restante.topology.decoders import SERVED_PATHS
 from restante.topology.validation import validate
-from restante.web import server
-from restante.web.tokens import Tokens
-from tests.cluster.test_console import link_of
 from tests.servers import wait_until
-from tests.support import Customer, app_file, into_list, shop, status_of, wait_for_count
+from tests.support import Customer, app_file, into_list, shop, status_of, url_of, wait_for_count, web_application
 
 
 def signature(body):
@@ -176,8 +173,10 @@ def test_with_no_data_folder_requests_go_through_the_sql_outbox_in_order(mount, 
 
 def test_paths_that_clash_are_refused():
     context = prepared_context(app := hooked())
-    routes = server.application(context, Tokens(context), "APP", lambda: True).routes
-    assert {route.path.split("/")[1] for route in routes} == {"", "in", *SERVED_PATHS}
+    routes = web_application(context).routes
+    only_read = {"", "static", "metrics"}  # so a webhook can share their paths
+    assert {route.path.split("/")[1] for route in routes} == {"in", *only_read, *SERVED_PATHS}
+    assert all("POST" not in route.methods for route in routes if route.path.split("/")[1] in only_read)
     for path in ("/", "in", "/in", "/api/x", "/health", "/a/../api", "/{any}", "/a?b", "//a", "/a\n", None):
         with pytest.raises(TopologyError):
             app.sources["erp"].webhook(path, verify=is_signed)(customer)
@@ -195,17 +194,17 @@ def test_run_serves_webhooks_beside_a_console_that_stays_shut_and_a_crash_does_n
     file, app = app_file(hooked)
     for _ in range(3):
         run = start("run", file, "--http", 0)
-        with httpx.Client(base_url=link_of(run).partition("/#")[0], trust_env=False) as client:
+        with httpx.Client(base_url=url_of(run), trust_env=False) as client:
             assert post(client, {"id": 1}, path="/in") == 200
             with pytest.raises(httpx.TransportError):
                 post(client, b"crash", "poison", path="/in")
         wait_until(lambda: not status_of(app).as_json()["running"])
     run = start("run", file, "--http", 0)
-    with httpx.Client(base_url=link_of(run).partition("/#")[0], trust_env=False) as client:
+    with httpx.Client(base_url=url_of(run), trust_env=False) as client:
         assert post(client, b"crash", "poison", path="/in") == 200
         wait_for_count(app, 1)
-        looks = ["/openapi.json", *(f"/api/{name}" for name in ("overview", "causes", "why", "errors", "failed"))]
-        actions = ["/sources/erp/Customer", *(f"/api/{name}" for name in ("retry", "discard", "pause", "resume"))]
+        looks = ["/openapi.json", "/metrics", *(f"/api/{name}" for name in ("overview", "find", "failures"))]
+        actions = ["/sources/erp/Customer", *(f"/api/{name}" for name in ("propose", "decide", "pause", "resume"))]
         assert {client.get(path).status_code for path in looks} == {401}
         assert {post(client, {"id": 2}, path=path) for path in actions} == {401}
     repeats = status_of(app).sources["erp"].classes["Customer"]["duplicate"]  # a crash may add some at the receiver

@@ -17,8 +17,7 @@ import httpx
 from restante import Defer, Deletion, Delivery, MissingParent, Publisher, Reject, Retry, Topology
 from restante.actors import wiring
 from restante.runtime.processes.heartbeat import Heartbeat
-from restante.web.server import application
-from restante.web.tokens import Tokens
+from tests.support import web_application
 
 ARCHIVES = Path(__file__).with_name("format_1")
 IS_BROKEN = False  # the generator sets it while it writes, so that messages get stuck
@@ -161,7 +160,7 @@ def post(context, token):
     """The same request every time. Returns the answer."""
 
     async def request():
-        transport = httpx.ASGITransport(application(context, Tokens(context), "app.py", lambda: True))
+        transport = httpx.ASGITransport(web_application(context))
         headers = {"Authorization": f"Bearer {token}", "Idempotency-Key": "request-1"}
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost", headers=headers) as client:
             body = {"content": b'[{"id": 20, "name": "posted"}]', "headers": {"Content-Type": "application/json"}}

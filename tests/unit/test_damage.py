@@ -20,9 +20,7 @@ from restante.runtime.store import local_pool, node, opening
 from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import LmdbFile
 from restante.runtime.store.local_pool import ARRIVALS, FRAMES, LEDGER, META
-from restante.web.server import application
-from restante.web.tokens import Tokens
-from tests.support import Customer, Invoice, Line, app_file, into_list, restante, shop, status_of
+from tests.support import Customer, Invoice, Line, app_file, into_list, restante, shop, status_of, web_application
 
 TOKEN = "a token for the console"
 
@@ -69,9 +67,9 @@ def close(context):
 
 def console(context):
     async def ask():
-        transport = httpx.ASGITransport(application(context, Tokens(context), "app.py", lambda: True))
+        transport = httpx.ASGITransport(web_application(context))
         async with httpx.AsyncClient(transport=transport, headers={"Authorization": f"Bearer {TOKEN}"}) as client:
-            paths = ("api/overview", "api/causes", "api/errors", "api/why?name=Invoice&key=1", "ready")
+            paths = ("api/overview", "api/failures", "api/find?name=Invoice&key=1", "api/actions", "metrics", "ready")
             return "".join([(await client.get(f"http://localhost/{path}")).text for path in paths])
 
     return anyio.run(ask)

@@ -15,6 +15,7 @@ from restante.cli import apps
 from restante.cli.main import cli
 from restante.runtime.operations import audit, backlog, scheduled
 from restante.runtime.operations.review import Review
+from restante.runtime.operations.root_causes import root_causes
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.operations.watchdog import Watchdog
 from restante.runtime.operations.why import Why
@@ -71,7 +72,7 @@ def test_a_child_says_that_its_parent_is_scheduled_or_was_cancelled():
         run.publish(Invoice(1, -1))
         run.advance(1)
         assert sentences(run, Invoice, 1)[1].startswith("Customer -1 is scheduled for")
-        (cause,) = Why(run._context).causes(["warehouse"]).largest
+        (cause,) = root_causes(run._context, ["warehouse"]).largest
         assert cause.remedy == "wait, or restante scheduled APP now --source erp -- Customer -1"
         run.cancel(Customer, -1)
         assert "has never arrived (it had a message scheduled for" in sentences(run, Invoice, 1)[1]

@@ -8,7 +8,7 @@ import pytest
 
 from restante import Defer, Delivery, MissingParent, Publisher, Ref, Reject, Topology
 from restante.runtime.ledger.capacity import Capacity
-from restante.runtime.operations.why import Why
+from restante.runtime.operations.root_causes import root_causes
 from tests.support import (
     Customer,
     Invoice,
@@ -114,7 +114,7 @@ def test_one_failed_parent_is_one_cause_and_one_retry(harness):
         [Customer(1), *(Invoice(n, 1) for n in range(100)), *(Line(n, n // 10) for n in range(1000))]
     )
     exchange.advance(86400)
-    (cause,) = Why(exchange._context).causes(["warehouse"]).largest
+    (cause,) = root_causes(exchange._context, ["warehouse"]).largest
     assert (cause.title, cause.holds) == ("Customer 1", 1100)
     broken.clear()
     assert exchange.retry() == 1

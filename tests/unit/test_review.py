@@ -8,7 +8,7 @@ import pytest
 
 from restante import Publisher, Reject, Topology
 from restante.runtime.operations.review import Review, Selection, selection_of
-from restante.runtime.operations.why import Why
+from restante.runtime.operations.root_causes import root_causes
 from tests.support import Customer, app_file, into_list, restante, shop
 
 
@@ -93,6 +93,6 @@ def test_the_command_that_why_suggests_names_the_failed_message(harness, key):
     exchange = harness(app)
     exchange.publish(cls(*key))
     exchange.drain()
-    (cause,) = Why(context := exchange._context).causes(["warehouse"]).largest
+    (cause,) = root_causes(context := exchange._context, ["warehouse"]).largest
     *_, name, text = shlex.split(cause.remedy)
     assert Review(context).retry(selection_of(context, None, name, text, None)) == 1

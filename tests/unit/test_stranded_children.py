@@ -8,7 +8,7 @@ from restante import (
     Topology,
 )
 from restante.runtime.operations.review import Review, Selection
-from restante.runtime.operations.why import Why
+from restante.runtime.operations.root_causes import root_causes
 from restante.testing import Harness
 from tests.support import TABLES, Customer, Invoice, Line, into_list, shop_schema
 
@@ -52,7 +52,7 @@ def test_a_published_version_whose_parent_has_gone_waits_to_be_discarded(new_db)
     with Harness(app, raises=False) as harness:
         harness.publish(Invoice(1, 3), Invoice(1, 4), Deletion(Customer, 3))
         harness.drain()
-        causes = Why(harness._context).causes(["warehouse"]).largest
+        causes = root_causes(harness._context, ["warehouse"]).largest
         assert all("deleted before this receiver had it" in cause.text for cause in causes)
         assert {cause.remedy for cause in causes} == {"restante errors APP discard --at warehouse Invoice 1"}
         Review(harness._context).discard(Selection(["warehouse"], "Invoice"))

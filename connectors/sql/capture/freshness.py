@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from restante.connectors.sql.capture.base import Capture
 from restante.connectors.sql.capture.progress import Cursor
 from restante.connectors.sql.capture.table_rows import TableRows
-from restante.runtime.store.node import CopyState
+from restante.runtime.store.node import CopyState, TableCopy
 from restante.topology.errors import Unavailable, UsageError
 
 _SECONDS = 5.0  # between two readings of what changes by itself
@@ -46,9 +46,11 @@ class Freshness:
         if not is_stored_anyway and stored.is_current and self._is_current and as_of and stored.as_of:
             as_of = stored.as_of if 0 <= as_of - stored.as_of < _SECONDS else as_of
         done = sum(progress.rows_read for progress in copied.values())
-        unread = [
-            max(0, self._estimates.get(name, 0) - each.rows_read) for name, each in copied.items() if not each.done
-        ]
+        tables = {
+            name: TableCopy(each.rows_read, None if each.done else max(each.rows_read, self._estimates.get(name, 0)))
+            for name, each in copied.items()
+        }
+        unread = [each.rows_in_all - each.rows_done for each in tables.values() if each.rows_in_all is not None]
         return CopyState(
             self._capture.kind if self._capture else "",
             self._retained,
@@ -57,4 +59,5 @@ class Freshness:
             as_of,
             self._is_current,
             inconsistency,
+            tables if unread else {},
         )

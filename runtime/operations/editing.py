@@ -1,0 +1,67 @@
+"""Makes the message that takes a failed one's place, from what an operator has typed."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from restante.runtime.messages.json_messages import JsonReader
+from restante.runtime.operations import failed_rows
+from restante.runtime.operations.review import Failure
+from restante.runtime.publishing.sql_outbox import OUTBOX
+from restante.runtime.stages.context import NodeContext
+from restante.topology.adapters import Field
+from restante.topology.errors import InvalidMessage, UsageError, choices
+
+
+def require_editable(failure: Failure) -> None:
+    if failure.name == OUTBOX:
+        raise UsageError(f"A row of {OUTBOX} cannot be edited; retry it, or discard it and publish again.")
+
+
+def from_whole(context: NodeContext, failure: Failure, text: str) -> Any:
+    """Stored fields have been through __post_init__ already."""
+    reader = JsonReader(context.codecs[failure.name])
+    return reader.message(text, is_new=failure.body is not None, stored=failure.stored)
+
+
+def is_table_row(context: NodeContext, failure: Failure) -> bool:
+    return failure.is_at_source and failed_rows.table_row(context, failure.shown.address) is not None
+
+
+def from_changes(context: NodeContext, failure: Failure, changes: Mapping[str, str]) -> Any:
+    """`changes` has text for some fields: that of a cell for the row of a file, and otherwise as `typed` gives it."""
+    if failure.is_at_source and (row := failed_rows.table_row(context, address := failure.shown.address)):
+        return failed_rows.message_of(context, address, row, changes)
+    reader, fields = JsonReader(context.codecs[failure.name]), fields_of(context, failure)
+    for name in changes.keys() - fields.keys():
+        raise UsageError(f"{name} is no field of {failure.name}. {choices(name, fields)}")
+    if failure.stored is None and changes.keys() != fields.keys():
+        what = "has no fields that can be read" if failure.payload is None else "cannot be upgraded"
+        raise InvalidMessage(f"{failure.title} {what}; give all of its fields, with --file.")
+    values = {name: _json_of(fields[name], text) for name, text in changes.items()}
+    return reader.assembled(values) if failure.body is not None else reader.edited(failure.stored or {}, values)
+
+
+def fields_of(context: NodeContext, failure: Failure) -> dict[str, Field]:
+    return {each.field.name: each.field for each in context.codecs[failure.name].fields.values()}
+
+
+def _json_of(field: Field, text: str) -> bytes:
+    """JSON if it is JSON, so that a number is one; otherwise text."""
+    if text == "null" or text.startswith('"') or field.kinds != (str,):
+        try:
+            msgspec.json.decode(text)
+            return text.encode()
+        except msgspec.DecodeError:
+            pass
+    return json.dumps(text).encode()
+
+
+def typed(field: Field, value: Any) -> str:
+    """A value as one line that `from_changes` reads back."""
+    encoded = msgspec.json.encode(value).decode()
+    plain = json.loads(encoded)
+    is_bare = isinstance(plain, str) and plain.isprintable() and _json_of(field, plain) == json.dumps(plain).encode()
+    return plain if is_bare else encoded
