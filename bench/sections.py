@@ -16,6 +16,7 @@ import confluent_kafka
 from bench import (
     calls,
     concurrent_calls,
+    console,
     copying,
     exchange,
     fetching,
@@ -112,6 +113,7 @@ class Sections:
         "delays",
         "footprint",
         "scheduled",
+        "console",
     )
 
     def __init__(self, size: int, runs: int, writes: bool) -> None:
@@ -402,6 +404,10 @@ class Sections:
             (f"Lateness of {len(seconds):,} lone messages: least / p50 / p99 / worst", f"{delays} ms"),
         ]
         return table(["", ""], rows)
+
+    def console(self) -> str:
+        with scratch() as folder:
+            return table(["View", "First", "Worst of five more"], console.views(folder, self._size, 10 * self._size))
 
     def footprint(self) -> str:
         with scratch() as folder:

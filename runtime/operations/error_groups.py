@@ -75,6 +75,4 @@ class ErrorGroups:
         for pattern, members in list(self._by_pattern.items()):
             if _id(pattern) == group_id:
                 return set(members)
-            if found := {each for each in members[: 4 * _FEW_TEXTS] if _id(each) == group_id}:
-                return found
-        return set()
+        return {each for each in list(self._counts) if _id(each) == group_id}

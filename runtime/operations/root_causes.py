@@ -9,7 +9,7 @@ from itertools import islice
 from restante.runtime.faults.text import counted
 from restante.runtime.ledger import causes
 from restante.runtime.ledger.causes import Cause, Tracer
-from restante.runtime.ledger.transitions import BEHIND, NEEDS_OPERATOR, RETRYING, RUNNABLE
+from restante.runtime.ledger.transitions import BEHIND, RUNNABLE
 from restante.runtime.messages.frames import PUT
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.operations.error_groups import ErrorGroup, ErrorGroups, Symptom
@@ -103,44 +103,46 @@ class _Search:
         self.found.is_sampled |= tracer.has_sampled
         queued = seen.unadmitted([each.object_id for each in roots if not ledger.heads.get(each.object_id)])
         alone: list[Cause] = []
-        groups = {FAILED: ErrorGroups(), RETRIED: ErrorGroups()}
-        alike: dict[tuple[str, Symptom], list[Cause]] = defaultdict(list)
+        erring: dict[str, dict[Symptom, list[Cause]]] = {FAILED: defaultdict(list), RETRIED: defaultdict(list)}
         for root in roots:
-            name, head = root.object_id.name, ledger.heads.get(root.object_id)
-            if (
-                (head.state in (*RUNNABLE, BEHIND) or root.object_id in ledger.running)
-                if head
-                else root.object_id in queued
-            ):
+            object_id, head = root.object_id, ledger.heads.get(root.object_id)
+            if object_id in queued or object_id in ledger.running or (head and head.state in (*RUNNABLE, BEHIND)):
                 # What is on its way is no cause, unless its receiver stands still.
-                for still in islice((each for each in stills if each.stops(name)), 1):
+                for still in islice((each for each in stills if each.stops(object_id.name)), 1):
                     still.finding.holds += root.holds
                     still.finding.is_exact &= root.is_exact
-            elif head and head.state in (*NEEDS_OPERATOR, RETRYING):
-                kind, symptom = head.state.word, Symptom(seen.receiver, name, head.op != PUT, head.note.error)
-                groups[kind].add(symptom, root.stands_for)
-                alike[kind, symptom].append(root)
-                self.found.held[kind] += root.holds
+                continue
+            if head and (kind := head.state.word) in erring:
+                erring[kind][Symptom(seen.receiver, object_id.name, head.op != PUT, head.note.error)].append(root)
             else:
+                kind = OTHER if head or ledger.present.get(object_id) is not None else MISSING
                 alone.append(root)
-                self.found.held[OTHER if head or ledger.present.get(root.object_id) is not None else MISSING] += (
-                    root.holds
-                )
-        for kind, own in groups.items():
-            for group in own.largest_first():
-                members = [root for symptom in group.members for root in alike[kind, symptom]]
-                if len(members) == 1:
-                    alone += members
-                else:
-                    finding = self._of_group(group, kind, all(root.stands_for == 1 for root in members))
-                    finding.holds, finding.is_exact = sum(root.holds for root in members), not tracer.has_sampled
-                    self.ranked.append((group.messages + finding.holds, finding))
-                    self.found.total += 1
+            self.found.held[kind] += root.holds
+        for kind, own in erring.items():
+            alone += self._group(kind, own)
         self.found.total += len(alone)
         for root in tracer.largest(alone, self.most):
             finding = self._why.describe(seen, tracer, root.object_id, search=False)
             finding.holds, finding.is_exact = root.holds, root.is_exact
             self.ranked.append((root.holds + (finding.state == FAILED), finding))
+
+    def _group(self, state: str, roots: dict[Symptom, list[Cause]]) -> list[Cause]:
+        """Counts those with one error as one cause, and returns the others."""
+        groups, alone = ErrorGroups(), list[Cause]()
+        for symptom, own in roots.items():
+            groups.add(symptom, sum(root.stands_for for root in own))
+        for group in groups.largest_first():
+            if len(members := [root for symptom in group.members for root in roots[symptom]]) == 1:
+                alone += members
+                continue
+            count = max(group.messages, len(members))
+            finding = self._of_group(
+                group._replace(messages=count), state, {root.stands_for for root in members} == {1}
+            )
+            finding.holds, finding.is_exact = sum(root.holds for root in members), members[0].is_exact
+            self.ranked.append((count + finding.holds, finding))
+            self.found.total += 1
+        return alone
 
     def _of_group(self, group: ErrorGroup, state: str, is_exact: bool) -> Finding:
         place, name, is_delete, error = group.symptom

@@ -177,10 +177,12 @@ def test_the_openapi_document_has_the_classes_of_the_tokens_source(serve):
 
 def test_traceparent_is_honoured(collector, serve):
     app, run, client = serve()
-    post(client, '{"id": 1}', traceparent=f"00-{'ab' * 16}-{'cd' * 8}-01")
+    post(client, '{"id": 1}', traceparent=f"00-{'ab' * 16}-{'cd' * 8}-01", tracestate="rojo=1,congo=t6")
     wait_for_count(app, 1)
     run.stop()
-    assert {span.trace_id.hex() for _, span in collector.spans()} == {"ab" * 16}
+    assert {(span.trace_id.hex(), span.trace_state) for _, span in collector.spans()} == {
+        ("ab" * 16, "rojo=1,congo=t6")
+    }
 
 
 def test_a_body_that_stands_still_is_given_up(monkeypatch):

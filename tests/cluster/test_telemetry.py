@@ -52,7 +52,10 @@ def tree(spans, parent):
 def test_a_child_that_waited_is_one_trace_with_a_link_to_its_parent(collector):
     app, tracer = from_factory(instrumented), TracerProvider().get_tracer("shop")
     with Cluster(app) as cluster, Publisher(app, "erp") as out:
-        with tracer.start_as_current_span("checkout") as checkout:
+        caller = trace.SpanContext(1, 1, True, trace.TraceFlags(1), trace.TraceState([("rojo", "1")]))
+        with tracer.start_as_current_span(
+            "checkout", trace.set_span_in_context(trace.NonRecordingSpan(caller))
+        ) as checkout:
             out.publish(Invoice(1, 1))
         wait_for_count(app, 1, "waiting")
         with tracer.start_as_current_span("sign up") as sign_up:
@@ -69,7 +72,7 @@ def test_a_child_that_waited_is_one_trace_with_a_link_to_its_parent(collector):
             ("receive Invoice", ("wait Invoice",), attempt, attempt),
         )
     ]
-    assert len({worker for worker, _ in own}) == 5
+    assert len({worker for worker, _ in own}) == 5 and {span.trace_state for _, span in own} == {"rojo=1"}
     named = {span.name: span for _, span in reversed(spans)}
     (link,) = named["wait Invoice"].links
     assert (link.trace_id, link.span_id) == (sign_up.context.trace_id.to_bytes(16), named["create Customer"].span_id)

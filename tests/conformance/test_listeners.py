@@ -53,9 +53,11 @@ def test_nothing_is_acknowledged_while_the_store_is_full(broker, deploy, start):
 
 @pytest.mark.slow
 def test_traceparent_is_honoured(collector, broker, deploy):
-    broker.send([{"id": 1}], traceparent=f"00-{'ab' * 16}-{'cd' * 8}-01")
+    broker.send([{"id": 1}], traceparent=f"00-{'ab' * 16}-{'cd' * 8}-01", tracestate="rojo=1,congo=t6")
     restante("run", deploy()[0], "--drain")
-    assert {span.trace_id.hex() for _, span in collector.spans()} == {"ab" * 16}
+    assert {(span.trace_id.hex(), span.trace_state) for _, span in collector.spans()} == {
+        ("ab" * 16, "rojo=1,congo=t6")
+    }
 
 
 @pytest.mark.slow

@@ -107,7 +107,7 @@ function SignIn({ isRefused }) {
     ${isRefused && html`<p class="problem" role="alert">That token is not valid. It may have been renewed.</p>`}
     <p>Give the console's token. <code>restante token APP</code> prints it.</p>
     <form class="filters" onSubmit=${submit}>
-      <label>Token <input type="password" required autofocus value=${token} onInput=${(event) => setTyped(event.target.value)} /></label>
+      <label>Token <input type="password" autocomplete="current-password" required autofocus value=${token} onInput=${(event) => setTyped(event.target.value)} /></label>
       <button class="primary">Open</button>
     </form>
   </section></main>`;
