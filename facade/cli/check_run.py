@@ -4,8 +4,9 @@ import os
 
 from restante.actors.wiring import prepared_context
 from restante.cli import apps
-from restante.cli.output import FAILURE, complain, counted, say
+from restante.cli.output import FAILURE, complain, say
 from restante.connectors.opening import check_brokers, check_databases
+from restante.runtime.faults.text import counted
 from restante.runtime.operations import audit, backlog, prune
 from restante.runtime.stages.deferral import check_scopes
 from restante.runtime.store.folder import Folder

@@ -6,8 +6,9 @@ from contextlib import suppress
 
 from restante.actors.launcher import lock_folder
 from restante.cli import foreground
-from restante.cli.output import complain, counted, say, say_list
+from restante.cli.output import complain, say, say_list
 from restante.cli.sync_run import SyncRun
+from restante.runtime.faults.text import counted
 from restante.runtime.operations.status import Status, StatusReader
 from restante.syncing import mirror
 from restante.syncing.mirror import Spec

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 from restante.actors.cluster import Cluster
 from restante.actors.signals import STOPS, StopRequests
-from restante.cli.output import complain, counted, say
+from restante.cli.output import complain, say
 from restante.runtime import telemetry
+from restante.runtime.faults.text import counted
 from restante.runtime.operations.status import Status
 from restante.topology.app import Topology
 

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from restante.cli.options import App, AsJson, At, Node, Yes, confirmed, refuse_options
-from restante.cli.output import columns, complain, counted, say, say_json
+from restante.cli.output import columns, complain, say, say_json
+from restante.runtime.faults.text import counted
 
 MessageClass = Annotated[str | None, typer.Argument(metavar="[CLASS]", show_default=False)]
 Key = Annotated[str | None, typer.Argument(metavar="[KEY]", help="A composite key is written 7,2.", show_default=False)]

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from restante.runtime.faults.text import counted as counted
 from restante.runtime.faults.text import safe
 
 FAILURE, USAGE, UNSETTLED = 1, 2, 3
@@ -29,13 +28,6 @@ def say_json(value: Any) -> None:
     import msgspec
 
     print(json.dumps(msgspec.to_builtins(value, str_keys=True), indent=2), flush=True)
-
-
-def duration(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.1f} s"
 
 
 def columns(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from restante.cli.output import columns, counted, duration, say, say_json
+from restante.cli.output import columns, say, say_json
+from restante.runtime.faults.text import counted
 from restante.runtime.operations import calendars, scheduled
 from restante.runtime.operations.calendar_rules import NOW
 from restante.runtime.operations.calendars import CalendarStatus
 from restante.runtime.operations.review import Review
 from restante.runtime.operations.schedule_status import ScheduleStatus
 from restante.runtime.operations.scheduled import Choice
-from restante.runtime.operations.time_text import time_text
+from restante.runtime.operations.time_text import duration, time_text
 from restante.runtime.stages.context import NodeContext
 from restante.topology.errors import UsageError
 from restante.topology.sources import OUTBOX_FEED

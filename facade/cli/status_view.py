@@ -6,11 +6,13 @@ from contextlib import suppress
 from typing import Any
 
 from restante.cli import scheduled_view, why_view
-from restante.cli.output import FAILURE, UNSETTLED, columns, counted, duration, say, say_json
+from restante.cli.output import FAILURE, UNSETTLED, columns, say, say_json
+from restante.runtime.faults.text import counted
 from restante.runtime.ledger.transitions import VISIBLE
 from restante.runtime.operations.copies import CopyStatus
 from restante.runtime.operations.diagnosis import Diagnosis, diagnose
 from restante.runtime.operations.status import Status, StatusReader
+from restante.runtime.operations.time_text import duration
 from restante.runtime.stages.context import NodeContext
 from restante.topology.sources import TABLES_FEED
 from restante.topology.tables import CaptureKind

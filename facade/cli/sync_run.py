@@ -13,12 +13,14 @@ from msgspec.structs import replace
 
 from restante.actors import wiring
 from restante.cli import foreground
-from restante.cli.output import FAILURE, UNSETTLED, complain, counted, duration, say, say_list
+from restante.cli.output import FAILURE, UNSETTLED, complain, say, say_list
 from restante.connectors.opening import install_capture
 from restante.connectors.sql.reader import Altered
+from restante.runtime.faults.text import counted
 from restante.runtime.ledger.records import Kind
 from restante.runtime.operations.review import Review, Selection
 from restante.runtime.operations.status import Status, StatusReader
+from restante.runtime.operations.time_text import duration
 from restante.syncing import mirror, sequences
 from restante.syncing.first_copy import Copied, FirstCopy, Show
 from restante.syncing.mirror import Spec

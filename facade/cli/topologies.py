@@ -7,7 +7,9 @@ from typing import Annotated
 import typer
 
 from restante.cli.options import App, AsJson, Http, Node, refuse_options
-from restante.cli.output import FAILURE, UNSETTLED, columns, counted, duration, say, say_json
+from restante.cli.output import FAILURE, UNSETTLED, columns, say, say_json
+from restante.runtime.faults.text import counted
+from restante.runtime.operations.time_text import duration
 
 
 def run(

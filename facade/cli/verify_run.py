@@ -10,12 +10,13 @@ import msgspec
 from restante.actors.wiring import context_of
 from restante.cli import foreground
 from restante.cli.options import confirmed
-from restante.cli.output import FAILURE, UNSETTLED, columns, complain, counted, say, say_json, say_list
+from restante.cli.output import FAILURE, UNSETTLED, columns, complain, say, say_json, say_list
 from restante.cli.sync_run import SyncRun
 from restante.connectors.opening import capture_logs
 from restante.connectors.sql.bound_table import BoundTable
 from restante.connectors.sql.capture.base import REPAIR, label_of
 from restante.connectors.sql.comparison import DIFFERENT, EXTRA, MISSING
+from restante.runtime.faults.text import counted
 from restante.runtime.operations.published_rows import StoredPublishedRows
 from restante.syncing import first_copy, mirror, sequences
 from restante.syncing.pair import Pair, topology_of

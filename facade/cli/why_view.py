@@ -1,6 +1,7 @@
 """`restante why`."""
 
-from restante.cli.output import counted, say, say_json
+from restante.cli.output import say, say_json
+from restante.runtime.faults.text import counted
 from restante.runtime.operations.diagnosis import diagnose
 from restante.runtime.operations.findings import Finding
 from restante.runtime.operations.key_text import parse_key

@@ -36,5 +36,10 @@ def error_trace(error: BaseException) -> str:
     return _clipped(safe(_clipped("".join(traceback.format_exception(error)), 32000)), 8000)
 
 
+def amount(count: int, *, is_exact: bool = True) -> str:
+    """An estimate has two digits, so that it does not pass for a count."""
+    return f"{count:,}" if is_exact else f"about {float(f'{count:.2g}'):,.0f}"
+
+
 def counted(count: int, noun: str, *, is_exact: bool = True) -> str:
-    return f"{'' if is_exact else 'about '}{count:,} {noun}{'' if count == 1 else 's'}"
+    return f"{amount(count, is_exact=is_exact)} {noun}{'' if count == 1 else 's'}"

@@ -3,14 +3,16 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from restante.runtime.faults.text import counted
+from restante.runtime.faults.text import amount, counted
 from restante.runtime.operations.root_causes import FAILED, MISSING, OTHER, RETRIED, Causes
 from restante.runtime.operations.standstills import AWAY, HALTED, PAUSED, Standstill, listing
 from restante.runtime.operations.status import Status, receiver_problems
+from restante.runtime.operations.time_text import duration
 from restante.topology.app import Topology
 
 WELL, WAITING, TROUBLE = "well", "waiting", "trouble"
 _LONGEST_PROBLEM = 160
+_USUAL_LAG_SECONDS = 30
 _STANDING = {  # for one receiver, and for several
     HALTED: ("is halted", "are halted"),
     AWAY: ("cannot reach its target", "cannot reach their targets"),
@@ -78,7 +80,7 @@ def _messages(status: Status, causes: Causes) -> Iterator[tuple[str, str]]:
     ):
         if count := status.total(state):
             more = held.get(state, 0)
-            holding = f" and {_verb(count, 'holds', 'hold')} {'' if is_exact else 'about '}{more:,} more" * bool(more)
+            holding = f" and {_verb(count, 'holds', 'hold')} {amount(more, is_exact=is_exact)} more" * bool(more)
             yield level, f"{counted(count, 'message')} {_verb(count, *verbs)}{holding}"
     for kind, awaited in (
         (MISSING, ("a missing parent", "missing parents")),
@@ -94,3 +96,5 @@ def _messages(status: Status, causes: Causes) -> Iterator[tuple[str, str]]:
 def _copies(status: Status) -> Iterator[tuple[str, str]]:
     if any(copy.consistent is False and copy.rows_in_all is None for copy in status.copies.values()):
         yield WAITING, "the copy is not consistent"
+    if (lag := max((copy.lag_seconds or 0 for copy in status.copies.values()), default=0)) > _USUAL_LAG_SECONDS:
+        yield WAITING, f"the copy is {duration(lag)} behind"

@@ -197,6 +197,8 @@ class Why:
 
     def _describe_loss(self, seen: LedgerView, object_id: ObjectId, finding: Finding) -> None:
         """The ledger keeps nothing of a message that was given up. Its counts and the log of actions tell."""
+        if (last := seen.ledger.last_versions.get(object_id)) and last.state is not DISCARDED:
+            return
         summary, name = seen.ledger.summary, object_id.name
         places = [seen.receiver, *self._context.layout.sources_of(seen.receiver, name)]
         self._discards = discards = self._discards or action_log.Discards(self._context)

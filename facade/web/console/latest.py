@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
-_PATIENCE = 0.5  # seconds; after that an answer has the last result, or what there is so far
+_PATIENCE = 0.25  # seconds; after that an answer has the last result, or what there is so far
 _REST = 4  # times as long as the last look took
 _KEPT_SECONDS = 60.0
 
