@@ -40,7 +40,7 @@ def show_object(
 ) -> None:
     if key is None:
         raise UsageError(f"Give the key of the {name} too, as in `restante why {app} {name} 42`.")
-    keys = parse_key(context.codecs[name], key)
+    keys = parse_key(context.codecs[name], key, is_search=True)
     with naming_damage(context.node.path):
         findings = Why(context, app, RowFinder(context)).about(name, keys, receivers)
     if as_json:

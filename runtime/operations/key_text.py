@@ -14,20 +14,23 @@ import msgspec
 from restante.runtime.messages.codec import Codec
 from restante.runtime.messages.deletions import as_made
 from restante.runtime.messages.frames import Key
-from restante.runtime.messages.keys import MAX_KEY_BYTES, keys_of
+from restante.runtime.messages.keys import keys_of
 from restante.topology.errors import InvalidMessage, UsageError, brief
 
 
-def parse_key(codec: Codec, text: str) -> list[Key]:
-    """The keys that a person may mean, the most literal first. A field of no fixed type has several readings.
+def parse_key(codec: Codec, text: str, *, is_search: bool = False) -> list[Key]:
+    """The keys that a person may mean. A field of no fixed type has several readings.
 
-    It takes 42, ALFKI, 7,2 and ["a,b", 2], and also the spelling of a title, ('a,b', 2).
+    It takes 42, ALFKI, 7,2 and ["a,b", 2], and also the spelling of a title, ('a,b', 2). Only a search goes on to less
+    literal spellings once one fits, since an action could then hit another object.
     """
     names, keys = codec.declared.key, list[Key]()
     for parts in _spellings(text, len(names)):
         readings = [_readings(codec, name, part, may_be_bytes=True) for name, part in zip(names, parts)]
         with suppress(InvalidMessage):
             keys += [keys_of("The key", [[part] for part in key])[0] for key in product(*readings)]
+        if keys and not is_search:
+            break
     if not keys:
         example = f", or {json.dumps(names)} if a part has a comma" * (len(names) > 1)
         raise UsageError(f"{brief(text)} is no key of {codec.name}; give {','.join(names)}{example}.")
@@ -35,17 +38,16 @@ def parse_key(codec: Codec, text: str) -> list[Key]:
 
 
 def _spellings(text: str, size: int) -> list[Sequence[Any]]:
-    """The ways to take a text for so many parts."""
+    """The ways to take a text for so many parts, the most literal first."""
     bare = [text] if size == 1 else text.split(",")
     found: list[Sequence[Any]] = [bare, [part.strip() for part in bare]]
-    if size > 1 and text.startswith("["):
-        with suppress(ValueError, RecursionError):
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if size > 1 and text.startswith("["):
             found = [json.loads(text)]
-    if text.lstrip().startswith(("(", "'", '"', "b'", 'b"')) and len(text) < 8 * MAX_KEY_BYTES:
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = ast.literal_eval(text.strip())
-            if size == 1 or isinstance(value, tuple):
-                found = [*found, [value]] if size == 1 else [value]
+        elif size > 1 and text.startswith("(") and isinstance(parts := ast.literal_eval(text), tuple):
+            found = [parts]
+        elif size == 1 and text.startswith(("'", '"', "b'", 'b"')):
+            found.append([ast.literal_eval(text)])
     return [parts for parts in found if len(parts) == size]
 
 
@@ -107,5 +109,5 @@ def key_text(key: Key) -> str:
     given = key if isinstance(key, tuple) else (key,)
     parts = [base64.b64encode(part).decode() if isinstance(part, bytes) else part for part in given]
     plain = ",".join(map(str, parts))
-    is_plain = len(parts) == 1 or (plain.count(",") == len(parts) - 1 and not plain.startswith("["))
+    is_plain = len(parts) == 1 or (plain.count(",") == len(parts) - 1 and not plain.startswith(("[", "(")))
     return plain if is_plain else json.dumps(parts, default=str)

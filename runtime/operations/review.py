@@ -71,6 +71,8 @@ def selection_of(
     error: str | None,
     source: str | None = None,
     ids: Iterable[str] | None = None,
+    *,
+    is_search: bool = False,
 ) -> Selection:
     """From what an operator typed."""
     if source is not None and source not in (sources := context.app.whole.sources):
@@ -83,7 +85,7 @@ def selection_of(
             is_name = name in CLASSLESS or any(
                 unformed.get(txn, Address(each, name, key)) for each in context.app.sources
             )
-        keys = [key] if is_name else parse_key(context.codecs[name], key)
+        keys = [key] if is_name else parse_key(context.codecs[name], key, is_search=is_search)
     return Selection(context.app.endpoint_names(at), name, keys, error, source, None if ids is None else set(ids))
 
 

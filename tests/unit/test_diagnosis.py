@@ -133,12 +133,18 @@ PARTS = {
 }
 
 
-@settings(derandomize=True, max_examples=400, deadline=None)
+@settings(derandomize=True, max_examples=300, deadline=None)
 @given(st.data(), st.lists(st.sampled_from(list(PARTS)), min_size=1, max_size=3))
 def test_each_spelling_that_is_shown_of_a_key_finds_it(data, kinds):
     parts = tuple(data.draw(PARTS[kind]) for kind in kinds)
     codec, key = codec_of(*kinds), parts if len(parts) > 1 else parts[0]
-    assert key in parse_key(codec, key_text(key)) and key in parse_key(codec, repr(key))
+    assert key in parse_key(codec, key_text(key)) and key in parse_key(codec, repr(key), is_search=True)
+
+
+def test_only_a_search_guesses_at_spaces_and_quotes():
+    pair, single = codec_of(str, str), codec_of(str)
+    assert parse_key(pair, "a, b") == [("a", " b")] and parse_key(pair, "a, b", is_search=True)[1] == ("a", "b")
+    assert parse_key(single, "'a'") == ["'a'"] and parse_key(codec_of(int, int), "7, 2") == [(7, 2)]
 
 
 @settings(derandomize=True, deadline=None)

@@ -180,7 +180,8 @@ class Console:
         }
 
     def find(self, asked: Asked) -> Json:
-        context, selection = self._context, self._selection(asked)
+        context = self._context
+        selection = selection_of(context, asked.place, asked.name, asked.key, None, is_search=True)
         if not selection.name or selection.keys is None:
             raise UsageError("Give a class and a key.")
         why, keys = Why(context, self._app_name, self._rows), list(selection.keys)
