@@ -11,6 +11,7 @@ from restante.runtime.scheduling.pool import SUPERVISOR, Worker
 from restante.topology.app import Topology
 
 STARTED, STOPPED = b"started\n", b"stopped\n"  # lines on the pipe to the launcher; any other is a reason for failing
+DIED = b"died "  # begins one more such line, which goes on with the exit code of a supervising process
 START_SECONDS = 120  # for which a start may make no progress
 _CHILD_CHECK_SECONDS = 1.0
 
@@ -45,13 +46,30 @@ def end_cluster() -> NoReturn:
     raise SystemExit(1)
 
 
-def end_cluster_when_a_child_dies() -> None:
+def end_cluster_after_death(status_pipe: int, exit_code: int) -> NoReturn:
+    """Tells the launcher first, which would otherwise see only the SIGKILL that ends the group."""
+    with suppress(OSError):
+        os.write(status_pipe, b"%b%d\n" % (DIED, exit_code))
+    end_cluster()
+
+
+def cause_of_death(exit_code: int) -> str:
+    """To follow "It". A negative code is a signal's number."""
+    if exit_code >= 0:
+        return f"exited with code {exit_code}"
+    name = {each.value: each.name for each in signal.Signals}.get(-exit_code, f"signal {-exit_code}")
+    usual = ", whose usual sender is the kernel's out-of-memory killer or a container's memory limit"
+    return f"was killed by {name}{usual * (-exit_code == signal.SIGKILL)}"
+
+
+def end_cluster_when_a_child_dies(status_pipe: int) -> None:
     """For the root process and Thespian's admin, which restart no child. The launcher then restarts everything."""
 
     def check(number: int, frame: object) -> None:
         with suppress(ChildProcessError):
-            if os.waitpid(-1, os.WNOHANG)[0]:
-                end_cluster()
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if pid:
+                end_cluster_after_death(status_pipe, os.waitstatus_to_exitcode(status))
 
     for number in (signal.SIGCHLD, signal.SIGALRM):
         signal.signal(number, check)

@@ -98,7 +98,7 @@ def _without_daemonising(start_admin: Any) -> Any:
             return 0
 
         os.setsid, os.fork = lambda: None, stay
-        fork_state.end_cluster_when_a_child_dies()
+        fork_state.end_cluster_when_a_child_dies(fork_state.current.status_pipe)
         start_admin(*arguments)
 
     return start

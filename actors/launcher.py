@@ -77,6 +77,7 @@ class Launcher:
         self.settled = threading.Event()  # set when the cluster has started, or never will
         self.ended = threading.Event()
         self.failure = ""
+        self._cause = ""  # of the last group's end, to follow "It"
 
     @property
     def is_in_this_process(self) -> bool:
@@ -120,8 +121,11 @@ class Launcher:
                 return
             failures = 0 if was_up else failures + 1
             if failures == len(_RESTART_PAUSES):
-                raise RestanteError(f"The cluster failed to start {failures} times in a row; the log above says why.")
-            log.warning("A supervising process died, so the whole cluster is being started again.")
+                raise RestanteError(
+                    f"The cluster failed to start {failures} times in a row, and the last time a supervising process "
+                    f"{self._cause}. The log above has the rest."
+                )
+            log.warning("A supervising process died, so the whole cluster is being started again. It %s.", self._cause)
             await anyio.sleep(backoff(_RESTART_PAUSES, failures))
 
     async def _run_once(self) -> bool:
@@ -150,7 +154,7 @@ class Launcher:
                 path = list(map(str, sys.path))
                 launch = Launch(self._recipe, self._node, str(self._folder.path), path, sys.argv, self._databases)
                 root.stdin.write(pack(launch))
-            await self._watch(root, status_pipe)
+            self._cause = await self._watch(root, status_pipe)
             return self.is_up
         finally:
             with self._changing:
@@ -165,8 +169,8 @@ class Launcher:
                     pass
             _close(lifeline, status_pipe)
 
-    async def _watch(self, root: subprocess.Popen[bytes], status_pipe: int) -> None:
-        """Returns when the group has stopped or must be restarted. Raises RestanteError if it has failed for good."""
+    async def _watch(self, root: subprocess.Popen[bytes], status_pipe: int) -> str:
+        """Returns why the group has stopped or must be restarted. Raises RestanteError if it has failed for good."""
         supervisor = self._supervisor
         overdue = unstarted = 0
         while True:
@@ -176,15 +180,21 @@ class Launcher:
                     if line == fork_state.STARTED:
                         self.is_up = True
                         self.settled.set()
+                    elif line.startswith(fork_state.DIED):
+                        return fork_state.cause_of_death(int(line.removeprefix(fork_state.DIED)))
                     elif line != fork_state.STOPPED:
                         raise RestanteError(line.decode(errors="replace").strip())
-                if not lines or fork_state.STOPPED in lines:
-                    return
+                if fork_state.STOPPED in lines:
+                    return "was told to stop"
+                if not lines:  # every process has let go of the pipe
+                    return fork_state.cause_of_death(root.wait())
             # One late heartbeat proves nothing, since the whole machine may have been suspended.
             overdue = overdue + 1 if supervisor.is_overdue else 0
             has_died = supervisor.pid and not self._folder.is_held(SUPERVISOR)
-            if root.poll() is not None or has_died or overdue > _OVERDUE_CHECKS:
-                return
+            if (exit_code := root.poll()) is not None:
+                return fork_state.cause_of_death(exit_code)
+            if has_died or overdue > _OVERDUE_CHECKS:
+                return "ended without a word" if has_died else "hung, and was ended"
             unstarted = 0 if supervisor.pid else unstarted + 1  # once it runs, it times the start itself
             if unstarted > _START_CHECKS:
                 raise RestanteError(f"The cluster did not start within {START_SECONDS} s; does its import hang?")

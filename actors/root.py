@@ -22,8 +22,7 @@ from restante.topology.app import Topology
 from restante.topology.errors import RestanteError, UsageError
 
 
-def main() -> None:
-    lifeline, status_pipe, lock = map(int, sys.argv[1:])
+def main(lifeline: int, status_pipe: int, lock: int) -> None:
     for descriptor in (lifeline, status_pipe, lock):
         os.set_inheritable(descriptor, False)  # programs that users' code starts must not get them
     signals.leave_stops_to_launcher()
@@ -79,7 +78,7 @@ def _run_actor_system(log_file: Path, lifeline: int) -> None:
 
     hardening.harden(log_file)
     gc.freeze()  # so that the collector does not touch, and thereby copy, the pages that the actors share
-    fork_state.end_cluster_when_a_child_dies()
+    fork_state.end_cluster_when_a_child_dies(fork_state.current.status_pipe)
     system = hardening.start_system()
     supervisor = system.createActor(Supervisor)
     system.tell(supervisor, Start())
@@ -93,8 +92,10 @@ def _run_actor_system(log_file: Path, lifeline: int) -> None:
 
 
 if __name__ == "__main__":
+    _lifeline, _status_pipe, _lock = map(int, sys.argv[1:])
     try:
-        main()
+        main(_lifeline, _status_pipe, _lock)
     except BaseException:
         traceback.print_exc()
+        fork_state.end_cluster_after_death(_status_pipe, 1)
     fork_state.end_cluster()

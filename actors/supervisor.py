@@ -79,7 +79,7 @@ class Supervisor(Actor):
             self._receive(message)
         except Exception:
             traceback.print_exc()
-            fork_state.end_cluster()
+            fork_state.end_cluster_after_death(fork_state.current.status_pipe, 1)
         return thespian.ThespianWatch([fork_state.current.lifeline, self._signal_pipe])
 
     def _receive(self, message: Any) -> None:
@@ -143,11 +143,15 @@ class Supervisor(Actor):
         # A death in users' code counts against the message, which is failed in the end. So such deaths stop by
         # themselves, and must not make the cluster give up.
         self._deaths[worker] = min(2, self._deaths[worker] + 1) if heartbeat.is_in_call else self._deaths[worker] + 1
+        cause = fork_state.cause_of_death(child.process.exitcode or 0)
+        if child.is_hung:
+            cause = "was ended by the supervisor"
         if self._deaths[worker] >= _MAX_DEATHS_IN_A_ROW:
             fork_state.current.fail(
-                f"The worker {worker} died {_MAX_DEATHS_IN_A_ROW} times in a row; the log above says why."
+                f"The worker {worker} died {_MAX_DEATHS_IN_A_ROW} times in a row, and the last time it {cause}. "
+                "The log above has the rest."
             )
-        log.warning("The worker %s died, and is being started again.", worker)
+        log.warning("The worker %s died, and is being started again. It %s.", worker, cause)
         self.wakeupAfter(timedelta(seconds=pause or 0.001), worker)
 
     def _watch(self) -> None:

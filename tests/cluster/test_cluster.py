@@ -163,6 +163,8 @@ def test_a_cluster_that_cannot_start_again_exits_with_the_reason(start):
     Path("doom").touch()
     kill(run.descendants()[0].pid)
     assert run.process.wait(60) == 1 and "failed to start" in run.output
+    assert "It was killed by SIGKILL, whose usual sender is the kernel's out-of-memory killer" in run.output
+    assert "the last time a supervising process exited with code 7" in run.output
 
 
 def test_a_file_that_starts_a_cluster_when_imported_is_refused():
