@@ -1,15 +1,17 @@
 """Runs a topology's processes from a program."""
 
 import atexit
+import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from types import TracebackType
 from typing import Self
 
 from restante.actors import wiring
-from restante.actors.launcher import Launcher
+from restante.actors.launcher import Launcher, lock_folder
 from restante.actors.signals import graceful_shutdown
-from restante.runtime.operations import watchdog
+from restante.runtime.operations import daily_cleaning, watchdog
 from restante.runtime.operations.drain import Audits, Drain
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.processes import loading
@@ -36,6 +38,7 @@ class Cluster:
         self._recipe = loading.recipe_of(app.whole)
         self._context = wiring.context_of(app)
         self._launcher: Launcher | None = None
+        self._has_drained = False
 
     def __enter__(self) -> Self:
         self.start()
@@ -51,10 +54,11 @@ class Cluster:
         launcher = Launcher(context.folder.prepare(), self._recipe, context.app.node, context.layout.workers, databases)
         try:
             wiring.prepare(context)
+            daily_cleaning.begin(context)
         except BaseException:
             launcher.release()
             raise
-        self._launcher = launcher
+        self._launcher, self._has_drained = launcher, False
         watchdog.start(context, launcher.settled, launcher.ended)
         launcher.start()
         atexit.register(self.stop)
@@ -71,6 +75,8 @@ class Cluster:
             try:
                 launcher.stop(at_once=at_once)
                 launcher.ended.wait()
+                if not (at_once or launcher.failure):
+                    self._clean()
             finally:
                 launcher.stop(at_once=True)
                 launcher.ended.wait()
@@ -78,6 +84,17 @@ class Cluster:
                 self._context.files.clear()
                 atexit.unregister(self.stop)
                 graceful_shutdown.uninstall_if_idle()
+
+    def _clean(self) -> None:
+        """A cluster that only ever runs for a moment would not get to its daily cleaning."""
+        cleaning = daily_cleaning.DailyCleaning(self._context, has_drained=self._has_drained)
+        with suppress(RestanteError, OSError):  # another cluster has the folder, or the folder has gone
+            if cleaning.due():
+                lock = lock_folder(self._context.folder)
+                try:
+                    cleaning.run_stopped()
+                finally:
+                    os.close(lock)
 
     @property
     def is_up(self) -> bool:
@@ -113,6 +130,7 @@ class Cluster:
             if timeout is not None and elapsed > timeout:
                 raise TimeoutError(f"{drain.status.unsettled:,} messages were unsettled after {timeout} s.")
             self.wait(min(_MIN_POLL_SECONDS + elapsed / 50, _MAX_POLL_SECONDS))
+        self._has_drained = True
         return drain.status
 
     def _check_alive(self) -> Launcher:

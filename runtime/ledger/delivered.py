@@ -6,7 +6,7 @@ each. The log is folded into `present` when a rule begins to ask, and when it is
 Beside objects, `present` has two kinds of entry that only this module reads: `_proof` and `_written_by`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
 
 from restante.runtime.ledger.ledger import Ledger
@@ -26,6 +26,9 @@ class _KeyPage(Record, frozen=True):
     is_there: bool
     keys: tuple[Opaque, ...]
     sources: tuple[str, ...] = ()  # stored only if the class has scope="source"
+
+    def object_ids(self, name: str) -> Iterator[ObjectId]:
+        return map(ObjectId, zip(repeat(name), self.keys, *filter(None, [self.sources])))
 
 
 _read_key_page = reader(_KeyPage)
@@ -83,9 +86,14 @@ def record(ledger: Ledger, name: str, object_ids: Sequence[ObjectId], heads: Seq
 def _append(ledger: Ledger, name: str, object_ids: Sequence[ObjectId], *, is_there: bool) -> None:
     logs = ledger.summary.key_logs
     for start in range(0, len(object_ids), _KEYS_A_PAGE):
-        _, *keys_and_sources = zip(*object_ids[start : start + _KEYS_A_PAGE])
-        ledger.key_logs.push((_KEY_LOG, name), page := pack_plain((is_there, *keys_and_sources)))
+        page = _packed(object_ids[start : start + _KEYS_A_PAGE], is_there=is_there)
+        ledger.key_logs.push((_KEY_LOG, name), page)
         logs[name] = logs.get(name, 0) + len(page) + _PAGE_BYTES
+
+
+def _packed(object_ids: Sequence[ObjectId], *, is_there: bool) -> bytes:
+    _, *keys_and_sources = zip(*object_ids) if object_ids else ((), ())
+    return pack_plain((is_there, *keys_and_sources))
 
 
 def overdue(ledger: Ledger) -> Iterator[str]:
@@ -98,13 +106,36 @@ def overdue(ledger: Ledger) -> Iterator[str]:
 def fold(ledger: Ledger, name: str) -> int:
     """Moves the log's oldest page to `present`. Returns how many keys it had."""
     page = _read_key_page(unpack(packed := ledger.key_logs.pop((_KEY_LOG, name))))
-    object_ids = map(ObjectId, zip(repeat(name), page.keys, *filter(None, [page.sources])))
-    ledger.present.put_all(dict.fromkeys(object_ids, () if page.is_there else None))
+    ledger.present.put_all(dict.fromkeys(page.object_ids(name), () if page.is_there else None))
     logs = ledger.summary.key_logs
     logs[name] -= len(packed) + _PAGE_BYTES
     if not logs[name]:
         del logs[name]
     return len(page.keys)
+
+
+def fold_deletes(ledger: Ledger, name: str) -> Iterator[int]:
+    """Folds a log up to its last delete, which drops the deleted keys. Yields its work, wherever it may pause."""
+    needed = 0
+    for count, (_, packed) in enumerate(ledger.key_logs.pages((_KEY_LOG, name)), 1):
+        needed = needed if _read_key_page(unpack(packed)).is_there else count
+        yield _KEYS_A_PAGE // 16
+    while needed and name in ledger.summary.key_logs:
+        needed -= 1
+        yield fold(ledger, name) + 16
+
+
+def unlog(ledger: Ledger, name: str, key: object, is_meant: Callable[[ObjectId], bool]) -> bool:
+    """Takes an object out of its class's log. Returns whether the log's last word was that it has a row."""
+    has_row, packed_key = False, pack_plain(key)
+    for position, packed in ledger.key_logs.pages((_KEY_LOG, name)):
+        if packed_key in packed:
+            page = _read_key_page(unpack(packed))
+            if len(left := [each for each in page.object_ids(name) if not is_meant(each)]) < len(page.keys):
+                ledger.key_logs.replace((_KEY_LOG, name), position, shorter := _packed(left, is_there=page.is_there))
+                ledger.summary.key_logs[name] -= len(packed) - len(shorter)
+                has_row = page.is_there
+    return has_row
 
 
 def _is_proven(ledger: Ledger, object_id: ObjectId, head: Head) -> bool:

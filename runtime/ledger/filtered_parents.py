@@ -1,6 +1,6 @@
 """The parents that a route's filter has left out. They only explain a child's wait, so the oldest are forgotten."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.queues import PAGE, MessagePage
@@ -35,6 +35,17 @@ def remember(ledger: Ledger, markers: Mapping[ObjectId, int]) -> None:
 def forget(ledger: Ledger, object_ids: Iterable[ObjectId]) -> None:
     """For those that the filter has let through since, or that it is to be asked about again."""
     ledger.filtered_parents.put_all(dict.fromkeys(filter(ledger.filtered_parents.get, object_ids)))
+
+
+def drop_forgotten(ledger: Ledger) -> Iterator[int]:
+    """Takes those that have no entry out of the queue. Yields how many it has looked at, wherever it may pause."""
+    queue = ledger.parents_to_forget
+    for _ in range(queue.length(_FORGETTING)):
+        page = queue.pop(_FORGETTING) if queue.length(_FORGETTING) else ()
+        if left := [each for each in page if ledger.filtered_parents.get(each.object_id) == each.message_id]:
+            queue.push(_FORGETTING, MessagePage(left))
+        ledger.summary.filtered_parents -= len(page) - len(left)
+        yield len(page)
 
 
 def may_be_forgotten(ledger: Ledger, object_id: ObjectId) -> bool:

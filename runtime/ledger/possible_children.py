@@ -70,10 +70,24 @@ def _trim(ledger: Ledger, page: ChildrenPage, end: int = 2**_PAGE_BITS) -> tuple
     listed = ledger.possible_children.get(page) or ()
     first, others = listed[:end], listed[end:]
     if len(left := tuple(each for each in first if _is_pending(ledger, each.object_id))) < len(first):
-        ledger.possible_children.put(page, left + others or None)
-        if not left and not others:
-            del _pages(ledger)[bisect_left(_pages(ledger), page)]
+        _shrink(ledger, page, left + others)
     return left
+
+
+def _shrink(ledger: Ledger, page: ChildrenPage, left: tuple[MessageRef, ...]) -> None:
+    pages = _pages(ledger)
+    ledger.possible_children.put(page, left or None)
+    if not left:
+        del pages[bisect_left(pages, page)]
+
+
+def drop_settled(ledger: Ledger) -> Iterator[int]:
+    """Drops the objects that have no head. Yields how many it has looked at, wherever it may pause."""
+    for page in list(_pages(ledger)):
+        listed = ledger.possible_children.get(page) or ()
+        if len(left := tuple(each for each in listed if ledger.heads.get(each.object_id))) < len(listed):
+            _shrink(ledger, page, left)
+        yield len(listed)
 
 
 def _newest_first(

@@ -1,7 +1,7 @@
 """The ledger's queues of heads that are ready, of timers and of chores. They hold pages, and stay on disk."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, Self, TypeVar
 
 from restante.runtime.ledger.records import MessageRef, Objects
@@ -120,3 +120,13 @@ class Queues(Generic[Name, Page]):
 
     def length(self, name: Name) -> int:
         return ends.end - ends.first if (ends := self.ends.get(name)) else 0
+
+    def pages(self, name: Name) -> Iterator[tuple[int, Page]]:
+        """Each page with its position. The queue may change between two, and those that have left it are skipped."""
+        began = self.ends.get(name) or Ends(0, 0)
+        for position in range(began.first, began.end):
+            if (ends := self.ends.get(name)) and ends.first <= position < ends.end:
+                yield position, self.peek(name, position - ends.first)
+
+    def replace(self, name: Name, position: int, page: Page) -> None:
+        self._pages.put((self._spellings[name], position), page)

@@ -86,12 +86,37 @@ def leave(ledger: Ledger, object_id: ObjectId, parents: Iterable[ObjectId]) -> N
             ledger.inherited_priorities.put(parent, None)
 
 
-def _rebuild(ledger: Ledger, parent: ObjectId, leaving: ObjectId) -> None:
-    listed = (child for child in dict.fromkeys(of(ledger, parent)) if child != leaving)
-    left = [child for child in listed if (head := ledger.heads.get(child)) and parent in awaitable(head)]
-    page_id = ledger.waiters.require(parent).older_page
+def drop_settled(ledger: Ledger, parent: ObjectId) -> Iterator[int]:
+    """Takes the objects that have no head off a list. Yields how many it has looked at, wherever it may pause."""
+    if not (waiters := ledger.waiters.get(parent)):
+        return
+    left, page_id = tuple(filter(ledger.heads.get, waiters.newest)), waiters.older_page
+    if len(left) < len(waiters.newest):
+        ledger.waiters.put(parent, replace(waiters, count=waiters.count if page_id else len(left), newest=left))
+    has_any = bool(left)
+    yield len(waiters.newest)
+    while page_id:
+        page = _read_page(ledger, page_id)
+        if len(left := tuple(filter(ledger.heads.get, page.waiters))) < len(page.waiters):
+            ledger.pages.put(page_id, (page.older_page, *left))
+        has_any, page_id = has_any or bool(left), page.older_page
+        yield len(page.waiters)
+    if not has_any and ledger.waiters.get(parent) and next(of(ledger, parent), None) is None:
+        drop(ledger, parent)
+        ledger.inherited_priorities.put(parent, None)
+
+
+def drop(ledger: Ledger, parent: ObjectId) -> None:
+    """Removes a whole list, and wakes nobody."""
+    page_id = waiters.older_page if (waiters := ledger.waiters.get(parent)) else 0
     while page_id:
         page_id = take_page(ledger, page_id).older_page
     ledger.waiters.put(parent, None)
+
+
+def _rebuild(ledger: Ledger, parent: ObjectId, leaving: ObjectId) -> None:
+    listed = (child for child in dict.fromkeys(of(ledger, parent)) if child != leaving)
+    left = [child for child in listed if (head := ledger.heads.get(child)) and parent in awaitable(head)]
+    drop(ledger, parent)
     if left:
         add(ledger, {parent: left})

@@ -1,7 +1,8 @@
 """The last resort: notices messages that are ready and do not move, whatever the cause, and tells `status`.
 
 It is a thread of the launcher, so no worker can hold it up. It counts time on the monotonic clock, and leaves its
-findings in a heartbeat of its own.
+findings in a heartbeat of its own. Between two looks it advances the daily cleaning, so the time for which that holds
+writers up is never counted as a stall.
 """
 
 import math
@@ -14,6 +15,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from restante.runtime.operations import stalls
+from restante.runtime.operations.daily_cleaning import DailyCleaning
 from restante.runtime.operations.stalls import Location, Ready
 from restante.runtime.operations.status import WATCHDOG
 from restante.runtime.processes.heartbeat import PATIENCE, Heartbeat, ThreadState
@@ -27,6 +29,7 @@ STALL_SECONDS = 60.0
 LOOK_SECONDS = 5.0
 _GLANCE_SECONDS = 0.25  # a call that lasts through it is a long one
 _SILENT_SECONDS = 60.0  # after which `status` reports the watchdog itself
+_CLEANING_SECONDS = 900.0  # the same, while it may be rewriting a large store
 _MOST_SHOWN = 5
 
 
@@ -116,7 +119,7 @@ def _watch(context: NodeContext, own: Heartbeat, started: threading.Event, ended
     watchdog = Watchdog(
         context, cache(lambda worker: Heartbeat(context.folder.heartbeat(worker))), partial(ended.wait, _GLANCE_SECONDS)
     )
-    then = time.monotonic()
+    then, cleaning = time.monotonic(), DailyCleaning(context)
     while not ended.wait(LOOK_SECONDS):
         now = time.monotonic()
         # If this thread was held up, then perhaps all were.
@@ -124,4 +127,7 @@ def _watch(context: NodeContext, own: Heartbeat, started: threading.Event, ended
         if len(found) > _MOST_SHOWN:
             found[_MOST_SHOWN:] = [f"{len(found) - _MOST_SHOWN:,} more places have stalled."]
         own.set_problem("\n".join(found))
+        if started.is_set():
+            own.beat(_CLEANING_SECONDS)
+            cleaning.advance()
         own.beat(_SILENT_SECONDS)

@@ -6,9 +6,11 @@ commits all of its effects in one transaction, and only then wakes the workers t
 
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from restante.runtime.faults.logs import log
+from restante.runtime.faults.text import error_line
 from restante.runtime.ledger import commands, replanning
 from restante.runtime.ledger.batches import Report, read_report
 from restante.runtime.ledger.commands import read_commands
@@ -19,13 +21,14 @@ from restante.runtime.scheduling.pool import FORMATION, Worker
 from restante.runtime.stages.arrivals import PoolArrivals
 from restante.runtime.stages.base import STORE_PAUSE, Stage, StepResult
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.store import commit_order, local_pool, node
+from restante.runtime.store import commit_order, local_pool, node, pool_cleaning
 from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import ADMITTED, ARRIVALS, COMMANDS, META, REPORTS
+from restante.runtime.store.pool_cleaning import PoolCleaning
 from restante.runtime.store.records import Entry
 from restante.runtime.store.shedding import Shedding
-from restante.topology.errors import TopologyError
+from restante.topology.errors import StoreError, TopologyError
 
 if TYPE_CHECKING:
     from restante.runtime.telemetry.waits import Waits
@@ -39,6 +42,7 @@ class _Loaded(NamedTuple):
     journal: Journal
     rules: Rules
     shedding: Shedding
+    cleanings: dict[int, PoolCleaning]  # the one that is under way, by its request
 
 
 class Deferral(Stage):
@@ -61,7 +65,7 @@ class Deferral(Stage):
             loaded = loaded or self._load(txn)
             loaded.journal.txn = txn
             arrivals = PoolArrivals(self.context, self._receiver, txn)
-            orders = COMMANDS.first(txn, "", _COMMANDS_A_STEP)
+            orders, cleaning = COMMANDS.first(txn, "", _COMMANDS_A_STEP), pool_cleaning.progress(txn)
             inputs = Inputs(
                 now=now,
                 arrivals=arrivals,
@@ -81,6 +85,7 @@ class Deferral(Stage):
 
         self._log(effects)
         self.show_problem(arrivals.damage)
+        is_cleaning = cleaning.is_wanted and dispatch and self._clean(loaded, cleaning.asked)
         fullness, idle_at = loaded.journal.fullness(), self._last_change + _IDLE_CHECKPOINT
         self._owes_slice = loaded.journal.is_checkpointing or fullness >= 1 or (fullness > _SIZEABLE and now >= idle_at)
         times = [
@@ -90,7 +95,9 @@ class Deferral(Stage):
             now + STORE_PAUSE if arrivals.damage else None,
         ]
         return StepResult(
-            effects.again or self._owes_slice, self._woken(effects), min(filter(None, times), default=None)
+            effects.again or self._owes_slice or is_cleaning,
+            self._woken(effects),
+            min(filter(None, times), default=None),
         )
 
     def _commit(self, loaded: _Loaded, effects: Effects, arrivals: PoolArrivals, orders: Sequence[Entry]) -> bool:
@@ -108,6 +115,23 @@ class Deferral(Stage):
                 COMMANDS.remove(txn, "", orders)
             if self._waits:
                 self._waits.commit(txn)
+        return True
+
+    def _clean(self, loaded: _Loaded, request: int) -> bool:
+        """Does one slice, and returns whether to step again. A failure is left to whoever has asked."""
+        pool, self._loaded = self.context.pool(self._receiver), None
+        try:
+            if request not in loaded.cleanings:
+                loaded.cleanings.clear()
+                loaded.cleanings[request] = PoolCleaning(pool, loaded.journal, loaded.shedding)
+            if not loaded.cleanings[request].advance():
+                pool_cleaning.answer(pool, request)
+            self._loaded = loaded
+        except Exception as error:
+            with suppress(StoreError):
+                pool_cleaning.answer(pool, request, error_line(error))
+                return True
+            return False
         return True
 
     def _woken(self, effects: Effects) -> set[Worker]:
@@ -149,7 +173,7 @@ class Deferral(Stage):
             journal.ledger.observer = self._waits = waits.Waits(
                 self.context.recorder, self._receiver, journal.ledger, txn
             )
-        return _Loaded(journal, Rules(journal.ledger), Shedding(journal.ledger))
+        return _Loaded(journal, Rules(journal.ledger), Shedding(journal.ledger), {})
 
     def _first_pool_id(self) -> int:
         """The node's store gives it, so that a backup from before the first step finds the same receipts."""

@@ -85,6 +85,7 @@ class Journal:
         self._bytes = sum(self._sizes.values())
         self._slices: Iterator[int] | None = None
         self._owed = 0  # entries that the checkpoint should have done, to keep well ahead of the changes
+        self._is_flush_wanted = False
         self._stored_summary = pack_plain(self.ledger.summary)
 
     def record_of(self, effects: Effects) -> bytes | None:
@@ -131,9 +132,13 @@ class Journal:
             len(self._sizes) / self.MAX_RECORDS,
         )
 
+    def flush(self) -> None:
+        """Asks for a checkpoint that leaves nothing in the journal of what has been committed by now."""
+        self._is_flush_wanted = bool(self._sizes)
+
     @property
     def is_checkpointing(self) -> bool:
-        return self._slices is not None
+        return self._slices is not None or self._is_flush_wanted
 
     @property
     def is_behind(self) -> bool:
@@ -152,7 +157,8 @@ class Journal:
     def _whole_checkpoint(self) -> Iterator[int]:
         """Yields wherever it may pause, with how much it has done since."""
         covered, tables = list(self._sizes), dict(self._tables)
-        if self._carry_heads():
+        is_flush, self._is_flush_wanted = self._is_flush_wanted, False
+        if not is_flush and self._carry_heads():
             del tables["heads"]
         for name, changes in [(name, table.begin_checkpoint()) for name, table in tables.items()]:
             size, records, shorts = self.SLICE // _weight(name) + 1, {}, []

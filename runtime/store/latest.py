@@ -69,5 +69,13 @@ def last_cancel(txn: Txn, stream: Stream, key: Key) -> int:
     return int(LATEST.get(txn, (*stream, key, _CANCEL), 0))
 
 
+def has(txn: Txn, stream: Stream, key: Key) -> bool:
+    return bool(of(txn, stream, key).number or last_cancel(txn, stream, key))
+
+
+def forget(txn: Txn, stream: Stream, key: Key) -> None:
+    LATEST.put_all(txn, [((*stream, key), None), ((*stream, key, _CANCEL), None)])
+
+
 def _is_watched(txn: Txn, stream: Stream) -> bool:
     return bool(WATCHED.get(txn, stream) or WATCHED.get(txn, (stream[0], ANY_CLASS)))

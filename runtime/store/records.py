@@ -100,6 +100,11 @@ class Records:
         found = list(islice(cursor, most + 1)) if cursor.set_range(start) else []
         return [_entry(pair, txn) for pair in found[:most]], bytes(found[most][0]) if found[most:] else None
 
+    def containing(self, txn: Txn, needle: bytes) -> Iterator[tuple[Any, Any]]:
+        """The entries whose stored key or record has these bytes. The others are not unpacked."""
+        pairs = txn.raw.cursor(txn.dbs[self.name])
+        return (_entry(pair, txn) for pair in pairs if needle in pair[0] or needle in pair[1])
+
     def keys(self, txn: Txn) -> list[Any]:
         """Only for tables whose keys are short."""
         return [unpack(short) for short in txn.raw.cursor(txn.dbs[self.name]).iternext(values=False)]
@@ -196,6 +201,13 @@ class Lanes:
         prefix, db = pack_plain(lane), txn.dbs[self.name]
         gone = [entry.messages for entry in entries if txn.raw.delete(prefix + entry.number.to_bytes(8), db=db)]
         self._count(txn, lane, -sum(gone))
+
+    def revise(self, txn: Txn, lane: Any, revised: Callable[[Entry], Entry]) -> None:
+        """Replaces each entry that the function changes, and removes one that it leaves without messages."""
+        changed = [(entry, new) for entry in self.entries(txn, lane) if (new := revised(entry)) is not entry]
+        if changed:
+            self.remove(txn, lane, [old for old, _ in changed])
+            self.append(txn, lane, [new for _, new in changed if new.messages])
 
     def _count(self, txn: Txn, lane: Any, change: int) -> None:
         self._totals.put(txn, lane, self._totals.get(txn, lane, 0) + change or None)

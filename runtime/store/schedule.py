@@ -154,6 +154,14 @@ def cancel(txn: Txn, stream: Stream, key: Key, now: float, *, before: int | None
     return len(waiting)
 
 
+def forget_outcomes(txn: Txn, stream: Stream, key: Key) -> None:
+    """Erases how an object's scheduled messages have ended."""
+    prefix, ended = stream_prefix(stream), [each.slot for each in _entries(txn, stream, key) if each.record is None]
+    OBJECTS.delete_all(txn, map(object_prefix(prefix, key).__add__, ended))
+    DAMAGED.delete_all(txn, map(prefix.__add__, ended))
+    CANCELS.put(txn, (*stream, key), None)
+
+
 def bring_forward(txn: Txn, messages: Iterable[Scheduled], now: float) -> int:
     """Makes messages due now, in their order, and returns how many of them are still scheduled.
 

@@ -1,6 +1,6 @@
 """Rewrites frames without their settled messages, so that one that is stuck does not keep its neighbours on disk."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from restante.runtime.ledger import admission
@@ -46,19 +46,25 @@ class Shedding:
             del self._resting[number := next(iter(self._resting))]
             room -= _FEW + self._shed(txn, number)
 
-    def _shed(self, txn: Txn, number: int) -> int:
+    def thoroughly(self, txn_now: Callable[[], Txn]) -> Iterator[int]:
+        """Rewrites every frame that has a settled message, however little that saves. Yields its work after each."""
+        for number in [number for number, _ in self._ledger.frames.items()]:
+            yield _FEW + self._shed(txn_now(), number, is_thorough=True)
+
+    def _shed(self, txn: Txn, number: int, *, is_thorough: bool = False) -> int:
         """Returns how many messages it has looked at."""
         if not (frame := self._ledger.frames.get(number)):
             return 0
         try:
             pooled = read_frame(txn, frame.frame_id)
             view = pooled.view
-            if len(view.data) < _SMALL or frame.unsettled > (view.count - 1 if view.count <= _FEW else view.count // 2):
+            most = view.count - 1 if is_thorough or view.count <= _FEW else view.count // 2
+            if frame.unsettled > most or (len(view.data) < _SMALL and not is_thorough):
                 return 0
             kept = self._unsettled(number, pooled)
             if len(kept) == frame.unsettled:  # or else the class's scope has changed, and its objects are not found
                 data = view.decode().select(list(kept)).encode()
-                if 2 * len(data) <= len(view.data):
+                if is_thorough or 2 * len(data) <= len(view.data):
                     self.rewritten[frame.frame_id] = Rewritten(data, list(kept.values()))
         except DamagedRecord:
             return 0

@@ -157,6 +157,10 @@ class Processing(Stage):
 
     def _refresh(self) -> Summary:
         pool = self.context.layout.processing(self._receiver.name)
+        if self._in_doubt is None:  # before the batches are read, since a report may go once its batch is closed
+            with self.context.report_store(self._receiver.name).read() as txn:
+                filed = [read_report(record) for _, record in REPORTS.items(txn)]
+            self._taken = {report.batch_id for report in filed if report.is_final}
         with self.context.pool(self._receiver.name).read() as txn:
             keys = local_pool.open_batches(txn)
             own = [key for key in keys if pool.worker_for(key.worker_index) == self.worker]
@@ -169,9 +173,6 @@ class Processing(Stage):
         if summary.resumes != self._resumes:
             self._pause, self._resumes = Pause(), summary.resumes
         if self._in_doubt is None:
-            with self.context.report_store(self._receiver.name).read() as txn:
-                filed = [read_report(record) for _, record in REPORTS.items(txn)]
-            self._taken = {report.batch_id for report in filed if report.is_final}
             self._in_doubt = set(self._batches) - self._taken
         self._taken &= self._batches.keys()
         return summary
