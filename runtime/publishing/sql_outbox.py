@@ -5,7 +5,6 @@ A row with a negative nonce was committed on its own, for a call without `db=`. 
 noted in the table of positions, with that nonce as their value.
 """
 
-import os
 import secrets
 import time
 from collections.abc import Container, Sequence
@@ -17,6 +16,7 @@ from restante.runtime.messages.frames import Key
 from restante.runtime.messages.packing import pack, unpack
 from restante.runtime.messages.structs import reader
 from restante.runtime.ports.outbox import Taken
+from restante.runtime.store import swapping
 from restante.runtime.store.folder import Folder
 from restante.runtime.store.unformed import OUTBOX_ROW, Received
 from restante.topology.errors import InvalidMessage, RestanteError, brief
@@ -57,7 +57,7 @@ class Contents(NamedTuple):
 
 def identity_of(folder: Folder) -> int:
     """Tells a data folder from a copy of it, such as one that went into a container's image."""
-    return os.stat(folder.node).st_ino
+    return swapping.origin(folder.node).inode
 
 
 def cursor_after_restore(data: bytes | None) -> bytes:

@@ -93,7 +93,6 @@ def store(
     limit = context.app.max_bytes * (2 if context.layout.lineage.children(label.name) else 1)
     passage = context.recorder and context.recorder.passage("receive", label.name, receiver)
     with pool.write() as txn:
-        pool.require_same_file()
         size = sum(len(routed.frame.data) for routed in routed_frames)
         try:
             pool.require_room(txn, size, limit, reserves=1)

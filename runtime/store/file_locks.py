@@ -94,6 +94,11 @@ class WriteLock:
             self.release()
             raise
 
+    __enter__ = acquire
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
     def _try(self, flags: int) -> bool:
         try:
             fcntl.lockf(self._opened(), fcntl.LOCK_EX | flags, _now_ms())

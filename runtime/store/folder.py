@@ -3,6 +3,7 @@
 store/node.lmdb             outboxes and the embedded bus
 store/NAME-HASH.pool.lmdb   a receiver's local pool and ledger
 store/NAME-HASH.desk.lmdb   a receiver's report store, where its workers leave their results
+store/*.lmdb-*              locks, and what swapping.py keeps
 run/lock                    held while a cluster runs; nothing in run/ needs a backup
 run/NAME-HASH.lock          held by the process that runs a worker
 run/NAME-HASH.bell          a FIFO that wakes the worker
@@ -22,7 +23,8 @@ from restante.topology.errors import StoreError, UsageError
 from restante.topology.names import fingerprint, slug
 
 _OWN_FILE = re.compile(
-    r"(node|.*-[0-9a-f]{12}\.(pool|desk))\.lmdb(-lock|-writer)?|.*-[0-9a-f]{12}\.(slot|bell|turn|lock)|lock|thespian\.log(\.old)?"
+    r"(node|.*-[0-9a-f]{12}\.(pool|desk))\.lmdb(-lock|-writer|-new|-origin|-origin-new)?"
+    r"|.*-[0-9a-f]{12}\.(slot|bell|turn|lock)|lock|thespian\.log(\.old)?"
 )
 
 

@@ -2,83 +2,82 @@
 
 Invariants:
 
-1. A process has at most one handle for each file, as LMDB demands. It is closed only between transactions.
+1. A process has at most one handle for each file, as LMDB demands. It is closed only between transactions, so that of
+   a file that was rewritten stays open beside its successor's until its last reader has left.
 2. No handle is used across a fork. The parent closes its handles first, and both sides open new ones when they need
    them. If a transaction kept a handle open, the child refuses that file.
 3. A writer takes the file's `WriteLock` before `_state`, so no thread waits for another process while it holds up a
    fork or a reader.
 4. A write transaction is on disk when its block ends, unless it was declared repeatable.
 5. A file is checked for damage, and upgraded to this release's format, before any transaction sees it.
+6. A transaction begins on the file that has the path now. A writer looks when it has the write lock, under which files
+   are swapped.
 """
 
 import ctypes
-import enum
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import lmdb
 
 from restante.runtime.store import disk
-from restante.runtime.store.damage import DamagedStore, require_whole
 from restante.runtime.store.file_locks import WriteLock
-from restante.topology.errors import CommitInDoubt, StoreError, StoreFull
+from restante.runtime.store.handles import Handle, Opener, Sync, Upgrade
+from restante.topology.errors import StoreError, StoreFull
 
-FORMAT = 2
-HEADER, VERSION, PROGRESS = b"format", b"version", b"migration"  # a table of every file, and its keys
 SCHEDULED = "scheduled"  # the table of scheduled messages
 _FORK_SECONDS = 10.0  # for which a fork waits for the transactions of other threads
 _COLLECTOR_SECONDS = 1.0  # the garbage collector may run under any lock, so it waits no longer than this for `_state`
-_MAP_BYTES = 2**38  # address space only; it is large from the start, because growing it disturbs other processes
 _PAGE_KINDS = ("branch_pages", "leaf_pages", "overflow_pages")
-# Takes the environment, its path, its tables and its lock file's descriptor, and yields after each commit.
-Upgrade = Callable[[Any, Path, Sequence[str], int], Iterator[None]]
-
-
-class Sync(enum.Enum):
-    """LMDB commits with two writes that wait for the disk: the pages, and then the header that points to them."""
-
-    BEFORE_VISIBLE = enum.auto()  # other processes see a commit only when it is on disk, so they may act on it
-    AFTER_VISIBLE = enum.auto()  # the header is waited for outside the lock, and a writer may choose not to wait
-    NEVER = enum.auto()  # for the testing kit
 
 
 class Txn:
     """An LMDB transaction with the file's open tables. The classes in `records.py` read and write through it."""
 
-    __slots__ = ("dbs", "name", "raw")
+    __slots__ = ("dbs", "env", "name", "raw")
 
-    def __init__(self, raw: Any, dbs: dict[str, Any], name: str) -> None:
+    def __init__(self, env: Any, raw: Any, dbs: dict[str, Any], name: str) -> None:
+        self.env = env
         self.raw = raw
         self.dbs = dbs
         self.name = name
+
+
+class Sizes(NamedTuple):
+    """In bytes."""
+
+    live: int  # the pages that hold records
+    allocated: int  # those and the free ones
+
+
+def table_bytes(txn: Txn, table: Any) -> int:
+    stat = txn.raw.stat(table)
+    return int(stat["psize"] * sum(stat[kind] for kind in _PAGE_KINDS))
+
+
+def _allocated(txn: Txn) -> int:
+    return int(txn.env.info()["last_pgno"] * txn.env.stat()["psize"])
 
 
 class LmdbFile:
     """A file is opened read-only until the first write, since py-lmdb takes the write lock to open a writable table."""
 
     _shared: ClassVar["weakref.WeakValueDictionary[Path, LmdbFile]"] = weakref.WeakValueDictionary()
-    _handles: ClassVar[dict["weakref.ref[LmdbFile]", Any]] = {}  # the open ones, by owner, which may be gone
-    _state: ClassVar[threading.Condition] = threading.Condition()  # guards opening, closing and `_users`, of all files
+    _handles: ClassVar[dict[Handle, "weakref.ref[LmdbFile]"]] = {}  # the open ones, each with its owner, if it lives
+    _state: ClassVar[threading.Condition] = threading.Condition()  # guards opening, closing and users, of all files
     _forks: ClassVar[int] = 0  # how many forks wait for transactions to end
 
-    def __init__(self, path: Path, tables: Sequence[str], max_bytes: int, sync: Sync, upgrade: Upgrade) -> None:
-        self.path = path
-        self.write_lock = WriteLock(path)
-        self._tables = tables
-        self._map_bytes = max(_MAP_BYTES, 4 * max_bytes)
-        self._sync = sync
-        self._upgrade = upgrade
-        self._env: Any = None
-        self._dbs: dict[str, Any] = {}
-        self._is_writable = False
+    def __init__(self, opener: Opener) -> None:
+        self.path = opener.path
+        self.write_lock = WriteLock(opener.path)
+        self._opener = opener
+        self._handle: Handle | None = None
         self._is_inherited = False
-        self._users: list[int] = []  # the thread of each transaction
-        self._inode = 0
 
     @classmethod
     def open(cls, path: Path, tables: Sequence[str], max_bytes: int, sync: Sync, upgrade: Upgrade) -> "LmdbFile":
@@ -86,8 +85,8 @@ class LmdbFile:
         path = path.resolve()
         with cls._state:
             shared = cls._shared.get(path)
-            if shared is None or shared._is_replaced():
-                shared = cls._shared[path] = cls(path, tables, max_bytes, sync, upgrade)
+            if shared is None or (not shared._is_current() and shared._opener.is_replaced()):
+                shared = cls._shared[path] = cls(Opener(path, tables, max_bytes, sync, upgrade))
             return shared
 
     @classmethod
@@ -99,15 +98,20 @@ class LmdbFile:
         if not cls._state.acquire(timeout=_COLLECTOR_SECONDS):
             return
         try:
-            for owner in list(cls._handles):
-                if owner() is None and (env := cls._handles.pop(owner, None)) is not None:
-                    env.close()
+            for handle, owner in cls._handles.copy().items():
+                if owner() is None:
+                    cls._close(handle)
         finally:
             cls._state.release()
 
     @classmethod
+    def _close(cls, handle: Handle) -> None:
+        if cls._handles.pop(handle, None):
+            handle.env.close()
+
+    @classmethod
     def _threads(cls) -> set[int]:
-        return {thread for shared in cls._shared.values() for thread in shared._users}
+        return {thread for handle in list(cls._handles) for thread in handle.users}
 
     @classmethod
     def before_fork(cls) -> None:
@@ -121,7 +125,7 @@ class LmdbFile:
         cls._state.wait_for(lambda: cls._threads() <= {threading.get_ident()}, _FORK_SECONDS)
         cls._close_abandoned()
         for shared in list(cls._shared.values()):
-            if not shared._users:
+            if shared._handle and not shared._handle.users:
                 shared._disconnect()
 
     @classmethod
@@ -132,179 +136,94 @@ class LmdbFile:
 
     @classmethod
     def after_fork_in_child(cls) -> None:
-        for env in cls._handles.values():
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(env))  # so that not even the exit closes it
+        for handle in cls._handles:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle.env))  # so that not even the exit closes it
         cls._state, cls._forks, cls._handles = threading.Condition(), 0, {}
         for shared in list(cls._shared.values()):
             shared.write_lock.reset()
-            if shared._env is not None:
-                shared._env, shared._is_writable, shared._is_inherited, shared._users = None, False, True, []
-
-    def _is_replaced(self) -> bool:
-        try:
-            return bool(self._inode) and os.stat(self.path).st_ino != self._inode
-        except FileNotFoundError:
-            return True
-
-    def require_same_file(self) -> None:
-        """Refuses a file that was deleted or replaced since it was opened, as what is written to it would vanish."""
-        if self._is_replaced():
-            raise StoreError(f"{self.path} was removed or replaced while in use; restart this program.")
+            if shared._handle:
+                shared._handle, shared._is_inherited = None, True
 
     def close(self) -> None:
         with self._state:
             self._disconnect()
-            self._inode = 0
+            self._opener.origin = None
+
+    def _is_current(self) -> bool:
+        """Whether the handle is that of the file which has the path now. No other file gets an open one's inode."""
+        try:
+            return self._handle is not None and os.stat(self.path).st_ino == self._handle.inode
+        except FileNotFoundError:
+            return False
 
     def _disconnect(self) -> None:
-        env, self._env, self._is_writable = self._env, None, False
-        if env is not None:
-            self._handles.pop(weakref.ref(self), None)
-            env.close()
+        handle, self._handle = self._handle, None
+        if handle and not handle.users:
+            self._close(handle)
 
-    def _adopt(self, env: Any) -> None:
-        self._handles[weakref.ref(self, self._close_abandoned)] = self._env = env
-        self._inode = os.stat(self.path).st_ino
+    def _connect(self, *, write: bool) -> None:
+        if self._is_inherited:
+            raise StoreError(f"This process was forked inside a transaction on {self.path}; spawn it instead.")
+        self._disconnect()
+        self._close_abandoned()
+        if handle := self._opener.to_write(self.write_lock) if write else self._opener.to_read():
+            self._handle, self._handles[handle] = handle, weakref.ref(self, self._close_abandoned)
 
-    def _enter(self, *, write: bool) -> Any:
+    def _enter(self, *, write: bool) -> Handle:
         """Returns the handle, which stays open until `_leave`. A writer holds the write lock already."""
         thread = threading.get_ident()
         with self._state:
             while self._forks and thread not in self._threads():
                 self._state.wait()
-            if write and not self._is_writable:
-                if thread in self._users:
-                    raise RuntimeError(f"The first write to {self.path.name} must not be inside a read of it.")
-                self._state.wait_for(lambda: not self._users)
-                self._connect_to_write()
-            if self._env is not None or self._connect_to_read():
-                self._users.append(thread)
-                return self._env
+            if not self._is_current():
+                self._connect(write=write)
+            elif write and (reading := self._handle) and not reading.is_writable:
+                if thread in reading.users:
+                    raise RuntimeError(f"A write to {self.path.name} must not be inside a read of it.")
+                self._state.wait_for(lambda: not (self._handle and self._handle.users))
+                self._connect(write=True)
+            if handle := self._handle:
+                handle.users.append(thread)
+                return handle
         # The file has yet to be made or upgraded, which another process may be doing.
         while self.write_lock.is_held_elsewhere:
             if blockage := self.write_lock.blockage():
                 raise StoreError(blockage)
-        self.write_lock.acquire()
-        try:
+        with self.write_lock:
             return self._enter(write=True)
-        finally:
-            self.write_lock.release()
 
-    def _leave(self, thread: int) -> None:
+    def _leave(self, handle: Handle, thread: int) -> None:
         with self._state:
-            if not self._is_inherited:
-                self._users.remove(thread)
+            if handle in self._handles:  # an inherited one is not
+                handle.users.remove(thread)
+                if handle is not self._handle and not handle.users:
+                    self._close(handle)
             self._state.notify_all()
-
-    def _open_env(self, *, readonly: bool) -> Any:
-        if self._is_inherited:
-            raise StoreError(f"This process was forked inside a transaction on {self.path}; spawn it instead.")
-        self.require_same_file()
-        self._close_abandoned()
-        return lmdb.open(
-            str(self.path),
-            subdir=False,
-            readonly=readonly,
-            mode=0o600,
-            map_size=self._map_bytes,
-            max_dbs=64,
-            max_readers=2048,
-            sync=self._sync is not Sync.NEVER,
-            metasync=self._sync is Sync.BEFORE_VISIBLE,
-            readahead=False,
-        )
-
-    def _connect_to_read(self) -> bool:
-        """Returns False if the file must be written first."""
-        if not self.path.exists() or not self.path.stat().st_size:
-            return False
-        with ExitStack() as closing:
-            env = closing.enter_context(self._open_env(readonly=True))
-            if self._is_outdated(env):
-                return False
-            try:
-                self._dbs = {name: env.open_db(name.encode(), create=False) for name in self._tables}
-            except lmdb.NotFoundError:
-                return False
-            closing.pop_all()
-        self._adopt(env)
-        return True
-
-    def _connect_to_write(self) -> None:
-        self._disconnect()
-        is_new = not self.path.exists()
-        with ExitStack() as closing:
-            if self._is_outdated(env := closing.enter_context(self._open_env(readonly=False))):
-                self._migrate(env)
-                env = closing.enter_context(self._open_env(readonly=False))
-            env.reader_check()
-            with env.begin(write=True) as raw:
-                raw.put(VERSION, b"%d" % FORMAT, db=env.open_db(HEADER, txn=raw), overwrite=False)
-                self._dbs = {name: env.open_db(name.encode(), txn=raw) for name in self._tables}
-            self._sync_header(env)  # the last writer may have died between its commit and its sync
-            if is_new and self._sync is not Sync.NEVER:
-                disk.sync_folders(self.path)
-            closing.pop_all()
-        self._adopt(env)
-        self._is_writable = True
-
-    def _is_outdated(self, env: Any) -> bool:
-        """Whether the file needs an upgrade. Refuses one that is cut short, or whose format is unknown."""
-        require_whole(env, self.path)
-        with env.begin() as raw:
-            if raw.get(HEADER) is None:
-                return False
-            header = env.open_db(HEADER, txn=raw, create=False)
-            found, is_midway = raw.get(VERSION, b"", db=header), raw.get(PROGRESS, db=header) is not None
-        if not found.isdigit():
-            raise DamagedStore(self.path, "it does not say which format it has")
-        if found not in (b"1", b"%d" % FORMAT):
-            raise StoreError(
-                f"{self.path} has format {found.decode()}, and this release reads {FORMAT}; upgrade Restante."
-            )
-        return is_midway or found == b"1"
-
-    def _migrate(self, env: Any) -> None:
-        """Upgrades the file and closes `env`, whose locks end anyway when any descriptor of the lock file closes."""
-        with open(f"{self.path}-lock", "rb") as lock_file, env:
-            for _ in self._upgrade(env, self.path, self._tables, lock_file.fileno()):
-                self.write_lock.renew()
-
-    def _sync_header(self, env: Any) -> None:
-        try:
-            if self._sync is Sync.AFTER_VISIBLE:
-                env.sync(True)
-        except lmdb.Error as error:
-            raise CommitInDoubt(
-                f"{self.path} could not be synced: {error}. Its last commit may stand or not, so publish those "
-                "messages again only with their ids. Check the disk."
-            ) from None
 
     @contextmanager
     def _transaction(self, *, write: bool, buffers: bool = False, syncs: bool = False) -> Iterator[Txn]:
-        env, thread = None, threading.get_ident()
+        handle, thread = None, threading.get_ident()
         try:
             with ExitStack() as locked:
                 try:
                     if write:
-                        self.write_lock.acquire()
-                        locked.callback(self.write_lock.release)
-                    env = self._enter(write=write)
+                        locked.enter_context(self.write_lock)
+                    handle = self._enter(write=write)
                 except OSError as error:
                     raise disk.store_error(self.path, error) from None
-                with env.begin(write=write, buffers=buffers) as raw:
-                    txn = Txn(raw, self._dbs, self.path.name)
+                with handle.env.begin(write=write, buffers=buffers) as raw:
+                    txn = Txn(handle.env, raw, handle.dbs, self.path.name)
                     try:
                         yield txn
                     finally:
                         txn.raw = None  # a traceback that keeps `txn` would keep its slot in the table of readers
             if syncs:
-                self._sync_header(env)
+                self._opener.sync_header(handle.env)
         except lmdb.Error as error:
             raise disk.store_error(self.path, error) from None
         finally:
-            if env is not None:
-                self._leave(thread)
+            if handle is not None:
+                self._leave(handle, thread)
 
     def read(self, *, buffers: bool = False) -> AbstractContextManager[Txn]:
         """A snapshot. With `buffers`, values are views that last only as long as it does."""
@@ -319,8 +238,25 @@ class LmdbFile:
 
     def clear_dead_readers(self) -> None:
         """Frees the snapshots of readers that were killed, which keep LMDB from reusing pages."""
-        with self.read():
-            self._env.reader_check()
+        with self.read() as txn:
+            txn.env.reader_check()
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Keeps all writers out. A snapshot that begins inside the block has every commit that was ever made."""
+        with ExitStack() as locked:
+            with disk.naming_errors(self.path):
+                locked.enter_context(self.write_lock)
+            if self._handle and threading.get_ident() in self._handle.users:
+                raise RuntimeError(f"{self.path.name} must not be frozen inside a transaction on it.")
+            with self.write(is_repeatable=True):  # shows readers a commit whose writer did not live to announce it
+                pass
+            yield
+
+    def sizes(self) -> Sizes:
+        """It reads no records, and takes no lock."""
+        with self.read() as txn:
+            return Sizes(sum(table_bytes(txn, table) for table in txn.dbs.values()), _allocated(txn))
 
     def require_room(
         self, txn: Txn, size: int, max_bytes: int, reserves: int, *, counts_scheduled: bool = True
@@ -330,12 +266,10 @@ class LmdbFile:
         Earlier stages keep more reserves of disk free, so they stop first and leave the later ones room to drain.
         """
         spare = disk.spare_bytes(self.path, reserves)
-        page = self._env.stat()["psize"]
-        allocated = self._env.info()["last_pgno"] * page
+        allocated = _allocated(txn)
         if spare >= size and allocated + size <= max_bytes:
             return
-        stats = {name: txn.raw.stat(db) for name, db in self._dbs.items()}
-        used = {name: page * sum(stat[kind] for kind in _PAGE_KINDS) for name, stat in stats.items()}
+        used = {name: table_bytes(txn, table) for name, table in txn.dbs.items()}
         # Only the backlog counts against max_bytes. The records of settled messages never drain, and would fill it.
         scheduled = used.get(SCHEDULED, 0) * counts_scheduled
         if (backlog := used["frames"] + used.get("registered", 0) + scheduled) and backlog + size > max_bytes:

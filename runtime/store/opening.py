@@ -4,7 +4,8 @@ from pathlib import Path
 
 from restante.runtime.store import local_pool, node
 from restante.runtime.store.folder import Folder
-from restante.runtime.store.lmdb_file import LmdbFile, Sync
+from restante.runtime.store.handles import Sync
+from restante.runtime.store.lmdb_file import LmdbFile
 from restante.runtime.store.migrations import runner
 
 

@@ -49,7 +49,6 @@ class Outbox:
         self._cancels_known = cancels_known
 
     def require_room(self, txn: Txn, size: int) -> None:
-        self.node.require_same_file()
         self.node.require_room(txn, size, self._max_bytes, reserves=2, counts_scheduled=self._counts_scheduled)
 
     @contextmanager
@@ -91,7 +90,6 @@ class Outbox:
 
     def fire(self, txn: Txn, names: Iterable[str], until: float, now: float) -> set[str]:
         """Moves the first scheduled messages that are due by `until` into the outbox, and returns their classes."""
-        self.node.require_same_file()
         frames = schedule.take_due(txn, [(self.source, name) for name in names], until)
         for frame in frames:
             self._store(txn, frame, now, has_room=True)
@@ -163,7 +161,6 @@ class Outbox:
 
     def _cancel(self, txn: Txn, draft: Draft, now: float, came_at: int | None = None) -> dict[int, int]:
         """Returns how many each of the draft's cancels has removed. One that comes again removes none."""
-        self.node.require_same_file()
         stream, cancelled = (self.source, draft.frame.label.name), dict.fromkeys(draft.positions, 0)
         for at in self._ids.remember(txn, draft.ids or [None] * len(draft.frame), now):
             key = draft.frame.keys[at]

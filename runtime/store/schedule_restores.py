@@ -4,20 +4,17 @@ A message gets its number, and so its idempotency key, when it fires. No receive
 message, so those that were overdue when the copy was first started wait for an operator.
 """
 
-import fcntl
 from collections.abc import Iterable
-from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from restante.runtime.scheduling.streams import Stream
+from restante.runtime.store import swapping
 from restante.runtime.store.lmdb_file import LmdbFile, Txn
 from restante.runtime.store.node import META
 from restante.runtime.store.schedule import DUE, STATE
 from restante.runtime.store.schedule_records import SLOT, due_of, stream_prefix
-
-_GET_GENERATION = 0x80087601  # Linux's FS_IOC_GETVERSION
 
 
 class _Doubt(NamedTuple):
@@ -26,19 +23,11 @@ class _Doubt(NamedTuple):
     accepts: int  # how often an operator had accepted a restore by then
 
 
-def _identity(path: Path) -> tuple[int, bytes]:
-    """A new file often gets the inode of one that was just deleted, but with another generation."""
-    generation = b""
-    with path.open("rb") as file, suppress(OSError):
-        generation = fcntl.ioctl(file, _GET_GENERATION, bytes(8))
-    return path.stat().st_ino, generation
-
-
 def notice(node: LmdbFile, now: float) -> None:
     """At a cluster's start."""
     with node.read() as txn:
         known = STATE.get(txn, "file")
-    if known != (identity := _identity(node.path)):
+    if known != (identity := swapping.origin(node.path)):
         with node.write() as txn:
             STATE.put(txn, "file", identity)
             if known and DUE.count(txn):
@@ -47,7 +36,7 @@ def notice(node: LmdbFile, now: float) -> None:
 
 def is_copy(txn: Txn, path: Path) -> bool:
     """Whether the store is one that no cluster has started on yet."""
-    return STATE.get(txn, "file") not in (None, _identity(path))
+    return STATE.get(txn, "file") not in (None, swapping.origin(path))
 
 
 def _open_doubt(txn: Txn) -> _Doubt | None:

@@ -161,7 +161,7 @@ def test_a_fork_inside_a_read_leaves_the_parents_snapshot_alone():
 
     with store.read() as txn:
         assert forked(is_refused) == 0
-        assert str(os.getpid()) in store._env.readers() and sum(node.OUTBOX.totals(txn).values()) == 1
+        assert str(os.getpid()) in store._handle.env.readers() and sum(node.OUTBOX.totals(txn).values()) == 1
 
 
 @pytest.mark.parametrize(("code", "is_full"), [(errno.EDQUOT, True), (errno.EACCES, False)])

@@ -23,9 +23,9 @@ def test_a_publisher_returns_only_when_its_header_is_on_disk():
     into_list(app := shop())
     with Publisher(app, "erp") as out:
         file, synced = out._outbox.node, []
-        spy = mock.Mock(wraps=(env := file._env))
+        spy = mock.Mock(wraps=(env := file._handle.env))
         spy.sync.side_effect = lambda force: synced.append((force, env.info()["last_txnid"]))
-        with mock.patch.object(file, "_env", spy):
+        with mock.patch.object(file._handle, "env", spy):
             out.publish(Customer(1))
         assert env.flags()["sync"] and synced == [(True, env.info()["last_txnid"])]
 
@@ -33,8 +33,13 @@ def test_a_publisher_returns_only_when_its_header_is_on_disk():
 def test_a_publisher_whose_sync_fails_does_not_claim_that_nothing_was_published():
     into_list(app := shop())
     with Publisher(app, "erp") as out:
-        failing = mock.Mock(wraps=(file := out._outbox.node)._env, **{"sync.side_effect": lmdb.DiskError("full")})
-        with mock.patch.object(file, "_env", failing), pytest.raises(RestanteError, match="may stand or not") as raised:
+        failing = mock.Mock(
+            wraps=(file := out._outbox.node)._handle.env, **{"sync.side_effect": lmdb.DiskError("full")}
+        )
+        with (
+            mock.patch.object(file._handle, "env", failing),
+            pytest.raises(RestanteError, match="may stand or not") as raised,
+        ):
             out.publish_many([Customer(1)])
     assert not isinstance(raised.value, StoreFull) and "Nothing was" not in str(raised.value)
 
@@ -42,7 +47,7 @@ def test_a_publisher_whose_sync_fails_does_not_claim_that_nothing_was_published(
 def test_a_batch_is_on_disk_before_a_worker_can_see_it(tmp_path):
     for file in (opening.open_pool(tmp_path / "pool"), opening.open_report_store(tmp_path / "reports")):
         with file.write():
-            assert file._env.flags().items() >= {"sync": True, "metasync": True}.items()
+            assert file._handle.env.flags().items() >= {"sync": True, "metasync": True}.items()
 
 
 @pytest.mark.parametrize("undone", [pool.SENDING, pool.ROUTING, pool.RECEIVING])

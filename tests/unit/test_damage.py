@@ -172,7 +172,7 @@ def test_a_file_whose_last_pages_are_free_may_end_early(tmp_path):
     with file.write() as txn:
         for crash_report in (bytes(2**20), None):
             local_pool.CRASH_REPORTS.put(txn, 1, crash_report)
-    assert file.path.stat().st_size < file._env.info()["last_pgno"] * 4096
+    assert file.path.stat().st_size < file._handle.env.info()["last_pgno"] * 4096
     file.close()
     with file.read() as txn:
         assert local_pool.REPORTS.count(txn) == 4

@@ -17,7 +17,8 @@ import pytest
 from restante import Cluster, Publisher, RestanteError, StoreFull, Topology
 from restante.runtime.processes.loading import from_factory
 from restante.runtime.store import local_pool, node
-from restante.runtime.store.lmdb_file import LmdbFile, Sync
+from restante.runtime.store.handles import Sync
+from restante.runtime.store.lmdb_file import LmdbFile
 from restante.runtime.store.migrations import runner
 from restante.topology.errors import StoreError
 from tests.servers import wait_until

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from restante.runtime.messages.packing import pack, seal, unpack, unseal
 from restante.runtime.store import file_locks, local_pool, node
-from restante.runtime.store.lmdb_file import FORMAT, HEADER, PROGRESS, VERSION, Txn
+from restante.runtime.store.handles import FORMAT, HEADER, PROGRESS, VERSION
+from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.migrations import format_1
 from restante.topology.errors import StoreError
 
@@ -54,7 +55,7 @@ def slices(env: Any, path: Path, tables: Sequence[str], lock_file: int) -> Itera
                     raw.drop(dbs[name])
                 raw.delete(PROGRESS, db=header)
                 return
-            position = steps[step](Txn(raw, dbs, path.name), position)
+            position = steps[step](Txn(env, raw, dbs, path.name), position)
             raw.put(PROGRESS, seal(pack(Progress(step + (position is None), position))), db=header)
         yield
 
