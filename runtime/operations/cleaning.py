@@ -31,6 +31,9 @@ class Pool(NamedTuple):
     file: LmdbFile
     reports: LmdbFile
 
+    def name(self, txn: Txn) -> str:
+        return self.receiver or str(local_pool.META.get(txn, "receiver", self.file.path.name))
+
     def journal(self, context: NodeContext, txn: Txn) -> Journal:
         receiver = context.app.receivers.get(self.receiver or "")
         return Journal(txn, context.layout.plan(receiver) if receiver else _NO_ROUTES)

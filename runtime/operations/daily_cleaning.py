@@ -75,4 +75,6 @@ def _logged(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        log.warning("Settled messages could not be erased from %s; that will be tried again. %s", path, error_line(error))
+        log.warning(
+            "Settled messages could not be erased from %s; that will be tried again. %s", path, error_line(error)
+        )

@@ -68,9 +68,15 @@ FEATURES = {
     "states": Feature(0.5, "messages count as read from tables, so stranded ones give way", needs=("fetching",)),
     "shuffled": Feature(0.5, "events come in any order", needs=("versions",), excludes=("formers", "late_filter")),
     "stale": Feature(0.8, "events come that are older than the old rows", needs=("versions", "old_rows", "tables")),
+    "cleaning": Feature(0.25, "the stores are cleaned and rewritten while messages flow"),
+    "forgetting": Feature(
+        0.2,
+        "at a restart, each invite that can be is forgotten",
+        excludes=("fetching", "scheduling", "restore", "filter", "versions", "poison"),
+    ),
 }
 # These are drawn by luck of their own, so that a seed without them keeps its story.
-APART = ("fetching", "states", "scheduling", "sql_outbox", "versions", "shuffled", "stale")
+APART = ("fetching", "states", "scheduling", "sql_outbox", "versions", "shuffled", "stale", "cleaning", "forgetting")
 SOURCES = ("north", "south")
 _ACTIONS = ("CASCADE", "CASCADE", "RESTRICT", "SET NULL", "NO ACTION")
 _WEAK = (Delivery.AT_LEAST_ONCE, Delivery.AT_LEAST_ONCE, Delivery.AT_MOST_ONCE, Delivery.UNACKNOWLEDGED)

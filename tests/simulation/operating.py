@@ -1,12 +1,17 @@
-"""What an operator sees and does: `status`, `why`, `errors`, `resume --accept`, backups and restores."""
+"""What an operator sees and does: `status`, `why`, `errors`, `resume --accept`, `compact`, `forget` and backups."""
 
 import shutil
 from collections import Counter
 
+from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.operations import control
+from restante.runtime.operations.cleaning import Cleaning
+from restante.runtime.operations.forgetting import procedure
 from restante.runtime.operations.review import Review, Selection
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.operations.why import Why
+from restante.topology.errors import RestanteError
+from tests.simulation.interrupts import require
 from tests.simulation.target import read_rows
 from tests.simulation.topology import AUDIT, MAIN
 
@@ -21,6 +26,7 @@ class Operator:
         self._node = world.random.choice(world.cluster.nodes)  # whose folder is backed up
         self._backup = world.folder / "backup"
         self.has_seen_a_halt = False
+        self.stop_cleaning()
 
     def statuses(self):
         return [StatusReader(exchange.context.app).read() for exchange in self._cluster.exchanges.values()]
@@ -58,6 +64,33 @@ class Operator:
             self.has_seen_a_halt = True
             control.accept(context, Review(context), list(halts))
         return halts
+
+    def clean(self):
+        """Goes on with a cleaning until it has to wait for a receiver, or begins the next."""
+        if next(self._cleaning, None) is None:
+            node = self._world.random.choice(self._cluster.nodes)
+            self._world.note("a cleaning of {} begins", node)
+            self._cleaning = Cleaning(self._cluster.exchanges[node].context, is_stopped=False).of_all()
+
+    def stop_cleaning(self):
+        self._cleaning = iter(())
+
+    def forget(self):
+        """An invite has no children, so its record only orders its parents' deletes. Those must keep their order."""
+        world, context, config = self._world, self._cluster.receiving_context, self._world.config
+        with world.stopped():
+            for obj in [obj for obj in world.accepted.of_object if obj.name == "Invite"][:4]:
+                (key,) = context.codecs[obj.name].keys([config.key_of(obj.id)])
+                object_id = ObjectId.of(obj.name, key, config.source_of(obj) if "source_scope" in config else None)
+                try:
+                    done = procedure.forget(context, [object_id], lambda costs: None)
+                except RestanteError as refusal:
+                    require("cannot be forgotten yet" in str(refusal), "of forget", "{}", refusal)
+                    continue
+                world.note("{} is forgotten: {}", obj, done.costs)
+                require(not done.remains, "of forget", "{} is left in {}", obj, done.remains)
+            for file in context.files.values():
+                file.close()
 
     def _files(self):
         """Those that the run's kind of restore puts back."""

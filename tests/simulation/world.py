@@ -54,6 +54,7 @@ class World:
 
     @contextmanager
     def stopped(self):
+        self.operator.stop_cleaning()
         self.cluster.stop()
         yield
         self.cluster.pass_time(1)
@@ -79,6 +80,8 @@ class World:
     def _rough_times(self):
         random, unpublished = self.random, self.application.unpublished
         events = [self._add_filter] if "late_filter" in self.config else []
+        if "forgetting" in self.config:
+            events = [self.operator.forget] * 2
         if "restore" in self.config:
             events = [self.operator.back_up, self.operator.restore]
         # How many bursts are still to be published when each event comes.
@@ -97,6 +100,8 @@ class World:
 
     def _anything(self):
         random, cluster, config = self.random, self.cluster, self.config
+        if "cleaning" in config and random.random() < 0.2:
+            self.operator.clean()
         luck = random.random()
         if luck < 0.03 and "clock_steps" in config:
             cluster.set_clock(random.choice(cluster.nodes), random.choice(CLOCK_ERRORS))

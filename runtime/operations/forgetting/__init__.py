@@ -1,0 +1,1 @@
+"""Erases what the data folder holds of one object. Start at `procedure.py`."""

@@ -1,0 +1,54 @@
+"""`forget`, `compact` and the daily cleaning, with real processes."""
+
+from restante import Cluster, Publisher
+from restante.runtime.operations import daily_cleaning, watchdog
+from restante.runtime.processes.loading import from_factory
+from tests.erasing import FIELD, KEY, SCHEMA, Person, clinic, holding
+from tests.servers import wait_until
+from tests.support import app_file, restante, wait_for_count
+
+
+def quiet_clinic():
+    return clinic()[0]
+
+
+def test_an_operator_compacts_a_running_cluster_and_forgets_in_a_stopped_one(start):
+    file, app = app_file(quiet_clinic)
+    run = start("run", file)
+    with Publisher(app, "erp") as out:
+        out.publish(Person(KEY, FIELD))
+        wait_for_count(app, 1)
+        assert restante("compact", file, "--json")["freed"] > 0 and holding(FIELD) == []
+        assert "stop it first" in restante("forget", file, "Person", KEY, "--yes", code=1)
+        out.publish(Person("other"), id=KEY)
+        wait_for_count(app, 2)
+        assert run.stop() == 0
+        assert "A later child waits" in restante("forget", file, "Person", KEY, code=2)
+        said = restante("forget", file, "Person", KEY, "--yes", "--json", code=3)
+        assert not said["erased"] and "ids that publishers gave" in said["remains"][0]
+        assert holding(KEY) == ["node.lmdb"]
+
+
+def test_a_running_cluster_cleans_by_itself(monkeypatch):
+    monkeypatch.setattr(watchdog, "LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(daily_cleaning, "_LOOK_SECONDS", 0.1)
+    app = from_factory(quiet_clinic)
+    with Cluster(app) as cluster, Publisher(app, "erp") as out:
+        out.publish(Person("p", FIELD))
+        wait_for_count(app, 1)
+        assert holding(FIELD)
+        monkeypatch.setattr(daily_cleaning, "DAY", 0)
+        wait_until(lambda: not holding(FIELD))
+        out.publish_many(Person(str(n)) for n in range(100))
+        status = cluster.drain()
+        assert (status.total("applied"), cluster.status().problems) == (101, [])
+
+
+def test_a_sync_that_runs_once_leaves_no_fields_and_its_keys_can_be_forgotten(new_db):
+    source, target = new_db("sqlite", SCHEMA), new_db("sqlite", SCHEMA)
+    source("INSERT INTO persons VALUES (?, ?)", KEY, FIELD)
+    target("INSERT INTO persons VALUES ('theirs', '')")
+    restante("sync", source.url, target.url, "--keep-extra", "--data", "data")
+    assert target.count("persons") == 2 and holding(FIELD) == [] and holding(KEY)
+    assert "persons 'zq-key-7' is forgotten." in restante("forget", "data", "persons", KEY, "--yes")
+    assert holding("zq-") == []
