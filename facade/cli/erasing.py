@@ -42,8 +42,8 @@ def forget(
     if as_json:
         say_json({"erased": not done.remains, "costs": done.costs, "remains": done.remains, "limits": limits})
     else:
-        say_list(f"{titles} is forgotten, except for this:", done.remains)
-        say("\n".join(limits if done.remains else [f"{titles} is forgotten.", *limits]))
+        say_list(f"Forgot {titles}, except for this:", done.remains)
+        say("\n".join(limits if done.remains else [f"Forgot {titles}.", *limits]))
     raise typer.Exit(UNSETTLED if done.remains else 0)
 
 

@@ -28,10 +28,11 @@ class Loss(enum.Enum):
 def is_of(object_id: ObjectId, entry: Sequence[object]) -> bool:
     """Whether this is the object's id, or one of the entries that `delivered` keeps beside that.
 
-    A class that has gained scope="source" may have entries from before, with no source.
+    A class that has gained scope="source" may have entries from before, with no source. The name of a queue also begins
+    with a class and a number, but goes on with numbers.
     """
     is_its_source = object_id.source is None or tuple(entry[2:3]) in ((), ("",), (object_id.source,))
-    return entry[:2] == object_id[:2] and is_its_source
+    return entry[:2] == object_id[:2] and is_its_source and all(isinstance(part, str) for part in entry[2:])
 
 
 class Forget(Record, frozen=True):

@@ -34,9 +34,8 @@ class Pool(NamedTuple):
     def name(self, txn: Txn) -> str:
         return self.receiver or str(local_pool.META.get(txn, "receiver", self.file.path.name))
 
-    def journal(self, context: NodeContext, txn: Txn) -> Journal:
-        receiver = context.app.receivers.get(self.receiver or "")
-        return Journal(txn, context.layout.plan(receiver) if receiver else _NO_ROUTES)
+    def plan(self, context: NodeContext) -> Plan:
+        return context.layout.plan(context.app.receivers[self.receiver]) if self.receiver else _NO_ROUTES
 
 
 def pools(context: NodeContext) -> list[Pool]:
@@ -64,9 +63,11 @@ def if_stopped(context: NodeContext) -> Iterator[bool]:
 
 def clean_stopped_pool(context: NodeContext, pool: Pool) -> None:
     """Its live records. The caller has the folder's lock."""
+    with pool.file.write(is_repeatable=True):  # shows readers the last commit of a writer that was killed
+        pass
     with naming_damage(pool.file.path):
         with pool.file.read() as txn:
-            journal = pool.journal(context, txn)
+            journal = Journal(txn, pool.plan(context))
             cleaning = PoolCleaning(pool.file, journal, Shedding(journal.ledger))
         while cleaning.advance():
             pass

@@ -44,11 +44,14 @@ def test_a_running_cluster_cleans_by_itself(monkeypatch):
         assert (status.total("applied"), cluster.status().problems) == (101, [])
 
 
-def test_a_sync_that_runs_once_leaves_no_fields_and_its_keys_can_be_forgotten(new_db):
-    source, target = new_db("sqlite", SCHEMA), new_db("sqlite", SCHEMA)
-    source("INSERT INTO persons VALUES (?, ?)", KEY, FIELD)
-    target("INSERT INTO persons VALUES ('theirs', '')")
-    restante("sync", source.url, target.url, "--keep-extra", "--data", "data")
-    assert target.count("persons") == 2 and holding(FIELD) == [] and holding(KEY)
-    assert "persons 'zq-key-7' is forgotten." in restante("forget", "data", "persons", KEY, "--yes")
+def test_a_sync_that_keeps_its_folder_for_a_failed_row_leaves_no_other_fields(new_db):
+    schema = f"{SCHEMA} CREATE TABLE visits (id int PRIMARY KEY, person text REFERENCES persons);"
+    source, target = (
+        new_db("sqlite", schema),
+        new_db("sqlite", schema.replace("note text)", "note text CHECK (note <> 'bad'))")),
+    )
+    source("INSERT INTO persons VALUES (?, ?), ('stuck', 'bad')", KEY, FIELD)
+    restante("sync", source.url, target.url, "--data", "data", code=3)
+    assert target.count("persons") == 1 and holding(FIELD) == [] and holding(KEY)
+    assert f"Forgot persons {KEY!r}." in restante("forget", "data", "persons", KEY, "--yes")
     assert holding("zq-") == []

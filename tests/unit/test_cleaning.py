@@ -118,4 +118,6 @@ def test_a_failure_is_logged_and_tried_again_while_messages_flow(run, monkeypatc
     assert "will be tried again" in caplog.text and error.args[0] in caplog.text
     assert status_of(run.context.app).counts("desk")["applied"] == 2
     run.publish(Person("stuck", "bad"), Person("p", FIELD))
-    assert after(1800, run, daily) and not after(1800, run, daily)
+    for is_kept in (True, False):
+        after(1800, run, daily)
+        assert (run.context.pool("desk").path.name in holding(FIELD)) == is_kept

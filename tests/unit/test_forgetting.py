@@ -369,6 +369,14 @@ def test_a_number_is_found_in_ids_and_not_taken_for_other_objects(id_, is_named)
     assert (bool(done.remains), done.is_a_number) == (is_named, True)
 
 
+def test_the_name_of_a_queue_is_not_taken_for_an_object():
+    into_list(app := shop())
+    with running(app) as run:
+        run.publish(Customer(1), Invoice(0, 1))
+        without(PROCESSING)(run, *(Invoice(n, 1) for n in range(1, 500)))
+    assert forget(app, "Invoice", "0").remains == []
+
+
 class Killed(BaseException):
     pass
 

@@ -8,6 +8,7 @@ from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.operations.cleaning import Pool, clean_stopped_pool
 from restante.runtime.operations.forgetting.subject import Subject
 from restante.runtime.stages.context import NodeContext
+from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.local_pool import LEDGER, MEMOS, REQUESTS, TRACED
 
@@ -48,7 +49,7 @@ def _command(txn: Txn, subject: Subject) -> Forget:
 def costs(context: NodeContext, pool: Pool, subject: Subject) -> list[str]:
     """Tries it on a ledger that is then thrown away."""
     with pool.file.read() as txn:
-        losses = _command(txn, subject).obey(pool.journal(context, txn).ledger)
+        losses = _command(txn, subject).obey(Journal(txn, pool.plan(context)).ledger)
         texts = [text.format(name=subject.name) for loss, text in _COSTS.items() if loss in losses]
         return [
             f"Receiver {pool.name(txn)!r} no longer knows {text}."
@@ -61,7 +62,7 @@ def erase(context: NodeContext, pool: Pool, subject: Subject) -> None:
     has_more = True
     while has_more:
         with pool.file.write() as txn:
-            journal, command = pool.journal(context, txn), _command(txn, subject)
+            journal, command = Journal(txn, pool.plan(context)), _command(txn, subject)
             command.obey(journal.ledger)
             effects = journal.ledger.take_effects()
             effects.memos = dict.fromkeys(_memos(txn, subject))

@@ -76,14 +76,16 @@ def _scheduled(txn: Txn, subject: Subject) -> Iterator[tuple[str, str, Key]]:
                 yield from ((source, *each) for each in _in_frame(subject, source, frames_of([record])[0]))
 
 
-def at_receiver(pool: Pool, subject: Subject) -> Iterator[str]:
+def at_receiver(context: NodeContext, pool: Pool, subject: Subject) -> Iterator[str]:
     """For a pool that has just been cleaned, so that its tables are up to date and its frames hold nothing settled."""
     with pool.file.read() as txn:
-        at = pool.name(txn)
+        at, routed = pool.name(txn), pool.plan(context).classes
 
         def unsettled(name: str, key: Key) -> str:
-            discard = f"run `restante errors APP discard {_arguments(name, key)}` if it is stuck"
-            return f"{_said(subject, name, key)} is unsettled at {at!r}. {_RUN}, {discard}, or {_PRUNE}."
+            way_out = f"{_RUN}; if it is stuck, `restante errors APP discard {_arguments(name, key)}`"
+            if name not in routed:
+                way_out = "It has no route; run `restante prune APP`"
+            return f"{_said(subject, name, key)} is unsettled at {at!r}. {way_out}."
 
         for name, key in _in_frames(subject, local_pool.FRAMES.values(txn)):
             yield unsettled(name, key)

@@ -6,6 +6,7 @@ after a kill it is simply run again.
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
 
 from restante.runtime.messages.object_ids import ObjectId
@@ -70,7 +71,8 @@ def _catch_up(context: NodeContext, pool: Pool) -> None:
     """Lets the ledger take in its reports, its orders and the present topology, and cleans it."""
     if pool.receiver:
         check_scopes(context, pool.receiver)
-        stand_in, has_orders = Deferral(context, context.layout.deferral(pool.receiver), Heartbeat()), True
+        as_worker = replace(context, is_worker=True, files={})
+        stand_in, has_orders = Deferral(as_worker, context.layout.deferral(pool.receiver), Heartbeat()), True
         while has_orders:
             stand_in.step(dispatch=False)
             with pool.file.read() as txn:
@@ -82,7 +84,7 @@ def _obstacles(context: NodeContext, pools: list[Pool], subjects: list[Subject])
     for subject in subjects:
         yield from obstacles.at_sources(context, subject)
         for pool in pools:
-            yield from obstacles.at_receiver(pool, subject)
+            yield from obstacles.at_receiver(context, pool, subject)
 
 
 def _first_few(texts: Generator[str, None, None]) -> list[str]:
