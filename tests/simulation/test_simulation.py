@@ -64,11 +64,11 @@ def test_shared_keys_keep_their_order_when_another_node_is_restored_and_its_cloc
 
 @pytest.mark.parametrize("seed", [540, 616], ids=["a child of a stranded parent", "a delete under newer children"])
 def test_shuffled_events_strand_nothing(seed):
-    simulate(seed, wanted=["shuffled", "deletes", "loop", "tree"])
+    simulate(seed, wanted=["shuffled", "deletes", "loop", "tree"], unwanted=["cleaning"])
 
 
 def test_a_delete_that_has_failed_applies_when_its_last_child_has_left():
-    simulate(4822, unwanted=["fetching", "scheduling"])
+    simulate(4822, unwanted=["fetching", "scheduling", "cleaning"])
 
 
 @pytest.mark.parametrize("seed", [1013, 1527, 1577])

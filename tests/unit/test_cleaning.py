@@ -3,7 +3,10 @@
 import pytest
 
 from restante import Deletion
-from restante.runtime.ledger import hints
+from restante.runtime.ledger import hints, queueing
+from restante.runtime.ledger.queues import ReadyLane
+from restante.runtime.messages.frames import PUT
+from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.operations import audit, cleaning, control, daily_cleaning
 from restante.runtime.operations.daily_cleaning import DAY, WEEK, DailyCleaning
 from restante.runtime.store import pool_cleaning
@@ -26,6 +29,7 @@ def test_nothing_is_left_of_deleted_objects_and_the_backlog_goes_on(new_db, monk
     monkeypatch.setattr(pool_cleaning, "_WORK_A_SLICE", 10)
     app, seen = clinic(new_db("sqlite", SCHEMA).url)
     app.sources["erp"].formers.clear()  # or a delete would be remembered for a day, against a fetch
+    app.receivers["desk"].exists(Person)(lambda key, ctx: False)  # which makes each visit a possible child
     with running(app) as run:
         come_and_go(run)
         assert len(holding(KEY)) > 2
@@ -46,6 +50,10 @@ def test_a_paused_class_keeps_no_key_of_what_is_settled():
     with running(app) as run:
         run.publish(Visit(KEY, "broken"), Visit(KEY, None), Deletion(Visit, KEY), Visit("v", "broken"))
         control.pause(run.context, run.review, ["desk"], "Visit")
+        ledger = run.exchange.stages[run.context.layout.deferral("desk")]._loaded.journal.ledger
+        queueing.enqueue(
+            ledger, ReadyLane("Visit", PUT, 1), [ObjectId.of("Visit", KEY)]
+        )  # as a rise in priority leaves
         cleaning.compact(run.context)
         assert holding(KEY) == []
         control.resume(run.context, run.review, ["desk"], "Visit")

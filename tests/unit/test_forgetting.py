@@ -10,8 +10,8 @@ import pytest
 from restante import Deletion, Topology
 from restante.runtime.operations.forgetting import at_receiver, procedure
 from restante.runtime.operations.review import Selection
-from restante.runtime.scheduling.pool import DEFERRAL, FORMATION, PROCESSING, RECEIVING, SENDING
-from restante.runtime.store import node
+from restante.runtime.scheduling.pool import DEFERRAL, FORMATION, PROCESSING, RECEIVING, SENDING, KeyLane
+from restante.runtime.store import node, registered_keys
 from restante.runtime.store.lmdb_file import LmdbFile
 from restante.runtime.store.unformed import Received
 from restante.topology.errors import RestanteError, UsageError
@@ -100,6 +100,19 @@ def never_came(run):
     run.discard("Visit", "v")
 
 
+def asked_for_in_vain(run):
+    run.out.publish(Visit("v", KEY))
+    without(DEFERRAL)(run)
+    without(RECEIVING)(run)
+    assert run.review.decide("discard", run.stuck("Visit", "v")).total()
+
+
+def during_a_resend(run):
+    with run.context.node.write() as txn:
+        registered_keys.register(txn, KeyLane("erp", "Person", "desk"), ["other"], run.exchange.now)
+    without(FORMATION)(run, Person(KEY, FIELD))
+
+
 def among_many_waiters(run):
     run.publish(*(Visit(f"v{n}", "broken") for n in range(70)), Visit(KEY, "broken", FIELD))
     run.discard("Visit", KEY)
@@ -122,6 +135,8 @@ PATHS = {
     "registered": (registered, "Person", KEY),
     "unformed": (unformed, "Person", f"{KEY} broken"),
     "never came": (never_came, "Person", f"{KEY} absent"),
+    "asked for in vain": (asked_for_in_vain, "Person", KEY),
+    "during a resend": (during_a_resend, "Person", KEY),
     "among many waiters": (among_many_waiters, "Visit", KEY),
     "beside a stuck neighbour": (beside_a_stuck_neighbour, "Person", KEY),
     "a parent": (lambda run: run.publish(Person(KEY, FIELD), Visit("v", KEY), Visit("w", KEY)), "Person", KEY),
@@ -325,6 +340,10 @@ def undecodable(run):
     assert run.out.accept_received(Received("webhook /in", b"\x1f\x8b", None, headers={}))
 
 
+def stuck_with_the_key(run):
+    run.publish(Seat("a", 1, f"bad {KEY}"))
+
+
 def in_a_file(name):
     def write(run):
         (path := Path("data", name)).parent.mkdir(exist_ok=True)
@@ -335,7 +354,7 @@ def in_a_file(name):
 
 REMAINS = {
     "an id": (lambda run: run.out.publish(Seat("a", 1), id=f"order/{KEY}"), "ids that publishers gave"),
-    "a field": (lambda run: run.publish(Seat("a", 1, f"bad {KEY}")), "in frames: unsettled messages of other objects"),
+    "a field": (stuck_with_the_key, "in frames: unsettled messages of other objects"),
     "a scheduled field": (lambda run: run.out.publish(Seat("a", 1, KEY), after=LATER), "scheduled messages of other"),
     "a memo": (lambda run: run.publish(Seat("a", 1, f"remember {KEY}")), "what handlers remembered of other objects"),
     "a key": (lambda run: run.publish(Seat(KEY, 1)), "records of other objects"),
@@ -356,7 +375,8 @@ def test_what_is_left_is_named(path, text):
         path(run)
         applied(run)
     remains = forget(app, "Person", KEY).remains
-    assert text in " ".join(remains) if text else remains == []
+    assert len(remains) == (2 if path is stuck_with_the_key else bool(text))  # that one's error quotes it too
+    assert not text or text in " ".join(remains)
 
 
 @pytest.mark.parametrize(("id_", "is_named"), [(41, True), ("c41", True), ("c410", False), (410, False)])

@@ -7,12 +7,10 @@ from itertools import chain
 from typing import Any
 
 from restante.runtime.ledger.batches import read_report
-from restante.runtime.ledger.records import Head, QueuedVersion
 from restante.runtime.messages.drafts import Draft
 from restante.runtime.messages.frames import Frame, FrameIndex, FrameView, Key
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.packing import Buffer
-from restante.runtime.messages.structs import reader
 from restante.runtime.operations.cleaning import Pool
 from restante.runtime.operations.forgetting.subject import Subject
 from restante.runtime.operations.key_text import key_text
@@ -25,7 +23,6 @@ from restante.topology.errors import DamagedRecord
 
 _RUN = "Run `restante run APP --drain`"
 _PRUNE = "`restante prune APP` if it has no route"
-_read_head, _read_queued = reader(Head), reader(QueuedVersion)
 
 
 def _said(subject: Subject, name: str, key: Key) -> str:
@@ -92,7 +89,6 @@ def at_receiver(context: NodeContext, pool: Pool, subject: Subject) -> Iterator[
         for stored, head in LEDGER["heads"].containing(txn, subject.packed):
             if subject.is_in_record((stored, head)):
                 yield unsettled(*stored[:2])
-        yield from (unsettled(*each) for each in _behind_heads(txn, subject))
         if any(subject.is_in_record(batch) for _, batch in BATCHES.containing(txn, subject.packed)):
             yield f"A batch that names {subject.title} is open at {at!r}. {_RUN}."
         stored = (draft for entry in FOLLOW_UPS.entries(txn, "") for draft in entry.value)
@@ -101,18 +97,6 @@ def at_receiver(context: NodeContext, pool: Pool, subject: Subject) -> Iterator[
                 _in_frame(subject, at, Draft.restored(data, None).frame) if subject.packed_key in data else ()
             ):
                 yield f"{_said(subject, name, key)} has been published by a handler at {at!r}. {_RUN}."
-
-
-def _behind_heads(txn: Txn, subject: Subject) -> Iterator[tuple[str, Key]]:
-    """The objects whose queued versions name the subject."""
-    queued = LEDGER["later"]
-    wanted = {each for each, version in queued.containing(txn, subject.packed) if subject.is_in_record(version)}
-    for object_id, stored in LEDGER["heads"].items(txn) if wanted else ():
-        message_id = queue.first_id if (queue := _read_head(stored).queue) else 0
-        while message_id and message_id not in wanted:
-            message_id = _read_queued(queued.get(txn, message_id)).next_id
-        if message_id:
-            yield object_id[:2]
 
 
 def _reported_follow_ups(pool: Pool) -> list[Any]:
