@@ -84,7 +84,10 @@ def build(folder: str, url: str) -> Topology:
     return app
 
 
-def run(folder: Path, size: Size, seed: int, url: str | None = None) -> Outcome:
+def run(
+    folder: Path, size: Size, seed: int, url: str | None = None, before_mishap: Callable[[int], None] = lambda _: None
+) -> Outcome:
+    """`before_mishap` is told how many payments have been accepted."""
     url, luck, outcome = url or f"sqlite:///{folder}/bank.db", random.Random(seed), Outcome()
     serial = "INTEGER PRIMARY KEY" if "sqlite" in url else "bigserial PRIMARY KEY"
     charges = f"CREATE TABLE charges (turn {serial}, account int REFERENCES accounts, number int)"
@@ -99,6 +102,7 @@ def run(folder: Path, size: Size, seed: int, url: str | None = None) -> Outcome:
             out.publish_many(Payment(n % ACCOUNTS, n // ACCOUNTS) for n in share[:-1])
             if turn == 0:
                 out.register(Account, *range(ACCOUNTS))
+            before_mishap(share.stop - 1)
             time.sleep(luck.random() * len(share) / 40_000)  # so that the mishap lands anywhere in the work
             mishap(mishaps)
             # This one has to pass every stage, behind all that was in flight.
@@ -128,8 +132,8 @@ def _count_in_order(url: str) -> int:
     return sum(following)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def options_parser(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--payments", type=int, default=Size.payments)
     parser.add_argument("--kills", type=int, default=Size.kills)
     parser.add_argument("--delays", type=int, default=Size.delays, help="starvations, suspensions and slow starts")
@@ -137,8 +141,15 @@ def main() -> None:
     parser.add_argument("--longest", type=float, default=Size.longest, help="seconds of one delay")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--postgres", action="store_true")
-    options = parser.parse_args()
-    size = Size(options.payments, options.kills, options.delays, options.loops, options.longest)
+    return parser
+
+
+def size_of(options: argparse.Namespace) -> Size:
+    return Size(options.payments, options.kills, options.delays, options.loops, options.longest)
+
+
+def main() -> None:
+    size = size_of(options := options_parser(__doc__).parse_args())
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         database = stack.enter_context(Postgres()).database() if options.postgres else None
         result = run(Path(name), size, options.seed, database)

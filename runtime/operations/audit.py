@@ -1,18 +1,20 @@
 """Reads every record of the stores, and holds them against each other."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
+from zlib import crc32
 
 from restante.runtime.ledger.records import frame_number_of
 from restante.runtime.ledger.transitions import BEHIND, UNSETTLED
-from restante.runtime.messages.frames import FrameView
+from restante.runtime.messages.frames import PUT, UNDECIDED, FrameView
 from restante.runtime.messages.packing import unpack, unseal
 from restante.runtime.operations.ledger_view import LedgerView
 from restante.runtime.scheduling.streams import Stream
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.store import local_pool, node, schedule
+from restante.runtime.store import local_pool, node, opening, schedule
 from restante.runtime.store.damage import DamagedStore, naming_damage
 from restante.runtime.store.lmdb_file import LmdbFile, Txn
 from restante.runtime.store.records import Blobs, Lanes
@@ -30,19 +32,14 @@ class _Flaw(Exception):
 
 def damage(context: NodeContext) -> list[str]:
     """What is wrong with each file, and the way out. Each is read in one snapshot, so the cluster may be running."""
-    audits: list[tuple[LmdbFile, Callable[[Txn], Iterator[str]]]] = [(context.node, _node)]
-    for receiver in context.app.receivers:
-        audits += [
-            (context.pool(receiver), partial(_pool, context, receiver)),
-            (context.report_store(receiver), lambda txn: iter(())),
-        ]
+    audits: dict[LmdbFile, Callable[[Txn], Iterator[str]]] = {context.node: _node}
+    audits |= {context.pool(receiver): partial(_pool, context, receiver) for receiver in context.app.receivers}
     findings: list[str] = []
-    for file, audit in audits:
+    for file in opening.open_all(context.folder):
         try:
-            if file.path.exists():
-                with naming_damage(file.path), file.read() as txn:
-                    _records(txn)
-                    findings += audit(txn)
+            with naming_damage(file.path), file.read() as txn:
+                _records(txn)
+                findings += audits[file](txn) if file in audits else ()
         except _Flaw as flaw:
             findings.append(str(DamagedStore(file.path, str(flaw))))
         except DamagedStore as error:
@@ -67,9 +64,20 @@ def _records(txn: Txn) -> None:
 def _frame(txn: Txn, frames: Blobs, key: Any, messages: int, stream: Stream) -> Iterator[str]:
     source, name = stream
     try:
-        FrameView(frames.get(txn, key)).verified()
+        frame = FrameView(frames.get(txn, key)).verified()
     except DamagedRecord:
         yield f"A frame of {messages:,} {name} from {source!r} in {txn.name} is damaged or missing. {_GIVE_UP}"
+    else:
+        yield from _payloads(txn, frame, range(frame.count))
+
+
+def _payloads(txn: Txn, frame: FrameView, positions: Iterable[int]) -> Iterator[str]:
+    puts = [at for at in positions if frame.ops[at] in (PUT, UNDECIDED)]
+    if list(map(crc32, frame.payloads(puts))) != [frame.checks[at] for at in puts]:
+        yield (
+            f"A stored {frame.label.name} from {frame.label.source!r} in {txn.name} is damaged. Restore the data "
+            "folder; or run the cluster until that message fails, discard it, and publish it again."
+        )
 
 
 def _node(txn: Txn) -> Iterator[str]:
@@ -93,10 +101,13 @@ def _pool(context: NodeContext, receiver: str, txn: Txn) -> Iterator[str]:
         for entry in local_pool.ARRIVALS.entries(txn, lane):
             yield from _frame(txn, local_pool.FRAMES, entry.number, entry.messages, lane)
     seen, states, by_frame = LedgerView(context, receiver, txn), Counter[tuple[str, str]](), Counter[int]()
+    unedited = defaultdict[int, "array[int]"](partial(array, "Q"))  # an edit takes the place of the stored payload
     for object_id, head in seen.ledger.heads.items():
-        for message_id, _ in seen.ledger.messages(head):
+        for message_id, message in seen.ledger.messages(head):
             states[object_id.name, (head.state if message_id == head.message_id else BEHIND).word] += 1
             by_frame[frame_number_of(message_id)] += 1
+            if not message.note.edited:
+                unedited[frame_number_of(message_id)].append(message_id)
     for name in seen.ledger.summary.counts:
         for state in UNSETTLED:
             states[name, state.word] -= seen.ledger.summary.count(name, state)
@@ -105,6 +116,7 @@ def _pool(context: NodeContext, receiver: str, txn: Txn) -> Iterator[str]:
             raise _Flaw(f"its ledger's count of {word} {name} is off by {abs(difference):,}")
     for frame_number, unsettled in by_frame.items():
         try:
-            seen.pooled(frame_number).view.verified()
+            (pooled := seen.pooled(frame_number)).view.verified()
         except DamagedRecord:
             raise _Flaw(f"the frame of {unsettled:,} of its ledger's messages is unreadable or missing") from None
+        yield from _payloads(txn, pooled.view, map(pooled.position, unedited[frame_number]))

@@ -22,8 +22,11 @@ WAY_OUT = (
 _CONTRADICTIONS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error)
 _READ_ALL = """
 import lmdb, os, sys
-with lmdb.open(sys.argv[1], subdir=False, readonly=True) as env, open(os.devnull, "wb") as nowhere:
-    env.copyfd(nowhere.fileno(), compact=True)
+try:
+    with lmdb.open(sys.argv[1], subdir=False, readonly=True) as env, open(os.devnull, "wb") as nowhere:
+        env.copyfd(nowhere.fileno(), compact=True)
+except (lmdb.LockError, lmdb.MemoryError, lmdb.ReadersFullError) as error:
+    print(error)
 """
 
 
@@ -71,5 +74,8 @@ def require_whole(env: lmdb.Environment, path: Path) -> None:
     """
     needed = (env.info()["last_pgno"] + 1) * env.stat()["psize"]
     if (size := path.stat().st_size) < needed:
-        if subprocess.run([sys.executable, "-P", "-c", _READ_ALL, path], capture_output=True).returncode:
+        reading = subprocess.run([sys.executable, "-P", "-c", _READ_ALL, path], capture_output=True, text=True)
+        if reading.returncode:
             raise DamagedStore(path, f"it was cut short, to {size:,} of {needed:,} bytes")
+        if reading.stdout:  # what kept it from reading says nothing about the file
+            raise StoreError(f"{path} could not be checked: {reading.stdout.strip()}. Try again.")

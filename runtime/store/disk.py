@@ -2,17 +2,26 @@
 
 import errno
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path
+from typing import BinaryIO
 
 import lmdb
 
+from restante.runtime.store import maps
 from restante.runtime.store.damage import DamagedStore
 from restante.topology.errors import StoreError, StoreFull
 
 _RESERVE_BYTES = 64 * 2**20
 _DAMAGE = (lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.InvalidError, lmdb.IncompatibleError, lmdb.BadTxnError)
+WAYS_OUT: dict[int | None, str] = {
+    errno.EROFS: "Mount the volume writable; even a reader has to take locks there.",
+    errno.EACCES: "Run as the user who owns the data folder, or publish over HTTP with Publisher(url=).",
+    errno.EMFILE: "Raise the limit on open files (ulimit -n).",
+}
 
 
 def spare_bytes(path: Path, reserves: int = 0) -> int:
@@ -26,11 +35,23 @@ def store_error(path: Path, error: lmdb.Error | OSError) -> StoreError:
     if isinstance(error, _DAMAGE):
         return DamagedStore(path, f"pages of it are missing or unreadable ({error})")
     code = error.errno if isinstance(error, OSError) else getattr(error, "code", 0)
-    is_full = isinstance(error, lmdb.MapFullError | lmdb.DiskError) or code in (errno.EDQUOT, errno.ENOSPC)
-    # LMDB reports a write that a full disk cut short as EIO, so the disk itself is asked too.
-    if is_full or (path.parent.is_dir() and spare_bytes(path) < 2**20):
-        return disk_full(path)
-    return StoreError(f"{path} cannot be used: {error}. Check the disk, or restore a backup.")
+    if isinstance(error, lmdb.MapFullError) and maps.limit() is not None:
+        return maps.shortage(path, f"cannot grow by more than {maps.room(write=True):,} bytes in one transaction")
+    if code == errno.ENOMEM:
+        return maps.shortage(path, "cannot be mapped into memory")
+    if code == errno.EAGAIN:
+        return StoreError(
+            f"{path} is in use by a process in another container that has the same process id, {os.getpid()}, and LMDB "
+            "cannot tell the two apart. Nothing is lost. Share one PID namespace (shareProcessNamespace: true, or "
+            "--pid=container:NAME), or publish over HTTP with Publisher(url=)."
+        )
+    if code not in WAYS_OUT:
+        is_full = isinstance(error, lmdb.MapFullError | lmdb.DiskError) or code in (errno.EDQUOT, errno.ENOSPC)
+        # LMDB reports a write that a full disk cut short as EIO, so the disk itself is asked too.
+        if is_full or (path.parent.is_dir() and spare_bytes(path) < 2**20):
+            return disk_full(path)
+    way_out = WAYS_OUT.get(code, "Check the disk, and that the folder is on a local one.")
+    return StoreError(f"{path} cannot be used: {error}. {way_out}")
 
 
 def disk_full(path: Path) -> StoreFull:
@@ -67,7 +88,12 @@ def sync_folders(path: Path) -> None:
         sync(folder)
 
 
+def copy_private(source: BinaryIO, to: Path) -> None:
+    """Writes a file that only this user can read. Its content is on disk when this returns."""
+    with open(os.open(to, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        shutil.copyfileobj(source, file, 2**20)
+    sync(to)
+
+
 def write_private(path: Path, data: bytes) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(data)
-    sync(path)
+    copy_private(BytesIO(data), path)

@@ -21,6 +21,8 @@ from typing import ClassVar, NamedTuple
 BLOCKING_SECONDS = 5.0  # no healthy transaction takes this long
 _SUSPENDED_SECONDS = 1.0  # a holder that is suspended is reported after this; a profiler suspends one for less
 POLL_SECONDS = 0.01
+_PIDS_START = 2**62  # the write lock is on the bytes before this, and each process has one of those after it
+_GAP_SECONDS = 0.0002  # a busy store's lock is free only for moments
 
 if sys.platform == "linux":
     _FLOCK, _FLOCK_FIELDS = struct.Struct("hhqqi4x"), ("type", "whence", "start", "length", "pid")
@@ -81,6 +83,14 @@ class WriteLock:
             weakref.finalize(self, os.close, self._descriptor).atexit = False
         return self._descriptor
 
+    def claim_pid(self) -> None:
+        """Raises BlockingIOError if a process of another PID namespace uses the store under the same id.
+
+        LMDB tells readers apart by their ids, and refuses the second too. But its claim ends whenever a handle
+        is closed for a moment, so a newcomer could push out a process that has been running for long.
+        """
+        fcntl.lockf(self._opened(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _PIDS_START + os.getpid())
+
     def acquire(self) -> None:
         self._threads.acquire()
         self._depth += 1
@@ -93,6 +103,20 @@ class WriteLock:
         except BaseException:
             self.release()
             raise
+
+    def acquire_within(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        if not self._threads.acquire(timeout=seconds):
+            return False
+        self._depth += 1
+        is_held = False
+        try:
+            while not (is_held := self._try(fcntl.LOCK_NB)) and time.monotonic() < deadline:
+                time.sleep(_GAP_SECONDS)
+        finally:
+            if not is_held:
+                self.release()
+        return is_held
 
     __enter__ = acquire
 
@@ -117,7 +141,7 @@ class WriteLock:
         self._depth -= 1
         try:
             if not self._depth and self._descriptor >= 0:
-                fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, _PIDS_START)
         finally:
             self._threads.release()
 

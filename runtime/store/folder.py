@@ -4,6 +4,9 @@ store/node.lmdb             outboxes and the embedded bus
 store/NAME-HASH.pool.lmdb   a receiver's local pool and ledger
 store/NAME-HASH.desk.lmdb   a receiver's report store, where its workers leave their results
 store/*.lmdb-*              locks, and what swapping.py keeps
+store/restoring             a note that a restore has begun and not ended
+store/replaced-*/           the stores that a restore has replaced
+files/HASH                  the copy of a dropped file, while it is read
 run/lock                    held while a cluster runs; nothing in run/ needs a backup
 run/NAME-HASH.lock          held by the process that runs a worker
 run/NAME-HASH.bell          a FIFO that wakes the worker
@@ -19,13 +22,25 @@ from functools import cache
 from pathlib import Path
 
 from restante.runtime.scheduling.pool import Worker
+from restante.runtime.store import disk
 from restante.topology.errors import StoreError, UsageError
 from restante.topology.names import fingerprint, slug
 
+RESTORING = "restoring"
+_STORE = r"(node|[^/]*-[0-9a-f]{12}\.(pool|desk))\.lmdb"
+_COMPANION = rf"{_STORE}-(lock|new|origin|origin-new)"
+_DROPPED_COPY = r"[0-9a-f]{32}"
 _OWN_FILE = re.compile(
-    r"(node|.*-[0-9a-f]{12}\.(pool|desk))\.lmdb(-lock|-writer|-new|-origin|-origin-new)?"
-    r"|.*-[0-9a-f]{12}\.(slot|bell|turn|lock)|lock|thespian\.log(\.old)?"
+    rf"{_STORE}(-writer)?|{_COMPANION}|{RESTORING}|.*-[0-9a-f]{{12}}\.(slot|bell|turn|lock)|lock|thespian\.log(\.old)?"
 )
+
+
+def is_pool(path: Path) -> bool:
+    return path.name.endswith(".pool.lmdb")
+
+
+def is_backed_up(relative_path: str) -> bool:
+    return bool(re.fullmatch(f"store/{_STORE}|files/{_DROPPED_COPY}", relative_path))
 
 
 @cache
@@ -40,6 +55,8 @@ class Folder:
         self.path = path
         self.store = path / "store"
         self.run = path / "run"
+        self.files = path / "files"
+        self.restoring = self.store / RESTORING
         self.node = self.store / "node.lmdb"
         self._bells: dict[Worker, str] = {}
 
@@ -51,6 +68,21 @@ class Folder:
 
     def pools(self) -> list[Path]:
         return sorted(self.store.glob("*.pool.lmdb"))
+
+    def stores(self) -> list[Path]:
+        """The node's first. Includes those of receivers that are not in the topology any more."""
+        return sorted(_named(self.store, _STORE), key=lambda path: (path != self.node, path))
+
+    def companions(self) -> list[Path]:
+        """The files that belong to a store's present file. Its write lock is not among them: it belongs to the path."""
+        return _named(self.store, _COMPANION)
+
+    def dropped_copies(self) -> list[Path]:
+        return _named(self.files, _DROPPED_COPY)
+
+    def contents(self) -> list[Path]:
+        """All that a backup holds."""
+        return [*self.stores(), *self.dropped_copies()]
 
     def heartbeat(self, worker: Worker) -> Path:
         return self.run / f"{file_name(str(worker))}.slot"
@@ -82,9 +114,10 @@ class Folder:
                 inner.mkdir(0o700, exist_ok=True)
                 _make_private(inner)
         except OSError as error:
-            raise StoreError(
-                f"The data folder {self.path} cannot be used: {error.strerror}. Set data_dir= or RESTANTE_DATA."
-            ) from None
+            way_out = "Set data_dir= or RESTANTE_DATA."
+            if error.errno in disk.WAYS_OUT:
+                way_out = f"{disk.WAYS_OUT[error.errno]} Or set another with data_dir= or RESTANTE_DATA."
+            raise StoreError(f"The data folder {self.path} cannot be used: {error.strerror}. {way_out}") from None
         return self
 
     def remove(self) -> None:
@@ -149,11 +182,16 @@ class Folder:
 
 
 def _open_lock(path: Path) -> int:
-    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    with disk.naming_errors(path):
+        return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+
+
+def _named(inner: Path, pattern: str | re.Pattern[str]) -> list[Path]:
+    return [path for path in inner.glob("*") if re.fullmatch(pattern, path.name)]
 
 
 def _own_files(inner: Path) -> list[Path]:
-    return [path for path in inner.iterdir() if _OWN_FILE.fullmatch(path.name)]
+    return _named(inner, _OWN_FILE)
 
 
 def _refuse_anothers(inner: Path) -> None:

@@ -2,22 +2,23 @@
 
 import enum
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import lmdb
 
-from restante.runtime.store import disk, swapping
+from restante.runtime.store import disk, maps, swapping
 from restante.runtime.store.damage import DamagedStore, require_whole
 from restante.runtime.store.file_locks import WriteLock
+from restante.runtime.store.folder import RESTORING
 from restante.topology.errors import CommitInDoubt, StoreError
 
 FORMAT = 2
 HEADER, VERSION, PROGRESS = b"format", b"version", b"migration"  # a table of every file, and its keys
 MAX_TABLES = 64
-_MAP_BYTES = 2**38  # address space only; it is large from the start, because growing it disturbs other processes
 # Takes the environment, its path, its tables and its lock file's descriptor, and yields after each commit.
 Upgrade = Callable[[Any, Path, Sequence[str], int], Iterator[None]]
 
@@ -35,8 +36,25 @@ class Handle:
     env: Any
     inode: int
     is_writable: bool
+    is_tight: bool  # see maps.py
     dbs: dict[str, Any] = field(default_factory=dict)
     users: list[int] = field(default_factory=list)  # the thread of each transaction
+
+    def fit(self, all_handles: Sequence["Handle"], *, write: bool) -> None:
+        """Gives a tight map room for a transaction, at the cost of the first handles that are idle."""
+        roomy = [each for each in all_handles if each.is_tight and maps.has_room_to_write(each.env)]
+        idle = [each for each in roomy if not each.users and not (write and each is self)]
+        for each in idle[: max(0, len(roomy) - maps.MOST_ROOMY)]:
+            each._remap(write=False)
+        if not self.users and maps.spare(self.env) < maps.room(write=write):
+            self._remap(write=write)
+
+    def _remap(self, *, write: bool) -> None:
+        try:
+            maps.fit(self.env, write=write)
+        except lmdb.Error:
+            self.inode, self.is_tight = -1, False  # it is closed now, so its owner has to open the file anew
+            raise
 
 
 @dataclass
@@ -57,27 +75,41 @@ class Opener:
             return True
 
     def _require_same_file(self) -> None:
+        if self.path.with_name(RESTORING).exists():
+            raise StoreError(
+                f"A restore into {self.path.parents[1]} is under way, or was interrupted. Wait for it, or run "
+                "`restante restore` again."
+            )
         if self.is_replaced():  # what was written to the old one would vanish
             raise StoreError(f"{self.path} was removed or replaced while in use; restart this program.")
 
     def _open(self, closing: ExitStack, *, write: bool) -> Handle:
         with swapping.steady(self.path):
             self._require_same_file()
-            env = lmdb.open(
-                str(self.path),
-                subdir=False,
-                readonly=not write,
-                mode=0o600,
-                map_size=max(_MAP_BYTES, 4 * self.max_bytes),
-                max_dbs=MAX_TABLES,
-                max_readers=2048,
-                sync=self.sync is not Sync.NEVER,
-                metasync=self.sync is Sync.BEFORE_VISIBLE,
-                readahead=False,
-            )
+            env, is_tight = self._mapped(write=write)
             require_whole(closing.enter_context(env), self.path)
             self.origin = swapping.origin(self.path)
-            return Handle(env, self.path.stat().st_ino, write)
+            return Handle(env, self.path.stat().st_ino, write, is_tight)
+
+    def _mapped(self, *, write: bool) -> tuple[Any, bool]:
+        """The environment, and whether its map is tight."""
+        with_map = partial(
+            lmdb.open,
+            str(self.path),
+            subdir=False,
+            readonly=not write,
+            mode=0o600,
+            max_dbs=MAX_TABLES,
+            max_readers=2048,
+            sync=self.sync is not Sync.NEVER,
+            metasync=self.sync is Sync.BEFORE_VISIBLE,
+            readahead=False,
+        )
+        if maps.limit() is None:
+            with suppress(lmdb.MemoryError):
+                return with_map(map_size=maps.huge(self.max_bytes)), False
+        size = self.path.stat().st_size if self.path.exists() else 0
+        return with_map(map_size=size + maps.room(write=write)), True
 
     def to_read(self) -> Handle | None:
         """Returns None if the file must be written first."""

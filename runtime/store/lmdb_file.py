@@ -19,13 +19,13 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import lmdb
 
-from restante.runtime.store import disk
+from restante.runtime.store import disk, maps
 from restante.runtime.store.file_locks import WriteLock
 from restante.runtime.store.handles import Handle, Opener, Sync, Upgrade
 from restante.topology.errors import StoreError, StoreFull
@@ -33,6 +33,7 @@ from restante.topology.errors import StoreError, StoreFull
 SCHEDULED = "scheduled"  # the table of scheduled messages
 _FORK_SECONDS = 10.0  # for which a fork waits for the transactions of other threads
 _COLLECTOR_SECONDS = 1.0  # the garbage collector may run under any lock, so it waits no longer than this for `_state`
+_FIT_SECONDS = 30.0  # for which a map that must grow waits for the reads of other threads
 _PAGE_KINDS = ("branch_pages", "leaf_pages", "overflow_pages")
 
 
@@ -58,10 +59,6 @@ class Sizes(NamedTuple):
 def table_bytes(txn: Txn, table: Any) -> int:
     stat = txn.raw.stat(table)
     return int(stat["psize"] * sum(stat[kind] for kind in _PAGE_KINDS))
-
-
-def _allocated(txn: Txn) -> int:
-    return int(txn.env.info()["last_pgno"] * txn.env.stat()["psize"])
 
 
 class LmdbFile:
@@ -166,6 +163,7 @@ class LmdbFile:
             raise StoreError(f"This process was forked inside a transaction on {self.path}; spawn it instead.")
         self._disconnect()
         self._close_abandoned()
+        self.write_lock.claim_pid()
         if handle := self._opener.to_write(self.write_lock) if write else self._opener.to_read():
             self._handle, self._handles[handle] = handle, weakref.ref(self, self._close_abandoned)
 
@@ -183,6 +181,8 @@ class LmdbFile:
                 self._state.wait_for(lambda: not (self._handle and self._handle.users))
                 self._connect(write=True)
             if handle := self._handle:
+                if handle.is_tight and not self._fit(handle, write=write):
+                    return self._enter(write=write)
                 handle.users.append(thread)
                 return handle
         # The file has yet to be made or upgraded, which another process may be doing.
@@ -192,6 +192,19 @@ class LmdbFile:
         with self.write_lock:
             return self._enter(write=True)
 
+    def _fit(self, handle: Handle, *, write: bool) -> bool:
+        """Fits a tight map to the coming transaction. Returns False if it had to wait, and all may have changed."""
+        if handle.users and maps.spare(handle.env) < maps.room(write=True) // 2 * write:
+            if threading.get_ident() in handle.users or not self._state.wait_for(
+                lambda: not handle.users, _FIT_SECONDS
+            ):
+                raise maps.shortage(self.path, "has outgrown its map during a long read")
+            return False
+        if write:
+            self._handles[handle] = self._handles.pop(handle)  # so that those which were written last come last
+        handle.fit(list(self._handles), write=write)
+        return True
+
     def _leave(self, handle: Handle, thread: int) -> None:
         with self._state:
             if handle in self._handles:  # an inherited one is not
@@ -199,6 +212,17 @@ class LmdbFile:
                 if handle is not self._handle and not handle.users:
                     self._close(handle)
             self._state.notify_all()
+
+    def _begin(self, *, write: bool, buffers: bool) -> tuple[Handle, Any]:
+        while True:
+            with suppress(lmdb.MapResizedError):  # another process has just made the file longer than the map
+                handle = self._enter(write=write)
+                try:
+                    return handle, handle.env.begin(write=write, buffers=buffers)
+                except BaseException as error:
+                    handle.is_tight |= isinstance(error, lmdb.MapResizedError)
+                    self._leave(handle, threading.get_ident())
+                    raise
 
     @contextmanager
     def _transaction(self, *, write: bool, buffers: bool = False, syncs: bool = False) -> Iterator[Txn]:
@@ -208,10 +232,10 @@ class LmdbFile:
                 try:
                     if write:
                         locked.enter_context(self.write_lock)
-                    handle = self._enter(write=write)
+                    handle, raw = self._begin(write=write, buffers=buffers)
                 except OSError as error:
                     raise disk.store_error(self.path, error) from None
-                with handle.env.begin(write=write, buffers=buffers) as raw:
+                with raw:
                     txn = Txn(handle.env, raw, handle.dbs, self.path.name)
                     try:
                         yield txn
@@ -256,7 +280,7 @@ class LmdbFile:
     def sizes(self) -> Sizes:
         """It reads no records, and takes no lock."""
         with self.read() as txn:
-            return Sizes(sum(table_bytes(txn, table) for table in txn.dbs.values()), _allocated(txn))
+            return Sizes(sum(table_bytes(txn, table) for table in txn.dbs.values()), maps.allocated(txn.env))
 
     def require_room(
         self, txn: Txn, size: int, max_bytes: int, reserves: int, *, counts_scheduled: bool = True
@@ -266,7 +290,7 @@ class LmdbFile:
         Earlier stages keep more reserves of disk free, so they stop first and leave the later ones room to drain.
         """
         spare = disk.spare_bytes(self.path, reserves)
-        allocated = _allocated(txn)
+        allocated = maps.allocated(txn.env)
         if spare >= size and allocated + size <= max_bytes:
             return
         used = {name: table_bytes(txn, table) for name, table in txn.dbs.items()}

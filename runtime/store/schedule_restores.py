@@ -34,6 +34,12 @@ def notice(node: LmdbFile, now: float) -> None:
                 STATE.put(txn, "doubt", _Doubt(now, STATE.get(txn, "serial", 0), META.get(txn, "accepts", 0)))
 
 
+def mark_as_copy(node: LmdbFile) -> None:
+    """Even a backup from before the first start has messages that may have fired since."""
+    with node.write() as txn:
+        STATE.put(txn, "file", swapping.FileId(0, b""))
+
+
 def is_copy(txn: Txn, path: Path) -> bool:
     """Whether the store is one that no cluster has started on yet."""
     return STATE.get(txn, "file") not in (None, swapping.origin(path))

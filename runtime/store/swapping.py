@@ -68,8 +68,8 @@ def origin(path: Path) -> FileId:
 
 
 @contextmanager
-def _folder_lock(path: Path, kind: int) -> Iterator[None]:
-    descriptor, deadline = os.open(path.parent, os.O_RDONLY), time.monotonic() + BLOCKING_SECONDS
+def folder_lock(folder: Path, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
+    descriptor, deadline = os.open(folder, os.O_RDONLY), time.monotonic() + BLOCKING_SECONDS
     try:
         while True:
             with suppress(BlockingIOError):
@@ -77,7 +77,7 @@ def _folder_lock(path: Path, kind: int) -> Iterator[None]:
                 break
             if time.monotonic() > deadline:
                 raise StoreError(
-                    f"Another process has been opening or replacing a file in {path.parent} for "
+                    f"Another process has been opening or replacing a file in {folder} for "
                     f"{BLOCKING_SECONDS:.0f} s. If it is suspended, resume it or end it; nothing accepted is lost."
                 )
             time.sleep(POLL_SECONDS)
@@ -91,11 +91,11 @@ def _folder_lock(path: Path, kind: int) -> Iterator[None]:
 def steady(path: Path) -> Iterator[None]:
     """Inside the block the file and its LMDB lock file belong together, and stay in place."""
     while True:
-        with _folder_lock(path, fcntl.LOCK_SH):
+        with folder_lock(path.parent, fcntl.LOCK_SH):
             if not _stands_for(path, "origin-new"):
                 yield
                 return
-        with _folder_lock(path, fcntl.LOCK_EX):
+        with folder_lock(path.parent):
             _finish(path)
 
 
@@ -110,7 +110,7 @@ def swap_in(path: Path, stands_for: FileId) -> None:
     """Puts the successor, which is on disk, in the file's place. The caller holds the write lock."""
     disk.write_private(beside(path, "origin-new"), _ORIGIN.pack(*_own_id(successor(path)), *stands_for))
     disk.sync(path.parent)
-    with _folder_lock(path, fcntl.LOCK_EX):
+    with folder_lock(path.parent):
         successor(path).replace(path)
         _finish(path)
 

@@ -136,6 +136,12 @@ def test_a_harmed_pool_is_named_and_the_other_is_still_shown(context, capsys, ha
     assert "two: Customer 2 has failed" in status and (named in status or not status_sees_it)
 
 
+def test_a_damaged_payload_in_a_ledger_is_named(context, capsys):
+    with context.pool("one").write() as txn:
+        garble(txn, FRAMES.name)
+    assert f"from 'erp' in {context.pool('one').path.name} is damaged" in answers(context, capsys)[-1]
+
+
 def test_a_missing_frame_is_named_with_its_stream(context, capsys):
     with context.node.write() as txn:
         clear(txn, node.FRAMES.name)
