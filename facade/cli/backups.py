@@ -142,8 +142,8 @@ def _steps(app: Topology, own: str) -> Iterator[str]:
 
 def _for_sync(own: str) -> tuple[list[str], list[str]]:
     effects = [
-        "The sync halts if it has copied anything since the backup. Once you accept that, it compares its tables and "
-        "mends the target, which may show older rows until then."
+        "The sync goes on from the backup, and halts if it has moved on too far for that. Once you accept the halt, it "
+        "compares its tables and mends the target, which may be out of date until then."
     ]
     steps = [
         f"Start the sync as before, with --data {own}, and look at: restante status {own}",

@@ -19,18 +19,19 @@ def test_a_syncs_folder_that_is_gone_is_restored_and_the_copy_becomes_equal(new_
     sync = ("sync", source.url, target.url, "--follow", "--data", "pair")
 
     def is_equal():
-        return source("SELECT * FROM customers") == target("SELECT * FROM customers")
+        return sorted(source("SELECT * FROM customers")) == sorted(target("SELECT * FROM customers"))
 
     source("INSERT INTO customers VALUES (1, 'old'), (2, 'deleted')")
     following = start(*sync)
     wait_until(is_equal)
     restante("backup", "pair", "copy")
-    source.script("UPDATE customers SET email = 'new' WHERE id = 1; DELETE FROM customers WHERE id = 2")
-    wait_until(is_equal)
+    for change in ("UPDATE customers SET email = 'new' WHERE id = 1", "INSERT INTO customers VALUES (3, 'brief')"):
+        source(change)
+        wait_until(is_equal)
     following.kill()
     shutil.rmtree("pair")
-    source("INSERT INTO customers VALUES (3, 'meanwhile')")
+    source("DELETE FROM customers WHERE id > 1")
     assert "restante resume pair --accept" in restante("restore", "pair", "copy")
-    start(*sync, until=("restored",))
+    start(*sync, until=["the folder was restored"])
     restante("resume", "pair", "--accept")
     wait_until(is_equal)
