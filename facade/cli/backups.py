@@ -124,8 +124,10 @@ def _effects(app: Topology) -> Iterator[str]:
         yield "So a handler can run twice for one message, and an old version of an object can replace a newer one."
     if any(source.feeds or source.drops for source in app.sources.values()):
         yield "Feeds and dropped files are read from where they were at the backup, and give new messages."
+    if any(source.database or source.listeners for source in app.sources.values()):
+        yield "What was read from a database or a broker since the backup may be gone there, and its feed may halt."
     if app.sources:
-        yield "Scheduled messages that are overdue wait for you, and those that were cancelled since are back."
+        yield "Any messages that were scheduled then are back, even if sent or cancelled since; overdue ones wait."
     if app.bus:
         yield "Receivers on this node or another halt if they have exchanged messages with it since."
 
@@ -136,7 +138,7 @@ def _steps(app: Topology, own: str) -> Iterator[str]:
     if unguarded := [name for name, receiver in app.receivers.items() if not receiver.keeps_receipts]:
         yield f"To hold back {', '.join(unguarded)} while you look: restante pause {own}"
     yield f"Start the cluster, restart the programs that publish, and look at: restante status {own}"
-    yield f"To go on from a halt or a pause, and send what is overdue: restante resume {own} --accept"
+    yield f"Once that shows a halt, a pause or overdue messages, to go on: restante resume {own} --accept"
     yield f"Publish again what came after the backup, or bring a target up to date: restante resend {own} --to RECEIVER"
 
 

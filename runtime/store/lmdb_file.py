@@ -194,10 +194,10 @@ class LmdbFile:
 
     def _fit(self, handle: Handle, *, write: bool) -> bool:
         """Fits a tight map to the coming transaction. Returns False if it had to wait, and all may have changed."""
-        if handle.users and maps.spare(handle.env) < maps.room(write=True) // 2 * write:
-            if threading.get_ident() in handle.users or not self._state.wait_for(
-                lambda: not handle.users, _FIT_SECONDS
-            ):
+        least = maps.room(write=True) // 2 if write else 0
+        if handle.users and maps.spare(handle.env) < least:
+            is_nested = threading.get_ident() in handle.users
+            if is_nested or not self._state.wait_for(lambda: not handle.users, _FIT_SECONDS):
                 raise maps.shortage(self.path, "has outgrown its map during a long read")
             return False
         if write:

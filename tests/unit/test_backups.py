@@ -7,7 +7,9 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from itertools import count
 from pathlib import Path
 from unittest import mock
@@ -90,6 +92,17 @@ def test_a_restore_brings_back_the_backup_and_keeps_what_was_there(app):
     assert "store/replaced-" in printed and "warehouse does not halt" in printed
     with (store := wiring.context_of(app).node).read() as txn:
         assert schedule_restores.is_copy(txn, store.path)
+
+
+def test_overdue_messages_wait_even_if_the_backup_is_from_before_the_first_start(app):
+    shutil.rmtree("data")
+    with Publisher(app, "erp") as out:
+        out.publish(Customer(1), after=timedelta(hours=1))
+    command("backup", "app.py", "copy")
+    command("restore", "app.py", "copy", "--yes")
+    schedule_restores.notice(store := wiring.context_of(app).node, time.time() + 7200)
+    with store.read() as txn:
+        assert schedule_restores.may_have_fired(txn, [("erp", "Customer")])
 
 
 @pytest.mark.parametrize("harm", ["gone", "garbage"])
