@@ -29,7 +29,6 @@ def test_nothing_is_left_of_deleted_objects_and_the_backlog_goes_on(new_db, monk
     monkeypatch.setattr(pool_cleaning, "_WORK_A_SLICE", 10)
     app, seen = clinic(new_db("sqlite", SCHEMA).url)
     app.sources["erp"].formers.clear()  # or a delete would be remembered for a day, against a fetch
-    app.receivers["desk"].exists(Person)(lambda key, ctx: False)  # which makes each visit a possible child
     with running(app) as run:
         come_and_go(run)
         assert len(holding(KEY)) > 2
@@ -59,6 +58,19 @@ def test_a_paused_class_keeps_no_key_of_what_is_settled():
         control.resume(run.context, run.review, ["desk"], "Visit")
         run.publish(Person("broken"))
     assert seen[-1] == Visit("v", "broken")
+
+
+def test_the_list_of_possible_children_keeps_only_those_that_a_delete_must_wait_for():
+    app, seen = clinic()
+    app.receivers["desk"].exists(Person)(lambda key, ctx: True)
+    with running(app) as run:
+        run.publish(Visit("stuck", None, "bad"), Visit(KEY, None), Deletion(Visit, KEY))
+        cleaning.compact(run.context)
+        assert holding(KEY) == []
+        run.publish(Deletion(Person, "p"))
+        assert (Person, "p") not in seen
+        run.discard("Visit", "stuck")
+    assert seen[-1] == (Person, "p")
 
 
 def test_a_tombstone_stays_without_the_fields():

@@ -359,8 +359,9 @@ REMAINS = {
     "a memo": (lambda run: run.publish(Seat("a", 1, f"remember {KEY}")), "what handlers remembered of other objects"),
     "a key": (lambda run: run.publish(Seat(KEY, 1)), "records of other objects"),
     "a body": (undecodable, "could not be decoded"),
-    "a dropped file": (in_a_file("files/copy"), "the copy of a dropped file"),
+    "a dropped file": (in_a_file(f"files/{'0' * 32}"), "the copy of a dropped file"),
     "an old store": (in_a_file("store/node.lmdb.bak"), "node.lmdb.bak is not in use"),
+    "a replaced store": (in_a_file("store/replaced-1/node.lmdb"), "replaced-1 is not in use"),
     "a longer key": (lambda run: run.publish(Person(f"{KEY}0", "remember")), None),
 }
 

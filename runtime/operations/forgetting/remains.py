@@ -116,9 +116,9 @@ def _undecodable(context: NodeContext, subject: Subject) -> Iterator[str]:
 def _other_files(context: NodeContext, stores: list[Path]) -> Iterator[str]:
     """These are not searched, since a workbook is compressed and a store's free pages cannot be read as records."""
     folder = context.folder
-    for path in sorted(folder.path.glob("files/*")):
+    for path in sorted(folder.dropped_copies()):
         yield f"{path} is the copy of a dropped file, and may have it. It goes when that file has been read."
     own = {store.name for store in stores}
     for path in sorted(folder.store.iterdir()):
-        if path.name not in own and path.is_file() and not path.name.endswith(("-lock", "-writer", "-origin")):
-            yield f"{path} is not in use, and may have it. Remove that file."
+        if path.name not in {*own, "lost+found"} and not path.name.endswith(("-lock", "-writer", "-origin")):
+            yield f"{path} is not in use, and may have it. Remove that."
