@@ -88,7 +88,9 @@ class Operator:
                     require("cannot be forgotten yet" in str(refusal), "of forget", "{}", refusal)
                     continue
                 world.note("{} is forgotten: {}", obj, done.costs)
-                require(not done.remains, "of forget", "{} is left in {}", obj, done.remains)
+                # The other source's invite with that number has its title as its memo.
+                left = [each for each in done.remains if not ("source_scope" in config and "in memos" in each)]
+                require(not left, "of forget", "{} is left in {}", obj, left)
             for file in context.files.values():
                 file.close()
 
