@@ -3,6 +3,7 @@
 import pytest
 
 from restante.runtime.ledger import admission, asking, deletes, lateness, queueing, replies, versions
+from restante.runtime.ledger.forgetting import Forget
 from restante.runtime.operations import calendar_rules
 from restante.runtime.scheduling import mailbox
 from restante.runtime.stages import receiving
@@ -163,3 +164,16 @@ def test_a_broken_rule_is_caught(monkeypatch, owner, name, broken, features, pro
     with pytest.raises(Failure, match=rf"seed \d+: {promise}"):
         for seed in range(200):
             simulate(seed, wanted=features, unwanted=() if {*APART} & {*features} else APART)
+
+
+def test_a_forgotten_child_whose_class_is_not_marked_is_caught(monkeypatch):
+    def unmarked(command, ledger, obey=Forget.obey):
+        before, losses = dict(ledger.summary.unrecorded), obey(command, ledger)
+        ledger.summary.unrecorded = before
+        return losses
+
+    features = {"wanted": ["forgetting", "deletes", "parent_first", "errors"], "unwanted": ["tables"]}
+    simulate(4, **features)
+    monkeypatch.setattr(Forget, "obey", unmarked)
+    with pytest.raises(Failure, match="promise 2"):
+        simulate(4, **features)
