@@ -134,6 +134,12 @@ def test_a_harmed_pool_is_named_and_the_other_is_still_shown(context, capsys, ha
     assert "two: Customer 2 has failed" in status and (named in status or not status_sees_it)
 
 
+def test_a_damaged_payload_in_a_ledger_is_named(context, capsys):
+    with context.pool("one").write() as txn:
+        garble(txn, FRAMES.name)
+    assert f"from 'erp' in {context.pool('one').path.name} is damaged" in answers(context, capsys)[-1]
+
+
 def test_a_missing_frame_is_named_with_its_stream(context, capsys):
     with context.node.write() as txn:
         clear(txn, node.FRAMES.name)
@@ -170,7 +176,7 @@ def test_a_file_whose_last_pages_are_free_may_end_early(tmp_path):
     with file.write() as txn:
         for crash_report in (bytes(2**20), None):
             local_pool.CRASH_REPORTS.put(txn, 1, crash_report)
-    assert file.path.stat().st_size < file._env.info()["last_pgno"] * 4096
+    assert file.path.stat().st_size < file._handle.env.info()["last_pgno"] * 4096
     file.close()
     with file.read() as txn:
         assert local_pool.REPORTS.count(txn) == 4
