@@ -13,7 +13,7 @@ import lmdb
 
 from restante.runtime.store import maps
 from restante.runtime.store.damage import DamagedStore
-from restante.topology.errors import StoreError, StoreFull
+from restante.topology.errors import RestanteError, StoreError, StoreFull
 
 _RESERVE_BYTES = 64 * 2**20
 _DAMAGE = (lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.InvalidError, lmdb.IncompatibleError, lmdb.BadTxnError)
@@ -30,7 +30,7 @@ def spare_bytes(path: Path, reserves: int = 0) -> int:
     return disk.f_bavail * disk.f_frsize - reserves * min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 8)
 
 
-def store_error(path: Path, error: lmdb.Error | OSError) -> StoreError:
+def store_error(path: Path, error: lmdb.Error | OSError) -> RestanteError:
     """Restante's error for one that LMDB or the system has raised."""
     if isinstance(error, _DAMAGE):
         return DamagedStore(path, f"pages of it are missing or unreadable ({error})")
@@ -39,8 +39,8 @@ def store_error(path: Path, error: lmdb.Error | OSError) -> StoreError:
         return maps.shortage(path, f"cannot grow by more than {maps.room(write=True):,} bytes in one transaction")
     if code == errno.ENOMEM:
         return maps.shortage(path, "cannot be mapped into memory")
-    if code == errno.EAGAIN:
-        return StoreError(
+    if code == errno.EAGAIN:  # a worker would wait for a StoreError to pass, and it has to end to get another id
+        return RestanteError(
             f"{path} is in use by a process in another container that has the same process id, {os.getpid()}, and LMDB "
             "cannot tell the two apart. Nothing is lost. Share one PID namespace (shareProcessNamespace: true, or "
             "--pid=container:NAME), or publish over HTTP with Publisher(url=)."

@@ -19,6 +19,21 @@ from tests.cluster.test_containers import Page
 with Publisher(app, "erp") as out:
     out.publish_many(Page(n, "x" * int(sys.argv[2])) for n in range(int(sys.argv[1])))
 """
+TAKING_IDS = """
+import os
+from app import app
+from restante import Publisher
+from tests.cluster.test_containers import Page
+with open("/proc/sys/kernel/ns_last_pid", "w") as last:
+    last.write("9")
+for _ in range(4):  # those that a cluster's first workers get
+    if os.fork():
+        break
+    (out := Publisher(app, "erp")).publish(Page(os.getpid(), ""))
+else:
+    print(flush=True)
+sys.stdin.read()
+"""
 OUTGROWING = """
 import os, resource
 from pathlib import Path
@@ -120,6 +135,15 @@ def test_of_two_processes_with_one_id_the_newcomer_is_told_why_and_the_other_goe
     wait_for_count(app, 3)
     run(*with_another_id, RESTANTE, "status", file, "--check")
     assert status_of(app).total("applied") == 3
+
+
+@pytest.mark.usefixtures("_namespaces")
+def test_workers_whose_ids_are_taken_go_on_under_others():
+    file, _ = app_file(fan, 1)
+    with subprocess.Popen([*OWN_PIDS, *python(TAKING_IDS)], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        printed = run(*OWN_PIDS, RESTANTE, "run", file, "--drain")
+    assert "the same process id" in printed and "Applied 4 messages" in printed
 
 
 @pytest.mark.usefixtures("_namespaces")
