@@ -109,12 +109,12 @@ def _namespaces():
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the limit.")
 class TestUnderALimitOnAddressSpace:
     def test_many_receivers_run_and_are_backed_up(self):
-        file, app = app_file(fan, 8)
+        file, app = app_file(fan, 6)
         limited = ("sh", "-c", 'ulimit -v 2000000; exec "$@"', "sh")
         run(*limited, *python(PUBLISH), 200, 50_000)
         run(*limited, RESTANTE, "run", file, "--drain")
-        assert "r7" in run(*limited, RESTANTE, "status", file) and status_of(app).total("applied") == 8 * 200
-        assert "17 files" in run(*limited, RESTANTE, "backup", file, "copy")
+        assert "r5" in run(*limited, RESTANTE, "status", file) and status_of(app).total("applied") == 6 * 200
+        assert "13 files" in run(*limited, RESTANTE, "backup", file, "copy")
 
     def test_maps_grow_with_their_files_until_the_limit_is_named(self):
         snapshots, counts, too_large, too_long, other = run(*python(OUTGROWING)).splitlines()

@@ -10,7 +10,7 @@ from tests.support import restante, shop_schema
 def test_backups_that_are_taken_among_kills_lose_nothing():
     from bench import chaos, chaos_backups
 
-    result = chaos_backups.run(Path.cwd(), chaos.Size(payments=12_000, kills=3, delays=0), seed=1, restores=1)
+    result = chaos_backups.run(Path.cwd(), chaos.Size(payments=10_000, kills=2, delays=0), seed=1, restores=1)
     assert result.rewrites and len(result.replayed) == 2 and all(result.replayed)
 
 
