@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from restante.cli.options import App, AsJson, Node, confirmed, refuse_options
-from restante.cli.output import complain, counted, say, say_json, say_list
+from restante.cli.output import complain, say, say_json, say_list
+from restante.runtime.faults.text import counted
 from restante.runtime.store.folder import Folder
 from restante.topology.app import Topology
 from restante.topology.errors import UsageError

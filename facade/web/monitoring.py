@@ -49,7 +49,6 @@ class Monitoring:
             if store.write_lock.blockage():
                 return "A process holds the store's write lock."
             with store.read() as txn:
-                store.require_same_file()
                 store.require_room(txn, min(_ROOM_BYTES, max_bytes // 16), max_bytes, INTAKE_RESERVES)
         except StoreFull:
             return "The store or its disk is full."
