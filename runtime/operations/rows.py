@@ -2,15 +2,22 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
+from typing import NamedTuple
 
 from restante.runtime.faults.text import error_line
 from restante.runtime.messages.frames import Key
+from restante.runtime.ports.target import Fault
 from restante.runtime.stages.context import NodeContext
+from restante.topology.errors import TopologyError
 
 _PATIENCE = 3.0
-Rows = set[Key] | str  # the keys that have one, or why the target cannot say
+
+
+class Row(NamedTuple):
+    key: Key | None = None  # the first reading that has one
+    error: str = ""  # why the target cannot say
 
 
 class RowFinder:
@@ -20,12 +27,22 @@ class RowFinder:
         self._context = context
         self._turns = {receiver: threading.Lock() for receiver in context.app.receivers}
 
-    def find(self, receivers: Sequence[str], name: str, keys: Sequence[Key]) -> dict[str, Rows]:
-        """For those of the receivers that write the class to a table with a key."""
-        mappings = {receiver: self._context.app.receivers[receiver].tables.get(name) for receiver in receivers}
+    def find(self, name: str, readings: Mapping[str, Sequence[Key]]) -> dict[str, Row]:
+        """`readings` are those of one key, by receiver. One that has no table with a key for the class is left out."""
+        mappings = {receiver: self._context.app.receivers[receiver].tables.get(name) for receiver in readings}
         asked = [receiver for receiver, mapping in mappings.items() if mapping and not mapping.is_keyless]
-        found: dict[str, Rows] = dict.fromkeys(asked, f"it has not answered within {_PATIENCE:g} s")
-        threads = [threading.Thread(target=self._ask, args=(each, name, keys, found), daemon=True) for each in asked]
+        found = dict.fromkeys(asked, Row(error=f"it has not answered within {_PATIENCE:g} s"))
+
+        def ask(receiver: str) -> None:
+            if self._turns[receiver].acquire(timeout=_PATIENCE):
+                try:
+                    found[receiver] = self._row(receiver, name, readings[receiver])
+                except Exception as error:
+                    found[receiver] = Row(error=error_line(error))
+                finally:
+                    self._turns[receiver].release()
+
+        threads = [threading.Thread(target=ask, args=(receiver,), daemon=True) for receiver in asked]
         deadline = time.monotonic() + _PATIENCE
         for thread in threads:
             thread.start()
@@ -33,16 +50,17 @@ class RowFinder:
             thread.join(max(0.0, deadline - time.monotonic()))
         return dict(found)
 
-    def _ask(self, receiver: str, name: str, keys: Sequence[Key], found: dict[str, Rows]) -> None:
+    def _row(self, receiver: str, name: str, keys: Sequence[Key]) -> Row:
+        """The readings go singly, since a column may take 7 for '7', and may refuse a type that it cannot hold."""
         context, declared = self._context, self._context.app.receivers[receiver]
-        if not self._turns[receiver].acquire(timeout=_PATIENCE):
-            return
-        try:
-            with closing(context.open_target(declared, context)) as target:
+        with closing(context.open_target(declared, context)) as target:
+            for key in keys:
                 target.begin_reading()
-                positions = target.find(declared.tables[name], context.codecs[name].key_rows(keys))
-                found[receiver] = {keys[at] for at in positions}
-        except Exception as error:
-            found[receiver] = error_line(error)
-        finally:
-            self._turns[receiver].release()
+                try:
+                    if target.find(declared.tables[name], context.codecs[name].key_rows([key])):
+                        return Row(key)
+                except Exception as error:
+                    if len(keys) == 1 or isinstance(error, TopologyError) or target.fault(error) is not Fault.REFUSED:
+                        raise
+                target.rollback()
+        return Row()

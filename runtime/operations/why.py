@@ -136,10 +136,16 @@ class Why:
 
     def _ask_tables(self, name: str, keys: list[Key], findings: dict[str, list[Finding]]) -> None:
         """`findings` has one for each key at each receiver."""
-        settled = [each for each, own in findings.items() if all(one.state in ("unknown", "applied") for one in own)]
-        for receiver, rows in self._rows.find(settled, name, keys).items() if self._rows else ():
-            for key, finding in zip(keys, findings[receiver]):
-                _describe_row(finding, rows if isinstance(rows, str) else key in rows)
+        asked: dict[str, dict[Key, Finding]] = {}
+        for receiver, own in findings.items():
+            if all(each.state in ("unknown", "applied") for each in own):
+                known = {key: each for key, each in zip(keys, own) if each.state == "applied"}
+                asked[receiver] = known or dict(zip(keys, own))
+        rows = self._rows.find(name, {each: list(own) for each, own in asked.items()}) if self._rows else {}
+        for receiver, row in rows.items():
+            for key, finding in asked[receiver].items():
+                if row.key in (None, key):
+                    _describe_row(finding, row.error or row.key is not None)
 
     def _fates(self, sources: list[str], name: str, key: Key) -> list[Fate]:
         with self._context.node.read() as txn:

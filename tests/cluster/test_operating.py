@@ -198,3 +198,20 @@ def test_root_causes_say_whether_they_are_from_a_sample(harness, orphans, exact,
     exchange.drain()
     causes = root_causes(exchange._context, ["warehouse"], exact=exact)
     assert causes.is_sampled == is_sampled == (causes.total < orphans)
+
+
+def test_why_asks_a_syncs_target_for_a_row_whatever_the_type_of_its_key(start, new_db, kind):
+    tables = "CREATE TABLE numbered (id int PRIMARY KEY); CREATE TABLE named (id text PRIMARY KEY);"
+    source = new_db("sqlite", tables + "INSERT INTO numbered VALUES (1234); INSERT INTO named VALUES ('1234')")
+    target = new_db(kind, tables)
+    start("sync", source.url, target.url, "--follow", "--data", "sync")
+    wait_until(lambda: target.count("numbered") and target.count("named"))
+
+    def state(table, key, **env):
+        (finding,) = restante("why", "sync", table, key, "--json", env=env)["findings"]
+        return finding["state"], "could not be asked" in finding["text"]
+
+    for table in ("numbered", "named"):
+        found = [state(table, key, PGPASSWORD="hunter2") for key in (1234, 5678, "abcd")]
+        assert found == [("applied", False), ("absent", False), ("absent", False)]
+    assert state("named", 1234) == (("applied", False) if kind == "sqlite" else ("unknown", True))

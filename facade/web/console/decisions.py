@@ -46,6 +46,10 @@ class Decisions:
             remarks.append(stranding or "No other message is left waiting by that.")
             if deletes := sum(each.is_delete for each in chosen):
                 remarks.append(f"The target keeps the object of {counted(deletes, 'delete')}.")
+            if any(each.mirror for end in self._context.app.receivers.values() for each in end.tables.values()):
+                remarks.append(
+                    "The copy then differs from its source, until the row changes or `verify --repair` runs."
+                )
         named = [each.title for each in chosen[:_NAMED]] * (len(chosen) > 1)
         named += [f"and {len(chosen) - _NAMED:,} more"] * (len(chosen) > _NAMED)
         question = f"Retry {what}?" if verb == commands.RETRY else f"Discard {what} for good?"
