@@ -108,7 +108,7 @@ def run(
             # This one has to pass every stage, behind all that was in flight.
             out.publish(Payment(share[-1] % ACCOUNTS, share[-1] // ACCOUNTS))
             try:
-                wait_until(lambda n=ACCOUNTS + share.stop: reader.read().counts("bank")["applied"] >= n, PATIENCE)
+                wait_until(lambda n=share.stop: _payments_applied(reader) >= n, PATIENCE)
             except TimeoutError:
                 state = f"{reader.inspect().as_json()}\n{cluster.output[-3000:]}"
                 raise AssertionError(f"The exchange stands still after {mishap.__name__}: {state}") from None
@@ -120,6 +120,11 @@ def run(
     if outcome.charged != size.payments:
         raise AssertionError(f"{outcome.charged:,} of {size.payments:,} payments were charged.")
     return outcome
+
+
+def _payments_applied(reader: StatusReader) -> int:
+    """Accounts do not count: one that is fetched for its payments before it is registered is applied twice."""
+    return int(reader.read().receivers["bank"].classes["Payment"]["applied"])
 
 
 def _count_in_order(url: str) -> int:
