@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from restante.cli import databases, operating, scheduling, topologies
+from restante.cli import backups, databases, operating, scheduling, topologies
 from restante.cli.output import FAILURE, USAGE, complain
 from restante.runtime.store.damage import name_bus_errors
 from restante.topology.errors import RestanteError, Unavailable, UsageError
@@ -19,7 +19,7 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
     no_args_is_help=True,
 )
-for module in (topologies, databases, operating, scheduling):
+for module in (topologies, databases, operating, scheduling, backups):
     for command in module.COMMANDS:
         cli.command()(command)
 
