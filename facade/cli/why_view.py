@@ -46,12 +46,8 @@ def show_object(
     if as_json:
         say_json({"findings": [finding.as_json() for finding in findings]})
         return
-    nodes = {
-        context.layout.remote.get(route.receiver.name) for route in context.app.routes if name in route.classes
-    } - {None}
-    lines = [
-        f"{name} goes to the node {node!r}; ask there too, with --node {node}." for node in sorted(map(str, nodes))
-    ]
+    nodes = context.layout.nodes_of(name)
+    lines = [f"{name} goes to the node {node!r}; ask there too, with --node {node}." for node in nodes]
     if not findings and not lines:
         lines = [f"No route carries {name} to {', '.join(receivers) or 'this node'}."]
     for finding in findings:

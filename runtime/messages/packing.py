@@ -5,7 +5,7 @@ Every encoder is configured here. `documents.py` reads the msgpack that other pr
 
 import datetime
 import io
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -89,6 +89,7 @@ def masked(stored: Any) -> Any:
 
 
 _encode = msgspec.msgpack.Encoder(enc_hook=_as_plain_text).encode
+_split_array = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 pack_roughly = msgspec.msgpack.Encoder(enc_hook=_for_sizing).encode
 """Packs almost anything, only to estimate its size or to notice a change. These bytes are never stored."""
 MAX_NESTING = 100
@@ -209,6 +210,11 @@ def pack_plain_rows(rows: Iterable[Any]) -> list[bytes]:
 def unpack(data: Buffer) -> Any:
     """Arrays come back as tuples, so that keys and records are hashable and never changed in place."""
     return msgpack.unpackb(data, use_list=False, strict_map_key=False, ext_hook=_restore)
+
+
+def packed_items(data: Buffer) -> Iterator[Buffer]:
+    """The items of an array, each still packed."""
+    return map(memoryview, _split_array(data))
 
 
 def unpack_values(data: Buffer) -> Any:

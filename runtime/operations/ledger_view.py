@@ -30,7 +30,9 @@ class LedgerView:
         self._context = context
         self.txn = txn
         self.receiver = receiver
-        self.ledger: Ledger = Journal(txn, context.layout.plan(context.app.receivers[receiver])).ledger
+        self.ledger: Ledger = Journal(
+            txn, context.layout.plan(context.app.receivers[receiver]), is_only_read=True
+        ).ledger
 
     def pooled(self, frame_number: int) -> local_pool.PooledFrame:
         """Raises DamagedRecord if the frame is gone."""

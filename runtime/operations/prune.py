@@ -52,7 +52,9 @@ def prune(context: NodeContext) -> int:
     for receiver in gone:
         for path in (context.folder.pool(receiver), context.folder.report_store(receiver)):
             path.unlink(missing_ok=True)
-            path.with_name(f"{path.name}-lock").unlink(missing_ok=True)
+            for companion in context.folder.companions():
+                if companion.name.startswith(f"{path.name}-"):
+                    companion.unlink()
     for receiver in context.app.receivers.keys() & endpoints:
         _prune_pool(context, review, receiver)
     return count

@@ -169,19 +169,22 @@ class Review:
 
     def failures(self, selection: Selection, *, payloads: bool = False) -> Iterator[Failure]:
         """Failed messages. One that is named by its key is found even if it is only waiting or retrying."""
-        yield from self._at_sources(selection)
+        yield from self.at_sources(selection)
         for receiver in selection.endpoints:
             if receiver in self._context.app.receivers:
                 with view(self._context, receiver) as seen:
-                    for object_id, head in self._stuck(seen, selection):
-                        failure = _failure(receiver, object_id, head.message_id, head.note, head.state.word)
-                        failure.is_delete = head.op in (DELETE, FILTERED)
-                        if payloads and (payload := seen.payload(object_id.name, head)):
-                            failure.payload = masked(payload.fields)
-                            failure.stored = payload.fields if payload.is_current else None
-                        yield failure
+                    yield from self.at_receiver(seen, selection, payloads=payloads)
 
-    def _at_sources(self, selection: Selection) -> Iterator[Failure]:
+    def at_receiver(self, seen: LedgerView, selection: Selection, *, payloads: bool) -> Iterator[Failure]:
+        for object_id, head in self._stuck(seen, selection):
+            failure = _failure(seen.receiver, object_id, head.message_id, head.note, head.state.word)
+            failure.is_delete = head.op in (DELETE, FILTERED)
+            if payloads and (payload := seen.payload(object_id.name, head)):
+                failure.payload = masked(payload.fields)
+                failure.stored = payload.fields if payload.is_current else None
+            yield failure
+
+    def at_sources(self, selection: Selection) -> Iterator[Failure]:
         per_source = {name for name, each in self._context.app.classes.items() if each.scope == "source"}
         with self._context.node.read() as txn:
             for address, record in unformed.items(txn):

@@ -1,6 +1,7 @@
 """Answers "why has this not arrived?" for one object."""
 
 import shlex
+from collections.abc import Callable
 from itertools import islice
 
 from restante.runtime.ledger import asking, filtered_parents, lateness, waiters
@@ -112,8 +113,13 @@ class Why:
         options = ["--at", endpoint, *(["--source", object_id.source] if object_id.source else [])]
         return f"restante errors {self._app} {verb} {_arguments(options, object_id)}"
 
-    def about(self, name: str, keys: list[Key], receivers: list[str]) -> list[Finding]:
-        """`keys` are the readings of one key. The first finding is of the message that is next to be applied."""
+    def about(
+        self, name: str, keys: list[Key], receivers: list[str], also: Callable[[LedgerView], None] = lambda seen: None
+    ) -> list[Finding]:
+        """`keys` are the readings of one key. The first finding is of the message that is next to be applied.
+
+        `also` gets each ledger while it is open, since to open one is most of the cost.
+        """
         findings = [finding for key in keys for finding in self._at_sources(name, key)]
         at_receivers: dict[str, list[Finding]] = {}
         for receiver in receivers:
@@ -124,6 +130,7 @@ class Why:
                 tracer = Tracer(seen.ledger)
                 object_ids = (ObjectId.of(name, key, scope) for key in keys for scope in scopes)
                 at_receivers[receiver] = [self._traced(seen, tracer, object_id) for object_id in object_ids]
+                also(seen)
         self._ask_tables(name, keys, {each: own for each, own in at_receivers.items() if len(own) == len(keys)})
         for own in at_receivers.values():
             findings += [finding for finding in own if finding.state not in ("unknown", "absent")] or own[:1]

@@ -66,6 +66,11 @@ class Layout:
         """Those from which a route brings a class to a receiver."""
         return self._sources.get((receiver, name), [])
 
+    def nodes_of(self, name: str) -> list[str]:
+        """The other nodes that a class goes to."""
+        receivers = (route.receiver.name for route in self.app.routes if name in route.classes)
+        return sorted({self.remote[receiver] for receiver in receivers if receiver in self.remote})
+
     def is_carried(self, queue: tuple[str, str, str]) -> bool:
         """Whether a queue has a way on. Another node takes only what a route brings."""
         receiver, source, name = queue

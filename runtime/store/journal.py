@@ -7,13 +7,12 @@ checkpoint that was cut short does no harm.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from itertools import islice
 
 from restante.runtime.ledger.effects import Effects
 from restante.runtime.ledger.ledger import Ledger
 from restante.runtime.ledger.tables import Changes
-from restante.runtime.messages.packing import pack_plain, unpack
+from restante.runtime.messages.packing import Buffer, pack_plain, packed_items, unpack
 from restante.runtime.scheduling.plan import Plan
 from restante.runtime.store import local_pool
 from restante.runtime.store.lmdb_file import Txn
@@ -54,6 +53,26 @@ class _StoredTable:
         return self._records.count(self._journal.txn)
 
 
+class _PackedPages(_StoredTable):
+    """The table of pages as the journal leaves it, for a reader. Pages are most of a journal and few are looked at, so
+    each is unpacked only when it is asked for."""
+
+    def __init__(self, journal: "Journal") -> None:
+        super().__init__(journal, "pages")
+        self.resident = -1
+        self.newer: dict[object, Buffer] = {}
+
+    def get(self, key: object) -> object:
+        return unpack(self.newer[key]) if key in self.newer else super().get(key)
+
+    def get_all(self, keys: Sequence[object]) -> Sequence[object]:
+        return list(map(self.get, keys))
+
+    def items(self, every: int = 1) -> Iterator[tuple[object, object]]:
+        yield from ((key, page) for key, page in super().items(every) if key not in self.newer)
+        yield from ((key, self.get(key)) for key in list(self.newer)[::every])
+
+
 def _record(changes: Mapping[str, Changes]) -> bytes:
     return pack_plain([(name, own.keys, own.values) for name, own in changes.items()])
 
@@ -72,16 +91,23 @@ class Journal:
     RESIDENT_PAGES = 100
     SLICE = 8_000  # entries that a checkpoint writes at a time, so that an urgent message does not wait for it all
 
-    def __init__(self, txn: Txn, plan: Plan) -> None:
+    def __init__(self, txn: Txn, plan: Plan, *, is_only_read: bool = False) -> None:
         self.txn = txn  # the ledger reads through it, so its user sets it at the start of each step
         batches = [local_pool.open_batch(txn, key) for key in local_pool.open_batches(txn)]
-        self.ledger = Ledger(plan, local_pool.read_summary(txn), partial(_StoredTable, self), batches)
+        packed = {"pages": _PackedPages(self)} if is_only_read else {}
+        summary = local_pool.read_summary(txn)
+        self.ledger = Ledger(
+            plan, summary, lambda name: packed[name] if name in packed else _StoredTable(self, name), batches
+        )
         self._tables = self.ledger.tables
         self._sizes: dict[int, int] = {}  # of the records, by number
         for number, record in JOURNAL.items(txn):
             self._sizes[number] = len(record)
-            for name, keys, values in unpack(record):
-                self._tables[name].replay(Changes(keys, values))
+            for table, keys, values in map(packed_items, packed_items(record)):
+                if (name := unpack(table)) in packed:
+                    packed[name].newer.update(zip(unpack(keys), packed_items(values)))
+                else:
+                    self._tables[name].replay(Changes(unpack(keys), unpack(values)))
         self._bytes = sum(self._sizes.values())
         self._slices: Iterator[int] | None = None
         self._owed = 0  # entries that the checkpoint should have done, to keep well ahead of the changes

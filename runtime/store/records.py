@@ -92,7 +92,11 @@ class Records:
         txn.raw.cursor(db).putmulti(compress(zip(shorts, values), values))
 
     def items(self, txn: Txn, every: int = 1) -> Iterator[tuple[Any, Any]]:
-        return (_entry(pair, txn) for pair in islice(txn.raw.cursor(txn.dbs[self.name]), 0, None, every))
+        cursor = txn.raw.cursor(txn.dbs[self.name])
+        if every == 1:
+            return (_entry(pair, txn) for pair in cursor)
+        # Passing over keys alone takes half the time.
+        return (_entry(cursor.item(), txn) for _ in islice(cursor.iternext(values=False), 0, None, every))
 
     def page(self, txn: Txn, start: bytes, most: int) -> tuple[list[tuple[Any, Any]], bytes | None]:
         """Entries from a position on, and the position of the next page if there is one. The first is at b""."""

@@ -35,8 +35,3 @@ def rewrite(file: LmdbFile) -> Rewritten:
             swapping.clear(file.path)
         with file.read():  # lets go of the old file
             return Rewritten(before, file.path.stat().st_size)
-
-
-def rewrite_if_small(file: LmdbFile, max_live_bytes: int) -> Rewritten | None:
-    """Does nothing if there is more to copy than this, which bounds how long writers wait."""
-    return rewrite(file) if file.sizes().live <= max_live_bytes else None

@@ -14,7 +14,7 @@ from restante.actors import wiring
 from restante.runtime.publishing import sql_outbox
 from restante.runtime.store import copying, disk, node, opening, schedule_restores
 from restante.runtime.store.local_pool import REPORTS
-from restante.runtime.store.rewriting import rewrite, rewrite_if_small
+from restante.runtime.store.rewriting import rewrite
 from restante.topology.errors import StoreError, StoreFull
 from tests.support import Customer, into_list, shop
 
@@ -83,8 +83,8 @@ def test_no_byte_of_a_deleted_record_remains_and_every_table_is_kept(file, monke
         txn.raw.put(b"key", b"value", db=txn.env.open_db(b"of a later release", txn=txn.raw))
     put(file, **dict.fromkeys(gone))
     sizes, size = file.sizes(), file.path.stat().st_size
-    assert rewrite_if_small(file, sizes.live - 1) is None and b"SECRET" in file.path.read_bytes()
-    assert rewrite_if_small(file, sizes.live) == (size, file.path.stat().st_size)
+    assert b"SECRET" in file.path.read_bytes()
+    assert rewrite(file) == (size, file.path.stat().st_size)
     assert file.sizes().allocated < 1.1 * sizes.live < sizes.allocated
     put(file, later=1)
     assert b"SECRET" not in file.path.read_bytes() and not file.path.stat().st_mode & 0o077

@@ -24,7 +24,6 @@ from restante.runtime.operations.status import StatusReader
 from restante.runtime.operations.why import Why
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store.damage import naming_damage
-from restante.runtime.store.unformed import CLASSLESS
 from restante.topology.errors import InvalidMessage, RestanteError, UsageError
 from restante.web.console import figures, history, messages
 from restante.web.console.decisions import Chosen, Decisions
@@ -180,28 +179,22 @@ class Console:
         }
 
     def find(self, asked: Asked) -> Json:
-        context = self._context
+        context, review = self._context, self._review
         selection = selection_of(context, asked.place, asked.name, asked.key, None, is_search=True)
-        if not selection.name or selection.keys is None:
+        if not (name := selection.name) or selection.keys is None:
             raise UsageError("Give a class and a key.")
-        why, keys = Why(context, self._app_name, self._rows), list(selection.keys)
         with naming_damage(context.node.path):
-            findings = why.about(selection.name, keys, [] if selection.name in CLASSLESS else self._receivers(asked))
-        routes = (route for route in context.app.routes if selection.name in route.classes)
+            failures = list(review.at_sources(selection))
+            findings = Why(context, self._app_name, self._rows).about(
+                name,
+                list(selection.keys),
+                self._receivers(asked),
+                lambda seen: failures.extend(review.at_receiver(seen, selection, payloads=True)),
+            )
         return {
             "findings": [finding.as_json() for finding in findings],
-            "failures": [
-                messages.details(context, each)
-                for each in self._review.failures(selection, payloads=True)
-                if each.state == "failed"
-            ],
-            "nodes": sorted(
-                {
-                    context.layout.remote[route.receiver.name]
-                    for route in routes
-                    if route.receiver.name in context.layout.remote
-                }
-            ),
+            "failures": [messages.details(context, each) for each in failures if each.state == "failed"],
+            "nodes": context.layout.nodes_of(name),
         }
 
     def actions(self, asked: Asked) -> Json:
