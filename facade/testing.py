@@ -16,7 +16,8 @@ from restante.runtime.ledger.transitions import APPLIED, FILTERED_OUT, State
 from restante.runtime.messages.frames import FILTERED, PUT, FrameView
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.operations.drain import Drain
-from restante.runtime.operations.review import Failure, Review, Selection
+from restante.runtime.operations.failures import Failure, Selection
+from restante.runtime.operations.review import Review
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.operations.why import Why
 from restante.runtime.publishing import webhooks

@@ -10,8 +10,9 @@ from restante import DELETED, Defer, Delivery, Reject, Topology
 from restante.actors import wiring
 from restante.actors.driven import DrivenExchange
 from restante.runtime.operations import audit
+from restante.runtime.operations.failures import Selection
 from restante.runtime.operations.forgetting import procedure
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.review import Review
 from tests.unit.test_numbering import settle
 
 KEY, FIELD = "zq-key-7", "zq-field"  # whatever has either has "zq-"

@@ -9,7 +9,8 @@ from restante.cli import files
 from restante.cli.output import UNSETTLED, columns, say, say_json
 from restante.runtime.operations import editing, outcome_text
 from restante.runtime.operations.at_source import DONE, FAILED
-from restante.runtime.operations.review import Failure, Review, Selection, listed
+from restante.runtime.operations.failures import Failure, Selection, listed
+from restante.runtime.operations.review import Review
 from restante.runtime.operations.time_text import time_text
 from restante.runtime.stages.context import NodeContext
 from restante.topology.errors import UsageError, brief

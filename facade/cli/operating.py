@@ -108,7 +108,7 @@ def errors(
     """Review failed messages: list, show, retry, edit or discard them. `log` shows what was done."""
     from restante.cli import apps
     from restante.cli.errors_view import Errors
-    from restante.runtime.operations.review import selection_of
+    from restante.runtime.operations.failures import selection_of
 
     given: dict[str, object] = {"--limit": limit, "--rate": rate, "--set": changes, "--file": file, "--all": every}
     given |= {"CLASS": message_class, "--at": at, "--error": error, "--source": source, "--id": ids, "--force": force}

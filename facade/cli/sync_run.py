@@ -18,7 +18,8 @@ from restante.connectors.opening import install_capture
 from restante.connectors.sql.reader import Altered
 from restante.runtime.faults.text import counted
 from restante.runtime.ledger.records import Kind
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.failures import Selection
+from restante.runtime.operations.review import Review
 from restante.runtime.operations.status import Status, StatusReader
 from restante.runtime.operations.time_text import duration
 from restante.syncing import mirror, sequences

@@ -8,7 +8,7 @@ import msgspec
 
 from restante.runtime.messages.json_messages import JsonReader
 from restante.runtime.operations import failed_rows
-from restante.runtime.operations.review import Failure
+from restante.runtime.operations.failures import Failure
 from restante.runtime.publishing.sql_outbox import OUTBOX
 from restante.runtime.stages.context import NodeContext
 from restante.topology.adapters import Field

@@ -10,8 +10,8 @@ from restante.runtime.ledger.transitions import NEEDS_OPERATOR
 from restante.runtime.messages.frames import PUT
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.operations.error_groups import ErrorGroup, ErrorGroups, Symptom
+from restante.runtime.operations.failures import failure_id
 from restante.runtime.operations.ledger_view import view
-from restante.runtime.operations.review import failure_id
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import local_pool, unformed
 from restante.runtime.store.damage import naming_damage

@@ -7,7 +7,7 @@ from restante.runtime.faults.text import counted
 from restante.runtime.ledger import commands
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.operations.at_source import DONE, FAILED, SUPERSEDED
-from restante.runtime.operations.review import Failure
+from restante.runtime.operations.failures import Failure
 from restante.runtime.operations.root_causes import stranded_by
 from restante.runtime.stages.context import NodeContext
 

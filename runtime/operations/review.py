@@ -3,162 +3,37 @@
 An action is on messages, each known by its id, and not on objects: by then an object's next message may have failed.
 """
 
-import hashlib
 import os
 import pwd
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
-
-import msgspec
 
 from restante.runtime.ledger import admission, commands
 from restante.runtime.ledger.commands import Command
 from restante.runtime.ledger.records import FailureRecord, Head, MessageRef, frame_number_of
 from restante.runtime.ledger.transitions import NEEDS_OPERATOR, RUNNABLE
-from restante.runtime.messages.frames import DELETE, FILTERED, Key, Version
+from restante.runtime.messages.frames import DELETE, FILTERED, Version
 from restante.runtime.messages.object_ids import ObjectId
-from restante.runtime.messages.packing import masked, pack
+from restante.runtime.messages.packing import masked
 from restante.runtime.messages.scales import is_older
 from restante.runtime.operations import action_log
-from restante.runtime.operations.at_source import DONE, AtSource, Shown
-from restante.runtime.operations.key_text import key_text, parse_key
+from restante.runtime.operations.at_source import DONE, AtSource
+from restante.runtime.operations.failures import Failure, Selection, failure_of, headers_of, listed
 from restante.runtime.operations.ledger_view import LedgerView, view
 from restante.runtime.processes.heartbeat import Heartbeat
-from restante.runtime.publishing.decoding import text_of
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.deferral import Deferral, check_scopes
 from restante.runtime.store import local_pool, node, unformed
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.records import Entry
-from restante.runtime.store.unformed import CLASSLESS, Address, Received
-from restante.topology.errors import DamagedRecord, RestanteError, UsageError, brief, choices
+from restante.runtime.store.unformed import Address, SourceFailure
+from restante.topology.errors import DamagedRecord, RestanteError, UsageError
 
 _A_COMMAND = 128
 _PATIENCE = 30.0
-
-
-@dataclass
-class Selection:
-    endpoints: Sequence[str]  # receivers and sources
-    name: str | None = None
-    keys: Sequence[Key] | None = None
-    error: str | None = None  # part of the error's text
-    source: str | None = None
-    ids: Collection[str] | None = None
-
-    @property
-    def is_everything(self) -> bool:
-        return not (self.name or self.error) and self.ids is None
-
-    def admits(self, endpoint: str, object_id: ObjectId, number: int, record: FailureRecord) -> bool:
-        return (
-            self.name in (None, object_id.name)
-            and (self.keys is None or object_id.key in self.keys)
-            and (self.error or "").casefold() in record.error.casefold()
-            and (self.ids is None or failure_id(endpoint, object_id, number) in self.ids)
-        )
-
-
-def selection_of(
-    context: NodeContext,
-    at: str | None,
-    name: str | None,
-    key: str | None,
-    error: str | None,
-    source: str | None = None,
-    ids: Iterable[str] | None = None,
-    *,
-    is_search: bool = False,
-) -> Selection:
-    """From what an operator typed."""
-    if source is not None and source not in (sources := context.app.whole.sources):
-        raise UsageError(f"{brief(source)} is not a source of {context.app.name!r}. {choices(source, sources)}")
-    keys = None
-    if name and name not in CLASSLESS:
-        name = context.app.message_class(name).name
-    if name and key is not None:
-        with context.node.read() as txn:  # what could not be decoded stands under a name that need not be a key
-            is_name = name in CLASSLESS or any(
-                unformed.get(txn, Address(each, name, key)) for each in context.app.sources
-            )
-        keys = [key] if is_name else parse_key(context.codecs[name], key, is_search=is_search)
-    return Selection(context.app.endpoint_names(at), name, keys, error, source, None if ids is None else set(ids))
-
-
-def failure_id(endpoint: str, object_id: ObjectId, number: int) -> str:
-    return hashlib.blake2b(pack((endpoint, object_id, number)), digest_size=8).hexdigest()
-
-
-@dataclass
-class Failure:
-    """A failed message, as `restante errors` shows it."""
-
-    id: str
-    place: str  # the receiver or the source at which it has failed
-    name: str
-    key: str
-    title: str
-    state: str
-    error: str
-    kind: str
-    attempts: int
-    history: list[tuple[float, str]]
-    traceback: str
-    is_delete: bool = False
-    payload: dict[str, Any] | None = None  # with secrets masked
-    source: str | None = None  # if the key alone does not name the object
-    body: str | None = None  # what could not be decoded; bytes that are not UTF-8 are spelled \xNN
-    headers: dict[str, str] | None = None  # that a decoder was given, with the subject and a Kafka record's key
-    object_id: ObjectId = field(default=ObjectId(), repr=False)
-    number: int = 0  # in the receiver's ledger, or at the source
-    is_at_source: bool = False
-    stored: dict[str, Any] | None = field(default=None, repr=False)  # what `payload` shows, if an edit may keep it
-
-    @property
-    def shown(self) -> Shown:
-        return Shown(self.number, Address(self.place, self.name, self.object_id.key))
-
-    def payload_text(self) -> str:
-        return "" if self.payload is None else msgspec.json.format(msgspec.json.encode(self.payload).decode())
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("object_id", "number", "is_at_source", "stored")
-        }
-
-
-def _failure(endpoint: str, object_id: ObjectId, number: int, record: FailureRecord, state: str = "failed") -> Failure:
-    return Failure(
-        id=failure_id(endpoint, object_id, number),
-        place=endpoint,
-        name=object_id.name,
-        key=key_text(object_id.key),
-        title=object_id.title,
-        state=state,
-        error=record.error,
-        kind=record.kind,
-        attempts=record.attempts + record.crashes,
-        history=[(event.at, event.text) for event in record.history],
-        traceback=record.traceback,
-        source=object_id.source,
-        object_id=object_id,
-        number=number,
-    )
-
-
-def _headers(received: Received) -> dict[str, str] | None:
-    if received.headers is None:
-        return None
-    shown = {"(subject)": received.subject}
-    if received.key is not None:
-        shown["(key of a tombstone)" if received.is_tombstone else "(key)"] = text_of(received.key)
-    return shown | {name: "***" if value is None else value for name, value in received.headers.items()}
 
 
 class Review:
@@ -177,7 +52,7 @@ class Review:
 
     def at_receiver(self, seen: LedgerView, selection: Selection, *, payloads: bool) -> Iterator[Failure]:
         for object_id, head in self._stuck(seen, selection):
-            failure = _failure(seen.receiver, object_id, head.message_id, head.note, head.state.word)
+            failure = failure_of(seen.receiver, object_id, head.message_id, head.note, head.state.word)
             failure.is_delete = head.op in (DELETE, FILTERED)
             if payloads and (payload := seen.payload(object_id.name, head)):
                 failure.payload = masked(payload.fields)
@@ -187,16 +62,22 @@ class Review:
     def at_sources(self, selection: Selection) -> Iterator[Failure]:
         per_source = {name for name, each in self._context.app.classes.items() if each.scope == "source"}
         with self._context.node.read() as txn:
-            for address, record in unformed.items(txn):
+            for address, record in self._unformed(txn, selection):
                 source, received = address.source, record.received
                 is_here = source in selection.endpoints and selection.source in (None, source)
                 if is_here and selection.admits(source, address.object_id, record.position, record):
-                    failure = _failure(source, address.object_id, record.position, record)
+                    failure = failure_of(source, address.object_id, record.position, record)
                     failure.source = source if address.name in per_source or received else None
                     failure.body = received.body.decode(errors="backslashreplace") if received else None
-                    failure.headers = _headers(received) if received else None
+                    failure.headers = headers_of(received) if received else None
                     failure.is_at_source = True
                     yield failure
+
+    def _unformed(self, txn: Txn, selection: Selection) -> Iterable[tuple[Address, SourceFailure]]:
+        if selection.keys is None:
+            return unformed.items(txn)
+        addresses = (Address(each, selection.name or "", key) for each in selection.endpoints for key in selection.keys)
+        return [(address, record) for address in addresses if (record := unformed.get(txn, address))]
 
     def _stuck(self, seen: LedgerView, selection: Selection) -> Iterator[tuple[ObjectId, Head]]:
         object_ids: Iterable[ObjectId] = (object_id for _, object_id in seen.ledger.failed.items())
@@ -225,14 +106,14 @@ class Review:
                     for object_id, number in own:
                         record = unformed.get(txn, Address(place, object_id.name, object_id.key))
                         if record and record.position == number:
-                            found.append(failure := _failure(place, object_id, number, FailureRecord()))
+                            found.append(failure := failure_of(place, object_id, number, FailureRecord()))
                             failure.is_at_source = True
             if place in self._context.app.receivers:
                 with view(self._context, place) as seen:
                     for object_id, number in own:
                         head = seen.ledger.heads.get(object_id)
                         if head and head.message_id == number and head.state in NEEDS_OPERATOR:
-                            found.append(_failure(place, object_id, number, FailureRecord()))
+                            found.append(failure_of(place, object_id, number, FailureRecord()))
         return found
 
     def chosen(self, selection: Selection, *, payloads: bool = False) -> list[Failure]:
@@ -363,11 +244,6 @@ def _retries(messages: Sequence[MessageRef], rate: float | None) -> Iterator[Com
 
 def _discards(messages: Sequence[MessageRef]) -> Iterator[Command]:
     return (commands.Discard(messages[start : start + _A_COMMAND]) for start in range(0, len(messages), _A_COMMAND))
-
-
-def listed(failures: Sequence[Failure]) -> str:
-    """For an operator who has to pick one."""
-    return "; ".join(f"{each.title} at {each.place} is {each.id}" for each in failures)
 
 
 def _source_of(seen: LedgerView, object_id: ObjectId, head: Head) -> str | None:

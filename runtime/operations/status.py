@@ -335,8 +335,8 @@ class StatusReader:
             status.sources[source].classes[name]["unrouted"] += count
             way_out = "Put it back, or discard them with `restante prune APP`."
             status.problems.append(f"{count:,} keys of {name} at {source!r} are kept, with no former. {way_out}")
-        for (source, name, _), _ in node.UNFORMED.items(txn):
-            status.sources[source].classes[name]["failed"] += 1
+        for (source, name), count in Counter(address[:2] for address in node.UNFORMED.keys(txn)).items():
+            status.sources[source].classes[name]["failed"] += count
         for (source, name), count in node.DUPLICATES.items(txn):
             status.sources[source].classes[name]["duplicate"] += count
         for (source, name, state), count in node.SETTLED.items(txn):

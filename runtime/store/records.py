@@ -110,8 +110,12 @@ class Records:
         return (_entry(pair, txn) for pair in pairs if needle in pair[0] or needle in pair[1])
 
     def keys(self, txn: Txn) -> list[Any]:
-        """Only for tables whose keys are short."""
-        return [unpack(short) for short in txn.raw.cursor(txn.dbs[self.name]).iternext(values=False)]
+        """It reads only the records of long keys."""
+        cursor = txn.raw.cursor(txn.dbs[self.name])
+        return [
+            _entry(cursor.item(), txn)[0] if short[:1] == _HASHED else unpack(short)
+            for short in cursor.iternext(values=False)
+        ]
 
     def count(self, txn: Txn) -> int:
         return int(txn.raw.stat(txn.dbs[self.name])["entries"])

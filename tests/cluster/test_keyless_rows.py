@@ -4,7 +4,8 @@ from contextlib import nullcontext
 
 import pytest
 
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.failures import Selection
+from restante.runtime.operations.review import Review
 from tests.cluster.test_consistency import driven_sync
 from tests.cluster.test_follow import (
     as_messages,

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from restante import Publisher, Reject
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.failures import Selection
+from restante.runtime.operations.review import Review
 from restante.runtime.operations.root_causes import root_causes
 from tests.servers import wait_until
 from tests.support import (

@@ -17,7 +17,8 @@ from starlette.testclient import TestClient
 from restante import Publisher, RestanteError, Topology, TopologyError, Unavailable, Webhooks
 from restante.actors.driven import DrivenExchange
 from restante.actors.wiring import prepared_context
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.failures import Selection
+from restante.runtime.operations.review import Review
 from restante.topology.decoders import SERVED_PATHS
 from restante.topology.validation import validate
 from tests.servers import wait_until

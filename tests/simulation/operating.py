@@ -6,8 +6,9 @@ from collections import Counter
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.operations import control
 from restante.runtime.operations.cleaning import Cleaning
+from restante.runtime.operations.failures import Selection
 from restante.runtime.operations.forgetting import procedure
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.review import Review
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.operations.why import Why
 from restante.topology.errors import RestanteError

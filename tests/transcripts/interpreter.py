@@ -29,8 +29,9 @@ from restante.runtime.ledger.causes import Tracer
 from restante.runtime.ledger.records import Kind
 from restante.runtime.ledger.transitions import BEHIND, NEEDS_OPERATOR, WAITING
 from restante.runtime.messages.frames import DELETE
+from restante.runtime.operations.failures import Selection
 from restante.runtime.operations.ledger_view import view
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.review import Review
 from restante.runtime.operations.why import Why
 from restante.runtime.scheduling.pool import DEFERRAL, PROCESSING
 from restante.runtime.store.journal import Journal

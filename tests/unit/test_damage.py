@@ -15,7 +15,7 @@ from restante.actors.driven import DrivenExchange
 from restante.cli import check_run, status_view, why_view
 from restante.cli.errors_view import Errors
 from restante.runtime.operations import audit
-from restante.runtime.operations.review import Selection
+from restante.runtime.operations.failures import Selection
 from restante.runtime.store import local_pool, node, opening
 from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import LmdbFile

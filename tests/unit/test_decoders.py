@@ -11,7 +11,8 @@ import pytest
 
 from restante import Deletion, Headers, InvalidMessage, Topology, TopologyError, from_json, parse_json
 from restante.runtime.faults.calling import Abort
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.failures import Selection
+from restante.runtime.operations.review import Review
 from restante.runtime.ports.source import Pulled
 from restante.runtime.scheduling.pool import FORMATION
 from restante.runtime.store import latest, node

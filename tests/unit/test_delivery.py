@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from restante import Cluster, Delivery, Publisher, Reject, RestanteError, Retry, Topology, Unavailable
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.failures import Selection
+from restante.runtime.operations.review import Review
 from restante.runtime.processes.loading import from_factory
 from tests import servers
 from tests.conftest import serving

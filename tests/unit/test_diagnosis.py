@@ -17,8 +17,9 @@ from restante.runtime.operations import control, editing
 from restante.runtime.operations.diagnosis import diagnose
 from restante.runtime.operations.error_groups import ErrorGroups, Symptom
 from restante.runtime.operations.failure_index import FailureIndex, Filter
+from restante.runtime.operations.failures import Selection
 from restante.runtime.operations.key_text import key_text, parse_key
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.review import Review
 from restante.runtime.operations.root_causes import stranded_by
 from restante.runtime.operations.why import Why
 from restante.web.console import latest

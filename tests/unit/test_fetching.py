@@ -19,9 +19,10 @@ from restante import (
     Unavailable,
 )
 from restante.runtime.ledger.asking import PATIENT_LOOKS
+from restante.runtime.operations.failures import Selection
 from restante.runtime.operations.ledger_view import view
 from restante.runtime.operations.resend import resend
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.review import Review
 from restante.runtime.operations.why import Why
 from restante.runtime.scheduling.pool import FORMATION, PROCESSING, SENDING
 from restante.testing import Harness

@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 
 from restante import Deletion, Topology
+from restante.runtime.operations.failures import Selection
 from restante.runtime.operations.forgetting import at_receiver, procedure
-from restante.runtime.operations.review import Selection
 from restante.runtime.scheduling.pool import DEFERRAL, FORMATION, PROCESSING, RECEIVING, SENDING, KeyLane
 from restante.runtime.store import node, registered_keys
 from restante.runtime.store.lmdb_file import LmdbFile

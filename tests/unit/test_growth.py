@@ -8,8 +8,9 @@ import pytest
 from restante import Deletion, Delivery, Reject, Topology
 from restante.runtime.ledger import cycles, filtered_parents, possible_children
 from restante.runtime.operations import control
+from restante.runtime.operations.failures import Selection
 from restante.runtime.operations.ledger_view import view
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.review import Review
 from restante.runtime.store import ids, local_pool
 from tests.support import Customer, Invoice, Line, into_list, shop
 

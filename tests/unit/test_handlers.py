@@ -8,7 +8,8 @@ import anyio
 import pytest
 
 from restante import Cluster, Delivery, Publisher, Reject, Retry
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.failures import Selection
+from restante.runtime.operations.review import Review
 from restante.runtime.processes.loading import from_factory
 from tests.support import Customer, Invoice, shop, wait_for_count
 

@@ -8,7 +8,8 @@ from restante import Deletion, Topology
 from restante.actors.driven import DrivenExchange
 from restante.runtime.ledger import delivered
 from restante.runtime.operations import resend
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.failures import Selection
+from restante.runtime.operations.review import Review
 from restante.runtime.scheduling import layout
 from restante.runtime.scheduling.pool import ROUTING, SENDING, Worker
 from tests.support import Customer, shop_schema, status_of

@@ -8,7 +8,8 @@ from functools import partial
 import pytest
 
 from restante import Deletion
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.failures import Selection
+from restante.runtime.operations.review import Review
 from tests.servers import wait_until
 from tests.unit import test_versions
 from tests.unit.test_versions import BERLIN, ITEMS, Item, why, with_field

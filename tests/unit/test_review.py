@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from restante import Publisher, Reject, Topology
-from restante.runtime.operations.review import Review, Selection, selection_of
+from restante.runtime.operations.failures import Selection, selection_of
+from restante.runtime.operations.review import Review
 from restante.runtime.operations.root_causes import root_causes
 from tests.support import Customer, app_file, into_list, restante, shop
 

@@ -7,7 +7,8 @@ from restante import (
     Deletion,
     Topology,
 )
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.failures import Selection
+from restante.runtime.operations.review import Review
 from restante.runtime.operations.root_causes import root_causes
 from restante.testing import Harness
 from tests.support import TABLES, Customer, Invoice, Line, into_list, shop_schema

@@ -9,7 +9,8 @@ import pytest
 from restante import DELETED, Delivery, Publisher, RestanteError, Topology
 from restante.runtime.messages.packing import pack
 from restante.runtime.operations import control
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.failures import Selection
+from restante.runtime.operations.review import Review
 from restante.runtime.ports.source import Pulled, Undecodable
 from restante.runtime.publishing import sql_outbox
 from restante.runtime.scheduling.pool import KeyLane

@@ -12,8 +12,9 @@ import pytest
 
 from restante import DELETED, Deletion, InvalidMessage, Publisher, Reject, Topology, TopologyError
 from restante.actors.driven import DrivenExchange
+from restante.runtime.operations.failures import Selection
 from restante.runtime.operations.resend import resend
-from restante.runtime.operations.review import Review, Selection
+from restante.runtime.operations.review import Review
 from restante.runtime.operations.why import Why
 from restante.runtime.store.journal import Journal
 from restante.topology.errors import UsageError

@@ -17,8 +17,9 @@ from restante.runtime.messages.documents import parse_json
 from restante.runtime.operations import action_log, control, outcome_text
 from restante.runtime.operations.diagnosis import Diagnosis, diagnose, first_look
 from restante.runtime.operations.failure_index import FailureIndex, Filter
+from restante.runtime.operations.failures import Selection, selection_of
 from restante.runtime.operations.outline import outline_of
-from restante.runtime.operations.review import Review, Selection, selection_of
+from restante.runtime.operations.review import Review
 from restante.runtime.operations.rows import RowFinder
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.operations.why import Why
@@ -51,6 +52,10 @@ class Asked(msgspec.Struct, forbid_unknown_fields=True):
     proposal: str = ""
     fields: dict[str, str] | None = None
     whole: str | None = None
+
+    @property
+    def filter(self) -> Filter:
+        return Filter(self.place, self.name, self.error, self.group)
 
 
 def _paged(items: list[Any], page: int, size: int, shown: Callable[[Any], Any]) -> Json:
@@ -170,7 +175,7 @@ class Console:
     def failures(self, asked: Asked) -> Json:
         index = (found := self._failures.get()).value
         is_whole = index.is_whole
-        matching = index.matching(Filter(asked.place, asked.name, asked.error, asked.group))
+        matching = index.matching(asked.filter)
         return {
             "groups": _paged(index.groups(matching), asked.group_page, _SHORT_PAGE, messages.group),
             "failures": _paged(matching, asked.page, _PAGE, messages.row),
@@ -221,10 +226,7 @@ class Console:
         else:
             while not (index := self._failures.get().value).is_whole:
                 self._failures.wait()
-            matching, ids = (
-                index.matching(Filter(asked.place, asked.name, asked.error, asked.group)),
-                set(asked.ids or ()),
-            )
+            matching, ids = index.matching(asked.filter), set(asked.ids or ())
             own = matching if asked.ids is None else (each for each in matching if each.id in ids)
             chosen = [Chosen(each.symptom.place, each.object_id, each.number, each.symptom.is_delete) for each in own]
         return self._decisions.propose(asked.verb, chosen)

@@ -6,8 +6,8 @@ from restante.runtime.messages.packing import Concealed
 from restante.runtime.operations import editing
 from restante.runtime.operations.error_groups import ErrorGroup
 from restante.runtime.operations.failure_index import Indexed
+from restante.runtime.operations.failures import Failure
 from restante.runtime.operations.key_text import key_text
-from restante.runtime.operations.review import Failure
 from restante.runtime.publishing.sql_outbox import OUTBOX
 from restante.runtime.stages.context import NodeContext
 from restante.topology.errors import UsageError
