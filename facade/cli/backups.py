@@ -79,8 +79,9 @@ def restore(
         aside = restoring.restore(folder, backup, manifest)
     finally:
         os.close(lock)
-    own = shlex.join([app, *(["--node", node] if node else [])])
-    effects, steps = (list(_effects(topology)), list(_steps(topology, own))) if topology else _for_sync(own)
+    effects, steps = (
+        (list(_effects(topology)), list(_steps(topology, app))) if topology else _for_sync(shlex.quote(app))
+    )
     if as_json:
         replaced = aside and str(aside)
         say_json({"taken_at": manifest.taken_at, "replaced": replaced, "effects": effects, "next": steps})
@@ -111,6 +112,11 @@ def _topology(spec: str, node: str | None, manifest: "Manifest") -> Topology | N
     return None
 
 
+def _elsewhere(app: Topology) -> dict[str, str]:
+    """The node of each receiver that this one sends to."""
+    return {each.receiver.name: each.receiver.node for each in app.routes if each.receiver.name not in app.receivers}
+
+
 def _effects(app: Topology) -> Iterator[str]:
     yield "Messages that were accepted after the backup are not in it, and their ids are forgotten."
     for name, receiver in app.receivers.items():
@@ -119,6 +125,8 @@ def _effects(app: Topology) -> Iterator[str]:
                 f"{name} halts if its target is not as it was at the backup. Once you accept that, it applies the "
                 "backup's backlog, even what it has applied since."
             )
+        elif any(route.receiver is receiver and route.source.name not in app.sources for route in app.routes):
+            yield f"{name} halts if another node has sent it messages since, and otherwise applies the backlog again."
         else:
             yield f"{name} does not halt: it applies the backup's backlog at once, even what it has applied since."
     if app.receivers:
@@ -129,18 +137,25 @@ def _effects(app: Topology) -> Iterator[str]:
         yield "What was read from a database or a broker since the backup may be gone there, and its feed may halt."
     if app.sources:
         yield "Any messages that were scheduled then are back, even if sent or cancelled since; overdue ones wait."
-    if app.bus:
-        yield "Receivers on this node or another halt if they have exchanged messages with it since."
+    for name, node in _elsewhere(app).items():
+        yield f"{name}, on the node {node}, halts if it has had messages from here since. Only that node shows it."
 
 
-def _steps(app: Topology, own: str) -> Iterator[str]:
+def _steps(app: Topology, spec: str) -> Iterator[str]:
+    def on(node: str) -> str:
+        return shlex.join([spec, *["--node", node] * bool(app.bus)])
+
+    own = on(app.node)
     if any(source.calendars for source in app.sources.values()):
         yield f"To keep a calendar from occurring twice: restante scheduled {own} reset --calendar NAME"
     if unguarded := [name for name, receiver in app.receivers.items() if not receiver.keeps_receipts]:
         yield f"To hold back {', '.join(unguarded)} while you look: restante pause {own}"
     yield f"Start the cluster, restart the programs that publish, and look at: restante status {own}"
     yield f"Once that shows a halt, a pause or overdue messages, to go on: restante resume {own} --accept"
-    yield f"Publish again what came after the backup, or bring a target up to date: restante resend {own} --to RECEIVER"
+    for node in dict.fromkeys(_elsewhere(app).values()):
+        yield f"On the node {node}, once `restante status {on(node)}` shows a halt: restante resume {on(node)} --accept"
+    for node in dict.fromkeys(route.source.node for route in app.routes):
+        yield f"Publish again what came after the backup, or update a target: restante resend {on(node)} --to RECEIVER"
 
 
 def _for_sync(own: str) -> tuple[list[str], list[str]]:

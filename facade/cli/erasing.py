@@ -8,6 +8,7 @@ from restante.cli.options import App, AsJson, Node, Yes, confirmed
 from restante.cli.output import UNSETTLED, columns, complain, say, say_json, say_list
 
 _OUT_OF_REACH = "It does not reach targets, sources, backups, logs or other nodes."
+_NOT_HELD = "No record had that key; if you expected one, check its spelling. All that is settled has been erased."
 _A_NUMBER = (
     "A number cannot be told from others, so the key was not looked for in other objects' fields or in feeds' cursors."
 )
@@ -38,9 +39,17 @@ def forget(
         confirmed(yes)
 
     done = procedure.forget(context, object_ids, confirm)
-    limits = [_OUT_OF_REACH, *[_A_NUMBER] * done.is_a_number]
+    limits = [*[_NOT_HELD] * (not done.was_held), _OUT_OF_REACH, *[_A_NUMBER] * done.is_a_number]
     if as_json:
-        say_json({"erased": not done.remains, "costs": done.costs, "remains": done.remains, "limits": limits})
+        say_json(
+            {
+                "erased": not done.remains,
+                "was_held": done.was_held,
+                "costs": done.costs,
+                "remains": done.remains,
+                "limits": limits,
+            }
+        )
     else:
         say_list(f"Forgot {titles}, except for this:", done.remains)
         say("\n".join(limits if done.remains else [f"Forgot {titles}.", *limits]))

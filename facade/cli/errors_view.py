@@ -121,7 +121,8 @@ class Errors:
         if len(found := self._chosen(payloads=True)) > 1:
             raise UsageError(f"That names several messages; choose with --at or --id: {listed(found)}.")
         (failure,) = found
-        editing.require_editable(failure)
+        if refusal := editing.refusal(self._context, failure):
+            raise UsageError(refusal)
         if not all("=" in change for change in changes):
             raise UsageError("--set must be FIELD=VALUE.")
         values = {name: text for name, _, text in (change.partition("=") for change in changes)}

@@ -46,7 +46,7 @@ class FollowRun(SyncRun):
                     plan = self._planned_again(plan, create=create)
                     continue
             try:
-                with foreground.running(app, self._http, self.folder_name) as cluster:
+                with foreground.running(app, self._http, self._folder) as cluster:
                     self._tell_left_out(plan) if is_first else say_list("Not created:", plan.carried.left_out)
                     tables = counted(len(spec.tables), "table")
                     say(f"Following {tables}. See `restante status {self.folder_name}`; Ctrl-C stops.")

@@ -11,6 +11,7 @@ from restante.actors.signals import STOPS, StopRequests
 from restante.cli.output import complain, say
 from restante.runtime import telemetry
 from restante.runtime.faults.text import counted
+from restante.runtime.operations.findings import app_arguments
 from restante.runtime.operations.status import Status
 from restante.topology.app import Topology
 
@@ -69,7 +70,7 @@ def serving(app: Topology, address: str | None, name: str) -> Iterator[None]:
 
     with server.serving(app, address, name) as served:
         # Anything but a terminal may be a log, which more people read than may see messages' fields.
-        command = " ".join(["restante token", name, *["--node", app.node] * bool(app.node)])
+        command = f"restante token {app_arguments(app, name)}"
         say(f"Console: {served.link if sys.stdout.isatty() else f'{served.url} (`{command}` prints its token)'}")
         yield
 

@@ -8,6 +8,7 @@ import typer
 
 from restante.cli import backups, databases, erasing, operating, scheduling, topologies
 from restante.cli.output import FAILURE, USAGE, complain
+from restante.runtime.store import maps
 from restante.runtime.store.damage import name_bus_errors
 from restante.topology.errors import RestanteError, Unavailable, UsageError
 
@@ -32,5 +33,8 @@ def main() -> None:
     except (RestanteError, Unavailable) as error:
         complain(str(error))
         sys.exit(USAGE if isinstance(error, UsageError) else FAILURE)
+    except MemoryError:
+        complain(str(maps.shortage("This command", "could not finish")))
+        sys.exit(FAILURE)
     except BrokenPipeError:
         os._exit(FAILURE)

@@ -72,7 +72,7 @@ class Verb(enum.StrEnum):
     LOG = "log"
 
 
-_SELECTING = {"CLASS", "--at", "--error", "--source", "--id", "--all"}
+_SELECTING = {"CLASS", "--at", "--error", "--source", "--id", "--group", "--all"}
 _READ_BY = {
     Verb.LIST: {*_SELECTING, "--limit"},
     Verb.SHOW: {*_SELECTING, "--limit"},
@@ -94,6 +94,7 @@ def errors(
     ids: Annotated[
         list[str] | None, typer.Option("--id", metavar="ID", help="Exactly this message, as `list` shows it.")
     ] = None,
+    group: Annotated[str | None, typer.Option(metavar="ID", help="Those with one error, as `why` names them.")] = None,
     every: Annotated[bool, typer.Option("--all", help="Retry or discard every failed message.")] = False,
     rate: Annotated[float | None, typer.Option(min=0.001, metavar="N", help="Retry this many a second.")] = None,
     force: Annotated[
@@ -112,9 +113,12 @@ def errors(
 
     given: dict[str, object] = {"--limit": limit, "--rate": rate, "--set": changes, "--file": file, "--all": every}
     given |= {"CLASS": message_class, "--at": at, "--error": error, "--source": source, "--id": ids, "--force": force}
+    given["--group"] = group
     refuse_options(f"`errors {verb}`", {name: value for name, value in given.items() if name not in _READ_BY[verb]})
     context = apps.open_context(app, node)
-    view = Errors(context, selection_of(context, at, message_class, key, error, source, ids or None), as_json=as_json)
+    selection = selection_of(context, at, message_class, key, error, source, ids or None)
+    selection.group = group
+    view = Errors(context, selection, as_json=as_json)
     if verb in (Verb.RETRY, Verb.DISCARD):
         raise typer.Exit(view.decide(verb.value, every=every, rate=rate, force=force))
     if verb is Verb.EDIT:

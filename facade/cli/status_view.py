@@ -64,6 +64,8 @@ def _copy_sentences(copy: CopyStatus) -> Iterator[str]:
         yield f"First copy: {copy.rows_done:,} of about {counted(copy.rows_in_all, 'row')}."
     if copy.consistent is not None:
         yield "The copy is consistent." if copy.consistent else f"The copy is not consistent: {copy.inconsistency}."
+    if copy.discarded:
+        yield f"{counted(copy.discarded, 'discarded row')} may differ; `restante verify` tells."
     if copy.lag_seconds is not None:
         yield f"Lag: {copy.lag_seconds:,.1f} s."
     if copy.capture:

@@ -44,7 +44,8 @@ class SyncRun:
         self._first_copy = FirstCopy(pair, workers)
         self._began = time.monotonic()
         self._left_out: set[str] = set()  # as told so far
-        self.folder_name = shlex.quote(os.path.relpath(pair.folder.path))
+        self._folder = os.path.relpath(pair.folder.path)
+        self.folder_name = shlex.quote(self._folder)
 
     def run(self, *, create: bool) -> int:
         pair, follow = self._pair, self.is_following
@@ -124,7 +125,7 @@ class SyncRun:
         @contextmanager
         def showing() -> Iterator[Show]:
             with (
-                foreground.serving(app, self._http, self.folder_name),
+                foreground.serving(app, self._http, self._folder),
                 foreground.meter("Copying") as show,
             ):
                 yield show
@@ -148,7 +149,7 @@ class SyncRun:
         status = before = StatusReader(app).read()
         if is_needed:
             with (
-                foreground.running(app, self._http, self.folder_name) as cluster,
+                foreground.running(app, self._http, self._folder) as cluster,
                 foreground.progress(label, total(), before.total(*foreground.SETTLED)) as show,
             ):
                 self._retry_failed(app)

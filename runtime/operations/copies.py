@@ -20,6 +20,7 @@ class CopyStatus:
     consistent: bool | None  # None unless it is a following sync
     inconsistency: str | None
     retained_bytes: int | None
+    discarded: int  # rows of a following sync. Nothing tells whether they have been made equal since
     tables: dict[str, TableCopy]  # by class, only during the first copy; one that has not begun may be absent
 
     def as_json(self) -> dict[str, Any]:
@@ -61,5 +62,6 @@ def copy_status(
         consistent=None if reason is None else not reason,
         inconsistency=reason or None,
         retained_bytes=state.retained_bytes,
+        discarded=total["discarded"] * (reason is not None),
         tables={name: TableCopy(*each) for name, each in state.tables.items()},
     )

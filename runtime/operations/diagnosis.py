@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from restante.runtime.operations.findings import app_arguments
 from restante.runtime.operations.root_causes import Causes, root_causes
 from restante.runtime.operations.standstills import standstills
 from restante.runtime.operations.status import Status, StatusReader
@@ -42,6 +43,7 @@ def diagnose(
 
 def first_look(context: NodeContext, app_name: str, status: Status) -> Diagnosis:
     """What the counts alone say, while a large backlog is traced."""
-    stills = [each for name in context.app.receivers for each in standstills(name, status.receivers[name], app_name)]
+    app = app_arguments(context.app, app_name)
+    stills = [each for name in context.app.receivers for each in standstills(name, status.receivers[name], app)]
     causes = Causes([each.finding for each in stills], len(stills), is_traced=False, standstills=stills)
     return Diagnosis(status, causes, verdict(context.app, status, causes))

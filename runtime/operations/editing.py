@@ -7,17 +7,22 @@ from typing import Any
 import msgspec
 
 from restante.runtime.messages.json_messages import JsonReader
+from restante.runtime.messages.packing import Concealed
+from restante.runtime.messages.values import FieldCodec
 from restante.runtime.operations import failed_rows
 from restante.runtime.operations.failures import Failure
 from restante.runtime.publishing.sql_outbox import OUTBOX
 from restante.runtime.stages.context import NodeContext
-from restante.topology.adapters import Field
-from restante.topology.errors import InvalidMessage, UsageError, choices
+from restante.topology.errors import InvalidMessage, RestanteError, UsageError, choices
 
 
-def require_editable(failure: Failure) -> None:
+def refusal(context: NodeContext, failure: Failure) -> str:
+    """Why it cannot be edited, if its kind cannot."""
     if failure.name == OUTBOX:
-        raise UsageError(f"A row of {OUTBOX} cannot be edited; retry it, or discard it and publish again.")
+        return f"A row of {OUTBOX} cannot be edited; retry it, or discard it and publish again."
+    if (declared := context.app.classes.get(failure.name)) and declared.is_row:
+        return "A sync's row cannot be edited, or the copy would differ from its source. Mend it there, or the target."
+    return ""
 
 
 def from_whole(context: NodeContext, failure: Failure, text: str) -> Any:
@@ -44,13 +49,14 @@ def from_changes(context: NodeContext, failure: Failure, changes: Mapping[str, s
     return reader.assembled(values) if failure.body is not None else reader.edited(failure.stored or {}, values)
 
 
-def fields_of(context: NodeContext, failure: Failure) -> dict[str, Field]:
-    return {each.field.name: each.field for each in context.codecs[failure.name].fields.values()}
+def fields_of(context: NodeContext, failure: Failure) -> dict[str, FieldCodec]:
+    return {each.field.name: each for each in context.codecs[failure.name].fields.values()}
 
 
-def _json_of(field: Field, text: str) -> bytes:
+def _json_of(field: FieldCodec, text: str) -> bytes:
     """JSON if it is JSON, so that a number is one; otherwise text."""
-    if text == "null" or text.startswith('"') or field.kinds != (str,):
+    is_text = field.field.kinds == (str,) or field.shape.forms - {type(None)} == {str, Concealed}
+    if text == "null" or text.startswith('"') or not is_text:
         try:
             msgspec.json.decode(text)
             return text.encode()
@@ -59,9 +65,20 @@ def _json_of(field: Field, text: str) -> bytes:
     return json.dumps(text).encode()
 
 
-def typed(field: Field, value: Any) -> str:
+def typed(field: FieldCodec, value: Any) -> str:
     """A value as one line that `from_changes` reads back."""
     encoded = msgspec.json.encode(value).decode()
     plain = json.loads(encoded)
     is_bare = isinstance(plain, str) and plain.isprintable() and _json_of(field, plain) == json.dumps(plain).encode()
     return plain if is_bare else encoded
+
+
+def survives(context: NodeContext, failure: Failure, name: str, text: str) -> bool:
+    """Whether a field would be as it was if it were set to the text that shows it. One with a secret inside would not,
+    nor a value of no fixed type that JSON lacks, such as a date."""
+    attribute = fields_of(context, failure)[name].field.attribute
+    try:
+        old, new = (getattr(from_changes(context, failure, changes), attribute) for changes in ({}, {name: text}))
+    except RestanteError:
+        return False
+    return repr(old) == repr(new) and Concealed.MASK not in text

@@ -33,14 +33,13 @@ class ErrorGroup(NamedTuple):
     def id(self) -> str:
         return _id(self.symptom)
 
-    @property
-    def common_text(self) -> str:
-        """The longest text that is in each of its errors."""
-        return max(self.symptom.error.split(_GAP), key=len).strip()
-
 
 def _id(symptom: Symptom) -> str:
     return hashlib.blake2b(ascii(tuple(symptom)).encode(), digest_size=8).hexdigest()
+
+
+def is_in_group(symptom: Symptom, group_id: str) -> bool:
+    return group_id in (_id(symptom), _id(symptom._replace(error=_pattern(symptom.error))))
 
 
 def _pattern(error: str) -> str:

@@ -12,6 +12,7 @@ from restante.runtime.messages.frames import Key
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.packing import pack
 from restante.runtime.operations.at_source import Shown
+from restante.runtime.operations.error_groups import Symptom, is_in_group
 from restante.runtime.operations.key_text import key_text, parse_key
 from restante.runtime.publishing.decoding import text_of
 from restante.runtime.stages.context import NodeContext
@@ -28,17 +29,21 @@ class Selection:
     error: str | None = None  # part of the error's text
     source: str | None = None
     ids: Collection[str] | None = None
+    group: str | None = None  # the id of an `ErrorGroup`
 
     @property
     def is_everything(self) -> bool:
-        return not (self.name or self.error) and self.ids is None
+        return not (self.name or self.error or self.group) and self.ids is None
 
-    def admits(self, endpoint: str, object_id: ObjectId, number: int, record: FailureRecord) -> bool:
+    def admits(
+        self, endpoint: str, object_id: ObjectId, number: int, record: FailureRecord, is_delete: bool = False
+    ) -> bool:
         return (
             self.name in (None, object_id.name)
             and (self.keys is None or object_id.key in self.keys)
             and (self.error or "").casefold() in record.error.casefold()
             and (self.ids is None or failure_id(endpoint, object_id, number) in self.ids)
+            and (not self.group or is_in_group(Symptom(endpoint, object_id.name, is_delete, record.error), self.group))
         )
 
 

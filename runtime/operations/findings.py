@@ -7,6 +7,7 @@ from typing import Any
 from restante.runtime.faults.text import counted
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.operations.key_text import key_text
+from restante.topology.app import Topology
 
 
 @dataclass
@@ -47,3 +48,8 @@ def finding_of(endpoint: str, object_id: ObjectId, state: str = "", text: str = 
 def arguments(options: list[str], *words: str) -> str:
     """For a command line that an operator can paste."""
     return shlex.join([*options, *["--"] * any(word.startswith("-") for word in words), *words])
+
+
+def app_arguments(app: Topology, app_name: str) -> str:
+    """What names this node in such a command."""
+    return shlex.join([app_name, *["--node", app.node] * bool(app.node)])

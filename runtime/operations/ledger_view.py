@@ -60,27 +60,37 @@ class LedgerView:
         return None if isinstance(row, Exception) else Payload(named_row(frame.label.fields, row), is_current)
 
     def unadmitted(self, object_ids: Iterable[ObjectId]) -> set[ObjectId]:
-        """Those that have a message which is on its way to the ledger."""
-        wanted: dict[str, dict[Key, list[ObjectId]]] = {}
-        for object_id in object_ids:
-            wanted.setdefault(object_id.name, {}).setdefault(object_id.key, []).append(object_id)
-        return {
-            object_id
-            for source, name, txn, frames, frame_key in (self._unadmitted_frames(wanted) if wanted else ())
-            for key in _keys_among(txn, frames, frame_key, wanted[name])
-            for object_id in wanted[name][key]
-            if object_id.source in (None, source)
-        }
+        return unadmitted(self._context, self.receiver, object_ids, self.txn)
 
-    def _unadmitted_frames(self, names: Container[str]) -> Iterator[tuple[str, str, Txn, Blobs, object]]:
-        """Each with its source and class."""
-        with naming_damage(self._context.node.path), self._context.node.read(buffers=True) as upstream:
-            for each in node.backlogs(upstream, self._context.layout.routes):
-                for entry in each.entries if each.receiver == self.receiver and each.name in names else ():
-                    yield each.source, each.name, upstream, node.FRAMES, (each.source, each.name, entry.number)
-        for source, name in local_pool.ARRIVALS.totals(self.txn):
-            for entry in local_pool.ARRIVALS.entries(self.txn, (source, name)) if name in names else ():
-                yield source, name, self.txn, local_pool.FRAMES, entry.number
+
+def unadmitted(
+    context: NodeContext, receiver: str, object_ids: Iterable[ObjectId], pool: Txn | None = None
+) -> set[ObjectId]:
+    """Those that have a message which is on its way to the receiver's ledger. One on another node has no `pool`."""
+    wanted: dict[str, dict[Key, list[ObjectId]]] = {}
+    for object_id in object_ids:
+        wanted.setdefault(object_id.name, {}).setdefault(object_id.key, []).append(object_id)
+    return {
+        object_id
+        for source, name, txn, frames, frame_key in (_frames_for(context, receiver, wanted, pool) if wanted else ())
+        for key in _keys_among(txn, frames, frame_key, wanted[name])
+        for object_id in wanted[name][key]
+        if object_id.source in (None, source)
+    }
+
+
+def _frames_for(
+    context: NodeContext, receiver: str, names: Container[str], pool: Txn | None
+) -> Iterator[tuple[str, str, Txn, Blobs, object]]:
+    """Each with its source and class."""
+    with naming_damage(context.node.path), context.node.read(buffers=True) as upstream:
+        for each in node.backlogs(upstream, context.layout.routes):
+            for entry in each.entries if each.receiver == receiver and each.name in names else ():
+                yield each.source, each.name, upstream, node.FRAMES, (each.source, each.name, entry.number)
+    if pool:
+        for source, name in local_pool.ARRIVALS.totals(pool):
+            for entry in local_pool.ARRIVALS.entries(pool, (source, name)) if name in names else ():
+                yield source, name, pool, local_pool.FRAMES, entry.number
 
 
 def _keys_among(txn: Txn, frames: Blobs, frame_key: object, keys: Mapping[Key, object]) -> set[Key]:

@@ -15,7 +15,7 @@ from restante.runtime.ledger import admission, commands
 from restante.runtime.ledger.commands import Command
 from restante.runtime.ledger.records import FailureRecord, Head, MessageRef, frame_number_of
 from restante.runtime.ledger.transitions import NEEDS_OPERATOR, RUNNABLE
-from restante.runtime.messages.frames import DELETE, FILTERED, Version
+from restante.runtime.messages.frames import DELETE, FILTERED, PUT, Version
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.packing import masked
 from restante.runtime.messages.scales import is_older
@@ -74,9 +74,9 @@ class Review:
                     yield failure
 
     def _unformed(self, txn: Txn, selection: Selection) -> Iterable[tuple[Address, SourceFailure]]:
-        if selection.keys is None:
+        if selection.name is None or selection.keys is None:
             return unformed.items(txn)
-        addresses = (Address(each, selection.name or "", key) for each in selection.endpoints for key in selection.keys)
+        addresses = (Address(each, selection.name, key) for each in selection.endpoints for key in selection.keys)
         return [(address, record) for address in addresses if (record := unformed.get(txn, address))]
 
     def _stuck(self, seen: LedgerView, selection: Selection) -> Iterator[tuple[ObjectId, Head]]:
@@ -89,7 +89,7 @@ class Review:
             if (
                 head
                 and head.state not in RUNNABLE
-                and selection.admits(seen.receiver, object_id, head.message_id, head.note)
+                and selection.admits(seen.receiver, object_id, head.message_id, head.note, head.op != PUT)
                 and (selection.source is None or selection.source == _source_of(seen, object_id, head))
             ):
                 yield object_id, head

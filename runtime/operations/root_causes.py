@@ -1,6 +1,5 @@
 """Finds what holds messages up: failures, objects that are missing, and receivers that stand still."""
 
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from restante.runtime.ledger.transitions import BEHIND, RUNNABLE
 from restante.runtime.messages.frames import PUT
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.operations.error_groups import ErrorGroup, ErrorGroups, Symptom
-from restante.runtime.operations.findings import Finding, arguments
+from restante.runtime.operations.findings import Finding, app_arguments
 from restante.runtime.operations.ledger_view import LedgerView, view
 from restante.runtime.operations.standstills import Standstill, standstills
 from restante.runtime.operations.status import Status, StatusReader
@@ -69,7 +68,7 @@ class _Search:
     ranked: list[tuple[int, Finding]] = field(default_factory=list)  # each after the messages that it accounts for
 
     def __post_init__(self) -> None:
-        self._why = Why(self.context, self.app_name)
+        self._why, self._app = Why(self.context, self.app_name), app_arguments(self.context.app, self.app_name)
 
     def at_sources(self) -> None:
         groups, firsts = ErrorGroups(), dict[Symptom, tuple[Address, SourceFailure]]()
@@ -89,7 +88,7 @@ class _Search:
 
     def at_receiver(self, receiver: str) -> None:
         own = self.status.receivers[receiver]
-        stills = standstills(receiver, own, self.app_name)
+        stills = standstills(receiver, own, self._app)
         if any(counts[state] for counts in own.classes.values() for state in ("waiting", "retrying", "failed")):
             with view(self.context, receiver) as seen:
                 self._trace(seen, stills)
@@ -151,9 +150,8 @@ class _Search:
             place, name, None, title[0].upper() + title[1:], state, f"are retrying: {error}", group=group.id
         )
         if state == FAILED:
-            options = ["--at", place, *[f"--error={group.common_text}"] * bool(group.common_text)]
             finding.text = f"have failed: {error}"
-            finding.remedy = f"restante errors {shlex.quote(self.app_name)} retry {arguments(options, name)}"
+            finding.remedy = f"restante errors {self._app} retry --group {group.id}"
         return finding
 
 

@@ -19,10 +19,10 @@ class Standstill(NamedTuple):
         return self.classes is None or name in self.classes
 
 
-def standstills(receiver: str, status: ReceiverStatus, app_name: str = "APP") -> list[Standstill]:
-    """Each queued message counts for the first that stops it."""
+def standstills(receiver: str, status: ReceiverStatus, app: str = "APP") -> list[Standstill]:
+    """Each queued message counts for the first that stops it. `app` is as `app_arguments` gives it."""
     summary, found = status.summary, list[Standstill]()
-    resume = f"restante resume {shlex.quote(app_name)} --at {shlex.quote(receiver)}"
+    resume = f"restante resume {app} --at {shlex.quote(receiver)}"
 
     def add(state: str, text: str, remedy: str, classes: list[str] | None = None) -> None:
         title = "The receiver" if classes is None else listing(classes)

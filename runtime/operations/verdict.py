@@ -37,6 +37,8 @@ def verdict(app: Topology, status: Status, causes: Causes) -> Verdict:
         return Verdict(level, f"{opening}, but {'; '.join(texts)}.")
     # What another node's receivers have taken over is known only there.
     well = f"{opening}, and all is well{' here' * bool(status.peers)}"
+    if discarded := sum(copy.discarded for copy in status.copies.values()):
+        well += f", but for {counted(discarded, 'discarded row')} that may differ"
     if any(copy.rows_in_all is not None for copy in status.copies.values()):
         return Verdict(WELL, f"{well}: its first copy is under way.")
     return Verdict(WELL, f"{well}, with {counted(moving, 'message')} on the way." if moving else f"{well}.")

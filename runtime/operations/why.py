@@ -1,7 +1,7 @@
 """Answers "why has this not arrived?" for one object."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from restante.runtime.ledger import asking, filtered_parents, lateness, waiters
@@ -21,16 +21,16 @@ from restante.runtime.messages.frames import DELETE, FILTERED, PUT, Key
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.scales import version_text
 from restante.runtime.operations import action_log
-from restante.runtime.operations.findings import Finding, arguments, finding_of
+from restante.runtime.operations.findings import Finding, app_arguments, arguments, finding_of
 from restante.runtime.operations.key_text import key_text
-from restante.runtime.operations.ledger_view import LedgerView, view
+from restante.runtime.operations.ledger_view import LedgerView, unadmitted, view
 from restante.runtime.operations.rows import RowFinder
 from restante.runtime.operations.schedule_status import Fate, fates
 from restante.runtime.operations.status import UNSETTLED
 from restante.runtime.operations.time_text import time_text
 from restante.runtime.scheduling.pool import KeyLane
 from restante.runtime.stages.context import NodeContext
-from restante.runtime.store import node, registered_keys, unformed
+from restante.runtime.store import latest, node, registered_keys, unformed
 from restante.runtime.store.lmdb_file import Txn
 from restante.runtime.store.unformed import Address, SourceFailure
 
@@ -107,7 +107,7 @@ class Why:
         self._context = context
         self._rows = rows
         self._discards: action_log.Discards | None = None
-        self._app = shlex.quote(app_name)
+        self._app_name, self._app = app_name, app_arguments(context.app, app_name)
 
     def _command(self, verb: str, object_id: ObjectId, endpoint: str) -> str:
         options = ["--at", endpoint, *(["--source", object_id.source] if object_id.source else [])]
@@ -134,12 +134,29 @@ class Why:
         self._ask_tables(name, keys, {each: own for each, own in at_receivers.items() if len(own) == len(keys)})
         for own in at_receivers.values():
             findings += [finding for finding in own if finding.state not in ("unknown", "absent")] or own[:1]
+        findings += self._for_other_nodes(name, keys)
+        self._mention_undecoded(name, findings)
         later = [
             finding_of(fate.source, ObjectId.of(name, key), fate.state, fate.text)
             for key in keys
             for fate in self._fates(list(self._context.app.sources), name, key)
         ]
         return sorted([*findings, *later], key=lambda each: _PRECEDENCE.get(each.state, 2))
+
+    def _for_other_nodes(self, name: str, keys: list[Key]) -> Iterator[Finding]:
+        object_ids = [ObjectId.of(name, key) for key in keys]
+        for receiver, other in self._context.layout.remote.items():
+            for object_id in unadmitted(self._context, receiver, object_ids):
+                yield finding_of(receiver, object_id, "queued", f"is queued here, until the node {other!r} takes it")
+
+    def _mention_undecoded(self, name: str, findings: list[Finding]) -> None:
+        """Nobody knows which object those are about."""
+        with self._context.node.read() as txn:
+            streams = ((source, each) for source in self._context.app.sources for each in (name, latest.ANY_CLASS))
+            count = sum(latest.WATCHED.get(txn, stream, 0) for stream in streams)
+        for finding in findings if count else ():
+            if finding.state in ("unknown", "absent", "missing"):
+                finding.text += f" (it may be in what could not be decoded, of which `errors` lists {count:,})"
 
     def _ask_tables(self, name: str, keys: list[Key], findings: dict[str, list[Finding]]) -> None:
         """`findings` has one for each key at each receiver."""
@@ -262,10 +279,7 @@ class Why:
                 finding.text += ", and is not fetched while it is paused"
                 finding.remedy = f"restante resume {self._app} --at {shlex.quote(seen.receiver)}"
         elif self._is_synced(seen.receiver, object_id.name):  # most of its rows never were messages
-            finding.state, finding.text = (
-                "unknown",
-                "has no unsettled message: it is as the source had it when last read",
-            )
+            finding.state, finding.text = "unknown", "has no unsettled message"
         elif known is not None:
             finding.state, finding.text = "applied", "was in the target already" if known is FOUND else "is applied"
         elif plan and not plan.remembered:
@@ -332,7 +346,7 @@ class Why:
     def _publishing(self, receiver: str, object_id: ObjectId) -> str:
         source = object_id.source or next(iter(self._context.layout.sources_of(receiver, object_id.name)), "")
         return (
-            f"restante publish {self._app} {shlex.join([source, object_id.name])} FILE"
+            f"restante publish {shlex.join([self._app_name, source, object_id.name])} FILE"
             if source
             else "add it to the target"
         )

@@ -230,7 +230,10 @@ def check_scopes(context: NodeContext, receiver: str) -> None:
 
 def name_pool(context: NodeContext, receiver: str) -> None:
     """Stores the receiver's name in its pool, so that a backlog still shows after the receiver is removed."""
+    with context.node.read() as txn:
+        restored = node.META.get(txn, node.RESTORED)
     with context.pool(receiver).write() as txn:
         META.put(txn, "receiver", receiver)
+        META.put(txn, node.RESTORED, restored)  # for its workers, which do not open the node's store
         # With a new id, what the ledger said of itself under the last topology no longer counts.
         META.put(txn, "started at", local_pool.next_id(txn))

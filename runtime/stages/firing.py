@@ -19,7 +19,8 @@ from restante.topology.errors import DamagedRecord, StoreError
 _FIRE, _REPORT_DAMAGE = "fire", "report damage"
 _RESTORED = (
     "the data folder was restored or copied, so some may have been sent already, under other idempotency keys. "
-    "Cancel those with `restante scheduled APP cancel`, and send the rest with `restante resume APP --accept`."
+    "Cancel those with `restante scheduled APP cancel CLASS KEY`, and send the rest with "
+    "`restante resume APP --accept`."
 )
 
 

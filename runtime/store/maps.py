@@ -48,7 +48,7 @@ def fit(env: Any, *, write: bool) -> None:
     env.set_mapsize(allocated(env) + room(write=write) + room(write=False))
 
 
-def shortage(path: Path, what: str) -> StoreError:
+def shortage(path: Path | str, what: str) -> StoreError:
     if (most := limit()) is None:
         return StoreError(f"{path} {what}: this process is out of memory or address space. Nothing accepted is lost.")
     return StoreError(

@@ -63,6 +63,7 @@ TABLES = (
     + schedule.TABLES
 )
 
+RESTORED = "restored"  # in META, here and in each pool: messages up to this number may have been applied before
 PeerBacklog = Mapping[tuple[str, str], int]  # how many messages, by receiver and class
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from restante.runtime.scheduling.streams import Stream
 from restante.runtime.store import swapping
 from restante.runtime.store.lmdb_file import LmdbFile, Txn
-from restante.runtime.store.node import META
+from restante.runtime.store.node import META, RESTORED, last_number
 from restante.runtime.store.schedule import DUE, STATE
 from restante.runtime.store.schedule_records import SLOT, due_of, stream_prefix
 
@@ -30,6 +30,8 @@ def notice(node: LmdbFile, now: float) -> None:
     if known != (identity := swapping.origin(node.path)):
         with node.write() as txn:
             STATE.put(txn, "file", identity)
+            if known:
+                META.put(txn, RESTORED, max(last_number(txn), int(now * 1e9)))
             if known and DUE.count(txn):
                 STATE.put(txn, "doubt", _Doubt(now, STATE.get(txn, "serial", 0), META.get(txn, "accepts", 0)))
 

@@ -55,3 +55,18 @@ def test_a_sync_that_keeps_its_folder_for_a_failed_row_leaves_no_other_fields(ne
     assert target.count("persons") == 1 and holding(FIELD) == [] and holding(KEY)
     assert f"Forgot persons {KEY!r}." in restante("forget", "data", "persons", KEY, "--yes")
     assert holding("zq-") == []
+    assert "No record had that key" in restante("forget", "data", "persons", "misspelled", "--yes")
+
+
+def test_a_syncs_key_in_another_spelling_is_not_called_forgotten(new_db, start):
+    schema = "CREATE TABLE tokens (id uuid PRIMARY KEY); CREATE TABLE notes (note text);"
+    key, target = "abcdef00-0000-4000-8000-00000000000a", new_db("postgres", schema)
+    source = new_db("postgres", f"{schema} INSERT INTO tokens VALUES ('{key}')")
+    run = start("sync", source.url, target.url, "--follow", "--keep-extra", "--data", "data")
+    wait_until(lambda: target.count("tokens") and holding(key))
+    run.stop()
+    assert "no key to name one by" in restante("forget", "data", "notes", "x", "--yes", code=2)
+    assert "none is spelled just so" in restante("forget", "data", "tokens", key.upper(), "--yes", code=3)
+    assert holding(key)
+    restante("forget", "data", "tokens", key, "--yes")
+    assert not holding(key)

@@ -3,8 +3,10 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import date
 from decimal import Decimal
 from pathlib import Path
+from typing import Any
 
 from playwright.sync_api import expect
 from pydantic import BaseModel, SecretStr
@@ -109,12 +111,22 @@ def test_a_question_that_is_answered_late_acts_on_what_was_shown(serve, open_tab
     tab.agree("Discard Customer 1 at warehouse for good?", "Discard")
     expect(tab.notice).to_contain_text("Discarded 0 messages. No longer failed, and left alone: 1.")
 
+    tab.go("failures?error=other")
+    tab.click("Discard all 1")
+    expect(tab.dialog).to_be_visible()
+    tab.page.go_back()
+    expect(tab.dialog).to_be_hidden()
     tab.click("Discard all 2")
     expect(tab.dialog).to_be_visible()
     out.publish(Customer(3, "late"))
     expect(tab.rows("Failed messages")).to_have_count(3)
     tab.agree("Discard 2 messages for good?", "Discard")
     expect(tab.rows("Failed messages")).to_have_text([re.compile("Customer 3")])
+
+
+class Address(BaseModel):
+    town: str
+    floor: int = 0
 
 
 class Account(BaseModel):
@@ -124,6 +136,8 @@ class Account(BaseModel):
     big: int
     pin: SecretStr
     logins: list[SecretStr]
+    extras: dict[str, Any] = {}
+    address: Address | None = None
 
 
 def accounts():
@@ -147,7 +161,8 @@ def accounts():
 def test_a_delete_and_cut_fields_are_marked_and_an_edit_keeps_what_it_does_not_show(serve, open_tab):
     file, app = app_file(accounts)
     with Publisher(app, "erp") as out:
-        out.publish(Account(id=1, note="x" * 30_000, balance=-1, big=2**63 - 1, pin="hush", logins=["psst"]))
+        more = {"pin": "hush", "logins": ["psst"], "extras": {"since": date(2020, 1, 2)}, "address": {"town": "Ulm"}}
+        out.publish(Account(id=1, note="x" * 30_000, balance=-1, big=2**63 - 1, **more))
         out.delete(Account, 2)
     tab = open_tab(serve("run", file))
     tab.go("failures")
@@ -159,13 +174,15 @@ def test_a_delete_and_cut_fields_are_marked_and_an_edit_keeps_what_it_does_not_s
     expect(tab.main).to_contain_text(re.compile(r"Cut short, by 10,\d+ characters"))
     tab.click("Edit")
     expect(tab.page.get_by_label("big")).to_have_value(str(2**63 - 1))
-    for hidden in ("note", "pin", "logins"):
+    for hidden in ("note", "pin", "logins", "extras"):
         expect(tab.page.get_by_label(hidden, exact=True)).to_have_value("")
     assert not re.search("hush|psst", tab.page.content())
+    expect(tab.page.get_by_label("address")).to_have_value(re.compile("Ulm"))
     tab.page.get_by_label("balance").fill("0.10")
+    tab.page.get_by_label("pin").fill("1234")
     tab.click("Save and retry")
     wait_for_count(app, 1)
-    assert Path("saved").read_text() == repr((30_000, Decimal("0.10"), 2**63 - 1, ["hush", "psst"]))
+    assert Path("saved").read_text() == repr((30_000, Decimal("0.10"), 2**63 - 1, ["1234", "psst"]))
 
 
 def test_what_a_broker_gave_is_shown_and_edited(serve, open_tab, new_db, nats):
@@ -201,6 +218,8 @@ def test_the_rows_of_a_file_are_one_cause_and_a_cell_is_edited(serve, open_tab, 
     file, app = app_file(from_files, (db := new_db("sqlite", shop_schema())).url)
     tab = open_tab(serve("run", file))
     expect(causes := tab.page.locator("#causes li")).to_have_text([re.compile("20 Customer messages have failed")])
+    expect(tab.find("Customer", "7")).to_contain_text("it may be in what could not be decoded")
+    tab.follow("Overview")
     causes.get_by_role("link").click()
     tab.rows("Failed messages", "'x7'").get_by_role("link").click()
     tab.click("Edit")
@@ -247,6 +266,7 @@ def test_a_search_tells_applied_from_absent_and_discarded_and_reads_its_own_keys
         expect(tab.find("Seat", key)).to_have_text(
             f"warehouse Seat {title} is in the table, and has no unsettled message."
         )
+    assert "('a', '  z')" in tab.find("Seat", "a,  z").filter(has_text="z").inner_text()
     expect(tab.find("Seat", "a,z")).to_contain_text("is not in the table")
     tab.find("Seat", "a,b,c d")
     expect(tab.main).to_contain_text('or ["hall", "name"] if a part has a comma')

@@ -113,9 +113,11 @@ def test_each_of_two_nodes_says_what_it_knows(serve, open_tab, new_db, nats):
     expect(hq.verdict).to_contain_text("Node 'branch' is not heard on the bus")
     expect(hq.rows("Other nodes")).to_contain_text("branchnever2")
     expect(hq.rows("Receivers", "on node branch")).to_have_count(1)
+    expect(hq.find("Invoice", "2")).to_contain_text("is queued here, until the node 'branch' takes it")
 
     there = open_tab(serve("run", file, "--node", "branch"))
     expect(there.verdict).to_have_text("chain is running on branch, but 1 message has failed.")
+    expect(there.main).to_contain_text("restante errors app.py --node branch retry --at branch Invoice 1")
     expect(hq.verdict).to_have_text("chain is running on hq, and all is well here.")
     expect(hq.find("Invoice", "1")).to_contain_text("Invoice also goes to the node branch")
     expect(there.find("Invoice", "2")).to_contain_text("Invoice 2 is applied")
@@ -157,8 +159,11 @@ def test_keys_of_bytes_and_markup_are_found_retried_and_discarded(serve, open_ta
     tab.click("Discard", tab.rows("Failed messages", "<b>t</b> '<img src=x>'"))
     tab.agree("Discard <b>t</b> '<img src=x>' at target for good?", "Discard")
     tab.follow(r"<b>t</b> b'\x00\xff\x00'")
+    expect(tab.main.get_by_role("button")).to_have_text(["Find", "Retry", "Discard"])
+    assert "cannot be edited" in restante("errors", "sync", "edit", "<b>t</b>", "AP8A", "--set", "id=1", code=2)
     target("INSERT INTO allowed VALUES (x'00ff00')")
     tab.click("Retry")
     wait_until(lambda: target.column('SELECT * FROM "<b>t</b>"') == [b"\0\xff\0"])
     expect(tab.find("<b>t</b>", r"b'\x00\xff\x00'")).to_contain_text(r"b'\x00\xff\x00' is in the table")
+    expect(tab.verdict).to_contain_text("all is well, but for 1 discarded row that may differ.")
     assert restante("errors", "sync", "log", "--json")["actions"][0]["by"] == "the console"

@@ -15,7 +15,7 @@ from restante.runtime.messages.codec import Codecs
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.operations import control, editing
 from restante.runtime.operations.diagnosis import diagnose
-from restante.runtime.operations.error_groups import ErrorGroups, Symptom
+from restante.runtime.operations.error_groups import ErrorGroups, Symptom, is_in_group
 from restante.runtime.operations.failure_index import FailureIndex, Filter
 from restante.runtime.operations.failures import Selection
 from restante.runtime.operations.key_text import key_text, parse_key
@@ -61,7 +61,8 @@ def test_errors_are_grouped_by_their_text_and_if_there_are_many_by_their_pattern
         ("KeyError: 'zip'", 1),
     ]
     assert all(groups.members(each.id) == set(each.members) for each in found) and not groups.members("unknown")
-    assert all(each.common_text in member.error for each in found for member in each.members)
+    symptoms = [member for each in found for member in each.members]
+    assert all([own for own in symptoms if is_in_group(own, each.id)] == each.members for each in found)
 
 
 def test_equal_errors_are_one_cause_whose_group_the_index_has_too(exchange):
@@ -77,6 +78,14 @@ def test_equal_errors_are_one_cause_whose_group_the_index_has_too(exchange):
     *_, index = FailureIndex().fill(exchange._context)
     group = diagnose(exchange._context, "app.py", 1).causes.largest[0].group
     assert [each.object_id.key for each in index.matching(Filter(group=group))] == list(range(20))
+
+
+def test_the_command_that_clears_a_group_takes_no_other_message(exchange):
+    exchange.publisher().publish_many(Customer(n, "depot 1" if n < 2 else "depot 12") for n in range(5))
+    exchange.drain()
+    cause = diagnose(context := exchange._context, "app.py", 2).causes.largest[1]
+    assert cause.remedy == f"restante errors app.py retry --group {cause.group}"
+    assert [each.key for each in Review(context).failures(Selection(["warehouse"], group=cause.group))] == ["0", "1"]
 
 
 def test_a_sample_misses_no_failure_and_its_counts_say_so(exchange, monkeypatch):
@@ -151,7 +160,7 @@ def test_only_a_search_guesses_at_spaces_and_quotes():
 @settings(derandomize=True, deadline=None)
 @given(st.sampled_from([str, Any]), TEXTS | st.sampled_from(["null", "1", "true", '"a"', " a "]))
 def test_a_field_that_is_offered_for_editing_reads_back_as_it_was(kind, text):
-    field = codec_of(kind).fields["k0"].field
+    field = codec_of(kind).fields["k0"]
     assert json.loads(editing._json_of(field, shown := editing.typed(field, text))) == text and "\n" not in shown
 
 

@@ -104,6 +104,7 @@ class Rounds:
                 and any(child and child.asked > child.reconciled and not child.is_survey for child in children)
             ):
                 copied[name].ask()
+                deletes.append(readable[name].record.expecting(current.gone))
             else:
                 deletes.append(readable[name].deletes(current.gone))
         return joined([*puts, *relinked, *deletes])

@@ -39,6 +39,13 @@ class RowRecord:
             {self.edition + name: (state, key) for name, state, key in fingerprints if is_storable(key)}
         )
 
+    def expecting(self, keys: Sequence[Row]) -> Pulled:
+        """Makes the next comparison find these rows gone, even if a restore has made the record forget them."""
+        named = zip(self._fingerprinter.names(keys), keys)
+        return self._change(
+            {self.edition + name: (b"", key) for name, key in named if is_storable(key) and None not in key}
+        )
+
     def unsent(self, recall: PublishedRows, rows: list[Row]) -> list[Row]:
         """The rows that are not recorded in just this state."""
         fingerprints = self._fingerprinter.fingerprints(rows) if rows else []

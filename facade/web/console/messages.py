@@ -2,13 +2,11 @@
 
 from typing import Any
 
-from restante.runtime.messages.packing import Concealed
 from restante.runtime.operations import editing
 from restante.runtime.operations.error_groups import ErrorGroup
 from restante.runtime.operations.failure_index import Indexed
 from restante.runtime.operations.failures import Failure
 from restante.runtime.operations.key_text import key_text
-from restante.runtime.publishing.sql_outbox import OUTBOX
 from restante.runtime.stages.context import NodeContext
 from restante.topology.errors import UsageError
 
@@ -38,40 +36,25 @@ def details(context: NodeContext, failure: Failure) -> Json:
 
 def _form(context: NodeContext, failure: Failure) -> Json | None:
     """What an edit starts from: a text for each field, or the whole. A field is None if its value is not shown."""
-    if failure.name == OUTBOX or failure.is_delete or (failure.is_at_source and failure.body is None):
+    if editing.refusal(context, failure) or failure.is_delete or (failure.is_at_source and failure.body is None):
         return None
     if editing.is_table_row(context, failure):
         return {"fields": dict.fromkeys(editing.fields_of(context, failure))}
     if failure.stored is not None and failure.payload is not None:
-        texts = {
-            name: editing.typed(field, failure.payload[name]) if name in failure.payload else None
-            for name, field in editing.fields_of(context, failure).items()
-        }
-        # A value with a secret inside would be saved with the mask in its place.
-        plain = {name for name, value in failure.stored.items() if not _has_secret(value)}
-        return {
-            "fields": {
-                name: text if name in plain and len(text or "") <= _LONGEST_TEXT else None
-                for name, text in texts.items()
-            }
-        }
+        shown: dict[str, str | None] = dict.fromkeys(fields := editing.fields_of(context, failure))
+        for name in fields.keys() & failure.payload.keys():
+            text = editing.typed(fields[name], failure.payload[name])
+            if len(text) <= _LONGEST_TEXT and editing.survives(context, failure, name, text):
+                shown[name] = text
+        return {"fields": shown}
     # Bytes that are not text, or fields that are masked or of an older revision, would not be saved as they were.
     whole = failure.body if failure.body and len(failure.body) <= _LONGEST_TEXT and "\\x" not in failure.body else ""
     return {"whole": whole}
 
 
-def _has_secret(value: Any) -> bool:
-    if isinstance(value, dict):
-        return _has_secret([*value, *value.values()])
-    return (
-        any(map(_has_secret, value))
-        if isinstance(value, list | tuple | set | frozenset)
-        else isinstance(value, Concealed)
-    )
-
-
 def replacement(context: NodeContext, failure: Failure, fields: dict[str, str] | None, whole: str | None) -> Any:
-    editing.require_editable(failure)
+    if refusal := editing.refusal(context, failure):
+        raise UsageError(refusal)
     if whole is not None:
         return (
             editing.from_whole(context, failure, whole) if failure.headers is None else whole.encode(errors="replace")

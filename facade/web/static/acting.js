@@ -2,7 +2,7 @@
 
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { html } from "./html.js";
-import { given } from "./location.js";
+import { given, route } from "./location.js";
 import { lookAgain, post } from "./server.js";
 import { signal } from "./signal.js";
 
@@ -79,6 +79,7 @@ export function Question() {
       dialog.current.showModal();
     }
   }, [asked]);
+  useLayoutEffect(() => dialog.current.close(), [route.use()]); // it is about the view that it was asked in
   function closed() {
     asking.set();
     asked.answer(dialog.current.returnValue === "yes");

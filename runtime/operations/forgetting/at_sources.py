@@ -5,7 +5,6 @@ from typing import Any
 
 from restante.runtime.messages.codec import Codec
 from restante.runtime.messages.frames import Key
-from restante.runtime.messages.keys import digest
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.operations.forgetting.subject import Subject
 from restante.runtime.stages.context import NodeContext
@@ -42,15 +41,27 @@ def sent_names(context: NodeContext, subject: Subject) -> dict[str, list[str]]:
 
 
 def _sent(context: NodeContext, txn: Txn, source: str, subject: Subject) -> Iterator[str]:
-    declared = context.app.sources.get(source)
-    table, codec = declared.tables.get(subject.name) if declared else None, context.codecs[subject.name]
-    width = len(table.stored) if table and table.is_keyless else 0
+    codec = context.codecs[subject.name]
     start: bytes | None = b""
     while start is not None:
         entries, start = sent_rows.page(txn, source, subject.name, start)
         if rows := [values for _, (_, values) in entries]:
-            keys = [digest(row[:width]) for row in rows] if width else _keys(codec, rows)
-            yield from (name for (name, _), key in zip(entries, keys) if key == subject.key)
+            yield from (name for (name, _), key in zip(entries, _keys(codec, rows)) if key == subject.key)
+
+
+def other_spellings(context: NodeContext, readings: Sequence[Subject]) -> Iterator[str]:
+    """A sync's class has no types, so only its database knows that two texts are one timestamp, UUID or address."""
+    name = readings[0].name
+    for source, declared in context.app.sources.items():
+        table = declared.tables.get(name)
+        if table and table.mirror and all(each.texts for each in readings):
+            with context.node.read() as txn:
+                has_rows = bool(sent_rows.page(txn, source, name, b"")[0])
+            if has_rows and not any(sent_names(context, each) for each in readings):
+                yield (
+                    f"The sync records the key of each row of {name}, and none is spelled just so. If the row is still "
+                    "at the source, give its key as that database casts it to text, with instants in UTC."
+                )
 
 
 def costs(context: NodeContext, subject: Subject) -> Iterator[str]:

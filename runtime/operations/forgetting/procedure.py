@@ -29,6 +29,7 @@ _MOST_SHOWN = 10
 class Forgotten(NamedTuple):
     costs: list[str]  # what the exchange can no longer tell
     remains: list[str]  # what still has the key, or may have
+    was_held: bool  # some record had the key
     is_a_number: bool  # so it could be told from other numbers only where its class is named
 
 
@@ -37,6 +38,11 @@ def objects_meant(context: NodeContext, name: str, key: str, source: str | None)
     app, declared = context.app, context.app.message_class(name)
     if source is not None and source not in (sources := app.whole.sources):
         raise UsageError(f"{brief(source)} is not a source of {app.name!r}. {choices(source, sources)}")
+    if any(table.is_keyless for end in app.whole.sources.values() if (table := end.tables.get(declared.name))):
+        raise UsageError(
+            f"The rows of {declared.name} have no key to name one by. Delete the row at its source, let that apply, "
+            "and run `restante compact APP`."
+        )
     if declared.scope != "source" and source is not None:
         raise UsageError(f"All sources share the keys of {declared.name}; leave --source out.")
     if declared.scope == "source" and source is None:
@@ -60,11 +66,15 @@ def forget(context: NodeContext, object_ids: Sequence[ObjectId], confirm: Callab
         costs = [text for subject in subjects for text in at_sources.costs(context, subject)]
         costs += [text for subject in subjects for pool in pools for text in at_receiver.costs(context, pool, subject)]
         confirm(costs := list(dict.fromkeys(costs)))
+        was_held = bool(costs) or any(remains.is_in_a_record(context, pools, subject) for subject in subjects)
+        misspelled = list(at_sources.other_spellings(context, subjects))
         _erase(context, pools, subjects)
         list(Cleaning(context, is_stopped=True).of_all())
         left = _first_few(_obstacles(context, [], subjects))  # which a publisher may have added meanwhile
         left += [text for subject in subjects for text in remains.search(context, pools, subject)]
-    return Forgotten(costs, list(dict.fromkeys(left)), not all(subject.texts for subject in subjects))
+    return Forgotten(
+        costs, list(dict.fromkeys(left + misspelled)), was_held, not all(subject.texts for subject in subjects)
+    )
 
 
 def _catch_up(context: NodeContext, pool: Pool) -> None:

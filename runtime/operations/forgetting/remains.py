@@ -48,6 +48,10 @@ def search(context: NodeContext, pools: list[Pool], subject: Subject) -> Iterato
     yield from _other_files(context, stores)
 
 
+def is_in_a_record(context: NodeContext, pools: list[Pool], subject: Subject) -> bool:
+    return any(next(_in_store(file, subject, {}), "") for file in (context.node, *(pool.file for pool in pools)))
+
+
 def _in_store(file: LmdbFile, subject: Subject, meanings: dict[str, str]) -> Iterator[str]:
     with file.read() as txn:
         counts = {table: _count(txn, table, subject) for table in txn.dbs}
@@ -120,5 +124,7 @@ def _other_files(context: NodeContext, stores: list[Path]) -> Iterator[str]:
         yield f"{path} is the copy of a dropped file, and may have it. It goes when that file has been read."
     own = {store.name for store in stores}
     for path in sorted(folder.store.iterdir()):
+        if path.is_dir() and path.name.startswith("replaced-") and not any(path.glob("*.lmdb*")):
+            continue
         if path.name not in {*own, "lost+found"} and not path.name.endswith(("-lock", "-writer", "-origin")):
             yield f"{path} is not in use, and may have it. Remove that."

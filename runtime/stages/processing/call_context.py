@@ -143,7 +143,7 @@ class CallContext(LookupContext):
 
     @property
     def redelivered(self) -> bool:
-        return self._repeated or any(self._job.batch.message_ids[at] in self._job.redelivered for at in self._span)
+        return self._repeated or any(map(self._job.may_have_run, self._span))
 
     @property
     def source(self) -> str:

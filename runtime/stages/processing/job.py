@@ -213,6 +213,9 @@ class Job:
         origin, position = self._origin(at)
         return origin.numbers[position]
 
+    def may_have_run(self, at: int) -> bool:
+        return self.batch.message_ids[at] in self.redelivered or self.number(at) <= self.worker_context.restored
+
     def idempotency_key(self, at: int) -> str:
         origin, position = self._origin(at)
         unique = origin.writers[position] << 64 | origin.numbers[position]

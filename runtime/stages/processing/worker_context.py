@@ -16,7 +16,8 @@ from restante.runtime.messages.drafts import Drafter
 from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.processing.patience import Patience
-from restante.runtime.store.local_pool import CRASH_REPORTS
+from restante.runtime.store.local_pool import CRASH_REPORTS, META
+from restante.runtime.store.node import RESTORED
 from restante.topology.errors import Unavailable
 from restante.topology.receivers import Receiver
 
@@ -53,6 +54,12 @@ class WorkerContext:
         """Stores the reports that stand if this worker dies."""
         with self.context.report_store(self.receiver.name).write() as txn:
             CRASH_REPORTS.put_all(txn, ((report.batch_id, report) for report in crash_reports))
+
+    @cached_property
+    def restored(self) -> int:
+        """The last number that a message may have had which was applied before the data folder was restored."""
+        with self.context.pool(self.receiver.name).read() as txn:
+            return int(META.get(txn, RESTORED, 0))
 
     @cached_property
     def portal(self) -> "BlockingPortal":

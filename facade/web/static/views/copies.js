@@ -1,6 +1,6 @@
 // A sync, or a source's tables: its databases, its first copy, its lag, and whether the copy is consistent.
 
-import { duration, number } from "../format.js";
+import { counted, duration, number } from "../format.js";
 import { html } from "../html.js";
 import { href } from "../location.js";
 import { countColumn, LongTable, textColumn } from "../table.js";
@@ -15,7 +15,7 @@ export function CopySummary({ copy: { database, targets, state }, isStale }) {
   const lag = state?.lag_seconds ?? null;
   const first = state?.rows_in_all === null ? "done" : state && html`<${Progress} done=${state.rows_done} whole=${state.rows_in_all} />`;
   const consistency = state?.consistent
-    ? html`<span class=${!isStale && "well"}>yes</span>`
+    ? html`<span class=${!isStale && "well"}>yes</span>${state.discarded > 0 && `, but for ${counted(state.discarded, "discarded row")}`}`
     : state?.consistent === false && html`<span class="waiting">no: ${state.inconsistency}</span>`;
   return html`<dl>
     ${fact("Source", html`<code>${database}</code>`)}
@@ -37,7 +37,7 @@ const COLUMNS = [
   countColumn("applied", (row) => Math.max(row.applied, row.is_copied && !row.queued ? row.rows_done : 0)),
 ];
 
-export const Copies = ({ data: { copies }, isStale }) => copies.map((copy) => html`<section key=${copy.source}>
+export const Copies = ({ data: { copies }, isStale }) => copies.length === 0 ? html`<section>No source here has tables to copy.</section>` : copies.map((copy) => html`<section key=${copy.source}>
   <h2>Tables of ${copy.source}
     <span class="faint">${number(copy.tables.filter((row) => row.is_copied).length)} of ${number(copy.tables.length)} copied</span></h2>
   <${CopySummary} copy=${copy} isStale=${isStale} />
