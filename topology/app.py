@@ -12,7 +12,7 @@ from restante.topology.adapters import message_adapter
 from restante.topology.brokers import DEFAULT_NODE, NATS, checked_node, parse_broker
 from restante.topology.classes import Link, MessageClass, Names, Parents, checked_name, field_names
 from restante.topology.databases import Database, Framework, parse_database
-from restante.topology.errors import TopologyError, brief, choices
+from restante.topology.errors import TopologyError, UsageError, brief, choices
 from restante.topology.functions import F, checked_function
 from restante.topology.policies import Defer, Delivery, Policy, Retry, seconds, whole_number
 from restante.topology.receivers import Receiver
@@ -281,6 +281,11 @@ class Topology:
                 + choices(name, self.classes)
             )
         return found
+
+    def source_named(self, name: str) -> Source:
+        if name not in self.sources:
+            raise UsageError(f"{brief(name)} is not a source of {self.name!r}. {choices(name, self.sources)}")
+        return self.sources[name]
 
     def endpoints(self, name: str) -> list[Source | Receiver]:
         """The source and the receiver of that name; one system may be both."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from restante.connectors.folders.versions import Content, Version
 from restante.connectors.folders.watching import Found, Stamp
+from restante.runtime.store import disk
 
 _BLOCK = 2**20
 
@@ -27,12 +28,7 @@ def take(file: Found, copy: Path, last: Version | None) -> Content | None:
             return None
         target.flush()
         os.fsync(target.fileno())
-    for folder in (copy.parent, copy.parent.parent):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    disk.sync_folders(copy)
     return Content(file.stamp.size, digest.hexdigest(), extends, continues)
 
 

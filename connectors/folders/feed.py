@@ -32,6 +32,7 @@ from restante.runtime.messages.structs import Record, reader, replace
 from restante.runtime.operations.published_rows import StoredPublishedRows
 from restante.runtime.ports.source import Forked, Pulled, Undecodable
 from restante.runtime.stages.context import NodeContext
+from restante.runtime.store.folder import Folder
 from restante.topology.errors import InvalidMessage
 from restante.topology.files import files_feed
 from restante.topology.sources import Source
@@ -67,7 +68,7 @@ class DroppedFiles:
         self._source = source
         self._known = StoredPublishedRows(context, source.name)
         self._drafter = Drafter(context.codecs, source.name)
-        self._copy = context.app.data_dir / "files" / keys.of_name(f"{source.name} {name}")
+        self._copy = Folder(context.app.data_dir).files / keys.of_name(f"{source.name} {name}")
         self._cursor = Cursor()
         self._run: Iterator[Pulled] | None = None
         self._offered: Pulled | None = None  # yielded, and not known to be stored

@@ -142,8 +142,10 @@ def _effects(app: Topology) -> Iterator[str]:
 
 
 def _steps(app: Topology, spec: str) -> Iterator[str]:
+    from restante.runtime.operations.findings import app_arguments
+
     def on(node: str) -> str:
-        return shlex.join([spec, *["--node", node] * bool(app.bus)])
+        return app_arguments(app.at(node) if app.bus else app, spec)
 
     own = on(app.node)
     if any(source.calendars for source in app.sources.values()):

@@ -7,6 +7,7 @@ from typing import Any
 from restante.runtime.ledger import commands
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import node
+from restante.runtime.store.records import Entry
 
 Action = dict[str, Any]
 MOST_NAMED = 100  # objects in one entry
@@ -17,8 +18,14 @@ def newest(context: NodeContext, most: int, skipped: int = 0) -> tuple[list[Acti
     with context.node.read() as txn:
         total = node.ACTIONS.totals(txn).get("", 0)
         entries = islice(node.ACTIONS.entries(txn, ""), max(0, total - skipped - most), max(0, total - skipped))
-        # Release 0.1 stored an edited message's fields, which stay until the store is next cleaned.
-        return [{name: value for name, value in each.value.items() if name != "before"} for each in entries], total
+        return [without_fields(each).value for each in entries], total
+
+
+def without_fields(action: Entry) -> Entry:
+    """Release 0.1 stored an edited message's fields, which stay until the store is next cleaned."""
+    if "before" not in action.value:
+        return action
+    return action._replace(value={name: value for name, value in action.value.items() if name != "before"})
 
 
 class Discards:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from restante.runtime.operations import action_log
 from restante.runtime.scheduling.plan import Plan
 from restante.runtime.scheduling.pool import Worker
 from restante.runtime.stages.context import NodeContext
@@ -15,7 +16,6 @@ from restante.runtime.store.journal import Journal
 from restante.runtime.store.lmdb_file import LmdbFile, Txn
 from restante.runtime.store.local_pool import CRASH_REPORTS, REPORTS
 from restante.runtime.store.pool_cleaning import PoolCleaning
-from restante.runtime.store.records import Entry
 from restante.runtime.store.rewriting import Rewritten, rewrite
 from restante.runtime.store.shedding import Shedding
 from restante.topology.errors import RestanteError
@@ -104,13 +104,6 @@ def _drop_closed_reports(pool: Pool) -> None:
                 table.put_all(txn, dict.fromkeys(closed).items())
 
 
-def _without_fields(action: Entry) -> Entry:
-    """Earlier releases logged the fields that a message had before an edit."""
-    if "before" not in action.value:
-        return action
-    return action._replace(value={name: value for name, value in action.value.items() if name != "before"})
-
-
 class Cleaning:
     """Each method notes in the node's store when it has cleaned, and in `rewritten` what that has saved."""
 
@@ -125,7 +118,7 @@ class Cleaning:
         context, began = self._context, self._context.clock()
         if pool is None:
             with naming_damage(context.node.path), context.node.write() as txn:
-                node.ACTIONS.revise(txn, "", _without_fields)
+                node.ACTIONS.revise(txn, "", action_log.without_fields)
         elif self._is_stopped:
             clean_stopped_pool(context, pool)
         else:

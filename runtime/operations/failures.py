@@ -18,7 +18,6 @@ from restante.runtime.publishing.decoding import text_of
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import unformed
 from restante.runtime.store.unformed import CLASSLESS, Address, Received
-from restante.topology.errors import UsageError, brief, choices
 
 
 @dataclass
@@ -59,8 +58,8 @@ def selection_of(
     is_search: bool = False,
 ) -> Selection:
     """From what an operator typed."""
-    if source is not None and source not in (sources := context.app.whole.sources):
-        raise UsageError(f"{brief(source)} is not a source of {context.app.name!r}. {choices(source, sources)}")
+    if source is not None:
+        context.app.whole.source_named(source)
     keys = None
     if name and name not in CLASSLESS:
         name = context.app.message_class(name).name

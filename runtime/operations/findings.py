@@ -1,10 +1,12 @@
 """What `why` finds: where one object stands, or what holds many up."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from restante.runtime.faults.text import counted
+from restante.runtime.messages.frames import Key
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.operations.key_text import key_text
 from restante.topology.app import Topology
@@ -45,8 +47,9 @@ def finding_of(endpoint: str, object_id: ObjectId, state: str = "", text: str = 
     return Finding(endpoint, object_id.name, key_text(object_id.key), object_id.title, state, text)
 
 
-def arguments(options: list[str], *words: str) -> str:
+def object_arguments(name: str, key: Key, options: Sequence[str] = ()) -> str:
     """For a command line that an operator can paste."""
+    words = [name, key_text(key)]
     return shlex.join([*options, *["--"] * any(word.startswith("-") for word in words), *words])
 
 

@@ -21,8 +21,7 @@ from restante.runtime.messages.frames import DELETE, FILTERED, PUT, Key
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.scales import version_text
 from restante.runtime.operations import action_log
-from restante.runtime.operations.findings import Finding, app_arguments, arguments, finding_of
-from restante.runtime.operations.key_text import key_text
+from restante.runtime.operations.findings import Finding, app_arguments, finding_of, object_arguments
 from restante.runtime.operations.ledger_view import LedgerView, unadmitted, view
 from restante.runtime.operations.rows import RowFinder
 from restante.runtime.operations.schedule_status import Fate, fates
@@ -40,7 +39,7 @@ _PRECEDENCE = {**dict.fromkeys(("registered", *UNSETTLED), 0), "scheduled": 1}  
 
 
 def _arguments(options: list[str], object_id: ObjectId) -> str:
-    return arguments(options, object_id.name, key_text(object_id.key))
+    return object_arguments(object_id.name, object_id.key, options)
 
 
 def _is_registered(txn: Txn, lane: KeyLane, key: Key) -> bool:

@@ -31,7 +31,7 @@ from restante.runtime.store.outbox import Outbox
 from restante.runtime.store.unformed import Received
 from restante.topology.app import Topology
 from restante.topology.classes import Deletion
-from restante.topology.errors import InvalidMessage, UsageError, WouldOvertake, brief, choices
+from restante.topology.errors import InvalidMessage, UsageError, WouldOvertake, brief
 from restante.topology.validation import validate
 
 if TYPE_CHECKING:
@@ -82,10 +82,8 @@ class Publisher:
         return publisher
 
     def _bind(self, app: Topology, folder: Folder, source: str, clock: Callable[[], float]) -> None:
-        if source not in app.sources:
-            raise UsageError(f"{brief(source)} is not a source of {app.name!r}. {choices(source, app.sources)}")
         self._app = app
-        self._source = app.sources[source]
+        self._source = app.source_named(source)
         self._folder = folder
         self._clock = clock
         self._layout = Layout(app)

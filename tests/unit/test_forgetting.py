@@ -196,6 +196,7 @@ OBSTACLES = {
     "in a batch": (lambda run: without(PROCESSING)(run, Person(KEY)), "is unsettled at 'desk'"),
     "failed": (lambda run: run.publish(Person(KEY, "bad")), f"restante errors APP discard Person {KEY}"),
     "a failed child": (lambda run: run.publish(Visit("v", KEY, "bad")), "restante errors APP discard Visit v"),
+    "a key like an option": (lambda run: run.publish(Visit("-v", KEY, "bad")), "errors APP discard -- Visit -v"),
     "a child that is leaving": (
         lambda run: (run.publish(Visit("v", KEY)), run.publish(Visit("v", None, "bad"))),
         "Visit 'v', which refers to it, is unsettled",

@@ -33,7 +33,7 @@ OWNERS = {  # by what the reference calls an instance
     "Delivery": restante.Delivery,
 }
 INTERNAL = {  # members that have no underscore because Restante's other modules use them
-    "app": "at endpoints framework_databases message_class nodes endpoint_names routes_of",
+    "app": "at endpoints framework_databases message_class nodes endpoint_names routes_of source_named",
     "source": "feed_names file_options formed webhooks",
     "receiver": "calls_at_once handled is_concurrent keeps_receipts policy_for workers",
     "publisher": "accept accept_all accept_received call_for call_for_keys call_to_cancel chunker commit due_time "

@@ -1,6 +1,5 @@
 """Finds the unsettled messages that have an object's key. It cannot be erased until they are applied or given up."""
 
-import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -12,8 +11,8 @@ from restante.runtime.messages.frames import Frame, FrameIndex, FrameView, Key
 from restante.runtime.messages.object_ids import ObjectId
 from restante.runtime.messages.packing import Buffer
 from restante.runtime.operations.cleaning import Pool
+from restante.runtime.operations.findings import object_arguments
 from restante.runtime.operations.forgetting.subject import Subject
-from restante.runtime.operations.key_text import key_text
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.store import local_pool, node, registered_keys, schedule, unformed
 from restante.runtime.store.lmdb_file import Txn
@@ -28,10 +27,6 @@ _PRUNE = "`restante prune APP` if it has no route"
 def _said(subject: Subject, name: str, key: Key) -> str:
     title = ObjectId.of(name, key).title
     return title if (name, key) == (subject.name, subject.key) else f"{title}, which refers to it,"
-
-
-def _arguments(name: str, key: Key) -> str:
-    return shlex.join([name, key_text(key)])
 
 
 def _in_frames(subject: Subject, frames: Iterable[Buffer]) -> Iterator[tuple[str, Key]]:
@@ -59,10 +54,10 @@ def at_sources(context: NodeContext, subject: Subject) -> Iterator[str]:
                     yield f"{subject.title} is registered at {lane.source!r}. {_RUN}, or {_PRUNE}."
         for (source, name, key), _ in unformed.items(txn):
             if (name, key) == (subject.name, subject.key) and subject.is_from(source):
-                command = f"restante errors APP discard {_arguments(name, key)}"
+                command = f"restante errors APP discard {object_arguments(name, key)}"
                 yield f"{subject.title} has failed at {source!r}. Retry it, or run `{command}`."
         for source, name, key in _scheduled(txn, subject):
-            command = f"restante scheduled APP cancel {_arguments(name, key)}"
+            command = f"restante scheduled APP cancel {object_arguments(name, key)}"
             yield f"{_said(subject, name, key)} is scheduled at {source!r}. Run `{command}`."
 
 
@@ -79,7 +74,7 @@ def at_receiver(context: NodeContext, pool: Pool, subject: Subject) -> Iterator[
         at, routed = pool.name(txn), pool.plan(context).classes
 
         def unsettled(name: str, key: Key) -> str:
-            way_out = f"{_RUN}; if it is stuck, `restante errors APP discard {_arguments(name, key)}`"
+            way_out = f"{_RUN}; if it is stuck, `restante errors APP discard {object_arguments(name, key)}`"
             if name not in routed:
                 way_out = "It has no route; run `restante prune APP`"
             return f"{_said(subject, name, key)} is unsettled at {at!r}. {way_out}."

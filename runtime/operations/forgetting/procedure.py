@@ -20,7 +20,7 @@ from restante.runtime.processes.heartbeat import Heartbeat
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.deferral import Deferral, check_scopes
 from restante.runtime.store import local_pool
-from restante.topology.errors import RestanteError, UsageError, brief, choices
+from restante.topology.errors import RestanteError, UsageError, choices
 
 FORGET = "forget"
 _MOST_SHOWN = 10
@@ -36,8 +36,8 @@ class Forgotten(NamedTuple):
 def objects_meant(context: NodeContext, name: str, key: str, source: str | None) -> list[ObjectId]:
     """From what an operator typed. A key whose field takes both numbers and text has several readings."""
     app, declared = context.app, context.app.message_class(name)
-    if source is not None and source not in (sources := app.whole.sources):
-        raise UsageError(f"{brief(source)} is not a source of {app.name!r}. {choices(source, sources)}")
+    if source is not None:
+        app.whole.source_named(source)
     if any(table.is_keyless for end in app.whole.sources.values() if (table := end.tables.get(declared.name))):
         raise UsageError(
             f"The rows of {declared.name} have no key to name one by. Delete the row at its source, let that apply, "
