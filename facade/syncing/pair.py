@@ -218,11 +218,11 @@ class Pair:
 
     def _drop_messages(self) -> None:
         context, ledger = prepared_context(Topology(self.name, data_dir=self.folder.path)), self._ledger()
-        prune(context)
+        prune(context, keeps_files=True)
         with context.node.write() as txn:
             for address, failure in list(unformed.items(txn)):
                 unformed.remove(txn, address, failure)
-        if not self.folder.pool(mirror.TARGET).exists():
+        if self._ledger() != ledger:
             self._drop_receipts(ledger)
 
     def _ledger(self) -> str:

@@ -9,7 +9,7 @@ from restante.runtime.operations.review import Review
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.stages.context import NodeContext
 from restante.runtime.stages.receiving import acknowledge
-from restante.runtime.store import local_pool, node, registered_keys
+from restante.runtime.store import local_pool, node, registered_keys, rewriting
 from restante.runtime.store.lmdb_file import Txn
 from restante.topology.errors import RestanteError
 
@@ -29,7 +29,8 @@ def stranded(context: NodeContext) -> list[Stranded]:
     return [Stranded(*each) for each in reader.stranded(status)] + [each for each in unrouted if each.messages]
 
 
-def prune(context: NodeContext) -> int:
+def prune(context: NodeContext, *, keeps_files: bool = False) -> int:
+    """`keeps_files` is for receivers that are about to come back: whoever has their stores open can go on reading."""
     if context.folder.is_running():
         raise RestanteError("The cluster is running, perhaps with the old routes; stop it first.")
     found, review = stranded(context), Review(context)
@@ -50,14 +51,22 @@ def prune(context: NodeContext) -> int:
         for receiver in gone:  # should it come back, its old receipts are not its own
             node.META.put(txn, ("pool id", receiver), local_pool.new_pool_id())
     for receiver in gone:
-        for path in (context.folder.pool(receiver), context.folder.report_store(receiver)):
-            path.unlink(missing_ok=True)
-            for companion in context.folder.companions():
-                if companion.name.startswith(f"{path.name}-"):
-                    companion.unlink()
+        if keeps_files:  # the pool goes last, since it is what makes an interrupted prune come again
+            for file in (context.report_store(receiver), context.pool(receiver)):
+                rewriting.empty(file)
+        else:
+            _remove_stores(context, receiver)
     for receiver in context.app.receivers.keys() & endpoints:
         _prune_pool(context, review, receiver)
     return count
+
+
+def _remove_stores(context: NodeContext, receiver: str) -> None:
+    for path in (context.folder.pool(receiver), context.folder.report_store(receiver)):
+        path.unlink(missing_ok=True)
+        for companion in context.folder.companions():
+            if companion.name.startswith(f"{path.name}-"):
+                companion.unlink()
 
 
 def _prune_node(context: NodeContext, txn: Txn, gone: list[str]) -> None:

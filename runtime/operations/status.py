@@ -191,8 +191,9 @@ class StatusReader:
                 self._read_node(txn, status)
                 self._read_queues(txn, status)
                 self._read_schedules(txn, status)
-        for path in self._folder.pools():
-            pool = self._files[path] = self._files.get(path) or opening.open_pool(path)
+        pools = {path: opening.open_pool(path) for path in self._folder.pools()}  # a prune may have removed some
+        self._files = {key: file for key, file in self._files.items() if key == "node"} | pools
+        for pool in pools.values():
             with _noting_damage(status, pool), pool.read() as txn:
                 if name := local_pool.META.get(txn, "receiver"):
                     self._read_pool(txn, name, status)

@@ -35,3 +35,11 @@ def rewrite(file: LmdbFile) -> Rewritten:
             swapping.clear(file.path)
         with file.read():  # lets go of the old file
             return Rewritten(before, file.path.stat().st_size)
+
+
+def empty(file: LmdbFile) -> None:
+    """Leaves the store as a new one is."""
+    with file.write() as txn:
+        for table in txn.dbs.values():
+            txn.raw.drop(table, delete=False)
+    rewrite(file)

@@ -2,8 +2,11 @@
 
 import pytest
 
+from restante.cli import apps
 from restante.cli.sync_run import SyncRun
 from restante.connectors.sql.postgres import cloning
+from restante.runtime.operations.failures import Selection
+from restante.runtime.operations.review import Review
 from restante.runtime.operations.status import StatusReader
 from restante.runtime.scheduling.pool import FORMATION, Worker
 from restante.syncing import carrying
@@ -369,3 +372,20 @@ def test_partitions_are_detached_split_and_carved_out_of_the_default(new_db, sta
         for change in changes:
             source.script(change)
     wait_until(lambda: do_as_told(target) and contents(target) == contents(source), every=0.3)
+
+
+def test_an_operator_goes_on_reading_while_a_migration_drops_the_backlog(new_db, start):
+    source = new_db("sqlite", "CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 1)")
+    follow(start, source, target := new_db("sqlite", "CREATE TABLE t (id int PRIMARY KEY, n int CHECK (n > 0))"))
+    wait_until_equal(source, target)
+    source("INSERT INTO t VALUES (2, -1)")
+    context = apps.open_context("sync", None)
+
+    def failed():
+        return [each.id for each in Review(context).failures(Selection(["target"]))]
+
+    before = wait_until(failed)
+    source.script("BEGIN; ALTER TABLE t ADD COLUMN m int; UPDATE t SET n = 2 WHERE id = 2; COMMIT")
+    wait_until(lambda: failed() != before)
+    wait_until_equal(source, target)
+    assert not failed() and "prune" in [action["did"] for action in Review(context).actions(9)]

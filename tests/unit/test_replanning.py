@@ -9,6 +9,7 @@ from restante.actors import wiring
 from restante.actors.driven import DrivenExchange
 from restante.runtime.operations import control, prune
 from restante.runtime.operations.review import Review
+from restante.runtime.operations.status import StatusReader
 from restante.runtime.scheduling.pool import ROUTING, SENDING, Worker
 from tests.support import Customer, Invoice, into_list, shop, shop_schema, table_shop
 from tests.unit.test_mixed_deletes import BEFORE, fails_once, mixed
@@ -119,5 +120,8 @@ def test_a_receiver_that_was_pruned_can_come_back(new_db):
     db = new_db("sqlite", shop_schema())
     run(table_shop(db.url), Customer(1), Invoice(1, 99))
     into_list(without := shop(), name="other")
+    watching = StatusReader(without)
+    assert watching.inspect().problems
     assert prune.prune(wiring.prepared_context(without)) == 1
+    assert not watching.inspect().problems
     assert run(table_shop(db.url), Customer(2)).problems == [] and db.count("customers") == 2
